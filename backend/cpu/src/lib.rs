@@ -1,0 +1,1 @@
+//! gyre's CPU device.

@@ -1,0 +1,1 @@
+//! gyre's CUDA and HIP device.

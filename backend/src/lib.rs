@@ -1,0 +1,1 @@
+//! Fast, exact inference of quantized models on GPUs and CPUs.

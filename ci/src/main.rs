@@ -1,0 +1,3 @@
+//! gyre's chores: hosts, toolchains and checks.
+
+fn main() {}

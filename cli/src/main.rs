@@ -1,0 +1,3 @@
+//! The gyre command.
+
+fn main() {}

@@ -1,0 +1,114 @@
+//! What a device must do: judge a node, hold memory and run steps.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gyre_ops::{Refusal, Signature};
+
+use crate::{Error, Step};
+
+/// Every buffer starts at a multiple of this many bytes.
+pub const BUFFER_ALIGNMENT: usize = 256;
+
+/// Where a device keeps its tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// In host memory.
+    Cpu,
+    /// In memory of its own.
+    Gpu,
+}
+
+/// A device's identity.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceInfo {
+    /// `GYRE0`, `GYRE1`... or `GYRE_CPU`.
+    pub name: String,
+    /// The hardware's own name.
+    pub description: String,
+    /// Where it keeps its tensors.
+    pub kind: DeviceKind,
+    /// The PCI address as `domain:bus:device.function` in lower case, where there is one.
+    pub pci_id: Option<String>,
+}
+
+/// A device's memory, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memory {
+    /// What can still be allocated.
+    pub free: usize,
+    /// What is installed.
+    pub total: usize,
+}
+
+/// Something that runs nodes.
+pub trait Device: Send + Sync {
+    /// Who this is.
+    fn info(&self) -> &DeviceInfo;
+
+    /// Labelled facts for people, such as the instruction set and the INT8 route.
+    fn details(&self) -> Vec<(&'static str, String)>;
+
+    /// The memory as it stands now.
+    fn memory(&self) -> Result<Memory, Error>;
+
+    /// The gate. Whatever it accepts runs, and runs right, with the plan that it returns.
+    ///
+    /// Hosts ask about every node of every graph, so this neither compiles nor touches the hardware.
+    fn plan(&self, signature: &Signature) -> Result<Arc<dyn Plan>, Refusal>;
+
+    /// Allocates `bytes`, which may be zero. The contents are unspecified.
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>, Error>;
+
+    /// Opens a queue with scratch memory of its own.
+    fn open_queue(&self) -> Result<Box<dyn Queue>, Error>;
+}
+
+/// A device's way to run one signature. Only that device's queues can run it.
+pub trait Plan: Any + Send + Sync {
+    /// What this plan computes.
+    fn signature(&self) -> &Signature;
+
+    /// The kernels that it runs, for logs and reports.
+    fn route(&self) -> String;
+}
+
+/// A device's memory.
+///
+/// Transfers are complete when they return, and are not ordered against queued work: synchronize the
+/// queue first. A range past the end is an [`Error::OutOfBounds`].
+pub trait Buffer: Any + Send + Sync {
+    /// The size in bytes.
+    fn size(&self) -> usize;
+
+    /// The first byte's address in the device's address space.
+    fn address(&self) -> usize;
+
+    /// Copies `data` to `offset`.
+    fn write(&self, offset: usize, data: &[u8]) -> Result<(), Error>;
+
+    /// Fills `data` from `offset`.
+    fn read(&self, offset: usize, data: &mut [u8]) -> Result<(), Error>;
+
+    /// Sets `bytes` bytes from `offset` to `value`.
+    fn fill(&self, offset: usize, bytes: usize, value: u8) -> Result<(), Error>;
+}
+
+/// Runs steps in order.
+pub trait Queue: Send {
+    /// Starts `steps`, and may return before they end. A failure leaves the queue usable.
+    ///
+    /// A plan or a buffer of another device is an [`Error::WrongDevice`].
+    fn run(&mut self, steps: &[Step]) -> Result<(), Error>;
+
+    /// Waits for everything that was started.
+    fn synchronize(&mut self) -> Result<(), Error>;
+
+    /// Runs `steps` to their end, and returns the time that the device spent on them.
+    fn time(&mut self, steps: &[Step]) -> Result<Duration, Error>;
+
+    /// Sets how many host threads may compute. A device that computes elsewhere ignores it.
+    fn set_threads(&mut self, _threads: usize) {}
+}

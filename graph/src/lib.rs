@@ -1,0 +1,1 @@
+//! gyre's graph IR, device interface, router and memory plan.

@@ -1,0 +1,1 @@
+//! What gyre's ops mean: tensor types, shape rules and a scalar reference.

@@ -1,0 +1,1 @@
+//! Tests that cross gyre's crates.
