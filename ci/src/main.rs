@@ -1,3 +1,44 @@
 //! gyre's chores: hosts, toolchains and checks.
 
-fn main() {}
+mod checks;
+mod os;
+mod process;
+mod system;
+mod tools;
+
+use std::path::Path;
+
+use anyhow::Result;
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(name = "cargo xtask", about = "gyre's chores")]
+enum Task {
+    /// Install the pinned tools, then run the lints, the release build and every test
+    Test,
+    /// Run rustfmt, clippy, ruff and mypy
+    Lint,
+    /// Install pinned tools into $GYRE_TEST_TOOLS (default ~/.cache/gyre-test-tools)
+    Tools {
+        /// Which tools; all of them if none is named
+        names: Vec<String>,
+        /// Say what each tool is for and whether it is installed, and install nothing
+        #[arg(long, conflicts_with = "names")]
+        list: bool,
+    },
+}
+
+/// The root of this checkout.
+fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Test => checks::everything(),
+        Task::Lint => checks::lint(),
+        Task::Tools { list: true, .. } => tools::list(),
+        Task::Tools { names, .. } if names.is_empty() => tools::install_all(),
+        Task::Tools { names, .. } => names.iter().try_for_each(|name| tools::install(name).map(drop)),
+    }
+}

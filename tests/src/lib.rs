@@ -1,1 +1,3 @@
 //! Tests that cross gyre's crates.
+
+pub mod tools;

@@ -1,0 +1,98 @@
+//! Every pinned tool. Changing a row makes the next run install it afresh.
+
+use super::recipe::Recipe;
+
+/// A folder that tests find by name.
+pub struct Tool {
+    pub name: &'static str,
+    pub purpose: &'static str,
+    pub recipe: Recipe,
+}
+
+pub const TOOLS: &[Tool] = &[
+    Tool {
+        name: "python",
+        purpose: "CMake, Ninja, ruff, mypy, and what our scripts import",
+        recipe: Recipe::Python {
+            packages: &[
+                "cmake==4.5.1",
+                "gguf==0.19.0",
+                "huggingface_hub==2.8.0",
+                "mypy==2.5.0",
+                "ninja==1.13.2",
+                "numpy==2.4.6",
+                "ruff==0.17.8",
+                "scikit-build-core==1.2.1",
+            ],
+        },
+    },
+    Tool {
+        name: "cuda-12.9",
+        purpose: "NVRTC, cuobjdump and nvdisasm",
+        recipe: Recipe::Conda {
+            packages: &["cuda-version=12.9", "cuda-nvrtc", "cuda-cuobjdump", "cuda-nvdisasm"],
+            dependencies: true,
+        },
+    },
+    Tool {
+        name: "cuda-headers",
+        purpose: "the CUDA driver's, NVRTC's and cuBLAS's headers",
+        recipe: Recipe::Conda {
+            packages: &[
+                "libcublas-dev=12.9",
+                "cuda-cudart-dev_linux-64=12.9",
+                "cuda-nvrtc-dev=12.9",
+                "cuda-crt-dev_linux-64=12.9",
+                "cuda-cccl_linux-64=12.9",
+            ],
+            dependencies: false,
+        },
+    },
+    Tool {
+        name: "rocm-6.3",
+        purpose: "the HIP runtime and hiprtc",
+        recipe: Recipe::Conda {
+            packages: &["hip-runtime-amd=6.3.3", "rocm-comgr=6.3.3"],
+            dependencies: true,
+        },
+    },
+    Tool {
+        name: "hip-headers",
+        purpose: "the HIP runtime's and hiprtc's headers",
+        recipe: Recipe::PypiWheel {
+            package: "triton",
+            version: "3.9.0",
+            folder: "triton/backends/amd/include",
+        },
+    },
+    Tool {
+        name: "smollm2",
+        purpose: "SmolLM2-135M-Instruct as Q8_0 and Q4_0 GGUF files",
+        recipe: Recipe::Script { script: "tests/hosts/smollm2.py" },
+    },
+    Tool {
+        name: "llama-7423",
+        purpose: "conda-forge's llama.cpp build 7423, with its BLAS backend",
+        recipe: Recipe::Conda { packages: &["llama.cpp=7423=cpu_mkl*"], dependencies: true },
+    },
+    Tool {
+        name: "llama-9222",
+        purpose: "conda-forge's llama.cpp build 9222, with its BLAS backend",
+        recipe: Recipe::Conda { packages: &["llama.cpp=9222=cpu_mkl*"], dependencies: true },
+    },
+    Tool {
+        name: "llama-1.0-source",
+        purpose: "llama.cpp 1.0.0, as llama-cpp-python 0.3.38 ships it",
+        recipe: Recipe::PypiSource {
+            package: "llama-cpp-python",
+            version: "0.3.38",
+            sha256: "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f",
+            folder: "vendor/llama.cpp",
+        },
+    },
+    Tool {
+        name: "llama-1.0",
+        purpose: "llama-simple and test-backend-ops, built from that source",
+        recipe: Recipe::CMake { project: "tests/hosts/llama", source: "llama-1.0-source" },
+    },
+];

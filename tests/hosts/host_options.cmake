@@ -1,0 +1,10 @@
+# What every host built from source shares: backends loaded at run time, and one movable bin folder.
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_BUILD_TYPE None)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(BUILD_SHARED_LIBS ON CACHE BOOL "")
+set(GGML_BACKEND_DL ON CACHE BOOL "")
+set(GGML_NATIVE OFF CACHE BOOL "")
+set(GGML_CCACHE OFF CACHE BOOL "")
