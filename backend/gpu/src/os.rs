@@ -1,0 +1,198 @@
+//! What depends on the operating system: shared libraries, where vendors install them, and the user's folders.
+
+use std::env;
+use std::ffi::{CStr, OsStr, c_void};
+use std::fs;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use libloading::os::unix::{self, RTLD_LAZY, RTLD_LOCAL};
+
+use crate::target::Vendor;
+
+/// A vendor's shared library. It is never unloaded: these libraries leave threads and exit handlers behind.
+pub struct Library(ManuallyDrop<unix::Library>);
+
+impl Library {
+    /// Loads `name`, which is a path or a file name for the system's loader to find.
+    pub fn open(name: &Path) -> Result<Self, String> {
+        Self::open_with(name, 0)
+    }
+
+    /// The library of this file name, if the process has loaded it already.
+    pub fn loaded(name: &str) -> Option<Self> {
+        Self::open_with(Path::new(name), libc::RTLD_NOLOAD).ok()
+    }
+
+    fn open_with(name: &Path, flags: i32) -> Result<Self, String> {
+        // SAFETY: only vendor libraries are named, and their initialisers ask nothing of the caller.
+        unsafe { unix::Library::open(Some(name), RTLD_LAZY | RTLD_LOCAL | flags) }
+            .map(|library| Self(ManuallyDrop::new(library)))
+            .map_err(|error| {
+                std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string)
+            })
+    }
+
+    /// The function of this name.
+    ///
+    /// # Safety
+    /// `F` must be a function pointer of the type that the library defines.
+    pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F, String> {
+        // SAFETY: the caller vouches for the type, and the library stays loaded for good.
+        unsafe { self.0.get::<F>(name) }
+            .map(|symbol| *symbol)
+            .map_err(|_| format!("it has no function {name}"))
+    }
+}
+
+/// The file that the function at this address came from, as the loader names it.
+pub fn file_of(function: usize) -> Option<PathBuf> {
+    let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: dladdr takes any address and fills `info`, for which zeros are valid too. The name is the
+    // loader's own string, which lives as long as the library.
+    let name = unsafe {
+        libc::dladdr(function as *const c_void, info.as_mut_ptr());
+        CStr::from_ptr(info.assume_init().dli_fname.as_ref()?)
+    };
+    Some(PathBuf::from(OsStr::from_bytes(name.to_bytes())))
+}
+
+/// The file name of library `stem` at an ABI version, or with none.
+pub fn library_name(stem: &str, version: Option<&str>) -> String {
+    version.map_or_else(|| format!("lib{stem}.so"), |version| format!("lib{stem}.so.{version}"))
+}
+
+/// The library folders of the toolkit that the vendor's own variables name.
+pub fn named_folders(vendor: Vendor) -> Vec<PathBuf> {
+    let variables = match vendor {
+        Vendor::Nvidia => ["CUDA_PATH", "CUDA_HOME"],
+        Vendor::Amd => ["ROCM_PATH", "HIP_PATH"],
+    };
+    variables.into_iter().filter_map(folder_variable).flat_map(|root| toolkit_folders(&root)).collect()
+}
+
+/// The library folders of the usual installations, conda's and Python wheels' included.
+pub fn usual_folders(vendor: Vendor) -> Vec<PathBuf> {
+    let (parent, prefix) = match vendor {
+        Vendor::Nvidia => ("/usr/local", "cuda"),
+        Vendor::Amd => ("/opt", "rocm"),
+    };
+    let mut roots = vec![Path::new(parent).join(prefix)];
+    roots.extend(children(Path::new(parent), &format!("{prefix}-")));
+    roots.extend(folder_variable("CONDA_PREFIX"));
+    let mut folders: Vec<_> = roots.iter().flat_map(|root| toolkit_folders(root)).collect();
+    folders.extend(python_prefixes().iter().flat_map(|prefix| wheel_folders(vendor, prefix)));
+    folders
+}
+
+/// The folders of the installation that holds `library`: its own, then those of the wheels that go with it.
+pub fn folders_beside(library: &Path) -> Vec<PathBuf> {
+    let packages = library.ancestors().nth(3);
+    let wheels = packages.into_iter().flat_map(|packages| children(packages, "_rocm_sdk_libraries"));
+    library.parent().map(Path::to_owned).into_iter().chain(wheels.map(|wheel| wheel.join("lib"))).collect()
+}
+
+fn toolkit_folders(root: &Path) -> Vec<PathBuf> {
+    let mut folders = vec![root.join("lib64"), root.join("lib")];
+    folders.extend(children(root, "core").iter().map(|core| core.join("lib")));
+    folders
+}
+
+fn wheel_folders(vendor: Vendor, python_prefix: &Path) -> Vec<PathBuf> {
+    let wheels: &[&str] = match vendor {
+        Vendor::Nvidia => &["nvidia/cu13", "nvidia/cuda_nvrtc", "nvidia/cublas"],
+        Vendor::Amd => &["_rocm_sdk_core"],
+    };
+    children(&python_prefix.join("lib"), "python3")
+        .iter()
+        .flat_map(|python| [python.join("site-packages"), python.join("dist-packages")])
+        .flat_map(|packages| wheels.iter().map(move |wheel| packages.join(wheel).join("lib")))
+        .collect()
+}
+
+/// The active environments, the prefix of each Python on the search path, and pip's own two.
+fn python_prefixes() -> Vec<PathBuf> {
+    let mut prefixes: Vec<_> =
+        ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(folder_variable).collect();
+    let path = env::var_os("PATH").unwrap_or_default();
+    let with_python = env::split_paths(&path).filter(|bin| bin.is_absolute() && bin.join("python3").exists());
+    prefixes.extend(with_python.filter_map(|bin| bin.parent().map(Path::to_owned)));
+    prefixes.extend(folder_variable("HOME").map(|home| home.join(".local")));
+    prefixes.push("/usr/local".into());
+    prefixes
+}
+
+/// The entries of `folder` whose names start with `prefix`, last name first, which is mostly newest first.
+pub fn children(folder: &Path, prefix: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut paths: Vec<_> = entries
+        .filter(|entry| entry.file_name().as_bytes().starts_with(prefix.as_bytes()))
+        .map(|entry| entry.path())
+        .collect();
+    paths.sort_unstable_by(|a, b| b.cmp(a));
+    paths
+}
+
+/// The folder that an environment variable names, unless it is unset or empty.
+pub fn folder_variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// Where compiled kernels live unless the user says otherwise.
+pub fn default_cache_folder() -> Option<PathBuf> {
+    let base = folder_variable("XDG_CACHE_HOME").filter(|base| base.is_absolute());
+    Some(base.or_else(|| Some(folder_variable("HOME")?.join(".cache")))?.join("gyre"))
+}
+
+/// Creates `folder` and its missing parents for this user alone.
+pub fn create_private_folder(folder: &Path) -> std::io::Result<()> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+/// Whether the machine has an AMD GPU, with or without software for it.
+pub fn has_amd_card() -> bool {
+    lists_amd_card(Path::new("/sys/bus/pci/devices"))
+}
+
+fn lists_amd_card(pci_devices: &Path) -> bool {
+    const AMD: &str = "0x1002";
+    const DISPLAY_AND_ACCELERATOR: [&str; 2] = ["0x03", "0x12"];
+    children(pci_devices, "").iter().any(|device| {
+        let read = |name| fs::read_to_string(device.join(name)).unwrap_or_default();
+        read("vendor").trim() == AMD
+            && DISPLAY_AND_ACCELERATOR.iter().any(|class| read("class").starts_with(class))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_amd_card_is_told_from_its_audio_function_and_from_other_cards() {
+        let bus = tempfile::tempdir().unwrap();
+        let plug = |slot: &str, vendor: &str, class: &str| {
+            let device = bus.path().join(slot);
+            fs::create_dir(&device).unwrap();
+            fs::write(device.join("vendor"), vendor).unwrap();
+            fs::write(device.join("class"), class).unwrap();
+            lists_amd_card(bus.path())
+        };
+        assert!(!plug("0000:01:00.0", "0x10de\n", "0x030000\n"));
+        assert!(!plug("0000:03:00.1", "0x1002\n", "0x040300\n"));
+        assert!(plug("0000:03:00.0", "0x1002\n", "0x030000\n"));
+    }
+
+    #[test]
+    fn a_rocm_wheel_leads_to_the_wheel_with_its_blas() {
+        let prefix = tempfile::tempdir().unwrap();
+        let packages = prefix.path().join("lib/python3.12/site-packages");
+        let [core, blas] =
+            ["_rocm_sdk_core/lib", "_rocm_sdk_libraries_gfx103X_all/lib"].map(|lib| packages.join(lib));
+        fs::create_dir_all(&blas).unwrap();
+        assert!(wheel_folders(Vendor::Amd, prefix.path()).contains(&core));
+        assert_eq!(folders_beside(&core.join("libamdhip64.so.7")), [core, blas]);
+    }
+}

@@ -1,0 +1,180 @@
+//! The instruction set that kernels are compiled for.
+
+use std::fmt;
+use std::str::FromStr;
+
+/// The oldest NVIDIA level with DP4A, which every INT8 kernel falls back on.
+const OLDEST_SM_LEVEL: u32 = 61;
+const HOPPER: u32 = 90;
+
+/// Who makes a card.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Vendor {
+    /// Driven through CUDA.
+    Nvidia,
+    /// Driven through HIP.
+    Amd,
+}
+
+/// An architecture as its compiler names it, such as `sm_90a` or `gfx1030`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Target(Architecture);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Architecture {
+    /// `level` is `capability` unless it was capped. `specific` is the `a` in `sm_90a`.
+    Sm { capability: u32, specific: bool, level: u32 },
+    /// The last two digits of the name are hexadecimal, as in `gfx90a`.
+    Gfx { major: u32, minor: u32, stepping: u32 },
+}
+
+/// A name that is no target of ours.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "`{0}` is not a supported GPU architecture: expected sm_61 or later (such as sm_90a), or an AMD name (such as gfx1030)"
+)]
+pub struct UnknownTarget(String);
+
+impl Target {
+    /// The target that gets the most out of an NVIDIA card of this compute capability.
+    pub fn of_compute_capability(major: i32, minor: i32) -> Result<Self, UnknownTarget> {
+        let suffix = if (major, minor) == (9, 0) { "a" } else { "" };
+        format!("sm_{major}{minor}{suffix}").parse()
+    }
+
+    /// The same card, with kernels held to the features of level `cap`. AMD targets have no levels.
+    #[must_use]
+    pub fn capped(mut self, cap: Option<u32>) -> Self {
+        if let (Architecture::Sm { level, .. }, Some(cap)) = (&mut self.0, cap) {
+            *level = cap.clamp(OLDEST_SM_LEVEL, *level);
+        }
+        self
+    }
+
+    /// Who makes the card.
+    pub fn vendor(&self) -> Vendor {
+        match self.0 {
+            Architecture::Sm { .. } => Vendor::Nvidia,
+            Architecture::Gfx { .. } => Vendor::Amd,
+        }
+    }
+
+    /// The lanes in a warp or wavefront. The code object fixes it, so this is the compiler's default.
+    pub fn wave_size(&self) -> u32 {
+        match self.0 {
+            Architecture::Gfx { major: ..=9, .. } => 64,
+            _ => 32,
+        }
+    }
+
+    /// The NVIDIA feature level that kernels may use, such as 75. It is 0 on AMD.
+    pub fn sm_level(&self) -> u32 {
+        match self.0 {
+            Architecture::Sm { level, .. } => level,
+            Architecture::Gfx { .. } => 0,
+        }
+    }
+
+    /// Whether kernels may use wgmma, which Hopper alone has.
+    pub fn has_wgmma(&self) -> bool {
+        self.0 == Architecture::Sm { capability: HOPPER, specific: true, level: HOPPER }
+    }
+
+    /// An NVIDIA card's own level, whatever the cap.
+    pub fn compute_capability(&self) -> Option<u32> {
+        match self.0 {
+            Architecture::Sm { capability, .. } => Some(capability),
+            Architecture::Gfx { .. } => None,
+        }
+    }
+
+    /// An AMD card's major, minor and stepping numbers.
+    pub fn gfx_version(&self) -> Option<(u32, u32, u32)> {
+        match self.0 {
+            Architecture::Sm { .. } => None,
+            Architecture::Gfx { major, minor, stepping } => Some((major, minor, stepping)),
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Architecture::Sm { capability, specific, .. } => {
+                write!(f, "sm_{capability}{}", if specific { "a" } else { "" })
+            }
+            Architecture::Gfx { major, minor, stepping } => write!(f, "gfx{major}{minor:x}{stepping:x}"),
+        }
+    }
+}
+
+impl FromStr for Target {
+    type Err = UnknownTarget;
+
+    /// Features after a colon, as in `gfx942:sramecc+:xnack-`, are cut: code that names none runs with any.
+    fn from_str(text: &str) -> Result<Self, UnknownTarget> {
+        let name = text.split(':').next().unwrap_or_default();
+        name.strip_prefix("sm_")
+            .and_then(parse_sm)
+            .or_else(|| name.strip_prefix("gfx").and_then(parse_gfx))
+            .map(Self)
+            // Rules out the signs, capitals and leading zeros that the number parsers let through.
+            .filter(|target| target.to_string() == name)
+            .ok_or_else(|| UnknownTarget(text.to_owned()))
+    }
+}
+
+fn parse_sm(version: &str) -> Option<Architecture> {
+    let digits = version.strip_suffix('a').unwrap_or(version);
+    let capability = digits.parse().ok().filter(|level| (OLDEST_SM_LEVEL..1000).contains(level))?;
+    Some(Architecture::Sm { capability, specific: digits != version, level: capability })
+}
+
+fn parse_gfx(version: &str) -> Option<Architecture> {
+    let (major, rest) = version.split_at_checked(version.len().checked_sub(2)?)?;
+    let rest = u32::from_str_radix(rest, 16).ok()?;
+    Some(Architecture::Gfx { major: major.parse().ok()?, minor: rest >> 4, stepping: rest & 15 })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_give_their_features() {
+        for (text, name, wave, level, wgmma) in [
+            ("sm_61", "sm_61", 32, 61, false),
+            ("sm_90", "sm_90", 32, 90, false),
+            ("sm_90a", "sm_90a", 32, 90, true),
+            ("sm_120a", "sm_120a", 32, 120, false),
+            ("gfx90a", "gfx90a", 64, 0, false),
+            ("gfx942:sramecc+:xnack-", "gfx942", 64, 0, false),
+            ("gfx1030", "gfx1030", 32, 0, false),
+            ("gfx1201", "gfx1201", 32, 0, false),
+        ] {
+            let target: Target = text.parse().unwrap();
+            assert_eq!(target.to_string(), name);
+            assert_eq!((target.wave_size(), target.sm_level(), target.has_wgmma()), (wave, level, wgmma));
+        }
+    }
+
+    #[test]
+    fn other_names_are_refused() {
+        for text in
+            ["", "sm_", "sm_60", "sm_+90", "sm_090", "gfx", "gfx90", "gfx90A", "gfx10-3-generic", "gfx9é"]
+        {
+            assert_eq!(text.parse::<Target>(), Err(UnknownTarget(text.to_owned())));
+        }
+    }
+
+    #[test]
+    fn a_cap_lowers_the_features_and_keeps_the_architecture() {
+        let hopper = Target::of_compute_capability(9, 0).unwrap();
+        let capped = hopper.clone().capped(Some(75));
+        assert_eq!(
+            (capped.to_string().as_str(), capped.sm_level(), capped.has_wgmma()),
+            ("sm_90a", 75, false)
+        );
+        assert_eq!(hopper.clone().capped(Some(120)), hopper);
+    }
+}
