@@ -1,1 +1,12 @@
-//! gyre's graph IR, device interface, router and memory plan.
+//! How gyre's ops connect: the IR, the device interface, the router and the memory plan.
+#![forbid(unsafe_code)]
+
+mod device;
+mod error;
+mod ir;
+mod step;
+
+pub use device::{BUFFER_ALIGNMENT, Buffer, Device, DeviceInfo, DeviceKind, Memory, Plan, Queue};
+pub use error::Error;
+pub use ir::{Graph, Node, Value};
+pub use step::{Operand, Step, check_range, lower};

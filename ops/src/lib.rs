@@ -1,1 +1,20 @@
-//! What gyre's ops mean: tensor types, shape rules and a scalar reference.
+//! What gyre's ops mean: tensor types, block formats, parameters, shape rules and a scalar reference.
+#![forbid(unsafe_code)]
+
+pub mod blocks;
+pub mod convrot;
+mod dtype;
+mod elementwise;
+mod matmul;
+mod op;
+pub mod reference;
+mod refusal;
+mod tensor;
+pub mod w4a8;
+
+pub use convrot::Group;
+pub use dtype::DType;
+pub use op::{Op, Signature};
+pub use refusal::Refusal;
+pub use tensor::TensorDesc;
+pub use w4a8::W4a8;

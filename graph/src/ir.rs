@@ -1,0 +1,115 @@
+//! The graph IR.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use gyre_ops::{Op, Signature, TensorDesc};
+
+use crate::Error;
+
+/// A tensor of one [`Graph`]: an input, or the result of a node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Value {
+    graph: u32,
+    index: usize,
+}
+
+impl Value {
+    /// A graph numbers its values from zero, in the order that they were added.
+    pub fn index(self) -> usize {
+        self.index
+    }
+}
+
+/// One use of an op.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Node {
+    /// The op and the form of its operands.
+    pub signature: Signature,
+    /// What it reads.
+    pub inputs: Vec<Value>,
+    /// What it makes.
+    pub output: Value,
+}
+
+#[derive(Debug)]
+struct Tensor {
+    desc: TensorDesc,
+    producer: Option<usize>,
+    is_output: bool,
+}
+
+/// Nodes in the order that they run. Each is checked as it is added, so a graph is always valid.
+#[derive(Debug)]
+pub struct Graph {
+    id: u32,
+    tensors: Vec<Tensor>,
+    nodes: Vec<Node>,
+}
+
+impl Default for Graph {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Graph {
+    /// An empty graph.
+    pub fn new() -> Self {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+        Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), tensors: Vec::new(), nodes: Vec::new() }
+    }
+
+    /// Adds a tensor whose data comes from outside, such as weights or activations.
+    pub fn input(&mut self, desc: TensorDesc) -> Value {
+        self.add_tensor(desc, None)
+    }
+
+    /// Adds a node, and infers its result.
+    pub fn apply(&mut self, op: Op, inputs: &[Value]) -> Result<Value, Error> {
+        let descs = self.descs(inputs)?;
+        let unpacked = inputs.iter().find_map(|input| {
+            let producer = &self.nodes[self.tensors[input.index].producer?].signature;
+            matches!(producer.op(), Op::QuantizeConvRot { .. }).then(|| producer.inputs()[0].shape())
+        });
+        self.apply_into(op, inputs, op.output(&descs, unpacked)?)
+    }
+
+    /// Adds a node whose result is stated. A matmul needs that when its activations were packed elsewhere,
+    /// because their shape hides the number of rows.
+    pub fn apply_into(&mut self, op: Op, inputs: &[Value], result: TensorDesc) -> Result<Value, Error> {
+        let signature = Signature::new(op, self.descs(inputs)?, result)?;
+        let output = self.add_tensor(result, Some(self.nodes.len()));
+        self.nodes.push(Node { signature, inputs: inputs.to_vec(), output });
+        Ok(output)
+    }
+
+    /// Keeps `value` readable after a run. The memory of other results is reused.
+    pub fn mark_output(&mut self, value: Value) -> Result<(), Error> {
+        self.desc(value)?;
+        self.tensors[value.index].is_output = true;
+        Ok(())
+    }
+
+    /// The form of `value`.
+    pub fn desc(&self, value: Value) -> Result<TensorDesc, Error> {
+        let tensor = self.tensors.get(value.index).filter(|_| value.graph == self.id);
+        tensor
+            .map(|tensor| tensor.desc)
+            .ok_or_else(|| Error::Misuse("the value belongs to another graph".into()))
+    }
+
+    /// The nodes, in order.
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    fn descs(&self, values: &[Value]) -> Result<Vec<TensorDesc>, Error> {
+        values.iter().map(|&value| self.desc(value)).collect()
+    }
+
+    fn add_tensor(&mut self, desc: TensorDesc, producer: Option<usize>) -> Value {
+        self.tensors.push(Tensor { desc, producer, is_output: false });
+        Value { graph: self.id, index: self.tensors.len() - 1 }
+    }
+}

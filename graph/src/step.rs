@@ -1,0 +1,101 @@
+//! A plan bound to memory: the unit that a queue runs.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use gyre_ops::TensorDesc;
+
+use crate::{Buffer, Device, Error, Graph, Plan, Value};
+
+/// Where a tensor's first byte is.
+#[derive(Clone)]
+pub struct Operand {
+    /// The memory that holds it.
+    pub buffer: Arc<dyn Buffer>,
+    /// Bytes from the buffer's start.
+    pub offset: usize,
+}
+
+impl Operand {
+    /// The address in the device's address space.
+    pub fn address(&self) -> usize {
+        self.buffer.address().wrapping_add(self.offset)
+    }
+
+    fn checked_addresses(&self, desc: &TensorDesc) -> Result<Range<usize>, Error> {
+        check_range(self.offset, desc.span(), self.buffer.size())?;
+        if !desc.is_empty() && !self.address().is_multiple_of(desc.alignment()) {
+            return Err(Error::Misuse(format!("{desc} is not aligned to {} bytes", desc.alignment())));
+        }
+        Ok(self.address()..self.address() + desc.span())
+    }
+}
+
+/// Checks that `bytes` bytes from `offset` lie within `size`.
+pub fn check_range(offset: usize, bytes: usize, size: usize) -> Result<(), Error> {
+    match offset.checked_add(bytes) {
+        Some(end) if end <= size => Ok(()),
+        _ => Err(Error::OutOfBounds { offset, bytes, size }),
+    }
+}
+
+/// A plan with its operands.
+///
+/// Kernels may rely on this: each operand's span lies within its buffer and is aligned as described, and the
+/// output overlaps no input, unless the op runs in place and the two are the same tensor.
+#[derive(Clone)]
+pub struct Step {
+    plan: Arc<dyn Plan>,
+    inputs: Vec<Operand>,
+    output: Operand,
+}
+
+impl Step {
+    /// Checks the operands against the plan's signature.
+    pub fn new(plan: Arc<dyn Plan>, inputs: Vec<Operand>, output: Operand) -> Result<Self, Error> {
+        let signature = plan.signature();
+        if inputs.len() != signature.inputs().len() {
+            return Err(Error::Misuse(format!("{signature} was given {} inputs", inputs.len())));
+        }
+        let written = output.checked_addresses(signature.output())?;
+        for (input, desc) in inputs.iter().zip(signature.inputs()) {
+            let read = input.checked_addresses(desc)?;
+            let overlaps = read.start.max(written.start) < read.end.min(written.end);
+            if overlaps && !(signature.op().runs_in_place() && read == written && desc.is_contiguous()) {
+                return Err(Error::Misuse(format!("the result of {signature} overlaps an input")));
+            }
+        }
+        Ok(Self { plan, inputs, output })
+    }
+
+    /// How it runs.
+    pub fn plan(&self) -> &dyn Plan {
+        &*self.plan
+    }
+
+    /// What it reads, in the signature's order.
+    pub fn inputs(&self) -> &[Operand] {
+        &self.inputs
+    }
+
+    /// What it writes.
+    pub fn output(&self) -> &Operand {
+        &self.output
+    }
+}
+
+/// Plans every node on `device`, for a caller that has placed the tensors itself, as a ggml host does.
+pub fn lower(
+    graph: &Graph,
+    device: &dyn Device,
+    place: impl Fn(Value) -> Operand,
+) -> Result<Vec<Step>, Error> {
+    let steps = graph.nodes().iter().map(|node| {
+        let plan = device.plan(&node.signature).map_err(|why| Error::NoDevice {
+            node: node.signature.to_string(),
+            refusals: vec![(device.info().name.clone(), why)],
+        })?;
+        Step::new(plan, node.inputs.iter().map(|&input| place(input)).collect(), place(node.output))
+    });
+    steps.collect()
+}

@@ -1,0 +1,171 @@
+//! Every op as plain scalar code: slow, easy to check, and the oracle for all devices.
+//!
+//! ConvRot is exact. Other sums are taken in F64, so that a device is judged by its own error alone.
+
+use bytemuck::{Pod, pod_read_unaligned};
+use half::{bf16, f16};
+
+use crate::blocks::{Block, BlockQ4_0, BlockQ8_0, nibble};
+use crate::convrot::{self, MatMulInputs, Packed};
+use crate::{DType, Group, Op, Signature, TensorDesc, W4a8, w4a8};
+
+/// Computes `signature` from `inputs` into `output`.
+///
+/// # Panics
+///
+/// If an input is missing, or a slice is shorter than its tensor's span.
+pub fn run(signature: &Signature, inputs: &[&[u8]], output: &mut [u8]) {
+    assert_eq!(inputs.len(), signature.inputs().len(), "the inputs must match the signature");
+    let result = signature.output();
+    if result.is_empty() {
+        return;
+    }
+    let inputs: Vec<Tensor<'_>> =
+        signature.inputs().iter().zip(inputs).map(|(desc, bytes)| Tensor { desc, bytes }).collect();
+    let inputs = inputs.as_slice();
+    let row: &dyn Fn(usize) -> Vec<f32> = match signature.op() {
+        Op::QuantizeConvRot { group } => return pack(inputs[0], group, output),
+        Op::MatMulInt8 { group } => &move |row| int8_row(inputs, signature, row, group).collect(),
+        Op::MatMul => &move |row| matmul_row(inputs[0], inputs[1], row),
+        Op::W4a8(layer) => &move |row| w4a8_row(layer, inputs, row).collect(),
+        Op::Scale { factor, offset } => {
+            &move |row| inputs[0].row(row).iter().map(|x| x * factor + offset).collect()
+        }
+        Op::SwiGlu => {
+            &move |row| inputs[0].row(row).into_iter().zip(inputs[1].row(row)).map(swiglu).collect()
+        }
+    };
+    for (index, bytes) in output[..result.span()].chunks_exact_mut(result.row_bytes()).enumerate() {
+        bytes.copy_from_slice(bytemuck::cast_slice(&row(index)));
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Tensor<'a> {
+    desc: &'a TensorDesc,
+    bytes: &'a [u8],
+}
+
+impl<'a> Tensor<'a> {
+    fn row_bytes(self, row: usize) -> &'a [u8] {
+        &self.bytes[self.desc.row_offset(row)..][..self.desc.row_bytes()]
+    }
+
+    /// Value `index` of a contiguous tensor.
+    fn at<T: Pod>(self, index: usize) -> T {
+        pod_read_unaligned(&self.bytes[index * size_of::<T>()..][..size_of::<T>()])
+    }
+
+    fn row(self, row: usize) -> Vec<f32> {
+        fn items<T: Pod>(bytes: &[u8]) -> impl Iterator<Item = T> {
+            bytes.chunks_exact(size_of::<T>()).map(pod_read_unaligned)
+        }
+        fn blocks<B: Block>(bytes: &[u8]) -> Vec<f32> {
+            items(bytes).flat_map(|block: B| (0..B::VALUES).map(move |index| block.value(index))).collect()
+        }
+        let bytes = self.row_bytes(row);
+        match self.desc.dtype() {
+            DType::F32 => items(bytes).collect(),
+            DType::F16 => items(bytes).map(f16::to_f32).collect(),
+            DType::BF16 => items(bytes).map(bf16::to_f32).collect(),
+            DType::I8 => items::<i8>(bytes).map(f32::from).collect(),
+            DType::U8 => items::<u8>(bytes).map(f32::from).collect(),
+            DType::I32 => items(bytes).map(|value: i32| value as f32).collect(),
+            DType::Q8_0 => blocks::<BlockQ8_0>(bytes),
+            DType::Q4_0 => blocks::<BlockQ4_0>(bytes),
+        }
+    }
+}
+
+fn quantized(mut values: Vec<f32>, group: Option<Group>) -> (Vec<i8>, f32) {
+    if let Some(group) = group {
+        convrot::rotate(&mut values, group);
+    }
+    let mut codes = vec![0; values.len()];
+    let scale = convrot::quantize(&values, &mut codes);
+    (codes, scale)
+}
+
+fn pack(x: Tensor<'_>, group: Group, output: &mut [u8]) {
+    let packed = Packed { depth: x.desc.width(), rows: x.desc.rows() };
+    let (all_codes, scales) = output.split_at_mut(packed.scales_offset());
+    all_codes.fill(0);
+    for row in 0..packed.rows {
+        let (codes, scale) = quantized(x.row(row), Some(group));
+        all_codes[row * packed.depth..][..packed.depth].copy_from_slice(bytemuck::cast_slice(&codes));
+        scales[4 * row..][..4].copy_from_slice(&scale.to_ne_bytes());
+    }
+}
+
+fn int8_row<'a>(
+    inputs: &[Tensor<'a>],
+    signature: &Signature,
+    row: usize,
+    group: Option<Group>,
+) -> impl Iterator<Item = f32> + use<'a> {
+    let MatMulInputs { weights, activations, weight_scales, bias } =
+        MatMulInputs::new(inputs).expect("the signature is valid");
+    let (codes, row_scale) = if activations.desc.dtype() == DType::I8 {
+        let packed = Packed { depth: weights.desc.width(), rows: signature.output().rows() };
+        let scale = pod_read_unaligned(&activations.bytes[packed.scales_offset() + 4 * row..][..4]);
+        (bytemuck::cast_slice(activations.row_bytes(row)).to_vec(), scale)
+    } else {
+        quantized(activations.row(row), group)
+    };
+    (0..weights.desc.rows()).map(move |column| {
+        let pairs = weights.row_bytes(column).iter().zip(&codes);
+        // The limit on the width rules out a wrap; asking for one lets checked builds use vectors.
+        let sum = pairs.fold(0_i32, |sum, (&w, &q)| sum.wrapping_add(i32::from(w as i8) * i32::from(q)));
+        convrot::dequantize(sum, row_scale, weight_scales.at(column), bias.map(|bias| bias.at(column)))
+    })
+}
+
+fn matmul_row(weights: Tensor<'_>, activations: Tensor<'_>, row: usize) -> Vec<f32> {
+    let [_, columns, weight_planes, weight_volumes] = weights.desc.shape();
+    let [_, rows, planes, volumes] = activations.desc.shape();
+    let plane = row / rows % planes / (planes / weight_planes);
+    let volume = row / (rows * planes) / (volumes / weight_volumes);
+    let first = (volume * weight_planes + plane) * columns;
+    let x = activations.row(row);
+    let dot = |w: Vec<f32>| w.iter().zip(&x).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum::<f64>() as f32;
+    (first..first + columns).map(|column| dot(weights.row(column))).collect()
+}
+
+fn w4a8_row<'a>(layer: W4a8, inputs: &[Tensor<'a>], row: usize) -> impl Iterator<Item = f32> + use<'a> {
+    let w4a8::Inputs { codes, activations, scales, zero_points, bias, expert_ids } =
+        layer.inputs(inputs).expect("the signature is valid");
+    let [_, columns, experts, _] = codes.desc.shape();
+    let (expert, source_row) = match expert_ids {
+        None => (Some(0), row),
+        Some(ids) => (
+            usize::try_from(ids.at::<i32>(row)).ok().filter(|&expert| expert < experts),
+            if activations.desc.shape()[1] == 1 { row / ids.desc.width() } else { row },
+        ),
+    };
+    let groups: Vec<(Vec<i8>, f32)> = activations
+        .row(source_row)
+        .chunks(layer.group)
+        .map(|values| quantized(values.to_vec(), None))
+        .collect();
+
+    (0..columns).map(move |column| {
+        let Some(expert) = expert else { return 0.0 };
+        let weight_row = expert * columns + column;
+        let (weights, weight_scales) = (codes.row_bytes(weight_row), scales.row(weight_row));
+        let mut total = bias.map_or(0.0, |bias| f64::from(bias.at::<f32>(weight_row)));
+        for (group, (values, scale)) in groups.iter().enumerate() {
+            let stored =
+                zero_points.map(|zeros| zeros.row_bytes(weight_row)[group].min(w4a8::MAX_ZERO_POINT));
+            let zero = i32::from(stored.unwrap_or(w4a8::DEFAULT_ZERO_POINT));
+            let weight = |index: usize| i32::from(nibble(weights, group * layer.group + index)) - zero;
+            let sum: i32 = values.iter().enumerate().map(|(index, &q)| weight(index) * i32::from(q)).sum();
+            total += f64::from(sum) * f64::from(*scale) * f64::from(weight_scales[group]);
+        }
+        total as f32
+    })
+}
+
+fn swiglu((gate, up): (f32, f32)) -> f32 {
+    let gate = f64::from(gate);
+    (gate / (1.0 + (-gate).exp()) * f64::from(up)) as f32
+}
