@@ -1,3 +1,4 @@
 //! Tests that cross gyre's crates.
 
+pub mod sim;
 pub mod tools;

@@ -1,0 +1,282 @@
+#include "driver.h"
+
+#include <cstring>
+#include <ctime>
+#include <map>
+#include <set>
+
+namespace sim {
+
+struct Stream {
+    int card;
+    bool non_blocking;
+    std::vector<std::function<void()>> queued;
+};
+
+struct Event {
+    int card;
+    bool timed;
+    // Negative until the stream reaches the event.
+    double milliseconds = -1;
+};
+
+struct Module {
+    int card;
+    Kernel kernel;
+    size_t dynamic_shared_limit;
+};
+
+namespace {
+
+struct Card {
+    Stream default_stream;
+    // As on hardware, a kernel's fault fails every later call on its card.
+    bool failed;
+};
+
+// Handles are never deleted, so that a stale one cannot pass for a new one.
+template <class Handle>
+std::set<Handle*>& live() {
+    static auto& handles = *new std::set<Handle*>;
+    return handles;
+}
+
+Card& card_state(int card) {
+    static auto& cards = *new std::map<int, Card>;
+    return cards.try_emplace(card, Card{{card, false, {}}, false}).first->second;
+}
+
+int current_card() {
+    require(thread_card() >= 0, invalid_context, "no context is current on this thread");
+    if (card_state(thread_card()).failed) refuse(launch_failed);
+    return thread_card();
+}
+
+template <class Handle>
+Handle* created(Handle handle) {
+    return *live<Handle>().insert(new Handle(std::move(handle))).first;
+}
+
+template <class Handle>
+Handle& checked(Handle* handle) {
+    require(live<Handle>().count(handle), invalid_handle, "the handle was destroyed or never created");
+    return *handle;
+}
+
+template <class Handle>
+Handle& on_current_card(Handle* handle) {
+    require(checked(handle).card == current_card(), invalid_handle, "the handle belongs to another card");
+    return *handle;
+}
+
+Stream& resolve(Stream* stream) {
+    return stream ? on_current_card(stream) : card_state(current_card()).default_stream;
+}
+
+void drain(Stream& stream) {
+    if (stream.queued.empty()) return;
+    const MappedMemory mapped;
+    for (const auto& work : stream.queued) {
+        if (!card_state(stream.card).failed) work();
+    }
+    stream.queued.clear();
+}
+
+void drain_card(int card) {
+    drain(card_state(card).default_stream);
+    for (Stream* stream : live<Stream>()) {
+        if (stream->card == card) drain(*stream);
+    }
+}
+
+// The default stream and the streams that are not non-blocking wait for each other.
+Stream& ordered(Stream* handle) {
+    Stream& stream = resolve(handle);
+    if (handle) {
+        if (!stream.non_blocking) drain(card_state(stream.card).default_stream);
+        return stream;
+    }
+    for (Stream* other : live<Stream>()) {
+        if (other->card == stream.card && !other->non_blocking) drain(*other);
+    }
+    return stream;
+}
+
+void* device_bytes(uintptr_t address, size_t bytes) {
+    require(bytes == 0 || on_card(current_card(), address, bytes), invalid_value,
+            format("%zu bytes at %#zx are not within an allocation of this card", bytes, address));
+    return reinterpret_cast<void*>(address);
+}
+
+}  // namespace
+
+const char* status_text(int status) {
+    switch (status) {
+        case 0: return "no error";
+        case invalid_value: return "invalid argument";
+        case out_of_memory: return "out of memory";
+        case not_initialized: return "initialization error";
+        case no_device: return "no device is detected";
+        case invalid_device: return "invalid device ordinal";
+        case invalid_image: return "device kernel image is invalid";
+        case invalid_context: return "invalid device context";
+        case no_binary_for_gpu: return "no kernel image is available for execution on the device";
+        case invalid_handle: return "invalid resource handle";
+        case not_found: return "named symbol not found";
+        case launch_failed: return "unspecified launch failure";
+        default: return "unknown error";
+    }
+}
+
+int& thread_card() {
+    // HIP starts each thread on the first card; CUDA starts it with no context.
+    thread_local int card = setting("vendor") == "Amd" ? 0 : -1;
+    return card;
+}
+
+void require_card(int card) { require(size_t(card) < number("cards"), invalid_device, "no such card"); }
+
+void card_name(char* name, int bytes, int card) {
+    require_card(card);
+    snprintf(name, bytes, "Simulated %s", setting("processor").c_str());
+}
+
+void pci_address(char* address, int bytes, int card) {
+    require_card(card);
+    require(bytes >= 13, invalid_value, "a PCI address takes 13 bytes");
+    snprintf(address, bytes, setting("vendor") == "Amd" ? "0000:%02x:00.0" : "0000:%02X:00.0", 0x1a + card);
+}
+
+void memory_info(size_t* free, size_t* total) {
+    *free = free_bytes(current_card());
+    *total = number("memory");
+}
+
+uintptr_t device_allocate(size_t bytes) {
+    const uintptr_t address = allocate(current_card(), bytes);
+    if (!address) refuse(out_of_memory);
+    return address;
+}
+
+void device_free(uintptr_t address) {
+    const Allocation* allocation = allocation_before(address);
+    require(allocation && allocation->start == address, invalid_value, "the address starts no allocation");
+    drain_card(current_card());
+    release(address);
+}
+
+void copy_to_device(uintptr_t to, const void* from, size_t bytes, Stream* stream) {
+    // Pageable memory is staged before the call returns, but reaches the card only in the stream's own time.
+    enqueue(stream, [to = device_bytes(to, bytes), staged = std::string(static_cast<const char*>(from), bytes)] {
+        staged.copy(static_cast<char*>(to), staged.size());
+    });
+}
+
+void copy_to_host(void* to, uintptr_t from, size_t bytes, Stream* stream) {
+    require(!allocation_before(uintptr_t(to)), invalid_value, "the destination is device memory");
+    enqueue(stream, [=, from = device_bytes(from, bytes)] { memcpy(to, from, bytes); });
+}
+
+void fill(uintptr_t to, unsigned char value, size_t bytes, Stream* stream) {
+    enqueue(stream, [=, to = device_bytes(to, bytes)] { memset(to, value, bytes); });
+}
+
+Stream* create_stream(unsigned flags) {
+    require(flags <= 1, invalid_value, "unknown flags");
+    return created(Stream{current_card(), flags == 1, {}});
+}
+
+void destroy_stream(Stream* stream) {
+    drain(checked(stream));
+    live<Stream>().erase(stream);
+}
+
+void enqueue(Stream* stream, std::function<void()> work) { ordered(stream).queued.push_back(std::move(work)); }
+
+void synchronize(Stream* stream) {
+    drain(ordered(stream));
+    current_card();
+}
+
+void synchronize_card() {
+    drain_card(current_card());
+    current_card();
+}
+
+Event* create_event(unsigned flags) {
+    constexpr unsigned blocking_sync = 1, disable_timing = 2;
+    require(flags <= (blocking_sync | disable_timing), invalid_value, "unknown flags");
+    return created(Event{current_card(), !(flags & disable_timing)});
+}
+
+void destroy_event(Event* event) { live<Event>().erase(&checked(event)); }
+
+void record_event(Event* event, Stream* stream) {
+    on_current_card(event).milliseconds = -1;
+    enqueue(stream, [event] {
+        timespec now;
+        clock_gettime(CLOCK_MONOTONIC, &now);
+        event->milliseconds = now.tv_sec * 1e3 + now.tv_nsec / 1e6;
+    });
+}
+
+float elapsed_milliseconds(Event* start, Event* end) {
+    for (Event* event : {start, end}) {
+        require(checked(event).timed, invalid_handle, "the event has timing disabled");
+        require(event->milliseconds >= 0, invalid_handle, "the event has not completed");
+    }
+    return end->milliseconds - start->milliseconds;
+}
+
+Module* load_module(const void* image) {
+    const int card = current_card();
+    const Kernel kernel = load_image(image);
+    if (!kernel.entry) refuse(invalid_image);
+    if (kernel.entry->target != setting("processor")) refuse(no_binary_for_gpu);
+    return created(Module{card, kernel, number("shared_per_block") - kernel.variables.shared_bytes});
+}
+
+void unload_module(Module* module) {
+    drain_card(checked(module).card);
+    live<Module>().erase(module);
+}
+
+Module* module_function(Module* module, const char* name) {
+    if (strcmp(checked(module).kernel.entry->name, name) != 0) refuse(not_found);
+    return module;
+}
+
+size_t parameter_bytes(Module* function) { return checked(function).kernel.entry->parameter_bytes; }
+
+void allow_dynamic_shared(Module* function, int bytes) {
+    const size_t total = checked(function).kernel.variables.shared_bytes + bytes;
+    require(bytes >= 0 && total <= number("shared_opt_in"), invalid_value,
+            format("%zu bytes of shared memory exceed the card's limit", total));
+    function->dynamic_shared_limit = bytes;
+}
+
+void launch(Module* function, uint3 grid, uint3 block, unsigned dynamic_shared_bytes, Stream* stream,
+            void** parameters, void** extra) {
+    const Module& module = on_current_card(function);
+    const SimEntry& entry = *module.kernel.entry;
+    const std::string shape = format("%s grid (%u, %u, %u) block (%u, %u, %u) shared %u", entry.name, grid.x, grid.y,
+                                     grid.z, block.x, block.y, block.z, dynamic_shared_bytes);
+    const auto limit = [&](bool holds, const char* rule) { require(holds, invalid_value, shape + ": " + rule); };
+    limit(grid.x && grid.y && grid.z && block.x, "a size is zero");
+    limit(grid.x < 1u << 31 && grid.y <= 65535 && grid.z <= 65535, "the grid is too large");
+    limit(block.y == 1 && block.z == 1, "only one-dimensional blocks are simulated");
+    limit(block.x <= 1024 && block.x <= entry.max_threads, "the block is too large");
+    limit(dynamic_shared_bytes <= module.dynamic_shared_limit, "too much dynamic shared memory");
+    limit(parameters && !extra, "only `kernelParams` is simulated");
+
+    record("launch", shape);
+    const std::string parameter(static_cast<const char*>(parameters[0]), entry.parameter_bytes);
+    enqueue(stream, [launch = Launch{&module.kernel, module.card, grid, block.x, dynamic_shared_bytes, parameter}] {
+        const std::string failure = run_grid(launch);
+        if (failure.empty()) return;
+        report_fault(failure);
+        card_state(launch.card).failed = true;
+    });
+}
+
+}  // namespace sim

@@ -1,0 +1,72 @@
+// What the CUDA driver and the HIP runtime have in common. Every function runs inside `call`.
+//
+// Queued work runs only when something waits for it, so a missing synchronization gives stale data.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "lanes.h"
+#include "support.h"
+
+namespace sim {
+
+// CUDA and HIP number these alike.
+enum DriverStatus {
+    invalid_value = 1,
+    out_of_memory = 2,
+    not_initialized = 3,
+    no_device = 100,
+    invalid_device = 101,
+    invalid_image = 200,
+    invalid_context = 201,
+    no_binary_for_gpu = 209,
+    invalid_handle = 400,
+    not_found = 500,
+    launch_failed = 719,
+};
+
+const char* status_text(int status);
+
+struct Stream;
+struct Event;
+struct Module;
+
+// The card that this thread's calls go to, or -1.
+int& thread_card();
+void require_card(int card);
+void card_name(char* name, int bytes, int card);
+void pci_address(char* address, int bytes, int card);
+
+void memory_info(size_t* free, size_t* total);
+uintptr_t device_allocate(size_t bytes);
+void device_free(uintptr_t address);
+
+// A null stream is the card's default stream.
+void copy_to_device(uintptr_t to, const void* from, size_t bytes, Stream* stream);
+void copy_to_host(void* to, uintptr_t from, size_t bytes, Stream* stream);
+void fill(uintptr_t to, unsigned char value, size_t bytes, Stream* stream);
+
+Stream* create_stream(unsigned flags);
+void destroy_stream(Stream* stream);
+void enqueue(Stream* stream, std::function<void()> work);
+void synchronize(Stream* stream);
+void synchronize_card();
+
+Event* create_event(unsigned flags);
+void destroy_event(Event* event);
+void record_event(Event* event, Stream* stream);
+float elapsed_milliseconds(Event* start, Event* end);
+
+// A module has one function, so one handle serves for both.
+Module* load_module(const void* image);
+void unload_module(Module* module);
+Module* module_function(Module* module, const char* name);
+size_t parameter_bytes(Module* function);
+void allow_dynamic_shared(Module* function, int bytes);
+
+// Checks the limits that both vendors have, and queues the kernel.
+void launch(Module* function, uint3 grid, uint3 block, unsigned dynamic_shared_bytes, Stream* stream,
+            void** parameters, void** extra);
+
+}  // namespace sim

@@ -1,0 +1,34 @@
+// The product behind the stand-in BLAS libraries: D = alpha op(A) op(B) + beta C, from INT8 to INT32.
+#pragma once
+
+#include "driver.h"
+
+namespace sim {
+
+// Column-major, as stored.
+struct Matrix {
+    uintptr_t address;
+    int64_t rows, columns, leading;
+};
+
+struct Gemm {
+    Matrix a, b, c, d;
+    bool transpose_a, transpose_b;
+    int32_t alpha, beta;
+
+    int64_t depth() const { return transpose_a ? a.rows : a.columns; }
+};
+
+// Ends the call with `invalid` unless the sizes agree.
+void check_shapes(const Gemm& gemm, int invalid);
+
+// Checks the matrices against the current card's memory as well, and queues the product.
+void enqueue_gemm(const Gemm& gemm, Stream* stream, int invalid);
+
+// Whether the test wants every product refused.
+bool blas_refuses_launch();
+
+// Reads a scalar that the caller passed by a host pointer.
+int32_t host_scalar(const void* pointer, int invalid);
+
+}  // namespace sim

@@ -1,0 +1,2 @@
+// Models of common/ptx.cuh.
+#pragma once

@@ -1,0 +1,222 @@
+//! A simulated GPU: stand-in vendor libraries that run gyre's kernels on the CPU. See `docs/simulator.md`.
+
+mod card;
+mod libraries;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Once, OnceLock};
+
+use card::Card;
+use gyre_gpu::target::Vendor;
+pub use libraries::Library;
+
+/// How the simulated BLAS libraries behave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blas {
+    /// As documented.
+    Works,
+    /// They find no algorithm for any shape.
+    Refuses,
+    /// They offer an algorithm, and then refuse to run it.
+    RefusesAtLaunch,
+    /// The last element of every product is off by one.
+    Miscalculates,
+}
+
+/// The order in which lanes, waves and blocks run. A correct kernel gives the same bits in both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LaneOrder {
+    /// Lowest first.
+    Forward,
+    /// Highest first.
+    Reverse,
+}
+
+/// One simulated machine, with a folder of libraries and a state of its own.
+///
+/// Whatever real libraries or hardware would not have survived is a *fault*: the call fails, and the cause is
+/// printed and logged. Dropping a simulator with a fault that nobody [took](Self::take_faults) fails the test,
+/// so a fallback cannot hide it. Devices stay usable after the drop.
+#[derive(Debug)]
+pub struct Simulator {
+    card: Card,
+    cards: usize,
+    memory: usize,
+    multiprocessors: usize,
+    lane_order: LaneOrder,
+    blas: Blas,
+    absent: Vec<Library>,
+    tensile_file: bool,
+    folder: OnceLock<PathBuf>,
+    faults_taken: AtomicUsize,
+}
+
+impl Simulator {
+    /// One card with 1 GiB, four multiprocessors and every library. `target` is as the driver reports it:
+    /// `sm_86`, `gfx1030` or `gfx942:sramecc+:xnack-`.
+    pub fn new(target: &str) -> Self {
+        Self {
+            card: Card::new(target),
+            cards: 1,
+            memory: 1 << 30,
+            multiprocessors: 4,
+            lane_order: LaneOrder::Forward,
+            blas: Blas::Works,
+            absent: Vec::new(),
+            tensile_file: true,
+            folder: OnceLock::new(),
+            faults_taken: AtomicUsize::new(0),
+        }
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        assert!(self.folder.get().is_none(), "a simulator cannot change once it is in use");
+        change(&mut self);
+        self
+    }
+
+    /// Sets how many identical cards there are.
+    pub fn cards(self, cards: usize) -> Self {
+        self.with(|this| this.cards = cards)
+    }
+
+    /// Sets each card's memory.
+    pub fn memory(self, bytes: usize) -> Self {
+        self.with(|this| this.memory = bytes)
+    }
+
+    /// Sets the count of multiprocessors that the driver reports.
+    pub fn multiprocessors(self, count: usize) -> Self {
+        self.with(|this| this.multiprocessors = count)
+    }
+
+    /// Sets the order of execution.
+    pub fn lane_order(self, order: LaneOrder) -> Self {
+        self.with(|this| this.lane_order = order)
+    }
+
+    /// Sets how the BLAS libraries behave.
+    pub fn blas(self, behaviour: Blas) -> Self {
+        self.with(|this| this.blas = behaviour)
+    }
+
+    /// Leaves a library out of the folder.
+    pub fn without(self, library: Library) -> Self {
+        self.with(|this| this.absent.push(library))
+    }
+
+    /// Leaves out every BLAS library.
+    pub fn without_blas(self) -> Self {
+        self.without(Library::BlasLt).without(Library::RocBlas)
+    }
+
+    /// Gives rocBLAS kernels for other cards, but not for this one.
+    pub fn without_tensile_file(self) -> Self {
+        self.with(|this| this.tensile_file = false)
+    }
+
+    /// The folder of libraries. It lasts as long as this process.
+    pub fn library_dir(&self) -> &Path {
+        self.folder.get_or_init(|| {
+            let folder = new_folder();
+            libraries::install(&folder, self.card.vendor, &self.absent);
+            fs::write(folder.join("settings"), self.settings()).expect("the settings are written");
+            if self.card.vendor == Vendor::Amd && !self.absent.contains(&Library::RocBlas) {
+                self.install_tensile_files(&folder.join("rocblas/library"));
+            }
+            folder
+        })
+    }
+
+    /// A kernel cache that starts empty, and keeps simulated code out of the user's own.
+    pub fn cache_dir(&self) -> PathBuf {
+        self.library_dir().join("cache")
+    }
+
+    /// The variables that put a child process on this machine. It gets cards of its own, and shares the log.
+    pub fn environment(&self) -> [(&'static str, PathBuf); 2] {
+        [("GYRE_GPU_LIBRARIES", self.library_dir().to_owned()), ("GYRE_CACHE_DIR", self.cache_dir())]
+    }
+
+    /// The library functions called so far, in order.
+    pub fn calls(&self) -> Vec<String> {
+        self.log("call")
+    }
+
+    /// The entry names of the kernels launched so far, in order.
+    pub fn launches(&self) -> Vec<String> {
+        self.log("launch").iter().filter_map(|line| line.split(' ').next()).map(str::to_owned).collect()
+    }
+
+    /// The faults since this was last called.
+    pub fn take_faults(&self) -> Vec<String> {
+        let mut faults = self.log("fault");
+        faults.split_off(self.faults_taken.swap(faults.len(), Ordering::Relaxed))
+    }
+
+    fn log(&self, kind: &str) -> Vec<String> {
+        let Some(folder) = self.folder.get() else { return Vec::new() };
+        let log = fs::read_to_string(folder.join("log")).unwrap_or_default();
+        log.lines().filter_map(|line| line.strip_prefix(kind)?.strip_prefix(' ')).map(str::to_owned).collect()
+    }
+
+    fn settings(&self) -> String {
+        let card = &self.card;
+        let settings = [
+            ("vendor", format!("{:?}", card.vendor)),
+            ("target", card.target.clone()),
+            ("processor", card.processor().to_owned()),
+            ("shared_per_block", card.shared_per_block.to_string()),
+            ("shared_opt_in", card.shared_opt_in.to_string()),
+            ("cards", self.cards.to_string()),
+            ("memory", self.memory.to_string()),
+            ("multiprocessors", self.multiprocessors.to_string()),
+            ("lane_order", format!("{:?}", self.lane_order)),
+            ("blas", format!("{:?}", self.blas)),
+            ("compiler", libraries::kernel_compiler()),
+            ("sources", libraries::SOURCES.to_owned()),
+            ("cache", libraries::scratch("kernels").display().to_string()),
+        ];
+        settings.map(|(key, value)| format!("{key}={value}\n")).concat()
+    }
+
+    fn install_tensile_files(&self, folder: &Path) {
+        fs::create_dir_all(folder).expect("the Tensile folder is created");
+        let own = self.card.processor();
+        for processor in [own, "gfx906", "gfx90a", "gfx942", "gfx1030", "gfx1100"] {
+            if processor != own || self.tensile_file {
+                let file = folder.join(format!("TensileLibrary_lazy_{processor}.dat"));
+                fs::write(file, processor).expect("a Tensile file is written");
+            }
+        }
+    }
+}
+
+impl Drop for Simulator {
+    fn drop(&mut self) {
+        let faults = self.take_faults();
+        assert!(faults.is_empty() || std::thread::panicking(), "simulated faults:\n{}", faults.join("\n"));
+    }
+}
+
+/// Loaded libraries cannot be unloaded and may outlive their `Simulator`, so a folder is removed only by a later
+/// process, once its owner has ended.
+fn new_folder() -> PathBuf {
+    static SWEPT: Once = Once::new();
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    let machines = libraries::scratch("machines");
+    let own = std::process::id().to_string();
+    SWEPT.call_once(|| {
+        for entry in fs::read_dir(&machines).expect("the folder is listed").flatten() {
+            if entry.file_name() == *own || !Path::new("/proc").join(entry.file_name()).exists() {
+                // Another process may be sweeping too.
+                _ = fs::remove_dir_all(entry.path());
+            }
+        }
+    });
+    let folder = machines.join(own).join(COUNT.fetch_add(1, Ordering::Relaxed).to_string());
+    fs::create_dir_all(&folder).expect("the simulator's folder is created");
+    folder
+}
