@@ -1,0 +1,224 @@
+//! cuBLASLt and hipBLASLt.
+
+use std::collections::HashMap;
+use std::ptr;
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+
+use super::{Gemm, Shape, VendorGemm, succeeded, untyped};
+use crate::context::{Context, Shared};
+use crate::memory::Allocation;
+use crate::target::Vendor;
+use crate::vendor::blas::{self as api, Heuristic, LtApi};
+use crate::vendor::{Constant, Handle, Status};
+
+/// What NVIDIA recommends for Hopper, and enough for every older card.
+const WORKSPACE_BYTES: usize = 32 << 20;
+/// The most alignment that cuBLASLt asks about, and what it assumes unless told.
+const FULL_ALIGNMENT: u32 = 256;
+/// A model has a few dozen shapes at one batch size, and batch sizes come and go.
+const REMEMBERED_SHAPES: usize = 1024;
+
+pub(crate) struct Session {
+    api: LtApi,
+    context: Arc<Context>,
+    stream: Shared,
+    handle: Shared,
+    workspace: Allocation,
+    /// By shape and alignment. A refusal is remembered too.
+    recipes: HashMap<(Shape, u32), Result<Recipe, String>>,
+}
+
+/// All that the library needs to run one shape.
+struct Recipe {
+    product: Descriptor,
+    /// Of the weights, the activations and the output.
+    layouts: [Descriptor; 3],
+    heuristic: Heuristic,
+}
+
+impl Session {
+    pub fn open(api: LtApi, context: &Arc<Context>, stream: Shared) -> Result<Self, String> {
+        let workspace = Allocation::new(context, WORKSPACE_BYTES).map_err(|error| error.to_string())?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the pointer is to a live handle, which is bound to the current card.
+        succeeded(unsafe { (api.create)(&mut handle) }, "starting")?;
+        Ok(Self {
+            api,
+            context: context.clone(),
+            stream,
+            handle: Shared(handle),
+            workspace,
+            recipes: HashMap::new(),
+        })
+    }
+
+    pub fn multiply(&mut self, gemm: Gemm) -> Result<(), String> {
+        let [weights, activations, output] = gemm.operands;
+        let alignment = 1 << (weights | activations | output | u64::from(FULL_ALIGNMENT)).trailing_zeros();
+        let key = (gemm.shape, alignment);
+        if !self.recipes.contains_key(&key) {
+            if self.recipes.len() == REMEMBERED_SHAPES {
+                self.recipes.clear();
+            }
+            self.recipes.insert(key, self.recipe(gemm.shape, alignment));
+        }
+        let recipe = self.recipes[&key].as_ref().map_err(Clone::clone)?;
+        let [a, b, d] = recipe.layouts.each_ref().map(Descriptor::raw);
+        let (alpha, beta) = (gemm.shape.kind.one(), 0_u32);
+        // SAFETY: the descriptors are live and describe the operands, and the workspace is this stream's alone.
+        // The output is also C, which both libraries allow and which a beta of 0 leaves unread.
+        let status = unsafe {
+            (self.api.matmul)(
+                self.handle.0,
+                recipe.product.raw(),
+                untyped(&alpha),
+                weights,
+                a,
+                activations,
+                b,
+                untyped(&beta),
+                output,
+                d,
+                output,
+                d,
+                untyped(&recipe.heuristic),
+                self.workspace.address,
+                WORKSPACE_BYTES,
+                self.stream.0,
+            )
+        };
+        succeeded(status, "a GEMM")
+    }
+
+    fn recipe(&self, shape: Shape, alignment: u32) -> Result<Recipe, String> {
+        let (input, output, compute, scale) = match shape.kind {
+            VendorGemm::Bf16 => (api::LT_BF16, api::LT_BF16, api::LT_COMPUTE_F32, api::LT_F32),
+            VendorGemm::Int8 => (api::LT_I8, api::LT_I32, api::LT_COMPUTE_I32, api::LT_I32),
+        };
+        let product = self.product(compute, scale)?;
+        let layouts = [
+            self.layout(input, shape.depth, shape.columns)?,
+            self.layout(input, shape.depth, shape.rows)?,
+            self.layout(output, shape.columns, shape.rows)?,
+        ];
+        let preference = self.preference(alignment)?;
+        let [a, b, d] = layouts.each_ref().map(Descriptor::raw);
+        let (mut heuristic, mut found) = (Heuristic::zeroed(), 0);
+        // SAFETY: the descriptors are live, and there is room for the one result that is asked for.
+        let status = unsafe {
+            (self.api.heuristic)(
+                self.handle.0,
+                product.raw(),
+                a,
+                b,
+                d,
+                d,
+                preference.raw(),
+                1,
+                &mut heuristic,
+                &mut found,
+            )
+        };
+        if status != 0 || found < 1 {
+            return Err(format!("the BLAS has no kernel for {shape:?} (status {status})"));
+        }
+        Ok(Recipe { product, layouts, heuristic })
+    }
+
+    fn product(&self, compute: Constant, scale: Constant) -> Result<Descriptor, String> {
+        let constant = |constant| self.context.constant(constant);
+        // SAFETY: the pointer is to a live handle.
+        let product = Descriptor::new(self.api.product_destroy, |handle| unsafe {
+            (self.api.product_create)(handle, constant(compute), constant(scale))
+        })?;
+        for (attribute, operation) in
+            [(api::LT_OPERATION_A, api::LT_TRANSPOSE), (api::LT_OPERATION_B, api::LT_AS_STORED)]
+        {
+            self.set(self.api.product_set, &product, attribute, constant(operation))?;
+        }
+        Ok(product)
+    }
+
+    /// A dense column-major matrix.
+    fn layout(&self, element: Constant, height: usize, width: usize) -> Result<Descriptor, String> {
+        // SAFETY: the pointer is to a live handle.
+        Descriptor::new(self.api.layout_destroy, |handle| unsafe {
+            (self.api.layout_create)(
+                handle,
+                self.context.constant(element),
+                height as u64,
+                width as u64,
+                height as i64,
+            )
+        })
+    }
+
+    fn preference(&self, alignment: u32) -> Result<Descriptor, String> {
+        // SAFETY: the pointer is to a live handle.
+        let preference = Descriptor::new(self.api.preference_destroy, |handle| unsafe {
+            (self.api.preference_create)(handle)
+        })?;
+        self.set(self.api.preference_set, &preference, api::LT_WORKSPACE_LIMIT, WORKSPACE_BYTES as u64)?;
+        if self.context.driver.vendor() == Vendor::Nvidia {
+            for operand in
+                [api::LT_ALIGNMENT_A, api::LT_ALIGNMENT_B, api::LT_ALIGNMENT_C, api::LT_ALIGNMENT_D]
+            {
+                self.set(self.api.preference_set, &preference, operand, alignment)?;
+            }
+        }
+        Ok(preference)
+    }
+
+    /// `T` must be the attribute's documented type, which the library checks by its size.
+    fn set<T>(
+        &self,
+        setter: unsafe extern "C" fn(Handle, i32, *const std::ffi::c_void, usize) -> Status,
+        descriptor: &Descriptor,
+        attribute: Constant,
+        value: T,
+    ) -> Result<(), String> {
+        // SAFETY: the descriptor is live and of the setter's kind, and the value has the size that is passed.
+        let status = unsafe {
+            setter(descriptor.raw(), self.context.constant(attribute), untyped(&value), size_of::<T>())
+        };
+        succeeded(status, "an attribute")
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.recipes.clear();
+        // SAFETY: the handle is ours, and `release` waits for its work.
+        self.context.release(|_| unsafe { (self.api.destroy)(self.handle.0) });
+    }
+}
+
+/// A description in host memory, which the library has finished with when a call returns.
+struct Descriptor {
+    handle: Shared,
+    destroy: unsafe extern "C" fn(Handle) -> Status,
+}
+
+impl Descriptor {
+    fn new(
+        destroy: unsafe extern "C" fn(Handle) -> Status,
+        create: impl FnOnce(&mut Handle) -> Status,
+    ) -> Result<Self, String> {
+        let mut handle = ptr::null_mut();
+        succeeded(create(&mut handle), "a descriptor")?;
+        Ok(Self { handle: Shared(handle), destroy })
+    }
+
+    fn raw(&self) -> Handle {
+        self.handle.0
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // SAFETY: the descriptor is ours, and `destroy` is the function for its kind.
+        unsafe { (self.destroy)(self.handle.0) };
+    }
+}

@@ -1,0 +1,142 @@
+//! Kernels compiled ahead of time, for machines with a driver and no compiler.
+//!
+//! A folder holds the bundles of any number of targets. Each is plain code objects, `KERNEL.TARGET.cubin` or
+//! `KERNEL.TARGET.hsaco`, and the text file `TARGET.manifest`. Its first line ties the bundle to the source and
+//! options that it was built from, and each other line is a code object's digest and file name.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::compiler::{Compiler, options};
+use super::sources::Sources;
+use super::{CodeError, digest, in_parallel};
+use crate::kernel::Kernel;
+use crate::target::{Target, Vendor};
+
+/// Compiles `kernels` into `folder`, and returns the path of each one's code object.
+pub fn build(
+    compiler: &Compiler,
+    sources: &Sources,
+    kernels: &[Kernel],
+    folder: &Path,
+) -> Result<Vec<PathBuf>, CodeError> {
+    fs::create_dir_all(folder).map_err(CodeError::file(folder))?;
+    let codes = in_parallel(kernels, |kernel| compiler.compile(sources, kernel))?;
+    write(folder, compiler.target(), sources, kernels.iter().zip(codes))
+}
+
+fn write<'a>(
+    folder: &Path,
+    target: &Target,
+    sources: &Sources,
+    codes: impl IntoIterator<Item = (&'a Kernel, Vec<u8>)>,
+) -> Result<Vec<PathBuf>, CodeError> {
+    let mut manifest = heading(target, sources) + "\n";
+    let mut paths = Vec::new();
+    for (kernel, code) in codes {
+        let name = file_name(kernel, target);
+        manifest += &format!("{} {name}\n", code_digest(kernel, &code));
+        let path = folder.join(name);
+        fs::write(&path, code).map_err(CodeError::file(&path))?;
+        paths.push(path);
+    }
+    let path = manifest_path(folder, target);
+    fs::write(&path, manifest).map_err(CodeError::file(&path))?;
+    Ok(paths)
+}
+
+/// One target's bundle, known to be built from our source.
+pub(super) struct Bundle {
+    manifest: PathBuf,
+    target: Target,
+    /// By file name.
+    digests: HashMap<String, String>,
+}
+
+impl Bundle {
+    pub fn open(folder: &Path, target: &Target, sources: &Sources) -> Result<Self, CodeError> {
+        let mut bundle =
+            Self { manifest: manifest_path(folder, target), target: target.clone(), digests: HashMap::new() };
+        let text = fs::read_to_string(&bundle.manifest)
+            .map_err(|error| bundle.problem(format!("cannot be read: {error}")))?;
+        let mut lines = text.lines();
+        if lines.next() != Some(&heading(target, sources)) {
+            return Err(bundle.problem(
+                "is stale: it was built from other kernel source or for another feature level".into(),
+            ));
+        }
+        let entries = lines.filter_map(|line| line.split_once(' '));
+        bundle.digests = entries.map(|(digest, name)| (name.to_owned(), digest.to_owned())).collect();
+        Ok(bundle)
+    }
+
+    pub fn manifest(&self) -> &Path {
+        &self.manifest
+    }
+
+    pub fn read(&self, kernel: &Kernel) -> Result<Vec<u8>, CodeError> {
+        let name = file_name(kernel, &self.target);
+        let expected = self.digests.get(&name).ok_or_else(|| self.problem(format!("lacks {name}")))?;
+        let code = fs::read(self.manifest.with_file_name(&name))
+            .map_err(|error| self.problem(format!("lists {name}, which cannot be read: {error}")))?;
+        if code_digest(kernel, &code) != *expected {
+            return Err(self.problem(format!("has a damaged {name}")));
+        }
+        Ok(code)
+    }
+
+    fn problem(&self, problem: String) -> CodeError {
+        CodeError::Bundle { manifest: self.manifest.clone(), target: self.target.clone(), problem }
+    }
+}
+
+fn heading(target: &Target, sources: &Sources) -> String {
+    let origin = digest(options(target, &[]).into_iter().chain([sources.digest()]));
+    format!("gyre-bundle-1 {target} {origin}")
+}
+
+/// Covers the defines' names as well, which a file name leaves out.
+fn code_digest(kernel: &Kernel, code: &[u8]) -> String {
+    digest(kernel.defines.iter().map(|(name, _)| name.as_bytes()).chain([code]))
+}
+
+fn manifest_path(folder: &Path, target: &Target) -> PathBuf {
+    folder.join(format!("{target}.manifest"))
+}
+
+fn file_name(kernel: &Kernel, target: &Target) -> String {
+    let extension = match target.vendor() {
+        Vendor::Nvidia => "cubin",
+        Vendor::Amd => "hsaco",
+    };
+    format!("{}.{target}.{extension}", kernel.name())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bundle_gives_back_only_what_this_source_compiles_to() {
+        let folder = tempfile::tempdir().unwrap();
+        let target: Target = "sm_90a".parse().unwrap();
+        let sources = Sources::new([("add.cu", "one")]);
+        let kernel = |tile| Kernel { file: "add", defines: vec![("TILE", tile)] };
+        let paths = write(folder.path(), &target, &sources, [(&kernel(64), b"code".to_vec())]).unwrap();
+        assert_eq!(paths, [folder.path().join("add-64.sm_90a.cubin")]);
+
+        let read = |target: &Target, sources: &Sources, tile| {
+            let code =
+                Bundle::open(folder.path(), target, sources).and_then(|bundle| bundle.read(&kernel(tile)));
+            code.map_err(|error| error.to_string())
+        };
+        assert_eq!(read(&target, &sources, 64).unwrap(), b"code");
+        assert!(read(&target, &sources, 32).unwrap_err().contains("lacks add-32.sm_90a.cubin"));
+        assert!(read(&target, &Sources::new([("add.cu", "two")]), 64).unwrap_err().contains("is stale"));
+        assert!(read(&target.clone().capped(Some(80)), &sources, 64).unwrap_err().contains("is stale"));
+        assert!(read(&"sm_89".parse().unwrap(), &sources, 64).unwrap_err().contains("--arch sm_89"));
+        fs::write(&paths[0], "cod").unwrap();
+        assert!(read(&target, &sources, 64).unwrap_err().contains("damaged add-64.sm_90a.cubin"));
+    }
+}

@@ -1,0 +1,179 @@
+//! From a kernel's name to its machine code: out of a bundle, the disk cache or the compiler.
+
+pub mod bundle;
+mod cache;
+pub mod compiler;
+pub mod sources;
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{io, thread};
+
+use sha2::{Digest as _, Sha256};
+
+use self::bundle::Bundle;
+use self::cache::Cache;
+use self::compiler::Compiler;
+use self::sources::Sources;
+use crate::kernel::Kernel;
+use crate::target::Target;
+use crate::vendor::search::Search;
+
+/// Both compilers recurse deeply, and a host's thread may have little stack. Unused pages cost nothing.
+const COMPILER_STACK_BYTES: usize = 64 << 20;
+
+/// Why there is no machine code.
+#[derive(Debug, thiserror::Error)]
+pub enum CodeError {
+    /// No compiler was found that knows the target.
+    #[error("no compiler for {target}: {reason}")]
+    NoCompiler {
+        /// What it was wanted for.
+        target: Target,
+        /// What the search found.
+        reason: String,
+    },
+    /// The compiler refused a kernel.
+    #[error("kernel {kernel} does not compile for {target}: {log}")]
+    Compile {
+        /// The kernel's name.
+        kernel: String,
+        /// What it was compiled for.
+        target: Target,
+        /// What the compiler said.
+        log: String,
+    },
+    /// A bundle is absent, stale or damaged.
+    #[error("the kernel bundle {} {problem}; make one with `gyre kernels build --arch {target} --out DIR`", manifest.display())]
+    Bundle {
+        /// The bundle's manifest.
+        manifest: PathBuf,
+        /// What it was opened for.
+        target: Target,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// A file could not be read or written.
+    #[error("{}: {error}", path.display())]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// The system's reason.
+        error: io::Error,
+    },
+    /// No thread could be started to compile on.
+    #[error("cannot start a compiler thread: {0}")]
+    Thread(io::Error),
+}
+
+impl CodeError {
+    fn file(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |error| Self::File { path: path.to_owned(), error }
+    }
+}
+
+/// Supplies one target's machine code.
+pub(crate) struct Supplier {
+    bundle: Option<Bundle>,
+    compiler: Option<Compiler>,
+    cache: Option<Cache>,
+}
+
+impl Supplier {
+    /// Fails, naming what is wrong with each, unless there is a compiler or a bundle.
+    pub fn new(
+        target: &Target,
+        search: &Search,
+        bundle_folder: Option<&Path>,
+        cache_folder: Option<PathBuf>,
+    ) -> Result<Self, String> {
+        let bundle = bundle_folder.map(|folder| Bundle::open(folder, target, Sources::embedded()));
+        let (compiler, bundle) = match (Compiler::find(target, search), bundle) {
+            (Err(compiler), None) => {
+                return Err(format!(
+                    "{compiler}; install one, or use a bundle from `gyre kernels build --arch {target} --out DIR`"
+                ));
+            }
+            (Err(compiler), Some(Err(bundle))) => return Err(format!("{compiler}, and {bundle}")),
+            (compiler, bundle) => (compiler.ok(), bundle),
+        };
+        let bundle = bundle.and_then(|bundle| bundle.inspect_err(|error| log::warn!("{error}")).ok());
+        Ok(Self { bundle, compiler, cache: cache_folder.map(Cache::new) })
+    }
+
+    /// Where the code comes from, for people.
+    pub fn describe(&self) -> String {
+        let bundle = self.bundle.iter().map(|bundle| format!("the bundle {}", bundle.manifest().display()));
+        bundle.chain(self.compiler.iter().map(Compiler::describe)).collect::<Vec<_>>().join(", then ")
+    }
+
+    /// The code of each of `kernels`, in order. What has to be compiled is compiled in parallel.
+    pub fn supply(&self, kernels: &[&Kernel]) -> Result<Vec<Vec<u8>>, CodeError> {
+        in_parallel(kernels, |kernel| self.supply_one(kernel))
+    }
+
+    fn supply_one(&self, kernel: &Kernel) -> Result<Vec<u8>, CodeError> {
+        let compiler = match (self.bundle.as_ref().map(|bundle| bundle.read(kernel)), &self.compiler) {
+            (Some(Ok(code)), _) => return Ok(code),
+            (Some(Err(error)), None) => return Err(error),
+            (Some(Err(error)), Some(compiler)) => {
+                log::warn!("{error}");
+                compiler
+            }
+            (None, compiler) => compiler.as_ref().expect("a supplier has a compiler or a bundle"),
+        };
+        let sources = Sources::embedded();
+        let key = compiler.fingerprint(sources, kernel);
+        if let Some(code) = self.cache.as_ref().and_then(|cache| cache.read(&key)) {
+            return Ok(code);
+        }
+        log::info!("compiling kernel {} for {}", kernel.name(), compiler.target());
+        let code = compiler.compile(sources, kernel)?;
+        if let Some(cache) = &self.cache {
+            cache.write(&key, &code);
+        }
+        Ok(code)
+    }
+}
+
+/// Maps `items` in order on threads of its own, which have the stack that a compiler needs.
+fn in_parallel<T: Sync, R: Send>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<R, CodeError> + Sync,
+) -> Result<Vec<R>, CodeError> {
+    let next = AtomicUsize::new(0);
+    let drain = || -> Vec<_> {
+        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        indices.map_while(|index| Some((index, work(items.get(index)?)))).collect()
+    };
+    let threads = thread::available_parallelism().map_or(1, usize::from).min(items.len());
+    let mut results = thread::scope(|scope| {
+        let mut workers = Vec::new();
+        for _ in 0..threads {
+            match thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, drain) {
+                Ok(worker) => workers.push(worker),
+                Err(error) if workers.is_empty() => return Err(CodeError::Thread(error)),
+                Err(_) => break,
+            }
+        }
+        let finished = workers.into_iter().map(|worker| worker.join());
+        Ok(finished
+            .flat_map(|done| done.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect::<Vec<_>>())
+    })?;
+    results.sort_unstable_by_key(|(index, _)| *index);
+    results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// The length of what [`digest`] returns.
+const DIGEST_LENGTH: usize = 64;
+
+/// A SHA-256 of `parts` in hexadecimal. Lengths go in too, so that no two lists give the same bytes.
+fn digest(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    let mut hasher = Sha256::new();
+    for part in parts {
+        hasher.update((part.as_ref().len() as u64).to_le_bytes());
+        hasher.update(part);
+    }
+    format!("{:x}", hasher.finalize())
+}

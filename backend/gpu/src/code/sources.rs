@@ -1,0 +1,46 @@
+//! The kernels' source tree.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use super::digest;
+
+/// A source tree: each file's path from `kernels/`, and its text.
+pub struct Sources {
+    files: BTreeMap<String, String>,
+}
+
+impl Sources {
+    /// The tree that this library was built with.
+    pub fn embedded() -> &'static Self {
+        static EMBEDDED: LazyLock<Sources> = LazyLock::new(|| {
+            let files: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
+            Sources::new(files.iter().copied())
+        });
+        &EMBEDDED
+    }
+
+    /// A tree of these paths and texts.
+    pub fn new<'a>(files: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
+        Self { files: files.into_iter().map(|(path, text)| (path.to_owned(), text.to_owned())).collect() }
+    }
+
+    /// Every path and text, in the order of the paths.
+    pub fn files(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.files.iter().map(|(path, text)| (path.as_str(), text.as_str()))
+    }
+
+    /// The files that a kernel may include.
+    pub(super) fn headers(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.files().filter(|(path, _)| path.ends_with(".cuh"))
+    }
+
+    pub(super) fn text(&self, path: &str) -> Option<&str> {
+        self.files.get(path).map(String::as_str)
+    }
+
+    /// Changes whenever any file does.
+    pub(super) fn digest(&self) -> String {
+        digest(self.files().flat_map(|(path, text)| [path, text]))
+    }
+}

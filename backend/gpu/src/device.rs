@@ -1,0 +1,175 @@
+//! A card as a device.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use gyre_graph::{Buffer, Device, DeviceInfo, DeviceKind, Error, Memory, Plan, Queue, check_range};
+use gyre_ops::{Refusal, Signature};
+
+use crate::blas::{Blas, Gemm, Shape, VendorGemm};
+use crate::code::Supplier;
+use crate::context::Context;
+use crate::driver::{Card, Driver};
+use crate::functions::Functions;
+use crate::memory::{Allocation, memory};
+use crate::plan;
+use crate::profile::Profile;
+use crate::queue::{GpuPlan, GpuQueue};
+use crate::route::{self, BlasLibrary, Int8Preference, Int8Route};
+use crate::stream::Stream;
+use crate::target::Target;
+
+/// An NVIDIA or AMD card. It has no context, and takes none of the card's memory, until it is used.
+pub struct Gpu {
+    info: DeviceInfo,
+    target: Target,
+    multiprocessors: u32,
+    preference: Int8Preference,
+    /// Settled at first use, since it may load a BLAS.
+    profile: OnceLock<Profile>,
+    context: Arc<Context>,
+    functions: Arc<Functions>,
+    blas: Arc<Blas>,
+}
+
+impl Gpu {
+    pub(crate) fn new(
+        name: String,
+        driver: Arc<Driver>,
+        card: Card,
+        supplier: Supplier,
+        preference: Int8Preference,
+    ) -> Self {
+        let context = Arc::new(Context::new(driver, name.clone(), card.device));
+        Self {
+            info: DeviceInfo {
+                name,
+                description: card.description,
+                kind: DeviceKind::Gpu,
+                pci_id: card.pci_id,
+            },
+            multiprocessors: card.multiprocessors,
+            preference,
+            profile: OnceLock::new(),
+            functions: Arc::new(Functions::new(context.clone(), supplier)),
+            blas: Arc::new(Blas::new(context.clone(), card.target.clone())),
+            target: card.target,
+            context,
+        }
+    }
+
+    /// What the planners know about this card.
+    #[doc(hidden)]
+    pub fn profile(&self) -> &Profile {
+        self.profile.get_or_init(|| {
+            let (name, target) = (&self.info.name, &self.target);
+            let choose =
+                |found: Option<BlasLibrary>| route::choose(target, found.as_slice(), self.preference);
+            let is_wanted = self.preference == Int8Preference::Blas
+                || choose(BlasLibrary::of(target)).route == Int8Route::Blas;
+            let found = is_wanted.then(|| self.blas.find()).transpose();
+            let choice = choose(found.clone().unwrap_or_default());
+
+            let route = self.describe_route(choice.route);
+            let why = found.err().map(|reason| format!(" ({reason})")).unwrap_or_default();
+            if choice.as_asked {
+                log::info!("{name}: INT8 GEMMs on {target} use {route}{why}");
+            } else {
+                let asked = format!("{:?}", self.preference).to_lowercase();
+                log::warn!(
+                    "{name}: the {asked} INT8 route is not available on {target}, so GEMMs use {route}{why}"
+                );
+            }
+            Profile {
+                target: target.clone(),
+                multiprocessors: self.multiprocessors,
+                int8_route: choice.route,
+                own_route: choice.own_route,
+            }
+        })
+    }
+
+    fn describe_route(&self, route: Int8Route) -> String {
+        match BlasLibrary::of(&self.target) {
+            Some(library) if route == Int8Route::Blas => format!("{route} ({library})"),
+            _ => route.to_string(),
+        }
+    }
+
+    /// A stream on which to launch and time any kernel.
+    #[doc(hidden)]
+    pub fn open_stream(&self) -> Result<Stream, Error> {
+        Stream::open(&self.context, &self.target, &self.functions, &self.blas)
+    }
+
+    /// The mean time of one bare GEMM in the vendor's library, over `repeats` of them after a warm-up.
+    ///
+    /// The GEMMs take `operands` in turn: each is `[weights[columns][depth], activations[rows][depth],
+    /// output[rows][columns]]`. The library picks its kernel, and the Lt libraries get 32 MiB of workspace.
+    pub fn time_vendor_gemm(
+        &self,
+        kind: VendorGemm,
+        rows: usize,
+        depth: usize,
+        columns: usize,
+        operands: &[[&dyn Buffer; 3]],
+        repeats: u32,
+    ) -> Result<Duration, Error> {
+        if operands.is_empty() || repeats == 0 {
+            return Err(Error::Misuse("timing a GEMM takes operands and at least one repeat".into()));
+        }
+        let shape = Shape { kind, rows, depth, columns };
+        let mut gemms = Vec::new();
+        for buffers in operands {
+            for (&buffer, bytes) in buffers.iter().zip(shape.operand_bytes()) {
+                check_range(0, bytes, Allocation::of(buffer, &self.context)?.size())?;
+            }
+            gemms.push(Gemm { shape, operands: buffers.map(|buffer| buffer.address() as u64) });
+        }
+        let run = |stream: &mut Stream, count: usize| {
+            let mut gemms = gemms.iter().cycle().take(count);
+            gemms.try_for_each(|&gemm| stream.blas(gemm)?.map_err(|reason| self.context.error(reason)))
+        };
+        let mut stream = self.open_stream()?;
+        run(&mut stream, gemms.len().max(3))?;
+        Ok(stream.time(|stream| run(stream, repeats as usize))? / repeats)
+    }
+}
+
+impl Device for Gpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn details(&self) -> Vec<(&'static str, String)> {
+        let mut architecture = self.target.to_string();
+        if self.target.compute_capability().is_some_and(|own| own != self.target.sm_level()) {
+            architecture += &format!(", held to sm_{}", self.target.sm_level());
+        }
+        vec![
+            ("architecture", architecture),
+            ("multiprocessors", self.multiprocessors.to_string()),
+            ("driver", self.context.driver.describe()),
+            ("kernels from", self.functions.supplier.describe()),
+            ("INT8 route", self.describe_route(self.profile().int8_route)),
+        ]
+    }
+
+    fn memory(&self) -> Result<Memory, Error> {
+        memory(&self.context)
+    }
+
+    fn plan(&self, signature: &Signature) -> Result<Arc<dyn Plan>, Refusal> {
+        let launcher =
+            (!signature.output().is_empty()).then(|| plan::plan(self.profile(), signature)).transpose()?;
+        Ok(Arc::new(GpuPlan::new(self.context.clone(), signature.clone(), launcher)))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>, Error> {
+        Ok(Arc::new(Allocation::new(&self.context, bytes)?))
+    }
+
+    fn open_queue(&self) -> Result<Box<dyn Queue>, Error> {
+        Ok(Box::new(GpuQueue::new(self.context.clone(), self.open_stream()?)))
+    }
+}

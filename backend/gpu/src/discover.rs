@@ -1,0 +1,72 @@
+//! Finding the cards that gyre can run on.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::code::Supplier;
+use crate::device::Gpu;
+use crate::driver::Driver;
+use crate::os;
+use crate::route::Int8Preference;
+use crate::target::Vendor;
+use crate::vendor::search::NotFound;
+
+/// How cards are found and run.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct GpuOptions {
+    /// Which INT8 GEMM to use. One that the card or the libraries lack gives a warning and the automatic one.
+    pub int8_gemm: Int8Preference,
+    /// Holds NVIDIA kernels to the features of this level, such as 75, while compiling them for the real card.
+    pub isa_cap: Option<u32>,
+    /// Where compiled kernels are kept. The default is `gyre` in the user's cache folder.
+    pub cache_dir: Option<PathBuf>,
+    /// A folder made by `gyre kernels build`, whose kernels need no compiler.
+    pub bundle_dir: Option<PathBuf>,
+    /// The only folder to take the vendors' libraries from, the driver included.
+    pub library_dir: Option<PathBuf>,
+}
+
+/// Every usable card, NVIDIA's first, named `GYRE0`, `GYRE1`... A card that cannot be used gets one warning.
+pub fn discover(options: &GpuOptions) -> Vec<Arc<Gpu>> {
+    let mut gpus = Vec::new();
+    for vendor in [Vendor::Nvidia, Vendor::Amd] {
+        let Some((driver, cards)) = start_driver(vendor, options) else { continue };
+        for ordinal in 0..cards {
+            match open(format!("GYRE{}", gpus.len()), &driver, ordinal, options) {
+                Ok(gpu) => gpus.push(Arc::new(gpu)),
+                Err(reason) => log::warn!("card {ordinal} of {} is not used: {reason}", driver.describe()),
+            }
+        }
+    }
+    gpus
+}
+
+/// The driver, and how many cards it has.
+fn start_driver(vendor: Vendor, options: &GpuOptions) -> Option<(Arc<Driver>, i32)> {
+    let driver = Driver::find(vendor, options.library_dir.as_deref()).inspect_err(|reason| match reason {
+        NotFound::Unusable(_) => log::warn!("{reason}"),
+        // NVIDIA's library comes with its driver, but AMD's cards work as displays without HIP.
+        NotFound::Absent(_)
+            if vendor == Vendor::Amd && options.library_dir.is_none() && os::has_amd_card() =>
+        {
+            log::warn!(
+                "there is an AMD GPU but no HIP runtime: {reason}; install ROCm 6 or 7, or set ROCM_PATH"
+            );
+        }
+        NotFound::Absent(_) => log::debug!("{reason}"),
+    });
+    let driver = driver.ok()?;
+    let cards = driver
+        .count_cards()
+        .inspect_err(|reason| log::warn!("{} is not used: {reason}", driver.describe()))
+        .ok()?;
+    Some((Arc::new(driver), cards))
+}
+
+fn open(name: String, driver: &Arc<Driver>, ordinal: i32, options: &GpuOptions) -> Result<Gpu, String> {
+    let mut card = driver.card(ordinal)?;
+    card.target = card.target.capped(options.isa_cap);
+    let cache_dir = options.cache_dir.clone().or_else(os::default_cache_folder);
+    let supplier = Supplier::new(&card.target, &driver.search, options.bundle_dir.as_deref(), cache_dir)?;
+    Ok(Gpu::new(name, driver.clone(), card, supplier, options.int8_gemm))
+}

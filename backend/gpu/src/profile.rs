@@ -1,0 +1,17 @@
+//! What planners know about a card.
+
+use crate::route::Int8Route;
+use crate::target::Target;
+
+/// All that a planner may know, so that a plan is a pure function of this and a signature.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Profile {
+    /// The instruction set.
+    pub target: Target,
+    /// How many multiprocessors, compute units or workgroup processors the card has.
+    pub multiprocessors: u32,
+    /// What runs INT8 GEMMs.
+    pub int8_route: Int8Route,
+    /// What runs them when the BLAS declines. Never [`Int8Route::Blas`].
+    pub own_route: Int8Route,
+}

@@ -1,0 +1,115 @@
+//! A card's plans, and the queue that runs them.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use gyre_graph::{Buffer, Error, Operand, Plan, Queue, Step};
+use gyre_ops::Signature;
+
+use crate::context::Context;
+use crate::memory::Allocation;
+use crate::plan::{Addresses, Launcher};
+use crate::stream::Stream;
+
+pub(crate) struct GpuPlan {
+    context: Arc<Context>,
+    signature: Signature,
+    /// None when the output is empty.
+    launcher: Option<Box<dyn Launcher>>,
+    /// Whether the card has its kernels, so that a repeated run does not list them again.
+    loaded: AtomicBool,
+}
+
+impl GpuPlan {
+    pub fn new(context: Arc<Context>, signature: Signature, launcher: Option<Box<dyn Launcher>>) -> Self {
+        Self { context, signature, launcher, loaded: AtomicBool::new(false) }
+    }
+
+    fn of<'a>(step: &'a Step, context: &Arc<Context>) -> Result<&'a Self, Error> {
+        let plan = (step.plan() as &dyn Any).downcast_ref::<Self>();
+        plan.filter(|plan| Arc::ptr_eq(&plan.context, context)).ok_or_else(|| context.wrong_device())
+    }
+}
+
+impl Plan for GpuPlan {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn route(&self) -> String {
+        self.launcher.as_ref().map_or_else(|| "empty".into(), |launcher| launcher.route())
+    }
+}
+
+pub(crate) struct GpuQueue {
+    context: Arc<Context>,
+    stream: Stream,
+    /// As large as the largest that any step has needed. Steps run in order, so they share it.
+    scratch: Option<Allocation>,
+}
+
+impl GpuQueue {
+    pub fn new(context: Arc<Context>, stream: Stream) -> Self {
+        Self { context, stream, scratch: None }
+    }
+
+    /// Does all that can fail before the first launch: checks the steps, loads their kernels and finds their
+    /// scratch, whose address it returns.
+    fn prepare(&mut self, steps: &[Step]) -> Result<u64, Error> {
+        let (mut new_plans, mut kernels, mut scratch_bytes) = (Vec::new(), Vec::new(), 0);
+        for step in steps {
+            let plan = GpuPlan::of(step, &self.context)?;
+            for operand in step.inputs().iter().chain([step.output()]) {
+                Allocation::of(&*operand.buffer, &self.context)?;
+            }
+            let Some(launcher) = &plan.launcher else { continue };
+            scratch_bytes = launcher.scratch_bytes().max(scratch_bytes);
+            if !plan.loaded.load(Ordering::Relaxed) {
+                kernels.extend(launcher.kernels());
+                new_plans.push(plan);
+            }
+        }
+        self.stream.prepare(&kernels)?;
+        for plan in new_plans {
+            plan.loaded.store(true, Ordering::Relaxed);
+        }
+        if scratch_bytes > self.scratch.as_ref().map_or(0, Buffer::size) {
+            // The old one goes first, so that both need not fit.
+            self.scratch = None;
+            self.scratch = Some(Allocation::new(&self.context, scratch_bytes)?);
+        }
+        Ok(self.scratch.as_ref().map_or(0, |scratch| scratch.address))
+    }
+}
+
+fn launch(context: &Arc<Context>, stream: &mut Stream, steps: &[Step], scratch: u64) -> Result<(), Error> {
+    let address = |operand: &Operand| operand.address() as u64;
+    let mut inputs = Vec::new();
+    for step in steps {
+        if let Some(launcher) = &GpuPlan::of(step, context)?.launcher {
+            inputs.clear();
+            inputs.extend(step.inputs().iter().map(address));
+            launcher
+                .launch(stream, &Addresses { inputs: &inputs, output: address(step.output()), scratch })?;
+        }
+    }
+    Ok(())
+}
+
+impl Queue for GpuQueue {
+    fn run(&mut self, steps: &[Step]) -> Result<(), Error> {
+        let scratch = self.prepare(steps)?;
+        launch(&self.context, &mut self.stream, steps, scratch)
+    }
+
+    fn synchronize(&mut self) -> Result<(), Error> {
+        self.stream.synchronize()
+    }
+
+    fn time(&mut self, steps: &[Step]) -> Result<Duration, Error> {
+        let scratch = self.prepare(steps)?;
+        self.stream.time(|stream| launch(&self.context, stream, steps, scratch))
+    }
+}

@@ -1,0 +1,301 @@
+//! Work on a card, in order: what a launcher launches on.
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+use gyre_graph::Error;
+
+pub use crate::blas::Int8Gemm;
+use crate::blas::{Blas, Gemm, Session};
+use crate::context::{Context, Shared};
+use crate::driver::Platform;
+use crate::functions::{Function, Functions};
+use crate::kernel::Kernel;
+use crate::target::Target;
+use crate::vendor::Constant;
+pub use crate::vendor::driver::TensorMap;
+use crate::vendor::driver::{self as api, HopperApi, LaunchAttribute, LaunchConfig};
+
+/// From this level on, a kernel may start before the one ahead of it ends, and waits for it by itself.
+const EARLY_LAUNCH_LEVEL: u32 = 90;
+
+/// The shape of a launch. Clusters are attributes in the kernel's source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Geometry {
+    /// Blocks along x, y and z. The last two stop at 65535.
+    pub grid: [u32; 3],
+    /// Threads in a block.
+    pub block: u32,
+    /// Dynamic shared memory for each block.
+    pub shared_bytes: u32,
+}
+
+/// One stream. Addresses are taken on trust: the planners derive them from checked steps.
+pub struct Stream {
+    context: Arc<Context>,
+    handle: Shared,
+    launches_early: bool,
+    functions: Arc<Functions>,
+    /// The functions that this stream has used, so that a launch never waits for another stream's compile.
+    ready: HashMap<Kernel, Arc<Function>>,
+    /// By kernel, block, shared bytes and cluster size.
+    residency: HashMap<(Kernel, u32, u32, u32), u32>,
+    blas: Arc<Blas>,
+    session: Option<Session>,
+}
+
+impl Stream {
+    pub(crate) fn open(
+        context: &Arc<Context>,
+        target: &Target,
+        functions: &Arc<Functions>,
+        blas: &Arc<Blas>,
+    ) -> Result<Self, Error> {
+        Ok(Self {
+            context: context.clone(),
+            handle: context.enter()?.create_stream()?,
+            launches_early: target.sm_level() >= EARLY_LAUNCH_LEVEL,
+            functions: functions.clone(),
+            ready: HashMap::new(),
+            residency: HashMap::new(),
+            blas: blas.clone(),
+            session: None,
+        })
+    }
+
+    /// Loads `kernels`, compiling in parallel those that need it. A launch would load them one by one.
+    pub fn prepare(&mut self, kernels: &[Kernel]) -> Result<(), Error> {
+        let missing: Vec<_> = kernels.iter().filter(|&kernel| !self.ready.contains_key(kernel)).collect();
+        if !missing.is_empty() {
+            let functions = self.functions.get(&missing)?;
+            self.ready.extend(missing.into_iter().cloned().zip(functions));
+        }
+        Ok(())
+    }
+
+    fn function(&mut self, kernel: &Kernel) -> Result<Arc<Function>, Error> {
+        if let Some(function) = self.ready.get(kernel) {
+            return Ok(function.clone());
+        }
+        self.prepare(std::slice::from_ref(kernel))?;
+        Ok(self.ready[kernel].clone())
+    }
+
+    /// Starts `kernel` with `args` as its one argument.
+    pub fn launch<A: Pod>(&mut self, kernel: &Kernel, geometry: Geometry, args: &A) -> Result<(), Error> {
+        self.launch_bytes(kernel, geometry, bytemuck::bytes_of(args))
+    }
+
+    fn launch_bytes(&mut self, kernel: &Kernel, geometry: Geometry, args: &[u8]) -> Result<(), Error> {
+        let function = self.function(kernel)?;
+        if let Some(wanted) = function.argument_bytes.filter(|&wanted| wanted > args.len()) {
+            let message =
+                format!("kernel {} takes {wanted} bytes and was given {}", function.name, args.len());
+            return Err(self.context.error(message));
+        }
+        let current = self.context.enter()?;
+        let entry = function.allowing(&current, geometry.shared_bytes)?;
+        let mut parameters = [args.as_ptr().cast_mut().cast::<c_void>()];
+        let (parameters, extra) = (parameters.as_mut_ptr(), ptr::null_mut());
+        let status = if self.launches_early {
+            let attribute = self.attribute(api::LAUNCH_EARLY, &[1]);
+            // SAFETY: the function is loaded, and the driver copies the argument before it returns.
+            unsafe { (self.hopper()?.launch)(&self.config(geometry, &attribute), entry, parameters, extra) }
+        } else {
+            let Geometry { grid: [x, y, z], block, shared_bytes } = geometry;
+            // SAFETY: as above.
+            unsafe {
+                (current.api().launch)(
+                    entry,
+                    x,
+                    y,
+                    z,
+                    block,
+                    1,
+                    1,
+                    shared_bytes,
+                    self.handle.0,
+                    parameters,
+                    extra,
+                )
+            }
+        };
+        self.context.check(status, format_args!("launching kernel {} with {geometry:?}", function.name))
+    }
+
+    /// Describes a dense matrix of bytes to Hopper's copy engine, which will fetch boxes of `box_rows` by
+    /// `box_bytes` with the 128-byte swizzle, and read zeros past its edges.
+    ///
+    /// `address` and `row_bytes` must be multiples of 16, `box_bytes` at most 128 and `box_rows` at most 256.
+    pub fn tensor_map(
+        &self,
+        address: u64,
+        row_bytes: u64,
+        rows: u64,
+        box_bytes: u32,
+        box_rows: u32,
+    ) -> Result<TensorMap, Error> {
+        let encode = self.hopper()?.encode_tensor_map;
+        let _current = self.context.enter()?;
+        let constant = |constant| self.context.constant(constant);
+        let mut map = TensorMap::zeroed();
+        // SAFETY: each list has an entry for both axes, but the strides, which leave out the innermost.
+        let status = unsafe {
+            encode(
+                &mut map,
+                constant(api::MAP_BYTES),
+                2,
+                address,
+                [row_bytes, rows].as_ptr(),
+                [row_bytes].as_ptr(),
+                [box_bytes, box_rows].as_ptr(),
+                [1, 1].as_ptr(),
+                constant(api::MAP_NO_INTERLEAVE),
+                constant(api::MAP_SWIZZLE_128),
+                constant(api::MAP_L2_PROMOTION_256),
+                constant(api::MAP_ZERO_FILL),
+            )
+        };
+        let action = format_args!(
+            "mapping {rows} x {row_bytes} bytes at {address:#x} in boxes of {box_rows} x {box_bytes}"
+        );
+        self.context.check(status, action).map(|()| map)
+    }
+
+    /// How many clusters of `kernel` the card can hold at once. `cluster_size` must be the kernel's own, along
+    /// x. The geometry's grid is not read.
+    pub fn resident_clusters(
+        &mut self,
+        kernel: &Kernel,
+        geometry: Geometry,
+        cluster_size: u32,
+    ) -> Result<u32, Error> {
+        let key = (kernel.clone(), geometry.block, geometry.shared_bytes, cluster_size);
+        if let Some(&clusters) = self.residency.get(&key) {
+            return Ok(clusters);
+        }
+        let query = self.hopper()?.resident_clusters;
+        let function = self.function(kernel)?;
+        let current = self.context.enter()?;
+        let entry = function.allowing(&current, geometry.shared_bytes)?;
+        let one_cluster = [cluster_size, 1, 1];
+        let attribute = self.attribute(api::LAUNCH_CLUSTER_EXTENTS, &one_cluster);
+        let config = self.config(Geometry { grid: one_cluster, ..geometry }, &attribute);
+        let mut clusters = 0;
+        // SAFETY: the function is loaded, and the configuration and its attribute outlive the call.
+        let status = unsafe { query(&mut clusters, entry, &config) };
+        self.context.check(status, format_args!("counting the clusters of kernel {}", function.name))?;
+        if clusters < 1 {
+            return Err(self
+                .context
+                .error(format_args!("no cluster of kernel {} fits the card", function.name)));
+        }
+        self.residency.insert(key, clusters.cast_unsigned());
+        Ok(clusters.cast_unsigned())
+    }
+
+    /// Starts `gemm` in the vendor's BLAS. False means that it is missing, declined or failed, and that the
+    /// caller must compute the sums itself.
+    pub fn blas_int8(&mut self, gemm: Int8Gemm) -> Result<bool, Error> {
+        let declined = self.blas(gemm.into())?.err();
+        if let Some(reason) = &declined {
+            log::debug!("{}: our own kernel takes a GEMM: {reason}", self.context.name);
+        }
+        Ok(declined.is_none())
+    }
+
+    /// The inner error is the library's reason for not starting `gemm`.
+    pub(crate) fn blas(&mut self, gemm: Gemm) -> Result<Result<(), String>, Error> {
+        let _current = self.context.enter()?;
+        Ok(self.blas.multiply(&mut self.session, self.handle, gemm))
+    }
+
+    /// Waits for everything that was started.
+    pub fn synchronize(&mut self) -> Result<(), Error> {
+        let current = self.context.enter()?;
+        // SAFETY: the stream is live.
+        self.context.check(unsafe { (current.api().stream_synchronize)(self.handle.0) }, "running kernels")
+    }
+
+    /// Runs what `launch` starts to its end, and returns the time that it took on the card. Call
+    /// [`Self::prepare`] first, or the time includes compiling.
+    pub fn time(&mut self, launch: impl FnOnce(&mut Self) -> Result<(), Error>) -> Result<Duration, Error> {
+        let context = self.context.clone();
+        let current = context.enter()?;
+        let (start, end) = (Event::new(&context)?, Event::new(&context)?);
+        let stream = self.handle.0;
+        let record = |event: &Event<'_>| {
+            // SAFETY: the event and the stream are live.
+            context.check(unsafe { (current.api().event_record)(event.handle, stream) }, "timing")
+        };
+        record(&start)?;
+        launch(self)?;
+        record(&end)?;
+        self.synchronize()?;
+        let mut milliseconds = 0.0;
+        // SAFETY: both events have completed.
+        let status = unsafe { (current.api().event_elapsed)(&mut milliseconds, start.handle, end.handle) };
+        context.check(status, "timing")?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+
+    fn hopper(&self) -> Result<&HopperApi, Error> {
+        match &self.context.driver.platform {
+            Platform::Cuda { hopper: Some(api), .. } => Ok(api),
+            _ => Err(self.context.error("the driver has no clusters or tensor maps")),
+        }
+    }
+
+    fn attribute(&self, id: Constant, values: &[u32]) -> LaunchAttribute {
+        let mut attribute = LaunchAttribute { id: self.context.constant(id), padding: 0, value: [0; 16] };
+        attribute.value[..values.len()].copy_from_slice(values);
+        attribute
+    }
+
+    /// The result points at `attribute`, which must outlive its use.
+    fn config(&self, geometry: Geometry, attribute: &LaunchAttribute) -> LaunchConfig {
+        LaunchConfig {
+            grid: geometry.grid,
+            block: [geometry.block, 1, 1],
+            shared_bytes: geometry.shared_bytes,
+            stream: self.handle.0,
+            attributes: attribute,
+            attribute_count: 1,
+        }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // A BLAS handle may refer to the stream.
+        self.session = None;
+        // SAFETY: the stream is ours, and is not used again.
+        self.context.release(|api| unsafe { (api.stream_destroy)(self.handle.0) });
+    }
+}
+
+/// A point in a stream. It is made and dropped while its context is current.
+struct Event<'a> {
+    context: &'a Context,
+    handle: *mut c_void,
+}
+
+impl<'a> Event<'a> {
+    fn new(context: &'a Context) -> Result<Self, Error> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: the pointer is to a live handle. With no flags, an event keeps time.
+        context.check(unsafe { (context.driver.api.event_create)(&mut handle, 0) }, "making an event")?;
+        Ok(Self { context, handle })
+    }
+}
+
+impl Drop for Event<'_> {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and the driver defers this if it is still pending.
+        unsafe { (self.context.driver.api.event_destroy)(self.handle) };
+    }
+}
