@@ -69,7 +69,7 @@ impl Graph {
     pub fn apply(&mut self, op: Op, inputs: &[Value]) -> Result<Value, Error> {
         let descs = self.descs(inputs)?;
         let unpacked = inputs.iter().find_map(|input| {
-            let producer = &self.nodes[self.tensors[input.index].producer?].signature;
+            let producer = &self.nodes[self.producer(*input)?].signature;
             matches!(producer.op(), Op::QuantizeConvRot { .. }).then(|| producer.inputs()[0].shape())
         });
         self.apply_into(op, inputs, op.output(&descs, unpacked)?)
@@ -102,6 +102,19 @@ impl Graph {
     /// The nodes, in order.
     pub fn nodes(&self) -> &[Node] {
         &self.nodes
+    }
+
+    pub(crate) fn values(&self) -> impl Iterator<Item = Value> {
+        (0..self.tensors.len()).map(|index| Value { graph: self.id, index })
+    }
+
+    /// The position of the node that makes `value`; none for an input.
+    pub(crate) fn producer(&self, value: Value) -> Option<usize> {
+        self.tensors[value.index].producer
+    }
+
+    pub(crate) fn is_output(&self, value: Value) -> bool {
+        self.tensors[value.index].is_output
     }
 
     fn descs(&self, values: &[Value]) -> Result<Vec<TensorDesc>, Error> {

@@ -1,12 +1,16 @@
 //! How gyre's ops connect: the IR, the device interface, the router and the memory plan.
 #![forbid(unsafe_code)]
 
+mod arena;
 mod device;
 mod error;
 mod ir;
+mod program;
+mod router;
 mod step;
 
 pub use device::{BUFFER_ALIGNMENT, Buffer, Device, DeviceInfo, DeviceKind, Memory, Plan, Queue};
 pub use error::Error;
 pub use ir::{Graph, Node, Value};
+pub use program::{Placement, Program};
 pub use step::{Operand, Step, check_range, lower};

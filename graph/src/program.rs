@@ -1,0 +1,205 @@
+//! A graph made ready to run many times.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytemuck::Pod;
+use gyre_ops::TensorDesc;
+
+use crate::router::{Site, plan_memory, route};
+use crate::{Device, Error, Graph, Operand, Queue, Step, Value};
+
+/// Copies between devices pass through host memory in pieces of this size.
+const STAGING_BYTES: usize = 16 << 20;
+
+/// Where and how one node runs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Placement {
+    /// The device's name.
+    pub device: String,
+    /// The kernels that run there.
+    pub route: String,
+}
+
+struct Transfer {
+    from: Operand,
+    to: Operand,
+    bytes: usize,
+}
+
+/// Steps that run on one queue, after the copies that the first of them needs. Every queue is idle between
+/// segments.
+struct Segment {
+    transfers: Vec<Transfer>,
+    device: usize,
+    steps: Vec<Step>,
+}
+
+/// A tensor that the caller may touch, with every copy of it.
+struct Port {
+    desc: TensorDesc,
+    copies: Vec<Operand>,
+}
+
+/// A routed and planned graph with its memory. Inputs keep their data from run to run.
+pub struct Program {
+    queues: HashMap<usize, Box<dyn Queue>>,
+    segments: Vec<Segment>,
+    placements: Vec<Placement>,
+    inputs: HashMap<Value, Port>,
+    outputs: HashMap<Value, Port>,
+    unwritten: HashSet<Value>,
+    has_results: bool,
+}
+
+impl Program {
+    /// Gives each node to the first of `devices` that accepts it, so list the best device first.
+    pub fn compile(graph: &Graph, devices: &[Arc<dyn Device>]) -> Result<Self, Error> {
+        let routed = graph.nodes().iter().map(|node| route(node, devices)).collect::<Result<Vec<_>, _>>()?;
+        let memory = plan_memory(graph, &routed, devices.len())?;
+        let (mut buffers, mut queues) = (HashMap::new(), HashMap::new());
+        for (index, device) in devices.iter().enumerate() {
+            if routed.iter().any(|run| run.device == index) {
+                buffers.insert(index, device.allocate(memory.sizes[index])?);
+                queues.insert(index, device.open_queue()?);
+            }
+        }
+        let place =
+            |site: Site| Operand { buffer: Arc::clone(&buffers[&site.1]), offset: memory.offsets[&site] };
+
+        let mut inputs = HashMap::new();
+        let mut outputs = HashMap::new();
+        for value in graph.values() {
+            let desc = graph.desc(value)?;
+            if let Some(producer) = graph.producer(value) {
+                let copies = vec![place((value, routed[producer].device))];
+                outputs.extend(graph.is_output(value).then_some((value, Port { desc, copies })));
+            } else {
+                let sites = (0..devices.len()).map(|device| (value, device));
+                let copies = sites.filter(|site| memory.offsets.contains_key(site)).map(place).collect();
+                inputs.insert(value, Port { desc, copies });
+            }
+        }
+
+        let mut segments: Vec<Segment> = Vec::new();
+        let mut copied = HashSet::new();
+        for (node, run) in graph.nodes().iter().zip(&routed) {
+            let mut transfers = Vec::new();
+            for (&value, desc) in node.inputs.iter().zip(node.signature.inputs()) {
+                if let Some(home) = graph.producer(value).map(|producer| routed[producer].device)
+                    && home != run.device
+                    && copied.insert((value, run.device))
+                {
+                    let (from, to) = (place((value, home)), place((value, run.device)));
+                    transfers.push(Transfer { from, to, bytes: desc.span() });
+                }
+            }
+            let operands = node.inputs.iter().map(|&value| place((value, run.device))).collect();
+            let step = Step::new(Arc::clone(&run.plan), operands, place((node.output, run.device)))?;
+            match segments.last_mut() {
+                Some(last) if last.device == run.device && transfers.is_empty() => last.steps.push(step),
+                _ => segments.push(Segment { transfers, device: run.device, steps: vec![step] }),
+            }
+        }
+
+        let placements = routed
+            .iter()
+            .map(|run| Placement { device: devices[run.device].info().name.clone(), route: run.plan.route() })
+            .collect();
+        let needed = inputs.iter().filter(|(_, port)| !port.copies.is_empty() && !port.desc.is_empty());
+        let unwritten = needed.map(|(&value, _)| value).collect();
+        Ok(Self { queues, segments, placements, inputs, outputs, unwritten, has_results: false })
+    }
+
+    /// Where each node runs, in the graph's order.
+    pub fn placements(&self) -> &[Placement] {
+        &self.placements
+    }
+
+    /// Sets an input. `data` is the tensor's whole span, gaps included.
+    pub fn write<T: Pod>(&mut self, input: Value, data: &[T]) -> Result<(), Error> {
+        let port =
+            self.inputs.get(&input).ok_or_else(|| misuse("only an input of the graph can be written"))?;
+        let (data, desc): (&[u8], _) = (bytemuck::cast_slice(data), port.desc);
+        if data.len() != desc.span() {
+            return Err(misuse(format!("{desc} takes {} bytes, not {}", desc.span(), data.len())));
+        }
+        port.copies.iter().try_for_each(|copy| copy.buffer.write(copy.offset, data))?;
+        self.unwritten.remove(&input);
+        Ok(())
+    }
+
+    /// Gets a result of the last run, which [`Graph::mark_output`] must have marked.
+    pub fn read<T: Pod>(&self, output: Value) -> Result<Vec<T>, Error> {
+        let port = self
+            .outputs
+            .get(&output)
+            .ok_or_else(|| misuse("only a result marked as an output can be read"))?;
+        let (desc, item) = (port.desc, size_of::<T>());
+        if !self.has_results {
+            return Err(misuse("there are no results before a run has succeeded"));
+        }
+        if desc.span().checked_rem(item) != Some(0) {
+            return Err(misuse(format!("{desc} cannot be read in items of {item} bytes")));
+        }
+        let mut data = bytemuck::zeroed_vec(desc.span() / item);
+        port.copies[0].buffer.read(port.copies[0].offset, bytemuck::cast_slice_mut(&mut data))?;
+        Ok(data)
+    }
+
+    /// Runs the graph to its end.
+    pub fn run(&mut self) -> Result<(), Error> {
+        self.execute(|queue, steps| {
+            let started = queue.run(steps);
+            started.and(queue.synchronize())
+        })
+    }
+
+    /// Runs the graph one node at a time, and returns what each took on its device, copies aside.
+    pub fn time_nodes(&mut self) -> Result<Vec<Duration>, Error> {
+        let mut times = Vec::new();
+        self.execute(|queue, steps| {
+            steps.chunks(1).try_for_each(|step| queue.time(step).map(|time| times.push(time)))
+        })?;
+        Ok(times)
+    }
+
+    fn execute(
+        &mut self,
+        mut finish: impl FnMut(&mut dyn Queue, &[Step]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        if let Some(&input) = self.unwritten.iter().min_by_key(|value| value.index()) {
+            return Err(misuse(format!(
+                "value {}, the input {}, was never written",
+                input.index(),
+                self.inputs[&input].desc
+            )));
+        }
+        self.has_results = false;
+        for segment in &self.segments {
+            segment.transfers.iter().try_for_each(Transfer::run)?;
+            let queue = self.queues.get_mut(&segment.device).expect("each device in use has a queue");
+            finish(queue.as_mut(), &segment.steps)?;
+        }
+        self.has_results = true;
+        Ok(())
+    }
+}
+
+impl Transfer {
+    fn run(&self) -> Result<(), Error> {
+        let mut staging = vec![0; self.bytes.min(STAGING_BYTES)];
+        for done in (0..self.bytes).step_by(STAGING_BYTES) {
+            let piece = &mut staging[..(self.bytes - done).min(STAGING_BYTES)];
+            self.from.buffer.read(self.from.offset + done, piece)?;
+            self.to.buffer.write(self.to.offset + done, piece)?;
+        }
+        Ok(())
+    }
+}
+
+fn misuse(message: impl Into<String>) -> Error {
+    Error::Misuse(message.into())
+}
