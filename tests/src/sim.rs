@@ -6,10 +6,11 @@ mod libraries;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Once, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 
 use card::Card;
 use gyre_gpu::target::Vendor;
+use gyre_gpu::{Gpu, GpuOptions};
 pub use libraries::Library;
 
 /// How the simulated BLAS libraries behave.
@@ -112,7 +113,7 @@ impl Simulator {
         self.without(Library::BlasLt).without(Library::RocBlas)
     }
 
-    /// Gives rocBLAS kernels for other cards, but not for this one.
+    /// Gives rocBLAS and hipBLASLt kernels for other cards, but not for this one.
     pub fn without_tensile_file(self) -> Self {
         self.with(|this| this.tensile_file = false)
     }
@@ -123,8 +124,9 @@ impl Simulator {
             let folder = new_folder();
             libraries::install(&folder, self.card.vendor, &self.absent);
             fs::write(folder.join("settings"), self.settings()).expect("the settings are written");
-            if self.card.vendor == Vendor::Amd && !self.absent.contains(&Library::RocBlas) {
+            if self.card.vendor == Vendor::Amd {
                 self.install_tensile_files(&folder.join("rocblas/library"));
+                self.install_tensile_files(&folder.join("hipblaslt/library"));
             }
             folder
         })
@@ -135,6 +137,21 @@ impl Simulator {
         self.library_dir().join("cache")
     }
 
+    /// The cards that gyre accepts here. Unless `options` names a kernel cache, it is [`Self::cache_dir`].
+    pub fn devices(&self, options: GpuOptions) -> Vec<Arc<Gpu>> {
+        gyre_gpu::discover(&GpuOptions {
+            library_dir: Some(self.library_dir().to_owned()),
+            cache_dir: Some(options.cache_dir.unwrap_or_else(|| self.cache_dir())),
+            ..options
+        })
+    }
+
+    /// The first of [`Self::devices`].
+    pub fn device(&self, options: GpuOptions) -> Arc<Gpu> {
+        let first = self.devices(options).into_iter().next();
+        first.unwrap_or_else(|| panic!("gyre declined the simulated {}", self.card.target))
+    }
+
     /// The variables that put a child process on this machine. It gets cards of its own, and shares the log.
     pub fn environment(&self) -> [(&'static str, PathBuf); 2] {
         [("GYRE_GPU_LIBRARIES", self.library_dir().to_owned()), ("GYRE_CACHE_DIR", self.cache_dir())]
@@ -143,6 +160,11 @@ impl Simulator {
     /// The library functions called so far, in order.
     pub fn calls(&self) -> Vec<String> {
         self.log("call")
+    }
+
+    /// How many of [`Self::calls`] have `part` in their name.
+    pub fn count_calls(&self, part: &str) -> usize {
+        self.calls().iter().filter(|name| name.contains(part)).count()
     }
 
     /// The entry names of the kernels launched so far, in order.

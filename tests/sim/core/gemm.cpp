@@ -72,6 +72,11 @@ void enqueue_gemm(const Gemm& gemm, Stream* stream, int invalid) {
     enqueue(stream, [gemm] { multiply(gemm); });
 }
 
+void require_tensile_file(const std::string& library, int status) {
+    const std::string file = library + "/library/TensileLibrary_lazy_" + setting("processor") + ".dat";
+    require(!read_file(folder() + "/" + file).empty(), status, "the real library aborts without " + file);
+}
+
 bool blas_refuses_launch() { return setting("blas") == "Refuses" || setting("blas") == "RefusesAtLaunch"; }
 
 int32_t host_scalar(const void* pointer, int invalid) {

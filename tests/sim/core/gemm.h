@@ -25,6 +25,9 @@ void check_shapes(const Gemm& gemm, int invalid);
 // Checks the matrices against the current card's memory as well, and queues the product.
 void enqueue_gemm(const Gemm& gemm, Stream* stream, int invalid);
 
+// Ends the call with `status` unless AMD's `library` has its Tensile file for the card.
+void require_tensile_file(const std::string& library, int status);
+
 // Whether the test wants every product refused.
 bool blas_refuses_launch();
 

@@ -105,7 +105,7 @@ fn what_crashes_amd_s_libraries_is_a_fault() {
     assert_fails(create_lt("gfx1030"), "no kernels for gfx1030");
 
     assert_eq!(rocblas_product(Simulator::new("gfx1030")), Ok(vec![-9, -19, 39, 83]));
-    assert_fails(rocblas_product(Simulator::new("gfx1030").without_tensile_file()), "rocBLAS aborts");
+    assert_fails(rocblas_product(Simulator::new("gfx1030").without_tensile_file()), "aborts without");
 }
 
 /// The transpose of columns (1, 2) and (3, 4), times columns (-1, -4) and (5, 17).
