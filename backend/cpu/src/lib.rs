@@ -1,1 +1,35 @@
-//! gyre's CPU device.
+//! gyre's CPU device: rayon threads, and SIMD tiers chosen at run time.
+
+mod buffer;
+mod ceiling;
+mod convrot;
+mod device;
+mod elementwise;
+mod matmul;
+mod os;
+mod plan;
+mod quantize;
+mod queue;
+mod scratch;
+mod simd;
+mod workers;
+
+use gyre_graph::Error;
+
+pub use buffer::borrow_memory;
+pub use device::{Cpu, CpuOptions};
+pub use simd::Isa;
+
+const NAME: &str = "GYRE_CPU";
+
+fn out_of_memory(bytes: usize) -> Error {
+    Error::OutOfMemory { device: NAME.into(), bytes }
+}
+
+fn wrong_device() -> Error {
+    Error::WrongDevice { device: NAME.into() }
+}
+
+fn failure(message: String) -> Error {
+    Error::Device { device: NAME.into(), message }
+}

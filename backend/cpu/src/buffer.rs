@@ -1,0 +1,165 @@
+//! Host memory, ours or borrowed, and the locks that make sharing ours safe.
+
+use std::any::Any;
+use std::ptr::{self, NonNull};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+
+use gyre_graph::{BUFFER_ALIGNMENT, Buffer, Error, Operand, Step, check_range};
+
+pub(crate) struct HostBuffer {
+    start: *mut u8,
+    size: usize,
+    /// None for borrowed memory, whose owner orders the accesses.
+    owned: Option<Owned>,
+}
+
+struct Owned {
+    allocation: NonNull<[u8]>,
+    lock: RwLock<()>,
+}
+
+// SAFETY: the bytes belong to no thread.
+unsafe impl Send for HostBuffer {}
+// SAFETY: every access holds the lock, or is ordered by the caller of `borrow_memory`.
+unsafe impl Sync for HostBuffer {}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: this is the box that `allocate` leaked, and its one buffer is going.
+        drop(unsafe { Box::from_raw(self.allocation.as_ptr()) });
+    }
+}
+
+/// Presents memory that someone else owns as a buffer of the CPU device. It may have any alignment.
+///
+/// # Safety
+///
+/// Whenever a transfer or a step uses a range of the buffer, that range must be initialized and valid for the
+/// access, and nothing else may write it, nor read it while it is written. Read-only memory will do for a
+/// buffer that is only read.
+pub unsafe fn borrow_memory(ptr: *mut u8, bytes: usize) -> Arc<dyn Buffer> {
+    Arc::new(HostBuffer { start: ptr, size: bytes, owned: None })
+}
+
+impl HostBuffer {
+    pub(crate) fn allocate(size: usize) -> Result<Self, Error> {
+        // Aligning by hand keeps the allocator's untouched zero pages, which it gives up for a large alignment.
+        let zeroed = bytemuck::try_zeroed_slice_box::<u8>(size.saturating_add(BUFFER_ALIGNMENT));
+        let allocation = NonNull::from(Box::leak(zeroed.map_err(|()| crate::out_of_memory(size))?));
+        let start =
+            allocation.cast::<u8>().as_ptr().map_addr(|address| address.next_multiple_of(BUFFER_ALIGNMENT));
+        Ok(HostBuffer { start, size, owned: Some(Owned { allocation, lock: RwLock::new(()) }) })
+    }
+
+    fn of(operand: &Operand) -> Result<&Self, Error> {
+        (&*operand.buffer as &dyn Any).downcast_ref().ok_or_else(crate::wrong_device)
+    }
+
+    fn lock(&self, write: bool) -> Option<Guard<'_>> {
+        // Bytes have no invariant for a panic to break.
+        let lock = &self.owned.as_ref()?.lock;
+        Some(match write {
+            true => Guard::Write { _held: lock.write().unwrap_or_else(PoisonError::into_inner) },
+            false => Guard::Read { _held: lock.read().unwrap_or_else(PoisonError::into_inner) },
+        })
+    }
+
+    fn range(&self, offset: usize, bytes: usize) -> Result<*mut [u8], Error> {
+        check_range(offset, bytes, self.size)?;
+        // An empty buffer may have been borrowed from a null pointer, which no slice may hold.
+        let start = if bytes == 0 { ptr::dangling_mut() } else { self.start.wrapping_add(offset) };
+        Ok(ptr::slice_from_raw_parts_mut(start, bytes))
+    }
+
+    fn modify(&self, offset: usize, bytes: usize, change: impl FnOnce(&mut [u8])) -> Result<(), Error> {
+        let (range, _guard) = (self.range(offset, bytes)?, self.lock(true));
+        // SAFETY: the range is in bounds, and the lock or the owner keeps others out.
+        change(unsafe { &mut *range });
+        Ok(())
+    }
+}
+
+impl Buffer for HostBuffer {
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn address(&self) -> usize {
+        self.start.expose_provenance()
+    }
+
+    fn write(&self, offset: usize, data: &[u8]) -> Result<(), Error> {
+        self.modify(offset, data.len(), |bytes| bytes.copy_from_slice(data))
+    }
+
+    fn read(&self, offset: usize, data: &mut [u8]) -> Result<(), Error> {
+        let (range, _guard) = (self.range(offset, data.len())?, self.lock(false));
+        // SAFETY: the range is in bounds, and the lock or the owner keeps writers out.
+        data.copy_from_slice(unsafe { &*range });
+        Ok(())
+    }
+
+    fn fill(&self, offset: usize, bytes: usize, value: u8) -> Result<(), Error> {
+        self.modify(offset, bytes, |bytes| bytes.fill(value))
+    }
+}
+
+enum Guard<'a> {
+    Read { _held: RwLockReadGuard<'a, ()> },
+    Write { _held: RwLockWriteGuard<'a, ()> },
+}
+
+/// The locks on all that some steps touch.
+pub(crate) struct Locks<'a> {
+    _guards: Vec<Guard<'a>>,
+}
+
+impl<'a> Locks<'a> {
+    /// Takes each lock once, in address order, so that queues that share buffers cannot deadlock.
+    pub(crate) fn take(steps: &'a [Step]) -> Result<Self, Error> {
+        let mut uses = Vec::new();
+        for step in steps {
+            for (operand, write) in
+                step.inputs().iter().map(|input| (input, false)).chain([(step.output(), true)])
+            {
+                let buffer = HostBuffer::of(operand)?;
+                uses.extend(buffer.owned.is_some().then_some((buffer, write)));
+            }
+        }
+        uses.sort_unstable_by_key(|&(buffer, write)| (buffer.start, !write));
+        uses.dedup_by_key(|(buffer, _)| buffer.start);
+        Ok(Locks { _guards: uses.into_iter().filter_map(|(buffer, write)| buffer.lock(write)).collect() })
+    }
+}
+
+/// The most inputs that any op has.
+const MAX_INPUTS: usize = 6;
+
+/// A step's memory.
+pub(crate) struct Operands<'a> {
+    /// In the signature's order. An input that is the output itself is empty, as are the unused places.
+    pub(crate) inputs: [&'a [u8]; MAX_INPUTS],
+    pub(crate) output: &'a mut [u8],
+}
+
+impl<'a> Operands<'a> {
+    /// # Safety
+    ///
+    /// [`Locks`] that cover `step` must outlive the result, and no other `Operands` under them may be alive.
+    pub(crate) unsafe fn of(step: &'a Step) -> Result<Self, Error> {
+        let signature = step.plan().signature();
+        let range = |operand, bytes| HostBuffer::of(operand)?.range(operand.offset, bytes);
+        let output = range(step.output(), signature.output().span())?;
+        let mut inputs: [&[u8]; MAX_INPUTS] = Default::default();
+        for (index, (operand, desc)) in step.inputs().iter().zip(signature.inputs()).enumerate() {
+            let input = range(operand, desc.span())?;
+            if !ptr::eq(input, output) {
+                // SAFETY: the range is in bounds, the caller keeps writers out, and a step's output overlaps
+                // an input only by being the same range.
+                inputs[index] = unsafe { &*input };
+            }
+        }
+        // SAFETY: the range is in bounds, the caller keeps others out, and no slice above overlaps it.
+        Ok(Operands { inputs, output: unsafe { &mut *output } })
+    }
+}

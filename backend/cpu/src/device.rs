@@ -1,0 +1,84 @@
+//! `GYRE_CPU`.
+
+use std::num::NonZero;
+use std::sync::Arc;
+use std::thread::available_parallelism;
+
+use gyre_graph::{Buffer, Device, DeviceInfo, DeviceKind, Error, Memory, Plan, Queue};
+use gyre_ops::{Refusal, Signature};
+
+use crate::buffer::HostBuffer;
+use crate::plan::CpuPlan;
+use crate::queue::CpuQueue;
+use crate::simd::{Isa, Tier, with_simd};
+use crate::workers::{MAX_THREADS, new_pool};
+use crate::{NAME, ceiling, os};
+
+/// How to set up a [`Cpu`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct CpuOptions {
+    /// The highest SIMD tier to use.
+    pub isa_cap: Option<Isa>,
+    /// Threads for queues that are not told otherwise. The default is as many as this process may run at once.
+    pub threads: Option<usize>,
+}
+
+/// The device that computes in host memory. Making one starts no thread.
+#[derive(Debug)]
+pub struct Cpu {
+    info: DeviceInfo,
+    tier: Tier,
+    threads: usize,
+}
+
+impl Cpu {
+    /// Chooses the best SIMD tier that the processor and `options` allow.
+    pub fn new(options: &CpuOptions) -> Cpu {
+        let description =
+            os::processor_name().unwrap_or_else(|| format!("{} processor", std::env::consts::ARCH));
+        let threads = options.threads.and_then(NonZero::new).or_else(|| available_parallelism().ok());
+        Cpu {
+            info: DeviceInfo { name: NAME.into(), description, kind: DeviceKind::Cpu, pci_id: None },
+            tier: Tier::best(options.isa_cap),
+            threads: threads.map_or(1, NonZero::get).min(MAX_THREADS),
+        }
+    }
+
+    /// The tier in use.
+    pub fn isa(&self) -> Isa {
+        self.tier.isa()
+    }
+
+    /// Measures, in about half a second, how many exact INT8 operations per second the device's threads do
+    /// from registers with this tier's own instructions. A multiply-add counts as two.
+    pub fn int8_ceiling(&self) -> f64 {
+        let pool = if self.threads > 1 { new_pool(self.threads).ok() } else { None };
+        with_simd!(self.tier, |simd| ceiling::measure(simd, pool.as_ref()))
+    }
+}
+
+impl Device for Cpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn details(&self) -> Vec<(&'static str, String)> {
+        vec![("SIMD tier", self.isa().to_string()), ("threads", self.threads.to_string())]
+    }
+
+    fn memory(&self) -> Result<Memory, Error> {
+        os::memory()
+    }
+
+    fn plan(&self, signature: &Signature) -> Result<Arc<dyn Plan>, Refusal> {
+        Ok(Arc::new(CpuPlan::new(self.tier, signature)?))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>, Error> {
+        Ok(Arc::new(HostBuffer::allocate(bytes)?))
+    }
+
+    fn open_queue(&self) -> Result<Box<dyn Queue>, Error> {
+        Ok(Box::new(CpuQueue::new(self.threads)))
+    }
+}

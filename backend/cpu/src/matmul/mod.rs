@@ -1,0 +1,242 @@
+//! What every matmul shares: staging activations in bounded scratch, and dealing the output to threads.
+//!
+//! A row of the output is one row of activations times one matrix of weights. Rows are sorted by matrix,
+//! which serves batches and experts alike, and staged a slab at a time. Each run of rows that share a
+//! matrix is then cut into tiles. A tile holds whole sums, so no result depends on the cut.
+
+pub(crate) mod block;
+pub(crate) mod int8;
+
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::ptr::NonNull;
+
+use gyre_graph::Error;
+
+use crate::convrot;
+use crate::scratch::Scratch;
+use crate::workers::Workers;
+
+/// Staged activations take at most this, or one row. Weights are unpacked once per slab, so it holds some
+/// hundreds of rows; they are read once per tile, so it should stay in the last-level cache.
+const SLAB_BYTES: usize = 8 << 20;
+
+/// How many rows are sorted together.
+const WINDOW_ROWS: usize = 1 << 16;
+
+/// Runs of at most this many rows read the weights where they lie, as unpacking would not pay.
+const FEW_ROWS: usize = 3;
+
+/// The most output rows that a kernel holds in registers.
+const TILE_ROWS: usize = 6;
+
+/// The widest tile that a thread unpacks weights for. Every kernel's panel width divides it.
+const TILE_COLUMNS: usize = 64;
+
+/// Columns that the kernels for few rows take together, which gives the memory system that many streams.
+const STREAMS: usize = 4;
+
+/// How far ahead of itself each of those streams asks for memory.
+const PREFETCH_BYTES: usize = 1024;
+
+/// The work of a matmul for [`Workers`]: a multiply-add costs about a sixteenth of fetching its weight.
+pub(crate) fn work(matrices: usize, rows: usize, inputs: usize, outputs: usize) -> usize {
+    inputs.saturating_mul(outputs).saturating_mul(matrices + rows / 16)
+}
+
+/// The sizes of a [`Product`]. None is zero.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    inputs: usize,
+    outputs: usize,
+    /// One staged row, in whole cache lines.
+    staged_bytes: usize,
+    /// The scratch for [`Product::stage`].
+    stage_scratch_bytes: usize,
+    /// The scratch for [`Product::multiply_tiled`].
+    panel_scratch_bytes: usize,
+    /// The columns that [`Product::multiply_tiled`] computes together.
+    panel_columns: usize,
+}
+
+/// One matmul's operands and kernels.
+pub(crate) trait Product: Sync {
+    fn layout(&self) -> Layout;
+
+    /// Which matrix of weights gives this output row. With none, the row is zero.
+    fn matrix(&self, row: usize) -> Option<usize>;
+
+    /// Writes the activations of an output row in the form that the kernels read.
+    fn stage(&self, row: usize, staged: &mut [u8], scratch: &mut [u8]);
+
+    /// Fills a tile of few rows, straight from the weights.
+    fn multiply_streaming(&self, tile: &mut Tile);
+
+    /// Fills a tile of at most [`TILE_COLUMNS`], unpacking its weights once.
+    fn multiply_tiled(&self, tile: &mut Tile, scratch: &mut [u8]);
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Row {
+    matrix: usize,
+    index: usize,
+}
+
+/// What a queue keeps between matmuls.
+#[derive(Default)]
+pub(crate) struct Staging {
+    rows: Vec<Row>,
+    slab: Scratch,
+}
+
+/// An output that threads write through disjoint [`Tile`]s.
+struct SharedOutput<'a> {
+    values: NonNull<[f32]>,
+    width: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: the values are reached only through tiles, and no two tiles overlap.
+unsafe impl Sync for SharedOutput<'_> {}
+
+/// One thread's rectangle of the output, with the staged activations of its rows.
+pub(crate) struct Tile<'a> {
+    output: &'a SharedOutput<'a>,
+    rows: &'a [Row],
+    columns: Range<usize>,
+    staged: &'a [u8],
+    staged_bytes: usize,
+}
+
+impl<'a> Tile<'a> {
+    #[inline(always)]
+    fn matrix(&self) -> usize {
+        self.rows[0].matrix
+    }
+
+    #[inline(always)]
+    fn height(&self) -> usize {
+        self.rows.len()
+    }
+
+    #[inline(always)]
+    fn columns(&self) -> Range<usize> {
+        self.columns.clone()
+    }
+
+    /// A row's activations. Rows past the end repeat the last, so that kernels can run at full height.
+    #[inline(always)]
+    fn staged(&self, row: usize) -> &'a [u8] {
+        &self.staged[row.min(self.height() - 1) * self.staged_bytes..][..self.staged_bytes]
+    }
+
+    /// A row's results from `column` to the tile's edge.
+    #[inline(always)]
+    fn output(&mut self, row: usize, column: usize) -> &mut [f32] {
+        let start = self.rows[row].index * self.output.width + self.columns.start;
+        let width = self.columns.len();
+        assert!(start + width <= self.output.values.len());
+        // SAFETY: the range is in bounds and inside this tile, which `&mut self` holds alone.
+        let row =
+            unsafe { NonNull::slice_from_raw_parts(self.output.values.cast().add(start), width).as_mut() };
+        &mut row[(column - self.columns.start).min(width)..]
+    }
+
+    /// Every column, in sets whose members lie far apart so that each walks its own long run of memory.
+    /// The last column may repeat.
+    #[inline(always)]
+    fn column_streams(&self) -> impl Iterator<Item = [usize; STREAMS]> + use<> {
+        let Range { start, end } = self.columns();
+        let apart = (end - start).div_ceil(STREAMS);
+        (start..start + apart).map(move |first| std::array::from_fn(|at| (first + at * apart).min(end - 1)))
+    }
+}
+
+/// Computes every row of `output`.
+pub(crate) fn run(
+    product: &dyn Product,
+    workers: &mut Workers,
+    staging: &mut Staging,
+    output: &mut [f32],
+) -> Result<(), Error> {
+    let layout = product.layout();
+    let height = output.len() / layout.outputs;
+    for first in (0..height).step_by(WINDOW_ROWS) {
+        let Staging { rows, slab } = staging;
+        rows.clear();
+        for index in first..height.min(first + WINDOW_ROWS) {
+            match product.matrix(index) {
+                Some(matrix) => rows.push(Row { matrix, index }),
+                None => output[index * layout.outputs..][..layout.outputs].fill(0.0),
+            }
+        }
+        rows.sort_unstable();
+
+        let slabs = rows.len().div_ceil((SLAB_BYTES / layout.staged_bytes).max(1)).max(1);
+        for rows in rows.chunks(rows.len().div_ceil(slabs).max(1)) {
+            slab.reserve(rows.len() * layout.staged_bytes)?;
+            stage(product, workers, rows, slab.bytes())?;
+            multiply(product, workers, rows, slab.bytes(), output)?;
+        }
+    }
+    Ok(())
+}
+
+fn stage(product: &dyn Product, workers: &mut Workers, rows: &[Row], slab: &mut [u8]) -> Result<(), Error> {
+    let layout = product.layout();
+    let work = convrot::work(rows.len() * layout.inputs);
+    let height = rows.len().div_ceil(workers.tasks(work));
+    let tasks = rows.chunks(height).zip(slab.chunks_mut(height * layout.staged_bytes));
+    workers.for_each(work, layout.stage_scratch_bytes, tasks, |(rows, staged), scratch| {
+        for (row, staged) in rows.iter().zip(staged.chunks_mut(layout.staged_bytes)) {
+            product.stage(row.index, staged, scratch);
+        }
+    })
+}
+
+/// `rows` are sorted and distinct, which makes the tiles disjoint.
+fn multiply(
+    product: &dyn Product,
+    workers: &mut Workers,
+    rows: &[Row],
+    slab: &[u8],
+    output: &mut [f32],
+) -> Result<(), Error> {
+    let layout = product.layout();
+    let Layout { inputs, outputs, staged_bytes, .. } = layout;
+    let runs = rows.chunk_by(|a, b| a.matrix == b.matrix);
+    let matrices = runs.clone().count();
+    let work = work(matrices, rows.len(), inputs, outputs);
+    let tasks_per_run = workers.tasks(work).div_ceil(matrices);
+    let tiled = runs.clone().any(|run| run.len() > FEW_ROWS);
+
+    let output = &SharedOutput { values: NonNull::from(output), width: outputs, borrow: PhantomData };
+    let mut rest = slab;
+    let tasks = runs.flat_map(move |run| {
+        let staged;
+        (staged, rest) = rest.split_at(run.len() * staged_bytes);
+        let (height, width) = tile_size(layout, run.len(), tasks_per_run);
+        run.chunks(height).zip(staged.chunks(height * staged_bytes)).flat_map(move |(rows, staged)| {
+            (0..outputs).step_by(width).map(move |first| {
+                let columns = first..outputs.min(first + width);
+                (Tile { output, rows, columns, staged, staged_bytes }, run.len() > FEW_ROWS)
+            })
+        })
+    });
+    let scratch_bytes = if tiled { layout.panel_scratch_bytes } else { 0 };
+    workers.for_each(work, scratch_bytes, tasks, |(mut tile, tiled), scratch| {
+        if tiled { product.multiply_tiled(&mut tile, scratch) } else { product.multiply_streaming(&mut tile) }
+    })
+}
+
+/// The height and width that cut a run into about `tasks` tiles or more.
+fn tile_size(layout: Layout, rows: usize, tasks: usize) -> (usize, usize) {
+    let share = layout.outputs.div_ceil(tasks);
+    if rows <= FEW_ROWS {
+        return (rows, share.next_multiple_of(STREAMS));
+    }
+    let width = share.next_multiple_of(layout.panel_columns).min(TILE_COLUMNS);
+    // Each cut across the rows unpacks the weights again, so it is made only for want of columns.
+    let bands = (tasks / 2).div_ceil(layout.outputs.div_ceil(width)).max(1);
+    (rows.div_ceil(bands).next_multiple_of(TILE_ROWS), width)
+}

@@ -1,0 +1,119 @@
+//! The gate: which kernel runs a signature.
+
+use bytemuck::cast_slice_mut;
+use gyre_graph::{Error, Plan};
+use gyre_ops::blocks::{BlockQ4_0, BlockQ8_0};
+use gyre_ops::{DType, Group, Op, Refusal, Signature, W4a8};
+
+use crate::buffer::Operands;
+use crate::matmul::{self, Staging, block, int8};
+use crate::simd::{Simd, Tier, with_simd};
+use crate::workers::Workers;
+use crate::{convrot, elementwise};
+
+#[derive(Clone, Copy)]
+enum Kernel {
+    Quantize(Group),
+    Int8(Option<Group>),
+    Q8_0,
+    Q4_0,
+    W4a8(W4a8),
+    Scale { factor: f32, offset: f32 },
+    SwiGlu,
+}
+
+pub(crate) struct CpuPlan {
+    signature: Signature,
+    tier: Tier,
+    kernel: Kernel,
+}
+
+impl CpuPlan {
+    pub(crate) fn new(tier: Tier, signature: &Signature) -> Result<Self, Refusal> {
+        let kernel = match signature.op() {
+            Op::QuantizeConvRot { group } => Kernel::Quantize(group),
+            Op::MatMulInt8 { group } => Kernel::Int8(group),
+            Op::MatMul => match signature.inputs()[0].dtype() {
+                DType::Q8_0 => Kernel::Q8_0,
+                DType::Q4_0 => Kernel::Q4_0,
+                found => return Err(Refusal::Type { operand: "the weights", found }),
+            },
+            Op::W4a8(layer) => Kernel::W4a8(layer),
+            Op::Scale { factor, offset } => Kernel::Scale { factor, offset },
+            Op::SwiGlu => Kernel::SwiGlu,
+        };
+        Ok(CpuPlan { signature: signature.clone(), tier, kernel })
+    }
+
+    /// The size of the job, as [`Workers`] count it.
+    pub(crate) fn work(&self) -> usize {
+        let (inputs, output) = (self.signature.inputs(), self.signature.output());
+        match self.kernel {
+            Kernel::Quantize(_) => convrot::work(inputs[0].values()),
+            Kernel::Scale { .. } | Kernel::SwiGlu => elementwise::work(output.values()),
+            Kernel::Int8(_) | Kernel::Q8_0 | Kernel::Q4_0 | Kernel::W4a8(_) => {
+                let [_, _, planes, volumes] = inputs[0].shape();
+                let matrices = (planes * volumes).min(output.rows());
+                matmul::work(matrices, output.rows(), inputs[1].width(), output.width())
+            }
+        }
+    }
+
+    pub(crate) fn run(
+        &self,
+        operands: Operands,
+        workers: &mut Workers,
+        staging: &mut Staging,
+    ) -> Result<(), Error> {
+        if self.signature.output().is_empty() {
+            return Ok(());
+        }
+        with_simd!(self.tier, |simd| self.run_on(simd, operands, workers, staging))
+    }
+
+    fn run_on<S: Simd>(
+        &self,
+        simd: S,
+        Operands { inputs, output }: Operands,
+        workers: &mut Workers,
+        staging: &mut Staging,
+    ) -> Result<(), Error> {
+        let signature = &self.signature;
+        let (descs, inputs) = (signature.inputs(), &inputs[..signature.inputs().len()]);
+        let product: &dyn matmul::Product = match self.kernel {
+            Kernel::Quantize(group) => {
+                return convrot::pack(simd, workers, group, &descs[0], inputs[0], output);
+            }
+            Kernel::Scale { factor, offset } => {
+                return elementwise::map(simd, workers, descs, inputs, output, |[x]| x * factor + offset);
+            }
+            Kernel::SwiGlu => {
+                return elementwise::map(simd, workers, descs, inputs, output, elementwise::swiglu);
+            }
+            Kernel::Int8(group) => &int8::Int8Product::new(simd, group, signature, inputs)?,
+            Kernel::Q8_0 => &block::gguf::product::<S, BlockQ8_0>(simd, descs, inputs),
+            Kernel::Q4_0 => &block::gguf::product::<S, BlockQ4_0>(simd, descs, inputs),
+            Kernel::W4a8(layer) => &block::w4a8::product(simd, layer, descs, inputs)?,
+        };
+        matmul::run(product, workers, staging, cast_slice_mut(output))
+    }
+}
+
+impl Plan for CpuPlan {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn route(&self) -> String {
+        let kernel = match self.kernel {
+            Kernel::Quantize(_) => "rotate-quantize",
+            Kernel::Int8(_) => "int8",
+            Kernel::Q8_0 => "q8_0",
+            Kernel::Q4_0 => "q4_0",
+            Kernel::W4a8(_) => "w4a8",
+            Kernel::Scale { .. } => "scale",
+            Kernel::SwiGlu => "swiglu",
+        };
+        format!("{} {kernel}", self.tier.isa())
+    }
+}

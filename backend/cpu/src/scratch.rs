@@ -1,0 +1,32 @@
+//! Working memory that is kept between runs.
+
+use bytemuck::{Pod, Zeroable};
+use gyre_graph::Error;
+
+/// Scratch starts at a multiple of this, which suits every vector type.
+pub(crate) const CACHE_LINE: usize = size_of::<Line>();
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+/// Aligned bytes that only grow.
+#[derive(Default)]
+pub(crate) struct Scratch(Vec<Line>);
+
+impl Scratch {
+    /// Makes room for `bytes`.
+    pub(crate) fn reserve(&mut self, bytes: usize) -> Result<(), Error> {
+        let lines = bytes.div_ceil(CACHE_LINE);
+        if lines > self.0.len() {
+            self.0 = Vec::new();
+            self.0 = bytemuck::try_zeroed_vec(lines).map_err(|()| crate::out_of_memory(bytes))?;
+        }
+        Ok(())
+    }
+
+    /// All that was reserved, holding whatever the last user left.
+    pub(crate) fn bytes(&mut self) -> &mut [u8] {
+        bytemuck::cast_slice_mut(&mut self.0)
+    }
+}

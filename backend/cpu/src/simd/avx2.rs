@@ -1,0 +1,152 @@
+//! The two 256-bit tiers, which differ only in their dot products.
+
+use std::arch::asm;
+use std::arch::x86_64::*;
+use std::array::from_fn;
+
+use bytemuck::cast;
+use half::f16;
+
+use super::{Isa, Segment, Simd, features, intrinsics};
+
+features!(plain: "avx2", "fma", "f16c");
+features!(vnni: "avx2", "fma", "f16c", "avxvnni");
+
+/// Proof of AVX2, FMA and F16C, and with `VNNI` of AVX-VNNI.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2<const VNNI: bool>(());
+
+impl<const VNNI: bool> Avx2<VNNI> {
+    pub(super) fn detect() -> Option<Self> {
+        (if VNNI { vnni::detect() } else { plain::detect() }).then_some(Self(()))
+    }
+}
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    type Vector = __m256i;
+
+    const REGISTERS: usize = 16;
+    const VNNI: bool = VNNI;
+
+    fn isa(self) -> Isa {
+        if VNNI { Isa::AvxVnni } else { Isa::Avx2 }
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` proves that the matching `detect` passed.
+        unsafe { if VNNI { vnni::enter(kernel) } else { plain::enter(kernel) } }
+    }
+
+    intrinsics! {
+        xor(a, b) = _mm256_xor_si256(a, b);
+        add_i32(a, b) = _mm256_add_epi32(a, b);
+        dot_i16(a, b) = _mm256_madd_epi16(a, b);
+        i32_to_f32(a) = cast(_mm256_cvtepi32_ps(a));
+        add_f32(a, b) = cast(_mm256_add_ps(cast(a), cast(b)));
+        sub_f32(a, b) = cast(_mm256_sub_ps(cast(a), cast(b)));
+        mul_f32(a, b) = cast(_mm256_mul_ps(cast(a), cast(b)));
+        mul_add_f32(a, b, c) = cast(_mm256_fmadd_ps(cast(a), cast(b), cast(c)));
+
+        dot_exact(sums, weights, codes) = if VNNI {
+            _mm256_dpbusd_avx_epi32(sums, weights, codes)
+        } else {
+            _mm256_add_epi32(sums, _mm256_madd_epi16(weights, codes))
+        };
+        // With the weight's sign moved to the activation, a pair is at most 2 x 128 x 127: no saturation.
+        dot_bytes(sums, weights, codes) = if VNNI {
+            _mm256_dpbusd_avx_epi32(sums, weights, codes)
+        } else {
+            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(codes, weights));
+            _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+        };
+        // Eight pairs are at most 8 x 2 x 15 x 127, which fits 16 bits.
+        dot_nibbles(sums, weights, codes) = if VNNI {
+            _mm256_dpbusd_avx_epi32(sums, weights, codes)
+        } else {
+            _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, codes))
+        };
+        widen_nibble_sums(sums) = if VNNI { sums } else { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) };
+    }
+
+    #[inline(always)]
+    fn splat(self, bits: i32) -> __m256i {
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_set1_epi32(bits) }
+    }
+
+    #[inline(always)]
+    fn gather(self, lane: impl Fn(usize) -> i32) -> __m256i {
+        cast(from_fn::<_, 8, _>(lane))
+    }
+
+    #[inline(always)]
+    fn gather_f16(self, lane: impl Fn(usize) -> f16) -> __m256i {
+        let halves = [lane(0), lane(1), lane(2), lane(3), lane(4), lane(5), lane(6), lane(7)];
+        // SAFETY: `self` proves F16C.
+        cast(unsafe { _mm256_cvtph_ps(cast(halves)) })
+    }
+
+    #[inline(always)]
+    fn gather_segments(self, segment: impl Fn(usize) -> Segment) -> __m256i {
+        let (low, high) = (cast(segment(0)), cast(segment(1)));
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_set_m128i(high, low) }
+    }
+
+    #[inline(always)]
+    fn spread(self, words: &[i32]) -> __m256i {
+        let (a, b) = (words[0], words[1]);
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_setr_epi32(a, a, a, a, b, b, b, b) }
+    }
+
+    #[inline(always)]
+    fn transpose(self, [a, b, c, d]: [__m256i; 4]) -> [__m256i; 4] {
+        // SAFETY: `self` proves AVX2.
+        unsafe {
+            let low = (_mm256_unpacklo_epi32(a, b), _mm256_unpacklo_epi32(c, d));
+            let high = (_mm256_unpackhi_epi32(a, b), _mm256_unpackhi_epi32(c, d));
+            [
+                _mm256_unpacklo_epi64(low.0, low.1),
+                _mm256_unpackhi_epi64(low.0, low.1),
+                _mm256_unpacklo_epi64(high.0, high.1),
+                _mm256_unpackhi_epi64(high.0, high.1),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn nibbles(self, bytes: __m256i) -> [__m256i; 2] {
+        let mask = self.splat(0x0f0f_0f0f);
+        // SAFETY: `self` proves AVX2.
+        unsafe { [_mm256_and_si256(bytes, mask), _mm256_and_si256(_mm256_srli_epi16::<4>(bytes), mask)] }
+    }
+
+    #[inline(always)]
+    fn exact_parts(self, bytes: __m256i) -> [__m256i; 2] {
+        if VNNI {
+            return [bytes; 2];
+        }
+        // SAFETY: `self` proves AVX2.
+        unsafe { [_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes)), _mm256_srai_epi16::<8>(bytes)] }
+    }
+
+    #[inline(always)]
+    fn conceal(self, vector: &mut __m256i) {
+        #[inline]
+        #[target_feature(enable = "avx")]
+        fn in_register(vector: &mut __m256i) {
+            // SAFETY: there is no instruction.
+            unsafe { asm!("/* {} */", inout(ymm_reg) * vector, options(nomem, nostack, preserves_flags)) }
+        }
+        // SAFETY: `self` proves AVX.
+        unsafe { in_register(vector) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: every x86-64 has the instruction, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

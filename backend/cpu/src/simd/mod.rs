@@ -1,0 +1,188 @@
+//! The vector operations that the kernels are written in, and one type per tier that provides them.
+//!
+//! Only detection builds a tier's value, so holding one proves that its instructions exist. A kernel is
+//! generic over [`Simd`] and `#[inline(always)]`, and is reached through [`Simd::enter`]: that compiles it
+//! with the tier's features. A closure inside a kernel does not inherit them, so it holds scalar code only.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+mod tier;
+
+use bytemuck::{Pod, Zeroable};
+
+pub use tier::Isa;
+pub(crate) use tier::{Tier, with_simd};
+
+/// The most 32-bit lanes that any tier has.
+pub(crate) const MAX_LANES: usize = 16;
+
+/// Sixteen bytes, or four lanes: the part of a vector that cheap shuffles stay inside.
+pub(crate) type Segment = [u8; 16];
+
+/// A tier's instructions. Integer arithmetic wraps, and no float operation is fused unless it says so.
+pub(crate) trait Simd: Copy + Send + Sync {
+    /// A register. Each operation says how it reads the bits.
+    type Vector: Pod;
+
+    /// Bytes in a vector.
+    const BYTES: usize = size_of::<Self::Vector>();
+    /// 32-bit lanes in a vector.
+    const LANES: usize = Self::BYTES / 4;
+    /// Segments in a vector.
+    const SEGMENTS: usize = Self::BYTES / 16;
+    /// How many vector registers there are.
+    const REGISTERS: usize;
+    /// Whether one instruction sums four products of an unsigned and a signed byte without saturating.
+    const VNNI: bool;
+
+    /// What [`Simd::bias_weights`] adds to each weight.
+    const WEIGHT_BIAS: i32 = if Self::VNNI { 128 } else { 0 };
+    /// How many vectors [`Simd::exact_parts`] makes of one.
+    const EXACT_PARTS: usize = if Self::VNNI { 1 } else { 2 };
+
+    fn isa(self) -> Isa;
+
+    /// Calls `kernel`, which must be `#[inline(always)]`, with this tier's features enabled.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    /// `bits` in every lane.
+    fn splat(self, bits: i32) -> Self::Vector;
+    /// Lane `i` is `lane(i)`.
+    fn gather(self, lane: impl Fn(usize) -> i32) -> Self::Vector;
+    /// Lane `i` is the F32 value of `lane(i)`.
+    fn gather_f16(self, lane: impl Fn(usize) -> half::f16) -> Self::Vector;
+    /// Segment `i` is `segment(i)`.
+    fn gather_segments(self, segment: impl Fn(usize) -> Segment) -> Self::Vector;
+    /// Every lane of segment `i` is `words[i]`.
+    fn spread(self, words: &[i32]) -> Self::Vector;
+    /// Transposes the four-by-four matrix of lanes in each segment.
+    fn transpose(self, rows: [Self::Vector; 4]) -> [Self::Vector; 4];
+
+    fn xor(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The low and the high nibble of each byte.
+    fn nibbles(self, bytes: Self::Vector) -> [Self::Vector; 2];
+    fn add_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Per lane, the sum of the two products of signed 16-bit halves.
+    fn dot_i16(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    fn i32_to_f32(self, a: Self::Vector) -> Self::Vector;
+    fn add_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a * b + c`, fused where the tier can.
+    fn mul_add_f32(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+
+    /// Bytes as operands of [`Simd::dot_exact`]: unchanged with VNNI, else the even and the odd ones as
+    /// signed 16-bit values. Only the first [`Simd::EXACT_PARTS`] results count.
+    fn exact_parts(self, bytes: Self::Vector) -> [Self::Vector; 2];
+    /// Adds each lane's products of biased weights and activations, right for every value of either.
+    fn dot_exact(self, sums: Self::Vector, weights: Self::Vector, codes: Self::Vector) -> Self::Vector;
+    /// Adds each lane's four products of biased weights and activations that are never -128.
+    fn dot_bytes(self, sums: Self::Vector, weights: Self::Vector, codes: Self::Vector) -> Self::Vector;
+    /// The same for weights in 0..16, into sums that start at zero and take at most eight calls.
+    /// They may be 16 bits wide until [`Simd::widen_nibble_sums`].
+    fn dot_nibbles(self, sums: Self::Vector, weights: Self::Vector, codes: Self::Vector) -> Self::Vector;
+
+    /// Makes 32-bit sums of those from [`Simd::dot_nibbles`].
+    #[inline(always)]
+    fn widen_nibble_sums(self, sums: Self::Vector) -> Self::Vector {
+        sums
+    }
+
+    /// Makes the compiler forget what `vector` holds, so that it cannot skip work that repeats.
+    #[inline(always)]
+    fn conceal(self, vector: &mut Self::Vector) {
+        std::hint::black_box(vector);
+    }
+
+    /// Asks for the cache line at `address`, which need not be valid.
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    /// Signed bytes as the dot products want their weights: VNNI needs one unsigned operand.
+    #[inline(always)]
+    fn bias_weights(self, bytes: Self::Vector) -> Self::Vector {
+        if Self::VNNI { self.xor(bytes, self.splat(i32::from_ne_bytes([0x80; 4]))) } else { bytes }
+    }
+
+    #[inline(always)]
+    fn zero(self) -> Self::Vector {
+        Zeroable::zeroed()
+    }
+
+    #[inline(always)]
+    fn splat_f32(self, value: f32) -> Self::Vector {
+        self.splat(bytemuck::cast(value))
+    }
+
+    /// The first vector of `values`, padded with zeros if they run out.
+    #[inline(always)]
+    fn load<T: Pod>(self, values: &[T]) -> Self::Vector {
+        let bytes: &[u8] = bytemuck::cast_slice(values);
+        match bytes.get(..Self::BYTES) {
+            Some(whole) => bytemuck::pod_read_unaligned(whole),
+            None => {
+                let mut padded = self.zero();
+                bytemuck::bytes_of_mut(&mut padded)[..bytes.len()].copy_from_slice(bytes);
+                padded
+            }
+        }
+    }
+
+    /// Writes as much of `vector` as fits at the start of `values`.
+    #[inline(always)]
+    fn store<T: Pod>(self, vector: Self::Vector, values: &mut [T]) {
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(values);
+        match bytes.get_mut(..Self::BYTES) {
+            Some(whole) => whole.copy_from_slice(bytemuck::bytes_of(&vector)),
+            None => {
+                let (copy, count) = (vector, bytes.len());
+                bytes.copy_from_slice(&bytemuck::bytes_of(&copy)[..count]);
+            }
+        }
+    }
+
+    /// Lane `i` of each segment is the sum of that segment's lanes in `vectors[i]`.
+    #[inline(always)]
+    fn sum_segments_i32(self, vectors: [Self::Vector; 4]) -> Self::Vector {
+        let [a, b, c, d] = self.transpose(vectors);
+        self.add_i32(self.add_i32(a, b), self.add_i32(c, d))
+    }
+}
+
+/// Defines [`Simd`] methods whose body is register-only intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($($name:ident($($operand:ident),*) = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($operand: Self::Vector),*) -> Self::Vector {
+            // SAFETY: `self` proves that the processor has the instructions.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;
+
+/// Defines `detect` and `enter` from one list of features, so that they cannot disagree.
+#[cfg(target_arch = "x86_64")]
+macro_rules! features {
+    ($module:ident: $($feature:tt),*) => {
+        mod $module {
+            pub(super) fn detect() -> bool {
+                $(is_x86_feature_detected!($feature))&&*
+            }
+
+            #[inline(never)]
+            $(#[target_feature(enable = $feature)])*
+            pub(super) fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+                kernel()
+            }
+        }
+    };
+}
+#[cfg(target_arch = "x86_64")]
+use features;

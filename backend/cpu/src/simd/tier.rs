@@ -1,0 +1,113 @@
+//! The tiers' names, and the choice among them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::Simd;
+use super::portable::Portable;
+#[cfg(target_arch = "x86_64")]
+use super::{avx2::Avx2, avx512::Avx512};
+
+/// A SIMD tier. Faster tiers compare greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Isa {
+    /// Plain Rust, for any processor.
+    Portable,
+    /// AVX2 with FMA and F16C.
+    Avx2,
+    /// AVX2 and the 256-bit byte dot product.
+    AvxVnni,
+    /// AVX-512 and its byte dot product.
+    Avx512Vnni,
+}
+
+impl Isa {
+    /// Every tier, slowest first.
+    pub const ALL: [Isa; 4] = [Isa::Portable, Isa::Avx2, Isa::AvxVnni, Isa::Avx512Vnni];
+
+    /// The tiers that this processor runs, slowest first.
+    pub fn available() -> Vec<Isa> {
+        Isa::ALL.into_iter().filter(|&isa| Tier::detect(isa).is_some()).collect()
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Isa::Portable => "portable",
+            Isa::Avx2 => "avx2",
+            Isa::AvxVnni => "avx-vnni",
+            Isa::Avx512Vnni => "avx512-vnni",
+        }
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for Isa {
+    /// A message that lists the right names.
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Isa, String> {
+        Isa::ALL.into_iter().find(|isa| isa.name().eq_ignore_ascii_case(text)).ok_or_else(|| {
+            format!("`{text}` is not a SIMD tier: use one of {}", Isa::ALL.map(Isa::name).join(", "))
+        })
+    }
+}
+
+/// A tier that this processor was seen to have.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Tier {
+    Portable(Portable),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2<false>),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(Avx2<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(Avx512),
+}
+
+impl Tier {
+    /// The fastest tier that is no greater than `cap`.
+    pub(crate) fn best(cap: Option<Isa>) -> Tier {
+        let allowed = Isa::ALL.into_iter().filter(|&isa| cap.is_none_or(|cap| isa <= cap));
+        allowed.rev().find_map(Tier::detect).unwrap_or(Tier::Portable(Portable))
+    }
+
+    pub(crate) fn isa(self) -> Isa {
+        with_simd!(self, |simd| simd.isa())
+    }
+
+    fn detect(isa: Isa) -> Option<Tier> {
+        match isa {
+            Isa::Portable => Some(Tier::Portable(Portable)),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => Avx2::detect().map(Tier::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            Isa::AvxVnni => Avx2::detect().map(Tier::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Vnni => Avx512::detect().map(Tier::Avx512Vnni),
+            #[cfg(not(target_arch = "x86_64"))]
+            _ => None,
+        }
+    }
+}
+
+/// Evaluates `$body` with `$simd` bound to the [`Simd`](super::Simd) value inside a [`Tier`].
+macro_rules! with_simd {
+    ($tier:expr, |$simd:ident| $body:expr) => {
+        match $tier {
+            $crate::simd::Tier::Portable($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Tier::Avx2($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Tier::AvxVnni($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Tier::Avx512Vnni($simd) => $body,
+        }
+    };
+}
+pub(crate) use with_simd;

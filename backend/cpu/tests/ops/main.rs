@@ -1,0 +1,8 @@
+//! Every tier that this processor has, at several thread counts, against the scalar reference.
+
+mod blocks;
+mod convrot;
+mod device;
+mod elementwise;
+mod harness;
+mod w4a8;
