@@ -1,0 +1,190 @@
+//! Every environment variable that gyre reads.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use gyre_cpu::{CpuOptions, Isa};
+use gyre_gpu::{GpuOptions, Int8Preference};
+use log::LevelFilter;
+
+/// More threads than this are a slip of the finger, and would exhaust the system before they helped.
+const MAX_THREADS: usize = 1024;
+
+/// How gyre finds and runs its devices.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// How much the plugin and the command say. A Rust program sets up [`log`] itself.
+    pub log: LevelFilter,
+    /// The devices to use, in upper case and best first; none leaves the choice to gyre.
+    pub devices: Option<Vec<String>>,
+    /// For `GYRE_CPU`.
+    pub cpu: CpuOptions,
+    /// For the GPUs.
+    pub gpu: GpuOptions,
+}
+
+/// A variable with a wrong value.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{variable} is `{value}`, but must be {allowed}")]
+pub struct BadSetting {
+    variable: &'static str,
+    value: String,
+    allowed: String,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self::parse(|_| None).0
+    }
+}
+
+impl Settings {
+    /// Reads the environment, and fails on the first wrong value.
+    pub fn from_env() -> Result<Self, BadSetting> {
+        let (settings, mistakes) = Self::from_env_or_default();
+        mistakes.into_iter().next().map_or(Ok(settings), Err)
+    }
+
+    /// Reads the environment. A wrong value counts as unset and is returned, for a caller that must carry on.
+    pub fn from_env_or_default() -> (Self, Vec<BadSetting>) {
+        Self::parse(|variable| std::env::var_os(variable))
+    }
+
+    fn parse(lookup: impl Fn(&str) -> Option<OsString>) -> (Self, Vec<BadSetting>) {
+        let mut reader = Reader { lookup: &lookup, mistakes: Vec::new() };
+        let levels = [LevelFilter::Error, LevelFilter::Warn, LevelFilter::Info, LevelFilter::Debug];
+        let routes = [
+            ("auto", Int8Preference::Auto),
+            ("tensor", Int8Preference::Tensor),
+            ("blas", Int8Preference::Blas),
+            ("dp4a", Int8Preference::Dp4a),
+        ];
+        let forces_mmq = lookup("GGML_CUDA_FORCE_I8_MMQ").is_some();
+        let settings = Self {
+            log: reader
+                .choice("GYRE_LOG", &levels.map(|level| (level.as_str(), level)))
+                .unwrap_or(LevelFilter::Warn),
+            devices: reader.value("GYRE_DEVICES", "a list such as GYRE0,GYRE1,GYRE_CPU", device_names),
+            cpu: CpuOptions {
+                isa_cap: reader.choice("GYRE_CPU_ISA", &Isa::ALL.map(|isa| (isa.to_string(), isa))),
+                threads: reader.value("GYRE_THREADS", &format!("a number from 1 to {MAX_THREADS}"), |text| {
+                    text.parse().ok().filter(|threads| (1..=MAX_THREADS).contains(threads))
+                }),
+            },
+            gpu: GpuOptions {
+                int8_gemm: match reader.choice("GYRE_INT8_GEMM", &routes).unwrap_or_default() {
+                    Int8Preference::Auto if forces_mmq => Int8Preference::Dp4a,
+                    asked => asked,
+                },
+                isa_cap: reader.choice("GYRE_GPU_ISA", &[("sm_61", 61), ("sm_75", 75), ("sm_80", 80)]),
+                cache_dir: reader.folder("GYRE_CACHE_DIR"),
+                bundle_dir: reader.folder("GYRE_BUNDLE_DIR"),
+                library_dir: reader.folder("GYRE_GPU_LIBRARIES"),
+            },
+        };
+        (settings, reader.mistakes)
+    }
+}
+
+fn device_names(text: &str) -> Option<Vec<String>> {
+    let mut names = Vec::new();
+    for name in text.split(',').map(|name| name.trim().to_ascii_uppercase()).filter(|name| !name.is_empty()) {
+        let suffix = name.strip_prefix("GYRE")?;
+        if suffix != "_CPU" && suffix.parse::<u16>().is_err() {
+            return None;
+        }
+        if !names.contains(&name) {
+            names.push(name);
+        }
+    }
+    (!names.is_empty()).then_some(names)
+}
+
+/// Reads variables, for which empty means unset, and collects the mistakes.
+struct Reader<'a> {
+    lookup: &'a dyn Fn(&str) -> Option<OsString>,
+    mistakes: Vec<BadSetting>,
+}
+
+impl Reader<'_> {
+    fn folder(&self, variable: &str) -> Option<PathBuf> {
+        (self.lookup)(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
+    }
+
+    fn value<T>(
+        &mut self,
+        variable: &'static str,
+        allowed: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Option<T> {
+        let value = (self.lookup)(variable)?.to_string_lossy().trim().to_owned();
+        let parsed = parse(&value);
+        if parsed.is_none() && !value.is_empty() {
+            self.mistakes.push(BadSetting { variable, value, allowed: allowed.to_owned() });
+        }
+        parsed
+    }
+
+    fn choice<T: Copy>(&mut self, variable: &'static str, choices: &[(impl AsRef<str>, T)]) -> Option<T> {
+        let names: Vec<String> = choices.iter().map(|(name, _)| name.as_ref().to_ascii_lowercase()).collect();
+        self.value(variable, &format!("one of {}", names.join(", ")), |text| {
+            choices.iter().find(|(name, _)| name.as_ref().eq_ignore_ascii_case(text)).map(|&(_, value)| value)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(variables: &[(&str, &str)]) -> (Settings, Vec<String>) {
+        let (settings, mistakes) = Settings::parse(|wanted| {
+            variables.iter().find(|(name, _)| *name == wanted).map(|(_, value)| value.into())
+        });
+        (settings, mistakes.iter().map(BadSetting::to_string).collect())
+    }
+
+    #[test]
+    fn case_spaces_and_empty_values_are_forgiven() {
+        let (settings, mistakes) = parse(&[
+            ("GYRE_LOG", " Debug"),
+            ("GYRE_DEVICES", "gyre1, GYRE_CPU,GYRE1,"),
+            ("GYRE_THREADS", ""),
+            ("GYRE_CACHE_DIR", ""),
+            ("GYRE_GPU_ISA", "sm_75"),
+        ]);
+        assert_eq!(mistakes, [""; 0]);
+        assert_eq!(settings.log, LevelFilter::Debug);
+        assert_eq!(settings.devices.unwrap(), ["GYRE1", "GYRE_CPU"]);
+        assert_eq!(
+            (settings.cpu.threads, settings.gpu.cache_dir, settings.gpu.isa_cap),
+            (None, None, Some(75))
+        );
+    }
+
+    #[test]
+    fn a_wrong_value_lists_the_right_ones_and_counts_as_unset() {
+        let (settings, mistakes) =
+            parse(&[("GYRE_DEVICES", "CUDA0"), ("GYRE_THREADS", "0"), ("GYRE_INT8_GEMM", "fast")]);
+        assert_eq!(
+            mistakes,
+            [
+                "GYRE_DEVICES is `CUDA0`, but must be a list such as GYRE0,GYRE1,GYRE_CPU",
+                "GYRE_THREADS is `0`, but must be a number from 1 to 1024",
+                "GYRE_INT8_GEMM is `fast`, but must be one of auto, tensor, blas, dp4a",
+            ]
+        );
+        assert_eq!((settings.devices, settings.gpu.int8_gemm), (None, Int8Preference::Auto));
+    }
+
+    #[test]
+    fn ggmls_switch_forces_dp4a_unless_our_own_names_a_route() {
+        let route =
+            |ours| parse(&[("GGML_CUDA_FORCE_I8_MMQ", "1"), ("GYRE_INT8_GEMM", ours)]).0.gpu.int8_gemm;
+        assert_eq!(
+            ["", "auto", "blas"].map(route),
+            [Int8Preference::Dp4a, Int8Preference::Dp4a, Int8Preference::Blas]
+        );
+    }
+}
