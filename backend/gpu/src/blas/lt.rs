@@ -44,14 +44,18 @@ impl Session {
         let mut handle = ptr::null_mut();
         // SAFETY: the pointer is to a live handle, which is bound to the current card.
         succeeded(unsafe { (api.create)(&mut handle) }, "starting")?;
-        Ok(Self {
+        let session = Self {
             api,
             context: context.clone(),
             stream,
             handle: Shared(handle),
             workspace,
             recipes: HashMap::new(),
-        })
+        };
+        // SAFETY: the context is current. hipBLASLt clears memory of its own on the default stream as it starts,
+        // and our streams do not wait for that one.
+        context.driver.check(unsafe { (context.driver.api.device_synchronize)() }, "starting the BLAS")?;
+        Ok(session)
     }
 
     pub fn multiply(&mut self, gemm: Gemm) -> Result<(), String> {

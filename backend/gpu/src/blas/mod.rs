@@ -8,7 +8,7 @@ mod lt;
 mod rocblas;
 
 use std::ffi::c_void;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 
 use gyre_graph::Buffer;
 
@@ -145,11 +145,12 @@ pub(crate) struct Blas {
     target: Target,
     api: OnceLock<Result<Api, String>>,
     self_test: OnceLock<Result<(), String>>,
+    warning: Once,
 }
 
 impl Blas {
     pub fn new(context: Arc<Context>, target: Target) -> Self {
-        Self { context, target, api: OnceLock::new(), self_test: OnceLock::new() }
+        Self { context, target, api: OnceLock::new(), self_test: OnceLock::new(), warning: Once::new() }
     }
 
     /// The card's library, if it loads and has kernels for the card. This does not touch the card.
@@ -201,15 +202,18 @@ impl Blas {
         gemm.check()?;
         let session = match session {
             Some(session) => session,
-            None => session.insert(self.open(stream)?),
+            None => session.insert(self.open(self.api()?, stream).inspect_err(|reason| {
+                self.warning
+                    .call_once(|| log::warn!("{}: {reason}; using our own kernels", self.context.name));
+            })?),
         };
         session.multiply(gemm)
     }
 
     /// A shortage of memory may pass, so only the self-test's verdict is kept.
-    fn open(&self, stream: Shared) -> Result<Session, String> {
+    fn open(&self, api: Api, stream: Shared) -> Result<Session, String> {
         self.self_test.get().cloned().unwrap_or(Ok(()))?;
-        let (api, library) = (self.api()?, self.library()?);
+        let library = self.library()?;
         if self.target.vendor() == Vendor::Amd
             && memory(&self.context).map_err(|error| error.to_string())?.free < AMD_START_BYTES
         {
@@ -222,10 +226,7 @@ impl Blas {
         if self.self_test.get().is_none() {
             let verdict = self.test(&mut session, stream).map_err(|error| error.to_string())?;
             self.self_test.get_or_init(|| {
-                let verdict = verdict.map_err(|reason| format!("{library} failed its self-test: {reason}"));
-                verdict.inspect_err(|reason| {
-                    log::warn!("{}: {reason}; using our own kernels", self.context.name)
-                })
+                verdict.map_err(|reason| format!("{library} failed its self-test: {reason}"))
             });
         }
         self.self_test.wait().clone().map(|()| session)
