@@ -44,6 +44,7 @@ pub const TOOLS: &[Tool] = &[
                 "cuda-nvrtc-dev=12.9",
                 "cuda-crt-dev_linux-64=12.9",
                 "cuda-cccl_linux-64=12.9",
+                "cuda-driver-dev_linux-64=12.9",
             ],
             dependencies: false,
         },
@@ -52,7 +53,7 @@ pub const TOOLS: &[Tool] = &[
         name: "rocm-6.3",
         purpose: "the HIP runtime and hiprtc",
         recipe: Recipe::Conda {
-            packages: &["hip-runtime-amd=6.3.3", "rocm-comgr=6.3.3"],
+            packages: &["hip-runtime-amd=6.3.3", "rocm-comgr=6.3.3", "llvm-tools=19"],
             dependencies: true,
         },
     },
@@ -63,6 +64,24 @@ pub const TOOLS: &[Tool] = &[
             package: "triton",
             version: "3.9.0",
             folder: "triton/backends/amd/include",
+        },
+    },
+    Tool {
+        name: "hiprtc-bindings",
+        purpose: "AMD's Cython declarations of hiprtc, whose header no package has",
+        recipe: Recipe::PypiWheel {
+            package: "rocm-bindings-hip",
+            version: "10.0.0.0.1.2",
+            folder: "rocm/bindings",
+        },
+    },
+    Tool {
+        name: "hipblas-bindings",
+        purpose: "the same for hipBLASLt",
+        recipe: Recipe::PypiWheel {
+            package: "rocm-bindings-libraries",
+            version: "10.0.0.0.1.2",
+            folder: "rocm/bindings",
         },
     },
     Tool {

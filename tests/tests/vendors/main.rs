@@ -1,0 +1,3 @@
+//! gyre against the vendors' real libraries and compilers. None of this needs a GPU.
+
+mod symbols;
