@@ -1,6 +1,8 @@
 //! gyre's chores: hosts, toolchains and checks.
 
 mod checks;
+mod kernel_code;
+mod kernel_diff;
 mod os;
 mod process;
 mod system;
@@ -18,6 +20,8 @@ enum Task {
     Test,
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
+    /// Compare the GPU kernels' machine code with that of a revision, function by function
+    KernelDiff(kernel_diff::Args),
     /// Install pinned tools into $GYRE_TEST_TOOLS (default ~/.cache/gyre-test-tools)
     Tools {
         /// Which tools; all of them if none is named
@@ -36,6 +40,7 @@ fn repository() -> &'static Path {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Test => checks::everything(),
+        Task::KernelDiff(args) => kernel_diff::run(&args),
         Task::Lint => checks::lint(),
         Task::Tools { list: true, .. } => tools::list(),
         Task::Tools { names, .. } if names.is_empty() => tools::install_all(),

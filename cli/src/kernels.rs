@@ -1,0 +1,51 @@
+//! `gyre kernels`: compiling the GPU kernels ahead of time.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use gyre_gpu::GpuOptions;
+use gyre_gpu::code::bundle;
+use gyre_gpu::code::compiler::Compiler;
+use gyre_gpu::code::sources::Sources;
+use gyre_gpu::plan::catalog;
+use gyre_gpu::target::Target;
+use gyre_gpu::vendor::search::Search;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Compile a bundle, on which a card runs with no compiler. This needs NVRTC or hiprtc, and no GPU
+    Build {
+        /// The architecture, such as sm_90a or gfx1030, or several with commas between
+        #[arg(long, required = true, value_delimiter = ',')]
+        arch: Vec<Target>,
+        /// The folder to write to, which may hold the bundles of other architectures
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
+}
+
+pub fn run(args: &Args, options: &GpuOptions) -> Result<()> {
+    let Action::Build { arch, out } = &args.action;
+    let find = |target: &Target| {
+        let search = Search::new(target.vendor(), options.library_dir.as_deref());
+        Compiler::find(&target.clone().capped(options.isa_cap), &search)
+    };
+    // A missing compiler is reported before any time is spent on the others.
+    for compiler in arch.iter().map(find).collect::<Result<Vec<_>, _>>()? {
+        let target = compiler.target();
+        let files = bundle::build(&compiler, Sources::embedded(), &catalog(target), out)?;
+        println!(
+            "{target}: {} kernels in {}, compiled by {}",
+            files.len(),
+            out.display(),
+            compiler.describe()
+        );
+    }
+    Ok(())
+}
