@@ -1,5 +1,6 @@
 //! The ways in which a tool is fetched or built.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -40,7 +41,10 @@ impl Recipe {
             Self::CMake { project, source } => {
                 inputs.extend(find(source)?.recipe.digest()?.bytes());
                 inputs.extend(fs::read(repository().join(HOST_OPTIONS))?);
-                inputs.extend(fs::read(repository().join(project).join("CMakeLists.txt"))?);
+                let files = fs::read_dir(repository().join(project))?.map(|entry| Ok(entry?.path()));
+                for file in files.collect::<Result<BTreeSet<_>>>()? {
+                    inputs.extend(fs::read(file)?);
+                }
             }
             Self::Script { script } => inputs.extend(fs::read(repository().join(script))?),
             Self::Python { .. } | Self::Conda { .. } | Self::PypiSource { .. } | Self::PypiWheel { .. } => {}

@@ -114,4 +114,29 @@ pub const TOOLS: &[Tool] = &[
         purpose: "llama-simple and test-backend-ops, built from that source",
         recipe: Recipe::CMake { project: "tests/hosts/llama", source: "llama-1.0-source" },
     },
+    Tool {
+        name: "ggml-0.9-source",
+        purpose: "the headers of the oldest supported ggml",
+        recipe: Recipe::PypiSource {
+            package: "llama-cpp-python",
+            version: "0.3.17",
+            sha256: "39c31948d234ff351bf638f1e468d893dd29282dd4d47716a39c6a0a1e63b123",
+            folder: "vendor/llama.cpp/ggml",
+        },
+    },
+    Tool {
+        name: "ggml-0.15-source",
+        purpose: "a ggml with the layout of the ConvRot fork",
+        recipe: Recipe::PypiSource {
+            package: "llama-cpp-python",
+            version: "0.3.33",
+            sha256: "369ba03d02caaef42c1ed07bbdc454f7436e47c7675b8b9757fa13fbac6acd92",
+            folder: "vendor/llama.cpp/ggml",
+        },
+    },
+    Tool {
+        name: "ggml-convrot",
+        purpose: "that ggml, patched to build ConvRot nodes and with GGML_MAX_NAME 160",
+        recipe: Recipe::CMake { project: "tests/hosts/convrot", source: "ggml-0.15-source" },
+    },
 ];

@@ -1,0 +1,214 @@
+//! `ggml_backend_device`: one of gyre's devices, as the host sees it.
+
+use std::collections::HashSet;
+use std::ffi::{CString, c_char, c_uint, c_void};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::{fmt, ptr};
+
+use gyre_graph::Device;
+use gyre_ops::Refusal;
+
+use super::abi::{
+    self, DeviceCaps, DeviceProps, GGML_BACKEND_DEVICE_TYPE_GPU, GGML_BACKEND_DEVICE_TYPE_IGPU,
+};
+use super::host::ggml;
+use super::layout::{self, Layout};
+use super::memory::Memory;
+use super::object::{Object, c_string, fields};
+use super::signatures::DeviceCallbacks;
+use super::tensor::Tensor;
+use super::translate::translate;
+use super::{backend, split};
+use crate::guard::guard;
+
+/// Reasons can hold shapes, which change from call to call, so what is remembered of them is bounded.
+const MAX_REPORTED_REFUSALS: usize = 1024;
+
+const CALLBACKS: DeviceCallbacks = DeviceCallbacks {
+    get_name,
+    get_description,
+    get_memory,
+    get_type,
+    get_props,
+    init_backend,
+    get_buffer_type,
+    buffer_from_host_ptr,
+    supports_op,
+    supports_buft,
+};
+
+/// A device offered to the host. It lives as long as the process.
+pub struct Offer {
+    pub device: Arc<dyn Device>,
+    pub layout: &'static Layout,
+    pub memory: Memory,
+    pub name: CString,
+    description: CString,
+    pci_id: Option<CString>,
+    reported: Mutex<HashSet<(&'static str, Refusal, bool)>>,
+}
+
+/// Offers `device` as a member of `registry`.
+pub fn create(
+    registry: *mut abi::Registry,
+    layout: &'static Layout,
+    device: Arc<dyn Device>,
+) -> *mut abi::Device {
+    Object::create(|this| {
+        let offer = Offer {
+            layout,
+            memory: Memory::of(this, layout, &device),
+            name: c_string(&device.info().name),
+            description: c_string(&device.info().description),
+            pci_id: device.info().pci_id.as_deref().map(c_string),
+            reported: Mutex::default(),
+            device,
+        };
+        (fields(&[], layout::DEVICE, &CALLBACKS, &[registry.cast()]), offer)
+    })
+}
+
+impl Offer {
+    fn gate(&self, node: Tensor) -> Result<(), Refusal> {
+        let Some(work) = translate(node)? else { return Ok(()) };
+        self.device.plan(&work.signature()?).map(drop)
+    }
+
+    /// Logs each reason once. That is mere information, unless the host has no other device to turn to.
+    fn report(&self, node: Tensor, refusal: Refusal) {
+        let is_stranded = !self.memory.is_host() && self.memory.holds(node) == Some(true);
+        if !is_stranded && !log::log_enabled!(log::Level::Info) {
+            return;
+        }
+        let mut reported = self.reported.lock().unwrap_or_else(PoisonError::into_inner);
+        let op = node.variant();
+        if reported.len() == MAX_REPORTED_REFUSALS || !reported.insert((op, refusal.clone(), is_stranded)) {
+            return;
+        }
+        if is_stranded {
+            log::error!(
+                "the host wants {op} to write `{}` in {self}'s memory, but {refusal}; \
+                 keep that tensor on the CPU (in llama.cpp, pass --no-kv-offload)",
+                node.name()
+            );
+        } else {
+            log::info!("{self} leaves {op} to the host: {refusal}");
+        }
+    }
+
+    /// llama.cpp gives whole layers to an integrated GPU, but only stray ops to an accelerator.
+    fn device_type(&self) -> c_uint {
+        if self.memory.is_host() { GGML_BACKEND_DEVICE_TYPE_IGPU } else { GGML_BACKEND_DEVICE_TYPE_GPU }
+    }
+
+    /// Free and total bytes. Zeros tell the host that there is nothing to report.
+    fn capacity(&self) -> (usize, usize) {
+        let memory = self.device.memory().inspect_err(|error| log::error!("{error}"));
+        memory.map_or((0, 0), |memory| (memory.free, memory.total))
+    }
+
+    fn properties(&self) -> DeviceProps {
+        let (memory_free, memory_total) = self.capacity();
+        DeviceProps {
+            name: self.name.as_ptr(),
+            description: self.description.as_ptr(),
+            memory_free,
+            memory_total,
+            type_: self.device_type(),
+            device_id: self.pci_id.as_ref().map_or(ptr::null(), |id| id.as_ptr()),
+            caps: DeviceCaps {
+                async_: false,
+                host_buffer: false,
+                // stable-diffusion.cpp takes this as leave to pass plain CPU buffers.
+                buffer_from_host_ptr: self.memory.is_host(),
+                events: false,
+                mmap_support: true,
+            },
+        }
+    }
+}
+
+impl fmt::Display for Offer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.device.info().name)
+    }
+}
+
+/// Runs a callback's body on its device's state, behind the guard.
+///
+/// # Safety
+/// `device` came from [`create`], as any that the host finds these callbacks in did.
+unsafe fn with<T>(device: *mut abi::Device, fallback: T, body: impl FnOnce(&'static Offer) -> T) -> T {
+    // SAFETY: the caller's promise; devices are never destroyed.
+    guard(fallback, || body(unsafe { Object::state(device) }))
+}
+
+unsafe extern "C" fn get_name(device: *mut abi::Device) -> *const c_char {
+    // SAFETY: the device is ours.
+    unsafe { with(device, ptr::null(), |offer| offer.name.as_ptr()) }
+}
+
+unsafe extern "C" fn get_description(device: *mut abi::Device) -> *const c_char {
+    // SAFETY: the device is ours.
+    unsafe { with(device, ptr::null(), |offer| offer.description.as_ptr()) }
+}
+
+unsafe extern "C" fn get_memory(device: *mut abi::Device, free: *mut usize, total: *mut usize) {
+    // SAFETY: the device is ours, and the host gives room for both answers.
+    unsafe { (*free, *total) = with(device, (0, 0), Offer::capacity) }
+}
+
+unsafe extern "C" fn get_type(device: *mut abi::Device) -> c_uint {
+    // SAFETY: the device is ours.
+    unsafe { with(device, GGML_BACKEND_DEVICE_TYPE_GPU, Offer::device_type) }
+}
+
+unsafe extern "C" fn get_props(device: *mut abi::Device, properties: *mut DeviceProps) {
+    // SAFETY: the device is ours, and the struct has the same size in every supported host.
+    unsafe { with(device, (), |offer| properties.write(offer.properties())) }
+}
+
+unsafe extern "C" fn init_backend(device: *mut abi::Device, _parameters: *const c_char) -> *mut abi::Backend {
+    let open = |offer| {
+        let backend = backend::create(device, offer);
+        backend.inspect_err(|error| log::error!("{offer} cannot start: {error}")).unwrap_or_default()
+    };
+    // SAFETY: the device is ours.
+    unsafe { with(device, ptr::null_mut(), open) }
+}
+
+unsafe extern "C" fn get_buffer_type(device: *mut abi::Device) -> *mut abi::BufferType {
+    // SAFETY: the device is ours.
+    unsafe { with(device, ptr::null_mut(), |offer| offer.memory.buffer_type()) }
+}
+
+unsafe extern "C" fn buffer_from_host_ptr(
+    device: *mut abi::Device,
+    start: *mut c_void,
+    bytes: usize,
+    _largest_tensor: usize,
+) -> *mut abi::Buffer {
+    // SAFETY: the device is ours, and the host's own memory goes to the host's own function.
+    unsafe {
+        with(device, ptr::null_mut(), |offer| {
+            let wrap = ggml().functions.ggml_backend_cpu_buffer_from_ptr;
+            if offer.memory.is_host() { wrap(start, bytes) } else { ptr::null_mut() }
+        })
+    }
+}
+
+unsafe extern "C" fn supports_op(device: *mut abi::Device, node: *const abi::Tensor) -> bool {
+    // SAFETY: the host lends the node for the call.
+    let Some(node) = (unsafe { Tensor::new(node) }) else { return false };
+    let judge = |offer: &Offer| {
+        split::observe(node);
+        offer.gate(node).map_err(|refusal| offer.report(node, refusal)).is_ok()
+    };
+    // SAFETY: the device is ours.
+    unsafe { with(device, false, judge) }
+}
+
+unsafe extern "C" fn supports_buft(device: *mut abi::Device, buffer_type: *mut abi::BufferType) -> bool {
+    // SAFETY: the device is ours, and the buffer type is one of the host's.
+    unsafe { with(device, false, |offer| offer.memory.reaches(buffer_type)) }
+}

@@ -1,0 +1,151 @@
+//! The ggml that loaded us: its functions, and which layout it has.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::OnceLock;
+
+use super::abi::{
+    self, GGML_BACKEND_DEVICE_TYPE_CPU, GGML_BACKEND_DEVICE_TYPE_GPU, GGML_BACKEND_DEVICE_TYPE_IGPU,
+};
+use super::layout::{BackendMeasurement, LAYOUTS, Layout, Measurement};
+use super::signatures::HostFunctions;
+use crate::os::Module;
+
+/// No table comes near this many slots, so a search that gets this far has missed.
+const MAX_SLOTS: usize = 32;
+
+static GGML: OnceLock<Ggml> = OnceLock::new();
+
+/// Why a host gets no devices.
+#[derive(Debug, thiserror::Error)]
+pub enum HostError {
+    #[error("this host does not export {0}; gyre needs ggml as a shared library")]
+    Hidden(&'static str),
+    #[error("this process holds two copies of ggml, and gyre already serves the other")]
+    SecondCopy,
+    #[error("this host's ggml is unknown to gyre ({0}); it knows ggml {known}", known = known_releases())]
+    UnknownLayout(Measurement),
+}
+
+fn known_releases() -> String {
+    LAYOUTS.iter().map(|layout| layout.releases).collect::<Vec<_>>().join(", ")
+}
+
+/// The host's copy of ggml.
+pub struct Ggml {
+    pub functions: HostFunctions,
+    _keeps_functions_loaded: Module,
+}
+
+/// The host's ggml, once [`Ggml::of_caller`] has found it. Every callback runs after that.
+pub fn ggml() -> &'static Ggml {
+    GGML.get().expect("callbacks are handed out only after the host is found")
+}
+
+impl Ggml {
+    /// The host's ggml, if it has been found.
+    pub fn found() -> Option<&'static Self> {
+        GGML.get()
+    }
+
+    /// Finds the ggml that is calling us.
+    pub fn of_caller() -> Result<&'static Self, HostError> {
+        // The registry's library links the rest of ggml, so one lookup scope serves for every function.
+        const IN_REGISTRY: &str = "ggml_backend_dev_by_type";
+        let module = Module::caller_with(IN_REGISTRY).ok_or(HostError::Hidden(IN_REGISTRY))?;
+        // SAFETY: the names are ggml's, and the module is kept open beside the addresses.
+        let functions =
+            unsafe { HostFunctions::resolve(|name| module.symbol(name)) }.map_err(HostError::Hidden)?;
+        let identity = functions.ggml_op_name;
+        let first = GGML.get_or_init(|| Self { functions, _keeps_functions_loaded: module });
+        // Another copy may number its ops differently, and callbacks could not tell which copy is calling.
+        ptr::fn_addr_eq(first.functions.ggml_op_name, identity).then_some(first).ok_or(HostError::SecondCopy)
+    }
+
+    /// Whether some backend has registered a GPU, discrete or integrated.
+    pub fn has_gpu(&self) -> bool {
+        [GGML_BACKEND_DEVICE_TYPE_GPU, GGML_BACKEND_DEVICE_TYPE_IGPU]
+            .into_iter()
+            // SAFETY: the function takes any device type.
+            .any(|kind| !unsafe { (self.functions.ggml_backend_dev_by_type)(kind) }.is_null())
+    }
+
+    /// Measures the host's own CPU objects and matches them to a layout.
+    pub fn layout(&self) -> Result<&'static Layout, HostError> {
+        let measurement = Measurement {
+            buffer_type_slots: self.buffer_type_slots(),
+            buffer_slots: self.buffer_slots(),
+            backend: self.measure_backend(),
+        };
+        measurement.layout().ok_or(HostError::UnknownLayout(measurement))
+    }
+
+    /// A buffer object that owns nothing. The host made it, and so may free it.
+    pub fn empty_buffer(&self, size: usize) -> *mut abi::Buffer {
+        // SAFETY: the function only records the pointer, which it wants aligned.
+        unsafe { (self.functions.ggml_backend_cpu_buffer_from_ptr)(ptr::null_mut(), size) }
+    }
+
+    /// The CPU buffer type fills four slots, and the fourth, `is_host`, ends the table.
+    fn buffer_type_slots(&self) -> usize {
+        // SAFETY: the object is static, and reading stops at its fourth callback.
+        let words = unsafe { words((self.functions.ggml_backend_cpu_buffer_type)()) };
+        words.enumerate().filter(|(_, word)| !word.is_null()).nth(3).map_or(0, |(slot, _)| slot + 1)
+    }
+
+    /// A buffer's table is followed by its type.
+    fn buffer_slots(&self) -> usize {
+        let buffer = self.empty_buffer(0);
+        // SAFETY: the buffer is alive until it is freed here, and reading stops at a field of it.
+        unsafe {
+            let slots = position(buffer, (self.functions.ggml_backend_buffer_get_type)(buffer));
+            (self.functions.ggml_backend_buffer_free)(buffer);
+            slots
+        }
+    }
+
+    /// A device's table is followed by its registry. A backend's lies between its GUID and its device, and
+    /// `graph_compute` is the last slot that the CPU's fills.
+    fn measure_backend(&self) -> Option<BackendMeasurement> {
+        // SAFETY: each object is checked for null and alive while it is read, and reading stops at a field
+        // of it. A registry starts with its API version in every ggml.
+        unsafe {
+            let device = (self.functions.ggml_backend_dev_by_type)(GGML_BACKEND_DEVICE_TYPE_CPU);
+            if device.is_null() {
+                return None;
+            }
+            let registry = (self.functions.ggml_backend_dev_backend_reg)(device);
+            let backend = (self.functions.ggml_backend_dev_init)(device, ptr::null());
+            if backend.is_null() {
+                return None;
+            }
+            let slots = position(backend, device).saturating_sub(1);
+            let table: Vec<_> = words(backend).skip(1).take(slots).collect();
+            (self.functions.ggml_backend_free)(backend);
+            Some(BackendMeasurement {
+                api_version: registry.cast::<i32>().read(),
+                device_slots: position(device, registry),
+                slots,
+                graph_compute_slot: table.iter().rposition(|word| !word.is_null()),
+            })
+        }
+    }
+}
+
+/// An object's pointer-sized words, each read when it is asked for.
+///
+/// # Safety
+/// The caller stops before the object ends.
+unsafe fn words<T>(object: *mut T) -> impl Iterator<Item = *const c_void> {
+    // SAFETY: the caller's promise.
+    (0..MAX_SLOTS).map(move |index| unsafe { object.cast::<*const c_void>().add(index).read() })
+}
+
+/// Which word of `object` holds `field`, or 0, which matches no layout.
+///
+/// # Safety
+/// One of the object's fields holds that value.
+unsafe fn position<T, F>(object: *mut T, field: *mut F) -> usize {
+    // SAFETY: the search ends at that field.
+    unsafe { words(object) }.position(|word| ptr::addr_eq(word, field)).unwrap_or(0)
+}

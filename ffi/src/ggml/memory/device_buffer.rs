@@ -1,0 +1,184 @@
+//! `ggml_backend_buffer_type` and `ggml_backend_buffer` for a device with memory of its own.
+
+use std::ffi::{CString, c_char, c_void};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{ptr, slice};
+
+use gyre_graph::{BUFFER_ALIGNMENT, Buffer, Device, Error, Operand};
+
+use crate::ggml::abi;
+use crate::ggml::host::ggml;
+use crate::ggml::layout::{Layout, Slots};
+use crate::ggml::object::{Object, Word, c_string, fields};
+use crate::ggml::signatures::{BufferCallbacks, BufferTypeCallbacks};
+use crate::ggml::tensor::Tensor;
+use crate::guard::guard;
+
+const TYPE_CALLBACKS: BufferTypeCallbacks = BufferTypeCallbacks { get_name, alloc_buffer, get_alignment };
+const CALLBACKS: BufferCallbacks =
+    BufferCallbacks { free_buffer, get_base, memset_tensor, set_tensor, get_tensor, clear };
+
+struct Allocator {
+    device: Arc<dyn Device>,
+    name: CString,
+    buffer_slots: Slots,
+    /// Which word of a buffer is its context: the second after its table.
+    context_word: usize,
+}
+
+/// A buffer's context.
+struct Allocation {
+    memory: Arc<dyn Buffer>,
+    /// ggml's transfers return no status, so a failed one makes graphs that use this buffer fail instead.
+    spoiled: AtomicBool,
+}
+
+/// Makes the buffer type of `device`, which the host knows as `owner`. It lives as long as the process.
+pub fn create_type(
+    owner: *mut abi::Device,
+    layout: &Layout,
+    device: Arc<dyn Device>,
+) -> *mut abi::BufferType {
+    let allocator = Allocator {
+        name: c_string(&device.info().name),
+        device,
+        buffer_slots: layout.buffer,
+        context_word: layout.buffer.count() + 1,
+    };
+    Object::create(|_| (fields(&[], layout.buffer_type, &TYPE_CALLBACKS, &[owner.cast()]), allocator))
+}
+
+/// Where `tensor` is in `buffer`.
+///
+/// # Safety
+/// `buffer` is valid, and of a type from [`create_type`].
+pub unsafe fn locate(buffer: *mut abi::Buffer, tensor: Tensor) -> Result<Operand, Error> {
+    let fault = |fault| Error::Misuse(format!("the tensor `{}` is in a buffer that {fault}", tensor.name()));
+    // SAFETY: the caller's promise. The context is null in the empty buffers that the host makes itself.
+    let allocation = unsafe { context(buffer).as_ref() }.ok_or_else(|| fault("is empty"))?;
+    if allocation.spoiled.load(Ordering::Relaxed) {
+        return Err(fault("a failed transfer has spoiled"));
+    }
+    Ok(Operand { buffer: allocation.memory.clone(), offset: allocation.offset(tensor.data(), 0) })
+}
+
+impl Allocation {
+    /// An address outside the buffer gives an offset that every transfer and step rejects.
+    fn offset(&self, address: *mut u8, further: usize) -> usize {
+        address.addr().wrapping_sub(self.memory.address()).saturating_add(further)
+    }
+}
+
+/// # Safety
+/// `buffer` is valid, and of a type from [`create_type`].
+unsafe fn context(buffer: *mut abi::Buffer) -> *mut Allocation {
+    // SAFETY: the caller's promise; the word is a field of the buffer in the layout that was measured.
+    unsafe {
+        let allocator = Object::<Allocator>::state((ggml().functions.ggml_backend_buffer_get_type)(buffer));
+        buffer.cast::<*mut Allocation>().add(allocator.context_word).read()
+    }
+}
+
+/// Runs a transfer behind the guard, and remembers a failure.
+///
+/// # Safety
+/// `buffer` came from `alloc_buffer`, as any that the host finds our callbacks in did.
+unsafe fn transfer(buffer: *mut abi::Buffer, body: impl FnOnce(&Allocation) -> Result<(), Error>) {
+    guard((), || {
+        // SAFETY: the caller's promise.
+        let allocation = unsafe { &*context(buffer) };
+        let attempt =
+            || body(allocation).inspect_err(|error| log::error!("a transfer failed: {error}")).is_ok();
+        if !guard(false, attempt) {
+            allocation.spoiled.store(true, Ordering::Relaxed);
+        }
+    });
+}
+
+unsafe extern "C" fn get_name(buffer_type: *mut abi::BufferType) -> *const c_char {
+    // SAFETY: the host passes the type in which it found this callback.
+    guard(ptr::null(), || unsafe { Object::<Allocator>::state(buffer_type) }.name.as_ptr())
+}
+
+unsafe extern "C" fn get_alignment(_: *mut abi::BufferType) -> usize {
+    BUFFER_ALIGNMENT
+}
+
+unsafe extern "C" fn alloc_buffer(buffer_type: *mut abi::BufferType, bytes: usize) -> *mut abi::Buffer {
+    guard(ptr::null_mut(), || {
+        // SAFETY: the host passes the type in which it found this callback.
+        let allocator = unsafe { Object::<Allocator>::state(buffer_type) };
+        let Ok(memory) = allocator.device.allocate(bytes).inspect_err(|error| log::error!("{error}")) else {
+            return ptr::null_mut();
+        };
+        let context = Box::into_raw(Box::new(Allocation { memory, spoiled: AtomicBool::new(false) }));
+        let fields = fields(&[], allocator.buffer_slots, &CALLBACKS, &[buffer_type.cast(), context.cast()]);
+        // The host frees buffers with its own allocator, so we take over one of its making.
+        let buffer = ggml().empty_buffer(bytes);
+        // SAFETY: in the layout that was measured, a buffer starts with its table, type and context.
+        unsafe { buffer.cast::<Word>().copy_from_nonoverlapping(fields.as_ptr(), fields.len()) };
+        buffer
+    })
+}
+
+unsafe extern "C" fn free_buffer(buffer: *mut abi::Buffer) {
+    // SAFETY: the buffer is ours, so its context is a box; the host frees a buffer once.
+    guard((), || drop(unsafe { Box::from_raw(context(buffer)) }));
+}
+
+unsafe extern "C" fn get_base(buffer: *mut abi::Buffer) -> *mut c_void {
+    // SAFETY: the buffer is ours. The host only does arithmetic with the address.
+    guard(ptr::null_mut(), || ptr::without_provenance_mut(unsafe { &*context(buffer) }.memory.address()))
+}
+
+unsafe extern "C" fn memset_tensor(
+    buffer: *mut abi::Buffer,
+    tensor: *mut abi::Tensor,
+    value: u8,
+    offset: usize,
+    bytes: usize,
+) {
+    // SAFETY: the buffer is ours, and the tensor is in it.
+    unsafe { transfer(buffer, |to| to.memory.fill(to.offset((*tensor).data.cast(), offset), bytes, value)) }
+}
+
+unsafe extern "C" fn set_tensor(
+    buffer: *mut abi::Buffer,
+    tensor: *mut abi::Tensor,
+    data: *const c_void,
+    offset: usize,
+    bytes: usize,
+) {
+    if bytes == 0 {
+        return;
+    }
+    // SAFETY: the buffer is ours, the tensor is in it, and the host lends `bytes` bytes at `data`.
+    unsafe {
+        let data = slice::from_raw_parts(data.cast(), bytes);
+        transfer(buffer, |to| to.memory.write(to.offset((*tensor).data.cast(), offset), data));
+    }
+}
+
+unsafe extern "C" fn get_tensor(
+    buffer: *mut abi::Buffer,
+    tensor: *const abi::Tensor,
+    data: *mut c_void,
+    offset: usize,
+    bytes: usize,
+) {
+    if bytes == 0 {
+        return;
+    }
+    // SAFETY: the buffer is ours, the tensor is in it, and the host lends `bytes` bytes at `data`, which
+    // are only written.
+    unsafe {
+        let data = slice::from_raw_parts_mut(data.cast(), bytes);
+        transfer(buffer, |from| from.memory.read(from.offset((*tensor).data.cast(), offset), data));
+    }
+}
+
+unsafe extern "C" fn clear(buffer: *mut abi::Buffer, value: u8) {
+    // SAFETY: the buffer is ours.
+    unsafe { transfer(buffer, |to| to.memory.fill(0, to.memory.size(), value)) }
+}

@@ -1,0 +1,95 @@
+//! `ggml_backend_reg`, and the entry point through which a host gets it.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use gyre::{Device, Settings};
+
+use super::host::{Ggml, HostError};
+use super::layout::{self, Layout};
+use super::object::{Object, fields};
+use super::signatures::{RegistryCallbacks, SetThreads};
+use super::{abi, backend, device, logger};
+use crate::guard::guard;
+use crate::os;
+
+const CALLBACKS: RegistryCallbacks =
+    RegistryCallbacks { get_name, get_device_count, get_device, get_proc_address };
+
+/// A registry's state.
+type Devices = Vec<*mut abi::Device>;
+
+/// What ggml's loader calls. Every call gives the same registry, or null and a logged reason.
+#[unsafe(no_mangle)]
+extern "C" fn ggml_backend_init() -> *mut abi::Registry {
+    guard(ptr::null_mut(), || {
+        os::stay_loaded();
+        logger::install();
+        registry().inspect_err(|error| log::error!("{error}")).unwrap_or_default()
+    })
+}
+
+fn registry() -> Result<*mut abi::Registry, HostError> {
+    static REGISTRY: OnceLock<AtomicPtr<abi::Registry>> = OnceLock::new();
+    let ggml = Ggml::of_caller()?;
+    let layout = ggml.layout()?;
+    Ok(REGISTRY.get_or_init(|| create(ggml, layout).into()).load(Ordering::Relaxed))
+}
+
+fn create(ggml: &Ggml, layout: &'static Layout) -> *mut abi::Registry {
+    let (settings, mistakes) = Settings::from_env_or_default();
+    log::set_max_level(settings.log);
+    for mistake in mistakes {
+        log::error!("{mistake}; it is ignored");
+    }
+    log::debug!("the host has the layout of ggml {}", layout.releases);
+
+    Object::create(|this| {
+        let offer = |device| device::create(this, layout, device);
+        let devices: Devices = devices_to_offer(ggml, settings).into_iter().map(offer).collect();
+        // The version is an `int`, padded to a word; every supported processor is little-endian.
+        let version = ptr::without_provenance(layout.api_version as usize);
+        (fields(&[version], layout::REGISTRY, &CALLBACKS, &[]), devices)
+    })
+}
+
+/// A GPU that lacks most ops aborts llama.cpp, so one is offered only by name. The CPU is offered unasked
+/// unless it would take work from a GPU.
+fn devices_to_offer(ggml: &Ggml, mut settings: Settings) -> Vec<Arc<dyn Device>> {
+    if settings.devices.is_none() && ggml.has_gpu() {
+        log::info!("no device is offered, as the host has a GPU; GYRE_DEVICES can name ours");
+        return Vec::new();
+    }
+    settings.devices.get_or_insert_with(|| vec!["GYRE_CPU".into()]);
+    let devices = gyre::devices(&settings);
+    for info in devices.iter().map(|device| device.info()) {
+        log::info!("offering {} ({})", info.name, info.description);
+    }
+    devices
+}
+
+unsafe extern "C" fn get_name(_: *mut abi::Registry) -> *const c_char {
+    c"GYRE".as_ptr()
+}
+
+unsafe extern "C" fn get_device_count(registry: *mut abi::Registry) -> usize {
+    // SAFETY: the host passes the registry in which it found this callback.
+    guard(0, || unsafe { Object::<Devices>::state(registry) }.len())
+}
+
+unsafe extern "C" fn get_device(registry: *mut abi::Registry, index: usize) -> *mut abi::Device {
+    guard(ptr::null_mut(), || {
+        // SAFETY: the host passes the registry in which it found this callback.
+        unsafe { Object::<Devices>::state(registry) }.get(index).copied().unwrap_or_default()
+    })
+}
+
+unsafe extern "C" fn get_proc_address(_: *mut abi::Registry, name: *const c_char) -> *mut c_void {
+    // SAFETY: the host passes a C string.
+    guard(ptr::null_mut(), || match unsafe { CStr::from_ptr(name) }.to_bytes() {
+        b"ggml_backend_set_n_threads" => backend::set_threads as SetThreads as *mut c_void,
+        _ => ptr::null_mut(),
+    })
+}

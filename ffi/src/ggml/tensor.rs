@@ -1,0 +1,108 @@
+//! A safe view of a host's tensor.
+
+use std::borrow::Cow;
+use std::ffi::{CStr, c_char};
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
+use gyre_ops::{DType, Refusal, TensorDesc};
+
+use super::abi::{self, GGML_TENSOR_FLAG_COMPUTE};
+use super::host::ggml;
+
+/// A tensor that the host lends for the length of one callback. Two are equal if they are the same object.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Tensor<'a>(NonNull<abi::Tensor>, PhantomData<&'a abi::Tensor>);
+
+impl<'a> Tensor<'a> {
+    /// Borrows a tensor, unless the pointer is null.
+    ///
+    /// # Safety
+    /// The host's tensor, and every tensor that it points to, is valid and unchanged for `'a`.
+    pub unsafe fn new(tensor: *const abi::Tensor) -> Option<Self> {
+        NonNull::new(tensor.cast_mut()).map(|tensor| Self(tensor, PhantomData))
+    }
+
+    fn fields(self) -> &'a abi::Tensor {
+        // SAFETY: the promise made to `new`.
+        unsafe { self.0.as_ref() }
+    }
+
+    pub fn name(self) -> Cow<'a, str> {
+        // SAFETY: the name is a C string inside the host's tensor, which the raw pointer covers whole.
+        unsafe { CStr::from_ptr((&raw const (*self.0.as_ptr()).name).cast()) }.to_string_lossy()
+    }
+
+    /// The op's name. Numbers differ from host to host.
+    pub fn op(self) -> &'static str {
+        // SAFETY: the number is one that this host put on a tensor, so its table has it.
+        unsafe { static_name((ggml().functions.ggml_op_name)(self.fields().op)) }
+    }
+
+    /// The name of the function that a `UNARY` or `GLU` op applies, and any other op's own name.
+    pub fn variant(self) -> &'static str {
+        // SAFETY: the tensor is valid.
+        unsafe { static_name((ggml().functions.ggml_op_desc)(self.0.as_ptr())) }
+    }
+
+    pub fn parameters(self) -> &'a [i32] {
+        &self.fields().op_params
+    }
+
+    pub fn source(self, index: usize) -> Option<Self> {
+        // SAFETY: the promise made to `new` covers the sources.
+        unsafe { Self::new(self.fields().src[index]) }
+    }
+
+    pub fn is_marked_for_computing(self) -> bool {
+        self.fields().flags & GGML_TENSOR_FLAG_COMPUTE != 0
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.fields().ne.contains(&0)
+    }
+
+    pub fn dtype(self) -> Result<DType, Refusal> {
+        // SAFETY: the number is one that this host put on a tensor, so its table has it.
+        let name = unsafe { static_name((ggml().functions.ggml_type_name)(self.fields().type_)) };
+        DType::ALL.iter().copied().find(|dtype| dtype.name() == name).ok_or_else(|| Refusal::Parameter {
+            name: "a tensor's type",
+            allowed: "one that gyre knows",
+            found: name.into(),
+        })
+    }
+
+    pub fn desc(self) -> Result<TensorDesc, Refusal> {
+        let fields = self.fields();
+        // The gate sees tensors before they have memory. Allocators align all but a view's own offset.
+        let offset = if fields.data.is_null() { fields.view_offs } else { fields.data.addr() };
+        // A negative size becomes one so large that it is refused.
+        TensorDesc::strided(self.dtype()?, fields.ne.map(|size| size as usize), fields.nb, offset)
+    }
+
+    /// The first byte, in the address space of the tensor's buffer. Null until the tensor is allocated.
+    pub fn data(self) -> *mut u8 {
+        self.fields().data.cast()
+    }
+
+    /// Bytes from the first to the last.
+    pub fn span(self) -> usize {
+        // SAFETY: the tensor is valid.
+        unsafe { (ggml().functions.ggml_nbytes)(self.0.as_ptr()) }
+    }
+
+    /// The buffer that holds the data, if there is one yet.
+    pub fn buffer(self) -> Option<NonNull<abi::Buffer>> {
+        // SAFETY: the promise made to `new` covers the tensor that this one is a view of.
+        let owner = unsafe { Self::new(self.fields().view_src) }.unwrap_or(self);
+        NonNull::new(owner.fields().buffer)
+    }
+}
+
+/// # Safety
+/// `name` is null or a string in one of the host's static tables.
+unsafe fn static_name(name: *const c_char) -> &'static str {
+    // SAFETY: the caller's promise.
+    let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
+    name.and_then(|name| name.to_str().ok()).unwrap_or("?")
+}

@@ -1,0 +1,50 @@
+//! Turns one ggml node into one of gyre's ops.
+//!
+//! To add an op, write a function that reads the node through a [`Node`] and name it in [`translate`].
+//! Whatever source or parameter that function leaves unread must be empty, or the node is refused. That is
+//! what keeps gyre right when a host gives an op a new option.
+
+mod elementwise;
+mod matmul;
+mod node;
+
+use gyre_ops::{Op, Refusal, Signature};
+
+use super::tensor::Tensor;
+use node::Node;
+
+/// What a node asks of a device.
+pub struct Work<'a> {
+    pub op: Op,
+    /// In the op's order.
+    pub inputs: Vec<Tensor<'a>>,
+    pub output: Tensor<'a>,
+}
+
+impl Work<'_> {
+    pub fn signature(&self) -> Result<Signature, Refusal> {
+        let inputs = self.inputs.iter().map(|input| input.desc()).collect::<Result<_, _>>()?;
+        Signature::new(self.op, inputs, self.output.desc()?)
+    }
+}
+
+/// The work behind `tensor`, or `None` if there is nothing to compute.
+pub fn translate(tensor: Tensor<'_>) -> Result<Option<Work<'_>>, Refusal> {
+    let read = match tensor.op() {
+        // Leaves and views, of any type. Their readers see them as an address and strides.
+        "NONE" | "PERMUTE" | "RESHAPE" | "TRANSPOSE" | "VIEW" => return Ok(None),
+        "GLU" => elementwise::glu,
+        "MUL_MAT" => matmul::mul_mat,
+        "QUANTIZE_I8_CONVROT" => matmul::quantize_convrot,
+        "SCALE" => elementwise::scale,
+        _ => return Err(unsupported(tensor.variant())),
+    };
+    let mut node = Node::new(tensor);
+    let op = read(&mut node)?;
+    let inputs = node.finish()?;
+    Ok((!tensor.is_empty()).then_some(Work { op, inputs, output: tensor }))
+}
+
+fn unsupported(name: &str) -> Refusal {
+    Refusal::Op { name: name.into() }
+}

@@ -1,0 +1,75 @@
+//! Reads a node's sources and parameters, and notices those that nobody read.
+
+use gyre_ops::Refusal;
+
+use crate::ggml::abi::GGML_MAX_SRC;
+use crate::ggml::tensor::Tensor;
+
+/// A node being translated. Each source that is taken becomes the op's next input.
+pub struct Node<'a> {
+    tensor: Tensor<'a>,
+    inputs: Vec<Tensor<'a>>,
+    /// One bit for each index.
+    sources_read: u32,
+    parameters_read: u32,
+}
+
+impl<'a> Node<'a> {
+    pub fn new(tensor: Tensor<'a>) -> Self {
+        Self { tensor, inputs: Vec::new(), sources_read: 0, parameters_read: 0 }
+    }
+
+    /// Takes a source that the op cannot do without.
+    pub fn input(&mut self, index: usize, role: &'static str) -> Result<Tensor<'a>, Refusal> {
+        self.optional_input(index).ok_or(Refusal::Layout { operand: role, required: "a tensor of its own" })
+    }
+
+    /// Takes a source if it is there.
+    pub fn optional_input(&mut self, index: usize) -> Option<Tensor<'a>> {
+        self.sources_read |= 1 << index;
+        let source = self.tensor.source(index);
+        self.inputs.extend(source);
+        source
+    }
+
+    pub fn integer(&mut self, index: usize) -> i32 {
+        self.parameters_read |= 1 << index;
+        self.tensor.parameters()[index]
+    }
+
+    pub fn float(&mut self, index: usize) -> f32 {
+        f32::from_bits(self.integer(index).cast_unsigned())
+    }
+
+    /// Reads a parameter that changes nothing as long as it is unset or one of `values`.
+    pub fn allow(&mut self, index: usize, name: &'static str, values: &[i32]) -> Result<(), Refusal> {
+        let value = self.integer(index);
+        if value == 0 || values.contains(&value) {
+            return Ok(());
+        }
+        Err(Refusal::Parameter { name, allowed: "one that gyre honours", found: value.to_string() })
+    }
+
+    /// The name of the function that a `UNARY` or `GLU` op applies, which its first parameter numbers.
+    pub fn variant(&mut self) -> &'static str {
+        self.integer(0);
+        self.tensor.variant()
+    }
+
+    /// The inputs, provided that everything left unread is empty.
+    pub fn finish(self) -> Result<Vec<Tensor<'a>>, Refusal> {
+        let unread = |mask: u32, index: usize| mask & (1 << index) == 0;
+        let unknown = |name, found| Err(Refusal::Parameter { name, allowed: "unset", found });
+        for index in (0..GGML_MAX_SRC).filter(|&index| unread(self.sources_read, index)) {
+            if self.tensor.source(index).is_some() {
+                return unknown("an unknown source", format!("src[{index}]"));
+            }
+        }
+        for (index, &value) in self.tensor.parameters().iter().enumerate() {
+            if value != 0 && unread(self.parameters_read, index) {
+                return unknown("an unknown parameter", format!("op_params[{index}] = {value}"));
+            }
+        }
+        Ok(self.inputs)
+    }
+}

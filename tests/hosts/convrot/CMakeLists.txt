@@ -1,0 +1,31 @@
+# A stand-in for stable-diffusion.cpp's fork of ggml, which no package ships: the ggml at HOST_SOURCE, taught
+# to build the two ConvRot nodes, and with that project's longer tensor names. It cannot compute them itself.
+cmake_minimum_required(VERSION 3.21)
+project(gyre_convrot_host C CXX)
+
+include(../host_options.cmake)
+set(patched ${CMAKE_BINARY_DIR}/source)
+file(COPY ${HOST_SOURCE}/ DESTINATION ${patched})
+
+function(patch file before after)
+    file(READ ${patched}/${file} text)
+    string(FIND "${text}" "${before}" found)
+    if(found EQUAL -1)
+        message(FATAL_ERROR "${file} does not hold ${before}")
+    endif()
+    string(REPLACE "${before}" "${after}" text "${text}")
+    file(WRITE ${patched}/${file} "${text}")
+endfunction()
+
+patch(include/ggml.h "GGML_OP_GLU," "GGML_OP_GLU, GGML_OP_QUANTIZE_I8_CONVROT,")
+patch(include/ggml.h "#ifndef GGML_MAX_NAME" "#define GGML_MAX_NAME 160\n#ifndef GGML_MAX_NAME")
+file(APPEND ${patched}/include/ggml.h "#include \"convrot_ops.h\"\n")
+file(COPY convrot_ops.h DESTINATION ${patched}/include)
+
+patch(src/ggml.c "\"GLU\"," "\"GLU\", \"QUANTIZE_I8_CONVROT\",")
+patch(src/ggml.c "\"glu(x)\"," "\"glu(x)\", \"convrot(x)\",")
+patch(src/ggml.c "static_assert(GGML_OP_COUNT == " "static_assert(GGML_OP_COUNT == 1 + ")
+
+add_subdirectory(${patched} host)
+target_sources(ggml-base PRIVATE convrot_ops.c)
+file(COPY ${patched}/include DESTINATION ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

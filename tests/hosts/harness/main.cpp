@@ -1,0 +1,50 @@
+#include <map>
+
+#include "harness.h"
+
+static const char USAGE[] = R"(usage: GGML_BACKEND_PATH=PLUGIN harness COMMAND
+  devices                    list the devices, and load the plugin a second time
+  linear f32 DEVICE CASE...  run ConvRot linears on F32 activations
+  linear packed DEVICE CASE...
+                             pack the activations first
+  linear PACKER DEVICE CASE...
+                             pack on the device PACKER, with ggml's scheduler between the two
+  gate DEVICE                ask about good and bad nodes
+  failures DEVICE            make requests that cannot succeed
+  unmarked DEVICE            run a graph with a node that is not marked for computing
+  transfers DEVICE           write, fill and read parts of a tensor
+A CASE is a folder with the text file shape (K N M G) and the raw files x, weight, weight_scale and maybe bias.
+The raw files y and packed are written there.)";
+
+static void devices(const Arguments &) {
+    static const char *const TYPES[] = {"CPU", "GPU", "IGPU", "ACCEL"};
+    std::printf("longest name: %d\n", GGML_MAX_NAME);
+    for (size_t i = 0; i < ggml_backend_dev_count(); i++) {
+        ggml_backend_dev_t device = ggml_backend_dev_get(i);
+        ggml_backend_dev_props properties;
+        ggml_backend_dev_get_props(device, &properties);
+        std::printf("%s: %s of %s, %s memory\n", properties.name, TYPES[properties.type],
+                    ggml_backend_reg_name(ggml_backend_dev_backend_reg(device)),
+                    ggml_backend_buft_is_host(ggml_backend_dev_buffer_type(device)) ? "host" : "own");
+    }
+    if (ggml_backend_reg_t first = ggml_backend_reg_by_name("GYRE")) {
+        const bool same = ggml_backend_load(std::getenv("GGML_BACKEND_PATH")) == first;
+        std::printf("second load: %s registry\n", same ? "same" : "another");
+    }
+}
+
+static void log_with_level(ggml_log_level level, const char *text, void *) {
+    static const char *const LEVELS[] = {"none", "debug", "info", "warn", "error", "continued"};
+    std::fprintf(stderr, "[%s] %s", LEVELS[level], text);
+}
+
+int main(int count, char **words) {
+    const std::map<std::string, void (*)(const Arguments &)> commands = {
+        {"devices", devices},   {"linear", linear},     {"gate", gate},
+        {"failures", failures}, {"unmarked", unmarked}, {"transfers", transfers},
+    };
+    if (count < 2 || !commands.count(words[1])) fail(USAGE);
+    ggml_log_set(log_with_level, nullptr);
+    ggml_backend_load_all();
+    commands.at(words[1])(Arguments(words + 2, words + count));
+}

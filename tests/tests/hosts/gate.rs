@@ -1,0 +1,61 @@
+//! Odd nodes and failing requests get an answer and a reason, and the host lives on.
+
+use std::process::Command;
+
+use crate::support::{harness, run};
+
+/// Each of the harness's bad nodes, and what the log must say of it.
+const REFUSED: [(&str, &str); 10] = [
+    ("unknown source", "src[4]"),
+    ("unknown parameter", "op_params[9] = 1"),
+    ("no weight scales", "the weight scale"),
+    ("group 1024", "4, 16, 64 or 256, not 1024"),
+    ("activations that must stay F32", "the precision of the activations"),
+    ("block weights with a group", "op_params[2] = 256"),
+    ("block weights with scales", "src[2]"),
+    ("unknown type", "iq1_s"),
+    ("view offset by one byte", "aligned"),
+    ("unknown op", "ARGMAX"),
+];
+
+#[test]
+fn whatever_is_unknown_is_refused_and_logged_once() {
+    let Some(mut harness) = harness() else { return };
+    let printed = run(harness.args(["gate", "GYRE_CPU"]).env("GYRE_LOG", "info"));
+    let accepted =
+        ["linear", "linear with F32 sums", "view of an unknown type"].map(|node| format!("{node}: accepted"));
+    let refused = REFUSED.map(|(node, _)| format!("{node}: refused"));
+    assert_eq!(printed.lines(), [&accepted[..], &refused].concat());
+
+    let reasons: Vec<_> = printed.log().into_iter().filter(|line| line.contains("to the host")).collect();
+    assert_eq!(reasons.len(), REFUSED.len(), "{reasons:#?}");
+    for (line, (_, reason)) in reasons.iter().zip(REFUSED) {
+        assert!(line.starts_with("[info] gyre: GYRE_CPU leaves") && line.contains(reason), "{line}");
+    }
+}
+
+pub fn failures_are_statuses(harness: &mut Command, device: &str) {
+    let printed = run(harness.args(["failures", device]));
+    let expected = [
+        "tensors without memory: -1",
+        "a refused node: -1",
+        "an exabyte: null",
+        "a good graph afterwards: 0",
+    ];
+    assert_eq!(printed.lines(), expected);
+    let log = printed.log();
+    assert!(log[0].starts_with("[error]") && log[0].contains("has no memory"), "{log:#?}");
+    assert!(log[1].starts_with("[error]") && log[1].contains("ARGMAX `best` cannot run"), "{log:#?}");
+}
+
+#[test]
+fn failures_on_the_cpu_are_statuses() {
+    let Some(mut harness) = harness() else { return };
+    failures_are_statuses(&mut harness, "GYRE_CPU");
+}
+
+#[test]
+fn a_node_that_the_host_did_not_mark_is_skipped() {
+    let Some(mut harness) = harness() else { return };
+    assert_eq!(run(harness.args(["unmarked", "GYRE_CPU"])).lines(), ["0", "15"]);
+}

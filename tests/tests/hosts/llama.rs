@@ -1,0 +1,69 @@
+//! Unmodified llama.cpp, with default options, on a real model.
+
+use gyre_tests::tools;
+
+use crate::support::{Printed, run, with_plugin};
+
+const LAYERS: usize = 30;
+const MATMULS_PER_LAYER: usize = 7;
+
+fn generate(host: &str, weights: &str, prompt: &str, tokens: usize, log: Option<&str>) -> Option<Printed> {
+    let mut command = with_plugin(tools::find(host)?.join("bin/llama-simple"));
+    command.arg("-m").arg(tools::find("smollm2")?.join(format!("{weights}.gguf")));
+    Some(run(command.args(["-n", &tokens.to_string(), prompt]).envs(log.map(|level| ("GYRE_LOG", level)))))
+}
+
+/// How many products ran on `GYRE_CPU` with this type of weights, and activations whose shape ends so.
+fn matmuls(printed: &Printed, weights: &str, shape_end: &str) -> usize {
+    let (start, end) = (format!("GYRE_CPU runs matmul({weights}["), format!("{shape_end}) ->"));
+    printed.log().iter().filter(|line| line.contains(&start) && line.contains(&end)).count()
+}
+
+fn continues(host: &str, weights: &str, prompt: &str, sequel: &str) {
+    let Some(printed) = generate(host, weights, prompt, 4, Some("debug")) else { return };
+    assert!(printed.stdout.starts_with(&format!("{prompt} {sequel}")), "{}", printed.stdout);
+    assert!(matmuls(&printed, weights, "]") >= LAYERS * MATMULS_PER_LAYER, "gyre took little part");
+}
+
+/// conda-forge's builds have a BLAS backend that would like these products, but only from 32 rows on.
+fn runs_a_long_prompt_on_gyre(host: &str) {
+    let Some(printed) = generate(host, "q8_0", &" word".repeat(128), 1, Some("debug")) else { return };
+    // The last layer's three feed-forward products see only the final token.
+    assert_eq!(matmuls(&printed, "q8_0", ", 128]"), LAYERS * MATMULS_PER_LAYER - 3);
+}
+
+macro_rules! in_each_host {
+    ($($name:ident: $host:literal,)*) => {$(
+        mod $name {
+            #[test]
+            fn knows_the_capital_of_france_at_q8_0() {
+                super::continues($host, "q8_0", "The capital of France is", "Paris");
+            }
+
+            #[test]
+            fn counts_at_q4_0() {
+                super::continues($host, "q4_0", "One, two, three, four,", "five, six");
+            }
+
+            #[test]
+            fn runs_a_long_prompt_on_gyre() {
+                super::runs_a_long_prompt_on_gyre($host);
+            }
+        }
+    )*};
+}
+
+in_each_host! {
+    build_7423: "llama-7423",
+    build_9222: "llama-9222",
+    release_1_0: "llama-1.0",
+}
+
+#[test]
+fn weights_stay_mapped_and_the_default_log_is_silent() {
+    let Some(printed) = generate("llama-1.0", "q8_0", "Hello", 2, None) else { return };
+    assert_eq!(printed.log(), [""; 0]);
+    assert!(printed.stderr.contains("using device GYRE_CPU"));
+    let buffers: Vec<_> = printed.stderr.lines().filter(|line| line.contains("model buffer size")).collect();
+    assert!(!buffers.is_empty() && buffers.iter().all(|line| line.contains("CPU_Mapped")), "{buffers:#?}");
+}

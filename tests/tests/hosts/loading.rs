@@ -1,0 +1,69 @@
+//! Finding the host, and which devices it is offered.
+
+use std::path::PathBuf;
+
+use gyre_tests::tools::{self, repository};
+
+use crate::support::{Printed, harness, plugin, run, with_plugin};
+
+#[test]
+fn a_host_with_longer_names_is_quietly_offered_the_cpu_alone() {
+    let Some(mut harness) = harness() else { return };
+    let printed = run(harness.arg("devices"));
+    let expected = [
+        "longest name: 160",
+        "CPU: CPU of CPU, host memory",
+        "GYRE_CPU: IGPU of GYRE, host memory",
+        "second load: same registry",
+    ];
+    assert_eq!(printed.lines(), expected);
+    assert_eq!(printed.log(), [""; 0]);
+}
+
+#[test]
+fn a_wrong_setting_gets_the_right_values_and_is_ignored() {
+    for (name, a_right_value) in [
+        ("GYRE_LOG", "debug"),
+        ("GYRE_INT8_GEMM", "dp4a"),
+        ("GYRE_CPU_ISA", "avx2"),
+        ("GYRE_DEVICES", "GYRE_CPU"),
+    ] {
+        let Some(mut harness) = harness() else { return };
+        let printed = run(harness.arg("devices").env(name, "bogus"));
+        assert!(printed.stdout.contains("GYRE_CPU: IGPU"));
+        let [message] = printed.log()[..] else { panic!("{:#?}", printed.log()) };
+        assert!(
+            ["[error]", name, "bogus", a_right_value].iter().all(|part| message.contains(part)),
+            "{message}"
+        );
+    }
+}
+
+fn load_privately(copies: &[PathBuf]) -> Option<Printed> {
+    let mut python = with_plugin(tools::find("python")?.join("bin/python"));
+    Some(run(python.arg(repository().join("tests/hosts/load_privately.py")).arg(plugin()).args(copies)))
+}
+
+#[test]
+fn a_privately_loaded_ggml_without_a_cpu_device_is_found() {
+    let Some(host) = tools::find("llama-1.0") else { return };
+    let Some(printed) = load_privately(&[host.join("bin/libggml.so")]) else { return };
+    assert_eq!(printed.lines(), ["loaded"]);
+}
+
+#[test]
+fn a_second_ggml_in_the_process_is_declined() {
+    let (Some(first), Some(second)) = (tools::find("llama-1.0"), tools::find("ggml-convrot")) else { return };
+    let Some(printed) = load_privately(&[first, second].map(|host| host.join("bin/libggml.so"))) else {
+        return;
+    };
+    assert_eq!(printed.lines(), ["loaded", "declined"]);
+    assert!(printed.stderr.contains("two copies of ggml"), "{}", printed.stderr);
+}
+
+#[test]
+fn a_host_that_exports_nothing_gets_one_line() {
+    let Some(printed) = load_privately(&[]) else { return };
+    assert_eq!(printed.lines(), ["declined"]);
+    assert!(matches!(printed.log()[..], [line] if line.contains("does not export")), "{}", printed.stderr);
+}

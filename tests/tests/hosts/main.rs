@@ -1,0 +1,10 @@
+//! The plugin inside real ggml hosts.
+
+mod backend_ops;
+mod convrot;
+mod gate;
+mod gpu;
+mod headers;
+mod llama;
+mod loading;
+mod support;

@@ -1,0 +1,107 @@
+//! Running a host with the plugin.
+
+use std::env;
+use std::ffi::OsStr;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+
+use gyre_tests::tools::{self, repository};
+
+/// What a program that succeeded printed.
+pub struct Printed {
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Printed {
+    /// The lines of gyre's own log.
+    pub fn log(&self) -> Vec<&str> {
+        self.stderr.lines().filter(|line| line.contains("gyre: ")).collect()
+    }
+
+    pub fn lines(&self) -> Vec<&str> {
+        self.stdout.lines().collect()
+    }
+}
+
+/// Runs `command`, which must succeed.
+#[track_caller]
+pub fn run(command: &mut Command) -> Printed {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+    let [stdout, stderr] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+    assert!(output.status.success(), "{command:?}: {}\n{}\n{}", output.status, tail(&stdout), tail(&stderr));
+    Printed { stdout, stderr }
+}
+
+fn tail(text: &str) -> String {
+    let lines: Vec<_> = text.lines().collect();
+    lines[lines.len().saturating_sub(40)..].join("\n")
+}
+
+/// The library that users get: the release build, made here unless `cargo xtask test` has made it.
+pub fn plugin() -> &'static Path {
+    static PLUGIN: OnceLock<PathBuf> = OnceLock::new();
+    PLUGIN.get_or_init(|| {
+        let release = env::var_os("GYRE_TEST_RELEASE").map(PathBuf::from).unwrap_or_else(|| {
+            run(Command::new(env!("CARGO"))
+                .args(["build", "--release", "-p", "gyre-ffi"])
+                .current_dir(repository()));
+            Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("release")
+        });
+        release.join("libggml_gyre.so")
+    })
+}
+
+/// `program` with the plugin, and with none of the settings of whoever runs the tests.
+pub fn with_plugin(program: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("GYRE_")) {
+        command.env_remove(name);
+    }
+    command.env("GGML_BACKEND_PATH", plugin());
+    command
+}
+
+/// The program in `tests/hosts/harness`, built on the ggml that has the ConvRot ops.
+pub fn harness_program() -> Option<&'static Path> {
+    static HARNESS: OnceLock<PathBuf> = OnceLock::new();
+    let ggml = tools::find("ggml-convrot")?.join("bin");
+    Some(HARNESS.get_or_init(|| {
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("ggml-harness");
+        fs::create_dir_all(&folder).unwrap();
+        // Another test process may be running the old program, so the new one takes its name in one step.
+        let fresh = tempfile::tempdir_in(&folder).unwrap();
+        run(Command::new("c++")
+            .args([
+                "-std=c++17",
+                "-Wall",
+                "-Wextra",
+                "-Werror",
+                "main.cpp",
+                "linear.cpp",
+                "edges.cpp",
+                "-isystem",
+            ])
+            .arg(ggml.join("include"))
+            .args([format!("-L{}", ggml.display()), format!("-Wl,-rpath,{}", ggml.display())])
+            .args(["-lggml", "-lggml-base", "-o"])
+            .arg(fresh.path().join("harness"))
+            .current_dir(repository().join("tests/hosts/harness")));
+        fs::rename(fresh.path().join("harness"), folder.join("harness")).unwrap();
+        folder.join("harness")
+    }))
+}
+
+/// The harness with the plugin, ready for its arguments.
+pub fn harness() -> Option<Command> {
+    harness_under(with_plugin(harness_program()?))
+}
+
+/// Lets a command that starts the harness find ggml's CPU backend, which ggml seeks in the current folder.
+pub fn harness_under(mut command: Command) -> Option<Command> {
+    command.current_dir(tools::find("ggml-convrot")?.join("bin"));
+    Some(command)
+}
