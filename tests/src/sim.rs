@@ -19,9 +19,15 @@ pub enum Blas {
     /// As documented.
     Works,
     /// They find no algorithm for any shape.
-    Refuses,
+    Refuses {
+        /// How many products they compute first. One lets gyre's self-test pass.
+        after: usize,
+    },
     /// They offer an algorithm, and then refuse to run it.
-    RefusesAtLaunch,
+    FailsAtLaunch {
+        /// How many products they compute first.
+        after: usize,
+    },
     /// The last element of every product is off by one.
     Miscalculates,
 }
@@ -186,6 +192,11 @@ impl Simulator {
 
     fn settings(&self) -> String {
         let card = &self.card;
+        let (algorithms_until, products_until) = match self.blas {
+            Blas::Works | Blas::Miscalculates => (usize::MAX, usize::MAX),
+            Blas::Refuses { after } => (after, after),
+            Blas::FailsAtLaunch { after } => (usize::MAX, after),
+        };
         let settings = [
             ("vendor", format!("{:?}", card.vendor)),
             ("target", card.target.clone()),
@@ -196,7 +207,9 @@ impl Simulator {
             ("memory", self.memory.to_string()),
             ("multiprocessors", self.multiprocessors.to_string()),
             ("lane_order", format!("{:?}", self.lane_order)),
-            ("blas", format!("{:?}", self.blas)),
+            ("blas_algorithms_until", algorithms_until.to_string()),
+            ("blas_products_until", products_until.to_string()),
+            ("blas_error", u8::from(self.blas == Blas::Miscalculates).to_string()),
             ("compiler", libraries::kernel_compiler()),
             ("sources", libraries::SOURCES.to_owned()),
             ("cache", libraries::scratch("kernels").display().to_string()),

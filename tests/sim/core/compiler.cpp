@@ -31,28 +31,10 @@ std::string digest(const std::string& text) {
     return format("%016lx%016lx", uint64_t(hash >> 64), uint64_t(hash));
 }
 
-// The text between the parenthesis at `open` and its partner.
-std::string parenthesized(const std::string& text, size_t open) {
-    size_t end = open;
-    for (int depth = 0; end < text.size(); ++end) {
-        depth += (text[end] == '(') - (text[end] == ')');
-        if (depth == 0) break;
-    }
-    return text.substr(open + 1, end - open - 1);
-}
-
-// The lines that export the program's one `extern "C" __global__` function, or nothing if it has none.
-std::string entry_definition(const std::string& source, const Target& target) {
-    const size_t start = source.find("extern \"C\" __global__");
-    const size_t name_start = source.find("gyre_", start);
-    if (name_start == source.npos) return "";
-    const std::string name = source.substr(name_start, source.find('(', name_start) - name_start);
-    const size_t bounds = source.find("__launch_bounds__", start);
-    const std::string threads = bounds < name_start ? parenthesized(source, source.find('(', bounds)) : "";
-    return "\nnamespace gyre {}\nusing namespace gyre;\n"
-           "extern \"C\" __attribute__((visibility(\"default\"))) const SimEntry sim_entry = {\"" +
-           name + "\", \"" + target.name + "\", SIM_WAVE, sim::max_threads(" + threads + "), sim::parameter_bytes(" +
-           name + "), [](const void* parameter) { sim::call(" + name + ", parameter); }};\n";
+// The lines that export the kernel. That of NAME.cu is called gyre_NAME.
+std::string entry_definition(const Program& program, const Target& target) {
+    const std::string name = "gyre_" + program.name.substr(0, program.name.rfind('.'));
+    return format("\nSIM_ENTRY(%s, \"%s\")\n", name.c_str(), target.name.c_str());
 }
 
 // Runs `command` among `files` and returns the `image` that it makes. Results are kept by content, and a lock
@@ -100,17 +82,12 @@ void destroy_program(Program** program) {
 }
 
 int compile(Program& program, const Target& target) {
-    const std::string entry = entry_definition(program.source, target);
-    if (entry.empty()) {
-        program.log = "the simulator needs one function that starts `extern \"C\" __global__` and is named gyre_*";
-        return compilation_failed;
-    }
     auto files = program.headers;
     const std::string models = setting("sources") + "/kernel/";
     files["abi.h"] = read_file(models + "abi.h");
     files["prelude.h"] = read_file(models + "prelude.h");
     files["common/ptx.cuh"] = read_file(models + "ptx.cuh");
-    files["program.cpp"] = "#line 1 \"" + program.name + "\"\n" + program.source + entry;
+    files["program.cpp"] = "#line 1 \"" + program.name + "\"\n" + program.source + entry_definition(program, target);
 
     std::string macros = format(" -DSIM_WAVE=%u", target.wave);
     for (const std::string& macro : target.macros) macros += " " + quoted(macro);

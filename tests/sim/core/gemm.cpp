@@ -3,6 +3,8 @@
 namespace sim {
 namespace {
 
+size_t products = 0;
+
 // The rows of `matrix`, or with `by_column` its columns, one after another.
 std::vector<int16_t> gather_lines(const Matrix& matrix, bool by_column) {
     const auto* data = reinterpret_cast<const int8_t*>(matrix.address);
@@ -37,7 +39,7 @@ void multiply(const Gemm& gemm) {
         }
     }
     // The smallest error there is, in the place most easily overlooked.
-    if (setting("blas") == "Miscalculates") ++element(gemm.d, gemm.d.rows - 1, gemm.d.columns - 1);
+    element(gemm.d, gemm.d.rows - 1, gemm.d.columns - 1) += number("blas_error");
 }
 
 void check_memory(const char* name, const Matrix& matrix, size_t element_bytes, int invalid) {
@@ -70,6 +72,7 @@ void enqueue_gemm(const Gemm& gemm, Stream* stream, int invalid) {
     require(gemm.c.address != gemm.d.address || gemm.c.leading == gemm.d.leading, invalid,
             "C and D share memory but not a layout");
     enqueue(stream, [gemm] { multiply(gemm); });
+    ++products;
 }
 
 void require_tensile_file(const std::string& library, int status) {
@@ -77,7 +80,8 @@ void require_tensile_file(const std::string& library, int status) {
     require(!read_file(folder() + "/" + file).empty(), status, "the real library aborts without " + file);
 }
 
-bool blas_refuses_launch() { return setting("blas") == "Refuses" || setting("blas") == "RefusesAtLaunch"; }
+bool blas_refuses_algorithms() { return products >= number("blas_algorithms_until"); }
+bool blas_refuses_launch() { return products >= number("blas_products_until"); }
 
 int32_t host_scalar(const void* pointer, int invalid) {
     require(pointer && !allocation_before(uintptr_t(pointer)), invalid, "alpha and beta must be on the host");

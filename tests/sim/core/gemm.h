@@ -28,7 +28,8 @@ void enqueue_gemm(const Gemm& gemm, Stream* stream, int invalid);
 // Ends the call with `status` unless AMD's `library` has its Tensile file for the card.
 void require_tensile_file(const std::string& library, int status);
 
-// Whether the test wants every product refused.
+// Whether the test wants the library to refuse by now.
+bool blas_refuses_algorithms();
 bool blas_refuses_launch();
 
 // Reads a scalar that the caller passed by a host pointer.

@@ -62,6 +62,10 @@ struct Run {
     alignas(128) char parameter[4096];
     bool reversed;
     Lane lanes[max_lanes];
+    // The wave that is running, how many of its lanes have had their turn, and the last of those.
+    Lane* wave;
+    unsigned wave_lanes;
+    unsigned turn;
     Lane* lane;
     void* host;
     void* scheduler;
@@ -78,17 +82,29 @@ void* new_fiber(unsigned stack, void (*body)()) {
     return top - 8;
 }
 
+unsigned in_order(unsigned index, unsigned count) { return run.reversed ? count - 1 - index : index; }
+
+// Hands over to the wave's next ready lane, or to the scheduler after the last. Going from lane to lane keeps
+// the CPU's return predictor right, since all lanes pause in the same calls.
+void switch_to_next(void** save) {
+    while (run.turn < run.wave_lanes) {
+        run.lane = run.wave + in_order(run.turn++, run.wave_lanes);
+        if (run.lane->state != State::ready) continue;
+        threadIdx.x = run.lane - run.lanes;
+        return sim_switch(save, run.lane->stack_pointer);
+    }
+    if (save != &run.scheduler) sim_switch(save, run.scheduler);
+}
+
 void pause_lane(State state) {
     run.lane->state = state;
-    sim_switch(&run.lane->stack_pointer, run.scheduler);
+    switch_to_next(&run.lane->stack_pointer);
 }
 
 void lane_body() {
     run.launch->kernel->entry->run(run.parameter);
     pause_lane(State::done);
 }
-
-unsigned in_order(unsigned index, unsigned count) { return run.reversed ? count - 1 - index : index; }
 
 // Completes one wave operation whose lanes have all arrived, if there is one.
 bool complete_wave_operation(Lane* wave, unsigned count) {
@@ -117,13 +133,11 @@ bool complete_wave_operation(Lane* wave, unsigned count) {
 
 // Runs a wave as far ahead of the others as it can get, which is what exposes a missing barrier.
 void run_wave(Lane* wave, unsigned count) {
+    run.wave = wave;
+    run.wave_lanes = count;
     do {
-        for (unsigned i = 0; i < count; ++i) {
-            run.lane = wave + in_order(i, count);
-            if (run.lane->state != State::ready) continue;
-            threadIdx.x = run.lane - run.lanes;
-            sim_switch(&run.scheduler, run.lane->stack_pointer);
-        }
+        run.turn = 0;
+        switch_to_next(&run.scheduler);
     } while (complete_wave_operation(wave, count));
 }
 

@@ -142,7 +142,7 @@ void set_alignment(const Dialect& dialect, Preference* preference, int operand, 
 int find_algorithm(const Dialect& dialect, const Problem& problem, Preference* preference, int wanted, void* results) {
     require(wanted > 0, dialect.invalid_value, "no algorithm is asked for");
     const Needs needs = existing(dialect, preference).allowed;
-    if (!dialect.supports(describe(dialect, problem)) || setting("blas") == "Refuses") return 0;
+    if (!dialect.supports(describe(dialect, problem)) || blas_refuses_algorithms()) return 0;
     const Algorithm algorithm{algorithm_mark, needs};
     const Verdict verdict{needs.workspace_bytes, 0, 1, {}};
     memset(results, 0, dialect.algorithm_bytes);

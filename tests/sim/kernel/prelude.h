@@ -11,7 +11,11 @@
 #define __device__
 #define __host__
 #define __forceinline__ inline __attribute__((always_inline))
-#define __launch_bounds__(...)
+// Stands between `extern "C" void` and the kernel's name. It ends that as a declaration whose type holds the
+// bound, and starts the kernel's again.
+#define __launch_bounds__(threads, ...) \
+    sim_launch_bounds(sim::Bound<(threads)>); \
+    extern "C" void
 #define __align__(bytes) __attribute__((aligned(bytes)))
 // GCC takes an attribute, but not `alignas`, between `static` and the type.
 #define alignas(bytes) __attribute__((aligned(bytes)))
@@ -150,7 +154,6 @@ __forceinline__ int __dp4a(int a, int b, int sum) { return sim::dot4<true, true>
 
 #endif
 
-// Used by the lines that the stand-in compiler appends to a program.
 namespace sim {
 
 template <class Parameter>
@@ -164,6 +167,19 @@ SIM_UNCHECKED void call(void (*kernel)(Parameter), const void* parameter) {
     kernel(*static_cast<const Parameter*>(parameter));
 }
 
-constexpr unsigned max_threads(unsigned threads = 1024, unsigned /* blocks */ = 0) { return threads; }
+template <unsigned Threads>
+struct Bound {};
+
+template <unsigned Threads>
+constexpr unsigned max_threads(void (*)(Bound<Threads>)) {
+    static_assert(Threads <= 1024, "a block has at most 1024 threads");
+    return Threads;
+}
 
 }  // namespace sim
+
+// The stand-in compiler appends this to a program.
+#define SIM_ENTRY(kernel, target)                                                                     \
+    extern "C" __attribute__((visibility("default"))) const SimEntry sim_entry = {                    \
+        #kernel, target, SIM_WAVE, sim::max_threads(sim_launch_bounds), sim::parameter_bytes(kernel), \
+        [](const void* parameter) { sim::call(kernel, parameter); }};

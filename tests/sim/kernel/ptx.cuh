@@ -1,2 +1,131 @@
-// Models of common/ptx.cuh.
+// Takes the place of the kernels' common/ptx.cuh, with a model of each instruction as the PTX manual gives it.
 #pragma once
+
+namespace sim {
+
+constexpr unsigned whole_warp = 0xffffffff;
+
+__forceinline__ void require_level(int level) {
+    if (__CUDA_ARCH__ < 10 * level) sim_fail("this card lacks the instruction");
+}
+
+// `.aligned` instructions need every lane of the warp.
+template <class Operands>
+SIM_UNCHECKED inline Operands& operands_of(void* const* lanes, int lane) {
+    if (!lanes[lane]) sim_fail("a matrix instruction lacks a lane of its warp");
+    return *static_cast<Operands*>(lanes[lane]);
+}
+
+// ldmatrix.m8n8.x4.b16
+struct MatrixLoad {
+    const unsigned* row;
+    unsigned words[4];
+
+    SIM_UNCHECKED static void run(void* const* lanes) {
+        for (int lane = 0; lane < 32; ++lane) {
+            for (int matrix = 0; matrix < 4; ++matrix) {
+                operands_of<MatrixLoad>(lanes, lane).words[matrix] =
+                    operands_of<MatrixLoad>(lanes, 8 * matrix + lane / 4).row[lane % 4];
+            }
+        }
+    }
+};
+
+// mma.row.col.s32.s8.s8.s32 with 8 * Halves rows, 8 columns and a depth of 16 * Halves.
+//
+// With g = lane / 4 and t = lane % 4, byte i of a lane's `a` is row g + 8 * (i / 4 % 2) at depth
+// 4t + i % 4 + 16 * (i / 8); byte i of `b` is column g at depth 4t + i % 4 + 16 * (i / 4); and sum i is row
+// g + 8 * (i / 2), column 2t + i % 2.
+template <int Halves>
+struct MatrixProduct {
+    unsigned a[Halves * Halves], b[Halves];
+    int sums[2 * Halves];
+
+    SIM_UNCHECKED static void run(void* const* lanes) {
+        constexpr int depth = 16 * Halves;
+        short rows[8 * Halves][depth], columns[8][depth];
+        for (int lane = 0; lane < 32; ++lane) {
+            const MatrixProduct& mine = operands_of<MatrixProduct>(lanes, lane);
+            const auto *a = (const signed char*)mine.a, *b = (const signed char*)mine.b;
+            const int g = lane / 4, t = lane % 4;
+#pragma GCC unroll 16
+            for (int i = 0; i < 4 * Halves * Halves; ++i) rows[g + 8 * (i / 4 % 2)][4 * t + i % 4 + 16 * (i / 8)] = a[i];
+#pragma GCC unroll 8
+            for (int i = 0; i < 4 * Halves; ++i) columns[g][4 * t + i % 4 + 16 * (i / 4)] = b[i];
+        }
+        for (int lane = 0; lane < 32; ++lane) {
+            for (int i = 0; i < 2 * Halves; ++i) {
+                const short *row = rows[lane / 4 + 8 * (i / 2)], *column = columns[lane % 4 * 2 + i % 2];
+                int sum = 0;
+                for (int k = 0; k < depth; ++k) sum += row[k] * column[k];
+                static_cast<MatrixProduct*>(lanes[lane])->sums[i] += sum;
+            }
+        }
+    }
+};
+
+}  // namespace sim
+
+namespace ptx {
+
+__forceinline__ unsigned char* dynamic_shared() { return static_cast<unsigned char*>(sim_dynamic_shared()); }
+
+__forceinline__ float half_to_float(unsigned short bits) { return float(__builtin_bit_cast(_Float16, bits)); }
+
+__forceinline__ uint4 load_once(const uint4* from) {
+    sim_check_global(from, sizeof *from);
+    return *from;
+}
+
+__forceinline__ void store_once(float2* to, float2 value) {
+    sim_check_global(to, sizeof *to);
+    *to = value;
+}
+
+// A prefetch never faults.
+__forceinline__ void prefetch_line(const void*) {}
+
+// Grids never overlap here.
+__forceinline__ void wait_for_prior_grids() { sim::require_level(90); }
+__forceinline__ void release_next_grid() { sim::require_level(90); }
+
+__forceinline__ void copy_async(void* shared, const void* global, int bytes) {
+    sim::require_level(80);
+    sim_copy_async(shared, global, 16, bytes);
+}
+
+__forceinline__ void commit_copies() {
+    sim::require_level(80);
+    sim_commit_copies();
+}
+
+template <int GroupsLeft>
+__forceinline__ void wait_for_copies() {
+    sim::require_level(80);
+    sim_wait_copies(GroupsLeft);
+}
+
+__forceinline__ void load_matrices(unsigned (&words)[4], const void* row) {
+    sim::require_level(75);
+    sim_check_shared(row, 16);
+    sim::MatrixLoad mine{static_cast<const unsigned*>(row)};
+    sim_meet_wave(sim::whole_warp, mine.run, &mine);
+    __builtin_memcpy(words, mine.words, sizeof words);
+}
+
+SIM_UNCHECKED inline void mma_8x8x16(int& even, int& odd, unsigned a, unsigned b) {
+    sim::require_level(75);
+    sim::MatrixProduct<1> mine{{a}, {b}, {even, odd}};
+    sim_meet_wave(sim::whole_warp, mine.run, &mine);
+    even = mine.sums[0];
+    odd = mine.sums[1];
+}
+
+SIM_UNCHECKED inline void mma_16x8x32(int (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    sim::require_level(80);
+    sim::MatrixProduct<2> mine{{a[0], a[1], a[2], a[3]}, {b0, b1}, {sums[0], sums[1], sums[2], sums[3]}};
+    sim_meet_wave(sim::whole_warp, mine.run, &mine);
+    __builtin_memcpy(sums, mine.sums, sizeof sums);
+}
+
+}  // namespace ptx
