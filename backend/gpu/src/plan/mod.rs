@@ -1,21 +1,51 @@
 //! From a node's signature to the launches that compute it.
+//!
+//! Planning is a pure function of a [`Profile`] and a signature. Each argument struct here mirrors the one in
+//! its kernel's source. Kernels count rows and columns in 32 bits and addresses in 64, so planners work through
+//! tall operands in [`passes`].
 
-use gyre_graph::Error;
-use gyre_ops::{Refusal, Signature};
+mod bandwidth;
+mod elementwise;
+pub mod int8;
+pub mod quantize;
+pub mod w4a8;
+
+use std::ops::Range;
+
+pub use bandwidth::read_memory;
+use gyre_graph::{BUFFER_ALIGNMENT, Error};
+use gyre_ops::{Op, Refusal, Signature, TensorDesc};
 
 use crate::kernel::Kernel;
 use crate::profile::Profile;
-use crate::stream::Stream;
+use crate::stream::{Geometry, Stream};
 use crate::target::Target;
+
+/// The most that one pass keeps of quantized activations. It holds a 1024 x 1024 diffusion step's widest.
+const ACTIVATION_BYTES: usize = 96 << 20;
+/// With these two, no grid passes the limits of either vendor for tensors that fit a card.
+const MAX_PASS_ROWS: usize = 1 << 20;
+const MAX_WIDTH: usize = 1 << 24;
+/// A pass that is not the last has a multiple of this many rows, so that no tile is cut short.
+const PASS_GRANULE: usize = 256;
+/// Lanes that work together by shuffles.
+const TEAM: u32 = 32;
 
 /// One way to compute one signature.
 pub trait Launcher: Send + Sync {
     /// The kernels that it runs, for logs and reports.
-    fn route(&self) -> String;
-    /// Every kernel that it may launch.
+    fn route(&self) -> String {
+        self.kernels().iter().map(Kernel::name).collect::<Vec<_>>().join(" + ")
+    }
+
+    /// Every kernel that it launches, but for a fallback that is loaded when it is first needed.
     fn kernels(&self) -> Vec<Kernel>;
+
     /// The scratch memory that it needs.
-    fn scratch_bytes(&self) -> usize;
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+
     /// Starts the work.
     fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error>;
 }
@@ -30,12 +60,91 @@ pub struct Addresses<'a> {
     pub scratch: u64,
 }
 
-/// The gate. There are no planners yet.
-pub fn plan(_profile: &Profile, signature: &Signature) -> Result<Box<dyn Launcher>, Refusal> {
-    Err(Refusal::Op { name: signature.to_string() })
+/// The gate, for a signature whose output is not empty.
+pub fn plan(profile: &Profile, signature: &Signature) -> Result<Box<dyn Launcher>, Refusal> {
+    Ok(match signature.op() {
+        Op::QuantizeConvRot { group } => Box::new(quantize::Pack::plan(signature, group)?),
+        Op::MatMulInt8 { group } => Box::new(int8::Linear::plan(profile, signature, group)?),
+        Op::W4a8(layer) => Box::new(w4a8::Layer::plan(signature, layer)?),
+        Op::Scale { factor, offset } => Box::new(elementwise::Map::scale(signature, factor, offset)),
+        Op::SwiGlu => Box::new(elementwise::Map::swiglu(signature)),
+        op @ Op::MatMul => return Err(Refusal::Op { name: op.name().into() }),
+    })
 }
 
 /// Every kernel that is shipped for `target`.
-pub fn catalog(_target: &Target) -> Vec<Kernel> {
-    Vec::new()
+pub fn catalog(target: &Target) -> Vec<Kernel> {
+    [
+        quantize::catalog(),
+        int8::catalog(target),
+        w4a8::catalog(),
+        elementwise::catalog(),
+        vec![bandwidth::kernel()],
+    ]
+    .concat()
+}
+
+/// How many rows one pass takes, if each needs `row_bytes` of scratch. Passes come out about equally tall.
+fn pass_rows(rows: usize, row_bytes: usize) -> usize {
+    let fitting = (ACTIVATION_BYTES / row_bytes.max(1)).clamp(1, MAX_PASS_ROWS);
+    if rows <= fitting {
+        return rows;
+    }
+    let granule = if fitting >= PASS_GRANULE { PASS_GRANULE } else { 1 };
+    rows.div_ceil(rows.div_ceil(fitting / granule * granule)).next_multiple_of(granule)
+}
+
+fn passes(rows: usize, pass_rows: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..rows).step_by(pass_rows).map(move |start| start..rows.min(start + pass_rows))
+}
+
+fn check_width(what: &'static str, found: usize) -> Result<(), Refusal> {
+    if found <= MAX_WIDTH { Ok(()) } else { Err(Refusal::TooLarge { what, found, limit: MAX_WIDTH }) }
+}
+
+fn is_fully_aligned(desc: &TensorDesc) -> bool {
+    desc.alignment() == TensorDesc::FULL_ALIGNMENT
+}
+
+/// Lays the parts of a launcher's scratch one after another.
+#[derive(Clone, Copy, Default)]
+struct Scratch {
+    bytes: usize,
+}
+
+impl Scratch {
+    /// Returns the part's offset.
+    fn reserve(&mut self, bytes: usize) -> u64 {
+        let offset = self.bytes;
+        self.bytes += bytes.next_multiple_of(BUFFER_ALIGNMENT);
+        offset as u64
+    }
+}
+
+/// A count that planning has bounded, as kernels take it.
+fn count(value: usize) -> u32 {
+    u32::try_from(value).expect("planners bound each count that a kernel gets")
+}
+
+/// The address `bytes` after `base`.
+fn after(base: u64, bytes: usize) -> u64 {
+    base + bytes as u64
+}
+
+fn blocks(blocks: usize, threads: u32) -> Geometry {
+    Geometry { grid: [count(blocks), 1, 1], block: threads, shared_bytes: 0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn passes_are_even_and_bounded() {
+        assert_eq!(pass_rows(8104, 10240), 8104);
+        assert_eq!(pass_rows(75600, 5120), 18944);
+        assert_eq!(pass_rows(3 << 20, 0), MAX_PASS_ROWS);
+        assert_eq!(pass_rows(10, 40 << 20), 2);
+        assert_eq!(passes(5, 2).collect::<Vec<_>>(), [0..2, 2..4, 4..5]);
+    }
 }

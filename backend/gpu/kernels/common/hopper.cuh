@@ -1,0 +1,154 @@
+// Hopper's own instructions: the tensor copy engine, memory barriers, clusters and warpgroup products.
+#pragma once
+#include "common/primitives.cuh"
+
+namespace hopper {
+
+using u64 = unsigned long long;
+using ptx::shared_address;
+
+constexpr int WARPGROUP = 128;
+
+// Made by the driver. It must be read in place, from a __grid_constant__ argument.
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
+
+GYRE_INLINE u32 cluster_rank() {
+    u32 rank;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+}
+
+GYRE_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Named barriers, of which 0 is __syncthreads. `threads` counts those that wait and those that only arrive.
+GYRE_INLINE void sync_named(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+GYRE_INLINE void arrive_named(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+
+template <int Count>
+GYRE_INLINE void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+GYRE_INLINE void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// A barrier in shared memory. A phase ends when all its arrivals, and all the bytes that it expects, are in.
+struct Barrier {
+    u64 state;
+
+    GYRE_INLINE void init(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    }
+
+    // With a cluster barrier after it, lets other blocks and the copy engine use the barriers.
+    static GYRE_INLINE void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+    GYRE_INLINE void arrive_expecting(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    }
+
+    // Arrives at this barrier's twin in block `rank` of the cluster.
+    GYRE_INLINE void arrive_in(u32 rank) {
+        asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
+                     ::"r"(shared_address(this)), "r"(rank) : "memory");
+    }
+
+    // Waits for the end of the latest phase with this parity. A new barrier has just ended an odd one.
+    GYRE_INLINE void wait(int parity) {
+        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+                     ::"r"(shared_address(this)), "r"(parity) : "memory");
+    }
+};
+
+GYRE_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Copies the box at `byte`, `row` to `shared` and counts its bytes on `barrier`, in each of the `Blocks` blocks
+// of the cluster.
+template <int Blocks>
+GYRE_INLINE void copy_box(void* shared, const TensorMap& map, int byte, int row, Barrier& barrier) {
+    if constexpr (Blocks == 1) {
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                     ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)) : "memory");
+    } else {
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                     " [%0], [%1, {%2, %3}], [%4], %5;"
+                     ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)),
+                       "h"(u16((1 << Blocks) - 1)) : "memory");
+    }
+}
+
+// Describes an operand that the copy engine wrote in swizzled rows of 128 bytes, so in blocks of eight rows that
+// lie 1024 bytes apart. Adding 1 moves it by 16 bytes.
+GYRE_INLINE u64 describe_operand(const void* shared) {
+    constexpr u64 SWIZZLE_128 = 1ull << 62, BLOCK_STRIDE = u64(1024 / 16) << 32, UNUSED_STRIDE = 1ull << 16;
+    return SWIZZLE_128 | BLOCK_STRIDE | UNUSED_STRIDE | (shared_address(shared) & 0x3ffff) / 16;
+}
+
+GYRE_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+GYRE_INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int GroupsLeft>
+GYRE_INLINE void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(GroupsLeft) : "memory");
+}
+
+// The compiler does not know that products end at the wait, so this keeps reads of their sums after it.
+template <int Count>
+GYRE_INLINE void pin(int (&sums)[Count]) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+}
+
+#define GYRE_SUMS_4(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
+#define GYRE_SUMS_16(i) GYRE_SUMS_4(i), GYRE_SUMS_4(i + 4), GYRE_SUMS_4(i + 8), GYRE_SUMS_4(i + 12)
+#define GYRE_SUMS_32(i) GYRE_SUMS_16(i), GYRE_SUMS_16(i + 16)
+
+// Starts a product of 64 rows by twice as many columns as a thread has sums, over 32 bytes. Lane l of warp w
+// holds rows 16w + l / 4 and 8 below it; sums 4c to 4c + 3 are a pair of each, from column 8c + 2 (l % 4).
+GYRE_INLINE void multiply(int (&sums)[64], u64 a, u64 b, int accumulates) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+        "}, %64, %65, p; }"
+        : GYRE_SUMS_32(0), GYRE_SUMS_32(32)
+        : "l"(a), "l"(b), "r"(accumulates));
+}
+
+GYRE_INLINE void multiply(int (&sums)[96], u64 a, u64 b, int accumulates) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %98, 0; wgmma.mma_async.sync.aligned.m64n192k32.s32.s8.s8 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
+        "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
+        "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+        "}, %96, %97, p; }"
+        : GYRE_SUMS_32(0), GYRE_SUMS_32(32), GYRE_SUMS_32(64)
+        : "l"(a), "l"(b), "r"(accumulates));
+}
+
+GYRE_INLINE void multiply(int (&sums)[128], u64 a, u64 b, int accumulates) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %130, 0; wgmma.mma_async.sync.aligned.m64n256k32.s32.s8.s8 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
+        "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
+        "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "
+        "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "
+        "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+        "}, %128, %129, p; }"
+        : GYRE_SUMS_32(0), GYRE_SUMS_32(32), GYRE_SUMS_32(64), GYRE_SUMS_32(96)
+        : "l"(a), "l"(b), "r"(accumulates));
+}
+
+}  // namespace hopper

@@ -1,0 +1,147 @@
+//! The INT8 linear layer: quantize where the input is F32, then multiply by the card's route.
+
+mod choice;
+pub mod product;
+pub mod tiling;
+
+use gyre_graph::Error;
+use gyre_ops::convrot::{MatMulInputs, Packed};
+use gyre_ops::{DType, Group, Refusal, Signature};
+
+use self::product::{Operands, Product, Shape};
+use super::quantize::{Quantizer, check_packed};
+use super::{Addresses, Launcher, Scratch, after, check_width, is_fully_aligned, pass_rows, passes};
+use crate::kernel::Kernel;
+use crate::profile::Profile;
+use crate::route::Int8Route;
+use crate::stream::{Int8Gemm, Stream};
+use crate::target::Target;
+
+/// Some BLAS kernels index their operands with 32 bits.
+const MAX_BLAS_VALUES: usize = i32::MAX as usize;
+
+pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
+    choice::shipped(target).map(|tiling| tiling.kernel()).chain([product::finish_kernel()]).collect()
+}
+
+/// Quantizes F32 input into scratch, at these offsets.
+struct Quantizing {
+    quantizer: Quantizer,
+    codes: u64,
+    row_scales: u64,
+}
+
+pub(super) struct Linear {
+    shape: Shape,
+    pass_rows: usize,
+    quantizing: Option<Quantizing>,
+    /// Whether the vendor's BLAS is asked first.
+    tries_blas: bool,
+    product: Product,
+    partial_sums: u64,
+    scratch: Scratch,
+}
+
+impl Linear {
+    pub fn plan(profile: &Profile, signature: &Signature, group: Option<Group>) -> Result<Self, Refusal> {
+        let MatMulInputs { weights, activations, .. } = MatMulInputs::new(signature.inputs())?;
+        let shape =
+            Shape { rows: signature.output().rows(), depth: weights.width(), columns: weights.rows() };
+        check_width("the number of outputs", shape.columns)?;
+        let is_packed = activations.dtype() == DType::I8;
+        if is_packed {
+            check_packed(&activations)?;
+        }
+        let is_aligned = shape.depth.is_multiple_of(16)
+            && is_fully_aligned(&weights)
+            && (!is_packed || is_fully_aligned(&activations));
+
+        let pass_rows = pass_rows(shape.rows, if is_packed { 0 } else { shape.depth + 4 });
+        let product = choice::choose(profile, Shape { rows: pass_rows, ..shape }, is_aligned);
+        let mut scratch = Scratch::default();
+        let quantizing = (!is_packed).then(|| Quantizing {
+            quantizer: Quantizer::choose(&activations, group),
+            codes: scratch.reserve(pass_rows * shape.depth),
+            row_scales: scratch.reserve(4 * pass_rows),
+        });
+        let partial_sums = scratch.reserve(product.partial_bytes(pass_rows, shape.columns));
+        let tries_blas = profile.int8_route == Int8Route::Blas
+            && !product.is_matvec()
+            && shape.depth * shape.columns <= MAX_BLAS_VALUES;
+        Ok(Self { shape, pass_rows, quantizing, tries_blas, product, partial_sums, scratch })
+    }
+
+    fn multiply(&self, stream: &mut Stream, rows: usize, operands: Operands) -> Result<(), Error> {
+        let Shape { depth, columns, .. } = self.shape;
+        if !self.tries_blas {
+            return self.product.launch(stream, Shape { rows, ..self.shape }, operands);
+        }
+        // The BLAS leaves its sums where the results go, so it needs no scratch.
+        passes(rows, MAX_BLAS_VALUES / depth.max(columns)).try_for_each(|pass| {
+            let shape = Shape { rows: pass.len(), ..self.shape };
+            let at = operands.skipping_rows(pass.start, shape);
+            let gemm = Int8Gemm {
+                weights: at.weights,
+                activations: at.codes,
+                sums: at.results,
+                rows: shape.rows,
+                depth,
+                columns,
+            };
+            if stream.blas_int8(gemm)? {
+                product::finish(stream, shape, Operands { sums: at.results, ..at }, 1)
+            } else {
+                self.product.launch(stream, shape, at)
+            }
+        })
+    }
+}
+
+impl Launcher for Linear {
+    fn route(&self) -> String {
+        let quantizer = self.quantizing.iter().map(|quantizing| quantizing.quantizer.kernel.name());
+        let product =
+            if self.tries_blas { format!("blas, else {}", self.product) } else { self.product.to_string() };
+        quantizer.chain([product]).collect::<Vec<_>>().join(" + ")
+    }
+
+    fn kernels(&self) -> Vec<Kernel> {
+        let quantizer = self.quantizing.iter().map(|quantizing| quantizing.quantizer.kernel.clone());
+        quantizer
+            .chain(if self.tries_blas { vec![product::finish_kernel()] } else { self.product.kernels() })
+            .collect()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.scratch.bytes
+    }
+
+    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+        let MatMulInputs { weights, activations, weight_scales, bias } = MatMulInputs::new(at.inputs)?;
+        let Shape { rows, depth, .. } = self.shape;
+        let packed = Operands {
+            weights,
+            codes: activations,
+            row_scales: after(activations, Packed { depth, rows }.scales_offset()),
+            weight_scales,
+            bias: bias.unwrap_or(0),
+            results: at.output,
+            sums: at.scratch + self.partial_sums,
+        };
+        passes(rows, self.pass_rows).try_for_each(|pass| {
+            let mut operands = packed.skipping_rows(pass.start, self.shape);
+            if let Some(Quantizing { quantizer, codes, row_scales }) = &self.quantizing {
+                operands =
+                    Operands { codes: at.scratch + codes, row_scales: at.scratch + row_scales, ..operands };
+                let values = after(activations, 4 * pass.start * depth);
+                quantizer.launch(
+                    stream,
+                    [values, operands.codes, operands.row_scales],
+                    pass.len(),
+                    pass.len(),
+                )?;
+            }
+            self.multiply(stream, pass.len(), operands)
+        })
+    }
+}

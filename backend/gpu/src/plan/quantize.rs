@@ -1,0 +1,146 @@
+//! ConvRot's rotate-and-quantize.
+
+use bytemuck::{Pod, Zeroable};
+use gyre_graph::Error;
+use gyre_ops::convrot::Packed;
+use gyre_ops::{Group, Refusal, Signature, TensorDesc};
+
+use super::{
+    Addresses, Launcher, MAX_PASS_ROWS, after, blocks, check_width, count, is_fully_aligned, passes,
+};
+use crate::kernel::Kernel;
+use crate::stream::Stream;
+
+/// Values that a thread holds of each span.
+const THREAD_VALUES: usize = 16;
+/// Blocks are whole waves on every card.
+const THREAD_GRANULE: usize = 64;
+
+/// One configuration of `quantize_rows.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// Spans that each thread keeps in registers.
+    pub kept_spans: u32,
+    /// The largest block.
+    pub max_threads: u32,
+    /// Whether it loads and stores four values at a time.
+    pub aligned: bool,
+}
+
+const NARROW: Config = Config { kept_spans: 1, max_threads: 256, aligned: true };
+const WIDE: Config = Config { kept_spans: 2, max_threads: 1024, aligned: true };
+const UNALIGNED: Config = Config { kept_spans: 1, max_threads: 256, aligned: false };
+
+impl Config {
+    fn kernel(self) -> Kernel {
+        let defines = vec![
+            ("KEPT_SPANS", self.kept_spans),
+            ("MAX_THREADS", self.max_threads),
+            ("ALIGNED", self.aligned.into()),
+        ];
+        Kernel { file: "quantize_rows", defines }
+    }
+
+    /// The widest row that stays in registers.
+    fn capacity(self) -> usize {
+        (self.kept_spans * self.max_threads) as usize * THREAD_VALUES
+    }
+}
+
+pub(super) fn catalog() -> Vec<Kernel> {
+    [NARROW, WIDE, UNALIGNED].map(Config::kernel).into()
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Params {
+    values: u64,
+    codes: u64,
+    scales: u64,
+    rows: u32,
+    depth: u32,
+    group: u32,
+    normalizer: f32,
+}
+
+/// Quantizes rows of one width into codes and scales that are 4-byte aligned.
+pub struct Quantizer {
+    /// The kernel.
+    pub kernel: Kernel,
+    threads: u32,
+    depth: usize,
+    group: Option<Group>,
+}
+
+impl Quantizer {
+    pub(super) fn choose(values: &TensorDesc, group: Option<Group>) -> Self {
+        let depth = values.width();
+        let config = match depth {
+            _ if !is_fully_aligned(values) || !depth.is_multiple_of(4) => UNALIGNED,
+            _ if depth <= NARROW.capacity() => NARROW,
+            _ => WIDE,
+        };
+        Self::new(config, depth, group)
+    }
+
+    /// For rows of `depth` values.
+    pub fn new(config: Config, depth: usize, group: Option<Group>) -> Self {
+        let needed =
+            depth.div_ceil(THREAD_VALUES * config.kept_spans as usize).next_multiple_of(THREAD_GRANULE);
+        Self { kernel: config.kernel(), threads: count(needed).min(config.max_threads), depth, group }
+    }
+
+    /// Quantizes `rows` rows, and writes rows of zeros after them up to `padded_rows`.
+    pub fn launch(
+        &self,
+        stream: &mut Stream,
+        [values, codes, scales]: [u64; 3],
+        rows: usize,
+        padded_rows: usize,
+    ) -> Result<(), Error> {
+        let (group, normalizer) =
+            self.group.map_or((1, 1.0), |group| (count(group.size()), group.normalizer()));
+        let params =
+            Params { values, codes, scales, rows: count(rows), depth: count(self.depth), group, normalizer };
+        stream.launch(&self.kernel, blocks(padded_rows, self.threads), &params)
+    }
+}
+
+/// Kernels read and write the scales of packed activations as whole words.
+pub(super) fn check_packed(packed: &TensorDesc) -> Result<(), Refusal> {
+    let refusal = Refusal::Layout { operand: "packed activations", required: "aligned to 4 bytes" };
+    if packed.alignment() >= 4 { Ok(()) } else { Err(refusal) }
+}
+
+pub(super) struct Pack {
+    quantizer: Quantizer,
+    packed: Packed,
+}
+
+impl Pack {
+    pub fn plan(signature: &Signature, group: Group) -> Result<Self, Refusal> {
+        let values = &signature.inputs()[0];
+        check_width("the width of a row", values.width())?;
+        check_packed(signature.output())?;
+        let packed = Packed { depth: values.width(), rows: values.rows() };
+        Ok(Self { quantizer: Quantizer::choose(values, Some(group)), packed })
+    }
+}
+
+impl Launcher for Pack {
+    fn kernels(&self) -> Vec<Kernel> {
+        vec![self.quantizer.kernel.clone()]
+    }
+
+    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+        let Packed { depth, rows } = self.packed;
+        passes(self.packed.padded_rows(), MAX_PASS_ROWS).try_for_each(|pass| {
+            let addresses = [
+                after(at.inputs[0], 4 * pass.start * depth),
+                after(at.output, pass.start * depth),
+                after(at.output, self.packed.scales_offset() + 4 * pass.start),
+            ];
+            self.quantizer.launch(stream, addresses, rows.min(pass.end) - pass.start, pass.len())
+        })
+    }
+}
