@@ -10,11 +10,11 @@ use crate::simd::Simd;
 /// Independent sums: enough to hide the instructions' latency, and few enough for sixteen registers.
 const SUMS: usize = 12;
 
-/// Some milliseconds' worth, which dwarfs the time to wake the threads.
-const ROUNDS: usize = 4 << 20;
+/// A millisecond or two, which dwarfs the time to wake the threads.
+const ROUNDS: usize = 1 << 20;
 
 /// Other programs can only slow a trial, so the best one counts.
-const TRIALS: usize = 16;
+const TRIALS: usize = 128;
 
 /// Operations per second, two to a multiply-add, on all of `pool` or else on this thread.
 pub(crate) fn measure<S: Simd>(simd: S, pool: Option<&ThreadPool>) -> f64 {

@@ -49,7 +49,7 @@ impl Cpu {
         self.tier.isa()
     }
 
-    /// Measures, in about half a second, how many exact INT8 operations per second the device's threads do
+    /// Measures, in a second or so, how many exact INT8 operations per second the device's threads do
     /// from registers with this tier's own instructions. A multiply-add counts as two.
     pub fn int8_ceiling(&self) -> f64 {
         let pool = if self.threads > 1 { new_pool(self.threads).ok() } else { None };

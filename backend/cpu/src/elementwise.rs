@@ -1,6 +1,5 @@
 //! Ops that work value by value, as plain loops that the compiler vectorizes for each tier.
 
-use std::array::from_fn;
 use std::f32::consts::LOG2_E;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -8,7 +7,7 @@ use gyre_graph::Error;
 use gyre_ops::TensorDesc;
 
 use crate::quantize::ROUNDER;
-use crate::simd::Simd;
+use crate::simd::{Simd, array};
 use crate::workers::Workers;
 
 /// Values done at a time. In place they are copied first, and this many stay in the first-level cache.
@@ -44,7 +43,7 @@ pub(crate) fn map<S: Simd, const N: usize>(
             if in_place {
                 copy[..piece.len()].copy_from_slice(piece);
             }
-            let sources: [&[f32]; N] = from_fn(|index| match inputs[index] {
+            let sources: [&[f32]; N] = array(|index| match inputs[index] {
                 [] => &*copy,
                 bytes => &cast_slice(&bytes[descs[index].row_offset(row)..])[column..],
             });
@@ -58,9 +57,9 @@ pub(crate) fn map<S: Simd, const N: usize>(
 
 #[inline(always)]
 fn map_piece<const N: usize>(sources: [&[f32]; N], results: &mut [f32], function: &impl Fn([f32; N]) -> f32) {
-    let sources: [&[f32]; N] = from_fn(|index| &sources[index][..results.len()]);
+    let sources: [&[f32]; N] = array(|index| &sources[index][..results.len()]);
     for (at, result) in results.iter_mut().enumerate() {
-        *result = function(from_fn(|index| sources[index][at]));
+        *result = function(array(|index| sources[index][at]));
     }
 }
 

@@ -6,7 +6,9 @@ use gyre_ops::blocks::{BlockQ4_0, BlockQ8_0};
 use gyre_ops::{DType, Group, Op, Refusal, Signature, W4a8};
 
 use crate::buffer::Operands;
-use crate::matmul::{self, Staging, block, int8};
+use crate::matmul::block::{Batched, BlockProduct, Grouped};
+use crate::matmul::int8::Int8Product;
+use crate::matmul::{self, Staging};
 use crate::simd::{Simd, Tier, with_simd};
 use crate::workers::Workers;
 use crate::{convrot, elementwise};
@@ -90,10 +92,10 @@ impl CpuPlan {
             Kernel::SwiGlu => {
                 return elementwise::map(simd, workers, descs, inputs, output, elementwise::swiglu);
             }
-            Kernel::Int8(group) => &int8::Int8Product::new(simd, group, signature, inputs)?,
-            Kernel::Q8_0 => &block::gguf::product::<S, BlockQ8_0>(simd, descs, inputs),
-            Kernel::Q4_0 => &block::gguf::product::<S, BlockQ4_0>(simd, descs, inputs),
-            Kernel::W4a8(layer) => &block::w4a8::product(simd, layer, descs, inputs)?,
+            Kernel::Int8(group) => &Int8Product::new(simd, group, signature, inputs)?,
+            Kernel::Q8_0 => &BlockProduct { simd, source: Batched::<BlockQ8_0>::new(descs, inputs) },
+            Kernel::Q4_0 => &BlockProduct { simd, source: Batched::<BlockQ4_0>::new(descs, inputs) },
+            Kernel::W4a8(layer) => &BlockProduct { simd, source: Grouped::new(layer, descs, inputs)? },
         };
         matmul::run(product, workers, staging, cast_slice_mut(output))
     }

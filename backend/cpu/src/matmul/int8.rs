@@ -4,21 +4,23 @@
 //! [`RowFacts`]. A *word* is one lane of that. A panel holds, for each word in the same order, the matching
 //! weights of a few vectors of columns, so that the kernel multiplies them by one broadcast word.
 
-use std::array::from_fn;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
 use gyre_ops::convrot::{MatMulInputs, Packed, dequantize};
 use gyre_ops::{DType, Group, Refusal, Signature};
 
-use super::{Layout, Product, STREAMS, TILE_COLUMNS, TILE_ROWS, Tile};
+use super::{Layout, PREFETCH_BYTES, Product, STREAMS, TILE_COLUMNS, TILE_ROWS, Tile};
 use crate::convrot;
 use crate::scratch::CACHE_LINE;
-use crate::simd::{MAX_LANES, Simd};
+use crate::simd::{MAX_LANES, Simd, array};
 
 /// The words that one pass over a tile covers. Their panels take 256 KB, to stay in the second-level cache.
 /// Between passes the integer sums rest in the output.
 const PASS_WORDS: usize = 1024;
+
+/// Words between prefetches. Every tier's chunk is a multiple of this.
+const STEP_WORDS: usize = 8;
 
 /// The most vectors across a panel.
 const MAX_VECTORS: usize = 4;
@@ -187,9 +189,12 @@ impl<'a, S: Simd> Int8Product<'a, S> {
     #[inline(always)]
     fn pack(&self, column: usize, first_input: usize, panel: &mut [S::Vector]) {
         for vector in 0..Self::VECTORS {
-            let rows: [&[u8]; MAX_LANES] = from_fn(|lane| self.weight_row(column + vector * S::LANES + lane));
+            let rows: [&[u8]; MAX_LANES] = array(|lane| self.weight_row(column + vector * S::LANES + lane));
             let chunks = panel.chunks_exact_mut(Self::CHUNK_WORDS * Self::VECTORS);
             for (input, packed) in (first_input..).step_by(S::BYTES).zip(chunks) {
+                for row in &rows[..S::LANES] {
+                    self.simd.prefetch(row.as_ptr().wrapping_add(S::LANES * self.inputs + input));
+                }
                 if input + S::BYTES <= self.inputs {
                     self.pack_chunk(|lane| &rows[lane][input..][..S::BYTES], vector, packed);
                 } else {
@@ -234,11 +239,11 @@ impl<'a, S: Simd> Int8Product<'a, S> {
         panel: &[S::Vector],
     ) {
         let simd = self.simd;
-        let rows = from_fn(|at| &self.staged(tile, row + at).0[pass.clone()]);
+        let rows = array(|at| &self.staged(tile, row + at).0[pass.clone()]);
         let mut sums = [[simd.zero(); MAX_VECTORS]; TILE_ROWS];
         simd.enter(
             #[inline(always)]
-            || Self::dot_panel::<ROWS>(simd, rows, panel, &mut sums),
+            || Self::dot_panel::<ROWS>(simd, rows, TILE_ROWS * tile.staged_bytes, panel, &mut sums),
         );
         simd.enter(
             #[inline(always)]
@@ -250,21 +255,29 @@ impl<'a, S: Simd> Int8Product<'a, S> {
         );
     }
 
+    /// The rows that come next lie `ahead` bytes on.
     #[inline(always)]
     fn dot_panel<const ROWS: usize>(
         simd: S,
         rows: [&[i32]; ROWS],
+        ahead: usize,
         panel: &[S::Vector],
         results: &mut Sums<S>,
     ) {
         let words = panel.len() / Self::VECTORS;
-        let rows = rows.map(|row| &row[..words]);
+        let rows: [_; ROWS] = array(|row| rows[row][..words].as_chunks::<STEP_WORDS>().0);
         let mut sums = [[simd.zero(); MAX_VECTORS]; ROWS];
-        for (word, weights) in (0..words).zip(panel.chunks_exact(Self::VECTORS)) {
-            for (sums, row) in sums.iter_mut().zip(&rows) {
-                let codes = simd.splat(row[word]);
-                for vector in 0..Self::VECTORS {
-                    sums[vector] = simd.dot_exact(sums[vector], weights[vector], codes);
+        let steps = panel.as_chunks::<STEP_WORDS>().0.chunks_exact(Self::VECTORS);
+        for (step, weights) in (0..rows[0].len()).zip(steps) {
+            for row in &rows {
+                simd.prefetch(row[step].as_ptr().cast::<u8>().wrapping_add(ahead));
+            }
+            for (word, weights) in (0..STEP_WORDS).zip(weights.as_flattened().chunks_exact(Self::VECTORS)) {
+                for (sums, row) in sums.iter_mut().zip(&rows) {
+                    let codes = simd.splat(row[step][word]);
+                    for vector in 0..Self::VECTORS {
+                        sums[vector] = simd.dot_exact(sums[vector], weights[vector], codes);
+                    }
                 }
             }
         }
@@ -298,18 +311,31 @@ impl<'a, S: Simd> Int8Product<'a, S> {
 #[inline(always)]
 fn dot_rows<S: Simd>(simd: S, weights: [&[u8]; STREAMS], staged: &[S::Vector]) -> [i32; STREAMS] {
     let inputs = weights[0].len();
-    let weights = weights.map(|row| &row[..inputs]);
+    let weights: [_; STREAMS] = array(|stream| &weights[stream][..inputs]);
     let mut sums = [simd.zero(); STREAMS];
-    for (input, codes) in (0..inputs).step_by(S::BYTES).zip(staged.chunks_exact(S::EXACT_PARTS)) {
+    let whole = inputs / S::BYTES;
+    for (chunk, codes) in (0..whole).zip(staged.chunks_exact(S::EXACT_PARTS)) {
         for (sums, row) in sums.iter_mut().zip(&weights) {
-            simd.prefetch(row.as_ptr().wrapping_add(input + super::PREFETCH_BYTES));
-            let parts = simd.exact_parts(simd.bias_weights(simd.load(&row[input..])));
-            for (&weights, &codes) in parts.iter().zip(codes) {
-                *sums = simd.dot_exact(*sums, weights, codes);
-            }
+            let bytes = &row[chunk * S::BYTES..][..S::BYTES];
+            simd.prefetch(bytes.as_ptr().wrapping_add(PREFETCH_BYTES));
+            *sums = dot_chunk(simd, *sums, bytes, codes);
+        }
+    }
+    if whole * S::BYTES < inputs {
+        for (sums, row) in sums.iter_mut().zip(&weights) {
+            *sums = dot_chunk(simd, *sums, &row[whole * S::BYTES..], &staged[whole * S::EXACT_PARTS..]);
         }
     }
     let sums = simd.sum_segments_i32(sums);
     let segments: &[[i32; STREAMS]] = cast_slice(bytes_of(&sums));
-    from_fn(|stream| segments.iter().fold(0i32, |sum, segment| sum.wrapping_add(segment[stream])))
+    array(|stream| segments.iter().fold(0i32, |sum, segment| sum.wrapping_add(segment[stream])))
+}
+
+#[inline(always)]
+fn dot_chunk<S: Simd>(simd: S, mut sums: S::Vector, weights: &[u8], codes: &[S::Vector]) -> S::Vector {
+    let parts = simd.exact_parts(simd.bias_weights(simd.load(weights)));
+    for part in 0..S::EXACT_PARTS {
+        sums = simd.dot_exact(sums, parts[part], codes[part]);
+    }
+    sums
 }

@@ -15,6 +15,7 @@ use gyre_graph::Error;
 
 use crate::convrot;
 use crate::scratch::Scratch;
+use crate::simd::array;
 use crate::workers::Workers;
 
 /// Staged activations take at most this, or one row. Weights are unpacked once per slab, so it holds some
@@ -148,7 +149,7 @@ impl<'a> Tile<'a> {
     fn column_streams(&self) -> impl Iterator<Item = [usize; STREAMS]> + use<> {
         let Range { start, end } = self.columns();
         let apart = (end - start).div_ceil(STREAMS);
-        (start..start + apart).map(move |first| std::array::from_fn(|at| (first + at * apart).min(end - 1)))
+        (start..start + apart).map(move |first| array(|at| (first + at * apart).min(end - 1)))
     }
 }
 

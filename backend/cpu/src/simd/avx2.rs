@@ -2,12 +2,11 @@
 
 use std::arch::asm;
 use std::arch::x86_64::*;
-use std::array::from_fn;
 
 use bytemuck::cast;
 use half::f16;
 
-use super::{Isa, Segment, Simd, features, intrinsics};
+use super::{Isa, Segment, Simd, array, features, intrinsics};
 
 features!(plain: "avx2", "fma", "f16c");
 features!(vnni: "avx2", "fma", "f16c", "avxvnni");
@@ -20,6 +19,16 @@ impl<const VNNI: bool> Avx2<VNNI> {
     pub(super) fn detect() -> Option<Self> {
         (if VNNI { vnni::detect() } else { plain::detect() }).then_some(Self(()))
     }
+}
+
+/// Hides where a value came from. Sums pass through here, or the compiler regroups their additions into a
+/// tree that does not fit the registers.
+#[inline]
+#[target_feature(enable = "avx")]
+fn opaque(mut vector: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {} */", inout(ymm_reg) vector, options(nomem, nostack, preserves_flags)) };
+    vector
 }
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
@@ -41,6 +50,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     intrinsics! {
         xor(a, b) = _mm256_xor_si256(a, b);
         add_i32(a, b) = _mm256_add_epi32(a, b);
+        min_i32(a, b) = _mm256_min_epi32(a, b);
         dot_i16(a, b) = _mm256_madd_epi16(a, b);
         i32_to_f32(a) = cast(_mm256_cvtepi32_ps(a));
         add_f32(a, b) = cast(_mm256_add_ps(cast(a), cast(b)));
@@ -58,13 +68,13 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             _mm256_dpbusd_avx_epi32(sums, weights, codes)
         } else {
             let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(codes, weights));
-            _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+            opaque(_mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))))
         };
         // Eight pairs are at most 8 x 2 x 15 x 127, which fits 16 bits.
         dot_nibbles(sums, weights, codes) = if VNNI {
             _mm256_dpbusd_avx_epi32(sums, weights, codes)
         } else {
-            _mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, codes))
+            opaque(_mm256_add_epi16(sums, _mm256_maddubs_epi16(weights, codes)))
         };
         widen_nibble_sums(sums) = if VNNI { sums } else { _mm256_madd_epi16(sums, _mm256_set1_epi16(1)) };
     }
@@ -77,7 +87,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     #[inline(always)]
     fn gather(self, lane: impl Fn(usize) -> i32) -> __m256i {
-        cast(from_fn::<_, 8, _>(lane))
+        cast(array::<_, 8>(lane))
     }
 
     #[inline(always)]
@@ -134,14 +144,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     #[inline(always)]
     fn conceal(self, vector: &mut __m256i) {
-        #[inline]
-        #[target_feature(enable = "avx")]
-        fn in_register(vector: &mut __m256i) {
-            // SAFETY: there is no instruction.
-            unsafe { asm!("/* {} */", inout(ymm_reg) * vector, options(nomem, nostack, preserves_flags)) }
-        }
         // SAFETY: `self` proves AVX.
-        unsafe { in_register(vector) }
+        *vector = unsafe { opaque(*vector) };
     }
 
     #[inline(always)]

@@ -2,12 +2,11 @@
 
 use std::arch::asm;
 use std::arch::x86_64::*;
-use std::array::from_fn;
 
 use bytemuck::cast;
 use half::f16;
 
-use super::{Isa, Segment, Simd, features, intrinsics};
+use super::{Isa, Segment, Simd, array, features, intrinsics};
 
 features!(vnni: "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni");
 
@@ -40,6 +39,7 @@ impl Simd for Avx512 {
     intrinsics! {
         xor(a, b) = _mm512_xor_si512(a, b);
         add_i32(a, b) = _mm512_add_epi32(a, b);
+        min_i32(a, b) = _mm512_min_epi32(a, b);
         dot_i16(a, b) = _mm512_madd_epi16(a, b);
         i32_to_f32(a) = cast(_mm512_cvtepi32_ps(a));
         add_f32(a, b) = cast(_mm512_add_ps(cast(a), cast(b)));
@@ -59,7 +59,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn gather(self, lane: impl Fn(usize) -> i32) -> __m512i {
-        cast(from_fn::<_, 16, _>(lane))
+        cast(array::<_, 16>(lane))
     }
 
     #[inline(always)]

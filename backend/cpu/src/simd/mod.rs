@@ -22,6 +22,17 @@ pub(crate) const MAX_LANES: usize = 16;
 /// Sixteen bytes, or four lanes: the part of a vector that cheap shuffles stay inside.
 pub(crate) type Segment = [u8; 16];
 
+/// [`std::array::from_fn`] for kernels. That one and `map` may stay calls, which hides slice lengths from the
+/// kernel and leaves bounds checks in its inner loop.
+#[inline(always)]
+pub(crate) fn array<T: Copy, const N: usize>(item: impl Fn(usize) -> T) -> [T; N] {
+    let mut items = [item(0); N];
+    for (index, slot) in items.iter_mut().enumerate().skip(1) {
+        *slot = item(index);
+    }
+    items
+}
+
 /// A tier's instructions. Integer arithmetic wraps, and no float operation is fused unless it says so.
 pub(crate) trait Simd: Copy + Send + Sync {
     /// A register. Each operation says how it reads the bits.
@@ -65,6 +76,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// The low and the high nibble of each byte.
     fn nibbles(self, bytes: Self::Vector) -> [Self::Vector; 2];
     fn add_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn min_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Per lane, the sum of the two products of signed 16-bit halves.
     fn dot_i16(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 

@@ -1,11 +1,9 @@
 //! The tier for any processor: four lanes of plain Rust, shaped so that the compiler can vectorize them.
 
-use std::array::from_fn;
-
 use bytemuck::cast;
 use half::f16;
 
-use super::{Isa, Segment, Simd};
+use super::{Isa, Segment, Simd, array};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
@@ -14,7 +12,7 @@ type Lanes = [i32; 4];
 
 #[inline(always)]
 fn zip_f32(a: Lanes, b: Lanes, op: impl Fn(f32, f32) -> f32) -> Lanes {
-    from_fn(|lane| cast(op(cast(a[lane]), cast(b[lane]))))
+    array(|lane| cast(op(cast(a[lane]), cast(b[lane]))))
 }
 
 impl Simd for Portable {
@@ -39,12 +37,12 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn gather(self, lane: impl Fn(usize) -> i32) -> Lanes {
-        from_fn(lane)
+        array(lane)
     }
 
     #[inline(always)]
     fn gather_f16(self, lane: impl Fn(usize) -> f16) -> Lanes {
-        from_fn(|index| cast(lane(index).to_f32_const()))
+        array(|index| cast(lane(index).to_f32_const()))
     }
 
     #[inline(always)]
@@ -59,29 +57,33 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn transpose(self, rows: [Lanes; 4]) -> [Lanes; 4] {
-        from_fn(|column| from_fn(|row| rows[row][column]))
+        array(|column| array(|row| rows[row][column]))
     }
 
     #[inline(always)]
     fn xor(self, a: Lanes, b: Lanes) -> Lanes {
-        from_fn(|lane| a[lane] ^ b[lane])
+        array(|lane| a[lane] ^ b[lane])
     }
 
     #[inline(always)]
     fn nibbles(self, bytes: Lanes) -> [Lanes; 2] {
-        [0, 4].map(|shift| bytes.map(|lane| (lane >> shift) & 0x0f0f_0f0f))
+        array(|half| array(|lane| (bytes[lane] >> (4 * half)) & 0x0f0f_0f0f))
     }
 
     #[inline(always)]
     fn add_i32(self, a: Lanes, b: Lanes) -> Lanes {
-        from_fn(|lane| a[lane].wrapping_add(b[lane]))
+        array(|lane| a[lane].wrapping_add(b[lane]))
+    }
+
+    #[inline(always)]
+    fn min_i32(self, a: Lanes, b: Lanes) -> Lanes {
+        array(|lane| a[lane].min(b[lane]))
     }
 
     #[inline(always)]
     fn dot_i16(self, a: Lanes, b: Lanes) -> Lanes {
-        let [a, b]: [[i16; 8]; 2] = cast([a, b]);
-        let products: [i32; 8] = from_fn(|half| i32::from(a[half]) * i32::from(b[half]));
-        from_fn(|lane| products[2 * lane].wrapping_add(products[2 * lane + 1]))
+        let low = |lane: i32| i32::from(lane as i16);
+        array(|lane| (low(a[lane]) * low(b[lane])).wrapping_add((a[lane] >> 16) * (b[lane] >> 16)))
     }
 
     #[inline(always)]

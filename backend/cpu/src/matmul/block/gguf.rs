@@ -7,12 +7,13 @@ use gyre_ops::TensorDesc;
 use gyre_ops::blocks::{BlockQ4_0, BlockQ8_0};
 use half::f16;
 
-use super::{BlockProduct, Codes, Source};
+use super::codes::{Codes, Nibbles, SignedBytes};
+use super::{BLOCK, Place, Source};
 use crate::simd::Simd;
 
 /// A block of 32 weights that holds its own scale.
 pub(crate) trait BlockType: bytemuck::Pod + Sync {
-    const CODES: Codes;
+    type Codes: Codes;
 
     fn scale(&self) -> f16;
 
@@ -21,7 +22,7 @@ pub(crate) trait BlockType: bytemuck::Pod + Sync {
 }
 
 impl BlockType for BlockQ8_0 {
-    const CODES: Codes = Codes::Bytes;
+    type Codes = SignedBytes;
 
     #[inline(always)]
     fn scale(&self) -> f16 {
@@ -36,7 +37,7 @@ impl BlockType for BlockQ8_0 {
 }
 
 impl BlockType for BlockQ4_0 {
-    const CODES: Codes = Codes::Nibbles(8);
+    type Codes = Nibbles<8>;
 
     #[inline(always)]
     fn scale(&self) -> f16 {
@@ -56,21 +57,25 @@ pub(crate) struct Batched<'a, B> {
     block: PhantomData<B>,
 }
 
-pub(crate) fn product<'a, S, B>(
-    simd: S,
-    descs: &'a [TensorDesc],
-    inputs: &[&'a [u8]],
-) -> BlockProduct<S, Batched<'a, B>> {
-    let [depth, outputs, ..] = descs[0].shape();
-    let source =
-        Batched { weights: (&descs[0], inputs[0]), activations: (&descs[1], inputs[1]), block: PhantomData };
-    BlockProduct { simd, source, inputs: depth, outputs }
+impl<'a, B> Batched<'a, B> {
+    pub(crate) fn new(descs: &'a [TensorDesc], inputs: &[&'a [u8]]) -> Self {
+        Batched { weights: (&descs[0], inputs[0]), activations: (&descs[1], inputs[1]), block: PhantomData }
+    }
 }
 
 impl<'a, B: BlockType> Source for Batched<'a, B> {
     type Row = &'a [B];
+    type Codes = B::Codes;
 
-    const CODES: Codes = B::CODES;
+    #[inline(always)]
+    fn blocks(&self) -> usize {
+        self.weights.0.width() / BLOCK
+    }
+
+    #[inline(always)]
+    fn outputs(&self) -> usize {
+        self.weights.0.shape()[1]
+    }
 
     /// A matrix goes by its offset, so that finding a row takes no division.
     fn matrix(&self, row: usize) -> Option<usize> {
@@ -89,28 +94,27 @@ impl<'a, B: BlockType> Source for Batched<'a, B> {
     #[inline(always)]
     fn row(&self, matrix: usize, column: usize) -> &'a [B] {
         let (desc, bytes) = self.weights;
-        cast_slice(
-            &bytes[matrix + column * desc.strides()[1]..][..desc.width() / super::BLOCK * size_of::<B>()],
-        )
+        cast_slice(&bytes[matrix + column * desc.strides()[1]..][..self.blocks() * size_of::<B>()])
     }
 
     #[inline(always)]
-    fn address(&self, row: &'a [B], block: usize) -> *const u8 {
+    fn address(row: &'a [B], block: usize) -> *const u8 {
         row.as_ptr().wrapping_add(block).cast()
     }
 
     #[inline(always)]
-    fn codes<S: Simd>(&self, simd: S, block: impl Fn(usize) -> (&'a [B], usize)) -> [S::Vector; 2] {
+    fn codes<S: Simd>(&self, simd: S, block: impl Fn(usize) -> Place<&'a [B]>) -> [S::Vector; 2] {
         B::codes(simd, |at| pick(block(at)))
     }
 
     #[inline(always)]
-    fn scales<S: Simd>(&self, simd: S, block: impl Fn(usize) -> (&'a [B], usize)) -> S::Vector {
+    fn scales<S: Simd>(&self, simd: S, block: impl Fn(usize) -> Place<&'a [B]>) -> S::Vector {
         simd.gather_f16(|at| pick(block(at)).scale())
     }
 }
 
 #[inline(always)]
-fn pick<B>((row, index): (&[B], usize)) -> &B {
-    &row[index]
+fn pick<B>(place: Place<&[B]>) -> &B {
+    // SAFETY: `row` gave a slice of all the row's blocks, and a place lies within its row.
+    unsafe { place.row.get_unchecked(place.block) }
 }

@@ -3,13 +3,17 @@
 //! A [`Source`] says how to read a block, and the two kernels serve every format. Each block's sum is an
 //! exact integer, which is scaled and added in F32.
 
-pub(crate) mod gguf;
+mod codes;
+mod gguf;
 mod streaming;
 mod tiled;
-pub(crate) mod w4a8;
+mod w4a8;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
+use self::codes::Codes;
+pub(crate) use self::gguf::Batched;
+pub(crate) use self::w4a8::Grouped;
 use super::{Layout, Product, Tile};
 use crate::quantize::{encode, scale_and_factor};
 use crate::scratch::CACHE_LINE;
@@ -21,15 +25,22 @@ const BLOCK: usize = 32;
 /// Blocks in a [`Span`]: one for each segment of the widest vector.
 const SPAN_BLOCKS: usize = 4;
 
-/// What a format's codes are. A weight is its code, less the zero point, times the scale.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Codes {
-    /// Signed bytes.
-    Bytes,
-    /// Values in 0..16, with this zero point.
-    Nibbles(i32),
-    /// Values in 0..16, with the zero points of [`Source::zeros`].
-    NibblesWithZeros,
+/// A block of a row of weights. It is known to lie within the row, so it is read without a check: checks
+/// would cost a kernel for few rows more than its arithmetic does.
+#[derive(Clone, Copy)]
+pub(crate) struct Place<R> {
+    row: R,
+    block: usize,
+}
+
+impl<R> Place<R> {
+    /// # Safety
+    ///
+    /// `row` must come from [`Source::row`], and `block` must be less than that source's [`Source::blocks`].
+    #[inline(always)]
+    unsafe fn new(row: R, block: usize) -> Self {
+        Place { row, block }
+    }
 }
 
 /// A product's operands. The vector methods gather from whichever blocks the kernel names, so that it can
@@ -37,8 +48,13 @@ pub(crate) enum Codes {
 pub(crate) trait Source: Sync {
     /// One output's weights.
     type Row: Copy;
+    type Codes: Codes;
 
-    const CODES: Codes;
+    /// The blocks in each row, a whole number of groups.
+    fn blocks(&self) -> usize;
+
+    /// The rows in each matrix.
+    fn outputs(&self) -> usize;
 
     /// How many inputs share an activation scale: 32, 64 or 128.
     fn group(&self) -> usize {
@@ -60,17 +76,17 @@ pub(crate) trait Source: Sync {
     fn row(&self, matrix: usize, column: usize) -> Self::Row;
 
     /// Where a block's codes would lie, for prefetching. The block may be past the row's end.
-    fn address(&self, row: Self::Row, block: usize) -> *const u8;
+    fn address(row: Self::Row, block: usize) -> *const u8;
 
     /// Segment `i` of each result is one half of the codes of `block(i)`, a byte each.
-    fn codes<S: Simd>(&self, simd: S, block: impl Fn(usize) -> (Self::Row, usize)) -> [S::Vector; 2];
+    fn codes<S: Simd>(&self, simd: S, block: impl Fn(usize) -> Place<Self::Row>) -> [S::Vector; 2];
 
     /// Lane `i` is the F32 scale of `block(i)`.
-    fn scales<S: Simd>(&self, simd: S, block: impl Fn(usize) -> (Self::Row, usize)) -> S::Vector;
+    fn scales<S: Simd>(&self, simd: S, block: impl Fn(usize) -> Place<Self::Row>) -> S::Vector;
 
-    /// Lane `i` is the zero point of `block(i)`. Asked only for [`Codes::NibblesWithZeros`].
+    /// Lane `i` is the zero point of `block(i)`. It counts only without a [`Codes::ZERO`].
     #[inline(always)]
-    fn zeros<S: Simd>(&self, simd: S, _block: impl Fn(usize) -> (Self::Row, usize)) -> S::Vector {
+    fn zeros<S: Simd>(&self, simd: S, _block: impl Fn(usize) -> Place<Self::Row>) -> S::Vector {
         simd.zero()
     }
 }
@@ -86,20 +102,17 @@ struct Span {
     offsets: [i32; SPAN_BLOCKS],
 }
 
-/// Rows of activations times matrices of `outputs` rows of `inputs` weights.
+/// The product of a source's operands.
 pub(crate) struct BlockProduct<S, F> {
-    simd: S,
-    source: F,
-    /// A multiple of the source's group.
-    inputs: usize,
-    outputs: usize,
+    pub(crate) simd: S,
+    pub(crate) source: F,
 }
 
 impl<S: Simd, F: Source> Product for BlockProduct<S, F> {
     fn layout(&self) -> Layout {
         Layout {
-            inputs: self.inputs,
-            outputs: self.outputs,
+            inputs: self.blocks() * BLOCK,
+            outputs: self.source.outputs(),
             staged_bytes: self.span_bytes().next_multiple_of(CACHE_LINE),
             stage_scratch_bytes: 0,
             panel_scratch_bytes: self.panel_scratch_bytes(),
@@ -116,10 +129,15 @@ impl<S: Simd, F: Source> Product for BlockProduct<S, F> {
         let spans: &mut [Span] = cast_slice_mut(&mut staged[..self.span_bytes()]);
         self.simd.enter(
             #[inline(always)]
-            || match self.source.group() / BLOCK {
-                1 => Self::quantize::<BLOCK>(values, spans),
-                2 => Self::quantize::<{ 2 * BLOCK }>(values, spans),
-                _ => Self::quantize::<{ 4 * BLOCK }>(values, spans),
+            || {
+                match self.source.group() / BLOCK {
+                    1 => quantize::<BLOCK>(values, spans),
+                    2 => quantize::<{ 2 * BLOCK }>(values, spans),
+                    _ => quantize::<{ 4 * BLOCK }>(values, spans),
+                }
+                for span in spans {
+                    set_offsets(self.simd, span, F::Codes::staged_zero::<S>());
+                }
             },
         );
     }
@@ -134,16 +152,9 @@ impl<S: Simd, F: Source> Product for BlockProduct<S, F> {
 }
 
 impl<S: Simd, F: Source> BlockProduct<S, F> {
-    /// What a block's sum of activation codes is multiplied by when it is staged.
-    const STAGED_ZERO: i32 = match F::CODES {
-        Codes::Bytes => S::WEIGHT_BIAS,
-        Codes::Nibbles(zero) => zero,
-        Codes::NibblesWithZeros => 1,
-    };
-
     #[inline(always)]
     fn blocks(&self) -> usize {
-        self.inputs / BLOCK
+        self.source.blocks()
     }
 
     #[inline(always)]
@@ -155,61 +166,35 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
     fn spans<'t>(&self, tile: &Tile<'t>, row: usize) -> &'t [Span] {
         cast_slice(&tile.staged(row)[..self.span_bytes()])
     }
+}
 
-    #[inline(always)]
-    fn quantize<const GROUP: usize>(values: &[f32], spans: &mut [Span]) {
-        if let Some(last) = spans.last_mut() {
-            *last = Span::zeroed();
-        }
-        for (index, group) in values.as_chunks::<GROUP>().0.iter().enumerate() {
-            let (scale, factor) = scale_and_factor(group);
-            for (block, values) in (index * (GROUP / BLOCK)..).zip(group.as_chunks::<BLOCK>().0) {
-                let mut codes = [0; BLOCK];
-                encode(values, factor, &mut codes);
-                let sum: i32 = codes.iter().map(|&code| i32::from(code)).fold(0, i32::wrapping_add);
-                let (span, at) = (&mut spans[block / SPAN_BLOCKS], block % SPAN_BLOCKS);
-                [span.words[0][at], span.words[1][at]] = bytemuck::cast(codes);
-                span.scales[at] = scale;
-                span.offsets[at] = -sum * Self::STAGED_ZERO;
-            }
+/// Fills in the codes and scales.
+#[inline(always)]
+fn quantize<const GROUP: usize>(values: &[f32], spans: &mut [Span]) {
+    if let Some(last) = spans.last_mut() {
+        *last = Span::zeroed();
+    }
+    for (index, group) in values.as_chunks::<GROUP>().0.iter().enumerate() {
+        let (scale, factor) = scale_and_factor(group);
+        for (block, values) in (index * (GROUP / BLOCK)..).zip(group.as_chunks::<BLOCK>().0) {
+            let mut codes = [0; BLOCK];
+            encode(values, factor, &mut codes);
+            let (span, at) = (&mut spans[block / SPAN_BLOCKS], block % SPAN_BLOCKS);
+            [span.words[0][at], span.words[1][at]] = bytemuck::cast(codes);
+            span.scales[at] = scale;
         }
     }
+}
 
-    /// [`Source::codes`], as [`Self::dot`] wants them.
-    #[inline(always)]
-    fn codes(&self, block: impl Fn(usize) -> (F::Row, usize)) -> [S::Vector; 2] {
-        let [first, second] = self.source.codes(self.simd, block);
-        match F::CODES {
-            Codes::Bytes => [self.simd.bias_weights(first), self.simd.bias_weights(second)],
-            _ => [first, second],
-        }
-    }
-
-    /// Adds to sums that start at zero, at most eight times before [`Self::widen`].
-    #[inline(always)]
-    fn dot(simd: S, sums: S::Vector, weights: S::Vector, codes: S::Vector) -> S::Vector {
-        match F::CODES {
-            Codes::Bytes => simd.dot_bytes(sums, weights, codes),
-            _ => simd.dot_nibbles(sums, weights, codes),
-        }
-    }
-
-    #[inline(always)]
-    fn widen(simd: S, sums: S::Vector) -> S::Vector {
-        match F::CODES {
-            Codes::Bytes => sums,
-            _ => simd.widen_nibble_sums(sums),
-        }
-    }
-
-    /// What the zero points add to blocks' sums, given the blocks' [`Span::offsets`].
-    #[inline(always)]
-    fn zero_point_term(simd: S, offsets: S::Vector, zeros: S::Vector) -> S::Vector {
-        match F::CODES {
-            // Both factors fit 16 bits, and the upper half of a zero point is empty.
-            Codes::NibblesWithZeros => simd.dot_i16(offsets, zeros),
-            _ if Self::STAGED_ZERO == 0 => simd.zero(),
-            _ => offsets,
+#[inline(always)]
+fn set_offsets<S: Simd>(simd: S, span: &mut Span, zero: i32) {
+    let ones = simd.splat(0x0101_0101);
+    for first in (0..SPAN_BLOCKS).step_by(S::SEGMENTS) {
+        let sums = simd.dot_nibbles(simd.zero(), ones, simd.load(&span.words[0][first..]));
+        let sums = simd.widen_nibble_sums(simd.dot_nibbles(sums, ones, simd.load(&span.words[1][first..])));
+        let sums = simd.sum_segments_i32([sums; 4]);
+        for (offset, segment) in span.offsets[first..].iter_mut().zip(cast_slice::<_, [i32; 4]>(&[sums])) {
+            *offset = -segment[0] * zero;
         }
     }
 }

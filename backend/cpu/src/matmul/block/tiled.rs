@@ -1,13 +1,13 @@
 //! The block kernel for many rows, which unpacks weights into panels that have a column in each lane.
 
-use std::array::from_fn;
-use std::ops::Range;
+use std::ptr;
 
 use bytemuck::cast_slice_mut;
 
-use super::{BlockProduct, Codes, SPAN_BLOCKS, Source, Span};
+use super::codes::Codes;
+use super::{BlockProduct, Place, SPAN_BLOCKS, Source, Span};
 use crate::matmul::{TILE_COLUMNS, TILE_ROWS, Tile};
-use crate::simd::{MAX_LANES, Simd};
+use crate::simd::{MAX_LANES, Simd, array};
 
 /// The blocks that one pass over a tile covers. Their panels take 160 KB, to stay in the second-level
 /// cache. Between passes the totals rest in the output.
@@ -26,7 +26,7 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
     pub(super) const PANEL_COLUMNS: usize = VECTORS * S::LANES;
 
     /// Without VNNI, a product of bytes needs registers of its own.
-    const ROWS: usize = if !S::VNNI && matches!(F::CODES, Codes::Bytes) { 3 } else { TILE_ROWS };
+    const ROWS: usize = if !S::VNNI && !F::Codes::NIBBLES { 3 } else { TILE_ROWS };
 
     pub(super) fn panel_scratch_bytes(&self) -> usize {
         self.blocks().min(PASS_BLOCKS) * size_of::<PanelBlock<S>>() * (TILE_COLUMNS / Self::PANEL_COLUMNS)
@@ -46,13 +46,19 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
                 );
             }
             for row in (0..tile.height()).step_by(Self::ROWS) {
+                let spans = array(|at| &self.spans(tile, row + at)[first_block / SPAN_BLOCKS..]);
                 for (column, panel) in columns.clone().zip(panels.chunks_exact(pass.len())) {
-                    match Self::ROWS.min(tile.height() - row) {
-                        ..=2 => self.multiply_panel::<2>(tile, row, column, &pass, panel),
-                        3 => self.multiply_panel::<3>(tile, row, column, &pass, panel),
-                        4 => self.multiply_panel::<4>(tile, row, column, &pass, panel),
-                        _ => self.multiply_panel::<TILE_ROWS>(tile, row, column, &pass, panel),
-                    }
+                    let start = match self.source.bias(tile.matrix()) {
+                        _ if first_block > 0 => Start::Output,
+                        bias => Start::Bias(bias.map_or(&[], |bias| &bias[column..])),
+                    };
+                    let multiply = match Self::ROWS.min(tile.height() - row) {
+                        ..=2 => multiply_panel::<S, F::Codes, 2>,
+                        3 => multiply_panel::<S, F::Codes, 3>,
+                        4 => multiply_panel::<S, F::Codes, 4>,
+                        _ => multiply_panel::<S, F::Codes, TILE_ROWS>,
+                    };
+                    multiply(self.simd, tile, [row, column], start, &spans, panel);
                 }
             }
         }
@@ -63,93 +69,123 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
     fn pack(&self, matrix: usize, column: usize, first_block: usize, panel: &mut [PanelBlock<S>]) {
         let simd = self.simd;
         for vector in 0..VECTORS {
-            let rows: [F::Row; MAX_LANES] = from_fn(|lane| {
-                self.source.row(matrix, (column + vector * S::LANES + lane).min(self.outputs - 1))
+            let rows: [F::Row; MAX_LANES] = array(|lane| {
+                self.source.row(matrix, (column + vector * S::LANES + lane).min(self.source.outputs() - 1))
             });
-            for (block, packed) in (first_block..).zip(panel.iter_mut()) {
-                let mut halves = [[simd.zero(); 4]; 2];
-                for lane in 0..4 {
-                    [halves[0][lane], halves[1][lane]] =
-                        self.codes(|segment| (rows[4 * segment + lane], block));
+            for (block, packed) in (first_block..self.blocks()).zip(panel.iter_mut()) {
+                // SAFETY: the loop ends with the row.
+                let place = |lane: usize| unsafe { Place::new(rows[lane], block) };
+                if block % 2 == 0 {
+                    for &row in &rows[..S::LANES] {
+                        simd.prefetch(F::address(row, S::LANES * self.blocks() + block));
+                    }
                 }
-                for (half, codes) in halves.into_iter().enumerate() {
-                    for (word, codes) in simd.transpose(codes).into_iter().enumerate() {
+                let mut codes = [[simd.zero(); 2]; 4];
+                for (lane, codes) in codes.iter_mut().enumerate() {
+                    *codes =
+                        F::Codes::prepare(simd, self.source.codes(simd, |segment| place(4 * segment + lane)));
+                }
+                for half in 0..2 {
+                    for (word, codes) in
+                        simd.transpose(array(|lane| codes[lane][half])).into_iter().enumerate()
+                    {
                         packed[4 * half + word][vector] = codes;
                     }
                 }
-                packed[SCALES][vector] = self.source.scales(simd, |lane| (rows[lane], block));
-                if F::CODES == Codes::NibblesWithZeros {
-                    packed[ZEROS][vector] = self.source.zeros(simd, |lane| (rows[lane], block));
-                }
-            }
-        }
-    }
-
-    /// Adds one pass to `ROWS` rows of one panel.
-    fn multiply_panel<const ROWS: usize>(
-        &self,
-        tile: &mut Tile,
-        row: usize,
-        column: usize,
-        pass: &Range<usize>,
-        panel: &[PanelBlock<S>],
-    ) {
-        let simd = self.simd;
-        let rows = from_fn(|at| &self.spans(tile, row + at)[pass.start / SPAN_BLOCKS..]);
-        let height = ROWS.min(tile.height() - row);
-        let mut totals = [[simd.zero(); VECTORS]; ROWS];
-        for (row, totals) in (row..row + height).zip(&mut totals) {
-            if pass.start > 0 {
-                copy_shorter(tile.output(row, column), cast_slice_mut(totals));
-            } else if let Some(bias) = self.source.bias(tile.matrix()) {
-                copy_shorter(&bias[column..], cast_slice_mut(totals));
-            }
-        }
-        simd.enter(
-            #[inline(always)]
-            || Self::dot_panel::<ROWS>(simd, rows, panel, &mut totals),
-        );
-        for (row, totals) in (row..row + height).zip(&totals) {
-            copy_shorter(bytemuck::cast_slice(totals), tile.output(row, column));
-        }
-    }
-
-    #[inline(always)]
-    fn dot_panel<const ROWS: usize>(
-        simd: S,
-        rows: [&[Span]; ROWS],
-        panel: &[PanelBlock<S>],
-        totals: &mut [[S::Vector; VECTORS]; ROWS],
-    ) {
-        let rows = rows.map(|row| &row[..panel.len().div_ceil(SPAN_BLOCKS)]);
-        for (index, blocks) in (0..rows[0].len()).zip(panel.chunks(SPAN_BLOCKS)) {
-            for (at, block) in (0..SPAN_BLOCKS).zip(blocks) {
-                let mut sums = [[simd.zero(); VECTORS]; ROWS];
-                for (word, weights) in block[..WORDS].iter().enumerate() {
-                    for row in 0..ROWS {
-                        let codes = simd.splat(rows[row][index].words[word / 4][at][word % 4]);
-                        for vector in 0..VECTORS {
-                            sums[row][vector] = Self::dot(simd, sums[row][vector], weights[vector], codes);
-                        }
-                    }
-                }
-                for row in 0..ROWS {
-                    let span = &rows[row][index];
-                    for vector in 0..VECTORS {
-                        let term =
-                            Self::zero_point_term(simd, simd.splat(span.offsets[at]), block[ZEROS][vector]);
-                        let sums = simd.i32_to_f32(simd.add_i32(Self::widen(simd, sums[row][vector]), term));
-                        let scales = simd.mul_f32(block[SCALES][vector], simd.splat_f32(span.scales[at]));
-                        totals[row][vector] = simd.mul_add_f32(sums, scales, totals[row][vector]);
-                    }
+                packed[SCALES][vector] = self.source.scales(simd, place);
+                if F::Codes::ZERO.is_none() {
+                    packed[ZEROS][vector] = self.source.zeros(simd, place);
                 }
             }
         }
     }
 }
 
+/// What a pass adds to.
+#[derive(Clone, Copy)]
+enum Start<'a> {
+    /// From the panel's first column on. Without a bias it is empty, which loads as zeros.
+    Bias(&'a [f32]),
+    Output,
+}
+
+/// Adds one pass to `ROWS` rows of one panel.
+fn multiply_panel<S: Simd, C: Codes, const ROWS: usize>(
+    simd: S,
+    tile: &mut Tile,
+    [first_row, column]: [usize; 2],
+    start: Start,
+    spans: &[&[Span]; TILE_ROWS],
+    panel: &[PanelBlock<S>],
+) {
+    simd.enter(
+        #[inline(always)]
+        || {
+            let rows = first_row..tile.height().min(first_row + ROWS);
+            let mut totals = [[simd.zero(); VECTORS]; ROWS];
+            for (row, totals) in rows.clone().zip(&mut totals) {
+                let earlier = match start {
+                    Start::Bias(bias) => bias,
+                    Start::Output => tile.output(row, column),
+                };
+                for (total, earlier) in totals.iter_mut().zip(earlier.chunks(S::LANES)) {
+                    *total = simd.load(earlier);
+                }
+            }
+
+            let count = panel.len().div_ceil(SPAN_BLOCKS);
+            let spans: [_; ROWS] = array(|row| &spans[row][..count]);
+            for (index, blocks) in (0..count).zip(panel.chunks(SPAN_BLOCKS)) {
+                for (at, block) in (0..SPAN_BLOCKS).zip(blocks) {
+                    let spans = array(|row| &spans[row][index]);
+                    for span in spans {
+                        let ahead = ROWS * tile.staged_bytes + at * size_of::<Span>() / SPAN_BLOCKS;
+                        simd.prefetch(ptr::from_ref(span).cast::<u8>().wrapping_add(ahead));
+                    }
+                    add_block::<S, C, ROWS>(simd, &mut totals, spans, at, block);
+                }
+            }
+
+            for (row, totals) in rows.zip(&totals) {
+                for (&total, output) in totals.iter().zip(tile.output(row, column).chunks_mut(S::LANES)) {
+                    simd.store(total, output);
+                }
+            }
+        },
+    );
+}
+
+/// Multiplies block `at` of each row's span by one block of a panel.
 #[inline(always)]
-fn copy_shorter(source: &[f32], target: &mut [f32]) {
-    let count = source.len().min(target.len());
-    target[..count].copy_from_slice(&source[..count]);
+fn add_block<S: Simd, C: Codes, const ROWS: usize>(
+    simd: S,
+    totals: &mut [[S::Vector; VECTORS]; ROWS],
+    spans: [&Span; ROWS],
+    at: usize,
+    block: &PanelBlock<S>,
+) {
+    let mut terms = [[simd.zero(); VECTORS]; ROWS];
+    for (terms, span) in terms.iter_mut().zip(&spans) {
+        for (term, &zeros) in terms.iter_mut().zip(&block[ZEROS]) {
+            *term = C::zero_point_term(simd, simd.splat(span.offsets[at]), zeros);
+        }
+    }
+    // With VNNI the sums are 32 bits wide throughout, so the zero points come free as their first value.
+    let mut sums = if S::VNNI { terms } else { [[simd.zero(); VECTORS]; ROWS] };
+    for (word, weights) in block[..WORDS].iter().enumerate() {
+        for (sums, span) in sums.iter_mut().zip(&spans) {
+            let codes = simd.splat(span.words[word / 4][at][word % 4]);
+            for vector in 0..VECTORS {
+                sums[vector] = C::dot(simd, sums[vector], weights[vector], codes);
+            }
+        }
+    }
+    for row in 0..ROWS {
+        for vector in 0..VECTORS {
+            let sums = sums[row][vector];
+            let sums = if S::VNNI { sums } else { simd.add_i32(C::widen(simd, sums), terms[row][vector]) };
+            let scales = simd.mul_f32(block[SCALES][vector], simd.splat_f32(spans[row].scales[at]));
+            totals[row][vector] = simd.mul_add_f32(simd.i32_to_f32(sums), scales, totals[row][vector]);
+        }
+    }
 }
