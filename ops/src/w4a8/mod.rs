@@ -1,5 +1,8 @@
 //! Grouped W4A8: 4-bit weights and INT8 activations that share groups along the inputs.
 
+mod import;
+
+pub use self::import::{Checkpoint, ImportError, Imported, ImportedTensor, PackedTensors, Packing};
 use crate::{DType, Refusal, TensorDesc};
 
 /// The zero point of weights that store none.
