@@ -10,6 +10,9 @@ use gyre_ops::{DType, Refusal, TensorDesc};
 use super::abi::{self, GGML_TENSOR_FLAG_COMPUTE};
 use super::host::ggml;
 
+/// No system maps its first page.
+const FIRST_REAL_ADDRESS: usize = 4096;
+
 /// A tensor that the host lends for the length of one callback. Two are equal if they are the same object.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Tensor<'a>(NonNull<abi::Tensor>, PhantomData<&'a abi::Tensor>);
@@ -74,8 +77,10 @@ impl<'a> Tensor<'a> {
 
     pub fn desc(self) -> Result<TensorDesc, Refusal> {
         let fields = self.fields();
-        // The gate sees tensors before they have memory. Allocators align all but a view's own offset.
-        let offset = if fields.data.is_null() { fields.view_offs } else { fields.data.addr() };
+        // The gate sees tensors before they have memory, when the address is null or, in stable-diffusion.cpp,
+        // a placeholder. Allocators align all but a view's own offset.
+        let is_placed = fields.data.addr() >= fields.view_offs.saturating_add(FIRST_REAL_ADDRESS);
+        let offset = if is_placed { fields.data.addr() } else { fields.view_offs };
         // A negative size becomes one so large that it is refused.
         TensorDesc::strided(self.dtype()?, fields.ne.map(|size| size as usize), fields.nb, offset)
     }

@@ -30,6 +30,9 @@ void gate(const Arguments &arguments) {
     ask("linear", linear(256));
     ask("linear with F32 sums", with_parameter(linear(256), 0, GGML_PREC_F32));
     ask("view of an unknown type", ggml_transpose(ctx, ggml_new_tensor_2d(ctx, GGML_TYPE_I64, 4, 4)));
+    ggml_tensor *unloaded = ggml_dup_tensor(ctx, scales);
+    unloaded->data = reinterpret_cast<void *>(1); // As stable-diffusion.cpp marks weights while it measures a graph.
+    ask("a placeholder address", with_source(linear(256), 2, unloaded));
     ask("unknown source", with_source(linear(256), 4, scales));
     ask("unknown parameter", with_parameter(linear(256), 9, 1));
     ask("no weight scales", with_source(linear(256), 2, nullptr));
@@ -58,6 +61,8 @@ void failures(const Arguments &arguments) {
     ggml_backend_buffer_ptr huge(ggml_backend_alloc_buffer(backend.get(), size_t(1) << 60));
     std::printf("an exabyte: %s\n", huge ? "allocated" : "null");
     compute("a good graph afterwards", good);
+    // A scheduler asks this of a node that already has memory, and aborts if no backend can reach it.
+    ggml_backend_supports_op(backend.get(), ggml_graph_node(refused, -1));
 }
 
 void unmarked(const Arguments &arguments) {

@@ -4,6 +4,7 @@
 
 static const char USAGE[] = R"(usage: GGML_BACKEND_PATH=PLUGIN harness COMMAND
   devices                    list the devices, and load the plugin a second time
+  copy PLUGIN                count the devices of a second plugin file, loaded with GYRE_DEVICES unset
   linear f32 DEVICE CASE...  run ConvRot linears on F32 activations
   linear packed DEVICE CASE...
                              pack the activations first
@@ -33,6 +34,13 @@ static void devices(const Arguments &) {
     }
 }
 
+static void copy(const Arguments &arguments) {
+    unsetenv("GYRE_DEVICES");
+    ggml_backend_reg_t registry = ggml_backend_load(arguments.at(0).c_str());
+    if (!registry) fail("cannot load " + arguments.at(0));
+    std::printf("%zu devices\n", ggml_backend_reg_dev_count(registry));
+}
+
 static void log_with_level(ggml_log_level level, const char *text, void *) {
     static const char *const LEVELS[] = {"none", "debug", "info", "warn", "error", "continued"};
     std::fprintf(stderr, "[%s] %s", LEVELS[level], text);
@@ -40,7 +48,7 @@ static void log_with_level(ggml_log_level level, const char *text, void *) {
 
 int main(int count, char **words) {
     const std::map<std::string, void (*)(const Arguments &)> commands = {
-        {"devices", devices},   {"linear", linear},     {"gate", gate},
+        {"devices", devices},   {"copy", copy},         {"linear", linear},       {"gate", gate},
         {"failures", failures}, {"unmarked", unmarked}, {"transfers", transfers},
     };
     if (count < 2 || !commands.count(words[1])) fail(USAGE);

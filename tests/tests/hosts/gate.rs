@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{harness, run};
+use crate::support::{Printed, harness, run};
 
 /// Each of the harness's bad nodes, and what the log must say of it.
 const REFUSED: [(&str, &str); 10] = [
@@ -22,8 +22,8 @@ const REFUSED: [(&str, &str); 10] = [
 fn whatever_is_unknown_is_refused_and_logged_once() {
     let Some(mut harness) = harness() else { return };
     let printed = run(harness.args(["gate", "GYRE_CPU"]).env("GYRE_LOG", "info"));
-    let accepted =
-        ["linear", "linear with F32 sums", "view of an unknown type"].map(|node| format!("{node}: accepted"));
+    let accepted = ["linear", "linear with F32 sums", "view of an unknown type", "a placeholder address"]
+        .map(|node| format!("{node}: accepted"));
     let refused = REFUSED.map(|(node, _)| format!("{node}: refused"));
     assert_eq!(printed.lines(), [&accepted[..], &refused].concat());
 
@@ -34,7 +34,7 @@ fn whatever_is_unknown_is_refused_and_logged_once() {
     }
 }
 
-pub fn failures_are_statuses(harness: &mut Command, device: &str) {
+pub fn failures_are_statuses(harness: &mut Command, device: &str) -> Printed {
     let printed = run(harness.args(["failures", device]));
     let expected = [
         "tensors without memory: -1",
@@ -46,12 +46,14 @@ pub fn failures_are_statuses(harness: &mut Command, device: &str) {
     let log = printed.log();
     assert!(log[0].starts_with("[error]") && log[0].contains("has no memory"), "{log:#?}");
     assert!(log[1].starts_with("[error]") && log[1].contains("ARGMAX `best` cannot run"), "{log:#?}");
+    printed
 }
 
 #[test]
 fn failures_on_the_cpu_are_statuses() {
     let Some(mut harness) = harness() else { return };
-    failures_are_statuses(&mut harness, "GYRE_CPU");
+    let printed = failures_are_statuses(&mut harness, "GYRE_CPU");
+    assert_eq!(printed.log().len(), 2, "{:#?}", printed.log());
 }
 
 #[test]

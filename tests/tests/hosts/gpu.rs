@@ -4,6 +4,9 @@ use std::process::Command;
 
 use gyre_tests::sim::Simulator;
 
+use crate::backend_ops::{passes_with_cases_of, test_backend_ops};
+use crate::convrot::matches_the_fork;
+use crate::gate::failures_are_statuses;
 use crate::support::{self, run};
 
 fn machine() -> Simulator {
@@ -33,6 +36,17 @@ fn a_gpu_is_offered_only_by_name() {
 }
 
 #[test]
+fn the_cpu_is_not_offered_beside_another_backends_gpu() {
+    let machine = machine();
+    let folder = tempfile::tempdir().unwrap();
+    let copy = folder.path().join("copy.so");
+    std::fs::copy(support::plugin(), &copy).unwrap();
+    // The plugin itself plays the other backend, and its copy is the one that must stand back.
+    let Some(mut harness) = harness(&machine, Some("GYRE0")) else { return };
+    assert_eq!(run(harness.arg("copy").arg(copy)).lines(), ["0 devices"]);
+}
+
+#[test]
 fn loading_makes_no_gpu_context() {
     let machine = machine();
     let has_context = || machine.calls().iter().any(|call| call.contains("Ctx"));
@@ -48,4 +62,44 @@ fn partial_transfers_and_views_reach_the_right_bytes() {
     let machine = machine();
     let Some(mut harness) = harness(&machine, Some("GYRE0")) else { return };
     assert_eq!(run(harness.args(["transfers", "GYRE0"])).stdout, "9 1 2 3 9 9 7 7 9 1 2 9 ");
+}
+
+#[test]
+fn failures_on_a_gpu_are_statuses() {
+    let machine = machine();
+    let Some(mut harness) = harness(&machine, Some("GYRE0")) else { return };
+    let printed = failures_are_statuses(&mut harness, "GYRE0");
+    let [.., allocation, stranded] = printed.log()[..] else { panic!("{}", printed.stderr) };
+    assert!(allocation.contains("out of memory"), "{allocation}");
+    assert!(stranded.starts_with("[error]") && stranded.contains("--no-kv-offload"), "{stranded}");
+}
+
+#[test]
+fn convrot_on_a_gpu_gives_the_forks_bits() {
+    let machine = machine();
+    for form in ["f32", "packed"] {
+        let Some(mut harness) = harness(&machine, Some("GYRE0")) else { return };
+        matches_the_fork(&mut harness, form, "GYRE0");
+    }
+    assert!(!machine.launches().is_empty());
+}
+
+#[test]
+fn activations_packed_on_one_device_multiply_on_another() {
+    let machine = machine();
+    for (packer, multiplier) in [("GYRE_CPU", "GYRE0"), ("GYRE0", "GYRE_CPU")] {
+        let Some(mut harness) = harness(&machine, Some("GYRE0,GYRE_CPU")) else { return };
+        let printed = matches_the_fork(&mut harness, packer, multiplier);
+        // The scheduler's copy of the packed tensor has no op.
+        assert_eq!(printed.lines(), [&format!("{multiplier} multiplied the result of NONE"); 6]);
+    }
+}
+
+/// Simulating the suite's large products would take minutes, so this keeps to the small ops.
+#[test]
+fn ggmls_suite_passes_in_device_buffers() {
+    let machine = machine();
+    let Some(mut suite) = test_backend_ops() else { return };
+    suite.envs(machine.environment()).env("GYRE_DEVICES", "GYRE0");
+    passes_with_cases_of(suite.args(["test", "-b", "GYRE0", "-o", "SCALE,SWIGLU"]), &["SCALE(", "SWIGLU("]);
 }
