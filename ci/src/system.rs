@@ -29,7 +29,7 @@ pub const MICROMAMBA: Requirement = Requirement {
     present: || succeeds("micromamba", &["--version"]),
 };
 
-const FOR_CHECKS: [Requirement; 4] = [
+const FOR_CHECKS: [Requirement; 3] = [
     Requirement {
         what: "rustfmt and clippy",
         remedy: "rustup component add rustfmt clippy",
@@ -44,11 +44,6 @@ const FOR_CHECKS: [Requirement; 4] = [
         what: "qemu-x86_64, to run on an SSE2-only processor",
         remedy: "apt-get install qemu-user",
         present: || succeeds("qemu-x86_64", &["--version"]),
-    },
-    Requirement {
-        what: "llvm-objdump, to read AMD code objects",
-        remedy: "apt-get install llvm",
-        present: || succeeds("llvm-objdump", &["--version"]),
     },
 ];
 
