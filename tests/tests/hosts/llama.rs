@@ -67,3 +67,16 @@ fn weights_stay_mapped_and_the_default_log_is_silent() {
     let buffers: Vec<_> = printed.stderr.lines().filter(|line| line.contains("model buffer size")).collect();
     assert!(!buffers.is_empty() && buffers.iter().all(|line| line.contains("CPU_Mapped")), "{buffers:#?}");
 }
+
+/// This build's tools, unlike its `llama-simple`, look for plugins only when an option names a device.
+#[test]
+fn naming_the_device_loads_the_plugin_into_the_command_line_tools() {
+    let (Some(host), Some(model)) = (tools::find("llama-9222"), tools::find("smollm2")) else { return };
+    let printed = run(with_plugin(host.join("bin/llama-completion"))
+        .args("--device GYRE_CPU -no-cnv --no-warmup --temp 0 -n 1 -c 256 -t 1 -v -m".split(' '))
+        .arg(model.join("q8_0.gguf"))
+        .args(["-p", "The capital of France is"])
+        .env("GYRE_LOG", "debug"));
+    assert!(printed.stdout.contains("is Paris"), "{}", printed.stdout);
+    assert!(matmuls(&printed, "q8_0", "]") >= LAYERS * MATMULS_PER_LAYER);
+}
