@@ -56,6 +56,7 @@ pub struct Simulator {
     blas: Blas,
     absent: Vec<Library>,
     tensile_file: bool,
+    planted: &'static str,
     folder: OnceLock<PathBuf>,
     faults_taken: AtomicUsize,
 }
@@ -73,6 +74,7 @@ impl Simulator {
             blas: Blas::Works,
             absent: Vec::new(),
             tensile_file: true,
+            planted: "",
             folder: OnceLock::new(),
             faults_taken: AtomicUsize::new(0),
         }
@@ -122,6 +124,11 @@ impl Simulator {
     /// Gives rocBLAS and hipBLASLt kernels for other cards, but not for this one.
     pub fn without_tensile_file(self) -> Self {
         self.with(|this| this.tensile_file = false)
+    }
+
+    /// Puts a preprocessor line before every kernel's source, to plant a mistake in it.
+    pub fn planting(self, line: &'static str) -> Self {
+        self.with(|this| this.planted = line)
     }
 
     /// The folder of libraries. It lasts as long as this process.
@@ -211,6 +218,7 @@ impl Simulator {
             ("blas_products_until", products_until.to_string()),
             ("blas_error", u8::from(self.blas == Blas::Miscalculates).to_string()),
             ("compiler", libraries::kernel_compiler()),
+            ("planted", self.planted.to_owned()),
             ("sources", libraries::SOURCES.to_owned()),
             ("cache", libraries::scratch("kernels").display().to_string()),
         ];

@@ -21,7 +21,8 @@ std::string describe_stray(uintptr_t address) {
     constexpr size_t nearby = 64 * 1024;
     for (const Region& region : regions) {
         if (region.space == Space::shared && address - region.start < region.bytes + nearby) {
-            return format("at offset %zu of %zu bytes of shared memory", address - region.start, region.bytes);
+            return format("at offset %zu of %zu bytes of shared memory", address - region.start,
+                          region.bytes);
         }
     }
     const Allocation* allocation = allocation_before(address + nearby / 2);
@@ -30,9 +31,11 @@ std::string describe_stray(uintptr_t address) {
                   allocation->bytes, allocation->card);
 }
 
-__attribute__((noinline)) Space admit(uintptr_t address, size_t bytes, const char* access, const void* caller) {
+__attribute__((noinline)) Space admit(uintptr_t address, size_t bytes, const char* access,
+                                      const void* caller) {
     if (!on_card(launch_card, address, bytes)) {
-        fail_lane(format("out of bounds: %s of %zu bytes %s", access, bytes, describe_stray(address).c_str()), caller);
+        fail_lane(format("out of bounds: %s of %zu bytes %s", access, bytes, describe_stray(address).c_str()),
+                  caller);
     }
     regions.push_back({*allocation_before(address), Space::global});
     return Space::global;
@@ -66,16 +69,19 @@ void begin_access_checks(const Launch& launch, Range stacks) {
 
 void poison_shared_memory() {
     for (const Region& region : regions) {
-        if (region.space == Space::shared) memset(reinterpret_cast<void*>(region.start), poison, region.bytes);
+        if (region.space == Space::shared)
+            memset(reinterpret_cast<void*>(region.start), poison, region.bytes);
     }
 }
 
 void check_in_space(Space space, const void* address, size_t bytes, size_t alignment, const void* caller) {
     if (locate(address, bytes, "access", caller) != space) {
-        fail_lane(space == Space::shared ? "an address is not in shared memory" : "an address is not in global memory",
+        fail_lane(space == Space::shared ? "an address is not in shared memory"
+                                         : "an address is not in global memory",
                   caller);
     }
-    if (uintptr_t(address) % alignment) fail_lane(format("misaligned access of %zu bytes", alignment), caller);
+    if (uintptr_t(address) % alignment)
+        fail_lane(format("misaligned access of %zu bytes", alignment), caller);
 }
 
 }  // namespace sim
@@ -92,8 +98,8 @@ void sim_check_global(const void* address, unsigned bytes) {
 
 void* sim_dynamic_shared() { return sim::dynamic_shared; }
 
-#define SIZED_HOOKS(bytes)                                                                                      \
-    SIM_EXPORT void __tsan_read##bytes(const void* address) { sim::check(address, bytes, "read", CALLER); }     \
+#define SIZED_HOOKS(bytes)                                                                                  \
+    SIM_EXPORT void __tsan_read##bytes(const void* address) { sim::check(address, bytes, "read", CALLER); } \
     SIM_EXPORT void __tsan_write##bytes(const void* address) { sim::check(address, bytes, "write", CALLER); }
 SIZED_HOOKS(1)
 SIZED_HOOKS(2)
@@ -101,8 +107,12 @@ SIZED_HOOKS(4)
 SIZED_HOOKS(8)
 SIZED_HOOKS(16)
 
-SIM_EXPORT void __tsan_read_range(const void* address, size_t bytes) { sim::check(address, bytes, "read", CALLER); }
-SIM_EXPORT void __tsan_write_range(const void* address, size_t bytes) { sim::check(address, bytes, "write", CALLER); }
+SIM_EXPORT void __tsan_read_range(const void* address, size_t bytes) {
+    sim::check(address, bytes, "read", CALLER);
+}
+SIM_EXPORT void __tsan_write_range(const void* address, size_t bytes) {
+    sim::check(address, bytes, "write", CALLER);
+}
 SIM_EXPORT void __tsan_init() {}
 
 SIM_EXPORT void __ubsan_handle_type_mismatch_v1_abort(const void*, uintptr_t address) {

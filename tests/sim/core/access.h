@@ -1,7 +1,8 @@
 // Checks every load and store of a kernel.
 //
 // Kernels are compiled with GCC's thread and alignment sanitizers, but without their run-time libraries. The
-// hooks that this leaves before each access are defined here, and hold it to the byte against what is allocated.
+// hooks that this leaves before each access are defined here, and hold it to the byte against what is
+// allocated.
 #pragma once
 
 #include "lanes.h"

@@ -18,7 +18,8 @@ std::set<Program*>& programs = *new std::set<Program*>;
 // Floating point is evaluated as written, signed integers wrap and any type may alias another, as on a GPU.
 // The sanitizers only plant the hooks of access.cpp; turning loops into calls of memcpy would go around them.
 const char* const compile_options =
-    "-std=c++17 -O2 -gdwarf-4 -g1 -fPIC -fvisibility=hidden -fno-gnu-unique -fno-exceptions -fno-rtti -fno-plt -nostdinc "
+    "-std=c++17 -O2 -gdwarf-4 -g1 -fPIC -fvisibility=hidden -fno-gnu-unique -fno-exceptions -fno-rtti "
+    "-fno-plt -nostdinc "
     "-ffp-contract=off -fno-math-errno -fwrapv -fno-strict-aliasing -fno-tree-loop-distribute-patterns "
     "-fno-stack-protector -Werror=stack-usage=32768 -Werror=return-type -Wno-psabi -Wno-attributes "
     "-fsanitize=thread,alignment -fno-sanitize-recover=alignment --param=tsan-instrument-func-entry-exit=0";
@@ -39,7 +40,8 @@ std::string entry_definition(const Program& program, const Target& target) {
 
 // Runs `command` among `files` and returns the `image` that it makes. Results are kept by content, and a lock
 // makes a second process wait for the first one's.
-std::string build_once(const std::map<std::string, std::string>& files, const std::string& command, std::string& log) {
+std::string build_once(const std::map<std::string, std::string>& files, const std::string& command,
+                       std::string& log) {
     std::string inputs = command;
     for (const auto& [name, text] : files) inputs += '\0' + name + '\0' + text;
     const std::string result = setting("cache") + "/" + digest(inputs);
@@ -87,13 +89,15 @@ int compile(Program& program, const Target& target) {
     files["abi.h"] = read_file(models + "abi.h");
     files["prelude.h"] = read_file(models + "prelude.h");
     files["common/ptx.cuh"] = read_file(models + "ptx.cuh");
-    files["program.cpp"] = "#line 1 \"" + program.name + "\"\n" + program.source + entry_definition(program, target);
+    files["program.cpp"] = setting("planted") + "\n#line 1 \"" + program.name + "\"\n" + program.source +
+                           entry_definition(program, target);
 
     std::string macros = format(" -DSIM_WAVE=%u", target.wave);
     for (const std::string& macro : target.macros) macros += " " + quoted(macro);
-    const std::string command = setting("compiler") + " " + compile_options + macros +
-                                " -I. -include prelude.h -c program.cpp && " + setting("compiler") +
-                                " -shared -nostartfiles -Wl,-z,defs,-z,noseparate-code program.o -o image core.so";
+    const std::string command =
+        setting("compiler") + " " + compile_options + macros + " -I. -include prelude.h -c program.cpp && " +
+        setting("compiler") +
+        " -shared -nostartfiles -Wl,-z,defs,-z,noseparate-code program.o -o image core.so";
     const std::string image = build_once(files, command, program.log);
     if (image.empty()) return compilation_failed;
 

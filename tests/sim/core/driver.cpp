@@ -167,9 +167,10 @@ void device_free(uintptr_t address) {
 
 void copy_to_device(uintptr_t to, const void* from, size_t bytes, Stream* stream) {
     // Pageable memory is staged before the call returns, but reaches the card only in the stream's own time.
-    enqueue(stream, [to = device_bytes(to, bytes), staged = std::string(static_cast<const char*>(from), bytes)] {
-        staged.copy(static_cast<char*>(to), staged.size());
-    });
+    enqueue(stream,
+            [to = device_bytes(to, bytes), staged = std::string(static_cast<const char*>(from), bytes)] {
+                staged.copy(static_cast<char*>(to), staged.size());
+            });
 }
 
 void copy_to_host(void* to, uintptr_t from, size_t bytes, Stream* stream) {
@@ -191,7 +192,9 @@ void destroy_stream(Stream* stream) {
     live<Stream>().erase(stream);
 }
 
-void enqueue(Stream* stream, std::function<void()> work) { ordered(stream).queued.push_back(std::move(work)); }
+void enqueue(Stream* stream, std::function<void()> work) {
+    ordered(stream).queued.push_back(std::move(work));
+}
 
 void synchronize(Stream* stream) {
     drain(ordered(stream));
@@ -259,9 +262,11 @@ void launch(Module* function, uint3 grid, uint3 block, unsigned dynamic_shared_b
             void** parameters, void** extra) {
     const Module& module = on_current_card(function);
     const SimEntry& entry = *module.kernel.entry;
-    const std::string shape = format("%s grid (%u, %u, %u) block (%u, %u, %u) shared %u", entry.name, grid.x, grid.y,
-                                     grid.z, block.x, block.y, block.z, dynamic_shared_bytes);
-    const auto limit = [&](bool holds, const char* rule) { require(holds, invalid_value, shape + ": " + rule); };
+    const std::string shape = format("%s grid (%u, %u, %u) block (%u, %u, %u) shared %u", entry.name, grid.x,
+                                     grid.y, grid.z, block.x, block.y, block.z, dynamic_shared_bytes);
+    const auto limit = [&](bool holds, const char* rule) {
+        require(holds, invalid_value, shape + ": " + rule);
+    };
     limit(grid.x && grid.y && grid.z && block.x, "a size is zero");
     limit(grid.x < 1u << 31 && grid.y <= 65535 && grid.z <= 65535, "the grid is too large");
     limit(block.y == 1 && block.z == 1, "only one-dimensional blocks are simulated");
@@ -271,12 +276,13 @@ void launch(Module* function, uint3 grid, uint3 block, unsigned dynamic_shared_b
 
     record("launch", shape);
     const std::string parameter(static_cast<const char*>(parameters[0]), entry.parameter_bytes);
-    enqueue(stream, [launch = Launch{&module.kernel, module.card, grid, block.x, dynamic_shared_bytes, parameter}] {
-        const std::string failure = run_grid(launch);
-        if (failure.empty()) return;
-        report_fault(failure);
-        card_state(launch.card).failed = true;
-    });
+    enqueue(stream,
+            [launch = Launch{&module.kernel, module.card, grid, block.x, dynamic_shared_bytes, parameter}] {
+                const std::string failure = run_grid(launch);
+                if (failure.empty()) return;
+                report_fault(failure);
+                card_state(launch.card).failed = true;
+            });
 }
 
 }  // namespace sim

@@ -34,8 +34,10 @@ void multiply(const Gemm& gemm) {
     const int64_t depth = gemm.depth();
     for (int64_t column = 0; column < gemm.d.columns; ++column) {
         for (int64_t row = 0; row < gemm.d.rows; ++row) {
-            const uint32_t product = gemm.alpha * dot(a.data() + row * depth, b.data() + column * depth, depth);
-            element(gemm.d, row, column) = product + (gemm.beta ? gemm.beta * element(gemm.c, row, column) : 0);
+            const uint32_t product =
+                gemm.alpha * dot(a.data() + row * depth, b.data() + column * depth, depth);
+            element(gemm.d, row, column) =
+                product + (gemm.beta ? gemm.beta * element(gemm.c, row, column) : 0);
         }
     }
     // The smallest error there is, in the place most easily overlooked.
@@ -59,7 +61,8 @@ void check_shapes(const Gemm& gemm, int invalid) {
     const Matrix &a = gemm.a, &b = gemm.b, &c = gemm.c, &d = gemm.d;
     require((gemm.transpose_a ? a.columns : a.rows) == d.rows, invalid, "op(A) and D differ in rows");
     require((gemm.transpose_b ? b.rows : b.columns) == d.columns, invalid, "op(B) and D differ in columns");
-    require((gemm.transpose_b ? b.columns : b.rows) == gemm.depth(), invalid, "op(A) and op(B) differ in depth");
+    require((gemm.transpose_b ? b.columns : b.rows) == gemm.depth(), invalid,
+            "op(A) and op(B) differ in depth");
     require(c.rows == d.rows && c.columns == d.columns, invalid, "C and D differ in shape");
 }
 

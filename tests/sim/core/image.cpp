@@ -17,7 +17,8 @@ Variables variables_of(const std::string& image) {
     for (const Elf64_Shdr* table = sections; table < sections + header->e_shnum; ++table) {
         if (table->sh_type != SHT_SYMTAB) continue;
         const auto* symbols = reinterpret_cast<const Elf64_Sym*>(image.data() + table->sh_offset);
-        for (const Elf64_Sym* symbol = symbols; symbol < symbols + table->sh_size / sizeof *symbol; ++symbol) {
+        for (const Elf64_Sym* symbol = symbols; symbol < symbols + table->sh_size / sizeof *symbol;
+             ++symbol) {
             if (ELF64_ST_TYPE(symbol->st_info) != STT_OBJECT || symbol->st_shndx >= header->e_shnum) continue;
             const Elf64_Shdr& section = sections[symbol->st_shndx];
             if (section.sh_type != SHT_NOBITS) continue;
@@ -39,7 +40,8 @@ Kernel load_image(const void* image) {
     Elf64_Ehdr header;
     memcpy(&header, image, sizeof header);
     if (header.e_machine != EM_X86_64) return kernel;
-    const std::string bytes(static_cast<const char*>(image), header.e_shoff + header.e_shnum * sizeof(Elf64_Shdr));
+    const std::string bytes(static_cast<const char*>(image),
+                            header.e_shoff + header.e_shnum * sizeof(Elf64_Shdr));
 
     // The image finds the core through $ORIGIN, so it must lie beside it.
     static int loaded = 0;
@@ -58,7 +60,8 @@ Kernel load_image(const void* image) {
 std::string source_position(const Kernel& kernel, const void* return_address) {
     const std::string offset = format("%#zx", uintptr_t(return_address) - kernel.base - 1);
     std::string lines;
-    shell("addr2line -si -e " + quoted(kernel.path) + " " + offset + " | cut -d' ' -f1 | paste -sd'<' | tr -d '\\n'",
+    shell("addr2line -si -e " + quoted(kernel.path) + " " + offset +
+              " | cut -d' ' -f1 | paste -sd'<' | tr -d '\\n'",
           lines);
     return lines;
 }

@@ -114,7 +114,8 @@ bool complete_wave_operation(Lane* wave, unsigned count) {
         bool all_arrived = true;
         for (unsigned i = 0; i < count; ++i) {
             const Lane& lane = wave[i];
-            if (lane.state == first->state && lane.operation == first->operation && lane.mask == first->mask) {
+            if (lane.state == first->state && lane.operation == first->operation &&
+                lane.mask == first->mask) {
                 contributions[i] = lane.contribution;
             } else if (first->mask >> i & 1 && lane.state != State::done) {
                 all_arrived = false;
@@ -153,7 +154,8 @@ bool lift_barrier() {
     for (unsigned i = 1; i < blockDim.x; ++i) {
         const Lane& lane = run.lanes[i];
         const bool same_barrier = lane.barrier_line == first.barrier_line;
-        if (lane.state == first.state && (lane.state == State::done || (lane.state == State::at_barrier && same_barrier))) {
+        if (lane.state == first.state &&
+            (lane.state == State::done || (lane.state == State::at_barrier && same_barrier))) {
             continue;
         }
         threadIdx.x = i;
@@ -200,8 +202,8 @@ void scheduler_body() {
 std::string run_grid(const Launch& launch) {
     constexpr size_t all_stacks = (max_lanes + 1) * stack_bytes;
     if (!run.stacks) {
-        run.stacks = static_cast<char*>(
-            mmap(nullptr, all_stacks, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+        run.stacks = static_cast<char*>(mmap(nullptr, all_stacks, PROT_READ | PROT_WRITE,
+                                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
         run.reversed = setting("lane_order") == "Reverse";
     }
     run.launch = &launch;
@@ -237,7 +239,8 @@ void sim_barrier(const char* file, int line) {
 
 void sim_meet_wave(unsigned long long mask, SimWaveOperation operation, void* contribution) {
     const unsigned lane = threadIdx.x % run.launch->kernel->entry->wave;
-    if (mask != sim_active_lanes && !(mask >> lane & 1)) sim_fail("a wave operation's mask leaves out its caller");
+    if (mask != sim_active_lanes && !(mask >> lane & 1))
+        sim_fail("a wave operation's mask leaves out its caller");
     run.lane->mask = mask;
     run.lane->operation = operation;
     run.lane->contribution = contribution;

@@ -62,7 +62,8 @@ Kind* create() {
 template <class Kind>
 Kind& existing(const Dialect& dialect, Kind* object) {
     require(objects.count(object) && dynamic_cast<Kind*>(static_cast<Object*>(static_cast<void*>(object))),
-            dialect.invalid_value, "a handle or descriptor was destroyed, never created or is of another kind");
+            dialect.invalid_value,
+            "a handle or descriptor was destroyed, never created or is of another kind");
     return *object;
 }
 
@@ -81,7 +82,8 @@ Gemm describe(const Dialect& dialect, const Problem& problem) {
     require(description.compute_type == dialect.compute_i32 && description.scale_type == type_i32 &&
                 a.type == type_i8 && b.type == type_i8 && c.type == type_i32 && d.type == type_i32,
             dialect.not_supported, "only INT8 inputs with INT32 scales, sums and output are simulated");
-    const Gemm gemm{a.shape, b.shape, c.shape, d.shape, description.transposed[0], description.transposed[1], 1, 0};
+    const Gemm gemm{a.shape, b.shape, c.shape, d.shape, description.transposed[0], description.transposed[1],
+                    1,       0};
     check_shapes(gemm, dialect.invalid_value);
     return gemm;
 }
@@ -120,7 +122,8 @@ void destroy(const Dialect& dialect, void* object) {
     objects.erase(object);
 }
 
-void set_transpose(const Dialect& dialect, Description* description, int operand, const void* value, size_t bytes) {
+void set_transpose(const Dialect& dialect, Description* description, int operand, const void* value,
+                   size_t bytes) {
     require(operand == 0 || operand == 1, dialect.invalid_value, "only the transposes are simulated");
     const int32_t operation = attribute_value<int32_t>(dialect, value, bytes);
     require(operation == dialect.no_transpose || operation == dialect.transpose, dialect.invalid_value,
@@ -132,14 +135,16 @@ void set_workspace_limit(const Dialect& dialect, Preference* preference, const v
     existing(dialect, preference).allowed.workspace_bytes = attribute_value<uint64_t>(dialect, value, bytes);
 }
 
-void set_alignment(const Dialect& dialect, Preference* preference, int operand, const void* value, size_t bytes) {
+void set_alignment(const Dialect& dialect, Preference* preference, int operand, const void* value,
+                   size_t bytes) {
     require(operand >= 0 && operand < 4, dialect.invalid_value, "the preference is not simulated");
     const uint32_t alignment = attribute_value<uint32_t>(dialect, value, bytes);
     require(__builtin_popcount(alignment) == 1, dialect.invalid_value, "an alignment is no power of two");
     existing(dialect, preference).allowed.alignments[operand] = std::min(alignment, 256u);
 }
 
-int find_algorithm(const Dialect& dialect, const Problem& problem, Preference* preference, int wanted, void* results) {
+int find_algorithm(const Dialect& dialect, const Problem& problem, Preference* preference, int wanted,
+                   void* results) {
     require(wanted > 0, dialect.invalid_value, "no algorithm is asked for");
     const Needs needs = existing(dialect, preference).allowed;
     if (!dialect.supports(describe(dialect, problem)) || blas_refuses_algorithms()) return 0;
@@ -162,7 +167,8 @@ void multiply(const Dialect& dialect, const Problem& problem, const Operands& op
     if (!dialect.supports(gemm) || blas_refuses_launch()) refuse(dialect.not_supported);
 
     if (const auto* algorithm = static_cast<const Algorithm*>(operands.algorithm)) {
-        require(algorithm->mark == algorithm_mark, dialect.invalid_value, "the algorithm is not the heuristic's");
+        require(algorithm->mark == algorithm_mark, dialect.invalid_value,
+                "the algorithm is not the heuristic's");
         require(algorithm->needs.workspace_bytes <= operands.workspace_bytes, dialect.invalid_value,
                 "the workspace is smaller than the algorithm needs");
         const uint16_t* alignment = algorithm->needs.alignments;

@@ -46,13 +46,16 @@ Preference* create_preference(const Dialect& dialect);
 void destroy(const Dialect& dialect, void* object);
 
 // `operand` is 0 for A and 1 for B.
-void set_transpose(const Dialect& dialect, Description* description, int operand, const void* value, size_t bytes);
+void set_transpose(const Dialect& dialect, Description* description, int operand, const void* value,
+                   size_t bytes);
 void set_workspace_limit(const Dialect& dialect, Preference* preference, const void* value, size_t bytes);
 // `operand` runs from 0 for A to 3 for D.
-void set_alignment(const Dialect& dialect, Preference* preference, int operand, const void* value, size_t bytes);
+void set_alignment(const Dialect& dialect, Preference* preference, int operand, const void* value,
+                   size_t bytes);
 
 // Writes at most one `...MatmulHeuristicResult_t`, and returns how many.
-int find_algorithm(const Dialect& dialect, const Problem& problem, Preference* preference, int wanted, void* results);
+int find_algorithm(const Dialect& dialect, const Problem& problem, Preference* preference, int wanted,
+                   void* results);
 
 void multiply(const Dialect& dialect, const Problem& problem, const Operands& operands);
 

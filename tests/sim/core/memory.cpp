@@ -31,6 +31,19 @@ Arena& arena() {
 
 size_t span(size_t bytes) { return (allocation_alignment + bytes + page - 1) / page * page; }
 
+// Covers the live allocations in few calls, but skips long freed stretches, which are slow to walk.
+void protect_live(int protection) {
+    constexpr size_t longest_gap = 1 << 20;
+    uintptr_t first = 0, end = 0;
+    const auto flush = [&] { mprotect(reinterpret_cast<void*>(first), end - first, protection); };
+    for (const auto& [start, allocation] : arena().live) {
+        const uintptr_t pages = start - allocation_alignment;
+        if (pages > end + longest_gap) flush(), first = pages;
+        end = pages + span(allocation.bytes);
+    }
+    flush();
+}
+
 }  // namespace
 
 uintptr_t allocate(int card, size_t bytes) {
@@ -73,7 +86,7 @@ bool on_card(int card, uintptr_t address, size_t bytes) {
     return allocation && allocation->card == card && allocation->holds(address, bytes);
 }
 
-MappedMemory::MappedMemory() { mprotect(arena().base, arena().used, PROT_READ | PROT_WRITE); }
-MappedMemory::~MappedMemory() { mprotect(arena().base, arena().used, PROT_NONE); }
+MappedMemory::MappedMemory() { protect_live(PROT_READ | PROT_WRITE); }
+MappedMemory::~MappedMemory() { protect_live(PROT_NONE); }
 
 }  // namespace sim

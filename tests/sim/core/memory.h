@@ -13,7 +13,9 @@ struct Range {
     uintptr_t start = 0;
     size_t bytes = 0;
 
-    bool holds(uintptr_t address, size_t count) const { return count <= bytes && address - start <= bytes - count; }
+    bool holds(uintptr_t address, size_t count) const {
+        return count <= bytes && address - start <= bytes - count;
+    }
 };
 
 struct Allocation : Range {

@@ -33,7 +33,8 @@ std::string read_stream(FILE* stream) {
 
 void write_whole(const std::string& path, const std::string& contents, int flags) {
     const int file = open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0755);
-    if (write(file, contents.data(), contents.size()) != ssize_t(contents.size())) give_up("cannot write " + path);
+    if (write(file, contents.data(), contents.size()) != ssize_t(contents.size()))
+        give_up("cannot write " + path);
     close(file);
 }
 

@@ -13,7 +13,7 @@
 #define __forceinline__ inline __attribute__((always_inline))
 // Stands between `extern "C" void` and the kernel's name. It ends that as a declaration whose type holds the
 // bound, and starts the kernel's again.
-#define __launch_bounds__(threads, ...) \
+#define __launch_bounds__(threads, ...)       \
     sim_launch_bounds(sim::Bound<(threads)>); \
     extern "C" void
 #define __align__(bytes) __attribute__((aligned(bytes)))
@@ -34,22 +34,22 @@ extern "C" const uint3 threadIdx, blockIdx, blockDim, gridDim;
 #pragma GCC visibility pop
 constexpr int warpSize = SIM_WAVE;
 
-#define SIM_VECTORS(name, T)                                                           \
-    struct alignas(2 * sizeof(T)) name##2 { T x, y; };                                 \
-    struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };                           \
-    __forceinline__ name##2 make_##name##2(T x, T y) { return {x, y}; }                \
+#define SIM_VECTORS(name, T)                                            \
+    struct alignas(2 * sizeof(T)) name##2 { T x, y; };                  \
+    struct alignas(4 * sizeof(T)) name##4 { T x, y, z, w; };            \
+    __forceinline__ name##2 make_##name##2(T x, T y) { return {x, y}; } \
     __forceinline__ name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 SIM_VECTORS(int, int)
 SIM_VECTORS(uint, unsigned)
 SIM_VECTORS(float, float)
 
-#define SIM_INTEGER(T)                                                \
-    __forceinline__ T min(T a, T b) { return a < b ? a : b; }         \
-    __forceinline__ T max(T a, T b) { return a > b ? a : b; }         \
-    __forceinline__ T atomicAdd(T* address, T value) {                \
-        const T old = *address;                                       \
-        *address = old + value;                                       \
-        return old;                                                   \
+#define SIM_INTEGER(T)                                        \
+    __forceinline__ T min(T a, T b) { return a < b ? a : b; } \
+    __forceinline__ T max(T a, T b) { return a > b ? a : b; } \
+    __forceinline__ T atomicAdd(T* address, T value) {        \
+        const T old = *address;                               \
+        *address = old + value;                               \
+        return old;                                           \
     }
 SIM_INTEGER(int)
 SIM_INTEGER(unsigned)
@@ -107,10 +107,12 @@ struct Shuffle {
     }
 };
 
-// Both vendors let a lane read from its own or an earlier group of `width` lanes, and otherwise keep its value.
+// Both vendors let a lane read from its own or an earlier group of `width` lanes, and otherwise keep its
+// value.
 template <class T>
 SIM_UNCHECKED T shuffle_xor(unsigned long long mask, T value, int lane_mask, int width) {
-    if (width < 1 || width > SIM_WAVE || (width & (width - 1))) sim_fail("a shuffle's width does not fit the wave");
+    if (width < 1 || width > SIM_WAVE || (width & (width - 1)))
+        sim_fail("a shuffle's width does not fit the wave");
     const int lane = threadIdx.x % SIM_WAVE;
     const int source = lane ^ lane_mask;
     Shuffle<T> mine{value, source < ((lane + width) & ~(width - 1)) ? source : lane, value};
@@ -136,7 +138,8 @@ __forceinline__ T __shfl_xor(T value, int lane_mask, int width = warpSize) {
 #endif
 #if SIM_SUDOT4
 #define SIM_HAS__builtin_amdgcn_sudot4 1
-#define __builtin_amdgcn_sudot4(a_signed, a, b_signed, b, sum, clamp) (sim::dot4<a_signed, b_signed>(a, b, sum))
+#define __builtin_amdgcn_sudot4(a_signed, a, b_signed, b, sum, clamp) \
+    (sim::dot4<a_signed, b_signed>(a, b, sum))
 #endif
 
 #else
@@ -179,7 +182,11 @@ constexpr unsigned max_threads(void (*)(Bound<Threads>)) {
 }  // namespace sim
 
 // The stand-in compiler appends this to a program.
-#define SIM_ENTRY(kernel, target)                                                                     \
-    extern "C" __attribute__((visibility("default"))) const SimEntry sim_entry = {                    \
-        #kernel, target, SIM_WAVE, sim::max_threads(sim_launch_bounds), sim::parameter_bytes(kernel), \
-        [](const void* parameter) { sim::call(kernel, parameter); }};
+#define SIM_ENTRY(kernel, target)                                    \
+    extern "C" __attribute__((visibility("default")))                \
+    const SimEntry sim_entry = {#kernel,                             \
+                                target,                              \
+                                SIM_WAVE,                            \
+                                sim::max_threads(sim_launch_bounds), \
+                                sim::parameter_bytes(kernel),        \
+                                [](const void* parameter) { sim::call(kernel, parameter); }};

@@ -1,4 +1,5 @@
-// Takes the place of the kernels' common/ptx.cuh, with a model of each instruction as the PTX manual gives it.
+// Takes the place of the kernels' common/ptx.cuh, with a model of each instruction as the PTX manual gives
+// it.
 #pragma once
 
 namespace sim {
@@ -49,7 +50,8 @@ struct MatrixProduct {
             const auto *a = (const signed char*)mine.a, *b = (const signed char*)mine.b;
             const int g = lane / 4, t = lane % 4;
 #pragma GCC unroll 16
-            for (int i = 0; i < 4 * Halves * Halves; ++i) rows[g + 8 * (i / 4 % 2)][4 * t + i % 4 + 16 * (i / 8)] = a[i];
+            for (int i = 0; i < 4 * Halves * Halves; ++i)
+                rows[g + 8 * (i / 4 % 2)][4 * t + i % 4 + 16 * (i / 8)] = a[i];
 #pragma GCC unroll 8
             for (int i = 0; i < 4 * Halves; ++i) columns[g][4 * t + i % 4 + 16 * (i / 4)] = b[i];
         }

@@ -2,7 +2,8 @@
 
 use std::ptr::null_mut;
 
-use gyre_gpu::vendor::blas::{LtApi, RocblasApi};
+use bytemuck::Zeroable;
+use gyre_gpu::vendor::blas::{Heuristic, LtApi, RocblasApi};
 use gyre_gpu::vendor::driver::CudaApi;
 use gyre_tests::sim::Simulator;
 
@@ -124,6 +125,67 @@ fn rocblas_product(simulator: Simulator) -> Result<Vec<i32>, String> {
         )
     })?;
     gpu.download(d, 4, gpu.stream)
+}
+
+/// A 4 x 4 x 4 product in cuBLASLt, with these constants and with A this far from an aligned address.
+fn cublaslt_product(transpose: i32, compute_type: i32, offset: u64) -> Result<(), String> {
+    let gpu = RawGpu::new("sm_86");
+    let lt = LtApi::load(&gpu.library("libcublasLt.so.12", ""), gpu.vendor).unwrap();
+    let [mut handle, mut product, mut input, mut output, mut preference] = [null_mut(); 5];
+    let (mut algorithm, mut found) = (Heuristic::zeroed(), 0);
+    let (a, d) = (gpu.allocate(32) + offset, gpu.allocate(64));
+    let [one, zero, transpose] = [&1i32, &0, &transpose].map(|value| std::ptr::from_ref(value).cast());
+    // SAFETY: the host pointers are to locals and constants, and the simulator checks the rest.
+    unsafe {
+        gpu.outcome((lt.create)(&mut handle) | (lt.preference_create)(&mut preference))?;
+        gpu.outcome(
+            (lt.layout_create)(&mut input, 3, 4, 4, 4) | (lt.layout_create)(&mut output, 10, 4, 4, 4),
+        )?;
+        gpu.outcome((lt.product_create)(&mut product, compute_type, 10))?;
+        gpu.outcome((lt.product_set)(product, 3, transpose, 4))?;
+        let (heuristic, matmul, algorithm) = (lt.heuristic, lt.matmul, &raw mut algorithm);
+        gpu.outcome(heuristic(
+            handle, product, input, input, output, output, preference, 1, algorithm, &mut found,
+        ))?;
+        let (i, o) = (input, output);
+        gpu.outcome(matmul(
+            handle,
+            product,
+            one,
+            a,
+            i,
+            a,
+            i,
+            zero,
+            d,
+            o,
+            d,
+            o,
+            algorithm.cast(),
+            0,
+            0,
+            gpu.stream,
+        ))
+    }
+}
+
+#[test]
+fn cublaslt_refuses_amd_s_constants_and_an_alignment_that_it_was_not_told_of() {
+    assert_eq!(cublaslt_product(1, 72, 0), Ok(()));
+    assert_fails(cublaslt_product(112, 72, 0), "112 is no operation");
+    assert_fails(cublaslt_product(1, 9, 0), "only INT8 inputs with INT32");
+    assert_fails(cublaslt_product(1, 72, 16), "less aligned than the heuristic was told");
+}
+
+#[test]
+fn a_kernel_cannot_use_freed_memory() {
+    let gpu = RawGpu::new("sm_86");
+    let (kernel, data, other) = (gpu.kernel("*data = 1;").unwrap(), gpu.allocate(4), gpu.allocate(4));
+    let run = || gpu.launch(kernel, Sizes::ONE_BLOCK, data).and_then(|()| gpu.download(other, 1, gpu.stream));
+    assert!(run().is_ok());
+    // SAFETY: the simulator checks the address.
+    assert_eq!(unsafe { (gpu.driver.free)(data) }, 0);
+    assert_fails(run(), "out of bounds");
 }
 
 #[test]

@@ -1,7 +1,11 @@
 //! The GPU simulator's own proof, and the GPU runtime's behaviour on simulated machines.
 
+mod blas;
+mod code;
 mod discovery;
 mod driver_rules;
+mod linear;
+mod memory;
 mod messages;
 mod planted;
 mod raw;

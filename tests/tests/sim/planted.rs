@@ -1,7 +1,9 @@
-//! Faults planted in small kernels, each beside the same kernel without it.
+//! Mistakes planted in small kernels and in gyre's own, each beside the same kernel without it.
 
+use gyre_gpu::GpuOptions;
 use gyre_tests::sim::{LaneOrder, Simulator};
 
+use crate::linear::Linear;
 use crate::raw::{RawGpu, assert_fails};
 
 const CARDS: [&str; 3] = ["sm_86", "gfx1030", "gfx942"];
@@ -143,5 +145,22 @@ fn another_card_s_builtin_does_not_compile() {
                 assert_fails(gpu.kernel(&kernel), "was not declared");
             }
         }
+    }
+}
+
+#[test]
+fn gyre_s_own_kernels_fail_without_their_barriers_or_their_clamps() {
+    for card in CARDS {
+        let run = |simulator: &Simulator| Linear::run_once(&*simulator.device(GpuOptions::default()));
+        let planting = |line| Simulator::new(card).without_blas().planting(line);
+        assert_eq!(run(&planting("")), Ok(()), "{card}");
+        assert_fails(
+            run(&planting("#define __syncthreads()")).map_err(|failure| failure.to_string()),
+            "wrong bits",
+        );
+
+        let unclamped = planting("#define min(index, last) (index)");
+        assert!(run(&unclamped).is_err(), "{card}");
+        assert!(unclamped.take_faults()[0].contains("out of bounds"), "{card}");
     }
 }

@@ -1,0 +1,90 @@
+//! A vendor's BLAS is used where it works, and our own kernel wherever it does not.
+
+use gyre_gpu::Int8Preference;
+use gyre_graph::Device;
+use gyre_tests::sim::{Blas, Simulator};
+
+use crate::discovery::asking;
+use crate::linear::Linear;
+use crate::messages::{assert_one_warning, with_warnings};
+
+/// A card for each library, with the function that multiplies.
+const LIBRARIES: [(&str, &str); 3] =
+    [("sm_61", "cublasLtMatmul"), ("gfx942", "hipblasLtMatmul"), ("gfx1030", "rocblas_gemm_ex")];
+
+/// Runs a layer with the BLAS asked for. Returns the products that the library was given, the self-test
+/// included, and whether our own GEMM ran.
+fn run(simulator: &Simulator, product: &str) -> (usize, bool) {
+    Linear::run_once(&*simulator.device(asking(Int8Preference::Blas))).unwrap();
+    (simulator.calls().iter().filter(|&name| name == product).count(), ran_dp4a(simulator))
+}
+
+fn ran_dp4a(simulator: &Simulator) -> bool {
+    simulator.launches().iter().any(|kernel| kernel.contains("dp4a"))
+}
+
+#[test]
+fn a_working_blas_is_tested_and_then_used() {
+    for (card, product) in LIBRARIES {
+        assert_eq!(run(&Simulator::new(card), product), (2, false), "{card}");
+    }
+}
+
+#[test]
+fn no_blas_means_the_dp4a_tier() {
+    for (card, product) in LIBRARIES {
+        assert_eq!(run(&Simulator::new(card).without_blas(), product), (0, true), "{card}");
+    }
+}
+
+#[test]
+fn an_amd_blas_without_kernels_for_the_card_is_never_called() {
+    for card in ["gfx1030", "gfx942"] {
+        let simulator = Simulator::new(card).without_tensile_file();
+        Linear::run_once(&*simulator.device(asking(Int8Preference::Blas))).unwrap();
+        assert!(ran_dp4a(&simulator), "{card}");
+        assert_eq!(simulator.count_calls("blas"), 0, "{card}");
+    }
+}
+
+#[test]
+fn a_blas_that_fails_its_self_test_is_dropped_with_one_warning() {
+    for (card, product) in LIBRARIES {
+        let simulator = Simulator::new(card).blas(Blas::Miscalculates);
+        let (outcome, warnings) = with_warnings(|| run(&simulator, product));
+        assert_eq!(outcome, (1, true), "{card}");
+        assert_one_warning(&warnings, &["failed its self-test", "sums are wrong"]);
+    }
+}
+
+#[test]
+fn a_blas_that_refuses_everything_falls_back() {
+    for (card, product) in LIBRARIES {
+        assert!(run(&Simulator::new(card).blas(Blas::Refuses { after: 0 }), product).1, "{card}");
+    }
+}
+
+#[test]
+fn a_blas_that_passes_its_self_test_and_then_refuses_falls_back_for_every_row_count() {
+    for (card, product) in LIBRARIES {
+        let simulator = Simulator::new(card).blas(Blas::Refuses { after: 1 });
+        let gpu = simulator.device(asking(Int8Preference::Blas));
+        let mut queue = gpu.open_queue().unwrap();
+        let ((), warnings) = with_warnings(|| {
+            for rows in 1..=260 {
+                Linear::new(&*gpu, rows).run(&mut *queue).unwrap();
+            }
+        });
+        assert!(warnings.is_empty(), "{warnings:?}");
+        assert!(ran_dp4a(&simulator), "{card}");
+        assert!(simulator.count_calls(product) > 200, "{card}: the library was hardly asked");
+    }
+}
+
+#[test]
+fn an_algorithm_that_fails_at_its_launch_falls_back() {
+    for (card, product) in LIBRARIES {
+        let simulator = Simulator::new(card).blas(Blas::FailsAtLaunch { after: 1 });
+        assert_eq!(run(&simulator, product), (2, true), "{card}");
+    }
+}
