@@ -23,4 +23,6 @@ GYRE_INLINE void dot_chunk(int (&sums)[Rows][Columns], SharedTile<DOT_SIDE * Row
 #pragma unroll
         for (int r = 0; r < Rows; ++r) sums[r][c] = dot16(rows[r], column, sums[r][c]);
     }
+#pragma unroll
+    for (int i = 0; i < Rows * Columns; ++i) settle(sums[i / Columns][i % Columns]);
 }

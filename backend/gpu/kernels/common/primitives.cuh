@@ -63,6 +63,20 @@ GYRE_INLINE uint4 load_once(const void* from) { return ptx::load_once(static_cas
 GYRE_INLINE void store_once(float* to, float2 value) { ptx::store_once(reinterpret_cast<float2*>(to), value); }
 #endif
 
+#ifdef __AMDGCN__
+// HIP's own `__byte_perm` indexes an array, which on gfx9 puts it in scratch memory. The instruction takes a byte
+// of selector where CUDA's takes a nibble, and has the low word second.
+GYRE_INLINE u32 permute_bytes(u32 low, u32 high, u32 nibbles) {
+    return __builtin_amdgcn_perm(high, low, (nibbles & 7) | (nibbles & 0x70) << 4 | (nibbles & 0x700) << 8 | (nibbles & 0x7000) << 12);
+}
+#define __byte_perm permute_bytes
+// Has `value` computed by this point. AMD's compiler otherwise sinks arithmetic past later branches, and spills
+// the operands that it loaded for it.
+GYRE_INLINE void settle(int& value) { asm volatile("" : "+v"(value)); }
+#else
+GYRE_INLINE void settle(int&) {}
+#endif
+
 #if !GYRE_HIP
 #define GYRE_DOT4(a, b, sum) __dp4a(a, b, sum)
 #elif __has_builtin(__builtin_amdgcn_sudot4)
