@@ -51,6 +51,8 @@ impl Cpu {
 
     /// Measures, in a second or so, how many exact INT8 operations per second the device's threads do
     /// from registers with this tier's own instructions. A multiply-add counts as two.
+    ///
+    /// The portable tier has no instructions of its own, so its figure is a guide and not a bound.
     pub fn int8_ceiling(&self) -> f64 {
         let pool = if self.threads > 1 { new_pool(self.threads).ok() } else { None };
         with_simd!(self.tier, |simd| ceiling::measure(simd, pool.as_ref()))

@@ -15,7 +15,7 @@ use gyre_graph::Error;
 
 use crate::convrot;
 use crate::scratch::Scratch;
-use crate::simd::array;
+use crate::simd::{MAX_LANES, array};
 use crate::workers::Workers;
 
 /// Staged activations take at most this, or one row. Weights are unpacked once per slab, so it holds some
@@ -40,9 +40,15 @@ const STREAMS: usize = 4;
 /// How far ahead of itself each of those streams asks for memory.
 const PREFETCH_BYTES: usize = 1024;
 
-/// The work of a matmul for [`Workers`]: a multiply-add costs about a sixteenth of fetching its weight.
+/// The work of a matmul's larger phase, for [`Workers`]. With few outputs that is the staging.
 pub(crate) fn work(matrices: usize, rows: usize, inputs: usize, outputs: usize) -> usize {
-    inputs.saturating_mul(outputs).saturating_mul(matrices + rows / 16)
+    multiply_work(matrices, rows, inputs, outputs).max(convrot::work(rows.saturating_mul(inputs)))
+}
+
+/// A multiply-add costs about a sixteenth of fetching its weight, and a vector costs the same however few of
+/// its lanes are used.
+fn multiply_work(matrices: usize, rows: usize, inputs: usize, outputs: usize) -> usize {
+    inputs.saturating_mul(outputs.max(MAX_LANES)).saturating_mul(matrices + rows / 16)
 }
 
 /// The sizes of a [`Product`]. None is zero.
@@ -207,7 +213,7 @@ fn multiply(
     let Layout { inputs, outputs, staged_bytes, .. } = layout;
     let runs = rows.chunk_by(|a, b| a.matrix == b.matrix);
     let matrices = runs.clone().count();
-    let work = work(matrices, rows.len(), inputs, outputs);
+    let work = multiply_work(matrices, rows.len(), inputs, outputs);
     let tasks_per_run = workers.tasks(work).div_ceil(matrices);
     let tiled = runs.clone().any(|run| run.len() > FEW_ROWS);
 

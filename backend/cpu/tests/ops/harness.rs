@@ -1,15 +1,22 @@
 //! Runs one node on the device and on the reference.
 
+use std::cell::RefCell;
+
 use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
 use fastrand::Rng;
 use gyre_cpu::{Cpu, CpuOptions, Isa};
-use gyre_graph::{Device, Operand, Step};
+use gyre_graph::{Device, Operand, Queue, Step};
 use gyre_ops::{DType, Op, Signature, TensorDesc, reference};
 use proptest::test_runner::{Config, RngSeed};
 
 /// Fills the guards and the output beforehand. Four of them are a NaN.
 const POISON: u8 = 0xff;
 const GUARD_BYTES: usize = 256;
+
+thread_local! {
+    /// One queue serves all of a test's cases, so each meets the scratch that other shapes and tiers left.
+    static QUEUE: RefCell<Box<dyn Queue>> = RefCell::new(cpu(Isa::Portable).open_queue().unwrap());
+}
 
 pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(0x6779_7265), failure_persistence: None, ..Config::default() }
@@ -105,11 +112,12 @@ impl Node {
     pub fn on_every_tier(&self) -> impl Iterator<Item = (Isa, Vec<u8>)> {
         Isa::available().into_iter().map(|isa| {
             let cpu = cpu(isa);
-            let mut queue = cpu.open_queue().unwrap();
             let [first, others @ ..] = [1, 2, 5].map(|threads| {
                 let step = self.step(&cpu);
-                queue.set_threads(threads);
-                queue.run(std::slice::from_ref(&step)).unwrap();
+                QUEUE.with_borrow_mut(|queue| {
+                    queue.set_threads(threads);
+                    queue.run(std::slice::from_ref(&step)).unwrap();
+                });
                 guarded_output(&step)
             });
             assert!(others.iter().all(|other| *other == first), "{isa}: threads change {}", self.signature);

@@ -141,6 +141,14 @@ fn layers_that_outgrow_a_pass_or_one_thread_are_right() {
 }
 
 #[test]
+fn an_expert_that_straddles_two_slabs_is_right() {
+    let rng = &mut Rng::with_seed(3);
+    let op = W4a8 { group: 128, zero_points: true, bias: false, experts: true };
+    let ids: Vec<i32> = (0..450).map(|choice| choice % 3).collect();
+    Layer::random(rng, op, [16_384, 2, 3]).check(&activations(rng, 9 * 16_384), &ids, 50);
+}
+
+#[test]
 fn only_the_last_of_many_experts_is_chosen() {
     let rng = &mut Rng::with_seed(2);
     let layer =

@@ -26,7 +26,7 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
     pub(super) const PANEL_COLUMNS: usize = VECTORS * S::LANES;
 
     /// Without VNNI, a product of bytes needs registers of its own.
-    const ROWS: usize = if !S::VNNI && !F::Codes::NIBBLES { 3 } else { TILE_ROWS };
+    const ROWS: usize = if !S::VNNI && !F::Codes::NIBBLES { 4 } else { TILE_ROWS };
 
     pub(super) fn panel_scratch_bytes(&self) -> usize {
         self.blocks().min(PASS_BLOCKS) * size_of::<PanelBlock<S>>() * (TILE_COLUMNS / Self::PANEL_COLUMNS)
@@ -54,8 +54,7 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
                     };
                     let multiply = match Self::ROWS.min(tile.height() - row) {
                         ..=2 => multiply_panel::<S, F::Codes, 2>,
-                        3 => multiply_panel::<S, F::Codes, 3>,
-                        4 => multiply_panel::<S, F::Codes, 4>,
+                        3..=4 => multiply_panel::<S, F::Codes, 4>,
                         _ => multiply_panel::<S, F::Codes, TILE_ROWS>,
                     };
                     multiply(self.simd, tile, [row, column], start, &spans, panel);
