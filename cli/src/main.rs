@@ -1,3 +1,55 @@
 //! The gyre command.
+#![forbid(unsafe_code)]
 
-fn main() {}
+mod bench;
+mod demo;
+mod devices;
+mod kernels;
+mod logger;
+mod test_ops;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use gyre::Settings;
+
+/// Fast, exact inference of quantized models. GYRE_DEVICES chooses the devices, and GYRE_LOG how much is said
+#[derive(Parser)]
+#[command(name = "gyre", version)]
+enum Command {
+    /// List the devices, best first
+    Devices,
+    /// Run a feed-forward block of Z-Image on the best device, check it and time it
+    Demo(demo::Args),
+    /// Time the best device's routes beside the vendor's library and the hardware's limits
+    Bench(bench::Args),
+    /// Check each device against the reference, and print a report
+    TestOps(test_ops::Args),
+    /// Compile GPU kernels ahead of time
+    Kernels(kernels::Args),
+}
+
+fn run(command: &Command) -> Result<()> {
+    let settings = Settings::from_env()?;
+    logger::install(settings.log);
+    match command {
+        Command::Devices => devices::run(&settings),
+        Command::Demo(args) => demo::run(args, &settings),
+        Command::Bench(args) => bench::run(args, &settings),
+        Command::TestOps(args) => test_ops::run(args, &settings),
+        Command::Kernels(args) => kernels::run(args, &settings.gpu),
+    }
+}
+
+fn main() -> ExitCode {
+    // A reader that stops early, such as `head`, is no reason to panic.
+    sigpipe::reset();
+    match run(&Command::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("gyre: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

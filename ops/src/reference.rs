@@ -15,29 +15,38 @@ use crate::{DType, Group, Op, Signature, TensorDesc, W4a8, w4a8};
 ///
 /// If an input is missing, or a slice is shorter than its tensor's span.
 pub fn run(signature: &Signature, inputs: &[&[u8]], output: &mut [u8]) {
-    assert_eq!(inputs.len(), signature.inputs().len(), "the inputs must match the signature");
     let result = signature.output();
     if result.is_empty() {
         return;
     }
-    let inputs: Vec<Tensor<'_>> =
-        signature.inputs().iter().zip(inputs).map(|(desc, bytes)| Tensor { desc, bytes }).collect();
-    let inputs = inputs.as_slice();
-    let row: &dyn Fn(usize) -> Vec<f32> = match signature.op() {
-        Op::QuantizeConvRot { group } => return pack(inputs[0], group, output),
-        Op::MatMulInt8 { group } => &move |row| int8_row(inputs, signature, row, group).collect(),
-        Op::MatMul => &move |row| matmul_row(inputs[0], inputs[1], row),
-        Op::W4a8(layer) => &move |row| w4a8_row(layer, inputs, row).collect(),
-        Op::Scale { factor, offset } => {
-            &move |row| inputs[0].row(row).iter().map(|x| x * factor + offset).collect()
-        }
-        Op::SwiGlu => {
-            &move |row| inputs[0].row(row).into_iter().zip(inputs[1].row(row)).map(swiglu).collect()
-        }
-    };
-    for (index, bytes) in output[..result.span()].chunks_exact_mut(result.row_bytes()).enumerate() {
-        bytes.copy_from_slice(bytemuck::cast_slice(&row(index)));
+    if let Op::QuantizeConvRot { group } = signature.op() {
+        return pack(tensors(signature, inputs)[0], group, output);
     }
+    for (index, bytes) in output[..result.span()].chunks_exact_mut(result.row_bytes()).enumerate() {
+        bytes.copy_from_slice(bytemuck::cast_slice(&row(signature, inputs, index)));
+    }
+}
+
+/// Computes one row of an F32 result, which lets a large one be checked by samples.
+///
+/// # Panics
+///
+/// As [`run`] does, and if the result is not F32 or has no such row.
+pub fn row(signature: &Signature, inputs: &[&[u8]], row: usize) -> Vec<f32> {
+    let inputs = tensors(signature, inputs);
+    match signature.op() {
+        Op::QuantizeConvRot { .. } => panic!("packed activations have no F32 rows"),
+        Op::MatMulInt8 { group } => int8_row(&inputs, signature, row, group).collect(),
+        Op::MatMul => matmul_row(inputs[0], inputs[1], row),
+        Op::W4a8(layer) => w4a8_row(layer, &inputs, row).collect(),
+        Op::Scale { factor, offset } => inputs[0].row(row).iter().map(|x| x * factor + offset).collect(),
+        Op::SwiGlu => inputs[0].row(row).into_iter().zip(inputs[1].row(row)).map(swiglu).collect(),
+    }
+}
+
+fn tensors<'a>(signature: &'a Signature, inputs: &[&'a [u8]]) -> Vec<Tensor<'a>> {
+    assert_eq!(inputs.len(), signature.inputs().len(), "the inputs must match the signature");
+    signature.inputs().iter().zip(inputs).map(|(desc, bytes)| Tensor { desc, bytes }).collect()
 }
 
 #[derive(Clone, Copy)]

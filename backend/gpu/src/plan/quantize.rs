@@ -91,7 +91,7 @@ impl Quantizer {
     }
 
     /// Quantizes `rows` rows, and writes rows of zeros after them up to `padded_rows`.
-    pub fn launch(
+    pub(super) fn launch(
         &self,
         stream: &mut Stream,
         [values, codes, scales]: [u64; 3],
@@ -112,18 +112,24 @@ pub(super) fn check_packed(packed: &TensorDesc) -> Result<(), Refusal> {
     if packed.alignment() >= 4 { Ok(()) } else { Err(refusal) }
 }
 
-pub(super) struct Pack {
+/// A planned packing.
+pub struct Pack {
     quantizer: Quantizer,
     packed: Packed,
 }
 
 impl Pack {
-    pub fn plan(signature: &Signature, group: Group) -> Result<Self, Refusal> {
+    pub(super) fn plan(signature: &Signature, group: Group) -> Result<Self, Refusal> {
+        Self::with_quantizer(signature, Quantizer::choose(&signature.inputs()[0], Some(group)))
+    }
+
+    /// `quantizer` must be for the signature's width and alignment.
+    pub fn with_quantizer(signature: &Signature, quantizer: Quantizer) -> Result<Self, Refusal> {
         let values = &signature.inputs()[0];
         check_width("the width of a row", values.width())?;
         check_packed(signature.output())?;
         let packed = Packed { depth: values.width(), rows: values.rows() };
-        Ok(Self { quantizer: Quantizer::choose(values, Some(group)), packed })
+        Ok(Self { quantizer, packed })
     }
 }
 

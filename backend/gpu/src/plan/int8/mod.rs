@@ -31,7 +31,8 @@ struct Quantizing {
     row_scales: u64,
 }
 
-pub(super) struct Linear {
+/// A planned layer.
+pub struct Linear {
     shape: Shape,
     pass_rows: usize,
     quantizing: Option<Quantizing>,
@@ -43,7 +44,22 @@ pub(super) struct Linear {
 }
 
 impl Linear {
-    pub fn plan(profile: &Profile, signature: &Signature, group: Option<Group>) -> Result<Self, Refusal> {
+    pub(super) fn plan(
+        profile: &Profile,
+        signature: &Signature,
+        group: Option<Group>,
+    ) -> Result<Self, Refusal> {
+        let choose = |shape, is_aligned| choice::choose(profile, shape, is_aligned);
+        Self::with_product(signature, group, profile.int8_route == Int8Route::Blas, choose)
+    }
+
+    /// `choose` gets the shape of a pass, and whether every row of both operands is 16-byte aligned.
+    pub fn with_product(
+        signature: &Signature,
+        group: Option<Group>,
+        prefers_blas: bool,
+        choose: impl FnOnce(Shape, bool) -> Product,
+    ) -> Result<Self, Refusal> {
         let MatMulInputs { weights, activations, .. } = MatMulInputs::new(signature.inputs())?;
         let shape =
             Shape { rows: signature.output().rows(), depth: weights.width(), columns: weights.rows() };
@@ -57,7 +73,7 @@ impl Linear {
             && (!is_packed || is_fully_aligned(&activations));
 
         let pass_rows = pass_rows(shape.rows, if is_packed { 0 } else { shape.depth + 4 });
-        let product = choice::choose(profile, Shape { rows: pass_rows, ..shape }, is_aligned);
+        let product = choose(Shape { rows: pass_rows, ..shape }, is_aligned);
         let mut scratch = Scratch::default();
         let quantizing = (!is_packed).then(|| Quantizing {
             quantizer: Quantizer::choose(&activations, group),
@@ -65,9 +81,8 @@ impl Linear {
             row_scales: scratch.reserve(4 * pass_rows),
         });
         let partial_sums = scratch.reserve(product.partial_bytes(pass_rows, shape.columns));
-        let tries_blas = profile.int8_route == Int8Route::Blas
-            && !product.is_matvec()
-            && shape.depth * shape.columns <= MAX_BLAS_VALUES;
+        let tries_blas =
+            prefers_blas && !product.is_matvec() && shape.depth * shape.columns <= MAX_BLAS_VALUES;
         Ok(Self { shape, pass_rows, quantizing, tries_blas, product, partial_sums, scratch })
     }
 

@@ -29,8 +29,7 @@ pub struct Shape {
 /// The addresses in `Int8Gemm` of `common/int8_gemm.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-#[allow(missing_docs, reason = "the kernels' header documents them")]
-pub struct Operands {
+pub(super) struct Operands {
     pub weights: u64,
     pub codes: u64,
     pub row_scales: u64,
@@ -132,12 +131,12 @@ impl Product {
     }
 
     /// What [`Operands::sums`] must hold.
-    pub fn partial_bytes(&self, rows: usize, columns: usize) -> usize {
+    pub(super) fn partial_bytes(&self, rows: usize, columns: usize) -> usize {
         if self.splits > 1 { 4 * self.splits * rows * columns } else { 0 }
     }
 
     /// Starts the product.
-    pub fn launch(&self, stream: &mut Stream, shape: Shape, operands: Operands) -> Result<(), Error> {
+    pub(super) fn launch(&self, stream: &mut Stream, shape: Shape, operands: Operands) -> Result<(), Error> {
         let Self { tiling, kernel, splits } = self;
         let gemm = Params::new(shape, operands, *splits);
         let tiles = tiling.tiles(shape.rows, shape.columns) * splits;

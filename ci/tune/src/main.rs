@@ -1,0 +1,108 @@
+//! Checks and times kernel configurations on the first GPU, shipped or not.
+//!
+//! Each line of standard input is `SHAPE: VARIANT; VARIANT; ...`, and the variants of a line race each other.
+//! `ci/tune/sweep.txt` shows every form.
+
+mod variant;
+
+use std::io;
+
+use anyhow::{Context, Result, anyhow};
+use fastrand::Rng;
+use gyre::Settings;
+use gyre_gpu::Gpu;
+use gyre_gpu::plan::Addresses;
+use gyre_graph::Device;
+use gyre_harness::timing::{Contestant, load_copies, race};
+use gyre_harness::{Experts, Linear, Loaded, Problem, W4a8Layer};
+use variant::{Variant, numbers};
+
+const ROUNDS: usize = 5;
+
+fn main() -> Result<()> {
+    let gpu = gyre_gpu::discover(&Settings::from_env()?.gpu).into_iter().next().context("there is no GPU")?;
+    println!("{}", gpu.info().description);
+    for line in io::stdin().lines() {
+        let line = line?;
+        if let Some((shape, variants)) = line.split_once(':').filter(|_| !line.starts_with('#')) {
+            sweep(&gpu, shape, variants).with_context(|| format!("in the line for {shape}"))?;
+        }
+    }
+    Ok(())
+}
+
+/// The problem, with its count of operations.
+fn problem(text: &str) -> Result<(Problem, usize)> {
+    let rng = &mut Rng::with_seed(1);
+    let (kind, sizes) = text.trim().split_once(' ').context("a shape starts with its kind")?;
+    let (problem, products) = match (kind, numbers(sizes)?.as_slice()) {
+        ("quantize", &[rows, depth]) => (Problem::quantize(rng, rows, depth, 256)?, 0),
+        ("linear" | "packed", &[rows, depth, columns]) => {
+            let layer = Linear { packed: kind == "packed", ..Linear::new([rows, depth, columns], 256) };
+            (layer.problem(rng)?, rows * depth * columns)
+        }
+        ("w4a8", &[rows, depth, columns, group]) => {
+            (W4a8Layer::new([rows, depth, columns], group).problem(rng)?, rows * depth * columns)
+        }
+        ("w4a8", &[rows, depth, columns, group, count, used]) => {
+            let experts = Some(Experts { count, used, share_input: true });
+            let layer = W4a8Layer { experts, ..W4a8Layer::new([rows, depth, columns], group) };
+            (layer.problem(rng)?, rows * used * depth * columns)
+        }
+        _ => return Err(anyhow!("unknown shape")),
+    };
+    Ok((problem, 2 * products))
+}
+
+fn sweep(gpu: &Gpu, shape: &str, variants: &str) -> Result<()> {
+    let (problem, operations) = problem(shape)?;
+    let copies = load_copies(gpu, &problem)?;
+    let variants: Vec<Variant> = variants
+        .split(';')
+        .map(|text| Variant::parse(gpu.profile(), &problem.signature, text))
+        .collect::<Result<_>>()?;
+    let kernels: Vec<_> = variants.iter().flat_map(|variant| variant.launcher.kernels()).collect();
+    gpu.open_stream()?.prepare(&kernels)?;
+    let scratch =
+        gpu.allocate(variants.iter().map(|variant| variant.launcher.scratch_bytes()).max().unwrap_or(0))?;
+
+    let (mut contestants, mut verdicts) = (Vec::new(), Vec::new());
+    for variant in &variants {
+        let mut contestant = contestant(gpu, variant, &copies, scratch.address() as u64)?;
+        copies[0].poison()?;
+        contestant(1).with_context(|| variant.text.clone())?;
+        verdicts
+            .push(copies[0].judge(&problem).err().map(|why| format!("  WRONG: {why}")).unwrap_or_default());
+        contestants.push(contestant);
+    }
+    let bytes = problem.inputs.iter().map(Vec::len).sum::<usize>() + problem.signature.output().span();
+    println!("{shape}");
+    for ((variant, time), verdict) in variants.iter().zip(race(&mut contestants, ROUNDS)?).zip(verdicts) {
+        let micros = time.as_secs_f64() * 1e6;
+        let (tops, gigabytes) = (operations as f64 / micros / 1e6, bytes as f64 / micros / 1e3);
+        println!("{micros:8.1} us {tops:5.0} TOPS {gigabytes:5.0} GB/s {}{verdict}", variant.text);
+    }
+    Ok(())
+}
+
+fn contestant<'a>(
+    gpu: &Gpu,
+    variant: &'a Variant,
+    copies: &'a [Loaded],
+    scratch: u64,
+) -> Result<Contestant<'a>> {
+    let mut stream = gpu.open_stream()?;
+    let mut turns = copies.iter().cycle().map(|copy| {
+        let inputs: Vec<u64> = copy.step.inputs().iter().map(|input| input.address() as u64).collect();
+        (inputs, copy.step.output().address() as u64)
+    });
+    Ok(Box::new(move |runs| {
+        let batch: Vec<_> = turns.by_ref().take(runs as usize).collect();
+        let time = stream.time(|stream| {
+            batch.iter().try_for_each(|(inputs, output)| {
+                variant.launcher.launch(stream, &Addresses { inputs, output: *output, scratch })
+            })
+        })?;
+        Ok(time / runs)
+    }))
+}

@@ -1,0 +1,62 @@
+//! The benchmarks of the CPU, tier by tier.
+
+use anyhow::Result;
+use fastrand::Rng;
+use gyre::{CpuOptions, Isa};
+use gyre_cpu::Cpu;
+use gyre_harness::timing::{Contestant, contestant, race};
+use gyre_harness::{Linear, Loaded, Problem, W4a8Layer};
+
+use super::table::Table;
+use super::{Args, Suite, label, operations, rotation, w4a8_groups};
+
+const SHAPES: [[usize; 3]; 1] = [[512, 3840, 3840]];
+
+pub fn run(args: &Args, options: &CpuOptions) -> Result<()> {
+    let rng = &mut Rng::with_seed(1);
+    let headings = ["tier", "ms", "GOPS", "INT8 ceiling", "share"];
+    let mut table =
+        Table::new("ConvRot linear, F32 to F32, beside the tier's exact INT8 rate from registers", &headings);
+    for shape in args.shapes(Suite::Linear, &SHAPES) {
+        let problem = Linear::new(shape, rotation(shape[1])).problem(rng)?;
+        time_tiers(&mut table, &label(shape), &problem, operations(shape), args, options)?;
+    }
+    let mut table = Table::new("W4A8, F32 to F32", &headings);
+    for shape in args.shapes(Suite::W4a8, &SHAPES) {
+        for group in w4a8_groups(shape[1]) {
+            let problem = W4a8Layer::new(shape, group).problem(rng)?;
+            time_tiers(
+                &mut table,
+                &format!("{} G{group}", label(shape)),
+                &problem,
+                operations(shape),
+                args,
+                options,
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn time_tiers(
+    table: &mut Table,
+    name: &str,
+    problem: &Problem,
+    operations: f64,
+    args: &Args,
+    options: &CpuOptions,
+) -> Result<()> {
+    for isa in Isa::available().into_iter().filter(|&isa| options.isa_cap.is_none_or(|cap| isa <= cap)) {
+        let cpu = Cpu::new(&CpuOptions { isa_cap: Some(isa), threads: options.threads });
+        let loaded = [Loaded::new(&cpu, problem)?];
+        let at_ceiling: Contestant<'_> =
+            Box::new(|_| Ok(std::time::Duration::from_secs_f64(operations / cpu.int8_ceiling())));
+        let times = race(&mut [contestant(&cpu, &loaded)?, at_ceiling], args.rounds.into())?;
+        loaded[0].judge(problem)?;
+        let [ours, least] = [0, 1].map(|place| times[place].as_secs_f64());
+        let giga = |seconds: f64| format!("{:.0}", operations / seconds / 1e9);
+        let share = format!("{:.0}%", 100.0 * least / ours);
+        table.row(name, &[isa.to_string(), format!("{:.2}", ours * 1e3), giga(ours), giga(least), share]);
+    }
+    Ok(())
+}

@@ -1,0 +1,225 @@
+//! The benchmarks of a card. Every timed result of ours is also checked.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use fastrand::Rng;
+use gyre::{Device, GpuOptions, Int8Preference};
+use gyre_gpu::plan::read_memory;
+use gyre_gpu::route::Int8Route;
+use gyre_gpu::{Gpu, VendorGemm};
+use gyre_graph::{Buffer, Error};
+use gyre_harness::timing::{Contestant, contestant, copies, load_copies, race};
+use gyre_harness::{Linear, Loaded, Problem, W4a8Layer, Z_IMAGE_SHAPES, random};
+use half::bf16;
+
+use super::table::Table;
+use super::{Args, Suite, label, operations, rotation, w4a8_groups};
+
+const BANDWIDTH_BYTES: usize = 1 << 30;
+/// About as many values at each width, on both sides of what registers and shared memory hold.
+const QUANTIZE_SHAPES: [[usize; 3]; 6] = [
+    [16384, 3840, 1],
+    [6144, 10240, 1],
+    [3840, 16384, 1],
+    [3780, 16640, 1],
+    [1904, 33024, 1],
+    [1056, 65536, 1],
+];
+
+pub fn run(args: &Args, options: &GpuOptions, name: &str) -> Result<()> {
+    let open = |int8_gemm, isa_cap| {
+        let gpus = gyre_gpu::discover(&GpuOptions { int8_gemm, isa_cap, ..options.clone() });
+        gpus.into_iter().find(|gpu| gpu.info().name == name).context("the card is gone")
+    };
+    let gpu = open(options.int8_gemm, options.isa_cap)?;
+    let mut routes = vec![Arc::clone(&gpu)];
+    if options.int8_gemm == Int8Preference::Auto {
+        // Hopper runs the mma.sync kernel of older cards when it is held to their features.
+        let older = gpu.profile().target.has_wgmma().then_some((Int8Preference::Tensor, Some(80)));
+        let forced = [Int8Preference::Blas, Int8Preference::Dp4a].map(|route| (route, options.isa_cap));
+        for (preference, isa_cap) in older.into_iter().chain(forced) {
+            let other = open(preference, isa_cap)?;
+            if routes.iter().all(|known| known.profile().int8_route != other.profile().int8_route) {
+                routes.push(other);
+            }
+        }
+    }
+
+    let mut bench = Bench { gpu, rounds: args.rounds.into(), rng: Rng::with_seed(1) };
+    bench.linear(&routes, &args.shapes(Suite::Linear, &Z_IMAGE_SHAPES))?;
+    bench.decode(&args.shapes(Suite::Decode, &[[1, 4096, 14336]]))?;
+    bench.quantize(&args.shapes(Suite::Quantize, &QUANTIZE_SHAPES))?;
+    bench.w4a8(&args.shapes(Suite::W4a8, &[[4096, 4096, 14336]]))
+}
+
+struct Bench {
+    gpu: Arc<Gpu>,
+    rounds: usize,
+    rng: Rng,
+}
+
+/// Sets of weights, activations and output.
+type VendorOperands = Vec<[Arc<dyn Buffer>; 3]>;
+
+impl Bench {
+    /// The seconds that each of `entries` takes, and then each of `peers`.
+    fn race(&self, entries: &[(&Gpu, &Problem)], peers: Vec<Contestant<'_>>) -> Result<Vec<f64>> {
+        let loaded: Vec<Vec<Loaded>> =
+            entries.iter().map(|&(gpu, problem)| load_copies(gpu, problem)).collect::<Result<_, _>>()?;
+        let ours = entries.iter().zip(&loaded).map(|(&(gpu, _), copies)| contestant(gpu, copies));
+        let mut contestants = ours.collect::<Result<Vec<_>, _>>()?;
+        for peer in peers {
+            contestants.push(peer);
+        }
+        let times = race(&mut contestants, self.rounds)?;
+        entries.iter().zip(&loaded).try_for_each(|((_, problem), copies)| copies[0].judge(problem))?;
+        Ok(times.iter().map(|time| time.as_secs_f64()).collect())
+    }
+
+    fn linear(&mut self, routes: &[Arc<Gpu>], shapes: &[[usize; 3]]) -> Result<()> {
+        let route = |gpu: &Arc<Gpu>| gpu.profile().int8_route;
+        let mut headings: Vec<String> =
+            routes.iter().map(route).map(|route: Int8Route| route.to_string()).collect();
+        headings.extend([format!("{} G64", headings[0]), "bare BF16".into(), "bare INT8".into()]);
+        let title = "ConvRot linear, F32 to F32, by route, beside the vendor's GEMMs alone (microseconds)";
+        let mut table = Table::new(title, &headings);
+        let mut log_times = vec![0.0; headings.len()];
+        for &shape in shapes {
+            let largest = rotation(shape[1]);
+            let [usual, small] =
+                [largest, largest.min(64)].map(|group| Linear::new(shape, group).problem(&mut self.rng));
+            let (usual, small) = (usual?, small?);
+            let kinds = [VendorGemm::Bf16, VendorGemm::Int8];
+            let operands = [self.vendor_operands(kinds[0], shape)?, self.vendor_operands(kinds[1], shape)?];
+            let peers = [0, 1].map(|peer| self.vendor_contestant(kinds[peer], shape, &operands[peer]));
+            let present = peers.each_ref().map(Option::is_some);
+
+            let entries: Vec<_> =
+                routes.iter().map(|gpu| (&**gpu, &usual)).chain([(&*routes[0], &small)]).collect();
+            let mut timed = self.race(&entries, peers.into_iter().flatten().collect())?.into_iter();
+            let columns = entries.iter().map(|_| true).chain(present);
+            let times: Vec<f64> =
+                columns.map(|ran| if ran { timed.next() } else { None }.unwrap_or(f64::NAN)).collect();
+            table.row(&label(shape), &cells(&times, 1, |seconds| seconds * 1e6));
+            log_times.iter_mut().zip(times).for_each(|(sum, time)| *sum += time.ln());
+        }
+        if !shapes.is_empty() {
+            let mean = |sum: f64| (sum / shapes.len() as f64).exp();
+            let work = mean(shapes.iter().map(|&shape| operations(shape).ln()).sum());
+            let means: Vec<f64> = log_times.into_iter().map(mean).collect();
+            table.row("TOPS, geometric mean", &cells(&means, 0, |seconds| work / seconds / 1e12));
+            table.row("times bare BF16", &cells(&means, 2, |seconds| means[routes.len() + 1] / seconds));
+        }
+        Ok(())
+    }
+
+    fn vendor_operands(
+        &mut self,
+        kind: VendorGemm,
+        [rows, depth, columns]: [usize; 3],
+    ) -> Result<VendorOperands> {
+        let mut draw = |count| -> Vec<u8> {
+            match kind {
+                VendorGemm::Int8 => bytemuck::cast_vec(random::codes(&mut self.rng, count)),
+                VendorGemm::Bf16 => random::activations(&mut self.rng, count)
+                    .into_iter()
+                    .flat_map(|x| bf16::from_f32(x).to_ne_bytes())
+                    .collect(),
+            }
+        };
+        let (weights, activations) = (draw(columns * depth), draw(rows * depth));
+        let upload = |data: &[u8]| {
+            self.gpu.allocate(data.len()).and_then(|buffer| buffer.write(0, data).map(|()| buffer))
+        };
+        let set = |_| Ok([upload(&weights)?, upload(&activations)?, self.gpu.allocate(4 * rows * columns)?]);
+        (0..copies(weights.len() + activations.len())).map(set).collect()
+    }
+
+    /// None if the library is missing or declines the shape.
+    fn vendor_contestant<'a>(
+        &'a self,
+        kind: VendorGemm,
+        shape: [usize; 3],
+        operands: &'a VendorOperands,
+    ) -> Option<Contestant<'a>> {
+        let sets: Vec<[&dyn Buffer; 3]> =
+            operands.iter().map(|set| set.each_ref().map(|buffer| &**buffer)).collect();
+        let time = move |runs| self.gpu.time_vendor_gemm(kind, shape[0], shape[1], shape[2], &sets, runs);
+        time(1).inspect_err(|why| log::warn!("no {kind:?} peer for {}: {why}", label(shape))).ok()?;
+        Some(Box::new(time))
+    }
+
+    /// Times `problem` beside a kernel that only reads. Returns its seconds, and that kernel's bytes a second.
+    fn beside_bandwidth(&mut self, problem: &Problem) -> Result<(f64, f64)> {
+        let buffer = self.gpu.allocate(BANDWIDTH_BYTES)?;
+        buffer.write(0, bytemuck::cast_slice(&random::codes(&mut self.rng, BANDWIDTH_BYTES)))?;
+        let mut stream = self.gpu.open_stream()?;
+        let reader = Box::new(|runs| -> Result<_, Error> {
+            let address = buffer.address() as u64;
+            Ok(stream
+                .time(|stream| (0..runs).try_for_each(|_| read_memory(stream, address, BANDWIDTH_BYTES)))?
+                / runs)
+        });
+        let times = self.race(&[(&self.gpu, problem)], vec![reader])?;
+        Ok((times[0], BANDWIDTH_BYTES as f64 / times[1]))
+    }
+
+    fn stream(&mut self, table: &mut Table, name: &str, problem: &Problem, bytes: usize) -> Result<()> {
+        let (seconds, bandwidth) = self.beside_bandwidth(problem)?;
+        let rate = bytes as f64 / seconds;
+        let mut row = vec![format!("{:.1}", seconds * 1e6)];
+        row.extend(cells(&[rate, bandwidth], 0, |rate| rate / 1e9));
+        row.push(format!("{:.0}%", 100.0 * rate / bandwidth));
+        table.row(name, &row);
+        Ok(())
+    }
+
+    fn decode(&mut self, shapes: &[[usize; 3]]) -> Result<()> {
+        let mut table = streaming_table("Weights streamed from memory, F32 to F32");
+        for &[_, depth, columns] in shapes {
+            let shape = [1, depth, columns];
+            let problem = Linear::new(shape, rotation(depth)).problem(&mut self.rng)?;
+            self.stream(&mut table, &format!("{} INT8", label(shape)), &problem, depth * columns)?;
+            for group in w4a8_groups(depth) {
+                let problem = W4a8Layer::new(shape, group).problem(&mut self.rng)?;
+                // Codes, scales and zero points.
+                let bytes = problem.inputs.iter().map(Vec::len).sum::<usize>() - 4 * depth;
+                self.stream(&mut table, &format!("{} W4 G{group}", label(shape)), &problem, bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn quantize(&mut self, shapes: &[[usize; 3]]) -> Result<()> {
+        let mut table = streaming_table("Rotate and quantize, counting 5 bytes a value");
+        for &[rows, depth, _] in shapes.iter().filter(|shape| rotation(shape[1]) > 0) {
+            let problem = Problem::quantize(&mut self.rng, rows, depth, rotation(depth))?;
+            self.stream(&mut table, &format!("{rows}x{depth}"), &problem, 5 * rows * depth)?;
+        }
+        Ok(())
+    }
+
+    fn w4a8(&mut self, shapes: &[[usize; 3]]) -> Result<()> {
+        let mut table = Table::new("W4A8, F32 to F32", &["us", "TOPS"]);
+        for &shape in shapes {
+            for group in w4a8_groups(shape[1]) {
+                let problem = W4a8Layer::new(shape, group).problem(&mut self.rng)?;
+                let seconds = self.race(&[(&self.gpu, &problem)], Vec::new())?[0];
+                let row = cells(&[seconds * 1e6, operations(shape) / seconds / 1e12], 1, |figure| figure);
+                table.row(&format!("{} G{group}", label(shape)), &row);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn streaming_table(title: &str) -> Table {
+    Table::new(title, &["us", "GB/s", "read limit", "share"])
+}
+
+/// What was not measured is NaN, and shows as a dash.
+fn cells(values: &[f64], decimals: usize, figure: impl Fn(f64) -> f64) -> Vec<String> {
+    let cell = |figure: f64| if figure.is_nan() { "-".into() } else { format!("{figure:.decimals$}") };
+    values.iter().map(|&value| cell(figure(value))).collect()
+}

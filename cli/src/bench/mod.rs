@@ -1,0 +1,95 @@
+//! `gyre bench`: our routes beside their peers and limits, on random data, in one run.
+
+mod cpu;
+mod gpu;
+mod table;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use gyre::{DeviceKind, Settings};
+
+use crate::devices;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Suite {
+    /// The ConvRot linear layer, from F32 to F32
+    Linear,
+    /// One row through weights that no cache holds (GPU)
+    Decode,
+    /// Rotate-and-quantize, over ever wider rows (GPU)
+    Quantize,
+    /// Grouped W4A8
+    W4a8,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What to time [default: everything]
+    #[arg(value_enum)]
+    suites: Vec<Suite>,
+    /// A shape to time in place of the usual ones; may be repeated
+    #[arg(long = "shape", value_name = "ROWSxINPUTSxOUTPUTS", value_parser = parse_shape)]
+    shapes: Vec<[usize; 3]>,
+    /// How often the contestants take turns. Each figure is the median
+    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+}
+
+/// No tensor of a benchmark may have more values than this, since each is made in host memory first.
+const MAX_VALUES: usize = 1 << 31;
+
+fn parse_shape(text: &str) -> Result<[usize; 3]> {
+    let sizes: Option<Vec<usize>> =
+        text.split(['x', 'X']).map(|size| size.trim().parse().ok().filter(|&size| size > 0)).collect();
+    let shape @ [rows, depth, columns] = sizes
+        .and_then(|sizes| sizes.try_into().ok())
+        .ok_or_else(|| anyhow::anyhow!("a shape is three positive numbers, such as 512x4096x14336"))?;
+    let fits = |(a, b): (usize, usize)| a.saturating_mul(b) <= MAX_VALUES;
+    ensure!(
+        [(rows, depth), (depth, columns), (rows, columns)].into_iter().all(fits),
+        "a tensor would have more than 2^31 values"
+    );
+    Ok(shape)
+}
+
+impl Args {
+    /// The shapes to time `suite` at; none if it was not asked for.
+    fn shapes(&self, suite: Suite, usual: &[[usize; 3]]) -> Vec<[usize; 3]> {
+        if !self.suites.is_empty() && !self.suites.contains(&suite) {
+            return Vec::new();
+        }
+        if self.shapes.is_empty() { usual.to_vec() } else { self.shapes.clone() }
+    }
+}
+
+/// The largest rotation that divides `depth`, or 0 for none.
+fn rotation(depth: usize) -> usize {
+    gyre::Group::ALL.iter().map(|group| group.size()).rfind(|&size| depth.is_multiple_of(size)).unwrap_or(0)
+}
+
+fn operations([rows, depth, columns]: [usize; 3]) -> f64 {
+    2.0 * rows as f64 * depth as f64 * columns as f64
+}
+
+fn label([rows, depth, columns]: [usize; 3]) -> String {
+    format!("{rows}x{depth}x{columns}")
+}
+
+/// The W4A8 groups that divide `depth`.
+fn w4a8_groups(depth: usize) -> impl Iterator<Item = usize> {
+    gyre::W4a8::GROUPS.into_iter().filter(move |&group| depth.is_multiple_of(group))
+}
+
+pub fn run(args: &Args, settings: &Settings) -> Result<()> {
+    let device = devices::find(settings)?.remove(0);
+    devices::describe(&*device);
+    if device.info().kind == DeviceKind::Gpu {
+        return gpu::run(args, &settings.gpu, &device.info().name);
+    }
+    let for_gpus = [Suite::Decode, Suite::Quantize];
+    ensure!(
+        !args.suites.iter().any(|suite| for_gpus.contains(suite)),
+        "the decode and quantize suites need a GPU"
+    );
+    cpu::run(args, &settings.cpu)
+}

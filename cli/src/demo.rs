@@ -1,0 +1,165 @@
+//! `gyre demo`: one feed-forward block of Z-Image, as stable-diffusion.cpp spells it, through the router.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use fastrand::Rng;
+use gyre::{DType, DeviceKind, Graph, Group, Op, Program, Settings, TensorDesc, Value};
+use gyre_graph::Node;
+use gyre_harness::{judge_result, random};
+
+use crate::devices;
+
+const WIDTH: usize = 3840;
+const HIDDEN: usize = 10240;
+/// The host scales the last layer's input down and its output up by this, to spare its own F16 kernels.
+const PRE_SCALE: f32 = 128.0;
+/// A 1024 x 1024 picture with its caption on a GPU, and a 256 x 256 one on a CPU.
+const GPU_ROWS: u32 = 4128;
+const CPU_ROWS: u32 = 256;
+const TIMED_RUNS: usize = 5;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Rows of activations [default: 4128 on a GPU, 256 on a CPU]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=32768))]
+    rows: Option<u32>,
+}
+
+/// The graph, with the data of its inputs and a name for each node.
+struct Block {
+    graph: Graph,
+    data: HashMap<Value, Vec<u8>>,
+    names: Vec<&'static str>,
+    rng: Rng,
+}
+
+impl Block {
+    fn build(rows: usize) -> Result<Self> {
+        let mut block =
+            Self { graph: Graph::new(), data: HashMap::new(), names: Vec::new(), rng: Rng::with_seed(1) };
+        let x = block.input(DType::F32, &[WIDTH, rows], random::activations)?;
+        let packed =
+            block.node("rotate and quantize", Op::QuantizeConvRot { group: Group::new(256)? }, &[x])?;
+        let gate = block.linear("w1", packed, WIDTH, HIDDEN)?;
+        let up = block.linear("w3", packed, WIDTH, HIDDEN)?;
+        let hidden = block.node("SwiGLU", Op::SwiGlu, &[gate, up])?;
+        let scaled =
+            block.node("scale down", Op::Scale { factor: 1.0 / PRE_SCALE, offset: 0.0 }, &[hidden])?;
+        let down = block.linear("w2", scaled, HIDDEN, WIDTH)?;
+        block.node("scale up", Op::Scale { factor: PRE_SCALE, offset: 0.0 }, &[down])?;
+        Ok(block)
+    }
+
+    fn input<T: bytemuck::Pod>(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        draw: impl Fn(&mut Rng, usize) -> Vec<T>,
+    ) -> Result<Value> {
+        let desc = TensorDesc::contiguous(dtype, shape)?;
+        let value = self.graph.input(desc);
+        self.data.insert(value, bytemuck::cast_slice(&draw(&mut self.rng, desc.values())).to_vec());
+        Ok(value)
+    }
+
+    /// Every result is kept, so that each node can be checked by itself.
+    fn node(&mut self, name: &'static str, op: Op, inputs: &[Value]) -> Result<Value> {
+        let value = self.graph.apply(op, inputs)?;
+        self.graph.mark_output(value)?;
+        self.names.push(name);
+        Ok(value)
+    }
+
+    fn linear(&mut self, name: &'static str, x: Value, depth: usize, columns: usize) -> Result<Value> {
+        let weights = self.input(DType::I8, &[depth, columns], random::codes)?;
+        // Codes have a spread near 32 and scales lie near 0.01, so this keeps the spread of the activations.
+        let gain = 3.0 / (depth as f32).sqrt();
+        let scales = self.input(DType::F32, &[columns], |rng, count| {
+            random::scales(rng, count).iter().map(|scale| scale * gain).collect()
+        })?;
+        self.node(name, Op::MatMulInt8 { group: Some(Group::new(256)?) }, &[weights, x, scales])
+    }
+
+    /// Checks each node against the reference, on the inputs that it really had.
+    fn check(&mut self, program: &Program) -> Result<()> {
+        for (node, name) in self.graph.nodes().iter().zip(&self.names) {
+            self.data.insert(node.output, program.read(node.output)?);
+            let inputs: Vec<&[u8]> = node.inputs.iter().map(|input| self.data[input].as_slice()).collect();
+            judge_result(&node.signature, &inputs, &self.data[&node.output])
+                .with_context(|| format!("{name} is wrong"))?;
+        }
+        Ok(())
+    }
+}
+
+fn operations(node: &Node) -> usize {
+    let is_product = matches!(node.signature.op(), Op::MatMulInt8 { .. });
+    if is_product { 2 * node.signature.inputs()[0].width() * node.signature.output().values() } else { 0 }
+}
+
+fn speed(node: &Node, time: Duration) -> String {
+    let tensors = node.signature.inputs().iter().chain([node.signature.output()]);
+    match operations(node) {
+        0 => format!(
+            "{:.0} GB/s",
+            tensors.map(TensorDesc::span).sum::<usize>() as f64 / time.as_secs_f64() / 1e9
+        ),
+        count => operation_rate(count, time),
+    }
+}
+
+fn operation_rate(count: usize, time: Duration) -> String {
+    let giga = count as f64 / time.as_secs_f64() / 1e9;
+    if giga < 1e4 { format!("{giga:.0} GOPS") } else { format!("{:.0} TOPS", giga / 1e3) }
+}
+
+pub fn run(args: &Args, settings: &Settings) -> Result<()> {
+    let devices = devices::find(settings)?;
+    let best = devices[0].info();
+    let rows = args.rows.unwrap_or(if best.kind == DeviceKind::Gpu { GPU_ROWS } else { CPU_ROWS }) as usize;
+    println!("An INT8 ConvRot feed-forward block, {WIDTH} -> {HIDDEN} -> {WIDTH}, on {rows} random rows");
+    println!("Best device: {} ({})\n", best.name, best.description);
+
+    let mut block = Block::build(rows)?;
+    let mut program = Program::compile(&block.graph, &devices)?;
+    block.data.iter().try_for_each(|(&input, data)| program.write(input, data))?;
+    program.run()?;
+    let mut node_times = vec![Duration::MAX; block.names.len()];
+    let mut whole = Duration::MAX;
+    for _ in 0..TIMED_RUNS {
+        for (best, time) in node_times.iter_mut().zip(program.time_nodes()?) {
+            *best = time.min(*best);
+        }
+        let start = Instant::now();
+        program.run()?;
+        whole = whole.min(start.elapsed());
+    }
+
+    println!("{:<20} {:<9} {:>10} {:>11}  route", "node", "device", "time", "speed");
+    let nodes = block.graph.nodes();
+    for (((node, name), place), time) in
+        nodes.iter().zip(&block.names).zip(program.placements()).zip(node_times)
+    {
+        let milliseconds = time.as_secs_f64() * 1e3;
+        println!(
+            "{name:<20} {:<9} {milliseconds:>7.3} ms {:>11}  {}",
+            place.device,
+            speed(node, time),
+            place.route
+        );
+    }
+    let rate = operation_rate(nodes.iter().map(operations).sum(), whole);
+    println!(
+        "{:<30} {:>7.3} ms {rate:>11}  best of {TIMED_RUNS} runs",
+        "whole block",
+        whole.as_secs_f64() * 1e3
+    );
+
+    block.check(&program)?;
+    println!(
+        "\nEvery node matches the reference, and the INT8 nodes bit for bit. Large results are checked by sampled rows."
+    );
+    Ok(())
+}

@@ -1,0 +1,34 @@
+//! `gyre devices`, and finding devices for the other commands.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use gyre::{Device, Settings};
+
+pub fn run(settings: &Settings) -> Result<()> {
+    for device in find(settings)? {
+        describe(&*device);
+    }
+    Ok(())
+}
+
+/// At least one device, best first.
+pub fn find(settings: &Settings) -> Result<Vec<Arc<dyn Device>>> {
+    let devices = gyre::devices(settings);
+    ensure!(!devices.is_empty(), "GYRE_DEVICES names no device of this machine");
+    Ok(devices)
+}
+
+pub fn describe(device: &dyn Device) {
+    let info = device.info();
+    let gibibytes = |bytes: usize| bytes as f64 / f64::from(1 << 30);
+    let memory = match device.memory() {
+        Ok(memory) => format!("{:.1} of {:.1} GiB free", gibibytes(memory.free), gibibytes(memory.total)),
+        Err(error) => format!("unknown ({error})"),
+    };
+    println!("{}: {}", info.name, info.description);
+    let address = info.pci_id.clone().map(|address| ("PCI address", address));
+    for (label, value) in device.details().into_iter().chain([("memory", memory)]).chain(address) {
+        println!("  {label:<16} {value}");
+    }
+}

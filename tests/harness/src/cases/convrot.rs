@@ -1,0 +1,220 @@
+//! Cases for rotate-and-quantize and the INT8 linear layer.
+
+use fastrand::Rng;
+use gyre_graph::Device;
+use gyre_ops::{Group, convrot};
+
+use super::Size::{Large, Medium, Small};
+use super::{List, label, litter, repeats, require, route, solve, valid};
+use crate::{Failure, Linear, Loaded, Problem, Z_IMAGE_SHAPES};
+
+pub fn add(list: &mut List) {
+    add_quantize(list);
+    add_shapes(list);
+    // One row count for the matrix-vector kernels, and one for the tiled ones.
+    for rows in [4, 21] {
+        list.check(Small, format!("matmul_int8 {rows} rows: zero, tiny and huge"), move |device, rng| {
+            magnitudes(device, rng, rows)
+        });
+        list.check(
+            Small,
+            format!("matmul_int8 {rows} rows: past F16, infinite and NaN"),
+            move |device, rng| overflow(device, rng, rows),
+        );
+        list.check(Small, format!("matmul_int8 {rows} rows: saturating bytes"), move |device, rng| {
+            saturation(device, rng, rows)
+        });
+        list.check(Small, format!("matmul_int8 {rows} rows: new weights in place"), move |device, rng| {
+            overwritten(device, rng, rows)
+        });
+    }
+    list.problem(Small, "matmul_int8: the widest row, all at its largest", |rng| {
+        let problem = Linear::new([2, convrot::MAX_DEPTH, 3], 0).problem(rng)?;
+        Ok(problem
+            .edited(Linear::WEIGHTS, |w| w.fill(-128_i8))
+            .edited(Linear::ACTIVATIONS, |x| x.fill(1.0_f32)))
+    });
+    for (size, shape, runs) in [(Small, [9, 8192, 24], 2), (Medium, [48, 14336, 1024], 100)] {
+        list.check(
+            size,
+            format!("matmul_int8 {}: the same bits over NaN scratch", label(shape)),
+            move |device, rng| {
+                let [rows, depth, columns] = shape;
+                let litter = litter(rng, rows * (depth + 64 * columns));
+                repeats(device, &valid(Linear::new(shape, 256).problem(rng)), &litter, runs)
+            },
+        );
+    }
+    list.check(Medium, "matmul_int8: every row count to 260, 2048 by 2048", |device, rng| {
+        let mut routes = Vec::new();
+        for rows in 1..=260 {
+            let problem =
+                Linear { packed: rows % 2 == 0, ..Linear::new([rows, 2048, 2048], 256) }.problem(rng);
+            routes.push(route(&solve(device, &valid(problem))?));
+        }
+        routes.sort();
+        routes.dedup();
+        Ok(format!("{} routes", routes.len()))
+    });
+}
+
+fn add_quantize(list: &mut List) {
+    let small = [(1, 4, 4), (9, 12, 4), (3, 48, 16), (7, 320, 64), (5, 768, 256), (2, 2688, 64), (0, 64, 64)];
+    // Past what registers and shared memory hold.
+    let wide = [10240, 16384, 16640, 33024, 70400].map(|depth| (2, depth, 256));
+    let sized = small.into_iter().chain(wide).map(|case| (Small, case));
+    for (size, (rows, depth, group)) in
+        sized.chain([(Medium, (65536, 64, 64)), (Medium, ((1 << 20) + 3, 4, 4))])
+    {
+        list.problem(size, format!("quantize_convrot {rows}x{depth} G{group}"), move |rng| {
+            Problem::quantize(rng, rows, depth, group)
+        });
+    }
+    for (operand, offset) in [(0, 4), (1, 4), (1, 1)] {
+        list.problem(
+            Small,
+            format!("quantize_convrot: operand {operand} misaligned by {offset}"),
+            move |rng| Problem::quantize(rng, 3, 4352, 256)?.misaligned(operand, offset),
+        );
+    }
+    list.check(Small, "quantize_convrot: ones rotate to ones", |device, rng| {
+        let loaded =
+            solve(device, &valid(Problem::quantize(rng, 1, 256, 256)).edited(0, |x| x.fill(1.0_f32)))?;
+        let packed = loaded.result()?;
+        require(
+            packed[..256] == [127; 256] && packed[1024..1028] == (1.0_f32 / 127.0).to_ne_bytes(),
+            "the row changed",
+        )?;
+        Ok(route(&loaded))
+    });
+}
+
+fn add_shapes(list: &mut List) {
+    let small = [
+        ([1, 2304, 37], 256),
+        ([2, 48, 5], 16),
+        ([3, 1088, 130], 64),
+        ([4, 8, 17], 0),
+        ([5, 12, 3], 4),
+        ([8, 512, 1], 256),
+        ([9, 100, 6], 0),
+        ([17, 4096, 20], 256),
+        ([33, 4099, 9], 0),
+        ([24, 80, 258], 16),
+        ([65, 320, 131], 64),
+        ([70, 36, 141], 4),
+        ([250, 144, 510], 16),
+        ([0, 64, 8], 64),
+    ];
+    let medium = [
+        ([24, 1280, 51866], 256),
+        ([24, 1280, 17], 256),
+        ([65536, 64, 8], 64),
+        ([(1 << 20) + 300, 16, 3], 16),
+        ([1, 4096, 14336], 256),
+        ([16, 14336, 4096], 256),
+        ([77, 768, 768], 256),
+        ([512, 4096, 14336], 256),
+        ([512, 14336, 4096], 256),
+        ([1035, 2688, 2001], 64),
+        ([3100, 33024, 260], 256),
+        ([300, 1028, 515], 4),
+    ];
+    // Offsets pass 2^31 in the result and then in the input; the last has activations that take four passes.
+    let large = [([32769, 16, 65536], 16), ([149_797, 14336, 8], 256), ([75600, 5120, 13824], 256)];
+    let large = large.into_iter().chain(Z_IMAGE_SHAPES.map(|shape| (shape, 256))).collect();
+    for (size, shapes) in [(Small, small.to_vec()), (Medium, medium.to_vec()), (Large, large)] {
+        for (shape, group) in shapes {
+            let layer = Linear::new(shape, group);
+            list.problem(size, format!("matmul_int8 {} G{group}", label(shape)), move |rng| {
+                layer.problem(rng)
+            });
+            list.problem(size, format!("matmul_int8 {} packed, no bias", label(shape)), move |rng| {
+                Linear { packed: true, bias: false, ..layer }.problem(rng)
+            });
+        }
+    }
+    for (operand, offset, packed) in
+        [(0, 1, false), (0, 4, true), (1, 4, false), (1, 4, true), (1, 1, true), (4, 4, false)]
+    {
+        let form = if packed { "packed" } else { "F32" };
+        list.problem(
+            Small,
+            format!("matmul_int8 {form}: operand {operand} misaligned by {offset}"),
+            move |rng| {
+                Linear { packed, ..Linear::new([19, 256, 40], 64) }.problem(rng)?.misaligned(operand, offset)
+            },
+        );
+    }
+}
+
+fn with_rows(rng: &mut Rng, rows: usize, edit: impl FnOnce(&mut [[f32; 256]])) -> Problem {
+    valid(Linear::new([rows, 256, 24], 256).problem(rng)).edited(Linear::ACTIVATIONS, edit)
+}
+
+fn magnitudes(device: &dyn Device, rng: &mut Rng, rows: usize) -> Result<String, Failure> {
+    let problem = with_rows(rng, rows, |x| {
+        x[..3].copy_from_slice(&[[0.0; 256], [1e-38; 256], [1e6; 256]]);
+        // Its scale is subnormal, but has a finite reciprocal.
+        x[3] = x[3].map(|value| value * 3e-37);
+    });
+    let loaded = solve(device, &problem)?;
+    require(loaded.row(0)? == problem.values::<f32>(Linear::BIAS), "the zero row does not give the bias")?;
+    for row in 0..rows {
+        require(loaded.row(row)?.iter().all(|value| value.is_finite()), "a result is not finite")?;
+    }
+    Ok(route(&loaded))
+}
+
+fn overflow(device: &dyn Device, rng: &mut Rng, rows: usize) -> Result<String, Failure> {
+    let problem = with_rows(rng, rows, |x| {
+        // A row of the rotation, with every magnitude at 60000, which rotates to a single 960000.
+        x[0] = std::array::from_fn(|index| if index == 77 { 960_000.0 } else { 0.0 });
+        convrot::rotate(&mut x[0], Group::ALL[3]);
+        x[1][5] = f32::INFINITY;
+        x[2][200] = f32::NAN;
+    });
+    let loaded = Loaded::new(device, &problem)?;
+    loaded.run(device)?;
+    loaded.judge_but(&problem, &[1, 2])?;
+    require(loaded.row(0)?.iter().all(|value| value.is_finite()), "the large row overflowed")?;
+    Ok(route(&loaded))
+}
+
+fn saturation(device: &dyn Device, rng: &mut Rng, rows: usize) -> Result<String, Failure> {
+    const DEPTH: usize = 1024;
+    let alternate = |index: usize, even: i8, odd: i8| if index.is_multiple_of(2) { even } else { odd };
+    let problem = valid(Linear { bias: false, ..Linear::new([rows, DEPTH, 18], 0) }.problem(rng))
+        .edited(Linear::WEIGHTS, |w: &mut [i8]| {
+            (0..w.len()).for_each(|at| w[at] = alternate(at / DEPTH, 127, -128))
+        })
+        .edited(Linear::ACTIVATIONS, |x: &mut [f32]| {
+            (0..x.len()).for_each(|at| x[at] = alternate(at / DEPTH, 127, -127).into())
+        })
+        .edited(2, |scales| scales.fill(1.0_f32));
+    let loaded = solve(device, &problem)?;
+    for row in 0..rows {
+        let exact = |column| {
+            DEPTH as i64 * i64::from(alternate(row, 127, -127)) * i64::from(alternate(column, 127, -128))
+        };
+        require(
+            loaded.row(row)?.iter().enumerate().all(|(column, &y)| y as i64 == exact(column)),
+            "a sum saturated",
+        )?;
+    }
+    Ok(route(&loaded))
+}
+
+fn overwritten(device: &dyn Device, rng: &mut Rng, rows: usize) -> Result<String, Failure> {
+    let problem = with_rows(rng, rows, |_| ());
+    let loaded = Loaded::new(device, &problem)?;
+    let mut queue = device.open_queue()?;
+    for problem in [problem.clone(), problem.edited(Linear::WEIGHTS, <[i8]>::reverse)] {
+        let weights = &loaded.step.inputs()[Linear::WEIGHTS];
+        weights.buffer.write(weights.offset, &problem.inputs[Linear::WEIGHTS])?;
+        queue.run(std::slice::from_ref(&loaded.step))?;
+        queue.synchronize()?;
+        loaded.judge(&problem)?;
+    }
+    Ok(route(&loaded))
+}

@@ -1,0 +1,134 @@
+//! How close to the reference a result must be.
+
+use gyre_graph::Error;
+use gyre_ops::{DType, Op, Refusal, Signature, reference};
+
+use crate::loaded::POISON;
+use crate::{Loaded, Problem};
+
+/// The reference gets about this many multiply-adds for one result. A larger result is checked by samples.
+const REFERENCE_WORK: usize = 1 << 27;
+const FEWEST_SAMPLES: usize = 8;
+
+/// Why a case did not pass.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    /// The gate said no, which is no fault in itself.
+    #[error("refused: {0}")]
+    Refused(Refusal),
+    /// The run failed.
+    #[error(transparent)]
+    Failed(Error),
+    /// The run gave a wrong result.
+    #[error("{0}")]
+    Wrong(String),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        if let Error::Refused(why) = error { Self::Refused(why) } else { Self::Failed(error) }
+    }
+}
+
+/// The error that a value may have, as a share of the largest magnitude in its row. None asks for equal bits.
+fn tolerance(op: Op) -> Option<f32> {
+    match op {
+        Op::QuantizeConvRot { .. } | Op::MatMulInt8 { .. } | Op::Scale { .. } => None,
+        // A few roundings, and an exponential that is good to a few units in the last place.
+        Op::SwiGlu => Some(1e-6),
+        // Only the F32 sum of exact terms differs from the reference.
+        Op::W4a8(_) | Op::MatMul => Some(1e-5),
+    }
+}
+
+/// Checks one row of an F32 result of `op`.
+fn judge_row(op: Op, row: usize, found: &[f32], expected: &[f32]) -> Result<(), Failure> {
+    let largest = expected.iter().fold(0.0_f32, |largest, value| largest.max(value.abs()));
+    let agree = |found: f32, expected: f32| match tolerance(op) {
+        None => found.to_bits() == expected.to_bits(),
+        Some(share) => (found - expected).abs() <= share * largest,
+    };
+    match found.iter().zip(expected).position(|(&found, &expected)| !agree(found, expected)) {
+        Some(at) => {
+            Err(Failure::Wrong(format!("row {row}, column {at} is {:e}, not {:e}", found[at], expected[at])))
+        }
+        None => Ok(()),
+    }
+}
+
+impl Loaded {
+    /// Checks the result of a run, and that nothing around it was written.
+    pub fn judge(&self, problem: &Problem) -> Result<(), Failure> {
+        self.judge_but(problem, &[])
+    }
+
+    /// The same, but for the `exempt` rows of an F32 result.
+    pub(crate) fn judge_but(&self, problem: &Problem, exempt: &[usize]) -> Result<(), Failure> {
+        if !self.guards_are_intact()? {
+            return Err(Failure::Wrong("bytes outside the result were written".into()));
+        }
+        let (signature, inputs) = (&problem.signature, problem.input_slices());
+        if signature.output().dtype() == DType::F32 {
+            judge_rows(signature, &inputs, exempt, |row| self.row(row))
+        } else {
+            judge_bytes(signature, &inputs, &self.result()?, vec![POISON; signature.output().span()])
+        }
+    }
+}
+
+/// Checks a result in host memory.
+pub fn judge_result(signature: &Signature, inputs: &[&[u8]], result: &[u8]) -> Result<(), Failure> {
+    let desc = signature.output();
+    if desc.dtype() == DType::F32 {
+        let row = |row| Ok(bytemuck::pod_collect_to_vec(&result[desc.row_offset(row)..][..desc.row_bytes()]));
+        judge_rows(signature, inputs, &[], row)
+    } else {
+        judge_bytes(signature, inputs, result, result.to_vec())
+    }
+}
+
+/// `expected` starts as what the bytes that the op does not write should be.
+fn judge_bytes(
+    signature: &Signature,
+    inputs: &[&[u8]],
+    found: &[u8],
+    mut expected: Vec<u8>,
+) -> Result<(), Failure> {
+    reference::run(signature, inputs, &mut expected);
+    let difference = found.iter().zip(&expected).position(|(found, expected)| found != expected);
+    difference.map_or(Ok(()), |at| Err(Failure::Wrong(format!("byte {at} differs from the reference"))))
+}
+
+fn judge_rows(
+    signature: &Signature,
+    inputs: &[&[u8]],
+    exempt: &[usize],
+    found: impl Fn(usize) -> Result<Vec<f32>, Error>,
+) -> Result<(), Failure> {
+    let result = signature.output();
+    let rows = if result.is_empty() { 0 } else { result.rows() };
+    let work_per_value = if signature.op().runs_in_place() { 16 } else { signature.inputs()[1].width() };
+    // Fetching a row from a card costs about as much as this many multiply-adds.
+    let row_work = result.width() * work_per_value + (1 << 16);
+    let samples = (REFERENCE_WORK / row_work).max(FEWEST_SAMPLES).min(rows);
+    // Evenly spread, with the first row and the last.
+    let sampled = (0..samples).map(|sample| sample * (rows - 1) / (samples - 1).max(1));
+    sampled.filter(|row| !exempt.contains(row)).try_for_each(|row| {
+        judge_row(signature.op(), row, &found(row)?, &reference::row(signature, inputs, row))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wrong_bit_a_large_error_and_poison_are_all_seen() {
+        let exact = Op::MatMulInt8 { group: None };
+        assert!(judge_row(exact, 0, &[1.0, -0.0], &[1.0, -0.0]).is_ok());
+        assert!(judge_row(exact, 0, &[1.0, 0.0], &[1.0, -0.0]).is_err());
+        assert!(judge_row(Op::SwiGlu, 0, &[1.0, 1e-7], &[1.0, 0.0]).is_ok());
+        assert!(judge_row(Op::SwiGlu, 0, &[1.0, 1e-5], &[1.0, 0.0]).is_err());
+        assert!(judge_row(Op::SwiGlu, 0, &[f32::from_ne_bytes([POISON; 4])], &[1.0]).is_err());
+    }
+}

@@ -1,0 +1,58 @@
+//! Timing contestants side by side.
+
+use std::time::Duration;
+
+use gyre_graph::{Device, Error, Step};
+
+use crate::{Loaded, Problem};
+
+/// Operands in turn add up to at least this, several times any cache, so that no run finds them there.
+const COLD_BYTES: usize = 256 << 20;
+const MOST_COPIES: usize = 64;
+/// One timing lasts about this long.
+const BATCH: Duration = Duration::from_millis(10);
+const MOST_RUNS: u32 = 1000;
+
+/// Takes a number of runs, and returns the time of one.
+pub type Contestant<'a> = Box<dyn FnMut(u32) -> Result<Duration, Error> + 'a>;
+
+/// How many copies of operands that take `bytes` keep the caches cold.
+pub fn copies(bytes: usize) -> usize {
+    COLD_BYTES.div_ceil(bytes.max(1)).clamp(2, MOST_COPIES)
+}
+
+/// Enough copies of `problem` to keep the caches cold.
+pub fn load_copies(device: &dyn Device, problem: &Problem) -> Result<Vec<Loaded>, Error> {
+    (0..copies(problem.inputs.iter().map(Vec::len).sum())).map(|_| Loaded::new(device, problem)).collect()
+}
+
+/// Runs `copies` in turn, back to back.
+pub fn contestant<'a>(device: &dyn Device, copies: &'a [Loaded]) -> Result<Contestant<'a>, Error> {
+    let mut queue = device.open_queue()?;
+    let mut turns = copies.iter().map(|copy| &copy.step).cycle();
+    Ok(Box::new(move |runs| {
+        let steps: Vec<Step> = turns.by_ref().take(runs as usize).cloned().collect();
+        Ok(queue.time(&steps)? / runs)
+    }))
+}
+
+/// The median time of each contestant. They alternate for `rounds` rounds, so that all meet the same clocks,
+/// heat and neighbours.
+pub fn race(contestants: &mut [Contestant<'_>], rounds: usize) -> Result<Vec<Duration>, Error> {
+    let mut batches = Vec::new();
+    for contestant in contestants.iter_mut() {
+        contestant(1)?;
+        let runs = BATCH.div_duration_f64(contestant(2)?.max(Duration::from_micros(1))).ceil() as u32;
+        batches.push((runs.clamp(1, MOST_RUNS), Vec::new()));
+    }
+    for _ in 0..rounds.max(1) {
+        for (contestant, (runs, times)) in contestants.iter_mut().zip(&mut batches) {
+            times.push(contestant(*runs)?);
+        }
+    }
+    let median = |(_, mut times): (u32, Vec<Duration>)| {
+        times.sort();
+        times[times.len() / 2]
+    };
+    Ok(batches.into_iter().map(median).collect())
+}

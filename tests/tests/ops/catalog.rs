@@ -1,0 +1,134 @@
+//! The planners, without a card: what they choose, and how much scratch they ask for.
+
+use std::collections::BTreeSet;
+
+use gyre::{DType, Group, Int8Preference, Op, Signature, TensorDesc, W4a8, convrot};
+use gyre_gpu::plan::{catalog, plan};
+use gyre_gpu::profile::Profile;
+use gyre_gpu::route::{self, BlasLibrary};
+use gyre_gpu::target::Target;
+
+const PREFERENCES: [Int8Preference; 4] =
+    [Int8Preference::Auto, Int8Preference::Tensor, Int8Preference::Blas, Int8Preference::Dp4a];
+
+fn profile(target: &Target, multiprocessors: u32, preference: Int8Preference) -> Profile {
+    let choice = route::choose(target, BlasLibrary::of(target).as_slice(), preference);
+    Profile { target: target.clone(), multiprocessors, int8_route: choice.route, own_route: choice.own_route }
+}
+
+fn signature(op: Op, inputs: &[(DType, &[usize])], rows: usize) -> Signature {
+    let inputs: Vec<_> =
+        inputs.iter().map(|(dtype, shape)| TensorDesc::contiguous(*dtype, shape).unwrap()).collect();
+    let output = op.output(&inputs, Some([0, rows, 1, 1])).unwrap();
+    Signature::new(op, inputs, output).unwrap()
+}
+
+fn linear(rows: usize, depth: usize, columns: usize) -> Signature {
+    let inputs: [(DType, &[usize]); 3] =
+        [(DType::I8, &[depth, columns]), (DType::F32, &[depth, rows]), (DType::F32, &[columns])];
+    signature(
+        Op::MatMulInt8 { group: Group::new(256).ok().filter(|_| depth.is_multiple_of(256)) },
+        &inputs,
+        rows,
+    )
+}
+
+fn w4a8(rows: usize, group: usize, experts: Option<usize>) -> Signature {
+    let layer = W4a8 { group, zero_points: false, bias: false, experts: experts.is_some() };
+    let count = experts.unwrap_or(1);
+    let inputs: [(DType, &[usize]); 4] = [
+        (DType::U8, &[1024, 768, count]),
+        (DType::F32, &[2048, 1, rows]),
+        (DType::F16, &[2048 / group, 768, count]),
+        (DType::I32, &[8, rows]),
+    ];
+    signature(Op::W4a8(layer), &inputs[..3 + usize::from(layer.experts)], rows)
+}
+
+/// The layers of real models, and a few awkward ones.
+fn signatures() -> Vec<Signature> {
+    let layers =
+        [(768, 768), (3840, 11520), (10240, 3840), (4096, 14336), (14336, 4096), (33024, 4096), (1281, 1280)];
+    let mut all = Vec::new();
+    for rows in [1, 2, 4, 8, 16, 32, 77, 512, 4128, 8104] {
+        all.extend(layers.map(|(depth, columns)| linear(rows, depth, columns)));
+        all.extend(
+            W4a8::GROUPS
+                .into_iter()
+                .flat_map(|group| [None, Some(128)].map(|experts| w4a8(rows, group, experts))),
+        );
+        let row: (DType, &[usize]) = (DType::F32, &[1281, rows]);
+        all.extend([
+            signature(Op::Scale { factor: 2.0, offset: 0.0 }, &[row], rows),
+            signature(Op::SwiGlu, &[row; 2], rows),
+        ]);
+    }
+    all
+}
+
+#[test]
+fn the_shipped_kernels_are_exactly_those_that_some_shape_selects() {
+    let nvidia = [
+        ("sm_61", 28),
+        ("sm_75", 68),
+        ("sm_80", 108),
+        ("sm_86", 82),
+        ("sm_89", 128),
+        ("sm_90a", 132),
+        ("sm_120", 170),
+        ("sm_121", 48),
+    ];
+    let amd =
+        [("gfx906", 60), ("gfx90a", 104), ("gfx942", 304), ("gfx1030", 40), ("gfx1100", 48), ("gfx1201", 32)];
+    let signatures = signatures();
+    for (name, multiprocessors) in nvidia.into_iter().chain(amd) {
+        let target: Target = name.parse().unwrap();
+        // No op selects the kernel with which `gyre bench` measures the bandwidth.
+        let mut selected = BTreeSet::from(["read_memory".to_owned()]);
+        for preference in PREFERENCES {
+            let profile = profile(&target, multiprocessors, preference);
+            let kernels =
+                signatures.iter().flat_map(|signature| plan(&profile, signature).unwrap().kernels());
+            selected.extend(kernels.map(|kernel| kernel.name()));
+        }
+        assert_eq!(selected, catalog(&target).iter().map(|kernel| kernel.name()).collect(), "for {name}");
+    }
+}
+
+#[test]
+fn a_forced_route_is_the_one_that_the_gate_plans() {
+    let hopper: Target = "sm_90a".parse().unwrap();
+    let route = |target: &Target, preference| {
+        plan(&profile(target, 132, preference), &linear(8104, 3840, 3840)).unwrap().route()
+    };
+    for (preference, kernel) in
+        PREFERENCES.into_iter().zip(["+ int8_wgmma", "+ int8_wgmma", "+ blas", "+ int8_dp4a"])
+    {
+        assert!(
+            route(&hopper, preference).contains(kernel),
+            "{preference:?} gives {}",
+            route(&hopper, preference)
+        );
+    }
+    assert!(route(&hopper.capped(Some(80)), Int8Preference::Tensor).contains("+ int8_mma"));
+}
+
+#[test]
+fn scratch_is_bounded_and_skinny_shapes_are_split() {
+    let hopper: Target = "sm_90a".parse().unwrap();
+    for preference in PREFERENCES {
+        let profile = profile(&hopper, 132, preference);
+        let tall = [
+            linear(75600, 5120, 13824),
+            linear(149_797, 14336, 8),
+            linear(5000, convrot::MAX_DEPTH, 128),
+            w4a8(1 << 20, 32, Some(128)),
+        ];
+        for signature in signatures().iter().chain(&tall) {
+            let bytes = plan(&profile, signature).unwrap().scratch_bytes();
+            assert!(bytes <= 129 << 20, "{signature} needs {bytes} bytes with {preference:?}");
+        }
+        let skinny = plan(&profile, &linear(16, 14336, 1024)).unwrap().route();
+        assert!(skinny.ends_with("splits"), "{skinny}");
+    }
+}

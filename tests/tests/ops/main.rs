@@ -1,0 +1,8 @@
+//! Every device against the reference: each CPU tier, simulated cards, and real cards where there are any.
+
+mod cases;
+mod catalog;
+mod hardware;
+mod router;
+mod subjects;
+mod vectors;

@@ -1,0 +1,65 @@
+//! The devices under test.
+
+use std::sync::Arc;
+
+use gyre::{CpuOptions, Device, GpuOptions, Int8Preference, Isa, Settings};
+use gyre_cpu::Cpu;
+use gyre_tests::sim::Simulator;
+use gyre_tests::tools;
+
+pub struct Subject {
+    pub name: String,
+    pub device: Arc<dyn Device>,
+}
+
+pub fn cpu() -> Arc<dyn Device> {
+    Arc::new(Cpu::new(&CpuOptions::default()))
+}
+
+pub fn cpu_tiers() -> Vec<Subject> {
+    for isa in Isa::ALL.into_iter().filter(|isa| !Isa::available().contains(isa)) {
+        tools::skip(&format!("this processor has no {isa}"));
+    }
+    let tier = |isa| Subject {
+        name: format!("the CPU with {isa}"),
+        device: Arc::new(Cpu::new(&CpuOptions { isa_cap: Some(isa), threads: None })),
+    };
+    Isa::available().into_iter().map(tier).collect()
+}
+
+pub fn simulated(simulator: &Simulator, int8_gemm: Int8Preference) -> Subject {
+    let gpu = simulator.device(GpuOptions { int8_gemm, ..GpuOptions::default() });
+    Subject {
+        name: format!("a simulated {} with {}", gpu.profile().target, gpu.profile().int8_route),
+        device: gpu,
+    }
+}
+
+/// The first real card, once for each route and older feature level that it can run. Empty if there is none.
+pub fn real_routes() -> Vec<Subject> {
+    use Int8Preference::{Blas, Dp4a, Tensor};
+    let options = Settings::from_env().unwrap().gpu;
+    let (mut profiles, mut subjects) = (Vec::new(), Vec::new());
+    for (int8_gemm, isa_cap) in
+        [(Tensor, None), (Blas, None), (Dp4a, None), (Tensor, Some(80)), (Tensor, Some(75)), (Dp4a, Some(61))]
+    {
+        let Some(gpu) =
+            gyre_gpu::discover(&GpuOptions { int8_gemm, isa_cap, ..options.clone() }).into_iter().next()
+        else {
+            tools::skip("there is no GPU");
+            break;
+        };
+        let profile = gpu.profile().clone();
+        if !profiles.contains(&profile) {
+            let name = format!(
+                "{} at level {} with {}",
+                profile.target,
+                profile.target.sm_level(),
+                profile.int8_route
+            );
+            subjects.push(Subject { name, device: gpu });
+            profiles.push(profile);
+        }
+    }
+    subjects
+}
