@@ -1,0 +1,182 @@
+//! What the real compilers make of our kernels.
+
+use std::path::{Path, PathBuf};
+
+use gyre_gpu::code::bundle;
+use gyre_gpu::code::compiler::Compiler;
+use gyre_gpu::code::sources::Sources;
+use gyre_gpu::kernel::Kernel;
+use gyre_gpu::plan::catalog;
+use gyre_gpu::target::{Target, Vendor};
+use gyre_gpu::vendor::search::Search;
+use gyre_tests::tools;
+
+use crate::kernel_code::{Function, TARGETS, disassemble, toolchain};
+
+/// The instructions that a kernel exists to use. Each is a list of spellings, of which one must appear.
+fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]> {
+    let dot4: &[&str] = match target.gfx_version() {
+        None => &["IDP.4A"],
+        Some((..=10, ..)) => &["v_dot4_i32_i8", "v_dot4c_i32_i8"],
+        Some(_) => &["v_dot4_i32_iu8"],
+    };
+    let mut instructions: Vec<&[&str]> = match kernel.file {
+        "int8_dp4a" | "int8_matvec" | "w4a8_dp4a" | "w4a8_matvec" => vec![dot4],
+        // `mma.sync` and `ldmatrix`, and from Ampere on `cp.async` where the rows are aligned for it.
+        "int8_mma" if target.sm_level() < 80 => vec![&["IMMA.8816"], &["LDSM"]],
+        "int8_mma" if kernel.defines.contains(&("ALIGNED", 0)) => vec![&["IMMA.16832"], &["LDSM"]],
+        "int8_mma" => vec![&["IMMA.16832"], &["LDSM"], &["LDGSTS"]],
+        // `wgmma` and the tensor copy.
+        "int8_wgmma" => vec![&["IGMMA"], &["UTMALDG"]],
+        "elementwise" | "expert_tiles" | "int8_finish" | "quantize_groups" | "quantize_rows"
+        | "read_memory" => vec![],
+        other => panic!("say which instructions {other}.cu is meant to use"),
+    };
+    if target.sm_level() >= 90 {
+        // `griddepcontrol.wait`, without which a kernel races with the one launched ahead of it.
+        instructions.push(&["ACQBULK"]);
+    }
+    instructions
+}
+
+fn uses(function: &Function, spellings: &[&str]) -> bool {
+    function.lines.iter().any(|line| spellings.iter().any(|spelling| line.contains(spelling)))
+}
+
+/// The memory that a thread has for spills, and for arrays that did not fit in registers.
+fn stack_bytes(function: &Function, target: &Target) -> u64 {
+    match target.vendor() {
+        Vendor::Nvidia => function.resources["STACK"] + function.resources["LOCAL"],
+        Vendor::Amd => function.resources["private_segment_fixed_size"],
+    }
+}
+
+/// One target's compiler and disassembler.
+struct Toolchain {
+    folder: PathBuf,
+    target: Target,
+}
+
+impl Toolchain {
+    fn find(target: &str) -> Option<Self> {
+        Some(Self { folder: tools::find(toolchain(target))?, target: target.parse().unwrap() })
+    }
+
+    /// The entry of each of `kernels`, or the compiler's message.
+    fn compile(&self, sources: &Sources, kernels: &[Kernel]) -> Result<Vec<Function>, String> {
+        let search = Search::new(self.target.vendor(), Some(&self.folder.join("lib")));
+        let compiler = Compiler::find(&self.target, &search).unwrap();
+        let out = tempfile::tempdir().unwrap();
+        let files =
+            bundle::build(&compiler, sources, kernels, out.path()).map_err(|error| error.to_string())?;
+        let entry = |file: &Path, kernel: &Kernel| {
+            disassemble(&self.folder, file).unwrap().remove(&kernel.entry()).unwrap()
+        };
+        Ok(files.iter().zip(kernels).map(|(file, kernel)| entry(file, kernel)).collect())
+    }
+
+    /// Compiles `body` as a kernel with our primitives and `float* x` in scope.
+    fn compile_body(&self, body: &str) -> Result<Function, String> {
+        let text = format!(
+            "#include \"common/primitives.cuh\"\nGYRE_KERNEL(64, 1) gyre_probe(float* x) {{ {body} }}"
+        );
+        let sources = Sources::new(Sources::embedded().files().chain([("probe.cu", text.as_str())]));
+        Ok(self.compile(&sources, &[Kernel { file: "probe", defines: Vec::new() }])?.remove(0))
+    }
+}
+
+fn check_catalogs(vendor: Vendor) {
+    let mut faults = Vec::new();
+    for name in TARGETS.into_iter().filter(|name| name.parse::<Target>().unwrap().vendor() == vendor) {
+        let Some(toolchain) = Toolchain::find(name) else { return };
+        let target = &toolchain.target;
+        let kernels = catalog(target);
+        assert!(!kernels.is_empty(), "{target} has no kernels");
+        let functions =
+            toolchain.compile(Sources::embedded(), &kernels).unwrap_or_else(|log| panic!("{log}"));
+        for (kernel, function) in kernels.iter().zip(functions) {
+            let mut fault = |what: String| faults.push(format!("{} on {target} {what}", kernel.name()));
+            for missing in
+                intended(kernel, target).into_iter().filter(|spellings| !uses(&function, spellings))
+            {
+                fault(format!("has no {}", missing.join(" or ")));
+            }
+            if let bytes @ 1.. = stack_bytes(&function, target) {
+                fault(format!("spills {bytes} bytes"));
+            }
+            if function
+                .resources
+                .get("wavefront_size")
+                .is_some_and(|&lanes| lanes != u64::from(target.wave_size()))
+            {
+                fault("has another wave size than GYRE_WAVE".into());
+            }
+        }
+    }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
+}
+
+#[test]
+fn nvidia_kernels_use_their_instructions_and_do_not_spill() {
+    check_catalogs(Vendor::Nvidia);
+}
+
+#[test]
+fn amd_kernels_use_their_instructions_and_do_not_spill() {
+    check_catalogs(Vendor::Amd);
+}
+
+#[test]
+fn a_planted_spill_is_seen() {
+    for toolchain in ["sm_80", "gfx1030"].into_iter().filter_map(Toolchain::find) {
+        let stack = |body| stack_bytes(&toolchain.compile_body(body).unwrap(), &toolchain.target);
+        assert_eq!(stack("x[0] = x[1];"), 0);
+        assert!(stack("volatile float held[512]; held[int(x[0])] = x[1]; x[2] = held[int(x[3])];") >= 2048);
+    }
+}
+
+#[test]
+fn arithmetic_is_neither_fused_nor_flushed_nor_approximate() {
+    const FUSED: &[&str] = &["FFMA", "v_fma", "v_mad_f32", "v_mac_f32"];
+    for toolchain in ["sm_80", "gfx906", "gfx1030"].into_iter().filter_map(Toolchain::find) {
+        let compile = |body| toolchain.compile_body(body).unwrap();
+        assert!(uses(&compile("x[0] = fmaf(x[1], x[2], x[3]);"), FUSED));
+        let apart = compile("x[0] = x[1] * x[2] + x[3];");
+        assert!(!uses(&apart, FUSED) && !uses(&apart, &[".FTZ"]), "{apart:?}");
+        // An AMD kernel that flushes has to switch subnormals on around each division.
+        let division = compile("x[0] = x[1] / x[2];");
+        assert!(uses(&division, &["FCHK", "v_div_fixup_f32"]), "{division:?}");
+        assert!(!uses(&division, &["s_denorm_mode", "s_setreg"]), "{division:?}");
+    }
+}
+
+#[test]
+fn a_compile_error_names_the_kernel_the_target_and_the_cause() {
+    for toolchain in ["sm_80", "gfx1030"].into_iter().filter_map(Toolchain::find) {
+        let message = toolchain.compile_body("x[0] = no_such_name;").unwrap_err();
+        assert!(
+            message.starts_with(&format!("kernel probe does not compile for {}", toolchain.target)),
+            "{message}"
+        );
+        assert!(message.contains("no_such_name"), "{message}");
+    }
+}
+
+/// The simulator cannot run the instruction behind AMD's `__byte_perm`, but the compiler folds it.
+#[test]
+fn amd_permutes_bytes_as_cuda_defines_it() {
+    for toolchain in ["gfx906", "gfx1100"].into_iter().filter_map(Toolchain::find) {
+        let body = "x[0] = __uint_as_float(__byte_perm(0x33221100, 0x77665544, 0x3715));
+                    x[9] = __uint_as_float(__byte_perm(0x33221100, 0x77665544, 0x6240));";
+        let function = toolchain.compile_body(body).unwrap();
+        assert!(uses(&function, &["0x33771155"]) && uses(&function, &["0x66224400"]), "{function:?}");
+    }
+}
+
+#[test]
+fn cards_with_no_dot_instruction_get_scalar_code() {
+    for toolchain in ["gfx900", "gfx1010"].into_iter().filter_map(Toolchain::find) {
+        let function = toolchain.compile_body("x[0] = dot4(u32(x[1]), u32(x[2]), 0);").unwrap();
+        assert!(uses(&function, &["v_mul_", "v_mad_"]) && !uses(&function, &["v_dot"]), "{function:?}");
+    }
+}
