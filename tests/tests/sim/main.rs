@@ -4,6 +4,7 @@ mod blas;
 mod code;
 mod discovery;
 mod driver_rules;
+mod environment;
 mod linear;
 mod memory;
 mod messages;
