@@ -34,8 +34,9 @@ pub fn run(args: &Args) -> Result<()> {
     let work = repository().join("target/kernel-diff");
     let old_tree = work.join("source");
     let commit = export(&args.revision, &old_tree)?;
-    let build_old = |targets: &[String]| build(&old_tree, &work.join("target"), targets, &work.join("old"));
-    let old = stage(&format!("compiling the kernels of {commit}"), || build_old(&args.arch))?;
+    let build_old =
+        |targets: &[String], out| build(&old_tree, &work.join("target"), targets, &work.join(out));
+    let old = stage(&format!("compiling the kernels of {commit}"), || build_old(&args.arch, "old"))?;
     let new = stage("compiling the working tree's kernels", || {
         build(repository(), &repository().join("target"), &args.arch, &work.join("new"))
     })?;
@@ -47,7 +48,7 @@ pub fn run(args: &Args) -> Result<()> {
         // One target of each vendor tries both compilers and both disassemblers.
         let by_toolchain: BTreeMap<_, _> =
             args.arch.iter().map(|target| (toolchain(target), target.clone())).collect();
-        let planted = build_old(&by_toolchain.into_values().collect::<Vec<_>>())?;
+        let planted = build_old(&by_toolchain.into_values().collect::<Vec<_>>(), "control")?;
         check_control(&old, &planted, file)
     })?;
 
