@@ -15,7 +15,7 @@ GYRE_KERNEL(DOT_THREADS, 2) gyre_int8_dp4a(const Int8Gemm p) {
     const Tile tile(p, blockIdx.x, TILE_ROWS, TILE_COLUMNS);
 
     int sums[ROWS][COLUMNS] = {};
-    for_each_stage<STAGES, DOT_THREADS, ALIGNED>(p, tile, ring, [&](Stage& stage) {
+    for_each_stage<STAGES, DOT_THREADS, ALIGNED>(p, tile, ring, [](Stage&) {}, [&](Stage& stage) {
 #pragma unroll 1
         for (int chunk = 0; chunk < DOT_DEPTH / 16; ++chunk) dot_chunk(sums, stage.codes, stage.weights, chunk);
     });

@@ -3,7 +3,7 @@
 #include "common/int8_gemm.cuh"
 
 constexpr int THREADS = 256;
-constexpr int ROWS = 4;
+constexpr int ROWS = 8;
 
 GYRE_KERNEL(THREADS, 4) gyre_int8_finish(const Int8Gemm p) {
     begin_kernel();
@@ -16,6 +16,7 @@ GYRE_KERNEL(THREADS, 4) gyre_int8_finish(const Int8Gemm p) {
     float scales[ROWS];
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) scales[r] = row_scale(p, first_row + r);
+#pragma unroll 1
     for (int split = 0; split < p.splits; ++split) {
 #pragma unroll
         for (int r = 0; r < ROWS; ++r) sums[r] += p.sums[(i64(split) * p.rows + min(first_row + r, p.rows - 1)) * p.columns + column];

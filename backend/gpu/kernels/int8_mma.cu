@@ -11,6 +11,30 @@ constexpr int DOWN = WARP_ROWS / 16;
 constexpr int ACROSS = WARP_COLUMNS / 8;
 using Stage = Int8Stage<TILE_ROWS, TILE_COLUMNS, TILE_DEPTH>;
 
+// A warp's operands over 32 inputs.
+struct Slice {
+    u32 codes[DOWN][4];
+    u32 weights[ACROSS / 2][4];
+
+    GYRE_INLINE void load(Stage& stage, int row, int column, int chunk) {
+        const int lane = threadIdx.x % TEAM;
+#pragma unroll
+        for (int r = 0; r < DOWN; ++r) ptx::load_matrices(codes[r], &stage.codes.at(row + lane % 16, chunk + lane / 16, 16 * r));
+#pragma unroll
+        for (int c = 0; c < ACROSS / 2; ++c) {
+            ptx::load_matrices(weights[c], &stage.weights.at(column + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2, 16 * c));
+        }
+    }
+
+    GYRE_INLINE void multiply(int (&sums)[DOWN][ACROSS][4]) const {
+#pragma unroll
+        for (int c = 0; c < ACROSS; ++c) {
+#pragma unroll
+            for (int r = 0; r < DOWN; ++r) mma_16x8x32(sums[r][c], codes[r], weights[c / 2][c % 2 * 2], weights[c / 2][c % 2 * 2 + 1]);
+        }
+    }
+};
+
 GYRE_KERNEL(THREADS, 1) gyre_int8_mma(const Int8Gemm p) {
     __shared__ ColumnTerms terms[TILE_COLUMNS];
     begin_kernel();
@@ -20,25 +44,21 @@ GYRE_KERNEL(THREADS, 1) gyre_int8_mma(const Int8Gemm p) {
     // The main loop has at least one barrier, which publishes these.
     for (int c = threadIdx.x; c < TILE_COLUMNS; c += THREADS) terms[c] = column_terms(p, tile.column + c);
 
+    // A slice is loaded while the one before it is multiplied, even across stages, so the matrix cores have work
+    // straight after each barrier. The first product is of zeros.
     int sums[DOWN][ACROSS][4] = {};
-    for_each_stage<STAGES, THREADS, ALIGNED>(p, tile, reinterpret_cast<Stage*>(ptx::dynamic_shared()), [&](Stage& stage) {
+    Slice slices[2] = {};
+    const auto load = [&](Stage& stage, int slice) { slices[slice % 2].load(stage, warp_row, warp_column, 2 * slice); };
+    for_each_stage<STAGES, THREADS, ALIGNED>(
+        p, tile, reinterpret_cast<Stage*>(ptx::dynamic_shared()), [&](Stage& stage) { load(stage, 0); },
+        [&](Stage& stage) {
 #pragma unroll
-        for (int chunk = 0; chunk < TILE_DEPTH / 16; chunk += 2) {
-            u32 a[DOWN][4];
-#pragma unroll
-            for (int r = 0; r < DOWN; ++r) ptx::load_matrices(a[r], &stage.codes.at(warp_row + lane % 16, chunk + lane / 16, 16 * r));
-#pragma unroll
-            for (int c = 0; c < ACROSS; c += 2) {
-                u32 b[4];
-                ptx::load_matrices(b, &stage.weights.at(warp_column + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2, 8 * c));
-#pragma unroll
-                for (int r = 0; r < DOWN; ++r) {
-                    mma_16x8x32(sums[r][c], a[r], b[0], b[1]);
-                    mma_16x8x32(sums[r][c + 1], a[r], b[2], b[3]);
-                }
+            for (int slice = 0; slice < TILE_DEPTH / 32; ++slice) {
+                if (slice > 0) load(stage, slice);
+                slices[1 - slice % 2].multiply(sums);
             }
-        }
-    });
+        });
+    slices[1].multiply(sums);
 
     const int row = tile.row + warp_row + lane / 4, column = warp_column + lane % 4 * 2;
     float scales[2 * DOWN];

@@ -20,8 +20,7 @@ struct Params {
 
 constexpr int DEPTH = 128;
 constexpr int CONSUMERS = 2;
-constexpr int SHARERS = PINGPONG ? 1 : CONSUMERS;
-constexpr int SLABS = TILE_ROWS / SHARERS / 64;
+constexpr int SLABS = TILE_ROWS / 64;
 constexpr int OWN_COLUMNS = TILE_COLUMNS / CLUSTER;
 // Named barriers, one of each kind for each consumer.
 constexpr int TURN = 1, TERMS = TURN + CONSUMERS;
@@ -54,7 +53,7 @@ struct Cursor {
 };
 
 GYRE_INLINE Tile block_tile(const Int8Gemm& p, int index) {
-    Tile tile(p, index, CLUSTER * TILE_ROWS, TILE_COLUMNS, BAND);
+    Tile tile(p, index, CLUSTER * TILE_ROWS, TILE_COLUMNS);
     tile.row += cluster_rank() * TILE_ROWS;
     return tile;
 }
@@ -78,7 +77,6 @@ GYRE_INLINE void produce(const Params& p, Shared& shared) {
 GYRE_INLINE void consume(const Int8Gemm& p, int tiles, Shared& shared, int consumer) {
     const int thread = threadIdx.x % WARPGROUP, lane = thread % TEAM;
     const int first = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER;
-    const int own_row = PINGPONG ? 0 : consumer * 64 * SLABS;
     const auto release = [&](u32 stage) {
         if (lane < CLUSTER) shared.emptied[stage].arrive_in(lane);
     };
@@ -88,12 +86,12 @@ GYRE_INLINE void consume(const Int8Gemm& p, int tiles, Shared& shared, int consu
     for (int index = first, owner = 0; index < tiles; index += stride, owner ^= 1) {
         const Tile tile = block_tile(p, index);
         const int steps = divide_up(tile.end - tile.start, DEPTH);
-        if (PINGPONG && owner != consumer) {
+        if (owner != consumer) {
             at.skip(steps);
             continue;
         }
 
-        const int row = tile.row + own_row + thread / TEAM * 16 + lane / 4, column = lane % 4 * 2;
+        const int row = tile.row + thread / TEAM * 16 + lane / 4, column = lane % 4 * 2;
         const auto row_of = [](int r) { return r / 2 * 64 + r % 2 * 8; };
         float scales[2 * SLABS];
 #pragma unroll
@@ -105,12 +103,12 @@ GYRE_INLINE void consume(const Int8Gemm& p, int tiles, Shared& shared, int consu
         for (int i = 0; i < TERM_PASSES; ++i) held[i] = column_terms(p, tile.column + thread + i * WARPGROUP);
 
         // Parity tells only two laps apart, so a consumer may not look at the ring before its turn.
-        if (PINGPONG && index != first) sync_named(TURN + consumer, CONSUMERS * WARPGROUP);
+        if (index != first) sync_named(TURN + consumer, CONSUMERS * WARPGROUP);
         u32 previous = 0;
 #pragma unroll 1
         for (int step = 0; step < steps; ++step, at.advance()) {
             const Stage& stage = shared.ring[at.stage];
-            const u64 codes = describe_operand(stage.codes[own_row]), weights = describe_operand(stage.weights);
+            const u64 codes = describe_operand(stage.codes), weights = describe_operand(stage.weights);
             shared.filled[at.stage].wait(at.parity);
             begin_products();
 #pragma unroll
@@ -125,7 +123,7 @@ GYRE_INLINE void consume(const Int8Gemm& p, int tiles, Shared& shared, int consu
             if (step > 0) release(previous);
             previous = at.stage;
         }
-        if (PINGPONG && index + stride < tiles) arrive_named(TURN + (consumer ^ 1), CONSUMERS * WARPGROUP);
+        if (index + stride < tiles) arrive_named(TURN + (consumer ^ 1), CONSUMERS * WARPGROUP);
 
         sync_named(TERMS + consumer, WARPGROUP);
 #pragma unroll
@@ -138,9 +136,6 @@ GYRE_INLINE void consume(const Int8Gemm& p, int tiles, Shared& shared, int consu
         for (int slab = 0; slab < SLABS; ++slab) pin(sums[slab]);
         release(previous);
 
-#ifdef NO_STORES
-        if (sums[0][0] == 0x7ffffff1)
-#endif
         store_fragments<2 * SLABS, TILE_COLUMNS / 8>(
             p, tile.split, row, tile.column + column, scales,
             [&](int r, int c) { return make_int2(sums[r / 2][4 * c + r % 2 * 2], sums[r / 2][4 * c + r % 2 * 2 + 1]); }, row_of,
@@ -157,7 +152,7 @@ GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) __cluster_dims__(CLUSTER, 1, 1) gyre
         prefetch_map(p.weights);
         for (int stage = 0; stage < STAGES; ++stage) {
             shared.filled[stage].init(1);
-            shared.emptied[stage].init(CLUSTER * SHARERS * WARPGROUP / TEAM);
+            shared.emptied[stage].init(CLUSTER * WARPGROUP / TEAM);
         }
         Barrier::publish();
     }

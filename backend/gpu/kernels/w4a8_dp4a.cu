@@ -37,7 +37,7 @@ GYRE_INLINE void accumulate(float (&totals)[ROWS][COLUMNS], Stage& stage, int ru
     }
 }
 
-GYRE_KERNEL(DOT_THREADS, BLOCKS) gyre_w4a8_dp4a(const W4a8Gemm p) {
+GYRE_KERNEL(DOT_THREADS, 1) gyre_w4a8_dp4a(const W4a8Gemm p) {
     __shared__ Stage ring[STAGES];
     begin_kernel();
     const int across = divide_up(p.columns, TILE_COLUMNS);
@@ -52,7 +52,7 @@ GYRE_KERNEL(DOT_THREADS, BLOCKS) gyre_w4a8_dp4a(const W4a8Gemm p) {
 
     TileLoader<TILE_ROWS, DOT_DEPTH, DOT_THREADS, true> codes([&](int r) { return p.codes + i64(first_run(r)) * RUN; });
     const int own_line = threadIdx.x / STEP_RUNS, own_run = threadIdx.x % STEP_RUNS;
-    const i64 own_weight_row = first_weight_row + min(first_column + own_line, p.columns - 1);
+    const WeightRow own_weights(p, first_weight_row + min(first_column + own_line, p.columns - 1));
     const RunTerms* const own_terms = p.terms + first_run(own_line % TILE_ROWS);
     WeightRun weights;
     float row_scale;
@@ -64,7 +64,7 @@ GYRE_KERNEL(DOT_THREADS, BLOCKS) gyre_w4a8_dp4a(const W4a8Gemm p) {
             // A run past the end meets activations of zero.
             const int run = min(step * STEP_RUNS + own_run, p.runs - 1);
             codes.fetch(ring[stage].codes, step * DOT_DEPTH, p.runs * RUN);
-            weights = p.load(own_weight_row, run);
+            weights = own_weights.load<false>(p, run);
             row_scale = own_terms[run].scale;
         },
         [&](int stage) {
@@ -74,6 +74,7 @@ GYRE_KERNEL(DOT_THREADS, BLOCKS) gyre_w4a8_dp4a(const W4a8Gemm p) {
             ring[stage].column_scales[own_line][own_run] = weights.scale(p.has_half_scales);
             if (own_line < TILE_ROWS) ring[stage].row_scales[own_line][own_run] = row_scale;
         },
+        [](int) {},
         [&](int stage) {
 #pragma unroll 1
             for (int run = 0; run < STEP_RUNS; run += FOLD_RUNS) accumulate(totals, ring[stage], run);

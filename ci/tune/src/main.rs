@@ -17,7 +17,7 @@ use gyre_harness::timing::{Contestant, load_copies, race};
 use gyre_harness::{Experts, Linear, Loaded, Problem, W4a8Layer};
 use variant::{Variant, numbers};
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 
 fn main() -> Result<()> {
     let gpu = gyre_gpu::discover(&Settings::from_env()?.gpu).into_iter().next().context("there is no GPU")?;

@@ -46,7 +46,7 @@ impl Variant {
         let launcher: Box<dyn Launcher> = match (signature.op(), kernel, parameters.as_slice()) {
             (Op::QuantizeConvRot { group }, "rows", &[kept_spans, max_threads]) => {
                 let config = quantize::Config { kept_spans, max_threads, aligned: true };
-                let mut quantizer = Quantizer::new(config, depth, Some(group));
+                let mut quantizer = Quantizer::new(profile, config, depth, Some(group));
                 define(&mut quantizer.kernel, macros)?;
                 Box::new(quantize::Pack::with_quantizer(signature, quantizer)?)
             }
@@ -62,7 +62,7 @@ impl Variant {
                 };
                 let mut product = Product::new(Tiling { engine, rows, columns }, depth, splits as usize);
                 define(&mut product.kernel, macros)?;
-                Box::new(int8::Linear::with_product(signature, group, false, |_, _| product)?)
+                Box::new(int8::Linear::with_product(profile, signature, group, |_, _| product)?)
             }
             (Op::W4a8(layer), _, _) => {
                 let engine = match (kernel, parameters.as_slice()) {

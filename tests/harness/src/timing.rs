@@ -9,9 +9,10 @@ use crate::{Loaded, Problem};
 /// Operands in turn add up to at least this, several times any cache, so that no run finds them there.
 const COLD_BYTES: usize = 256 << 20;
 const MOST_COPIES: usize = 64;
-/// One timing lasts about this long.
-const BATCH: Duration = Duration::from_millis(10);
-const MOST_RUNS: u32 = 1000;
+/// One timing lasts about this long. A card's clock takes tens of milliseconds to follow its power, so a short
+/// timing would run at the clock that the contestant before it left behind.
+const BATCH: Duration = Duration::from_millis(200);
+const MOST_RUNS: u32 = 4000;
 
 /// Takes a number of runs, and returns the time of one.
 pub type Contestant<'a> = Box<dyn FnMut(u32) -> Result<Duration, Error> + 'a>;

@@ -79,11 +79,6 @@ __forceinline__ uint4 load_once(const uint4* from) {
     return *from;
 }
 
-__forceinline__ void store_once(float2* to, float2 value) {
-    sim_check_global(to, sizeof *to);
-    *to = value;
-}
-
 // A prefetch never faults.
 __forceinline__ void prefetch_line(const void*) {}
 

@@ -42,6 +42,8 @@ GYRE_INLINE float dequantize(int sum, float row_scale, ColumnTerms column) {
     return (float(sum) * row_scale) * column.scale + column.bias;
 }
 
+constexpr int BAND_ROWS = 2048;
+
 // One block's share of the product.
 struct Tile {
     int row;
@@ -52,9 +54,9 @@ struct Tile {
 
     // Tiles are numbered down the rows of a band, then across it. Those that run together then cover a near
     // square, and find most of their operands in the L2 cache.
-    GYRE_INLINE Tile(const Int8Gemm& p, int index, int tile_rows, int tile_columns, int band_rows = 2048) {
+    GYRE_INLINE Tile(const Int8Gemm& p, int index, int tile_rows, int tile_columns) {
         const int down = divide_up(p.rows, tile_rows), across = divide_up(p.columns, tile_columns);
-        const int band = band_rows / tile_rows;
+        const int band = BAND_ROWS / tile_rows;
         split = index / (down * across);
         index -= split * down * across;
         const int top = index / (band * across) * band;
@@ -92,11 +94,7 @@ GYRE_INLINE void store_fragments(const Int8Gemm& p, int split, int row, int colu
                 const int2 pair = sum(r, c);
                 const float2 result = make_float2(dequantize(pair.x, scales[r], even), dequantize(pair.y, scales[r], odd));
                 float* const to = corner + i64(row_of(r)) * p.columns + 8 * c;
-#ifdef PLAIN_STORES
                 if (row + row_of(r) < p.rows && column + 8 * c < p.columns) *reinterpret_cast<float2*>(to) = result;
-#else
-                if (row + row_of(r) < p.rows && column + 8 * c < p.columns) store_once(to, result);
-#endif
             }
         }
         return;

@@ -9,9 +9,10 @@ struct Int8Stage {
     SharedTile<Columns, Depth> weights;
 };
 
-// Calls `compute` on each stage of `tile`, in order.
-template <int Stages, int Threads, bool Aligned, int Rows, int Columns, int Depth, class Compute>
-GYRE_INLINE void for_each_stage(const Int8Gemm& p, const Tile& tile, Int8Stage<Rows, Columns, Depth>* ring, Compute compute) {
+// Calls `begin` and `compute` on each stage of `tile`, in order, as `run_pipeline` does.
+template <int Stages, int Threads, bool Aligned, int Rows, int Columns, int Depth, class Begin, class Compute>
+GYRE_INLINE void for_each_stage(const Int8Gemm& p, const Tile& tile, Int8Stage<Rows, Columns, Depth>* ring, Begin begin,
+                                Compute compute) {
     TileLoader<Rows, Depth, Threads, Aligned> codes([&](int r) { return p.codes + i64(min(tile.row + r, p.rows - 1)) * p.depth; });
     TileLoader<Columns, Depth, Threads, Aligned> weights(
         [&](int c) { return p.weights + i64(min(tile.column + c, p.columns - 1)) * p.depth; });
@@ -25,5 +26,5 @@ GYRE_INLINE void for_each_stage(const Int8Gemm& p, const Tile& tile, Int8Stage<R
             codes.deposit(ring[stage].codes);
             weights.deposit(ring[stage].weights);
         },
-        [&](int stage) { compute(ring[stage]); });
+        [&](int stage) { begin(ring[stage]); }, [&](int stage) { compute(ring[stage]); });
 }

@@ -44,7 +44,7 @@ GYRE_INLINE void begin_kernel() {
     release_next_kernel();
 }
 
-// `load_once` and `store_once` are for data that this kernel will not come back to.
+// `load_once` is for data that this kernel will not come back to.
 #if GYRE_HIP
 template <class T>
 GYRE_INLINE T shuffle_xor(T value, int mask) {
@@ -52,7 +52,6 @@ GYRE_INLINE T shuffle_xor(T value, int mask) {
 }
 GYRE_INLINE float half_to_float(u16 bits) { return float(__builtin_bit_cast(_Float16, bits)); }
 GYRE_INLINE uint4 load_once(const void* from) { return *static_cast<const uint4*>(from); }
-GYRE_INLINE void store_once(float* to, float2 value) { *reinterpret_cast<float2*>(to) = value; }
 #else
 template <class T>
 GYRE_INLINE T shuffle_xor(T value, int mask) {
@@ -60,7 +59,6 @@ GYRE_INLINE T shuffle_xor(T value, int mask) {
 }
 GYRE_INLINE float half_to_float(u16 bits) { return ptx::half_to_float(bits); }
 GYRE_INLINE uint4 load_once(const void* from) { return ptx::load_once(static_cast<const uint4*>(from)); }
-GYRE_INLINE void store_once(float* to, float2 value) { ptx::store_once(reinterpret_cast<float2*>(to), value); }
 #endif
 
 #ifdef __AMDGCN__

@@ -27,10 +27,6 @@ __device__ __forceinline__ uint4 load_once(const uint4* from) {
     return value;
 }
 
-__device__ __forceinline__ void store_once(float2* to, float2 value) {
-    asm volatile("st.global.cs.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(value.x), "f"(value.y));
-}
-
 __device__ __forceinline__ void prefetch_line(const void* address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -14,7 +14,8 @@ struct SharedTile {
     // Rows that are a multiple of eight apart share their permutation. Passing that part as `skipped_rows`
     // makes it a constant offset.
     GYRE_INLINE uint4& at(int row, int chunk, int skipped_rows = 0) {
-        return chunks[row * CHUNKS + (chunk ^ (u32(row) * CHUNKS / 8 % CHUNKS)) + skipped_rows * CHUNKS];
+        uint4* const first = chunks + row * CHUNKS + (chunk ^ (u32(row) * CHUNKS / 8 % CHUNKS));
+        return first[skipped_rows * CHUNKS];
     }
 };
 
@@ -77,11 +78,13 @@ struct TileLoader {
 };
 
 // Runs `steps` steps through a ring of `Stages` stages. `fetch(step, stage)` and `deposit(stage)` are the two
-// moves of the loaders, and `compute(stage)` sees what they brought.
-template <int Stages, class Fetch, class Deposit, class Compute>
-GYRE_INLINE void run_pipeline(int steps, Fetch fetch, Deposit deposit, Compute compute) {
+// moves of the loaders, and `begin(stage)` and `compute(stage)` see what they brought. The next fetch comes
+// between those two, so `begin` is for reads that must not queue behind it. A few steps past the last are fetched
+// too, and must read nothing out of bounds: with no branch, the loads can be scheduled among the arithmetic.
+template <int Stages, class Fetch, class Deposit, class Begin, class Compute>
+GYRE_INLINE void run_pipeline(int steps, Fetch fetch, Deposit deposit, Begin begin, Compute compute) {
     const auto start_loading = [&](int step, int stage) {
-        if (step < steps) fetch(step, stage);
+        fetch(step, stage);
 #if GYRE_ASYNC_COPY
         ptx::commit_copies();
 #endif
@@ -89,7 +92,7 @@ GYRE_INLINE void run_pipeline(int steps, Fetch fetch, Deposit deposit, Compute c
 #pragma unroll
     for (int step = 0; step < Stages - 1; ++step) {
         start_loading(step, step);
-        if (step < steps) deposit(step);
+        deposit(step);
     }
     int stage = 0, spare = Stages - 1;
 #pragma unroll 1
@@ -99,9 +102,10 @@ GYRE_INLINE void run_pipeline(int steps, Fetch fetch, Deposit deposit, Compute c
 #endif
         // This stage is now whole, and every thread is done with the spare one.
         __syncthreads();
+        begin(stage);
         start_loading(step + Stages - 1, spare);
         compute(stage);
-        if (step + Stages - 1 < steps) deposit(spare);
+        deposit(spare);
         spare = stage;
         stage = stage + 1 == Stages ? 0 : stage + 1;
     }

@@ -60,16 +60,34 @@ struct W4a8Gemm {
     int unused;
 
     // `weight_row` counts through the experts.
-    GYRE_INLINE WeightRun load(i64 weight_row, int run) const {
-        const i64 at = weight_row * runs + run, group = at >> group_shift;
-        WeightRun loaded{weights[at], 0, 8};
-        if (has_half_scales) loaded.scale_bits = static_cast<const u16*>(scales)[group];
-        if (!has_half_scales) loaded.scale_bits = static_cast<const u32*>(scales)[group];
-        if (zero_points) loaded.stored_zero_point = zero_points[group];
-        return loaded;
+    GYRE_INLINE float bias_of(i64 weight_row) const { return bias ? bias[weight_row] : 0.0f; }
+};
+
+// The weights of one output.
+struct WeightRow {
+    const uint4* nibbles;
+    const u8* scales;
+    const u8* zero_points;
+
+    WeightRow() = default;
+
+    GYRE_INLINE WeightRow(const W4a8Gemm& p, i64 weight_row) {
+        const i64 first_run = weight_row * p.runs, first_group = first_run >> p.group_shift;
+        nibbles = p.weights + first_run;
+        scales = static_cast<const u8*>(p.scales) + first_group * (p.has_half_scales ? 2 : 4);
+        zero_points = p.zero_points + (p.zero_points ? first_group : 0);
     }
 
-    GYRE_INLINE float bias_of(i64 weight_row) const { return bias ? bias[weight_row] : 0.0f; }
+    template <bool Once>
+    GYRE_INLINE WeightRun load(const W4a8Gemm& p, u32 run) const {
+        const u32 group = run >> p.group_shift;
+        const u8* const scale = scales + (group << (p.has_half_scales ? 1 : 2));
+        WeightRun loaded{Once ? load_once(nibbles + run) : nibbles[run], 0, 8};
+        if (p.has_half_scales) loaded.scale_bits = *reinterpret_cast<const u16*>(scale);
+        if (!p.has_half_scales) loaded.scale_bits = *reinterpret_cast<const u32*>(scale);
+        if (p.zero_points) loaded.stored_zero_point = zero_points[group];
+        return loaded;
+    }
 };
 
 // A sum that starts here is the float 1.5 * 2^23 plus itself, while it stays below 2^22. That makes converting

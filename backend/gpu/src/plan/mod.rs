@@ -63,7 +63,7 @@ pub struct Addresses<'a> {
 /// The gate, for a signature whose output is not empty.
 pub fn plan(profile: &Profile, signature: &Signature) -> Result<Box<dyn Launcher>, Refusal> {
     Ok(match signature.op() {
-        Op::QuantizeConvRot { group } => Box::new(quantize::Pack::plan(signature, group)?),
+        Op::QuantizeConvRot { group } => Box::new(quantize::Pack::plan(profile, signature, group)?),
         Op::MatMulInt8 { group } => Box::new(int8::Linear::plan(profile, signature, group)?),
         Op::W4a8(layer) => Box::new(w4a8::Layer::plan(signature, layer)?),
         Op::Scale { factor, offset } => Box::new(elementwise::Map::scale(signature, factor, offset)),

@@ -9,12 +9,13 @@ use super::{
     Addresses, Launcher, MAX_PASS_ROWS, after, blocks, check_width, count, is_fully_aligned, passes,
 };
 use crate::kernel::Kernel;
+use crate::profile::Profile;
 use crate::stream::Stream;
 
 /// Values that a thread holds of each span.
 const THREAD_VALUES: usize = 16;
-/// Blocks are whole waves on every card.
-const THREAD_GRANULE: usize = 64;
+/// A narrower row leaves too much of one wave's registers empty with [`DEEP`].
+const DEEP_WIDTH: usize = 1536;
 
 /// One configuration of `quantize_rows.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,8 +28,10 @@ pub struct Config {
     pub aligned: bool,
 }
 
-const NARROW: Config = Config { kept_spans: 1, max_threads: 256, aligned: true };
-const WIDE: Config = Config { kept_spans: 2, max_threads: 1024, aligned: true };
+/// Spreads a row over the most threads, which ends soonest when there are too few rows to fill the card.
+const SPREAD: Config = Config { kept_spans: 1, max_threads: 1024, aligned: true };
+/// Has the most loads in flight and the fewest threads at each barrier.
+const DEEP: Config = Config { kept_spans: 4, max_threads: 512, aligned: true };
 const UNALIGNED: Config = Config { kept_spans: 1, max_threads: 256, aligned: false };
 
 impl Config {
@@ -40,15 +43,10 @@ impl Config {
         ];
         Kernel { file: "quantize_rows", defines }
     }
-
-    /// The widest row that stays in registers.
-    fn capacity(self) -> usize {
-        (self.kept_spans * self.max_threads) as usize * THREAD_VALUES
-    }
 }
 
 pub(super) fn catalog() -> Vec<Kernel> {
-    [NARROW, WIDE, UNALIGNED].map(Config::kernel).into()
+    [SPREAD, DEEP, UNALIGNED].map(Config::kernel).into()
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -73,20 +71,21 @@ pub struct Quantizer {
 }
 
 impl Quantizer {
-    pub(super) fn choose(values: &TensorDesc, group: Option<Group>) -> Self {
+    pub(super) fn choose(profile: &Profile, values: &TensorDesc, group: Option<Group>) -> Self {
         let depth = values.width();
         let config = match depth {
             _ if !is_fully_aligned(values) || !depth.is_multiple_of(4) => UNALIGNED,
-            _ if depth <= NARROW.capacity() => NARROW,
-            _ => WIDE,
+            _ if depth < DEEP_WIDTH || values.rows() < profile.multiprocessors as usize => SPREAD,
+            _ => DEEP,
         };
-        Self::new(config, depth, group)
+        Self::new(profile, config, depth, group)
     }
 
     /// For rows of `depth` values.
-    pub fn new(config: Config, depth: usize, group: Option<Group>) -> Self {
-        let needed =
-            depth.div_ceil(THREAD_VALUES * config.kept_spans as usize).next_multiple_of(THREAD_GRANULE);
+    pub fn new(profile: &Profile, config: Config, depth: usize, group: Option<Group>) -> Self {
+        let needed = depth
+            .div_ceil(THREAD_VALUES * config.kept_spans as usize)
+            .next_multiple_of(profile.target.wave_size() as usize);
         Self { kernel: config.kernel(), threads: count(needed).min(config.max_threads), depth, group }
     }
 
@@ -119,8 +118,8 @@ pub struct Pack {
 }
 
 impl Pack {
-    pub(super) fn plan(signature: &Signature, group: Group) -> Result<Self, Refusal> {
-        Self::with_quantizer(signature, Quantizer::choose(&signature.inputs()[0], Some(group)))
+    pub(super) fn plan(profile: &Profile, signature: &Signature, group: Group) -> Result<Self, Refusal> {
+        Self::with_quantizer(signature, Quantizer::choose(profile, &signature.inputs()[0], Some(group)))
     }
 
     /// `quantizer` must be for the signature's width and alignment.

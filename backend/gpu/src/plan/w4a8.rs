@@ -52,12 +52,11 @@ impl Engine {
         match self {
             Self::Matvec { rows, columns, runs } => Kernel {
                 file: "w4a8_matvec",
-                defines: vec![("ROWS", rows), ("COLUMNS", columns), ("RUNS", runs), ("PREFETCH", 1024)],
+                defines: vec![("ROWS", rows), ("COLUMNS", columns), ("RUNS", runs), ("BLOCKS", 4)],
             },
-            Self::Tiled { rows, fold_runs } => Kernel {
-                file: "w4a8_dp4a",
-                defines: vec![("TILE_ROWS", rows), ("FOLD_RUNS", fold_runs), ("BLOCKS", 1)],
-            },
+            Self::Tiled { rows, fold_runs } => {
+                Kernel { file: "w4a8_dp4a", defines: vec![("TILE_ROWS", rows), ("FOLD_RUNS", fold_runs)] }
+            }
         }
     }
 }

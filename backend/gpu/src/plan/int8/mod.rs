@@ -50,14 +50,15 @@ impl Linear {
         group: Option<Group>,
     ) -> Result<Self, Refusal> {
         let choose = |shape, is_aligned| choice::choose(profile, shape, is_aligned);
-        Self::with_product(signature, group, profile.int8_route == Int8Route::Blas, choose)
+        Self::with_product(profile, signature, group, choose)
     }
 
     /// `choose` gets the shape of a pass, and whether every row of both operands is 16-byte aligned.
     pub fn with_product(
+        profile: &Profile,
         signature: &Signature,
         group: Option<Group>,
-        prefers_blas: bool,
+
         choose: impl FnOnce(Shape, bool) -> Product,
     ) -> Result<Self, Refusal> {
         let MatMulInputs { weights, activations, .. } = MatMulInputs::new(signature.inputs())?;
@@ -76,13 +77,14 @@ impl Linear {
         let product = choose(Shape { rows: pass_rows, ..shape }, is_aligned);
         let mut scratch = Scratch::default();
         let quantizing = (!is_packed).then(|| Quantizing {
-            quantizer: Quantizer::choose(&activations, group),
+            quantizer: Quantizer::choose(profile, &activations, group),
             codes: scratch.reserve(pass_rows * shape.depth),
             row_scales: scratch.reserve(4 * pass_rows),
         });
         let partial_sums = scratch.reserve(product.partial_bytes(pass_rows, shape.columns));
-        let tries_blas =
-            prefers_blas && !product.is_matvec() && shape.depth * shape.columns <= MAX_BLAS_VALUES;
+        let tries_blas = profile.int8_route == Int8Route::Blas
+            && !product.is_matvec()
+            && shape.depth * shape.columns <= MAX_BLAS_VALUES;
         Ok(Self { shape, pass_rows, quantizing, tries_blas, product, partial_sums, scratch })
     }
 

@@ -13,7 +13,7 @@ use crate::stream::{Geometry, Stream, TensorMap};
 /// A split covers a multiple of this many inputs, which every kernel's step divides.
 pub(super) const SPLIT_GRANULE: usize = 128;
 const FINISH_THREADS: u32 = 256;
-const FINISH_ROWS: usize = 4;
+const FINISH_ROWS: usize = 8;
 
 /// The sizes of a product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

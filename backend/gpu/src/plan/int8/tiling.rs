@@ -53,11 +53,9 @@ impl Tiling {
                 ];
                 ("int8_mma", [&tile[..], &own].concat())
             }
-            Engine::Wgmma { stages, cluster } => (
-                "int8_wgmma",
-                [tile, [("STAGES", stages), ("CLUSTER", cluster)], [("PINGPONG", 1), ("BAND", 2048)]]
-                    .concat(),
-            ),
+            Engine::Wgmma { stages, cluster } => {
+                ("int8_wgmma", [tile, [("STAGES", stages), ("CLUSTER", cluster)]].concat())
+            }
         };
         Kernel { file, defines }
     }
