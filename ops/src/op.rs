@@ -6,6 +6,7 @@ use crate::{Group, Refusal, TensorDesc, W4a8, convrot, elementwise, matmul};
 
 /// An operation with its parameters. Shapes are innermost first: K inputs, N outputs, R rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Op {
     /// Rotates F32 rows `[K, ...]` and quantizes each with one scale, into the form that
     /// [`convrot::Packed`] describes.

@@ -43,6 +43,7 @@ impl CpuPlan {
             Op::W4a8(layer) => Kernel::W4a8(layer),
             Op::Scale { factor, offset } => Kernel::Scale { factor, offset },
             Op::SwiGlu => Kernel::SwiGlu,
+            op => return Err(Refusal::Op { name: op.name().into() }),
         };
         Ok(CpuPlan { signature: signature.clone(), tier, kernel })
     }

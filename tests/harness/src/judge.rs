@@ -33,11 +33,11 @@ impl From<Error> for Failure {
 /// The error that a value may have, as a share of the largest magnitude in its row. None asks for equal bits.
 fn tolerance(op: Op) -> Option<f32> {
     match op {
-        Op::QuantizeConvRot { .. } | Op::MatMulInt8 { .. } | Op::Scale { .. } => None,
         // A few roundings, and an exponential that is good to a few units in the last place.
         Op::SwiGlu => Some(1e-6),
         // Only the F32 sum of exact terms differs from the reference.
         Op::W4a8(_) | Op::MatMul => Some(1e-5),
+        _ => None,
     }
 }
 

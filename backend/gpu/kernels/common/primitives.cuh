@@ -19,7 +19,7 @@ using i64 = long long;
 #if GYRE_ASYNC_COPY
 #define GYRE_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #else
-#define GYRE_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads)
+#define GYRE_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, 1)
 #endif
 
 // Lanes that work together by shuffles. A wave is one such team or two.

@@ -68,7 +68,7 @@ pub fn plan(profile: &Profile, signature: &Signature) -> Result<Box<dyn Launcher
         Op::W4a8(layer) => Box::new(w4a8::Layer::plan(signature, layer)?),
         Op::Scale { factor, offset } => Box::new(elementwise::Map::scale(signature, factor, offset)),
         Op::SwiGlu => Box::new(elementwise::Map::swiglu(signature)),
-        op @ Op::MatMul => return Err(Refusal::Op { name: op.name().into() }),
+        op => return Err(Refusal::Op { name: op.name().into() }),
     })
 }
 
