@@ -8,7 +8,7 @@
 
 static_assert(ROWS * COLUMNS <= TEAM, "each sum is stored by a lane of its own");
 
-GYRE_KERNEL(MATVEC_THREADS, BLOCKS) gyre_w4a8_matvec(const W4a8Gemm p) {
+GYRE_KERNEL(MATVEC_THREADS, 4) gyre_w4a8_matvec(const W4a8Gemm p) {
     const int lane = threadIdx.x % TEAM;
     const int first_row = blockIdx.y * ROWS;
     const int first_column = (blockIdx.x * MATVEC_TEAMS + threadIdx.x / TEAM) * COLUMNS;

@@ -21,7 +21,7 @@ const SORT_THREADS: u32 = 1024;
 /// The sort counts each expert's rows in shared memory.
 const MAX_EXPERTS: usize = 4096;
 /// Up to this many rows for each expert, reading the weights again for each row beats mostly empty tiles.
-const MATVEC_ROWS_PER_EXPERT: usize = 2;
+const MATVEC_ROWS_PER_EXPERT: usize = 6;
 
 /// A product kernel with its parameters, which its source explains.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,9 +31,9 @@ pub enum Engine {
     Tiled { rows: u32, fold_runs: u32 },
 }
 
-const ONE_ROW: Engine = Engine::Matvec { rows: 1, columns: 2, runs: 4 };
-const FEW_ROWS: Engine = Engine::Matvec { rows: 4, columns: 2, runs: 2 };
-const SHORT_TILE: u32 = 16;
+const ONE_ROW: Engine = Engine::Matvec { rows: 1, columns: 4, runs: 2 };
+const FEW_ROWS: Engine = Engine::Matvec { rows: 4, columns: 4, runs: 1 };
+const SHORT_TILE: u32 = 32;
 const TALL_TILE: u32 = 64;
 
 impl Engine {
@@ -42,7 +42,7 @@ impl Engine {
         match rows.div_ceil(experts) {
             ..=MATVEC_ROWS_PER_EXPERT if layer.experts => ONE_ROW,
             1 => ONE_ROW,
-            ..=8 if !layer.experts => FEW_ROWS,
+            ..=16 if !layer.experts => FEW_ROWS,
             ..=48 => tiled(SHORT_TILE),
             _ => tiled(TALL_TILE),
         }
@@ -52,7 +52,7 @@ impl Engine {
         match self {
             Self::Matvec { rows, columns, runs } => Kernel {
                 file: "w4a8_matvec",
-                defines: vec![("ROWS", rows), ("COLUMNS", columns), ("RUNS", runs), ("BLOCKS", 4)],
+                defines: vec![("ROWS", rows), ("COLUMNS", columns), ("RUNS", runs)],
             },
             Self::Tiled { rows, fold_runs } => {
                 Kernel { file: "w4a8_dp4a", defines: vec![("TILE_ROWS", rows), ("FOLD_RUNS", fold_runs)] }

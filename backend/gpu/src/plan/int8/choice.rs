@@ -33,20 +33,20 @@ const fn mma(stages: u32, warp_rows: u32, warp_columns: u32, aligned: bool) -> E
 
 /// For as many rows as each has, fewest first.
 const MATVECS: [Tiling; 2] = [
-    Tiling { engine: Engine::Matvec { chunks: 4 }, rows: 1, columns: 8 },
+    Tiling { engine: Engine::Matvec { chunks: 8 }, rows: 1, columns: 4 },
     Tiling { engine: Engine::Matvec { chunks: 2 }, rows: 4, columns: 16 },
 ];
 const WGMMA: &[Candidate] = &[
     candidate(Engine::Wgmma { stages: 5, cluster: 2 }, 128, 192, 3400),
-    candidate(Engine::Wgmma { stages: 6, cluster: 2 }, 128, 128, 3100),
-    candidate(Engine::Wgmma { stages: 8, cluster: 1 }, 64, 128, 1800),
+    candidate(Engine::Wgmma { stages: 6, cluster: 2 }, 128, 128, 3280),
+    candidate(Engine::Wgmma { stages: 8, cluster: 1 }, 64, 128, 2180),
 ];
 const MMA: &[Candidate] =
-    &[candidate(mma(3, 64, 64, true), 128, 128, 2000), candidate(mma(4, 32, 32, true), 32, 128, 900)];
+    &[candidate(mma(3, 64, 64, true), 128, 128, 2000), candidate(mma(4, 32, 32, true), 32, 128, 1140)];
 const MMA_UNALIGNED: &[Candidate] = &[candidate(mma(2, 32, 32, false), 64, 128, 400)];
 const DP4A: &[Candidate] = &[
-    candidate(Engine::Dp4a { aligned: true }, 128, 128, 230),
-    candidate(Engine::Dp4a { aligned: true }, 32, 128, 160),
+    candidate(Engine::Dp4a { aligned: true }, 128, 128, 250),
+    candidate(Engine::Dp4a { aligned: true }, 32, 128, 205),
 ];
 const DP4A_UNALIGNED: &[Candidate] = &[candidate(Engine::Dp4a { aligned: false }, 64, 64, 100)];
 

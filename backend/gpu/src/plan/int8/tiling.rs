@@ -35,12 +35,7 @@ impl Tiling {
         let (file, defines) = match self.engine {
             Engine::Matvec { chunks } => (
                 "int8_matvec",
-                vec![
-                    ("ROWS", self.rows),
-                    ("COLUMNS", self.columns / MATVEC_TEAMS),
-                    ("CHUNKS", chunks),
-                    ("PREFETCH", 1024),
-                ],
+                vec![("ROWS", self.rows), ("COLUMNS", self.columns / MATVEC_TEAMS), ("CHUNKS", chunks)],
             ),
             Engine::Dp4a { aligned } => ("int8_dp4a", [&tile[..], &[("ALIGNED", aligned.into())]].concat()),
             Engine::Mma { depth, stages, warp_rows, warp_columns, aligned } => {
