@@ -2,11 +2,18 @@
 
 use std::fmt;
 
-use crate::blocks::{Block, BlockQ4_0, BlockQ8_0};
+use bytemuck::{Pod, pod_read_unaligned};
+use half::{bf16, f16};
+
+use crate::blocks::{
+    Block, BlockIq4Nl, BlockIq4Xs, BlockMxfp4, BlockQ2K, BlockQ3K, BlockQ4_0, BlockQ4_1, BlockQ4K, BlockQ5_0,
+    BlockQ5_1, BlockQ5K, BlockQ6K, BlockQ8_0, PART_VALUES,
+};
 
 /// How a tensor stores its values: one by one, or in blocks that share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[allow(non_camel_case_types, reason = "the names are ggml's")]
 pub enum DType {
     /// IEEE single precision.
     F32,
@@ -20,10 +27,34 @@ pub enum DType {
     U8,
     /// A signed 32-bit integer.
     I32,
+    /// A signed 64-bit integer.
+    I64,
     /// GGUF's blocks of 32 signed bytes with one scale.
     Q8_0,
     /// GGUF's blocks of 32 nibbles with one scale.
     Q4_0,
+    /// GGUF's blocks of 32 nibbles with a scale and an offset.
+    Q4_1,
+    /// GGUF's blocks of 32 five-bit codes with one scale.
+    Q5_0,
+    /// GGUF's blocks of 32 five-bit codes with a scale and an offset.
+    Q5_1,
+    /// GGUF's blocks of 256 two-bit codes, with a scale and an offset for each 16.
+    Q2_K,
+    /// GGUF's blocks of 256 three-bit codes, with a scale for each 16.
+    Q3_K,
+    /// GGUF's blocks of 256 nibbles, with a scale and an offset for each 32.
+    Q4_K,
+    /// GGUF's blocks of 256 five-bit codes, with a scale and an offset for each 32.
+    Q5_K,
+    /// GGUF's blocks of 256 six-bit codes, with a scale for each 16.
+    Q6_K,
+    /// GGUF's blocks of 32 nibbles that index a table, with one scale.
+    IQ4_NL,
+    /// GGUF's blocks of 256 nibbles that index a table, with a scale for each 32.
+    IQ4_XS,
+    /// GGUF's blocks of 32 four-bit floats with a power of two as their scale.
+    MXFP4,
 }
 
 struct Storage {
@@ -31,33 +62,129 @@ struct Storage {
     values: usize,
     bytes: usize,
     alignment: usize,
+    decode: fn(&[u8], &mut [f32]),
+}
+
+/// A type that is stored value by value.
+trait Scalar: Pod {
+    fn to_f32(self) -> f32;
+}
+
+macro_rules! scalars {
+    ($($type:ty),*) => {$(
+        impl Scalar for $type {
+            fn to_f32(self) -> f32 {
+                self as f32
+            }
+        }
+    )*};
+}
+
+scalars!(f32, i8, u8, i32, i64);
+
+impl Scalar for f16 {
+    fn to_f32(self) -> f32 {
+        self.into()
+    }
+}
+
+impl Scalar for bf16 {
+    fn to_f32(self) -> f32 {
+        self.into()
+    }
 }
 
 impl Storage {
-    const fn scalar(name: &'static str, bytes: usize) -> Self {
-        Self { name, values: 1, bytes, alignment: bytes }
+    const fn scalar<T: Scalar>(name: &'static str) -> Self {
+        let decode = |bytes: &[u8], values: &mut [f32]| {
+            for (bytes, value) in bytes.chunks_exact(size_of::<T>()).zip(values) {
+                *value = pod_read_unaligned::<T>(bytes).to_f32();
+            }
+        };
+        Self { name, values: 1, bytes: size_of::<T>(), alignment: size_of::<T>(), decode }
     }
 
     const fn block<B: Block>(name: &'static str) -> Self {
-        Self { name, values: B::VALUES, bytes: size_of::<B>(), alignment: align_of::<B>() }
+        let decode = |bytes: &[u8], values: &mut [f32]| {
+            for (bytes, values) in bytes.chunks_exact(size_of::<B>()).zip(values.chunks_exact_mut(B::VALUES))
+            {
+                let block: B = pod_read_unaligned(bytes);
+                for (part, values) in values.as_chunks_mut::<PART_VALUES>().0.iter_mut().enumerate() {
+                    *values = block.part(part).values();
+                }
+            }
+        };
+        Self { name, values: B::VALUES, bytes: size_of::<B>(), alignment: align_of::<B>(), decode }
     }
 }
 
 impl DType {
     /// Every type.
-    pub const ALL: &[Self] =
-        &[Self::F32, Self::F16, Self::BF16, Self::I8, Self::U8, Self::I32, Self::Q8_0, Self::Q4_0];
+    pub const ALL: &[Self] = &[
+        Self::F32,
+        Self::F16,
+        Self::BF16,
+        Self::I8,
+        Self::U8,
+        Self::I32,
+        Self::I64,
+        Self::Q8_0,
+        Self::Q4_0,
+        Self::Q4_1,
+        Self::Q5_0,
+        Self::Q5_1,
+        Self::Q2_K,
+        Self::Q3_K,
+        Self::Q4_K,
+        Self::Q5_K,
+        Self::Q6_K,
+        Self::IQ4_NL,
+        Self::IQ4_XS,
+        Self::MXFP4,
+    ];
+
+    /// The floating-point types.
+    pub const FLOATS: &[Self] = &[Self::F32, Self::F16, Self::BF16];
+
+    /// The block types.
+    pub const BLOCKS: &[Self] = &[
+        Self::Q8_0,
+        Self::Q4_0,
+        Self::Q4_1,
+        Self::Q5_0,
+        Self::Q5_1,
+        Self::Q2_K,
+        Self::Q3_K,
+        Self::Q4_K,
+        Self::Q5_K,
+        Self::Q6_K,
+        Self::IQ4_NL,
+        Self::IQ4_XS,
+        Self::MXFP4,
+    ];
 
     const fn storage(self) -> Storage {
         match self {
-            Self::F32 => Storage::scalar("f32", 4),
-            Self::F16 => Storage::scalar("f16", 2),
-            Self::BF16 => Storage::scalar("bf16", 2),
-            Self::I8 => Storage::scalar("i8", 1),
-            Self::U8 => Storage::scalar("u8", 1),
-            Self::I32 => Storage::scalar("i32", 4),
+            Self::F32 => Storage::scalar::<f32>("f32"),
+            Self::F16 => Storage::scalar::<f16>("f16"),
+            Self::BF16 => Storage::scalar::<bf16>("bf16"),
+            Self::I8 => Storage::scalar::<i8>("i8"),
+            Self::U8 => Storage::scalar::<u8>("u8"),
+            Self::I32 => Storage::scalar::<i32>("i32"),
+            Self::I64 => Storage::scalar::<i64>("i64"),
             Self::Q8_0 => Storage::block::<BlockQ8_0>("q8_0"),
             Self::Q4_0 => Storage::block::<BlockQ4_0>("q4_0"),
+            Self::Q4_1 => Storage::block::<BlockQ4_1>("q4_1"),
+            Self::Q5_0 => Storage::block::<BlockQ5_0>("q5_0"),
+            Self::Q5_1 => Storage::block::<BlockQ5_1>("q5_1"),
+            Self::Q2_K => Storage::block::<BlockQ2K>("q2_K"),
+            Self::Q3_K => Storage::block::<BlockQ3K>("q3_K"),
+            Self::Q4_K => Storage::block::<BlockQ4K>("q4_K"),
+            Self::Q5_K => Storage::block::<BlockQ5K>("q5_K"),
+            Self::Q6_K => Storage::block::<BlockQ6K>("q6_K"),
+            Self::IQ4_NL => Storage::block::<BlockIq4Nl>("iq4_nl"),
+            Self::IQ4_XS => Storage::block::<BlockIq4Xs>("iq4_xs"),
+            Self::MXFP4 => Storage::block::<BlockMxfp4>("mxfp4"),
         }
     }
 
@@ -79,6 +206,16 @@ impl DType {
     /// A block's address is a multiple of this.
     pub const fn alignment(self) -> usize {
         self.storage().alignment
+    }
+
+    /// Whether values are stored in blocks.
+    pub const fn is_block(self) -> bool {
+        self.block_values() > 1
+    }
+
+    /// Decodes as many whole blocks as both slices have room for. `bytes` need not be aligned.
+    pub fn decode(self, bytes: &[u8], values: &mut [f32]) {
+        (self.storage().decode)(bytes, values);
     }
 }
 

@@ -5,7 +5,7 @@ pub mod blocks;
 pub mod convrot;
 mod dtype;
 mod elementwise;
-mod matmul;
+pub mod matmul;
 mod op;
 pub mod reference;
 mod refusal;

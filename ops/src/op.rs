@@ -20,9 +20,19 @@ pub enum Op {
         /// The rotation to give F32 activations before they are quantized. Packed ones already have theirs.
         group: Option<Group>,
     },
-    /// Block-quantized weights `[K, N, a, b]` times F32 activations `[K, R, c, d]`, giving F32 `[N, R, c, d]`.
-    /// Each weight matrix serves `c / a` and `d / b` consecutive batches. Devices may quantize the activations.
+    /// Float or block weights `[K, N, a, b]` times activations `[K, R, c, d]`, giving F32 `[N, R, c, d]`.
+    /// Each weight matrix serves `c / a` and `d / b` consecutive batches.
+    ///
+    /// The activations are F32, or F16 beside float weights. Devices may round them to the type of float
+    /// weights, and for block weights may quantize each 32 of them to 8 bits with an F32 scale.
     MatMul,
+    /// [`Op::MatMul`] by experts. Weights `[K, N, E]`, F32 activations `[K, I, T]` and I32 ids `[U, T]` give F32
+    /// `[N, U, T]`, whose row `(u, t)` is the expert with id `(u, t)` times the activations `(u % I, t)`.
+    /// An id that names no expert gives zeros.
+    MatMulId,
+    /// Picks rows of a float, block or I32 table `[K, H, a, b]` by I32 indices `[R, a, b]`, giving `[K, R, a, b]`
+    /// in F32, or in I32 from I32. An index that names no row gives zeros.
+    GetRows,
     /// A linear or expert layer with grouped 4-bit weights.
     W4a8(W4a8),
     /// `x * factor + offset`, on F32.
@@ -43,6 +53,8 @@ impl Op {
             Self::QuantizeConvRot { .. } => "quantize_convrot",
             Self::MatMulInt8 { .. } => "matmul_int8",
             Self::MatMul => "matmul",
+            Self::MatMulId => "matmul_id",
+            Self::GetRows => "get_rows",
             Self::W4a8(_) => "w4a8",
             Self::Scale { .. } => "scale",
             Self::SwiGlu => "swiglu",
@@ -62,6 +74,8 @@ impl Op {
             Self::QuantizeConvRot { group } => convrot::quantize_output(group, exactly(inputs, "1")?),
             Self::MatMulInt8 { group } => convrot::matmul_output(group, inputs, unpacked),
             Self::MatMul => matmul::output(exactly(inputs, "2")?),
+            Self::MatMulId => matmul::experts_output(exactly(inputs, "3")?),
+            Self::GetRows => matmul::rows_output(exactly(inputs, "2")?),
             Self::W4a8(layer) => layer.output(inputs),
             Self::Scale { .. } => elementwise::output(exactly::<1>(inputs, "1")?),
             Self::SwiGlu => elementwise::output(exactly::<2>(inputs, "2")?),

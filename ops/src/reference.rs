@@ -3,11 +3,10 @@
 //! ConvRot is exact. Other sums are taken in F64, so that a device is judged by its own error alone.
 
 use bytemuck::{Pod, pod_read_unaligned};
-use half::{bf16, f16};
 
-use crate::blocks::{Block, BlockQ4_0, BlockQ8_0, nibble};
+use crate::blocks::nibble;
 use crate::convrot::{self, MatMulInputs, Packed};
-use crate::{DType, Group, Op, Signature, TensorDesc, W4a8, w4a8};
+use crate::{DType, Group, Op, Signature, TensorDesc, W4a8, matmul, w4a8};
 
 /// Computes `signature` from `inputs` into `output`.
 ///
@@ -21,6 +20,16 @@ pub fn run(signature: &Signature, inputs: &[&[u8]], output: &mut [u8]) {
     }
     if let Op::QuantizeConvRot { group } = signature.op() {
         return pack(tensors(signature, inputs)[0], group, output);
+    }
+    if signature.op() == Op::GetRows && result.dtype() == DType::I32 {
+        let inputs = tensors(signature, inputs);
+        for (row, bytes) in output[..result.span()].chunks_exact_mut(result.row_bytes()).enumerate() {
+            match matmul::table_row(inputs[0].desc, inputs[1].desc, inputs[1].bytes, row) {
+                Some(row) => bytes.copy_from_slice(inputs[0].row_bytes(row)),
+                None => bytes.fill(0),
+            }
+        }
+        return;
     }
     for (index, bytes) in output[..result.span()].chunks_exact_mut(result.row_bytes()).enumerate() {
         bytes.copy_from_slice(bytemuck::cast_slice(&row(signature, inputs, index)));
@@ -37,7 +46,14 @@ pub fn row(signature: &Signature, inputs: &[&[u8]], row: usize) -> Vec<f32> {
     match signature.op() {
         Op::QuantizeConvRot { .. } => panic!("packed activations have no F32 rows"),
         Op::MatMulInt8 { group } => int8_row(&inputs, signature, row, group).collect(),
-        Op::MatMul => matmul_row(inputs[0], inputs[1], row),
+        Op::MatMul => matmul_row(
+            inputs[0],
+            matmul::batch_matrix(inputs[0].desc, inputs[1].desc, row),
+            &inputs[1].row(row),
+        ),
+        Op::MatMulId => expert_row(inputs[0], inputs[1], inputs[2], row),
+        Op::GetRows => matmul::table_row(inputs[0].desc, inputs[1].desc, inputs[1].bytes, row)
+            .map_or_else(|| vec![0.0; inputs[0].desc.width()], |row| inputs[0].row(row)),
         Op::W4a8(layer) => w4a8_row(layer, &inputs, row).collect(),
         Op::Scale { factor, offset } => inputs[0].row(row).iter().map(|x| x * factor + offset).collect(),
         Op::SwiGlu => inputs[0].row(row).into_iter().zip(inputs[1].row(row)).map(swiglu).collect(),
@@ -66,23 +82,9 @@ impl<'a> Tensor<'a> {
     }
 
     fn row(self, row: usize) -> Vec<f32> {
-        fn items<T: Pod>(bytes: &[u8]) -> impl Iterator<Item = T> {
-            bytes.chunks_exact(size_of::<T>()).map(pod_read_unaligned)
-        }
-        fn blocks<B: Block>(bytes: &[u8]) -> Vec<f32> {
-            items(bytes).flat_map(|block: B| (0..B::VALUES).map(move |index| block.value(index))).collect()
-        }
-        let bytes = self.row_bytes(row);
-        match self.desc.dtype() {
-            DType::F32 => items(bytes).collect(),
-            DType::F16 => items(bytes).map(f16::to_f32).collect(),
-            DType::BF16 => items(bytes).map(bf16::to_f32).collect(),
-            DType::I8 => items::<i8>(bytes).map(f32::from).collect(),
-            DType::U8 => items::<u8>(bytes).map(f32::from).collect(),
-            DType::I32 => items(bytes).map(|value: i32| value as f32).collect(),
-            DType::Q8_0 => blocks::<BlockQ8_0>(bytes),
-            DType::Q4_0 => blocks::<BlockQ4_0>(bytes),
-        }
+        let mut values = vec![0.0; self.desc.width()];
+        self.desc.dtype().decode(self.row_bytes(row), &mut values);
+        values
     }
 }
 
@@ -129,15 +131,17 @@ fn int8_row<'a>(
     })
 }
 
-fn matmul_row(weights: Tensor<'_>, activations: Tensor<'_>, row: usize) -> Vec<f32> {
-    let [_, columns, weight_planes, weight_volumes] = weights.desc.shape();
-    let [_, rows, planes, volumes] = activations.desc.shape();
-    let plane = row / rows % planes / (planes / weight_planes);
-    let volume = row / (rows * planes) / (volumes / weight_volumes);
-    let first = (volume * weight_planes + plane) * columns;
-    let x = activations.row(row);
-    let dot = |w: Vec<f32>| w.iter().zip(&x).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum::<f64>() as f32;
-    (first..first + columns).map(|column| dot(weights.row(column))).collect()
+fn matmul_row(weights: Tensor<'_>, matrix: usize, x: &[f32]) -> Vec<f32> {
+    let columns = weights.desc.shape()[1];
+    let dot = |w: Vec<f32>| w.iter().zip(x).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum::<f64>() as f32;
+    (0..columns).map(|column| dot(weights.row(matrix * columns + column))).collect()
+}
+
+fn expert_row(weights: Tensor<'_>, activations: Tensor<'_>, ids: Tensor<'_>, row: usize) -> Vec<f32> {
+    let [_, columns, experts, _] = weights.desc.shape();
+    let x = activations.row(matmul::expert_input(activations.desc, ids.desc, row));
+    matmul::index_below(experts, ids.desc, ids.bytes, row)
+        .map_or_else(|| vec![0.0; columns], |expert| matmul_row(weights, expert, &x))
 }
 
 fn w4a8_row<'a>(layer: W4a8, inputs: &[Tensor<'a>], row: usize) -> impl Iterator<Item = f32> + use<'a> {

@@ -36,7 +36,9 @@ fn tolerance(op: Op) -> Option<f32> {
         // A few roundings, and an exponential that is good to a few units in the last place.
         Op::SwiGlu => Some(1e-6),
         // Only the F32 sum of exact terms differs from the reference.
-        Op::W4a8(_) | Op::MatMul => Some(1e-5),
+        Op::W4a8(_) | Op::MatMul | Op::MatMulId => Some(1e-5),
+        // Equal values, whatever the sign of a zero.
+        Op::GetRows => Some(0.0),
         _ => None,
     }
 }

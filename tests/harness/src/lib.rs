@@ -5,6 +5,7 @@
 mod cases;
 mod judge;
 mod loaded;
+mod matmul;
 mod problem;
 pub mod random;
 pub mod timing;
@@ -12,6 +13,7 @@ pub mod timing;
 pub use cases::{Case, Size, cases};
 pub use judge::{Failure, judge_result};
 pub use loaded::Loaded;
+pub use matmul::View;
 pub use problem::{Experts, Linear, Problem, W4a8Layer};
 
 /// The linear layers of Z-Image at 8104 rows, as rows, inputs and outputs.

@@ -19,9 +19,9 @@ pub struct Problem {
 }
 
 /// An input's description and bytes.
-type Input = (TensorDesc, Vec<u8>);
+pub(crate) type Input = (TensorDesc, Vec<u8>);
 
-fn input<T: Pod>(
+pub(crate) fn input<T: Pod>(
     dtype: DType,
     shape: &[usize],
     data: impl FnOnce(usize) -> Vec<T>,
@@ -35,7 +35,7 @@ fn activations(rng: &mut Rng, shape: &[usize]) -> Result<Input, Refusal> {
 }
 
 impl Problem {
-    fn new(op: Op, inputs: Vec<Input>, unpacked: Option<[usize; 4]>) -> Result<Self, Refusal> {
+    pub(crate) fn new(op: Op, inputs: Vec<Input>, unpacked: Option<[usize; 4]>) -> Result<Self, Refusal> {
         let (descs, inputs): (Vec<_>, _) = inputs.into_iter().unzip();
         let output = op.output(&descs, unpacked)?;
         Ok(Self { signature: Signature::new(op, descs, output)?, inputs })
@@ -60,30 +60,6 @@ impl Problem {
         };
         let count = if op == Op::SwiGlu { 2 } else { 1 };
         Self::new(op, (0..count).map(|_| strided()).collect::<Result<_, Refusal>>()?, None)
-    }
-
-    /// Q8_0 or Q4_0 weights, in `batches` matrices that each serve two batches of `rows` rows.
-    ///
-    /// The activations lose nothing when a device quantizes them by blocks, so the result can be judged strictly.
-    pub fn matmul(
-        rng: &mut Rng,
-        dtype: DType,
-        [rows, depth, columns]: [usize; 3],
-        batches: usize,
-    ) -> Result<Self, Refusal> {
-        let weights = input(dtype, &[depth, columns, batches], |bytes| {
-            let mut data = random::values(bytes, || rng.u8(..));
-            for block in data.chunks_exact_mut(dtype.block_bytes()) {
-                block[..2].copy_from_slice(&f16::from_f32(0.02 * (rng.f32() - 0.5)).to_ne_bytes());
-            }
-            data
-        })?;
-        let x = input(DType::F32, &[depth, rows, 2 * batches], |count| {
-            let (mut codes, scales) = (random::codes(rng, count), random::scales(rng, count / 32));
-            codes.chunks_exact_mut(32).for_each(|block| block[rng.usize(..32)] = 127);
-            codes.iter().enumerate().map(|(at, &code)| f32::from(code.max(-127)) * scales[at / 32]).collect()
-        })?;
-        Self::new(Op::MatMul, vec![weights, x], None)
     }
 
     /// Input `index` as values.

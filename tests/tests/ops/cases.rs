@@ -8,9 +8,10 @@ use crate::subjects::{self, Subject};
 use crate::vectors;
 
 /// All that a card may refuse. The CPU may refuse nothing.
-const REFUSED_BY_CARDS: [&str; 5] = [
-    "matmul q8_0",
-    "matmul q4_0",
+const REFUSED_BY_CARDS: [&str; 6] = [
+    "matmul ",
+    "matmul_id ",
+    "get_rows ",
     "quantize_convrot: operand 1 misaligned by 1",
     "matmul_int8 packed: operand 1 misaligned by 1",
     "w4a8: codes misaligned by 1",

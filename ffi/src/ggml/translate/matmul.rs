@@ -1,4 +1,4 @@
-//! Matrix products, and the packing of their activations.
+//! Matrix products, the packing of their activations, and the picking of rows.
 
 use gyre_ops::{DType, Group, Op, Refusal};
 
@@ -15,10 +15,8 @@ pub fn quantize_convrot(node: &mut Node) -> Result<Op, Refusal> {
 pub fn mul_mat(node: &mut Node) -> Result<Op, Refusal> {
     let weights = node.input(0, "the weights")?;
     let activations = node.input(1, "the activations")?;
-    // A precision is the least that the host will take. Our sums are exact or F32, of 8-bit activations.
-    node.allow(0, "the precision of the sums", &[GGML_PREC_F32, GGML_PREC_BF16, GGML_PREC_F16])?;
+    allow_precisions(node, weights.dtype()?)?;
     node.allow(1, "the hint", &[GGML_HINT_SRC0_IS_HADAMARD])?;
-    node.allow(3, "the precision of the activations", &[GGML_PREC_Q8, GGML_PREC_Q4])?;
     if weights.dtype()? != DType::I8 {
         return Ok(Op::MatMul);
     }
@@ -29,6 +27,34 @@ pub fn mul_mat(node: &mut Node) -> Result<Op, Refusal> {
     // Only their type tells that activations are packed: the scheduler's copy of them has no op.
     let rotates = size != 0 && activations.dtype()? != DType::I8;
     Ok(Op::MatMulInt8 { group: rotates.then(|| group(size)).transpose()? })
+}
+
+pub fn mul_mat_id(node: &mut Node) -> Result<Op, Refusal> {
+    let weights = node.input(0, "the weights")?;
+    node.input(1, "the activations")?;
+    node.input(2, "the expert ids")?;
+    allow_precisions(node, weights.dtype()?)?;
+    Ok(Op::MatMulId)
+}
+
+pub fn get_rows(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the table")?;
+    node.input(1, "the row indices")?;
+    Ok(Op::GetRows)
+}
+
+/// A precision is the least that the host will take. Our sums are exact or F32, and our activations have the
+/// type of float weights, or else 8 bits.
+fn allow_precisions(node: &mut Node, weights: DType) -> Result<(), Refusal> {
+    const DESCENDING: [i32; 5] = [GGML_PREC_F32, GGML_PREC_BF16, GGML_PREC_F16, GGML_PREC_Q8, GGML_PREC_Q4];
+    node.allow(0, "the precision of the sums", &[GGML_PREC_F32, GGML_PREC_BF16, GGML_PREC_F16])?;
+    let ours = match weights {
+        DType::F32 => 0,
+        DType::BF16 => 1,
+        DType::F16 => 2,
+        _ => 3,
+    };
+    node.allow(3, "the precision of the activations", &DESCENDING[ours..])
 }
 
 fn group(size: i32) -> Result<Group, Refusal> {

@@ -33,8 +33,10 @@ pub fn translate(tensor: Tensor<'_>) -> Result<Option<Work<'_>>, Refusal> {
     let read = match tensor.op() {
         // Leaves and views, of any type. Their readers see them as an address and strides.
         "NONE" | "PERMUTE" | "RESHAPE" | "TRANSPOSE" | "VIEW" => return Ok(None),
+        "GET_ROWS" => matmul::get_rows,
         "GLU" => elementwise::glu,
         "MUL_MAT" => matmul::mul_mat,
+        "MUL_MAT_ID" => matmul::mul_mat_id,
         "QUANTIZE_I8_CONVROT" => matmul::quantize_convrot,
         "SCALE" => elementwise::scale,
         _ => return Err(unsupported(tensor.variant())),

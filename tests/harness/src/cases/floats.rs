@@ -1,9 +1,9 @@
-//! Cases for the elementwise ops, and for GGUF weights.
+//! Cases for the elementwise ops.
 
-use gyre_ops::{DType, Op};
+use gyre_ops::Op;
 
+use super::List;
 use super::Size::{Medium, Small};
-use super::{List, label};
 use crate::Problem;
 
 pub fn add(list: &mut List) {
@@ -19,13 +19,6 @@ pub fn add(list: &mut List) {
         ] {
             list.problem(size, format!("{} {shape:?}, gap {gap}", op.name()), move |rng| {
                 Problem::elementwise(rng, op, shape, gap)
-            });
-        }
-    }
-    for dtype in [DType::Q8_0, DType::Q4_0] {
-        for (size, shape) in [(Small, [1, 576, 50]), (Small, [19, 96, 131]), (Medium, [64, 2048, 1536])] {
-            list.problem(size, format!("matmul {dtype} {}", label(shape)), move |rng| {
-                Problem::matmul(rng, dtype, shape, 2)
             });
         }
     }

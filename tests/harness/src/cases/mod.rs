@@ -2,6 +2,7 @@
 
 mod convrot;
 mod floats;
+mod matmul;
 mod w4a8;
 
 use fastrand::Rng;
@@ -44,6 +45,7 @@ pub fn cases() -> Vec<Case> {
     let mut list = List::default();
     convrot::add(&mut list);
     w4a8::add(&mut list);
+    matmul::add(&mut list);
     floats::add(&mut list);
     list.cases
 }

@@ -1,0 +1,177 @@
+//! Cases for the ops that read float and block weights.
+
+use gyre_ops::DType::{self, BF16, F16, F32, I32, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0};
+
+use super::Size::{Medium, Small};
+use super::{List, label, litter, repeats, valid};
+use crate::View::{Padded, Permuted};
+use crate::{Experts, Problem};
+
+pub fn add(list: &mut List) {
+    add_products(list);
+    add_views(list);
+    add_large_values(list);
+    add_experts(list);
+    add_rows(list);
+}
+
+fn weight_types() -> impl Iterator<Item = DType> {
+    DType::FLOATS.iter().chain(DType::BLOCKS).copied()
+}
+
+/// The least odd number of blocks that holds `values`, in values.
+fn ragged(dtype: DType, values: usize) -> usize {
+    (values.div_ceil(dtype.block_values()) | 1) * dtype.block_values()
+}
+
+fn add_products(list: &mut List) {
+    let mut add = |size, dtype, shape| {
+        list.problem(size, format!("matmul {dtype} {}", label(shape)), move |rng| {
+            Problem::matmul(rng, dtype, shape)
+        });
+    };
+    for dtype in weight_types() {
+        add(Small, dtype, [1, ragged(dtype, 1100), 13]);
+        add(Small, dtype, [3, ragged(dtype, 96), 9]);
+        add(Small, dtype, [19, ragged(dtype, 96), 37]);
+        add(Medium, dtype, [1, 4096, 4096]);
+        add(Medium, dtype, [130, 4096, 1024]);
+    }
+    for dtype in [F16, Q4_0, Q4_K] {
+        add(Small, dtype, [7, 512, 10]);
+        add(Small, dtype, [70, ragged(dtype, 32), 131]);
+    }
+    // Llama-3-8B's feed-forward layers.
+    add(Medium, Q4_K, [1, 4096, 14336]);
+    add(Medium, Q6_K, [1, 14336, 4096]);
+    add(Medium, Q4_K, [512, 14336, 1024]);
+    add(Medium, F16, [512, 14336, 1024]);
+}
+
+fn add_views(list: &mut List) {
+    for rows in [1, 11] {
+        for types in [[F32, F32], [F16, F32], [F16, F16], [F32, F16], [BF16, F16], [Q8_0, F32], [Q4_K, F32]] {
+            let [dtype, activations] = types;
+            let shape = [rows, 40_usize.next_multiple_of(dtype.block_values()), 7];
+            list.problem(
+                Small,
+                format!("matmul {dtype} by {activations} {}, broadcast and permuted", label(shape)),
+                move |rng| {
+                    Problem::batched_matmul(rng, types, shape, [2, 2], [3, 1])?
+                        .viewed(0, Permuted)?
+                        .viewed(1, Permuted)
+                },
+            );
+        }
+        for dtype in [F16, Q4_0, Q6_K, MXFP4] {
+            let shape = [rows, 64_usize.next_multiple_of(dtype.block_values()), 7];
+            list.problem(
+                Small,
+                format!("matmul {dtype} {}, broadcast, padded and misaligned", label(shape)),
+                move |rng| {
+                    let problem = Problem::batched_matmul(rng, [dtype, F32], shape, [1, 2], [1, 2])?;
+                    problem
+                        .viewed(0, Padded(1))?
+                        .viewed(1, Padded(3))?
+                        .misaligned(0, dtype.alignment())?
+                        .misaligned(1, 4)
+                },
+            );
+        }
+        // Llama-3-8B's attention without the fused op, over 2304 keys.
+        let queries = rows * rows;
+        list.problem(Medium, format!("matmul f16: {queries} queries by a cache of keys"), move |rng| {
+            let problem = Problem::batched_matmul(rng, [F16, F32], [queries, 128, 2304], [8, 1], [4, 1])?;
+            problem.viewed(0, Permuted)?.viewed(1, Permuted)
+        });
+        list.problem(Medium, format!("matmul f16: {queries} queries by a cache of values"), move |rng| {
+            Problem::batched_matmul(rng, [F16, F32], [queries, 2304, 128], [8, 1], [4, 1])?
+                .viewed(0, Padded(1792))
+        });
+    }
+}
+
+fn add_large_values(list: &mut List) {
+    for rows in [1, 64] {
+        // The sum of the first overflows F16, and so does the scale of the second.
+        for value in [2100.0_f32, 1e7] {
+            list.problem(
+                Small,
+                format!("matmul q4_K {rows} rows with 32 activations of {value}"),
+                move |rng| {
+                    Ok(Problem::matmul(rng, Q4_K, [rows, 256, 16])?.edited(1, |x: &mut [f32]| {
+                        x.chunks_exact_mut(256).for_each(|row| row[64..96].fill(value));
+                    }))
+                },
+            );
+        }
+        for dtype in [F32, BF16] {
+            list.problem(Small, format!("matmul {dtype} {rows} rows beyond the range of f16"), move |rng| {
+                let enlarge = |x: &mut [f32]| x.iter_mut().for_each(|x| *x *= 2.0_f32.powi(40));
+                Ok(Problem::matmul(rng, dtype, [rows, 64, 16])?.edited(1, enlarge))
+            });
+        }
+    }
+}
+
+fn add_experts(list: &mut List) {
+    let mut add = |size, dtype, shape, count, used, share_input| {
+        let inputs = if share_input { "one input" } else { "own inputs" };
+        let name = format!("matmul_id {dtype} {}, {used} of {count} experts, {inputs}", label(shape));
+        list.problem(size, name, move |rng| {
+            Problem::matmul_id(rng, dtype, shape, Experts { count, used, share_input })?
+                .edited(2, |ids| ids[1..3].copy_from_slice(&[-1, count as i32]))
+                .viewed(2, Padded(count - used))
+        });
+    };
+    for (index, dtype) in weight_types().enumerate() {
+        add(Small, dtype, [2, ragged(dtype, 96), 9], 5, 3, index % 2 == 0);
+        add(Small, dtype, [20, ragged(dtype, 32), 11], 3, 2, index % 2 == 1);
+    }
+    add(Small, Q4_0, [100, 32, 70], 2, 2, true);
+    // Qwen3-30B-A3B's experts, and a quarter of gpt-oss-20b's.
+    for tokens in [1, 256] {
+        add(Medium, Q4_K, [tokens, 2048, 768], 128, 8, true);
+        add(Medium, Q6_K, [tokens, 768, 2048], 128, 8, false);
+        add(Medium, F16, [tokens, 2048, 768], 16, 8, true);
+        add(Medium, MXFP4, [tokens, 2880, 2880], 8, 4, true);
+    }
+    let experts = |count, used| Experts { count, used, share_input: true };
+    for tokens in [1, 40] {
+        let name =
+            format!("matmul_id {tokens} tokens: one row for the last of 128 experts, none for the rest");
+        list.problem(Small, name, move |rng| {
+            Ok(Problem::matmul_id(rng, Q4_K, [tokens, 256, 5], experts(128, 8))?.edited(2, |ids| {
+                ids.fill(-1);
+                ids[7] = 127;
+            }))
+        });
+    }
+    for (size, shape, count, runs) in [(Small, [12, 256, 9], 4, 2), (Medium, [96, 512, 256], 32, 100)] {
+        let name = format!("matmul_id {}, {count} experts: the same bits over NaN scratch", label(shape));
+        list.check(size, name, move |device, rng| {
+            let litter = litter(rng, 4 * shape[0] * shape[1] + (1 << 15));
+            repeats(device, &valid(Problem::matmul_id(rng, Q4_K, shape, experts(count, 4))), &litter, runs)
+        });
+    }
+}
+
+fn add_rows(list: &mut List) {
+    for dtype in weight_types().chain([I32]) {
+        list.problem(Small, format!("get_rows {dtype}, batched, padded and out of range"), move |rng| {
+            Problem::get_rows(rng, dtype, [ragged(dtype, 290), 5, 2, 2], 3)?
+                .edited(1, |indices| indices[..5].copy_from_slice(&[4, -1, 5, i32::MAX, i32::MIN]))
+                .viewed(0, Padded(1))?
+                .viewed(1, Padded(2))
+        });
+    }
+    for (size, dtype, table, rows) in [
+        (Small, F32, [1, 128, 9, 1], 8),
+        (Medium, F32, [1, 128, 70_000, 1], 8),
+        (Medium, Q4_K, [4096, 32_000, 1, 1], 512),
+    ] {
+        list.problem(size, format!("get_rows {dtype} {rows} of {table:?}"), move |rng| {
+            Problem::get_rows(rng, dtype, table, rows)
+        });
+    }
+}
