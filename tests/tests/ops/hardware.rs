@@ -39,11 +39,13 @@ fn every_route_passes_whole_layers() {
 #[test]
 fn every_route_is_right_past_two_billion_values() {
     let (_turn, routes) = routes();
-    for case in gyre_harness::cases().iter().filter(|case| case.size == Size::Large) {
-        for route in routes.iter().take(4).filter(|route| is_large(route)) {
-            case.run(&*route.device, 7)
-                .unwrap_or_else(|failure| panic!("{} on {}: {failure}", case.name, route.name));
+    let routes: Vec<_> = routes.iter().take(4).filter(|route| is_large(route)).collect();
+    let devices: Vec<_> = routes.iter().map(|route| &*route.device).collect();
+    for case in gyre_harness::cases().iter().filter(|case| case.size == Size::Large && !devices.is_empty()) {
+        for (route, outcome) in routes.iter().zip(case.run_on_each(&devices, 7)) {
+            outcome.unwrap_or_else(|failure| panic!("{} on {}: {failure}", case.name, route.name));
         }
+        println!("{} passes on {} routes", case.name, routes.len());
     }
 }
 

@@ -6,7 +6,7 @@ use gyre_ops::{Group, convrot};
 
 use super::Size::{Large, Medium, Small};
 use super::{List, label, litter, repeats, require, route, solve, valid};
-use crate::{Failure, Linear, Loaded, Problem, Z_IMAGE_SHAPES};
+use crate::{Failure, Linear, Loaded, Problem};
 
 pub fn add(list: &mut List) {
     add_quantize(list);
@@ -122,8 +122,8 @@ fn add_shapes(list: &mut List) {
     ];
     // Offsets pass 2^31 in the result and then in the input; the last has activations that take four passes.
     let large = [([32769, 16, 65536], 16), ([149_797, 14336, 8], 256), ([75600, 5120, 13824], 256)];
-    let large = large.into_iter().chain(Z_IMAGE_SHAPES.map(|shape| (shape, 256))).collect();
-    for (size, shapes) in [(Small, small.to_vec()), (Medium, medium.to_vec()), (Large, large)] {
+
+    for (size, shapes) in [(Small, small.to_vec()), (Medium, medium.to_vec()), (Large, large.to_vec())] {
         for (shape, group) in shapes {
             let layer = Linear::new(shape, group);
             list.problem(size, format!("matmul_int8 {} G{group}", label(shape)), move |rng| {

@@ -21,7 +21,13 @@ pub enum Size {
     Large,
 }
 
+type Make = Box<dyn Fn(&mut Rng) -> Result<Problem, Refusal> + Send + Sync>;
 type Check = Box<dyn Fn(&dyn Device, &mut Rng) -> Result<String, Failure> + Send + Sync>;
+
+enum Body {
+    Problem(Make),
+    Check(Check),
+}
 
 /// One named check of one device.
 pub struct Case {
@@ -29,13 +35,26 @@ pub struct Case {
     pub name: String,
     /// What it needs.
     pub size: Size,
-    check: Check,
+    body: Body,
 }
 
 impl Case {
     /// Runs with data made from `seed`, and returns the route that the device took.
     pub fn run(&self, device: &dyn Device, seed: u64) -> Result<String, Failure> {
-        (self.check)(device, &mut Rng::with_seed(seed))
+        self.run_on_each(&[device], seed).remove(0)
+    }
+
+    /// The same for several devices. They share the data, which for a large case takes longest to make.
+    pub fn run_on_each(&self, devices: &[&dyn Device], seed: u64) -> Vec<Result<String, Failure>> {
+        match &self.body {
+            Body::Problem(make) => {
+                let problem = valid(make(&mut Rng::with_seed(seed)));
+                devices.iter().map(|&device| solve(device, &problem).map(|loaded| route(&loaded))).collect()
+            }
+            Body::Check(check) => {
+                devices.iter().map(|&device| check(device, &mut Rng::with_seed(seed))).collect()
+            }
+        }
     }
 }
 
@@ -60,7 +79,7 @@ impl List {
         name: impl Into<String>,
         check: impl Fn(&dyn Device, &mut Rng) -> Result<String, Failure> + Send + Sync + 'static,
     ) {
-        self.cases.push(Case { name: name.into(), size, check: Box::new(check) });
+        self.cases.push(Case { name: name.into(), size, body: Body::Check(Box::new(check)) });
     }
 
     /// A case that asks only for agreement with the reference.
@@ -70,9 +89,7 @@ impl List {
         name: impl Into<String>,
         make: impl Fn(&mut Rng) -> Result<Problem, Refusal> + Send + Sync + 'static,
     ) {
-        self.check(size, name, move |device, rng| {
-            solve(device, &valid(make(rng))).map(|loaded| route(&loaded))
-        });
+        self.cases.push(Case { name: name.into(), size, body: Body::Problem(Box::new(make)) });
     }
 }
 
