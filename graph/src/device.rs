@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gyre_ops::{Refusal, Signature};
 
-use crate::{Error, Step};
+use crate::{Error, Operand, Step};
 
 /// Every buffer starts at a multiple of this many bytes.
 pub const BUFFER_ALIGNMENT: usize = 256;
@@ -64,6 +64,27 @@ pub trait Device: Send + Sync {
 
     /// Opens a queue with scratch memory of its own.
     fn open_queue(&self) -> Result<Box<dyn Queue>, Error>;
+
+    /// Allocates host memory that the device's queues can [copy](Queue::copy) while the caller goes on.
+    fn allocate_pinned(&self, _bytes: usize) -> Result<Arc<dyn Buffer>, Error> {
+        Err(synchronous())
+    }
+
+    /// Makes an event, which counts as reached until it is [recorded](Queue::record).
+    fn create_event(&self) -> Result<Box<dyn Event>, Error> {
+        Err(synchronous())
+    }
+}
+
+/// What a device says to a request for background work, if its queues finish everything before they return.
+fn synchronous() -> Error {
+    Error::Misuse("this device has no events, pinned memory or queued copies".into())
+}
+
+/// A point in a queue.
+pub trait Event: Any + Send + Sync {
+    /// Waits for all that the queue had started when this was last recorded.
+    fn synchronize(&self) -> Result<(), Error>;
 }
 
 /// A device's way to run one signature. Only that device's queues can run it.
@@ -111,4 +132,19 @@ pub trait Queue: Send {
 
     /// Sets how many host threads may compute. A device that computes elsewhere ignores it.
     fn set_threads(&mut self, _threads: usize) {}
+
+    /// Starts a copy within the device, or between it and pinned memory, in order with the queue's steps.
+    fn copy(&mut self, _from: &Operand, _to: &Operand, _bytes: usize) -> Result<(), Error> {
+        Err(synchronous())
+    }
+
+    /// Puts `event` after all that was started so far.
+    fn record(&mut self, _event: &dyn Event) -> Result<(), Error> {
+        Err(synchronous())
+    }
+
+    /// Holds later work back until `event`, as recorded now, is reached. The caller does not wait.
+    fn wait(&mut self, _event: &dyn Event) -> Result<(), Error> {
+        Err(synchronous())
+    }
 }

@@ -9,7 +9,7 @@ mod program;
 mod router;
 mod step;
 
-pub use device::{BUFFER_ALIGNMENT, Buffer, Device, DeviceInfo, DeviceKind, Memory, Plan, Queue};
+pub use device::{BUFFER_ALIGNMENT, Buffer, Device, DeviceInfo, DeviceKind, Event, Memory, Plan, Queue};
 pub use error::Error;
 pub use ir::{Graph, Node, Value};
 pub use program::{Placement, Program};

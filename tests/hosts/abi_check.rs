@@ -21,8 +21,8 @@ mod host {
 mod abi {
     pub use crate::host::{
         ggml_backend as Backend, ggml_backend_buffer as Buffer, ggml_backend_buffer_type as BufferType,
-        ggml_backend_dev_props as DeviceProps, ggml_backend_device as Device, ggml_backend_reg as Registry,
-        ggml_cgraph as Cgraph, ggml_tensor as Tensor,
+        ggml_backend_dev_props as DeviceProps, ggml_backend_device as Device, ggml_backend_event as Event,
+        ggml_backend_reg as Registry, ggml_cgraph as Cgraph, ggml_tensor as Tensor,
     };
 }
 
@@ -39,11 +39,15 @@ fn signatures_match() {
     }
     table!(RegistryCallbacks, ggml_backend_reg_i: get_name get_device_count get_device get_proc_address);
     table!(DeviceCallbacks, ggml_backend_device_i: get_name get_description get_memory get_type get_props
-        init_backend get_buffer_type buffer_from_host_ptr supports_op supports_buft);
+        init_backend get_buffer_type get_host_buffer_type buffer_from_host_ptr supports_op supports_buft offload_op
+        event_new event_free event_synchronize);
     table!(BackendCallbacks, ggml_backend_i: get_name free graph_compute);
-    table!(BufferTypeCallbacks, ggml_backend_buffer_type_i: get_name alloc_buffer get_alignment);
+    table!(AsyncCallbacks, ggml_backend_i: set_tensor_async get_tensor_async cpy_tensor_async synchronize
+        event_record event_wait);
+    table!(BufferTypeCallbacks, ggml_backend_buffer_type_i: get_name alloc_buffer get_alignment is_host);
     table!(BufferCallbacks, ggml_backend_buffer_i: free_buffer get_base memset_tensor set_tensor get_tensor clear);
     let _ = |set: host::ggml_backend_set_n_threads_t| -> Option<signatures::SetThreads> { set };
+    let _ = |set: host::ggml_backend_set_abort_callback_t| -> Option<signatures::SetAbortCallback> { set };
 
     macro_rules! functions {
         ($($name:ident)*) => { let _ = signatures::HostFunctions { $($name: host::$name),* }; };
@@ -51,7 +55,7 @@ fn signatures_match() {
     functions!(ggml_op_name ggml_op_desc ggml_type_name ggml_nbytes ggml_graph_n_nodes ggml_graph_nodes
         ggml_log_internal ggml_backend_cpu_buffer_type ggml_backend_cpu_buffer_from_ptr ggml_backend_buft_is_host
         ggml_backend_buffer_get_type ggml_backend_buffer_free ggml_backend_dev_by_type ggml_backend_dev_backend_reg
-        ggml_backend_dev_init ggml_backend_free);
+        ggml_backend_dev_init ggml_backend_free ggml_tensor_overhead ggml_backend_buft_alloc_buffer);
 }
 
 fn structs_match() {
@@ -72,6 +76,7 @@ fn structs_match() {
     fields!(DeviceProps, ggml_backend_dev_props: name description memory_free memory_total type_ device_id);
     assert_eq!(offset_of!(ours::DeviceProps, caps), offset_of!(host::ggml_backend_dev_props, caps));
     assert_eq!(size_of::<ours::DeviceProps>(), size_of::<host::ggml_backend_dev_props>());
+    fields!(Event, ggml_backend_event: device context);
     fields!(DeviceCaps, ggml_backend_dev_caps: async_ host_buffer buffer_from_host_ptr events);
     if let Some(place) = fields_of("ggml_backend_dev_caps").iter().position(|&name| name == "mmap_support") {
         assert_eq!(place, offset_of!(ours::DeviceCaps, mmap_support));

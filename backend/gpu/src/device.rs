@@ -3,14 +3,16 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use gyre_graph::{Buffer, Device, DeviceInfo, DeviceKind, Error, Memory, Plan, Queue, check_range};
+use gyre_graph::{Buffer, Device, DeviceInfo, DeviceKind, Error, Event, Memory, Plan, Queue, check_range};
 use gyre_ops::{Refusal, Signature};
 
 use crate::blas::{Blas, Gemm, Shape, VendorGemm};
 use crate::code::Supplier;
 use crate::context::Context;
 use crate::driver::{Card, Driver};
+use crate::event::GpuEvent;
 use crate::functions::Functions;
+use crate::host_memory::HostMemory;
 use crate::memory::{Allocation, memory};
 use crate::plan;
 use crate::profile::Profile;
@@ -171,5 +173,13 @@ impl Device for Gpu {
 
     fn open_queue(&self) -> Result<Box<dyn Queue>, Error> {
         Ok(Box::new(GpuQueue::new(self.context.clone(), self.open_stream()?)))
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<Arc<dyn Buffer>, Error> {
+        Ok(Arc::new(HostMemory::pin(&self.context, bytes)?))
+    }
+
+    fn create_event(&self) -> Result<Box<dyn Event>, Error> {
+        Ok(Box::new(GpuEvent::untimed(&self.context)?))
     }
 }

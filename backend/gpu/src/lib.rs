@@ -13,7 +13,9 @@ mod context;
 mod device;
 mod discover;
 mod driver;
+mod event;
 mod functions;
+mod host_memory;
 #[doc(hidden)]
 pub mod kernel;
 mod memory;
@@ -36,4 +38,5 @@ pub mod vendor;
 pub use blas::VendorGemm;
 pub use device::Gpu;
 pub use discover::{GpuOptions, discover};
+pub use host_memory::borrow_host_memory;
 pub use route::Int8Preference;

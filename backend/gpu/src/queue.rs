@@ -5,10 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use gyre_graph::{Buffer, Error, Operand, Plan, Queue, Step};
+use gyre_graph::{Buffer, Error, Event, Operand, Plan, Queue, Step, check_range};
 use gyre_ops::Signature;
 
 use crate::context::Context;
+use crate::event::GpuEvent;
+use crate::host_memory::HostMemory;
 use crate::memory::Allocation;
 use crate::plan::{Addresses, Launcher};
 use crate::stream::Stream;
@@ -111,5 +113,49 @@ impl Queue for GpuQueue {
     fn time(&mut self, steps: &[Step]) -> Result<Duration, Error> {
         let scratch = self.prepare(steps)?;
         self.stream.time(|stream| launch(&self.context, stream, steps, scratch))
+    }
+
+    fn copy(&mut self, from: &Operand, to: &Operand, bytes: usize) -> Result<(), Error> {
+        let on_card = |operand: &Operand| {
+            check_range(operand.offset, bytes, Allocation::of(&*operand.buffer, &self.context)?.size())?;
+            Ok::<_, Error>(operand.address() as u64)
+        };
+        let on_host = |operand: &Operand| {
+            HostMemory::of(&*operand.buffer).map(|it| it.at(operand.offset, bytes)).transpose()
+        };
+        match (on_host(from)?, on_host(to)?) {
+            _ if bytes == 0 => Ok(()),
+            (Some(from), _) => {
+                let to = on_card(to)?;
+                // SAFETY: both ranges are checked, and neither is freed before the card is idle.
+                self.stream.call("copying to the card", |api, stream| unsafe {
+                    (api.copy_to_device)(to, from, bytes, stream)
+                })
+            }
+            (None, Some(to)) => {
+                let from = on_card(from)?;
+                // SAFETY: as above.
+                self.stream.call("copying from the card", |api, stream| unsafe {
+                    (api.copy_to_host)(to, from, bytes, stream)
+                })
+            }
+            (None, None) => {
+                let (from, to) = (on_card(from)?, on_card(to)?);
+                // SAFETY: as above.
+                self.stream.call("copying on the card", |api, stream| unsafe {
+                    (api.copy_on_device)(to, from, bytes, stream)
+                })
+            }
+        }
+    }
+
+    fn record(&mut self, event: &dyn Event) -> Result<(), Error> {
+        self.stream.record(GpuEvent::of(event, &self.context)?)
+    }
+
+    fn wait(&mut self, event: &dyn Event) -> Result<(), Error> {
+        let event = GpuEvent::of(event, &self.context)?.handle.0;
+        // SAFETY: the event and the stream are live.
+        self.stream.call("waiting for an event", |api, stream| unsafe { (api.stream_wait)(stream, event, 0) })
     }
 }

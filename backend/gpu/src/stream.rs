@@ -13,12 +13,13 @@ pub use crate::blas::Int8Gemm;
 use crate::blas::{Blas, Gemm, Session};
 use crate::context::{Context, Shared};
 use crate::driver::Platform;
+use crate::event::GpuEvent;
 use crate::functions::{Function, Functions};
 use crate::kernel::Kernel;
 use crate::target::Target;
-use crate::vendor::Constant;
 pub use crate::vendor::driver::TensorMap;
-use crate::vendor::driver::{self as api, HopperApi, LaunchAttribute, LaunchConfig};
+use crate::vendor::driver::{self as api, DriverApi, HopperApi, LaunchAttribute, LaunchConfig};
+use crate::vendor::{Constant, Handle, Status};
 
 /// From this level on, a kernel may start before the one ahead of it ends, and waits for it by itself.
 const EARLY_LAUNCH_LEVEL: u32 = 90;
@@ -224,23 +225,31 @@ impl Stream {
     /// Runs what `launch` starts to its end, and returns the time that it took on the card. Call
     /// [`Self::prepare`] first, or the time includes compiling.
     pub fn time(&mut self, launch: impl FnOnce(&mut Self) -> Result<(), Error>) -> Result<Duration, Error> {
-        let context = self.context.clone();
-        let current = context.enter()?;
-        let (start, end) = (Event::new(&context)?, Event::new(&context)?);
-        let stream = self.handle.0;
-        let record = |event: &Event<'_>| {
-            // SAFETY: the event and the stream are live.
-            context.check(unsafe { (current.api().event_record)(event.handle, stream) }, "timing")
-        };
-        record(&start)?;
+        let (start, end) = (GpuEvent::timed(&self.context)?, GpuEvent::timed(&self.context)?);
+        self.record(&start)?;
         launch(self)?;
-        record(&end)?;
+        self.record(&end)?;
         self.synchronize()?;
         let mut milliseconds = 0.0;
         // SAFETY: both events have completed.
-        let status = unsafe { (current.api().event_elapsed)(&mut milliseconds, start.handle, end.handle) };
-        context.check(status, "timing")?;
+        self.call("timing", |api, _| unsafe {
+            (api.event_elapsed)(&mut milliseconds, start.handle.0, end.handle.0)
+        })?;
         Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+
+    pub(crate) fn record(&self, event: &GpuEvent) -> Result<(), Error> {
+        // SAFETY: the event and the stream are live.
+        self.call("recording an event", |api, stream| unsafe { (api.event_record)(event.handle.0, stream) })
+    }
+
+    /// Makes one call to the driver, with the card current and this stream's handle.
+    pub(crate) fn call(
+        &self,
+        action: &str,
+        call: impl FnOnce(&DriverApi, Handle) -> Status,
+    ) -> Result<(), Error> {
+        self.context.check(call(self.context.enter()?.api(), self.handle.0), action)
     }
 
     fn hopper(&self) -> Result<&HopperApi, Error> {
@@ -275,27 +284,5 @@ impl Drop for Stream {
         self.session = None;
         // SAFETY: the stream is ours, and is not used again.
         self.context.release(|api| unsafe { (api.stream_destroy)(self.handle.0) });
-    }
-}
-
-/// A point in a stream. It is made and dropped while its context is current.
-struct Event<'a> {
-    context: &'a Context,
-    handle: *mut c_void,
-}
-
-impl<'a> Event<'a> {
-    fn new(context: &'a Context) -> Result<Self, Error> {
-        let mut handle = ptr::null_mut();
-        // SAFETY: the pointer is to a live handle. With no flags, an event keeps time.
-        context.check(unsafe { (context.driver.api.event_create)(&mut handle, 0) }, "making an event")?;
-        Ok(Self { context, handle })
-    }
-}
-
-impl Drop for Event<'_> {
-    fn drop(&mut self) {
-        // SAFETY: the event is ours, and the driver defers this if it is still pending.
-        unsafe { (self.context.driver.api.event_destroy)(self.handle) };
     }
 }

@@ -12,6 +12,7 @@ pub const GGML_MAX_OP_PARAMS: usize = 64;
 pub const GGML_STATUS_ALLOC_FAILED: c_int = -2;
 pub const GGML_STATUS_FAILED: c_int = -1;
 pub const GGML_STATUS_SUCCESS: c_int = 0;
+pub const GGML_STATUS_ABORTED: c_int = 1;
 
 pub const GGML_LOG_LEVEL_DEBUG: c_uint = 1;
 pub const GGML_LOG_LEVEL_INFO: c_uint = 2;
@@ -71,6 +72,13 @@ pub struct DeviceCaps {
     pub events: bool,
     /// In hosts that predate it, this is padding at the end of [`DeviceProps`].
     pub mmap_support: bool,
+}
+
+/// `ggml_backend_event`.
+#[repr(C)]
+pub struct Event {
+    pub device: *mut Device,
+    pub context: *mut c_void,
 }
 
 macro_rules! opaque {

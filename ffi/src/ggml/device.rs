@@ -15,14 +15,19 @@ use super::host::ggml;
 use super::layout::{self, Layout};
 use super::memory::Memory;
 use super::object::{Object, c_string, fields};
+use super::plan_cache::PlanCache;
 use super::signatures::DeviceCallbacks;
 use super::tensor::Tensor;
 use super::translate::translate;
-use super::{backend, split};
+use super::{backend, event, split};
 use crate::guard::guard;
 
 /// Reasons can hold shapes, which change from call to call, so what is remembered of them is bounded.
 const MAX_REPORTED_REFUSALS: usize = 1024;
+
+/// From this many tokens on, sending a weight to the card costs less than using it where it is. ggml's own GPU
+/// backends draw the line at the same place.
+const MIN_OFFLOADED_TOKENS: usize = 32;
 
 const CALLBACKS: DeviceCallbacks = DeviceCallbacks {
     get_name,
@@ -32,9 +37,14 @@ const CALLBACKS: DeviceCallbacks = DeviceCallbacks {
     get_props,
     init_backend,
     get_buffer_type,
+    get_host_buffer_type,
     buffer_from_host_ptr,
     supports_op,
     supports_buft,
+    offload_op,
+    event_new,
+    event_free: event::free,
+    event_synchronize: event::synchronize,
 };
 
 /// A device offered to the host. It lives as long as the process.
@@ -42,7 +52,10 @@ pub struct Offer {
     pub device: Arc<dyn Device>,
     pub layout: &'static Layout,
     pub memory: Memory,
+    pub plans: Arc<PlanCache>,
     pub name: CString,
+    /// Whether the host should pass it over unless the user names it.
+    stands_back: bool,
     description: CString,
     pci_id: Option<CString>,
     reported: Mutex<HashSet<(&'static str, Refusal, bool)>>,
@@ -53,11 +66,15 @@ pub fn create(
     registry: *mut abi::Registry,
     layout: &'static Layout,
     device: Arc<dyn Device>,
+    stands_back: bool,
 ) -> *mut abi::Device {
     Object::create(|this| {
+        let plans = Arc::default();
         let offer = Offer {
             layout,
-            memory: Memory::of(this, layout, &device),
+            memory: Memory::of(this, layout, &device, &plans),
+            plans,
+            stands_back,
             name: c_string(&device.info().name),
             description: c_string(&device.info().description),
             pci_id: device.info().pci_id.as_deref().map(c_string),
@@ -96,9 +113,30 @@ impl Offer {
         }
     }
 
+    /// Whether a node whose weights are in host memory is worth copying them for.
+    fn wants(&self, node: Tensor) -> bool {
+        let [_, rows, matrices, batches] = node.shape();
+        let tokens = match node.op() {
+            // It reads a few rows of a large table.
+            "GET_ROWS" => 0,
+            "MUL_MAT" => rows,
+            "MUL_MAT_ID" | "ROPE" => matrices,
+            _ => rows.saturating_mul(matrices).saturating_mul(batches),
+        };
+        !self.memory.is_host() && tokens >= MIN_OFFLOADED_TOKENS
+    }
+
     /// llama.cpp gives whole layers to an integrated GPU, but only stray ops to an accelerator.
+    ///
+    /// It also neither uses nor queries an integrated GPU while it has another, unless that one is named. As a
+    /// second discrete GPU, ours would be skipped only if both spelled the card's id alike, and only after a query
+    /// of its memory had made a context there.
     fn device_type(&self) -> c_uint {
-        if self.memory.is_host() { GGML_BACKEND_DEVICE_TYPE_IGPU } else { GGML_BACKEND_DEVICE_TYPE_GPU }
+        if self.memory.is_host() || self.stands_back {
+            GGML_BACKEND_DEVICE_TYPE_IGPU
+        } else {
+            GGML_BACKEND_DEVICE_TYPE_GPU
+        }
     }
 
     /// Free and total bytes. Zeros tell the host that there is nothing to report.
@@ -109,6 +147,7 @@ impl Offer {
 
     fn properties(&self) -> DeviceProps {
         let (memory_free, memory_total) = self.capacity();
+        let is_gpu = !self.memory.is_host();
         DeviceProps {
             name: self.name.as_ptr(),
             description: self.description.as_ptr(),
@@ -117,11 +156,11 @@ impl Offer {
             type_: self.device_type(),
             device_id: self.pci_id.as_ref().map_or(ptr::null(), |id| id.as_ptr()),
             caps: DeviceCaps {
-                async_: false,
-                host_buffer: false,
+                async_: is_gpu,
+                host_buffer: is_gpu,
                 // stable-diffusion.cpp takes this as leave to pass plain CPU buffers.
-                buffer_from_host_ptr: self.memory.is_host(),
-                events: false,
+                buffer_from_host_ptr: !is_gpu,
+                events: is_gpu,
                 mmap_support: true,
             },
         }
@@ -182,6 +221,11 @@ unsafe extern "C" fn get_buffer_type(device: *mut abi::Device) -> *mut abi::Buff
     unsafe { with(device, ptr::null_mut(), |offer| offer.memory.buffer_type()) }
 }
 
+unsafe extern "C" fn get_host_buffer_type(device: *mut abi::Device) -> *mut abi::BufferType {
+    // SAFETY: the device is ours.
+    unsafe { with(device, ptr::null_mut(), |offer| offer.memory.pinned_type()) }
+}
+
 unsafe extern "C" fn buffer_from_host_ptr(
     device: *mut abi::Device,
     start: *mut c_void,
@@ -211,4 +255,19 @@ unsafe extern "C" fn supports_op(device: *mut abi::Device, node: *const abi::Ten
 unsafe extern "C" fn supports_buft(device: *mut abi::Device, buffer_type: *mut abi::BufferType) -> bool {
     // SAFETY: the device is ours, and the buffer type is one of the host's.
     unsafe { with(device, false, |offer| offer.memory.reaches(buffer_type)) }
+}
+
+unsafe extern "C" fn offload_op(device: *mut abi::Device, node: *const abi::Tensor) -> bool {
+    // SAFETY: the device is ours, and the host lends the node for the call.
+    unsafe { with(device, false, |offer| Tensor::new(node).is_some_and(|node| offer.wants(node))) }
+}
+
+unsafe extern "C" fn event_new(device: *mut abi::Device) -> *mut abi::Event {
+    let create = |offer: &Offer| {
+        let made = (!offer.memory.is_host()).then(|| offer.device.create_event());
+        let made = made.and_then(|made| made.inspect_err(|error| log::error!("{error}")).ok());
+        made.map_or(ptr::null_mut(), |made| event::create(device, made))
+    };
+    // SAFETY: the device is ours.
+    unsafe { with(device, ptr::null_mut(), create) }
 }

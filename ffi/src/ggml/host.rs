@@ -70,6 +70,13 @@ impl Ggml {
             .any(|kind| !unsafe { (self.functions.ggml_backend_dev_by_type)(kind) }.is_null())
     }
 
+    /// stable-diffusion.cpp compiles only against a ggml with longer tensor names than upstream's 64 bytes.
+    pub fn is_built_for_stable_diffusion(&self) -> bool {
+        const UPSTREAM_TENSOR_OVERHEAD: usize = 304 + 64;
+        // SAFETY: the function has no conditions.
+        unsafe { (self.functions.ggml_tensor_overhead)() >= UPSTREAM_TENSOR_OVERHEAD + 64 }
+    }
+
     /// Measures the host's own CPU objects and matches them to a layout.
     pub fn layout(&self) -> Result<&'static Layout, HostError> {
         let measurement = Measurement {

@@ -4,17 +4,20 @@
 //! |---|---|
 //! | `abi`, `signatures`, `layout` | declare ggml's interface |
 //! | `host`, `logger` | find, measure and call the host |
-//! | `registry`, `device`, `backend`, `memory` | the objects that the host calls, each an `object` |
+//! | `registry`, `device`, `backend`, `event`, `memory` | the objects that the host calls, each an `object` |
 //! | `tensor`, `translate`, `split` | turn the host's nodes into gyre's |
+//! | `plan_cache` | keep the steps of graphs that come again |
 
 mod abi;
 mod backend;
 mod device;
+mod event;
 mod host;
 mod layout;
 mod logger;
 mod memory;
 mod object;
+mod plan_cache;
 mod registry;
 mod signatures;
 mod split;

@@ -5,12 +5,12 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use gyre::{Device, Settings};
+use gyre::{Device, DeviceKind, Settings};
 
 use super::host::{Ggml, HostError};
 use super::layout::{self, Layout};
 use super::object::{Object, fields};
-use super::signatures::{RegistryCallbacks, SetThreads};
+use super::signatures::{RegistryCallbacks, SetAbortCallback, SetThreads};
 use super::{abi, backend, device, logger};
 use crate::guard::guard;
 use crate::os;
@@ -47,7 +47,8 @@ fn create(ggml: &Ggml, layout: &'static Layout) -> *mut abi::Registry {
     log::debug!("the host has the layout of ggml {}", layout.releases);
 
     Object::create(|this| {
-        let offer = |device| device::create(this, layout, device);
+        let stands_back = settings.devices.is_none() && ggml.has_gpu();
+        let offer = |device| device::create(this, layout, device, stands_back);
         let devices: Devices = devices_to_offer(ggml, settings).into_iter().map(offer).collect();
         // The version is an `int`, padded to a word; every supported processor is little-endian.
         let version = ptr::without_provenance(layout.api_version as usize);
@@ -55,15 +56,19 @@ fn create(ggml: &Ggml, layout: &'static Layout) -> *mut abi::Registry {
     })
 }
 
-/// A GPU that lacks most ops aborts llama.cpp, so one is offered only by name. The CPU is offered unasked
-/// unless it would take work from a GPU.
+/// The devices that are named; or else our GPUs; or else the CPU, unless it would take work from a GPU.
 fn devices_to_offer(ggml: &Ggml, mut settings: Settings) -> Vec<Arc<dyn Device>> {
-    if settings.devices.is_none() && ggml.has_gpu() {
-        log::info!("no device is offered, as the host has a GPU; GYRE_DEVICES can name ours");
-        return Vec::new();
+    let is_unasked = settings.devices.is_none();
+    if is_unasked && ggml.is_built_for_stable_diffusion() {
+        log::info!("no GPU is offered, as stable-diffusion.cpp mishandles one that lacks some of its ops");
+        settings.devices = Some(vec!["GYRE_CPU".into()]);
     }
-    settings.devices.get_or_insert_with(|| vec!["GYRE_CPU".into()]);
-    let devices = gyre::devices(&settings);
+    let mut devices = gyre::devices(&settings);
+    let is_gpu = |device: &Arc<dyn Device>| device.info().kind != DeviceKind::Cpu;
+    if is_unasked && (ggml.has_gpu() || devices.iter().any(is_gpu)) {
+        log::info!("GYRE_CPU is not offered beside a GPU; GYRE_DEVICES can name it");
+        devices.retain(is_gpu);
+    }
     for info in devices.iter().map(|device| device.info()) {
         log::info!("offering {} ({})", info.name, info.description);
     }
@@ -90,6 +95,7 @@ unsafe extern "C" fn get_proc_address(_: *mut abi::Registry, name: *const c_char
     // SAFETY: the host passes a C string.
     guard(ptr::null_mut(), || match unsafe { CStr::from_ptr(name) }.to_bytes() {
         b"ggml_backend_set_n_threads" => backend::set_threads as SetThreads as *mut c_void,
+        b"ggml_backend_set_abort_callback" => backend::set_abort_callback as SetAbortCallback as *mut c_void,
         _ => ptr::null_mut(),
     })
 }

@@ -4,12 +4,19 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use super::abi::{Backend, Buffer, BufferType, Cgraph, Device, DeviceProps, Registry, Tensor};
+use super::abi::{Backend, Buffer, BufferType, Cgraph, Device, DeviceProps, Event, Registry, Tensor};
 
 /// A set of callbacks, to be laid out in whatever order the host has its slots.
 pub trait Callbacks {
     /// The address for the slot of this name. Slots that we leave empty hold null.
     fn slot(&self, name: &str) -> *const c_void;
+}
+
+/// The slots of both sets.
+impl<A: Callbacks, B: Callbacks> Callbacks for (A, B) {
+    fn slot(&self, name: &str) -> *const c_void {
+        Some(self.0.slot(name)).filter(|slot| !slot.is_null()).unwrap_or_else(|| self.1.slot(name))
+    }
 }
 
 macro_rules! callbacks {
@@ -48,9 +55,14 @@ callbacks! {
         get_props: fn(*mut Device, *mut DeviceProps),
         init_backend: fn(*mut Device, *const c_char) -> *mut Backend,
         get_buffer_type: fn(*mut Device) -> *mut BufferType,
+        get_host_buffer_type: fn(*mut Device) -> *mut BufferType,
         buffer_from_host_ptr: fn(*mut Device, *mut c_void, usize, usize) -> *mut Buffer,
         supports_op: fn(*mut Device, *const Tensor) -> bool,
         supports_buft: fn(*mut Device, *mut BufferType) -> bool,
+        offload_op: fn(*mut Device, *const Tensor) -> bool,
+        event_new: fn(*mut Device) -> *mut Event,
+        event_free: fn(*mut Device, *mut Event),
+        event_synchronize: fn(*mut Device, *mut Event),
     }
 
     /// What we fill of `ggml_backend_i`.
@@ -60,11 +72,22 @@ callbacks! {
         graph_compute: fn(*mut Backend, *mut Cgraph) -> c_int,
     }
 
+    /// What we also fill of it for a device that works in the background.
+    struct AsyncCallbacks {
+        set_tensor_async: fn(*mut Backend, *mut Tensor, *const c_void, usize, usize),
+        get_tensor_async: fn(*mut Backend, *const Tensor, *mut c_void, usize, usize),
+        cpy_tensor_async: fn(*mut Backend, *mut Backend, *const Tensor, *mut Tensor) -> bool,
+        synchronize: fn(*mut Backend),
+        event_record: fn(*mut Backend, *mut Event),
+        event_wait: fn(*mut Backend, *mut Event),
+    }
+
     /// What we fill of `ggml_backend_buffer_type_i`.
     struct BufferTypeCallbacks {
         get_name: fn(*mut BufferType) -> *const c_char,
         alloc_buffer: fn(*mut BufferType, usize) -> *mut Buffer,
         get_alignment: fn(*mut BufferType) -> usize,
+        is_host: fn(*mut BufferType) -> bool,
     }
 
     /// What we fill of `ggml_backend_buffer_i`.
@@ -80,6 +103,12 @@ callbacks! {
 
 /// `ggml_backend_set_n_threads_t`.
 pub type SetThreads = unsafe extern "C" fn(*mut Backend, c_int);
+
+/// `ggml_abort_callback`.
+pub type AbortCallback = Option<unsafe extern "C" fn(*mut c_void) -> bool>;
+
+/// `ggml_backend_set_abort_callback_t`.
+pub type SetAbortCallback = unsafe extern "C" fn(*mut Backend, AbortCallback, *mut c_void);
 
 macro_rules! host_functions {
     ($($name:ident: $signature:ty,)*) => {
@@ -111,11 +140,13 @@ host_functions! {
     ggml_op_desc: unsafe extern "C" fn(*const Tensor) -> *const c_char,
     ggml_type_name: unsafe extern "C" fn(c_uint) -> *const c_char,
     ggml_nbytes: unsafe extern "C" fn(*const Tensor) -> usize,
+    ggml_tensor_overhead: unsafe extern "C" fn() -> usize,
     ggml_graph_n_nodes: unsafe extern "C" fn(*mut Cgraph) -> c_int,
     ggml_graph_nodes: unsafe extern "C" fn(*mut Cgraph) -> *mut *mut Tensor,
     ggml_log_internal: unsafe extern "C" fn(c_uint, *const c_char, ...),
     ggml_backend_cpu_buffer_type: unsafe extern "C" fn() -> *mut BufferType,
     ggml_backend_cpu_buffer_from_ptr: unsafe extern "C" fn(*mut c_void, usize) -> *mut Buffer,
+    ggml_backend_buft_alloc_buffer: unsafe extern "C" fn(*mut BufferType, usize) -> *mut Buffer,
     ggml_backend_buft_is_host: unsafe extern "C" fn(*mut BufferType) -> bool,
     ggml_backend_buffer_get_type: unsafe extern "C" fn(*mut Buffer) -> *mut BufferType,
     ggml_backend_buffer_free: unsafe extern "C" fn(*mut Buffer),

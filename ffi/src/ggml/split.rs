@@ -19,16 +19,21 @@ pub fn observe(node: Tensor) {
     }
 }
 
+/// Leaves out the nodes that the host does not want computed.
+pub fn drop_unmarked(nodes: &mut Vec<Tensor>) {
+    nodes.iter().copied().for_each(observe);
+    if HOST_MARKS_NODES.load(Ordering::Relaxed) {
+        nodes.retain(|node| node.is_marked_for_computing());
+    }
+}
+
 /// The steps that compute `nodes`.
 ///
 /// # Safety
-/// The nodes' memory stays valid, and nothing else touches it, until the steps are dropped.
+/// The nodes' memory stays valid, and nothing else touches it, whenever the steps run.
 pub unsafe fn steps(nodes: &[Tensor], device: &dyn Device, memory: &Memory) -> Result<Vec<Step>, Error> {
-    nodes.iter().copied().for_each(observe);
-    let computes_all = !HOST_MARKS_NODES.load(Ordering::Relaxed);
-
     let mut split = Split::default();
-    for &node in nodes.iter().filter(|node| computes_all || node.is_marked_for_computing()) {
+    for &node in nodes {
         split.add(node).map_err(|error| {
             Error::Misuse(format!("{} `{}` cannot run: {error}", node.variant(), node.name()))
         })?;

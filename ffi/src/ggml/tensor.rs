@@ -65,6 +65,29 @@ impl<'a> Tensor<'a> {
         self.fields().ne.contains(&0)
     }
 
+    /// A negative size becomes one so large that it is refused.
+    pub fn shape(self) -> [usize; 4] {
+        self.fields().ne.map(|size| size as usize)
+    }
+
+    /// Appends all that says what this tensor is and where, so that equal words mean an equal operand.
+    pub fn identify(self, words: &mut Vec<usize>) {
+        let fields = self.fields();
+        // SAFETY: a valid tensor's buffer is valid.
+        let buffer_type =
+            self.buffer().map(|it| unsafe { (ggml().functions.ggml_backend_buffer_get_type)(it.as_ptr()) });
+        words.extend([
+            self.0.addr().get(),
+            fields.data.addr(),
+            fields.view_offs,
+            buffer_type.map_or(0, |it| it.addr()),
+            fields.type_ as usize,
+            fields.op as usize,
+        ]);
+        words.extend(self.shape());
+        words.extend(fields.nb);
+    }
+
     pub fn dtype(self) -> Result<DType, Refusal> {
         // SAFETY: the number is one that this host put on a tensor, so its table has it.
         let name = unsafe { static_name((ggml().functions.ggml_type_name)(self.fields().type_)) };
@@ -81,8 +104,7 @@ impl<'a> Tensor<'a> {
         // a placeholder. Allocators align all but a view's own offset.
         let is_placed = fields.data.addr() >= fields.view_offs.saturating_add(FIRST_REAL_ADDRESS);
         let offset = if is_placed { fields.data.addr() } else { fields.view_offs };
-        // A negative size becomes one so large that it is refused.
-        TensorDesc::strided(self.dtype()?, fields.ne.map(|size| size as usize), fields.nb, offset)
+        TensorDesc::strided(self.dtype()?, self.shape(), fields.nb, offset)
     }
 
     /// The first byte, in the address space of the tensor's buffer. Null until the tensor is allocated.

@@ -46,3 +46,6 @@ void gate(const Arguments &arguments);
 void failures(const Arguments &arguments);
 void unmarked(const Arguments &arguments);
 void transfers(const Arguments &arguments);
+void background(const Arguments &arguments);
+void repeats(const Arguments &arguments);
+void aborts(const Arguments &arguments);

@@ -14,6 +14,9 @@ static const char USAGE[] = R"(usage: GGML_BACKEND_PATH=PLUGIN harness COMMAND
   failures DEVICE            make requests that cannot succeed
   unmarked DEVICE            run a graph with a node that is not marked for computing
   transfers DEVICE           write, fill and read parts of a tensor
+  background DEVICE          order two backends with events, through pinned memory
+  repeats DEVICE             run one graph again and again, editing it in place
+  aborts DEVICE              stop a graph through the abort callback
 A CASE is a folder with the text file shape (K N M G) and the raw files x, weight, weight_scale and maybe bias.
 The raw files y and packed are written there.)";
 
@@ -49,7 +52,8 @@ static void log_with_level(ggml_log_level level, const char *text, void *) {
 int main(int count, char **words) {
     const std::map<std::string, void (*)(const Arguments &)> commands = {
         {"devices", devices},   {"copy", copy},         {"linear", linear},       {"gate", gate},
-        {"failures", failures}, {"unmarked", unmarked}, {"transfers", transfers},
+        {"failures", failures}, {"unmarked", unmarked}, {"transfers", transfers}, {"background", background},
+        {"repeats", repeats},   {"aborts", aborts},
     };
     if (count < 2 || !commands.count(words[1])) fail(USAGE);
     ggml_log_set(log_with_level, nullptr);

@@ -1,7 +1,9 @@
 #include "driver.h"
 
+#include <cstdlib>
 #include <cstring>
 #include <ctime>
+#include <deque>
 #include <map>
 #include <set>
 
@@ -10,7 +12,11 @@ namespace sim {
 struct Stream {
     int card;
     bool non_blocking;
-    std::vector<std::function<void()>> queued;
+    std::deque<std::function<void()>> queued;
+    // How many pieces of work have left the queue.
+    size_t started = 0;
+
+    size_t end() const { return started + queued.size(); }
 };
 
 struct Event {
@@ -18,6 +24,9 @@ struct Event {
     bool timed;
     // Negative until the stream reaches the event.
     double milliseconds = -1;
+    // Where it was last recorded.
+    Stream* stream = nullptr;
+    size_t position = 0;
 };
 
 struct Module {
@@ -73,13 +82,31 @@ Stream& resolve(Stream* stream) {
     return stream ? on_current_card(stream) : card_state(current_card()).default_stream;
 }
 
+// Device memory must be mapped. A wait for an event comes back here for the event's stream.
+void run_until(Stream& stream, size_t position) {
+    while (stream.started < position) {
+        const auto work = std::move(stream.queued.front());
+        stream.queued.pop_front();
+        ++stream.started;
+        if (!card_state(stream.card).failed) work();
+    }
+}
+
 void drain(Stream& stream) {
     if (stream.queued.empty()) return;
     const MappedMemory mapped;
-    for (const auto& work : stream.queued) {
-        if (!card_state(stream.card).failed) work();
-    }
-    stream.queued.clear();
+    run_until(stream, stream.end());
+}
+
+// The size of each pinned allocation, by its start.
+std::map<const char*, size_t>& pinned() {
+    static auto& sizes = *new std::map<const char*, size_t>;
+    return sizes;
+}
+
+bool is_pinned(const char* address) {
+    auto after = pinned().upper_bound(address);
+    return after != pinned().begin() && (--after, address < after->first + after->second);
 }
 
 void drain_card(int card) {
@@ -165,7 +192,32 @@ void device_free(uintptr_t address) {
     release(address);
 }
 
+void* pinned_allocate(size_t bytes, unsigned flags) {
+    constexpr size_t page = 4096;
+    current_card();
+    require(bytes > 0 && flags <= 1, invalid_value, "the size is zero, or the flags are not simulated");
+    // Pinning more than the card holds fails here, so that tests can see it fail.
+    if (bytes > number("memory")) refuse(out_of_memory);
+    char* start = static_cast<char*>(aligned_alloc(page, (bytes + page - 1) / page * page));
+    memset(start, poison, bytes);
+    pinned()[start] = bytes;
+    return start;
+}
+
+void pinned_free(void* start) {
+    drain_card(current_card());
+    require(pinned().erase(static_cast<char*>(start)), invalid_value, "the address starts no pinned allocation");
+    free(start);
+}
+
+void copy_on_device(uintptr_t to, uintptr_t from, size_t bytes, Stream* stream) {
+    enqueue(stream, [=, to = device_bytes(to, bytes), from = device_bytes(from, bytes)] { memcpy(to, from, bytes); });
+}
+
 void copy_to_device(uintptr_t to, const void* from, size_t bytes, Stream* stream) {
+    if (is_pinned(static_cast<const char*>(from))) {
+        return enqueue(stream, [=, to = device_bytes(to, bytes)] { memcpy(to, from, bytes); });
+    }
     // Pageable memory is staged before the call returns, but reaches the card only in the stream's own time.
     enqueue(stream,
             [to = device_bytes(to, bytes), staged = std::string(static_cast<const char*>(from), bytes)] {
@@ -221,6 +273,21 @@ void record_event(Event* event, Stream* stream) {
         clock_gettime(CLOCK_MONOTONIC, &now);
         event->milliseconds = now.tv_sec * 1e3 + now.tv_nsec / 1e6;
     });
+    event->stream = &resolve(stream);
+    event->position = event->stream->end();
+}
+
+void wait_for_event(Stream* stream, Event* event) {
+    if (!checked(event).stream) return;
+    enqueue(stream, [recorded = *event] { run_until(*recorded.stream, recorded.position); });
+}
+
+void synchronize_event(Event* event) {
+    if (on_current_card(event).stream) {
+        const MappedMemory mapped;
+        run_until(*event->stream, event->position);
+    }
+    current_card();
 }
 
 float elapsed_milliseconds(Event* start, Event* end) {

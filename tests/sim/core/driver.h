@@ -41,10 +41,13 @@ void pci_address(char* address, int bytes, int card);
 void memory_info(size_t* free, size_t* total);
 uintptr_t device_allocate(size_t bytes);
 void device_free(uintptr_t address);
+void* pinned_allocate(size_t bytes, unsigned flags);
+void pinned_free(void* start);
 
 // A null stream is the card's default stream.
 void copy_to_device(uintptr_t to, const void* from, size_t bytes, Stream* stream);
 void copy_to_host(void* to, uintptr_t from, size_t bytes, Stream* stream);
+void copy_on_device(uintptr_t to, uintptr_t from, size_t bytes, Stream* stream);
 void fill(uintptr_t to, unsigned char value, size_t bytes, Stream* stream);
 
 Stream* create_stream(unsigned flags);
@@ -56,6 +59,8 @@ void synchronize_card();
 Event* create_event(unsigned flags);
 void destroy_event(Event* event);
 void record_event(Event* event, Stream* stream);
+void wait_for_event(Stream* stream, Event* event);
+void synchronize_event(Event* event);
 float elapsed_milliseconds(Event* start, Event* end);
 
 // A module has one function, so one handle serves for both.

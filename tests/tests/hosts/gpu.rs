@@ -25,7 +25,7 @@ fn offered(machine: &Simulator, devices: Option<&str>) -> Option<Vec<String>> {
 }
 
 #[test]
-fn a_gpu_is_offered_only_by_name() {
+fn a_host_built_like_stable_diffusion_is_offered_a_gpu_only_by_name() {
     let machine = machine().cards(2);
     let (gpu, cpu) = ("GYRE1: GPU of GYRE, own memory", "GYRE_CPU: IGPU of GYRE, host memory");
     let Some(by_default) = offered(&machine, None) else { return };

@@ -2,6 +2,7 @@
 
 mod backend_ops;
 mod convrot;
+mod device;
 mod gate;
 mod gpu;
 mod headers;

@@ -55,13 +55,13 @@ pub fn plugin() -> &'static Path {
     })
 }
 
-/// `program` with the plugin, and with none of the settings of whoever runs the tests.
+/// `program` with the plugin, and with none of the settings of whoever runs the tests. It finds no real GPU.
 pub fn with_plugin(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("GYRE_")) {
         command.env_remove(name);
     }
-    command.env("GGML_BACKEND_PATH", plugin());
+    command.env("GGML_BACKEND_PATH", plugin()).env("GYRE_GPU_LIBRARIES", repository().join("tests/data"));
     command
 }
 
@@ -83,6 +83,7 @@ pub fn harness_program() -> Option<&'static Path> {
                 "main.cpp",
                 "linear.cpp",
                 "edges.cpp",
+                "background.cpp",
                 "-isystem",
             ])
             .arg(ggml.join("include"))

@@ -11,16 +11,19 @@ use crate::ggml::abi;
 use crate::ggml::host::ggml;
 use crate::ggml::layout::{Layout, Slots};
 use crate::ggml::object::{Object, Word, c_string, fields};
+use crate::ggml::plan_cache::PlanCache;
 use crate::ggml::signatures::{BufferCallbacks, BufferTypeCallbacks};
 use crate::ggml::tensor::Tensor;
 use crate::guard::guard;
 
-const TYPE_CALLBACKS: BufferTypeCallbacks = BufferTypeCallbacks { get_name, alloc_buffer, get_alignment };
+const TYPE_CALLBACKS: BufferTypeCallbacks =
+    BufferTypeCallbacks { get_name, alloc_buffer, get_alignment, is_host };
 const CALLBACKS: BufferCallbacks =
     BufferCallbacks { free_buffer, get_base, memset_tensor, set_tensor, get_tensor, clear };
 
 struct Allocator {
     device: Arc<dyn Device>,
+    plans: Arc<PlanCache>,
     name: CString,
     buffer_slots: Slots,
     /// Which word of a buffer is its context: the second after its table.
@@ -30,6 +33,7 @@ struct Allocator {
 /// A buffer's context.
 struct Allocation {
     memory: Arc<dyn Buffer>,
+    plans: Arc<PlanCache>,
     /// ggml's transfers return no status, so a failed one makes graphs that use this buffer fail instead.
     spoiled: AtomicBool,
 }
@@ -39,10 +43,12 @@ pub fn create_type(
     owner: *mut abi::Device,
     layout: &Layout,
     device: Arc<dyn Device>,
+    plans: Arc<PlanCache>,
 ) -> *mut abi::BufferType {
     let allocator = Allocator {
         name: c_string(&device.info().name),
         device,
+        plans,
         buffer_slots: layout.buffer,
         context_word: layout.buffer.count() + 1,
     };
@@ -92,6 +98,7 @@ unsafe fn transfer(buffer: *mut abi::Buffer, body: impl FnOnce(&Allocation) -> R
             || body(allocation).inspect_err(|error| log::error!("a transfer failed: {error}")).is_ok();
         if !guard(false, attempt) {
             allocation.spoiled.store(true, Ordering::Relaxed);
+            allocation.plans.clear();
         }
     });
 }
@@ -101,8 +108,12 @@ unsafe extern "C" fn get_name(buffer_type: *mut abi::BufferType) -> *const c_cha
     guard(ptr::null(), || unsafe { Object::<Allocator>::state(buffer_type) }.name.as_ptr())
 }
 
-unsafe extern "C" fn get_alignment(_: *mut abi::BufferType) -> usize {
+pub(super) unsafe extern "C" fn get_alignment(_: *mut abi::BufferType) -> usize {
     BUFFER_ALIGNMENT
+}
+
+unsafe extern "C" fn is_host(_: *mut abi::BufferType) -> bool {
+    false
 }
 
 unsafe extern "C" fn alloc_buffer(buffer_type: *mut abi::BufferType, bytes: usize) -> *mut abi::Buffer {
@@ -112,7 +123,11 @@ unsafe extern "C" fn alloc_buffer(buffer_type: *mut abi::BufferType, bytes: usiz
         let Ok(memory) = allocator.device.allocate(bytes).inspect_err(|error| log::error!("{error}")) else {
             return ptr::null_mut();
         };
-        let context = Box::into_raw(Box::new(Allocation { memory, spoiled: AtomicBool::new(false) }));
+        let context = Box::into_raw(Box::new(Allocation {
+            memory,
+            plans: allocator.plans.clone(),
+            spoiled: AtomicBool::new(false),
+        }));
         let fields = fields(&[], allocator.buffer_slots, &CALLBACKS, &[buffer_type.cast(), context.cast()]);
         // The host frees buffers with its own allocator, so we take over one of its making.
         let buffer = ggml().empty_buffer(bytes);
@@ -124,7 +139,7 @@ unsafe extern "C" fn alloc_buffer(buffer_type: *mut abi::BufferType, bytes: usiz
 
 unsafe extern "C" fn free_buffer(buffer: *mut abi::Buffer) {
     // SAFETY: the buffer is ours, so its context is a box; the host frees a buffer once.
-    guard((), || drop(unsafe { Box::from_raw(context(buffer)) }));
+    guard((), || unsafe { Box::from_raw(context(buffer)) }.plans.clear());
 }
 
 unsafe extern "C" fn get_base(buffer: *mut abi::Buffer) -> *mut c_void {

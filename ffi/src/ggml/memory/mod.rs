@@ -1,6 +1,7 @@
 //! Where a device's tensors live.
 
 mod device_buffer;
+mod pinned;
 
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use gyre_graph::{Device, DeviceKind, Error, Operand};
 use super::abi;
 use super::host::ggml;
 use super::layout::Layout;
+use super::plan_cache::PlanCache;
 use super::tensor::Tensor;
 
 /// The buffers that a device works in.
@@ -16,16 +18,25 @@ pub enum Memory {
     /// Any of the host's that are plain memory. The device allocates through the host's CPU buffer type, so
     /// it shares mapped files, the KV cache and scratch with the CPU backend, and a split copies nothing.
     Host,
-    /// Those of this buffer type, which only the device can touch.
-    Device(*mut abi::BufferType),
+    /// Those of its `own` type, which only the device can touch. The `pinned` type is for what the host copies
+    /// to and from them.
+    Device { own: *mut abi::BufferType, pinned: *mut abi::BufferType },
 }
 
 impl Memory {
-    /// The memory of `device`, which the host knows as `owner`.
-    pub fn of(owner: *mut abi::Device, layout: &'static Layout, device: &Arc<dyn Device>) -> Self {
+    /// The memory of `device`, which the host knows as `owner`. Its `plans` are dropped with any buffer.
+    pub fn of(
+        owner: *mut abi::Device,
+        layout: &'static Layout,
+        device: &Arc<dyn Device>,
+        plans: &Arc<PlanCache>,
+    ) -> Self {
         match device.info().kind {
             DeviceKind::Cpu => Self::Host,
-            _ => Self::Device(device_buffer::create_type(owner, layout, device.clone())),
+            _ => Self::Device {
+                own: device_buffer::create_type(owner, layout, device.clone(), plans.clone()),
+                pinned: pinned::create_type(owner, layout, device.clone()),
+            },
         }
     }
 
@@ -38,7 +49,15 @@ impl Memory {
         match *self {
             // SAFETY: the function has no conditions.
             Self::Host => unsafe { (ggml().functions.ggml_backend_cpu_buffer_type)() },
-            Self::Device(own) => own,
+            Self::Device { own, .. } => own,
+        }
+    }
+
+    /// The type of host memory that the device copies fastest, or null.
+    pub fn pinned_type(&self) -> *mut abi::BufferType {
+        match *self {
+            Self::Host => std::ptr::null_mut(),
+            Self::Device { pinned, .. } => pinned,
         }
     }
 
@@ -50,7 +69,7 @@ impl Memory {
         match *self {
             // SAFETY: the caller's promise.
             Self::Host => unsafe { (ggml().functions.ggml_backend_buft_is_host)(buffer_type) },
-            Self::Device(own) => own == buffer_type,
+            Self::Device { own, .. } => own == buffer_type,
         }
     }
 
@@ -64,7 +83,7 @@ impl Memory {
     /// Where the device finds a tensor.
     ///
     /// # Safety
-    /// The tensor's memory stays valid, and only the device touches it, until the operand is dropped.
+    /// The tensor's memory stays valid, and only the device touches it, whenever the operand is used.
     pub unsafe fn locate(&self, tensor: Tensor) -> Result<Operand, Error> {
         let misplaced = |place| Error::Misuse(format!("the tensor `{}` {place}", tensor.name()));
         if tensor.data().is_null() {
@@ -78,7 +97,7 @@ impl Memory {
                 Ok(Operand { buffer, offset: 0 })
             }
             // SAFETY: the buffer is of our own type.
-            (Self::Device(_), Some(buffer), Some(true)) => unsafe {
+            (Self::Device { .. }, Some(buffer), Some(true)) => unsafe {
                 device_buffer::locate(buffer.as_ptr(), tensor)
             },
             _ => Err(misplaced("is in another device's memory")),

@@ -1,0 +1,58 @@
+//! Points in a stream, for timing it and for ordering others behind it.
+
+use std::any::Any;
+use std::ptr;
+use std::sync::Arc;
+
+use gyre_graph::{Error, Event};
+
+use crate::context::{Context, Shared};
+use crate::vendor::driver::EVENT_UNTIMED;
+
+pub(crate) struct GpuEvent {
+    context: Arc<Context>,
+    pub handle: Shared,
+}
+
+impl GpuEvent {
+    /// An event that keeps the time at which it is reached.
+    pub fn timed(context: &Arc<Context>) -> Result<Self, Error> {
+        Self::new(context, 0)
+    }
+
+    /// An event that only orders work, which is cheaper.
+    pub fn untimed(context: &Arc<Context>) -> Result<Self, Error> {
+        Self::new(context, context.constant(EVENT_UNTIMED).cast_unsigned())
+    }
+
+    fn new(context: &Arc<Context>, flags: u32) -> Result<Self, Error> {
+        let current = context.enter()?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the pointer is to a live handle.
+        context.check(unsafe { (current.api().event_create)(&mut handle, flags) }, "making an event")?;
+        Ok(Self { context: context.clone(), handle: Shared(handle) })
+    }
+
+    /// `event`, if it was made in `context`.
+    pub fn of<'a>(event: &'a dyn Event, context: &Arc<Context>) -> Result<&'a Self, Error> {
+        let event = (event as &dyn Any).downcast_ref::<Self>();
+        event.filter(|it| Arc::ptr_eq(&it.context, context)).ok_or_else(|| context.wrong_device())
+    }
+}
+
+impl Event for GpuEvent {
+    fn synchronize(&self) -> Result<(), Error> {
+        let current = self.context.enter()?;
+        // SAFETY: the event is live.
+        self.context.check(unsafe { (current.api().event_synchronize)(self.handle.0) }, "running kernels")
+    }
+}
+
+impl Drop for GpuEvent {
+    fn drop(&mut self) {
+        if let Ok(current) = self.context.enter() {
+            // SAFETY: the event is ours, and the driver defers this if it is still pending.
+            unsafe { (current.api().event_destroy)(self.handle.0) };
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! The steps of graphs that a device has run, so that a repeated graph is not translated again.
+//!
+//! Hosts rebuild graphs in the same memory and edit them in place, so no address or serial number tells that one
+//! is unchanged. The key is everything that translation reads, and is compared whole. A tensor's contents are no
+//! part of it, as no step depends on them.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use gyre_graph::Step;
+
+use super::abi::GGML_MAX_SRC;
+use super::tensor::Tensor;
+
+/// A model whose experts stay on the CPU is a few splits for each layer.
+const MAX_GRAPHS: usize = 1024;
+/// 16 MiB of keys: some 40,000 nodes, or a few dozen large models' graphs.
+const MAX_KEY_WORDS: usize = 2 << 20;
+
+/// Makes `key` the key of a graph.
+pub fn write_key(nodes: &[Tensor], key: &mut Vec<usize>) {
+    key.clear();
+    for node in nodes {
+        node.identify(key);
+        let pairs = node.parameters().as_chunks().0.iter();
+        key.extend(pairs.map(|&[low, high]| (high as usize) << 32 | low.cast_unsigned() as usize));
+        // Which sources follow, so that two graphs cannot give the same words.
+        let present = key.len();
+        key.push(0);
+        for index in 0..GGML_MAX_SRC {
+            if let Some(source) = node.source(index) {
+                key[present] |= 1 << index;
+                source.identify(key);
+            }
+        }
+    }
+}
+
+/// One device's graphs. The one that has been unused longest goes first.
+#[derive(Default)]
+pub struct PlanCache(Mutex<VecDeque<Entry>>);
+
+struct Entry {
+    key: Box<[usize]>,
+    steps: Arc<[Step]>,
+}
+
+impl PlanCache {
+    /// The most recently used comes first.
+    fn entries(&self) -> MutexGuard<'_, VecDeque<Entry>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn get(&self, key: &[usize]) -> Option<Arc<[Step]>> {
+        let mut entries = self.entries();
+        let position = entries.iter().position(|entry| *entry.key == *key)?;
+        let entry = entries.remove(position)?;
+        let steps = entry.steps.clone();
+        entries.push_front(entry);
+        Some(steps)
+    }
+
+    /// The newest graph is kept whatever its size.
+    pub fn insert(&self, key: &[usize], steps: Arc<[Step]>) {
+        let mut entries = self.entries();
+        let mut words = key.len();
+        let fits = |entry: &&Entry| {
+            words += entry.key.len();
+            words <= MAX_KEY_WORDS
+        };
+        let kept = entries.iter().take(MAX_GRAPHS - 1).take_while(fits).count();
+        entries.truncate(kept);
+        entries.push_front(Entry { key: key.into(), steps });
+    }
+
+    /// Steps keep their buffers alive, so this must follow whenever the host frees one.
+    pub fn clear(&self) {
+        self.entries().clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_graph_unused_longest_makes_room() {
+        let cache = PlanCache::default();
+        for graph in 0..MAX_GRAPHS {
+            cache.insert(&[graph], Arc::new([]));
+        }
+        assert!(cache.get(&[0]).is_some());
+        cache.insert(&[MAX_GRAPHS], Arc::new([]));
+        assert_eq!(
+            [0, 1, 2, MAX_GRAPHS].map(|graph| cache.get(&[graph]).is_some()),
+            [true, false, true, true]
+        );
+    }
+
+    #[test]
+    fn large_graphs_are_bounded_by_their_size() {
+        let cache = PlanCache::default();
+        let key = |graph| vec![graph; MAX_KEY_WORDS / 2];
+        for graph in 0..3 {
+            cache.insert(&key(graph), Arc::new([]));
+        }
+        assert_eq!([0, 1, 2].map(|graph| cache.get(&key(graph)).is_some()), [false, true, true]);
+    }
+}
