@@ -1,30 +1,38 @@
-// Quantizes activations group by group, for W4A8. Eight lanes take a run. The values are 16-byte aligned.
+// Quantizes activations group by group. Eight lanes take a run of 32.
+#include "common/float_rows.cuh"
 #include "common/quantize.cuh"
-#include "common/w4a8.cuh"
+#include "common/run_terms.cuh"
 
 struct Params {
-    const float* values;
+    FlatRows rows;
+    // The same rows if they are aligned F32 without gaps, and else null.
+    const float* dense;
     u32* codes;
     RunTerms* terms;
-    // Both in words of four values.
+    // In words of four values.
     int count;
     int group;
+    int width;
+    int unused;
 };
 
 constexpr int THREADS = 256;
-constexpr int RUN_LANES = RUN / 4;
+constexpr int RUN_LANES = 8;
 
 GYRE_KERNEL(THREADS, 4) gyre_quantize_groups(const Params p) {
     // Releasing first gives the product that follows time to prefetch its weights.
     release_next_kernel();
     await_inputs();
     const int word = blockIdx.x * THREADS + threadIdx.x;
+    const u32 source = min(word, p.count - 1);
+    const RowFormat& format = p.rows.values;
     float values[4];
-    unpack_floats(values, load_once(p.values + 4 * i64(min(word, p.count - 1))));
+    unpack_floats(values, p.dense ? load_once(p.dense + 4 * i64(source))
+                                  : widen_quad(format.format, format.quad(p.rows.row(source / p.width), source % p.width, 4 * p.width)));
     const Quantizer quantizer(lane_max(largest_magnitude(values, 0.0f), p.group));
     const u32 codes = quantizer.codes(values);
-    const int code_sum = lane_sum(dot4(codes, 0x01010101u, 0), RUN_LANES);
+    const int half_sum = lane_sum(dot4(codes, 0x01010101u, 0), RUN_LANES / 2), sum = half_sum + shuffle_xor(half_sum, RUN_LANES / 2);
     if (word >= p.count) return;
     p.codes[word] = codes;
-    if (word % RUN_LANES == 0) p.terms[word / RUN_LANES] = {quantizer.scale, code_sum};
+    if (word % RUN_LANES == 0) p.terms[word / RUN_LANES] = {quantizer.scale, int(u32(sum) << 16 | u16(half_sum))};
 }

@@ -28,8 +28,10 @@ impl Allocation {
     pub fn new(context: &Arc<Context>, size: usize) -> Result<Self, Error> {
         let current = context.enter()?;
         let mut address = 0;
-        // SAFETY: the pointer is to a live address. CUDA refuses zero bytes, and hosts want an address even so.
-        let status = unsafe { (current.api().allocate)(&mut address, size.max(1)) };
+        // CUDA refuses zero bytes, and hosts want an address even so. Kernels read blocks by whole words.
+        let padded = size.max(1).checked_next_multiple_of(4).unwrap_or(size);
+        // SAFETY: the pointer is to a live address.
+        let status = unsafe { (current.api().allocate)(&mut address, padded) };
         match context.check(status, format_args!("allocating {size} bytes")) {
             Ok(()) => Ok(Self { context: context.clone(), address, size }),
             Err(_) if status == context.constant(OUT_OF_MEMORY) => {

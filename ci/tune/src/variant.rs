@@ -5,7 +5,7 @@ use gyre_gpu::kernel::Kernel;
 use gyre_gpu::plan::int8::product::Product;
 use gyre_gpu::plan::int8::tiling::{Engine, Tiling};
 use gyre_gpu::plan::quantize::{self, Quantizer};
-use gyre_gpu::plan::{self, Launcher, int8, w4a8};
+use gyre_gpu::plan::{self, Launcher, int8, product};
 use gyre_gpu::profile::Profile;
 use gyre_ops::{Op, Signature};
 
@@ -66,11 +66,11 @@ impl Variant {
             }
             (Op::W4a8(layer), _, _) => {
                 let engine = match (kernel, parameters.as_slice()) {
-                    ("matvec", &[rows, columns, runs]) => w4a8::Engine::Matvec { rows, columns, runs },
-                    ("tiled", &[rows, fold_runs]) => w4a8::Engine::Tiled { rows, fold_runs },
+                    ("matvec", &[rows, columns, loads]) => product::Engine::Matvec { rows, columns, loads },
+                    ("tiled", &[rows]) => product::Engine::Tiled { rows },
                     _ => bail!("`{text}` is no W4A8 variant"),
                 };
-                let mut layer = w4a8::Layer::with_engine(signature, layer, |_, _| engine)?;
+                let mut layer = product::blocks::Layer::w4a8(signature, layer, Some(engine))?;
                 define(&mut layer.kernel, macros)?;
                 Box::new(layer)
             }

@@ -45,6 +45,16 @@ fn w4a8(rows: usize, group: usize, experts: Option<usize>) -> Signature {
     signature(Op::W4a8(layer), &inputs[..3 + usize::from(layer.experts)], rows)
 }
 
+fn matmul(dtype: DType, rows: usize, depth: usize) -> Signature {
+    signature(Op::MatMul, &[(dtype, &[depth, 1024]), (DType::F32, &[depth, rows])], rows)
+}
+
+fn matmul_id(dtype: DType, tokens: usize) -> Signature {
+    let inputs: [(DType, &[usize]); 3] =
+        [(dtype, &[768, 2048, 128]), (DType::F32, &[768, 8, tokens]), (DType::I32, &[8, tokens])];
+    signature(Op::MatMulId, &inputs, tokens)
+}
+
 /// The layers of real models, and a few awkward ones.
 fn signatures() -> Vec<Signature> {
     let layers =
@@ -57,6 +67,10 @@ fn signatures() -> Vec<Signature> {
                 .into_iter()
                 .flat_map(|group| [None, Some(128)].map(|experts| w4a8(rows, group, experts))),
         );
+        for &dtype in DType::FLOATS.iter().chain(DType::BLOCKS) {
+            let table = signature(Op::GetRows, &[(dtype, &[4096, 32000]), (DType::I32, &[rows])], rows);
+            all.extend([matmul(dtype, rows, 4096), matmul_id(dtype, rows), table]);
+        }
         let row: (DType, &[usize]) = (DType::F32, &[1281, rows]);
         all.extend([
             signature(Op::Scale { factor: 2.0, offset: 0.0 }, &[row], rows),
@@ -123,6 +137,9 @@ fn scratch_is_bounded_and_skinny_shapes_are_split() {
             linear(149_797, 14336, 8),
             linear(5000, convrot::MAX_DEPTH, 128),
             w4a8(1 << 20, 32, Some(128)),
+            matmul(DType::Q4_K, 1 << 20, 14336),
+            matmul(DType::F16, 1 << 20, 14336),
+            matmul_id(DType::MXFP4, 1 << 20),
         ];
         for signature in signatures().iter().chain(&tall) {
             let bytes = plan(&profile, signature).unwrap().scratch_bytes();

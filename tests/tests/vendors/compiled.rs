@@ -21,7 +21,9 @@ fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]> {
         Some(_) => &["v_dot4_i32_iu8"],
     };
     let mut instructions: Vec<&[&str]> = match kernel.file {
-        "int8_dp4a" | "int8_matvec" | "w4a8_dp4a" | "w4a8_matvec" => vec![dot4],
+        "int8_dp4a" | "int8_matvec" | "block_dp4a" | "block_matvec" => vec![dot4],
+        "float_matvec" | "float_tiles" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
+        "get_rows" => vec![],
         // `mma.sync` and `ldmatrix`, and from Ampere on `cp.async` where the rows are aligned for it.
         "int8_mma" if target.sm_level() < 80 => vec![&["IMMA.8816"], &["LDSM"]],
         "int8_mma" if kernel.defines.contains(&("ALIGNED", 0)) => vec![&["IMMA.16832"], &["LDSM"]],
@@ -85,12 +87,28 @@ impl Toolchain {
     }
 }
 
+/// The oldest and the best-tuned NVIDIA target, and an AMD one of each wave size.
+const WHOLE_CATALOG_TARGETS: [&str; 4] = ["sm_61", "sm_90a", "gfx906", "gfx1030"];
+
+/// The other targets get the INT8 and W4A8 kernels, and the last configuration of each other file.
+fn kernels_to_check(target: &Target) -> Vec<Kernel> {
+    let all = catalog(target);
+    let is_checked = |kernel: &&Kernel| {
+        WHOLE_CATALOG_TARGETS.contains(&target.to_string().as_str())
+            || kernel.file.starts_with("int8_")
+            || kernel.file.starts_with("quantize_")
+            || kernel.file.starts_with("block_") && kernel.defines.contains(&("FORMAT", 0))
+            || all.iter().rfind(|other| other.file == kernel.file) == Some(kernel)
+    };
+    all.iter().filter(is_checked).cloned().collect()
+}
+
 fn check_catalogs(vendor: Vendor) {
     let mut faults = Vec::new();
     for name in TARGETS.into_iter().filter(|name| name.parse::<Target>().unwrap().vendor() == vendor) {
         let Some(toolchain) = Toolchain::find(name) else { return };
         let target = &toolchain.target;
-        let kernels = catalog(target);
+        let kernels = kernels_to_check(target);
         assert!(!kernels.is_empty(), "{target} has no kernels");
         let functions =
             toolchain.compile(Sources::embedded(), &kernels).unwrap_or_else(|log| panic!("{log}"));

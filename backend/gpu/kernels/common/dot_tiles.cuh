@@ -1,5 +1,6 @@
-// The core of the tiled DP4A products: 16 x 16 threads, each summing every 16th row and column of a tile.
+// The core of the tiled DP4A and FMA products: 16 x 16 threads, each summing every 16th row and column of a tile.
 #pragma once
+#include "common/float_rows.cuh"
 #include "common/tiles.cuh"
 
 constexpr int DOT_SIDE = 16;
@@ -10,9 +11,9 @@ constexpr int DOT_DEPTH = 64;
 GYRE_INLINE int dot_row(int r) { return threadIdx.x / DOT_SIDE + DOT_SIDE * r; }
 GYRE_INLINE int dot_column(int c) { return threadIdx.x % DOT_SIDE + DOT_SIDE * c; }
 
-// Adds the products of one 16-byte chunk of both tiles.
-template <int Rows, int Columns>
-GYRE_INLINE void dot_chunk(int (&sums)[Rows][Columns], SharedTile<DOT_SIDE * Rows, DOT_DEPTH>& codes,
+// Adds the products of one 16-byte chunk of both tiles, which hold bytes for integer sums and else F32.
+template <class Sum, int Rows, int Columns>
+GYRE_INLINE void dot_chunk(Sum (&sums)[Rows][Columns], SharedTile<DOT_SIDE * Rows, DOT_DEPTH>& codes,
                            SharedTile<DOT_SIDE * Columns, DOT_DEPTH>& weights, int chunk) {
     uint4 rows[Rows];
 #pragma unroll

@@ -70,9 +70,11 @@ GYRE_INLINE u32 permute_bytes(u32 low, u32 high, u32 nibbles) {
 #define __byte_perm permute_bytes
 // Has `value` computed by this point. AMD's compiler otherwise sinks arithmetic past later branches, and spills
 // the operands that it loaded for it.
-GYRE_INLINE void settle(int& value) { asm volatile("" : "+v"(value)); }
+template <class T>
+GYRE_INLINE void settle(T& value) { asm volatile("" : "+v"(value)); }
 #else
-GYRE_INLINE void settle(int&) {}
+template <class T>
+GYRE_INLINE void settle(T&) {}
 #endif
 
 #if !GYRE_HIP

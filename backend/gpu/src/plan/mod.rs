@@ -6,9 +6,11 @@
 
 mod bandwidth;
 mod elementwise;
+mod formats;
+mod get_rows;
 pub mod int8;
+pub mod product;
 pub mod quantize;
-pub mod w4a8;
 
 use std::ops::Range;
 
@@ -65,7 +67,9 @@ pub fn plan(profile: &Profile, signature: &Signature) -> Result<Box<dyn Launcher
     Ok(match signature.op() {
         Op::QuantizeConvRot { group } => Box::new(quantize::Pack::plan(profile, signature, group)?),
         Op::MatMulInt8 { group } => Box::new(int8::Linear::plan(profile, signature, group)?),
-        Op::W4a8(layer) => Box::new(w4a8::Layer::plan(signature, layer)?),
+        Op::W4a8(layer) => Box::new(product::blocks::Layer::w4a8(signature, layer, None)?),
+        Op::MatMul | Op::MatMulId => product::plan(signature)?,
+        Op::GetRows => Box::new(get_rows::Gather::plan(signature)?),
         Op::Scale { factor, offset } => Box::new(elementwise::Map::scale(signature, factor, offset)),
         Op::SwiGlu => Box::new(elementwise::Map::swiglu(signature)),
         op => return Err(Refusal::Op { name: op.name().into() }),
@@ -77,7 +81,8 @@ pub fn catalog(target: &Target) -> Vec<Kernel> {
     [
         quantize::catalog(),
         int8::catalog(target),
-        w4a8::catalog(),
+        product::catalog(),
+        vec![get_rows::kernel()],
         elementwise::catalog(),
         vec![bandwidth::kernel()],
     ]

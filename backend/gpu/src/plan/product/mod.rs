@@ -1,0 +1,27 @@
+//! Products of weights and activations, dense or by expert: GGUF's types, floats and grouped W4A8.
+//!
+//! `layout` says which rows meet which weights and `schedule` how blocks cover them, whatever the types.
+
+pub mod blocks;
+mod floats;
+mod layout;
+mod schedule;
+
+use gyre_ops::{Refusal, Signature};
+pub use schedule::Engine;
+
+use super::Launcher;
+use crate::kernel::Kernel;
+
+/// For `MatMul` and `MatMulId`.
+pub(super) fn plan(signature: &Signature) -> Result<Box<dyn Launcher>, Refusal> {
+    Ok(if signature.inputs()[0].dtype().is_block() {
+        Box::new(blocks::Layer::gguf(signature)?)
+    } else {
+        Box::new(floats::Layer::plan(signature)?)
+    })
+}
+
+pub(super) fn catalog() -> Vec<Kernel> {
+    [blocks::catalog(), floats::catalog(), vec![schedule::sort_kernel()]].concat()
+}
