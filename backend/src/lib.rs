@@ -29,7 +29,9 @@ mod settings;
 pub use gyre_cpu::{CpuOptions, Isa};
 pub use gyre_gpu::{GpuOptions, Int8Preference};
 pub use gyre_graph::{Device, DeviceInfo, DeviceKind, Error, Graph, Memory, Placement, Program, Value};
-pub use gyre_ops::{DType, Group, Op, Refusal, Signature, TensorDesc, W4a8, convrot, w4a8};
+pub use gyre_ops::{
+    Attention, DType, Group, Op, Refusal, Signature, TensorDesc, W4a8, attention, convrot, w4a8,
+};
 #[doc(hidden)]
 pub use hardware::Hardware;
 pub use hardware::devices;

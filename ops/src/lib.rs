@@ -1,6 +1,7 @@
 //! What gyre's ops mean: tensor types, block formats, parameters, shape rules and a scalar reference.
 #![forbid(unsafe_code)]
 
+pub mod attention;
 pub mod blocks;
 pub mod convrot;
 mod dtype;
@@ -12,6 +13,7 @@ mod refusal;
 mod tensor;
 pub mod w4a8;
 
+pub use attention::Attention;
 pub use convrot::Group;
 pub use dtype::DType;
 pub use op::{Op, Signature};

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Group, Refusal, TensorDesc, W4a8, convrot, elementwise, matmul};
+use crate::{Attention, Group, Refusal, TensorDesc, W4a8, convrot, elementwise, matmul};
 
 /// An operation with its parameters. Shapes are innermost first: K inputs, N outputs, R rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -35,6 +35,8 @@ pub enum Op {
     GetRows,
     /// A linear or expert layer with grouped 4-bit weights.
     W4a8(W4a8),
+    /// Attention over a plain or a paged cache, giving F32 `[value width, heads, queries, sequences]`.
+    Attention(Attention),
     /// `x * factor + offset`, on F32.
     Scale {
         /// Multiplies each value.
@@ -56,6 +58,7 @@ impl Op {
             Self::MatMulId => "matmul_id",
             Self::GetRows => "get_rows",
             Self::W4a8(_) => "w4a8",
+            Self::Attention(_) => "attention",
             Self::Scale { .. } => "scale",
             Self::SwiGlu => "swiglu",
         }
@@ -77,6 +80,7 @@ impl Op {
             Self::MatMulId => matmul::experts_output(exactly(inputs, "3")?),
             Self::GetRows => matmul::rows_output(exactly(inputs, "2")?),
             Self::W4a8(layer) => layer.output(inputs),
+            Self::Attention(op) => op.output(inputs),
             Self::Scale { .. } => elementwise::output(exactly::<1>(inputs, "1")?),
             Self::SwiGlu => elementwise::output(exactly::<2>(inputs, "2")?),
         }

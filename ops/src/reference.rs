@@ -2,6 +2,8 @@
 //!
 //! ConvRot is exact. Other sums are taken in F64, so that a device is judged by its own error alone.
 
+mod attention;
+
 use bytemuck::{Pod, pod_read_unaligned};
 
 use crate::blocks::nibble;
@@ -54,6 +56,7 @@ pub fn row(signature: &Signature, inputs: &[&[u8]], row: usize) -> Vec<f32> {
         Op::MatMulId => expert_row(inputs[0], inputs[1], inputs[2], row),
         Op::GetRows => matmul::table_row(inputs[0].desc, inputs[1].desc, inputs[1].bytes, row)
             .map_or_else(|| vec![0.0; inputs[0].desc.width()], |row| inputs[0].row(row)),
+        Op::Attention(op) => attention::row(op, signature, &inputs, row),
         Op::W4a8(layer) => w4a8_row(layer, &inputs, row).collect(),
         Op::Scale { factor, offset } => inputs[0].row(row).iter().map(|x| x * factor + offset).collect(),
         Op::SwiGlu => inputs[0].row(row).into_iter().zip(inputs[1].row(row)).map(swiglu).collect(),

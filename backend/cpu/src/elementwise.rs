@@ -71,7 +71,7 @@ pub(crate) fn swiglu([gate, up]: [f32; 2]) -> f32 {
 /// `e^x` to about one unit in the last place, in a form that vectorizes. Results under 2^-125 are raised to
 /// about that, and those over 2^127.5 are infinite.
 #[inline(always)]
-fn exp(x: f32) -> f32 {
+pub(crate) fn exp(x: f32) -> f32 {
     // ln 2 in two parts. The first has nine bits, so its product with the exponent is exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;

@@ -1,5 +1,6 @@
 //! gyre's CPU device: rayon threads, and SIMD tiers chosen at run time.
 
+mod attention;
 mod buffer;
 mod ceiling;
 mod convrot;

@@ -3,7 +3,7 @@
 use bytemuck::cast_slice_mut;
 use gyre_graph::{Error, Plan};
 use gyre_ops::blocks::{BlockQ4_0, BlockQ8_0};
-use gyre_ops::{DType, Group, Op, Refusal, Signature, W4a8};
+use gyre_ops::{Attention, DType, Group, Op, Refusal, Signature, W4a8};
 
 use crate::buffer::Operands;
 use crate::matmul::block::{Batched, BlockProduct, Grouped};
@@ -11,7 +11,7 @@ use crate::matmul::int8::Int8Product;
 use crate::matmul::{self, Staging};
 use crate::simd::{Simd, Tier, with_simd};
 use crate::workers::Workers;
-use crate::{convrot, elementwise};
+use crate::{attention, convrot, elementwise};
 
 #[derive(Clone, Copy)]
 enum Kernel {
@@ -20,6 +20,7 @@ enum Kernel {
     Q8_0,
     Q4_0,
     W4a8(W4a8),
+    Attention(Attention),
     Scale { factor: f32, offset: f32 },
     SwiGlu,
 }
@@ -41,6 +42,7 @@ impl CpuPlan {
                 found => return Err(Refusal::Type { operand: "the weights", found }),
             },
             Op::W4a8(layer) => Kernel::W4a8(layer),
+            Op::Attention(op) => Kernel::Attention(op),
             Op::Scale { factor, offset } => Kernel::Scale { factor, offset },
             Op::SwiGlu => Kernel::SwiGlu,
             op => return Err(Refusal::Op { name: op.name().into() }),
@@ -52,6 +54,7 @@ impl CpuPlan {
     pub(crate) fn work(&self) -> usize {
         let (inputs, output) = (self.signature.inputs(), self.signature.output());
         match self.kernel {
+            Kernel::Attention(op) => attention::work(op, &self.signature),
             Kernel::Quantize(_) => convrot::work(inputs[0].values()),
             Kernel::Scale { .. } | Kernel::SwiGlu => elementwise::work(output.values()),
             Kernel::Int8(_) | Kernel::Q8_0 | Kernel::Q4_0 | Kernel::W4a8(_) => {
@@ -84,6 +87,17 @@ impl CpuPlan {
         let signature = &self.signature;
         let (descs, inputs) = (signature.inputs(), &inputs[..signature.inputs().len()]);
         let product: &dyn matmul::Product = match self.kernel {
+            Kernel::Attention(op) => {
+                return attention::run(
+                    simd,
+                    workers,
+                    &mut staging.slab,
+                    op,
+                    signature,
+                    inputs,
+                    cast_slice_mut(output),
+                );
+            }
             Kernel::Quantize(group) => {
                 return convrot::pack(simd, workers, group, &descs[0], inputs[0], output);
             }
@@ -114,6 +128,7 @@ impl Plan for CpuPlan {
             Kernel::Q8_0 => "q8_0",
             Kernel::Q4_0 => "q4_0",
             Kernel::W4a8(_) => "w4a8",
+            Kernel::Attention(_) => "attention",
             Kernel::Scale { .. } => "scale",
             Kernel::SwiGlu => "swiglu",
         };

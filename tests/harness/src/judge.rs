@@ -37,6 +37,8 @@ fn tolerance(op: Op) -> Option<f32> {
         Op::SwiGlu => Some(1e-6),
         // Only the F32 sum of exact terms differs from the reference.
         Op::W4a8(_) | Op::MatMul | Op::MatMulId => Some(1e-5),
+        // The exponential turns the rounding of an F32 score, which may be in the hundreds, into a relative error.
+        Op::Attention(_) => Some(1e-4),
         // Equal values, whatever the sign of a zero.
         Op::GetRows => Some(0.0),
         _ => None,
@@ -109,7 +111,14 @@ fn judge_rows(
 ) -> Result<(), Failure> {
     let result = signature.output();
     let rows = if result.is_empty() { 0 } else { result.rows() };
-    let work_per_value = if signature.op().runs_in_place() { 16 } else { signature.inputs()[1].width() };
+    let work_per_value = match signature.op() {
+        // Each key and value is decoded anew for each row.
+        Op::Attention(op) => {
+            op.inputs(signature.inputs()).map_or(0, |inputs| 32 * op.sizes(&inputs).positions)
+        }
+        op if op.runs_in_place() => 16,
+        _ => signature.inputs()[1].width(),
+    };
     // Fetching a row from a card costs about as much as this many multiply-adds.
     let row_work = result.width() * work_per_value + (1 << 16);
     let samples = (REFERENCE_WORK / row_work).max(FEWEST_SAMPLES).min(rows);

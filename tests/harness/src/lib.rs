@@ -2,6 +2,7 @@
 //! and the tuning tool all use it.
 #![forbid(unsafe_code)]
 
+mod attention;
 mod cases;
 mod judge;
 mod loaded;
@@ -10,6 +11,7 @@ mod problem;
 pub mod random;
 pub mod timing;
 
+pub use attention::AttentionLayer;
 pub use cases::{Case, Size, cases};
 pub use judge::{Failure, judge_result};
 pub use loaded::Loaded;

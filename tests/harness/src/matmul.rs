@@ -51,7 +51,7 @@ fn blocks(rng: &mut Rng, dtype: DType, bytes: usize) -> Vec<u8> {
     data
 }
 
-fn weights(rng: &mut Rng, dtype: DType, shape: &[usize]) -> Result<Input, Refusal> {
+pub(crate) fn weights(rng: &mut Rng, dtype: DType, shape: &[usize]) -> Result<Input, Refusal> {
     input(dtype, shape, |bytes| match dtype {
         DType::I32 => random::values(bytes, || rng.u8(..)),
         _ if dtype.is_block() => blocks(rng, dtype, bytes),

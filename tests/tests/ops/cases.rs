@@ -11,6 +11,7 @@ use crate::vectors;
 const REFUSED_BY_CARDS: [&str; 3] = [
     "quantize_convrot: operand 1 misaligned by 1",
     "matmul_int8 packed: operand 1 misaligned by 1",
+    "attention",
     "w4a8: codes misaligned by 1",
 ];
 

@@ -93,7 +93,7 @@ struct Row {
 #[derive(Default)]
 pub(crate) struct Staging {
     rows: Vec<Row>,
-    slab: Scratch,
+    pub(crate) slab: Scratch,
 }
 
 /// An output that threads write through disjoint [`Tile`]s.

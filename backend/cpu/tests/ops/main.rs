@@ -1,5 +1,6 @@
 //! Every tier that this processor has, at several thread counts, against the scalar reference.
 
+mod attention;
 mod blocks;
 mod convrot;
 mod device;

@@ -4,6 +4,7 @@
 //! Whatever source or parameter that function leaves unread must be empty, or the node is refused. That is
 //! what keeps gyre right when a host gives an op a new option.
 
+mod attention;
 mod elementwise;
 mod matmul;
 mod node;
@@ -35,6 +36,7 @@ pub fn translate(tensor: Tensor<'_>) -> Result<Option<Work<'_>>, Refusal> {
         "NONE" | "PERMUTE" | "RESHAPE" | "TRANSPOSE" | "VIEW" => return Ok(None),
         "GET_ROWS" => matmul::get_rows,
         "GLU" => elementwise::glu,
+        "FLASH_ATTN_EXT" => attention::flash_attn_ext,
         "MUL_MAT" => matmul::mul_mat,
         "MUL_MAT_ID" => matmul::mul_mat_id,
         "QUANTIZE_I8_CONVROT" => matmul::quantize_convrot,

@@ -1,5 +1,6 @@
 //! The cases that every device must pass.
 
+mod attention;
 mod convrot;
 mod floats;
 mod matmul;
@@ -64,6 +65,7 @@ pub fn cases() -> Vec<Case> {
     let mut list = List::default();
     convrot::add(&mut list);
     w4a8::add(&mut list);
+    attention::add(&mut list);
     matmul::add(&mut list);
     floats::add(&mut list);
     list.cases

@@ -1,0 +1,106 @@
+//! The maker of random attention problems.
+
+use fastrand::Rng;
+use gyre_ops::attention::Inputs;
+use gyre_ops::{Attention, DType, Op, Refusal};
+use half::f16;
+
+use crate::matmul::weights;
+use crate::problem::input;
+use crate::{Problem, random};
+
+/// An attention layer.
+#[derive(Clone, Copy, Debug)]
+pub struct AttentionLayer {
+    /// The parameters, which also say which inputs there are.
+    pub op: Attention,
+    /// Of the keys and of the values.
+    pub types: [DType; 2],
+    /// Of the keys and of the values.
+    pub widths: [usize; 2],
+    /// In each sequence.
+    pub queries: usize,
+    /// The most that a sequence has. With pages, it is rounded up to whole ones.
+    pub keys: usize,
+    /// Of the queries and of the cache.
+    pub heads: [usize; 2],
+    /// With pages they share one cache.
+    pub sequences: usize,
+    /// The planes and the volumes of the mask.
+    pub masks: [usize; 2],
+}
+
+impl AttentionLayer {
+    /// The positions of its inputs.
+    pub const QUERIES: usize = 0;
+    /// See [`Self::QUERIES`].
+    pub const KEYS: usize = 1;
+    /// See [`Self::QUERIES`].
+    pub const VALUES: usize = 2;
+    /// See [`Self::QUERIES`].
+    pub const MASK: usize = 3;
+
+    /// One sequence over an F16 cache, with no mask.
+    pub fn new(width: usize, heads: [usize; 2], queries: usize, keys: usize) -> Self {
+        let op = Attention::new(1.0 / (width as f32).sqrt());
+        Self {
+            op,
+            types: [DType::F16; 2],
+            widths: [width; 2],
+            queries,
+            keys,
+            heads,
+            sequences: 1,
+            masks: [1, 1],
+        }
+    }
+
+    /// With other parameters.
+    #[must_use]
+    pub fn with(mut self, edit: impl FnOnce(&mut Attention)) -> Self {
+        edit(&mut self.op);
+        self
+    }
+
+    /// With random data. The mask is causal, with random biases and holes, and has a spare row as older hosts'
+    /// do. Pages are shuffled, and each sequence is shorter than the one before.
+    pub fn problem(self, rng: &mut Rng) -> Result<Problem, Refusal> {
+        let Self { op, types, widths, queries, heads: [heads, cache_heads], sequences, masks, .. } = self;
+        let page_size = op.page_size.map_or(1, usize::from);
+        let keys = self.keys.next_multiple_of(page_size);
+        let (rows, caches) = if op.page_size.is_some() { (keys * sequences, 1) } else { (keys, sequences) };
+        let mut cache =
+            |index: usize| weights(rng, types[index], &[widths[index], rows, cache_heads, caches]);
+        let (key_cache, value_cache) = (cache(0)?, cache(1)?);
+        let mut floats = |shape: &[usize]| input(DType::F32, shape, |count| random::activations(rng, count));
+        let (x, sinks) = (floats(&[widths[0], queries, heads, sequences])?, floats(&[heads])?);
+        let mask = op.mask.then(|| {
+            input(DType::F16, &[keys, queries + 1, masks[0], masks[1]], |count| {
+                let entry = |at: usize| {
+                    let is_hidden =
+                        at % keys + queries > keys + at / keys % (queries + 1) || rng.u8(..8) == 0;
+                    if is_hidden { f16::NEG_INFINITY } else { f16::from_f32(-2.0 * rng.f32()) }
+                };
+                (0..count).map(entry).collect()
+            })
+        });
+        let page_table = input(DType::I32, &[keys / page_size, sequences], |count| {
+            let mut pages: Vec<i32> = (0..count as i32).collect();
+            rng.shuffle(&mut pages);
+            pages
+        })?;
+        let key_counts = input(DType::I32, &[sequences], |count| {
+            (0..count).map(|sequence| (self.keys * (count - sequence) / count) as i32).collect()
+        })?;
+        let inputs = Inputs {
+            queries: x,
+            keys: key_cache,
+            values: value_cache,
+            mask: mask.transpose()?,
+            sinks: op.sinks.then_some(sinks),
+            page_table: op.page_size.map(|_| page_table),
+            key_counts: op.key_counts.then_some(key_counts),
+        };
+        Problem::new(Op::Attention(op), inputs.into_vec(), None)
+    }
+}

@@ -1,0 +1,184 @@
+//! Cases for attention.
+
+use std::num::NonZeroUsize;
+
+use gyre_ops::DType::{BF16, F16, F32, Q4_0, Q8_0};
+use gyre_ops::attention::CACHE_TYPES;
+use half::f16;
+
+use super::Size::{self, Medium, Small};
+use super::{List, litter, repeats, require, route, solve, valid};
+use crate::View::{Padded, Permuted};
+use crate::{AttentionLayer as Layer, Problem};
+
+pub fn add(list: &mut List) {
+    // One query is decoding, and eleven of each of four heads are a prompt.
+    for queries in [1, 11] {
+        add_shapes(list, queries);
+        add_options(list, queries);
+        add_hidden_keys(list, queries);
+    }
+    add_pages(list);
+    add_long_caches(list);
+    add_models(list);
+}
+
+fn name(layer: &Layer, what: &str) -> String {
+    let Layer { widths, heads, queries, keys, types: [key_type, value_type], .. } = layer;
+    format!("attention {widths:?}, heads {heads:?}, {queries} by {keys} of {key_type}/{value_type}: {what}")
+}
+
+fn plain(list: &mut List, size: Size, what: &str, layer: Layer) {
+    list.problem(size, name(&layer, what), move |rng| layer.problem(rng));
+}
+
+fn masked(width: usize, heads: [usize; 2], queries: usize, keys: usize) -> Layer {
+    Layer::new(width, heads, queries, keys).with(|op| op.mask = true)
+}
+
+/// Causal, with a key count for each sequence and no mask.
+fn paged(layer: Layer, page_size: usize, window: usize) -> Layer {
+    layer.with(|op| {
+        (op.causal, op.key_counts) = (true, true);
+        (op.page_size, op.window) = (NonZeroUsize::new(page_size), NonZeroUsize::new(window));
+    })
+}
+
+fn add_shapes(list: &mut List, queries: usize) {
+    for widths in [[64; 2], [80; 2], [96; 2], [128; 2], [256; 2], [65, 67], [192, 128], [576, 512], [1, 1]] {
+        let keys = if widths[0] > 128 { 20 } else { 77 };
+        plain(list, Small, "head size", Layer { widths, ..masked(widths[0], [4, 1], queries, keys) });
+    }
+    let mixed = [[Q8_0, Q4_0], [F32, F16], [F16, BF16]];
+    for types in CACHE_TYPES.iter().map(|&dtype| [dtype; 2]).chain(mixed) {
+        let layer = Layer { types, ..masked(96, [4, 1], queries, 21) };
+        list.problem(Small, name(&layer, "padded and misaligned"), move |rng| {
+            let problem =
+                layer.problem(rng)?.viewed(Layer::QUERIES, Padded(1))?.viewed(Layer::KEYS, Padded(1))?;
+            problem.misaligned(Layer::VALUES, types[1].alignment())?.misaligned(Layer::MASK + 1, 4)
+        });
+    }
+    let layer = Layer { sequences: 4, masks: [3, 2], ..masked(16, [6, 2], queries, 40) };
+    list.problem(Small, name(&layer, "permuted, with shared masks"), move |rng| {
+        (0..=Layer::MASK).try_fold(layer.problem(rng)?, |problem, input| problem.viewed(input, Permuted))
+    });
+    plain(list, Small, "no keys", masked(16, [4, 1], queries, 0));
+}
+
+fn add_options(list: &mut List, queries: usize) {
+    let layer = Layer::new(32, [6, 2], queries, 257);
+    plain(list, Small, "unmasked", layer);
+    plain(list, Small, "large scores", layer.with(|op| op.scale = 4.0));
+    plain(list, Small, "causal ALiBi with no mask", layer.with(|op| (op.causal, op.max_bias) = (true, 8.0)));
+    plain(list, Small, "a window alone", layer.with(|op| op.window = NonZeroUsize::new(70)));
+    let everything = layer.with(|op| (op.mask, op.sinks, op.max_bias, op.softcap) = (true, true, 8.0, 2.0));
+    plain(list, Small, "mask, sinks, ALiBi and a soft cap", everything);
+}
+
+fn add_hidden_keys(list: &mut List, queries: usize) {
+    const KEYS: usize = 600;
+    const WIDTH: usize = 16;
+    for sinks in [false, true] {
+        let layer = masked(WIDTH, [4, 1], queries, KEYS).with(|op| op.sinks = sinks);
+        let name = name(&layer, &format!("a fully masked row, sinks {sinks}"));
+        list.check(Small, name, move |device, rng| {
+            let hide = |mask: &mut [f16]| mask[..KEYS].fill(f16::NEG_INFINITY);
+            let loaded = solve(device, &valid(layer.problem(rng)).edited(Layer::MASK, hide))?;
+            require(loaded.row(0)? == [0.0; WIDTH], "the masked row is not zero")?;
+            Ok(route(&loaded))
+        });
+    }
+    let layer = masked(WIDTH, [4, 1], queries, KEYS);
+    list.problem(Small, name(&layer, "masked keys and whole tiles hold NaN"), move |rng| {
+        let is_hidden = |key: usize| key.is_multiple_of(5) || (50..400).contains(&key);
+        let spoil = |cache: &mut [f16]| {
+            (0..KEYS)
+                .filter(|&key| is_hidden(key))
+                .for_each(|key| cache[key * WIDTH..][..WIDTH].fill(f16::NAN));
+        };
+        let problem = layer.problem(rng)?.edited(Layer::KEYS, spoil).edited(Layer::VALUES, spoil);
+        Ok(problem.edited(Layer::MASK, |mask: &mut [f16]| {
+            (0..mask.len()).filter(|at| is_hidden(at % KEYS)).for_each(|at| mask[at] = f16::NEG_INFINITY);
+        }))
+    });
+}
+
+fn add_pages(list: &mut List) {
+    for page_size in [1, 3, 16, 100] {
+        let layer = Layer { sequences: 3, ..Layer::new(32, [4, 2], 1, 700) };
+        let what = format!("pages of {page_size}, a window across splits, one query a sequence");
+        plain(list, Small, &what, paged(layer, page_size, 300));
+    }
+    let prompt = Layer { sequences: 2, ..Layer::new(32, [3, 1], 70, 100) };
+    plain(list, Small, "pages of 7, and more queries than keys", paged(prompt, 7, 0));
+    plain(list, Small, "pages of 7 and a window", paged(prompt, 7, 9));
+    let listed = Layer { sequences: 2, masks: [1, 2], ..masked(32, [4, 2], 3, 77) };
+    plain(list, Small, "a list of rows", listed.with(|op| op.page_size = NonZeroUsize::new(1)));
+    for queries in [1, 11] {
+        let layer = paged(Layer { sequences: 3, ..Layer::new(32, [4, 1], queries, 80) }, 8, 0);
+        list.problem(Small, name(&layer, "pages and key counts out of range"), move |rng| {
+            let table =
+                |pages: &mut [i32]| pages[..5].copy_from_slice(&[-1, 30, i32::MAX, i32::MIN, 1 << 29]);
+            let counts = |counts: &mut [i32]| counts.copy_from_slice(&[i32::MAX, i32::MIN, 81]);
+            Ok(layer.problem(rng)?.edited(3, table).edited(4, counts))
+        });
+    }
+}
+
+/// A sum of this many values of 100 overflows F16, and so does the count of the keys.
+fn add_long_caches(list: &mut List) {
+    for (size, width, queries, keys) in [
+        (Small, 8, 1, 77),
+        (Small, 8, 1, 257),
+        (Small, 8, 1, 36864),
+        (Small, 8, 1, 65537),
+        (Medium, 128, 1, 65537),
+        (Medium, 128, 40, 36864),
+        (Medium, 128, 40, 65537),
+    ] {
+        let layer = Layer::new(width, [1, 1], queries, keys);
+        list.check(size, name(&layer, "zero queries and values of 100"), move |device, rng| {
+            let problem = valid(layer.problem(rng))
+                .edited(Layer::QUERIES, |x: &mut [f32]| x.fill(0.0))
+                .edited(Layer::VALUES, |values: &mut [f16]| values.fill(f16::from_f32(100.0)));
+            let loaded = solve(device, &problem)?;
+            let results: Vec<f32> = bytemuck::pod_collect_to_vec(&loaded.result()?);
+            require(results.iter().all(|result| (result - 100.0).abs() < 1e-4), "a result is not 100")?;
+            Ok(route(&loaded))
+        });
+    }
+    for (size, layer, runs) in
+        [(Small, masked(16, [4, 1], 1, 600), 2), (Medium, masked(128, [32, 8], 1, 4096), 100)]
+    {
+        list.check(size, name(&layer, "the same bits over NaN scratch"), move |device, rng| {
+            let litter = litter(rng, if size == Small { 1 << 14 } else { 1 << 21 });
+            repeats(device, &valid(layer.problem(rng)), &litter, runs)
+        });
+    }
+}
+
+fn add_models(list: &mut List) {
+    for queries in [1, 4, 512] {
+        let llama = masked(128, [32, 8], queries, 2304);
+        for (what, layer) in [
+            ("Llama 3", llama),
+            ("Llama 3", Layer { types: [Q8_0, Q4_0], ..llama }),
+            ("Gemma", masked(256, [8, 4], queries, 1024).with(|op| op.softcap = 50.0)),
+            ("Phi-3", Layer { types: [BF16; 2], ..masked(96, [32, 32], queries, 768) }),
+            ("gpt-oss", masked(64, [64, 8], queries, 768).with(|op| op.sinks = true)),
+        ] {
+            list.problem(Medium, name(&layer, what), move |rng| {
+                (0..Layer::MASK)
+                    .try_fold(layer.problem(rng)?, |problem: Problem, input| problem.viewed(input, Permuted))
+            });
+        }
+    }
+    let server = Layer { sequences: 16, ..Layer::new(128, [16, 2], 1, 5000) };
+    plain(list, Medium, "16 sequences in pages of 16", paged(server, 16, 4096));
+    plain(
+        list,
+        Medium,
+        "more sequences than a grid is tall",
+        Layer { sequences: 66000, ..Layer::new(8, [1, 1], 1, 3) },
+    );
+}
