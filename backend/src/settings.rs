@@ -3,12 +3,9 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use gyre_cpu::{CpuOptions, Isa};
+use gyre_cpu::{CpuOptions, Isa, MAX_THREADS};
 use gyre_gpu::{GpuOptions, Int8Preference};
 use log::LevelFilter;
-
-/// More threads than this are a slip of the finger, and would exhaust the system before they helped.
-const MAX_THREADS: usize = 1024;
 
 /// How gyre finds and runs its devices.
 #[derive(Clone, Debug)]
@@ -171,7 +168,7 @@ mod tests {
             mistakes,
             [
                 "GYRE_DEVICES is `CUDA0`, but must be a list such as GYRE0,GYRE1,GYRE_CPU",
-                "GYRE_THREADS is `0`, but must be a number from 1 to 1024",
+                "GYRE_THREADS is `0`, but must be a number from 1 to 512",
                 "GYRE_INT8_GEMM is `fast`, but must be one of auto, tensor, blas, dp4a",
             ]
         );

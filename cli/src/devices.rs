@@ -28,7 +28,9 @@ pub fn describe(device: &dyn Device) {
     };
     println!("{}: {}", info.name, info.description);
     let address = info.pci_id.clone().map(|address| ("PCI address", address));
-    for (label, value) in device.details().into_iter().chain([("memory", memory)]).chain(address) {
-        println!("  {label:<16} {value}");
-    }
+    device.details().into_iter().chain([("memory", memory)]).chain(address).for_each(print_detail);
+}
+
+pub fn print_detail((label, value): (&str, String)) {
+    println!("  {label:<16} {value}");
 }

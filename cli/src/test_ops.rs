@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use gyre::{Device, Settings};
+use gyre::{Device, DeviceKind, Settings};
 use gyre_harness::{Case, Failure, cases};
 
 use crate::devices;
@@ -44,7 +44,11 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
     ensure!(!chosen.is_empty(), "no case of this size has `{filter}` in its name");
 
     println!("gyre {}, seed {}", env!("CARGO_PKG_VERSION"), args.seed);
-    let failures: usize = devices::find(settings)?.iter().map(|device| test(&**device, &chosen, args)).sum();
+    let devices = devices::find(settings)?;
+    let failures: usize = devices.iter().map(|device| test(&**device, &chosen, args)).sum();
+    if devices.iter().all(|device| device.info().kind != DeviceKind::Gpu) {
+        println!("No GPU was tested. If there should be one, GYRE_LOG=debug says why it is not used.");
+    }
     ensure!(failures == 0, "{failures} of the cases failed");
     Ok(())
 }
@@ -52,6 +56,7 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
 /// Returns how many cases failed.
 fn test(device: &dyn Device, cases: &[Case], args: &Args) -> usize {
     devices::describe(device);
+    let known = device.details();
     let (mut passed, mut refused, mut failed) = (0, 0, 0);
     for case in cases {
         let (count, verdict, detail) = match case.run(device, args.seed) {
@@ -64,6 +69,8 @@ fn test(device: &dyn Device, cases: &[Case], args: &Args) -> usize {
             println!("  {verdict:<7} {}: {detail}", case.name);
         }
     }
+    // A right result does not show that the vendor's library made it, but these counts do.
+    device.details().into_iter().filter(|detail| !known.contains(detail)).for_each(devices::print_detail);
     println!("{}: {passed} passed, {refused} refused by the gate, {failed} failed", device.info().name);
     failed
 }

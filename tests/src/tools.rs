@@ -11,6 +11,7 @@
 use std::env;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 /// The root of this checkout.
 pub fn repository() -> &'static Path {
@@ -27,6 +28,17 @@ pub fn find(name: &str) -> Option<PathBuf> {
         missing(&format!("{name} is not installed; run `cargo xtask tools {name}`"));
     }
     found
+}
+
+/// The folder with the release build of `package`, which is made here unless `cargo xtask test` has made it.
+pub fn release(package: &str) -> PathBuf {
+    env::var_os("GYRE_TEST_RELEASE").map(PathBuf::from).unwrap_or_else(|| {
+        let mut build = Command::new(env!("CARGO"));
+        build.args(["build", "--quiet", "--release", "-p", package]).current_dir(repository());
+        assert!(build.status().is_ok_and(|status| status.success()), "{build:?} failed");
+        let program = env::current_exe().expect("the test program has a path");
+        program.ancestors().nth(2).expect("tests run from target/PROFILE/deps").with_file_name("release")
+    })
 }
 
 /// A program on `PATH`, which the system's `package` provides.

@@ -19,6 +19,7 @@ use gyre_graph::Error;
 pub use buffer::borrow_memory;
 pub use device::{Cpu, CpuOptions};
 pub use simd::Isa;
+pub use workers::MAX_THREADS;
 
 const NAME: &str = "GYRE_CPU";
 

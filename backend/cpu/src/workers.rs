@@ -16,7 +16,7 @@ pub(crate) const PARALLEL_WORK: usize = 512 << 10;
 const TASKS_PER_THREAD: usize = 8;
 
 /// The most threads that a queue starts, whatever it is told.
-pub(crate) const MAX_THREADS: usize = 512;
+pub const MAX_THREADS: usize = 512;
 
 pub(crate) fn new_pool(threads: usize) -> Result<ThreadPool, Error> {
     let builder =

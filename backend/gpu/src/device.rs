@@ -1,5 +1,6 @@
 //! A card as a device.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -146,13 +147,18 @@ impl Device for Gpu {
         if self.target.compute_capability().is_some_and(|own| own != self.target.sm_level()) {
             architecture += &format!(", held to sm_{}", self.target.sm_level());
         }
-        vec![
+        let mut details = vec![
             ("architecture", architecture),
             ("multiprocessors", self.multiprocessors.to_string()),
             ("driver", self.context.driver.describe()),
             ("kernels from", self.functions.supplier.describe()),
             ("INT8 route", self.describe_route(self.profile().int8_route)),
-        ]
+        ];
+        let [ran, declined] = self.blas.int8_outcomes.each_ref().map(|count| count.load(Ordering::Relaxed));
+        if ran + declined > 0 {
+            details.push(("BLAS products", format!("{ran} run, {declined} left to our kernels")));
+        }
+        details
     }
 
     fn memory(&self) -> Result<Memory, Error> {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
@@ -202,6 +203,7 @@ impl Stream {
     /// caller must compute the sums itself.
     pub fn blas_int8(&mut self, gemm: Int8Gemm) -> Result<bool, Error> {
         let declined = self.blas(gemm.into())?.err();
+        self.blas.int8_outcomes[usize::from(declined.is_some())].fetch_add(1, Ordering::Relaxed);
         if let Some(reason) = &declined {
             log::debug!("{}: our own kernel takes a GEMM: {reason}", self.context.name);
         }

@@ -41,18 +41,10 @@ fn tail(text: &str) -> String {
     lines[lines.len().saturating_sub(40)..].join("\n")
 }
 
-/// The library that users get: the release build, made here unless `cargo xtask test` has made it.
+/// The library that users get: the release build.
 pub fn plugin() -> &'static Path {
     static PLUGIN: OnceLock<PathBuf> = OnceLock::new();
-    PLUGIN.get_or_init(|| {
-        let release = env::var_os("GYRE_TEST_RELEASE").map(PathBuf::from).unwrap_or_else(|| {
-            run(Command::new(env!("CARGO"))
-                .args(["build", "--release", "-p", "gyre-ffi"])
-                .current_dir(repository()));
-            Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("release")
-        });
-        release.join("libggml_gyre.so")
-    })
+    PLUGIN.get_or_init(|| tools::release("gyre-ffi").join("libggml_gyre.so"))
 }
 
 /// `program` with the plugin, and with none of the settings of whoever runs the tests.

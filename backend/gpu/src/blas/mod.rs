@@ -8,6 +8,7 @@ mod lt;
 mod rocblas;
 
 use std::ffi::c_void;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Once, OnceLock};
 
 use gyre_graph::Buffer;
@@ -26,7 +27,7 @@ const OPERAND_ALIGNMENT: u64 = 16;
 /// cuBLASLt's INT8 kernels want the leading dimensions in multiples of this.
 const WIDTH_MULTIPLE: usize = 4;
 /// Some kernels index an operand with 32 bits.
-const LARGEST_OPERAND_BYTES: usize = i32::MAX as usize;
+pub(crate) const LARGEST_OPERAND_BYTES: usize = i32::MAX as usize;
 /// AMD's libraries allocate as they start, and end the process if that fails.
 const AMD_START_BYTES: usize = 192 << 20;
 
@@ -146,11 +147,20 @@ pub(crate) struct Blas {
     api: OnceLock<Result<Api, String>>,
     self_test: OnceLock<Result<(), String>>,
     warning: Once,
+    /// How many INT8 products it ran, and how many it left to our kernels.
+    pub int8_outcomes: [AtomicUsize; 2],
 }
 
 impl Blas {
     pub fn new(context: Arc<Context>, target: Target) -> Self {
-        Self { context, target, api: OnceLock::new(), self_test: OnceLock::new(), warning: Once::new() }
+        Self {
+            context,
+            target,
+            api: OnceLock::new(),
+            self_test: OnceLock::new(),
+            warning: Once::new(),
+            int8_outcomes: Default::default(),
+        }
     }
 
     /// The card's library, if it loads and has kernels for the card. This does not touch the card.

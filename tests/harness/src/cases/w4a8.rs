@@ -70,7 +70,8 @@ fn add_experts(list: &mut List) {
             );
         }
     }
-    for tokens in [1, 40] {
+    // Few enough rows for the matrix-vector kernel, and enough for the sorted tiles.
+    for tokens in [1, 100] {
         list.problem(
             Small,
             format!("w4a8 {tokens} tokens: one row for the last of 128 experts, none for the rest"),

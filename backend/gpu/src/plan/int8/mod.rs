@@ -11,14 +11,17 @@ use gyre_ops::{DType, Group, Refusal, Signature};
 use self::product::{Operands, Product, Shape};
 use super::quantize::{Quantizer, check_packed};
 use super::{Addresses, Launcher, Scratch, after, check_width, is_fully_aligned, pass_rows, passes};
+use crate::blas::LARGEST_OPERAND_BYTES;
 use crate::kernel::Kernel;
 use crate::profile::Profile;
 use crate::route::Int8Route;
 use crate::stream::{Int8Gemm, Stream};
 use crate::target::Target;
 
-/// Some BLAS kernels index their operands with 32 bits.
-const MAX_BLAS_VALUES: usize = i32::MAX as usize;
+/// The rows of one BLAS call: as many as keep each operand within its limit, and the next call's aligned.
+fn blas_rows(Shape { depth, columns, .. }: Shape) -> usize {
+    LARGEST_OPERAND_BYTES / depth.max(4 * columns) / 4 * 4
+}
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
     choice::shipped(target).map(|tiling| tiling.kernel()).chain([product::finish_kernel()]).collect()
@@ -84,7 +87,7 @@ impl Linear {
         let partial_sums = scratch.reserve(product.partial_bytes(pass_rows, shape.columns));
         let tries_blas = profile.int8_route == Int8Route::Blas
             && !product.is_matvec()
-            && shape.depth * shape.columns <= MAX_BLAS_VALUES;
+            && shape.depth * shape.columns <= LARGEST_OPERAND_BYTES;
         Ok(Self { shape, pass_rows, quantizing, tries_blas, product, partial_sums, scratch })
     }
 
@@ -94,7 +97,7 @@ impl Linear {
             return self.product.launch(stream, Shape { rows, ..self.shape }, operands);
         }
         // The BLAS leaves its sums where the results go, so it needs no scratch.
-        passes(rows, MAX_BLAS_VALUES / depth.max(columns)).try_for_each(|pass| {
+        passes(rows, blas_rows(self.shape)).try_for_each(|pass| {
             let shape = Shape { rows: pass.len(), ..self.shape };
             let at = operands.skipping_rows(pass.start, shape);
             let gemm = Int8Gemm {
@@ -160,5 +163,20 @@ impl Launcher for Linear {
             }
             self.multiply(stream, pass.len(), operands)
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_blas_call_is_within_the_limit_and_aligned() {
+        for (depth, columns) in [(5120, 13824), (14336, 8), (4, crate::plan::MAX_WIDTH), (131_068, 4)] {
+            let rows = blas_rows(Shape { rows: usize::MAX, depth, columns });
+            for bytes in [rows * depth, 4 * rows * columns] {
+                assert!((1..=LARGEST_OPERAND_BYTES).contains(&bytes) && bytes.is_multiple_of(16));
+            }
+        }
     }
 }

@@ -1,0 +1,121 @@
+//! The `gyre` command, as a user runs it.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use gyre_tests::sim::{Blas, Library, Simulator};
+use gyre_tests::tools;
+
+/// The command with none of the settings of whoever runs the tests.
+fn gyre(arguments: &str) -> Command {
+    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| tools::release("gyre-cli").join("gyre"));
+    let mut command = Command::new(&*PROGRAM);
+    command.args(arguments.split(' '));
+    for (name, _) in env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("GYRE_")) {
+        command.env_remove(name);
+    }
+    command
+}
+
+fn on_cpu(arguments: &str) -> Command {
+    let mut command = gyre(arguments);
+    command.env("GYRE_DEVICES", "GYRE_CPU");
+    command
+}
+
+/// Checks that `command` succeeds or fails as expected, and says each of `parts` on the stream that goes with that.
+#[track_caller]
+fn says(command: &mut Command, succeeds: bool, parts: &[&str]) {
+    let output = command.output().unwrap();
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert_eq!(output.status.success(), succeeds, "{command:?}\n{stdout}\n{stderr}");
+    for part in parts {
+        assert!(
+            if succeeds { &stdout } else { &stderr }.contains(part),
+            "no `{part}` from {command:?}\n{stdout}\n{stderr}"
+        );
+    }
+}
+
+#[test]
+fn the_demo_shows_each_node_and_checks_it() {
+    says(
+        &mut on_cpu("demo --rows 5"),
+        true,
+        &["w2                   GYRE_CPU", "whole block", "Every node matches the reference"],
+    );
+}
+
+#[test]
+fn devices_lists_cards_before_the_cpu() {
+    let simulator = Simulator::new("gfx1030");
+    says(
+        gyre("devices").envs(simulator.environment()),
+        true,
+        &["GYRE0: ", "gfx1030", "rocBLAS", "\nGYRE_CPU: "],
+    );
+}
+
+#[test]
+fn a_hip_runtime_that_is_already_loaded_is_used_with_its_neighbours() {
+    let simulator = Simulator::new("gfx1031");
+    // A real library is known to the loader by its soname. Stand-ins have none, so that several can share a process.
+    let named = simulator.library_dir().join("named.so");
+    let mut link = Command::new("g++");
+    link.args(["-shared", "-Wl,-soname,libamdhip64.so.6,--no-as-needed", "-o"]).arg(&named);
+    says(link.arg(simulator.library_dir().join("libamdhip64.so.6")), true, &[]);
+    let mut command = gyre("devices");
+    command.env("LD_PRELOAD", named);
+    says(&mut command, true, &["gfx1031", &simulator.library_dir().join("libhiprtc").display().to_string()]);
+}
+
+#[test]
+fn bench_times_each_cpu_tier() {
+    says(
+        &mut on_cpu("bench linear --shape 4x64x8 --rounds 1"),
+        true,
+        &["4x64x8", "portable", "INT8 ceiling"],
+    );
+}
+
+#[test]
+fn a_report_says_whether_the_blas_really_ran() {
+    for (blas, products) in [(Blas::Works, "2 run, 0 left"), (Blas::Refuses { after: 1 }, "0 run, 2 left")] {
+        let simulator = Simulator::new("gfx1030").blas(blas);
+        says(gyre("test-ops 17x4096x20").envs(simulator.environment()), true, &[products, "GYRE0: 2 passed"]);
+    }
+}
+
+#[test]
+fn a_report_shows_a_missing_card_and_fails_on_a_wrong_result() {
+    let no_card = Simulator::new("sm_86").without(Library::Driver);
+    says(gyre("test-ops 17x4096x20").envs(no_card.environment()), true, &["No GPU was tested"]);
+    let broken = Simulator::new("gfx1030").planting("#define fabsf(x) (x)");
+    says(gyre("test-ops 17x4096x20").envs(broken.environment()), false, &["1 of the cases failed"]);
+}
+
+#[test]
+fn a_built_bundle_runs_with_no_compiler() {
+    let (builder, bundle) = (Simulator::new("gfx1030"), tempfile::tempdir().unwrap());
+    says(
+        gyre("kernels build --arch gfx1030 --out").arg(bundle.path()).envs(builder.environment()),
+        true,
+        &["gfx1030: "],
+    );
+    let user = Simulator::new("gfx1030").without(Library::Compiler);
+    says(
+        gyre("test-ops 17x4096x20").envs(user.environment()).env("GYRE_BUNDLE_DIR", bundle.path()),
+        true,
+        &["GYRE0: 2 passed"],
+    );
+}
+
+#[test]
+fn mistakes_are_named() {
+    says(gyre("devices").env("GYRE_INT8_GEMM", "fast"), false, &["auto, tensor, blas, dp4a"]);
+    says(gyre("demo").env("GYRE_DEVICES", "GYRE99"), false, &["names GYRE99", "no device"]);
+    says(&mut on_cpu("bench --shape 1x2"), false, &["three positive numbers"]);
+    says(&mut on_cpu("test-ops nonsense"), false, &["`nonsense`"]);
+}
