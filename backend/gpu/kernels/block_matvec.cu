@@ -6,9 +6,11 @@
 #include "common/block_product.cuh"
 #include "common/matvec.cuh"
 
-constexpr u32 FEATURES = block_features(FORMAT);
+// Several rows fit the registers of four blocks only on Hopper.
+constexpr int RESIDENT_BLOCKS = ROWS == 1 || GYRE_SM == 90 ? 4 : 3;
 
 GYRE_INLINE float add_run(float total, const Run& weights, const uint4 (&codes)[2], const RunTerms& terms) {
+    constexpr u32 FEATURES = block_features(FORMAT);
     constexpr int PARTS = FEATURES & HAS_HALVES ? 2 : 1;
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
@@ -21,7 +23,7 @@ GYRE_INLINE float add_run(float total, const Run& weights, const uint4 (&codes)[
     return total;
 }
 
-GYRE_KERNEL(MATVEC_THREADS, 4) gyre_block_matvec(const BlockProduct p) {
+GYRE_KERNEL(MATVEC_THREADS, RESIDENT_BLOCKS) gyre_block_matvec(const BlockProduct p) {
     const TeamShare<ROWS, COLUMNS, MATVEC_TEAMS> share;
     u32 first_runs[ROWS];
 #pragma unroll

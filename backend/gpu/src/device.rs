@@ -7,7 +7,7 @@ use std::time::Duration;
 use gyre_graph::{Buffer, Device, DeviceInfo, DeviceKind, Error, Event, Memory, Plan, Queue, check_range};
 use gyre_ops::{Refusal, Signature};
 
-use crate::blas::{Blas, Gemm, Shape, VendorGemm};
+use crate::blas::{Blas, Gemm, VendorGemm};
 use crate::code::Supplier;
 use crate::context::Context;
 use crate::driver::{Card, Driver};
@@ -121,7 +121,7 @@ impl Gpu {
         if operands.is_empty() || repeats == 0 {
             return Err(Error::Misuse("timing a GEMM takes operands and at least one repeat".into()));
         }
-        let shape = Shape { kind, rows, depth, columns };
+        let shape = kind.shape(rows, depth, columns);
         let mut gemms = Vec::new();
         for buffers in operands {
             for (&buffer, bytes) in buffers.iter().zip(shape.operand_bytes()) {
@@ -156,7 +156,7 @@ impl Device for Gpu {
             ("kernels from", self.functions.supplier.describe()),
             ("INT8 route", self.describe_route(self.profile().int8_route)),
         ];
-        let [ran, declined] = self.blas.int8_outcomes.each_ref().map(|count| count.load(Ordering::Relaxed));
+        let [ran, declined] = self.blas.outcomes.each_ref().map(|count| count.load(Ordering::Relaxed));
         if ran + declined > 0 {
             details.push(("BLAS products", format!("{ran} run, {declined} left to our kernels")));
         }

@@ -11,7 +11,7 @@ use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
 
 pub use crate::blas::Int8Gemm;
-use crate::blas::{Blas, Gemm, Session};
+use crate::blas::{Blas, Element, Gemm, Session};
 use crate::context::{Context, Shared};
 use crate::driver::Platform;
 use crate::event::GpuEvent;
@@ -203,8 +203,18 @@ impl Stream {
     /// Starts `gemm` in the vendor's BLAS. False means that it is missing, declined or failed, and that the
     /// caller must compute the sums itself.
     pub fn blas_int8(&mut self, gemm: Int8Gemm) -> Result<bool, Error> {
-        let declined = self.blas(gemm.into())?.err();
-        self.blas.int8_outcomes[usize::from(declined.is_some())].fetch_add(1, Ordering::Relaxed);
+        self.try_blas(gemm.into())
+    }
+
+    /// False once it is known that the BLAS will run no product of `input`.
+    pub(crate) fn may_have_blas(&self, input: Element) -> bool {
+        self.blas.may_multiply(input)
+    }
+
+    /// Returns whether the library started `gemm`.
+    pub(crate) fn try_blas(&mut self, gemm: Gemm) -> Result<bool, Error> {
+        let declined = self.blas(gemm)?.err();
+        self.blas.outcomes[usize::from(declined.is_some())].fetch_add(1, Ordering::Relaxed);
         if let Some(reason) = &declined {
             log::debug!("{}: our own kernel takes a GEMM: {reason}", self.context.name);
         }

@@ -1,25 +1,44 @@
 #include "gemm.h"
 
+#include <cmath>
+
 namespace sim {
 namespace {
 
 size_t products = 0;
 
-// The rows of `matrix`, or with `by_column` its columns, one after another.
-std::vector<int16_t> gather_lines(const Matrix& matrix, bool by_column) {
-    const auto* data = reinterpret_cast<const int8_t*>(matrix.address);
-    std::vector<int16_t> lines(matrix.rows * matrix.columns);
+size_t input_bytes(Input input) { return input == Input::i8 ? 1 : input == Input::f32 ? 4 : 2; }
+
+double as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+
+double half_value(uint16_t bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const double special = fraction ? NAN : INFINITY;
+    const double finite = exponent ? std::ldexp(1024 + fraction, exponent - 25) : std::ldexp(fraction, -24);
+    return (bits >> 15 ? -1 : 1) * (exponent == 31 ? special : finite);
+}
+
+double input_value(Input input, uintptr_t address, int64_t at) {
+    if (input == Input::i8) return reinterpret_cast<const int8_t*>(address)[at];
+    if (input == Input::f32) return reinterpret_cast<const float*>(address)[at];
+    const uint16_t bits = reinterpret_cast<const uint16_t*>(address)[at];
+    return input == Input::f16 ? half_value(bits) : as_float(uint32_t(bits) << 16);
+}
+
+// The rows of `matrix`, or with `by_column` its columns, one after another. Doubles sum INT8 products exactly.
+std::vector<double> gather_lines(Input input, const Matrix& matrix, bool by_column) {
+    std::vector<double> lines(matrix.rows * matrix.columns);
     for (int64_t column = 0; column < matrix.columns; ++column) {
         for (int64_t row = 0; row < matrix.rows; ++row) {
             lines[by_column ? column * matrix.rows + row : row * matrix.columns + column] =
-                data[column * matrix.leading + row];
+                input_value(input, matrix.address, column * matrix.leading + row);
         }
     }
     return lines;
 }
 
-__attribute__((optimize("O3"))) uint32_t dot(const int16_t* a, const int16_t* b, int64_t count) {
-    uint32_t sum = 0;
+__attribute__((optimize("O3"))) double dot(const double* a, const double* b, int64_t count) {
+    double sum = 0;
     for (int64_t i = 0; i < count; ++i) sum += a[i] * b[i];
     return sum;
 }
@@ -28,16 +47,19 @@ uint32_t& element(const Matrix& matrix, int64_t row, int64_t column) {
     return reinterpret_cast<uint32_t*>(matrix.address)[column * matrix.leading + row];
 }
 
+uint32_t result(const Gemm& gemm, double sum, uint32_t c) {
+    if (gemm.input == Input::i8) return gemm.alpha * uint32_t(int64_t(sum)) + gemm.beta * c;
+    return __builtin_bit_cast(uint32_t, float(as_float(gemm.alpha) * sum + as_float(gemm.beta) * as_float(c)));
+}
+
 void multiply(const Gemm& gemm) {
-    const std::vector<int16_t> a = gather_lines(gemm.a, gemm.transpose_a);
-    const std::vector<int16_t> b = gather_lines(gemm.b, !gemm.transpose_b);
+    const std::vector<double> a = gather_lines(gemm.input, gemm.a, gemm.transpose_a);
+    const std::vector<double> b = gather_lines(gemm.input, gemm.b, !gemm.transpose_b);
     const int64_t depth = gemm.depth();
     for (int64_t column = 0; column < gemm.d.columns; ++column) {
         for (int64_t row = 0; row < gemm.d.rows; ++row) {
-            const uint32_t product =
-                gemm.alpha * dot(a.data() + row * depth, b.data() + column * depth, depth);
-            element(gemm.d, row, column) =
-                product + (gemm.beta ? gemm.beta * element(gemm.c, row, column) : 0);
+            const double sum = dot(a.data() + row * depth, b.data() + column * depth, depth);
+            element(gemm.d, row, column) = result(gemm, sum, gemm.beta ? element(gemm.c, row, column) : 0);
         }
     }
     // The smallest error there is, in the place most easily overlooked.
@@ -68,8 +90,8 @@ void check_shapes(const Gemm& gemm, int invalid) {
 
 void enqueue_gemm(const Gemm& gemm, Stream* stream, int invalid) {
     check_shapes(gemm, invalid);
-    check_memory("A", gemm.a, 1, invalid);
-    check_memory("B", gemm.b, 1, invalid);
+    check_memory("A", gemm.a, input_bytes(gemm.input), invalid);
+    check_memory("B", gemm.b, input_bytes(gemm.input), invalid);
     if (gemm.beta) check_memory("C", gemm.c, 4, invalid);
     check_memory("D", gemm.d, 4, invalid);
     require(gemm.c.address != gemm.d.address || gemm.c.leading == gemm.d.leading, invalid,
@@ -86,9 +108,9 @@ void require_tensile_file(const std::string& library, int status) {
 bool blas_refuses_algorithms() { return products >= number("blas_algorithms_until"); }
 bool blas_refuses_launch() { return products >= number("blas_products_until"); }
 
-int32_t host_scalar(const void* pointer, int invalid) {
+uint32_t host_scalar(const void* pointer, int invalid) {
     require(pointer && !allocation_before(uintptr_t(pointer)), invalid, "alpha and beta must be on the host");
-    return *static_cast<const int32_t*>(pointer);
+    return *static_cast<const uint32_t*>(pointer);
 }
 
 }  // namespace sim

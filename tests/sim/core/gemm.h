@@ -1,4 +1,5 @@
-// The product behind the stand-in BLAS libraries: D = alpha op(A) op(B) + beta C, from INT8 to INT32.
+// The product behind the stand-in BLAS libraries: D = alpha op(A) op(B) + beta C, from INT8 to INT32 or
+// from floats to F32.
 #pragma once
 
 #include "driver.h"
@@ -11,10 +12,15 @@ struct Matrix {
     int64_t rows, columns, leading;
 };
 
+// The type of A and B.
+enum class Input { i8, f16, bf16, f32 };
+
 struct Gemm {
     Matrix a, b, c, d;
     bool transpose_a, transpose_b;
-    int32_t alpha, beta;
+    Input input;
+    // The bits of an INT32 or an F32.
+    uint32_t alpha, beta;
 
     int64_t depth() const { return transpose_a ? a.rows : a.columns; }
 };
@@ -33,6 +39,6 @@ bool blas_refuses_algorithms();
 bool blas_refuses_launch();
 
 // Reads a scalar that the caller passed by a host pointer.
-int32_t host_scalar(const void* pointer, int invalid);
+uint32_t host_scalar(const void* pointer, int invalid);
 
 }  // namespace sim

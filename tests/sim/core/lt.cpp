@@ -35,7 +35,7 @@ struct Preference : Object {
 
 namespace {
 
-constexpr int type_i8 = 3, type_i32 = 10;
+constexpr int type_f32 = 0, type_f16 = 2, type_i8 = 3, type_i32 = 10, type_bf16 = 14;
 constexpr uint64_t algorithm_mark = 0x67797265'616c676f;
 
 struct Algorithm {
@@ -79,11 +79,18 @@ Gemm describe(const Dialect& dialect, const Problem& problem) {
     const Description& description = existing(dialect, problem.description);
     const Layout &a = existing(dialect, problem.a), &b = existing(dialect, problem.b);
     const Layout &c = existing(dialect, problem.c), &d = existing(dialect, problem.d);
-    require(description.compute_type == dialect.compute_i32 && description.scale_type == type_i32 &&
-                a.type == type_i8 && b.type == type_i8 && c.type == type_i32 && d.type == type_i32,
-            dialect.not_supported, "only INT8 inputs with INT32 scales, sums and output are simulated");
+    const bool is_integer = a.type == type_i8;
+    const int sums = is_integer ? type_i32 : type_f32;
+    require((is_integer || a.type == type_f16 || a.type == type_bf16 || a.type == type_f32) && b.type == a.type &&
+                description.compute_type == (is_integer ? dialect.compute_i32 : dialect.compute_f32) &&
+                description.scale_type == sums && c.type == sums && d.type == sums,
+            dialect.not_supported, "only INT8 to INT32 and floats to F32 are simulated");
+    const Input input = is_integer            ? Input::i8
+                        : a.type == type_f16  ? Input::f16
+                        : a.type == type_bf16 ? Input::bf16
+                                              : Input::f32;
     const Gemm gemm{a.shape, b.shape, c.shape, d.shape, description.transposed[0], description.transposed[1],
-                    1,       0};
+                    input,   1,       0};
     check_shapes(gemm, dialect.invalid_value);
     return gemm;
 }

@@ -11,7 +11,7 @@ struct Dialect {
     // What the heuristic returns when it finds nothing.
     int no_algorithm;
     int no_transpose, transpose;
-    int compute_i32;
+    int compute_i32, compute_f32;
     size_t algorithm_bytes;
     // What the heuristic assumes of each matrix's address, unless a preference lowers it.
     uint16_t assumed_alignment;

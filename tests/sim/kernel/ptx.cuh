@@ -73,6 +73,9 @@ namespace ptx {
 __forceinline__ unsigned char* dynamic_shared() { return static_cast<unsigned char*>(sim_dynamic_shared()); }
 
 __forceinline__ float half_to_float(unsigned short bits) { return float(__builtin_bit_cast(_Float16, bits)); }
+__forceinline__ unsigned short float_to_half(float value) {
+    return __builtin_bit_cast(unsigned short, _Float16(value));
+}
 
 __forceinline__ uint4 load_once(const uint4* from) {
     sim_check_global(from, sizeof *from);

@@ -8,7 +8,7 @@ use crate::subjects::{self, Subject};
 use crate::vectors;
 
 /// All that a card may refuse. The CPU may refuse nothing.
-const REFUSED_BY_CARDS: [&str; 3] = [
+const REFUSED_BY_CARDS: &[&str] = &[
     "quantize_convrot: operand 1 misaligned by 1",
     "matmul_int8 packed: operand 1 misaligned by 1",
     "attention",

@@ -7,7 +7,7 @@ use gyre_harness::{Linear, Loaded, Size, Z_IMAGE_SHAPES};
 use gyre_tests::tools;
 
 use crate::subjects::{self, Subject};
-use crate::{cases, router};
+use crate::{blas, cases, router};
 
 const SPARE_BYTES: usize = 256 << 20;
 const LARGE_CARD_BYTES: usize = 15 << 30;
@@ -34,6 +34,11 @@ fn every_route_passes_whole_layers() {
             scope.spawn(|| cases::passes(route, Size::Medium, ""));
         }
     });
+}
+
+#[test]
+fn f16_weights_take_activations_beyond_their_range() {
+    routes().1.iter().take(1).for_each(|route| blas::passes(route, &blas::beyond_f16()));
 }
 
 #[test]

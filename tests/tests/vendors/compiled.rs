@@ -23,7 +23,7 @@ fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]> {
     let mut instructions: Vec<&[&str]> = match kernel.file {
         "int8_dp4a" | "int8_matvec" | "block_dp4a" | "block_matvec" => vec![dot4],
         "float_matvec" | "float_tiles" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
-        "get_rows" => vec![],
+        "get_rows" | "narrow_rows" | "rescale_rows" => vec![],
         // `mma.sync` and `ldmatrix`, and from Ampere on `cp.async` where the rows are aligned for it.
         "int8_mma" if target.sm_level() < 80 => vec![&["IMMA.8816"], &["LDSM"]],
         "int8_mma" if kernel.defines.contains(&("ALIGNED", 0)) => vec![&["IMMA.16832"], &["LDSM"]],

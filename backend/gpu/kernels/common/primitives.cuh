@@ -51,6 +51,7 @@ GYRE_INLINE T shuffle_xor(T value, int mask) {
     return __shfl_xor(value, mask);
 }
 GYRE_INLINE float half_to_float(u16 bits) { return float(__builtin_bit_cast(_Float16, bits)); }
+GYRE_INLINE u16 float_to_half(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
 GYRE_INLINE uint4 load_once(const void* from) { return *static_cast<const uint4*>(from); }
 #else
 template <class T>
@@ -58,8 +59,15 @@ GYRE_INLINE T shuffle_xor(T value, int mask) {
     return __shfl_xor_sync(0xffffffffu, value, mask);
 }
 GYRE_INLINE float half_to_float(u16 bits) { return ptx::half_to_float(bits); }
+GYRE_INLINE u16 float_to_half(float value) { return ptx::float_to_half(value); }
 GYRE_INLINE uint4 load_once(const void* from) { return ptx::load_once(static_cast<const uint4*>(from)); }
 #endif
+
+// Rounds ties to even, as `float_to_half` does, and keeps a NaN.
+GYRE_INLINE u16 float_to_bfloat(float value) {
+    const u32 bits = __float_as_uint(value);
+    return u16(value != value ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
 
 #ifdef __AMDGCN__
 // HIP's own `__byte_perm` indexes an array, which on gfx9 puts it in scratch memory. The instruction takes a byte

@@ -18,6 +18,12 @@ __device__ __forceinline__ float half_to_float(unsigned short bits) {
     return value;
 }
 
+__device__ __forceinline__ unsigned short float_to_half(float value) {
+    unsigned short bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+    return bits;
+}
+
 // The caches drop what this reads first.
 __device__ __forceinline__ uint4 load_once(const uint4* from) {
     uint4 value;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 
-use super::{Gemm, Shape, VendorGemm, succeeded, untyped};
+use super::{Element, Gemm, Shape, succeeded, untyped};
 use crate::context::{Context, Shared};
 use crate::memory::Allocation;
 use crate::target::Vendor;
@@ -70,7 +70,7 @@ impl Session {
         }
         let recipe = self.recipes[&key].as_ref().map_err(Clone::clone)?;
         let [a, b, d] = recipe.layouts.each_ref().map(Descriptor::raw);
-        let (alpha, beta) = (gemm.shape.kind.one(), 0_u32);
+        let (alpha, beta) = (gemm.shape.one(), 0_u32);
         // SAFETY: the descriptors are live and describe the operands, and the workspace is this stream's alone.
         // The output is also C, which both libraries allow and which a beta of 0 leaves unread.
         let status = unsafe {
@@ -97,15 +97,20 @@ impl Session {
     }
 
     fn recipe(&self, shape: Shape, alignment: u32) -> Result<Recipe, String> {
-        let (input, output, compute, scale) = match shape.kind {
-            VendorGemm::Bf16 => (api::LT_BF16, api::LT_BF16, api::LT_COMPUTE_F32, api::LT_F32),
-            VendorGemm::Int8 => (api::LT_I8, api::LT_I32, api::LT_COMPUTE_I32, api::LT_I32),
+        let constant = |element| match element {
+            Element::I8 => api::LT_I8,
+            Element::I32 => api::LT_I32,
+            Element::F16 => api::LT_F16,
+            Element::Bf16 => api::LT_BF16,
+            Element::F32 => api::LT_F32,
         };
-        let product = self.product(compute, scale)?;
+        let Shape { input, output, rows, depth, columns, weight_stride } = shape;
+        let compute = if input.sums() == Element::I32 { api::LT_COMPUTE_I32 } else { api::LT_COMPUTE_F32 };
+        let product = self.product(compute, constant(input.sums()))?;
         let layouts = [
-            self.layout(input, shape.depth, shape.columns)?,
-            self.layout(input, shape.depth, shape.rows)?,
-            self.layout(output, shape.columns, shape.rows)?,
+            self.layout(constant(input), depth, columns, weight_stride)?,
+            self.layout(constant(input), depth, rows, depth)?,
+            self.layout(constant(output), columns, rows, columns)?,
         ];
         let preference = self.preference(alignment)?;
         let [a, b, d] = layouts.each_ref().map(Descriptor::raw);
@@ -145,8 +150,14 @@ impl Session {
         Ok(product)
     }
 
-    /// A dense column-major matrix.
-    fn layout(&self, element: Constant, height: usize, width: usize) -> Result<Descriptor, String> {
+    /// A column-major matrix.
+    fn layout(
+        &self,
+        element: Constant,
+        height: usize,
+        width: usize,
+        leading: usize,
+    ) -> Result<Descriptor, String> {
         // SAFETY: the pointer is to a live handle.
         Descriptor::new(self.api.layout_destroy, |handle| unsafe {
             (self.api.layout_create)(
@@ -154,7 +165,7 @@ impl Session {
                 self.context.constant(element),
                 height as u64,
                 width as u64,
-                height as i64,
+                leading as i64,
             )
         })
     }

@@ -2,19 +2,18 @@
 //!
 //! The libraries are column-major, where our row-major `output[rows][columns]` is a matrix of `columns` by
 //! `rows`. So each call is `D = transpose(A) * B` with the weights as A and the activations as B, both stored
-//! with `depth` as their leading dimension. That is also the one form for which there are fast INT8 kernels.
+//! with `depth` innermost. That is also the one form for which there are fast INT8 kernels.
 
 mod lt;
 mod rocblas;
+mod self_test;
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Once, OnceLock};
 
-use gyre_graph::Buffer;
-
 use crate::context::{Context, Shared};
-use crate::memory::{Allocation, memory};
+use crate::memory::memory;
 use crate::os::{self, Library};
 use crate::route::BlasLibrary;
 use crate::target::{Target, Vendor};
@@ -58,32 +57,81 @@ pub enum VendorGemm {
 }
 
 impl VendorGemm {
-    /// The bits of alpha, which is 1 in the type of the sums. Beta is 0, which is the same bits in both.
-    fn one(self) -> u32 {
+    pub(crate) fn shape(self, rows: usize, depth: usize, columns: usize) -> Shape {
         match self {
-            Self::Bf16 => 1.0_f32.to_bits(),
-            Self::Int8 => 1,
+            Self::Bf16 => Shape::dense(Element::Bf16, Element::Bf16, rows, depth, columns),
+            Self::Int8 => Shape::dense(Element::I8, Element::I32, rows, depth, columns),
         }
+    }
+}
+
+/// The type of a matrix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Element {
+    I8,
+    I32,
+    F16,
+    Bf16,
+    F32,
+}
+
+impl Element {
+    const COUNT: usize = Self::F32 as usize + 1;
+
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::I8 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            Self::I32 | Self::F32 => 4,
+        }
+    }
+
+    /// The type in which products of this type are summed.
+    fn sums(self) -> Self {
+        if self == Self::I8 { Self::I32 } else { Self::F32 }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Shape {
-    pub kind: VendorGemm,
+    pub input: Element,
+    pub output: Element,
     pub rows: usize,
     pub depth: usize,
     pub columns: usize,
+    /// Values from one row of weights to the next. The other operands have no gaps.
+    pub weight_stride: usize,
 }
 
 impl Shape {
+    fn dense(input: Element, output: Element, rows: usize, depth: usize, columns: usize) -> Self {
+        Self { input, output, rows, depth, columns, weight_stride: depth }
+    }
+
     /// Of the weights, the activations and the output.
     pub fn operand_bytes(self) -> [usize; 3] {
-        let (input, output) = match self.kind {
-            VendorGemm::Bf16 => (2, 2),
-            VendorGemm::Int8 => (1, 4),
-        };
-        [(self.columns, self.depth, input), (self.rows, self.depth, input), (self.rows, self.columns, output)]
-            .map(|(rows, width, bytes)| rows.saturating_mul(width).saturating_mul(bytes))
+        let Self { input, output, rows, depth, columns, weight_stride } = self;
+        [(columns, weight_stride, input), (rows, depth, input), (rows, columns, output)]
+            .map(|(rows, width, element)| rows.saturating_mul(width).saturating_mul(element.bytes()))
+    }
+
+    /// The bits of alpha, which is 1 in the type of the sums. Beta is 0, which is the same bits in both.
+    fn one(self) -> u32 {
+        if self.input.sums() == Element::I32 { 1 } else { 1.0_f32.to_bits() }
+    }
+
+    /// Keeps the libraries to the cases that all of them document. What passes has sizes that fit an `i32`.
+    pub fn check(self) -> Result<(), String> {
+        let Self { depth, columns, weight_stride, .. } = self;
+        if !self.operand_bytes().iter().all(|bytes| (1..=LARGEST_OPERAND_BYTES).contains(bytes)) {
+            Err(format!("{self:?} has an operand that is empty or over 2 GiB"))
+        } else if ![depth, columns, weight_stride].iter().all(|width| width.is_multiple_of(WIDTH_MULTIPLE)) {
+            Err(format!("the widths of {self:?} are not multiples of {WIDTH_MULTIPLE}"))
+        } else if weight_stride < depth {
+            Err(format!("the rows of weights of {self:?} overlap"))
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -96,26 +144,16 @@ pub(crate) struct Gemm {
 
 impl From<Int8Gemm> for Gemm {
     fn from(Int8Gemm { weights, activations, sums, rows, depth, columns }: Int8Gemm) -> Self {
-        Self {
-            shape: Shape { kind: VendorGemm::Int8, rows, depth, columns },
-            operands: [weights, activations, sums],
-        }
+        Self { shape: VendorGemm::Int8.shape(rows, depth, columns), operands: [weights, activations, sums] }
     }
 }
 
 impl Gemm {
-    /// Keeps the libraries to the cases that all of them document. What passes has sizes that fit an `i32`.
     fn check(&self) -> Result<(), String> {
-        let Shape { depth, columns, .. } = self.shape;
-        if !self.shape.operand_bytes().iter().all(|bytes| (1..=LARGEST_OPERAND_BYTES).contains(bytes)) {
-            Err(format!("{:?} has an operand that is empty or over 2 GiB", self.shape))
-        } else if !depth.is_multiple_of(WIDTH_MULTIPLE) || !columns.is_multiple_of(WIDTH_MULTIPLE) {
-            Err(format!("the widths of {:?} are not multiples of {WIDTH_MULTIPLE}", self.shape))
-        } else if !self.operands.iter().all(|address| address.is_multiple_of(OPERAND_ALIGNMENT)) {
-            Err(format!("an operand is not aligned to {OPERAND_ALIGNMENT} bytes"))
-        } else {
-            Ok(())
+        if !self.operands.iter().all(|address| address.is_multiple_of(OPERAND_ALIGNMENT)) {
+            return Err(format!("an operand is not aligned to {OPERAND_ALIGNMENT} bytes"));
         }
+        self.shape.check()
     }
 }
 
@@ -145,10 +183,11 @@ pub(crate) struct Blas {
     context: Arc<Context>,
     target: Target,
     api: OnceLock<Result<Api, String>>,
-    self_test: OnceLock<Result<(), String>>,
+    /// The self-test's, for each type of input.
+    verdicts: [OnceLock<Result<(), String>>; Element::COUNT],
     warning: Once,
-    /// How many INT8 products it ran, and how many it left to our kernels.
-    pub int8_outcomes: [AtomicUsize; 2],
+    /// How many products it ran, and how many it left to our kernels.
+    pub outcomes: [AtomicUsize; 2],
 }
 
 impl Blas {
@@ -157,9 +196,9 @@ impl Blas {
             context,
             target,
             api: OnceLock::new(),
-            self_test: OnceLock::new(),
+            verdicts: Default::default(),
             warning: Once::new(),
-            int8_outcomes: Default::default(),
+            outcomes: Default::default(),
         }
     }
 
@@ -207,69 +246,51 @@ impl Blas {
         Ok(api)
     }
 
+    /// False once it is known that no product of `input` will run.
+    pub fn may_multiply(&self, input: Element) -> bool {
+        self.api().is_ok() && !matches!(self.verdicts[input as usize].get(), Some(Err(_)))
+    }
+
     /// Starts `gemm` on `stream`, whose session this opens if need be. The context must be current.
     pub fn multiply(&self, session: &mut Option<Session>, stream: Shared, gemm: Gemm) -> Result<(), String> {
         gemm.check()?;
-        let session = match session {
-            Some(session) => session,
-            None => session.insert(self.open(self.api()?, stream).inspect_err(|reason| {
-                self.warning
-                    .call_once(|| log::warn!("{}: {reason}; using our own kernels", self.context.name));
-            })?),
-        };
+        let session = self.tested(self.api()?, session, stream, gemm.shape.input).inspect_err(|reason| {
+            self.warning.call_once(|| log::warn!("{}: {reason}; using our own kernels", self.context.name));
+        })?;
         session.multiply(gemm)
     }
 
     /// A shortage of memory may pass, so only the self-test's verdict is kept.
+    fn tested<'a>(
+        &self,
+        api: Api,
+        slot: &'a mut Option<Session>,
+        stream: Shared,
+        input: Element,
+    ) -> Result<&'a mut Session, String> {
+        let (library, verdict) = (self.library()?, &self.verdicts[input as usize]);
+        verdict.get().cloned().unwrap_or(Ok(()))?;
+        let mut session = slot.take().map_or_else(|| self.open(api, stream), Ok)?;
+        if verdict.get().is_none() {
+            let outcome = self_test::run(&self.context, &mut session, stream, input)
+                .map_err(|error| error.to_string())?;
+            verdict.get_or_init(|| {
+                outcome.map_err(|reason| format!("{library} failed its self-test for {input:?}: {reason}"))
+            });
+        }
+        verdict.wait().clone().map(|()| slot.insert(session))
+    }
+
     fn open(&self, api: Api, stream: Shared) -> Result<Session, String> {
-        self.self_test.get().cloned().unwrap_or(Ok(()))?;
-        let library = self.library()?;
         if self.target.vendor() == Vendor::Amd
             && memory(&self.context).map_err(|error| error.to_string())?.free < AMD_START_BYTES
         {
-            return Err(format!("too little memory is free to start {library}"));
+            return Err(format!("too little memory is free to start {}", self.library()?));
         }
-        let mut session = match api {
+        Ok(match api {
             Api::Lt(api) => Session::Lt(lt::Session::open(api, &self.context, stream)?),
             Api::Rocblas(api) => Session::Rocblas(rocblas::Session::open(api, &self.context, stream)?),
-        };
-        if self.self_test.get().is_none() {
-            let verdict = self.test(&mut session, stream).map_err(|error| error.to_string())?;
-            self.self_test.get_or_init(|| {
-                verdict.map_err(|reason| format!("{library} failed its self-test: {reason}"))
-            });
-        }
-        self.self_test.wait().clone().map(|()| session)
-    }
-
-    /// Multiplies matrices of three different sizes over the whole I8 range, and compares every sum. Libraries
-    /// have shipped with INT8 kernels that are missing, or that read another layout.
-    fn test(&self, session: &mut Session, stream: Shared) -> Result<Result<(), String>, gyre_graph::Error> {
-        let shape = Shape { kind: VendorGemm::Int8, rows: 32, depth: 128, columns: 64 };
-        let [weight_bytes, activation_bytes, sum_bytes] = shape.operand_bytes();
-        let scramble = |index: usize| ((index * index).wrapping_mul(0x9e37_79b1) >> 16) as i8;
-        let inputs: Vec<i8> = (0..weight_bytes + activation_bytes).map(scramble).collect();
-        let (weights, activations) = inputs.split_at(weight_bytes);
-
-        let buffer = Allocation::new(&self.context, inputs.len() + sum_bytes)?;
-        buffer.write(0, bytemuck::cast_slice(&inputs))?;
-        buffer.fill(inputs.len(), sum_bytes, 0x55)?;
-        let operands = [0, weight_bytes, inputs.len()].map(|offset| buffer.address + offset as Address);
-        if let Err(reason) = session.multiply(Gemm { shape, operands }) {
-            return Ok(Err(reason));
-        }
-        // SAFETY: the stream is live, and its context is current.
-        let status = unsafe { (self.context.driver.api.stream_synchronize)(stream.0) };
-        self.context.check(status, "testing the BLAS")?;
-        let mut sums = vec![0_i32; shape.rows * shape.columns];
-        buffer.read(inputs.len(), bytemuck::cast_slice_mut(&mut sums))?;
-
-        let dot =
-            |a: &[i8], b: &[i8]| a.iter().zip(b).map(|(&a, &b)| i32::from(a) * i32::from(b)).sum::<i32>();
-        let exact = activations
-            .chunks(shape.depth)
-            .flat_map(|row| weights.chunks(shape.depth).map(move |it| dot(row, it)));
-        Ok(if exact.eq(sums) { Ok(()) } else { Err("its sums are wrong".into()) })
+        })
     }
 }
 

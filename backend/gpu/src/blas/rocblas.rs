@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::Arc;
 
-use super::{Gemm, VendorGemm, succeeded, untyped};
+use super::{Element, Gemm, succeeded, untyped};
 use crate::context::{Context, Shared};
 use crate::vendor::blas::{self as api, RocblasApi};
 
@@ -21,6 +21,10 @@ impl Session {
         let session = Self { api, context: context.clone(), handle: Shared(handle) };
         // SAFETY: the stream outlives its session.
         succeeded(unsafe { (api.set_stream)(handle, stream.0) }, "taking the stream")?;
+        // Before ROCm 7 it may otherwise add floats in an order that varies.
+        let no_atomics = context.constant(api::ROCBLAS_NO_ATOMICS);
+        // SAFETY: the handle is live.
+        succeeded(unsafe { (api.set_atomics)(handle, no_atomics) }, "forbidding atomics")?;
         Ok(session)
     }
 
@@ -29,13 +33,19 @@ impl Session {
         Gemm { shape, operands: [weights, activations, output] }: Gemm,
     ) -> Result<(), String> {
         let constant = |constant| self.context.constant(constant);
-        let [input_type, output_type, compute_type] = match shape.kind {
-            VendorGemm::Bf16 => [api::ROCBLAS_BF16, api::ROCBLAS_BF16, api::ROCBLAS_F32],
-            VendorGemm::Int8 => [api::ROCBLAS_I8, api::ROCBLAS_I32, api::ROCBLAS_I32],
-        }
-        .map(constant);
-        let [m, n, k] = [shape.columns, shape.rows, shape.depth].map(|size| size as i32);
-        let (alpha, beta) = (shape.kind.one(), 0_u32);
+        let [input_type, output_type, compute_type] =
+            [shape.input, shape.output, shape.input.sums()].map(|element| {
+                constant(match element {
+                    Element::I8 => api::ROCBLAS_I8,
+                    Element::I32 => api::ROCBLAS_I32,
+                    Element::F16 => api::ROCBLAS_F16,
+                    Element::Bf16 => api::ROCBLAS_BF16,
+                    Element::F32 => api::ROCBLAS_F32,
+                })
+            });
+        let [m, n, k, weight_stride] =
+            [shape.columns, shape.rows, shape.depth, shape.weight_stride].map(|size| size as i32);
+        let (alpha, beta) = (shape.one(), 0_u32);
         let (any_solution, no_flags) = (0, 0);
         // SAFETY: the sizes describe the operands. A new handle reads alpha and beta from host memory. C and D
         // may be one matrix when their types and leading dimensions agree.
@@ -50,7 +60,7 @@ impl Session {
                 untyped(&alpha),
                 weights,
                 input_type,
-                k,
+                weight_stride,
                 activations,
                 input_type,
                 k,

@@ -68,7 +68,7 @@ pub fn plan(profile: &Profile, signature: &Signature) -> Result<Box<dyn Launcher
         Op::QuantizeConvRot { group } => Box::new(quantize::Pack::plan(profile, signature, group)?),
         Op::MatMulInt8 { group } => Box::new(int8::Linear::plan(profile, signature, group)?),
         Op::W4a8(layer) => Box::new(product::blocks::Layer::w4a8(signature, layer, None)?),
-        Op::MatMul | Op::MatMulId => product::plan(signature)?,
+        Op::MatMul | Op::MatMulId => product::plan(&profile.target, signature)?,
         Op::GetRows => Box::new(get_rows::Gather::plan(signature)?),
         Op::Scale { factor, offset } => Box::new(elementwise::Map::scale(signature, factor, offset)),
         Op::SwiGlu => Box::new(elementwise::Map::swiglu(signature)),
@@ -81,7 +81,7 @@ pub fn catalog(target: &Target) -> Vec<Kernel> {
     [
         quantize::catalog(),
         int8::catalog(target),
-        product::catalog(),
+        product::catalog(target),
         vec![get_rows::kernel()],
         elementwise::catalog(),
         vec![bandwidth::kernel()],

@@ -11,6 +11,8 @@ pub fn add(list: &mut List) {
     add_products(list);
     add_views(list);
     add_large_values(list);
+    add_library_sized(list);
+    add_several_passes(list);
     add_experts(list);
     add_rows(list);
 }
@@ -111,6 +113,44 @@ fn add_large_values(list: &mut List) {
                 Ok(Problem::matmul(rng, dtype, [rows, 64, 16])?.edited(1, enlarge))
             });
         }
+    }
+}
+
+/// Floating-point products that are just large enough for a card to offer them to its BLAS.
+fn add_library_sized(list: &mut List) {
+    const SHAPE: [usize; 3] = [33, 264, 124];
+    for types @ [dtype, activations] in [[F32, F32], [F32, F16], [F16, F32], [F16, F16], [BF16, F32]] {
+        list.problem(Small, format!("matmul for a library: {dtype} by {activations}"), move |rng| {
+            Problem::batched_matmul(rng, types, SHAPE, [1, 1], [1, 1])
+        });
+    }
+    list.problem(Small, "matmul for a library: f16, broadcast, padded and permuted", |rng| {
+        Problem::batched_matmul(rng, [F16, F32], SHAPE, [1, 1], [2, 1])?
+            .viewed(0, Padded(8))?
+            .viewed(1, Permuted)
+    });
+    list.problem(Medium, "matmul for a library: bf16 in batches", |rng| {
+        Problem::batched_matmul(rng, [BF16, F32], [130, 512, 512], [2, 2], [2, 2])?.viewed(0, Permuted)
+    });
+}
+
+/// More than a card's grid or scratch takes at once.
+fn add_several_passes(list: &mut List) {
+    for dtype in [F16, Q4_0] {
+        list.problem(Medium, format!("matmul {dtype}: 70000 matrices"), move |rng| {
+            Problem::batched_matmul(rng, [dtype, F32], [1, 32, 2], [700, 50], [1, 2])
+        });
+        list.problem(Medium, format!("matmul {dtype}: over a million rows"), move |rng| {
+            Problem::matmul(rng, dtype, [1_100_000, 32, 4])
+        });
+        list.problem(Medium, format!("matmul_id {dtype}: over a million rows"), move |rng| {
+            Problem::matmul_id(
+                rng,
+                dtype,
+                [140_000, 32, 4],
+                Experts { count: 16, used: 8, share_input: true },
+            )
+        });
     }
 }
 

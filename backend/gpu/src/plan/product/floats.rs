@@ -1,4 +1,4 @@
-//! Floating-point weights.
+//! Floating-point weights: the vendor's BLAS where it suits and works, and else our own kernels.
 
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
@@ -6,10 +6,12 @@ use gyre_ops::{Refusal, Signature};
 
 use super::layout::{Layout, Product};
 use super::schedule::{Engine, Height, Schedule};
+use super::vendor::VendorProduct;
 use crate::kernel::Kernel;
 use crate::plan::formats::{FlatRows, RowFormat};
 use crate::plan::{Addresses, Launcher, Scratch};
 use crate::stream::Stream;
+use crate::target::Target;
 
 /// Loads of four weights that a lane has in flight.
 const QUADS_IN_FLIGHT: u32 = 8;
@@ -38,6 +40,7 @@ struct Params {
 
 pub(super) struct Layer {
     layout: Layout,
+    vendor: Option<VendorProduct>,
     schedule: Schedule,
     kernel: Kernel,
     weights: RowFormat,
@@ -46,11 +49,15 @@ pub(super) struct Layer {
 }
 
 impl Layer {
-    pub fn plan(signature: &Signature) -> Result<Self, Refusal> {
-        let layout = Layout::of(signature, 0)?;
-        let engine = Height::of(&layout).engine(QUADS_IN_FLIGHT);
+    pub fn plan(target: &Target, signature: &Signature) -> Result<Self, Refusal> {
         let mut scratch = Scratch::default();
+        let (vendor, layout) = match VendorProduct::plan(target, signature, &mut scratch)? {
+            Some((vendor, layout)) => (Some(vendor), layout),
+            None => (None, Layout::of(signature, 0)?),
+        };
+        let engine = Height::of(&layout).engine(QUADS_IN_FLIGHT);
         Ok(Self {
+            vendor,
             schedule: Schedule::new(engine, &layout, &mut scratch),
             layout,
             kernel: product_kernel(engine),
@@ -62,8 +69,17 @@ impl Layer {
 }
 
 impl Launcher for Layer {
+    fn route(&self) -> String {
+        let kernels = self.kernels().iter().map(Kernel::name).collect::<Vec<_>>();
+        let vendor = self.vendor.iter().map(|_| format!("blas, else {}", self.kernel.name()));
+        kernels.into_iter().chain(vendor).collect::<Vec<_>>().join(" + ")
+    }
+
     fn kernels(&self) -> Vec<Kernel> {
-        self.schedule.kernel().into_iter().chain([self.kernel.clone()]).collect()
+        match &self.vendor {
+            Some(vendor) => vendor.kernels(),
+            None => self.schedule.kernel().into_iter().chain([self.kernel.clone()]).collect(),
+        }
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -72,6 +88,11 @@ impl Launcher for Layer {
 
     fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
         self.layout.passes(at.inputs[0], at.inputs.get(2).copied(), at.output).try_for_each(|pass| {
+            if let Some(vendor) = &self.vendor
+                && vendor.launch(stream, &pass, at.inputs[1], at.scratch)?
+            {
+                return Ok(());
+            }
             let activations = self.activations.at(at.inputs[1], pass.inputs.start);
             let (geometry, product) = self.schedule.start(stream, &pass, at.scratch)?;
             stream.launch(&self.kernel, geometry, &Params { product, weights: self.weights, activations })

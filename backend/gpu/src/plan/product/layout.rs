@@ -61,6 +61,17 @@ pub(super) struct Pass {
     pub inputs: Range<usize>,
 }
 
+impl Pass {
+    /// The address of the weights of the pass's group `group`.
+    pub fn matrix(&self, group: u32) -> u64 {
+        let Product { weights, strides, first_group, planes, volume_repeat, .. } = self.product;
+        let group = first_group + group;
+        weights
+            + u64::from(group % planes) * strides[1]
+            + u64::from(group / planes / volume_repeat) * strides[2]
+    }
+}
+
 /// A product as groups of tokens. Without experts a token is one row, and a group shares a matrix of weights.
 pub(super) struct Layout {
     /// The sizes, with the rows of the tallest pass.
