@@ -6,6 +6,7 @@ mod ceiling;
 mod convrot;
 mod device;
 mod elementwise;
+mod get_rows;
 mod matmul;
 mod os;
 mod plan;

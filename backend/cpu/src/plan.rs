@@ -2,23 +2,23 @@
 
 use bytemuck::cast_slice_mut;
 use gyre_graph::{Error, Plan};
-use gyre_ops::blocks::{BlockQ4_0, BlockQ8_0};
-use gyre_ops::{Attention, DType, Group, Op, Refusal, Signature, W4a8};
+use gyre_ops::{Attention, Group, Op, Refusal, Signature, W4a8};
 
 use crate::buffer::Operands;
-use crate::matmul::block::{Batched, BlockProduct, Grouped};
+use crate::matmul::batched::Batched;
+use crate::matmul::block::{BlockProduct, Grouped};
 use crate::matmul::int8::Int8Product;
 use crate::matmul::{self, Staging};
 use crate::simd::{Simd, Tier, with_simd};
 use crate::workers::Workers;
-use crate::{attention, convrot, elementwise};
+use crate::{attention, convrot, elementwise, get_rows};
 
 #[derive(Clone, Copy)]
 enum Kernel {
     Quantize(Group),
     Int8(Option<Group>),
-    Q8_0,
-    Q4_0,
+    Batched,
+    GetRows,
     W4a8(W4a8),
     Attention(Attention),
     Scale { factor: f32, offset: f32 },
@@ -36,11 +36,8 @@ impl CpuPlan {
         let kernel = match signature.op() {
             Op::QuantizeConvRot { group } => Kernel::Quantize(group),
             Op::MatMulInt8 { group } => Kernel::Int8(group),
-            Op::MatMul => match signature.inputs()[0].dtype() {
-                DType::Q8_0 => Kernel::Q8_0,
-                DType::Q4_0 => Kernel::Q4_0,
-                found => return Err(Refusal::Type { operand: "the weights", found }),
-            },
+            Op::MatMul | Op::MatMulId => Kernel::Batched,
+            Op::GetRows => Kernel::GetRows,
             Op::W4a8(layer) => Kernel::W4a8(layer),
             Op::Attention(op) => Kernel::Attention(op),
             Op::Scale { factor, offset } => Kernel::Scale { factor, offset },
@@ -57,7 +54,8 @@ impl CpuPlan {
             Kernel::Attention(op) => attention::work(op, &self.signature),
             Kernel::Quantize(_) => convrot::work(inputs[0].values()),
             Kernel::Scale { .. } | Kernel::SwiGlu => elementwise::work(output.values()),
-            Kernel::Int8(_) | Kernel::Q8_0 | Kernel::Q4_0 | Kernel::W4a8(_) => {
+            Kernel::GetRows => elementwise::work(output.values()),
+            Kernel::Int8(_) | Kernel::Batched | Kernel::W4a8(_) => {
                 let [_, _, planes, volumes] = inputs[0].shape();
                 let matrices = (planes * volumes).min(output.rows());
                 matmul::work(matrices, output.rows(), inputs[1].width(), output.width())
@@ -108,8 +106,10 @@ impl CpuPlan {
                 return elementwise::map(simd, workers, descs, inputs, output, elementwise::swiglu);
             }
             Kernel::Int8(group) => &Int8Product::new(simd, group, signature, inputs)?,
-            Kernel::Q8_0 => &BlockProduct { simd, source: Batched::<BlockQ8_0>::new(descs, inputs) },
-            Kernel::Q4_0 => &BlockProduct { simd, source: Batched::<BlockQ4_0>::new(descs, inputs) },
+            Kernel::GetRows => return get_rows::run(workers, descs, inputs, output),
+            Kernel::Batched => {
+                return Batched::new(descs, inputs).run(simd, workers, staging, cast_slice_mut(output));
+            }
             Kernel::W4a8(layer) => &BlockProduct { simd, source: Grouped::new(layer, descs, inputs)? },
         };
         matmul::run(product, workers, staging, cast_slice_mut(output))
@@ -125,8 +125,8 @@ impl Plan for CpuPlan {
         let kernel = match self.kernel {
             Kernel::Quantize(_) => "rotate-quantize",
             Kernel::Int8(_) => "int8",
-            Kernel::Q8_0 => "q8_0",
-            Kernel::Q4_0 => "q4_0",
+            Kernel::Batched => self.signature.inputs()[0].dtype().name(),
+            Kernel::GetRows => "get-rows",
             Kernel::W4a8(_) => "w4a8",
             Kernel::Attention(_) => "attention",
             Kernel::Scale { .. } => "scale",

@@ -15,7 +15,7 @@ pub use attention::AttentionLayer;
 pub use cases::{Case, Size, cases};
 pub use judge::{Failure, judge_result};
 pub use loaded::Loaded;
-pub use matmul::View;
+pub use matmul::{View, scale_offsets};
 pub use problem::{Experts, Linear, Problem, W4a8Layer};
 
 /// The linear layers of Z-Image at 8104 rows, as rows, inputs and outputs.

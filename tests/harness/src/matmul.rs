@@ -29,19 +29,23 @@ fn floats(dtype: DType, values: &[f32]) -> Vec<u8> {
     }
 }
 
-/// Any codes and factors, with finite scales of either sign.
-fn blocks(rng: &mut Rng, dtype: DType, bytes: usize) -> Vec<u8> {
-    let halves: &[usize] = match dtype {
+/// Where a block of this type has its F16 scales and offsets, in bytes.
+pub fn scale_offsets(dtype: DType) -> &'static [usize] {
+    match dtype {
         DType::MXFP4 => &[],
         DType::Q4_1 | DType::Q5_1 | DType::Q4_K | DType::Q5_K => &[0, 2],
         DType::Q2_K => &[offset_of!(BlockQ2K, scale), offset_of!(BlockQ2K, minimum_scale)],
         DType::Q3_K => &[offset_of!(BlockQ3K, scale)],
         DType::Q6_K => &[offset_of!(BlockQ6K, scale)],
         _ => &[0],
-    };
+    }
+}
+
+/// Any codes and factors, with finite scales of either sign.
+fn blocks(rng: &mut Rng, dtype: DType, bytes: usize) -> Vec<u8> {
     let mut data = random::values(bytes, || rng.u8(..));
     for block in data.chunks_exact_mut(dtype.block_bytes()) {
-        for &at in halves {
+        for &at in scale_offsets(dtype) {
             block[at..][..2].copy_from_slice(&f16::from_f32(0.02 * (rng.f32() - 0.5)).to_ne_bytes());
         }
         if dtype == DType::MXFP4 {

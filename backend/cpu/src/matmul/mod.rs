@@ -4,7 +4,9 @@
 //! which serves batches and experts alike, and staged a slab at a time. Each run of rows that share a
 //! matrix is then cut into tiles. A tile holds whole sums, so no result depends on the cut.
 
+pub(crate) mod batched;
 pub(crate) mod block;
+mod float;
 pub(crate) mod int8;
 
 use std::marker::PhantomData;

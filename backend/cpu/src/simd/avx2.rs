@@ -49,6 +49,16 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     intrinsics! {
         xor(a, b) = _mm256_xor_si256(a, b);
+        and(a, b) = _mm256_and_si256(a, b);
+        or(a, b) = _mm256_or_si256(a, b);
+        shift_right(a, counts) = _mm256_srlv_epi32(a, counts);
+        shuffle_bytes(table, indices) = _mm256_shuffle_epi8(table, indices);
+        equal_bytes(a, b) = _mm256_cmpeq_epi8(a, b);
+        f16_to_f32(a) = {
+            let low_halves = _mm256_shuffle_epi8(a, _mm256_set1_epi64x(0x0d0c_0908_0504_0100));
+            cast(_mm256_cvtph_ps(_mm256_castsi256_si128(_mm256_permute4x64_epi64::<0b1000>(low_halves))))
+        };
+        max_i32(a, b) = _mm256_max_epi32(a, b);
         add_i32(a, b) = _mm256_add_epi32(a, b);
         min_i32(a, b) = _mm256_min_epi32(a, b);
         dot_i16(a, b) = _mm256_madd_epi16(a, b);
@@ -124,6 +134,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
                 _mm256_unpackhi_epi64(high.0, high.1),
             ]
         }
+    }
+
+    #[inline(always)]
+    fn shift_left(self, a: __m256i, count: i32) -> __m256i {
+        // SAFETY: `self` proves AVX2.
+        unsafe { _mm256_sllv_epi32(a, self.splat(count)) }
     }
 
     #[inline(always)]

@@ -38,6 +38,13 @@ impl Simd for Avx512 {
 
     intrinsics! {
         xor(a, b) = _mm512_xor_si512(a, b);
+        and(a, b) = _mm512_and_si512(a, b);
+        or(a, b) = _mm512_or_si512(a, b);
+        shift_right(a, counts) = _mm512_srlv_epi32(a, counts);
+        shuffle_bytes(table, indices) = _mm512_shuffle_epi8(table, indices);
+        equal_bytes(a, b) = _mm512_movm_epi8(_mm512_cmpeq_epi8_mask(a, b));
+        f16_to_f32(a) = cast(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(a)));
+        max_i32(a, b) = _mm512_max_epi32(a, b);
         add_i32(a, b) = _mm512_add_epi32(a, b);
         min_i32(a, b) = _mm512_min_epi32(a, b);
         dot_i16(a, b) = _mm512_madd_epi16(a, b);
@@ -102,6 +109,12 @@ impl Simd for Avx512 {
                 _mm512_unpackhi_epi64(high.0, high.1),
             ]
         }
+    }
+
+    #[inline(always)]
+    fn shift_left(self, a: __m512i, count: i32) -> __m512i {
+        // SAFETY: `self` proves AVX-512.
+        unsafe { _mm512_sllv_epi32(a, self.splat(count)) }
     }
 
     #[inline(always)]

@@ -73,14 +73,27 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn transpose(self, rows: [Self::Vector; 4]) -> [Self::Vector; 4];
 
     fn xor(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn or(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Shifts each lane by `count`, which is below 32.
+    fn shift_left(self, a: Self::Vector, count: i32) -> Self::Vector;
+    /// Shifts each lane by its own count, filling with zeros. A count of 32 or more leaves nothing.
+    fn shift_right(self, a: Self::Vector, counts: Self::Vector) -> Self::Vector;
+    /// Each byte of `indices`, which is below 16, picks a byte of its own segment of `table`.
+    fn shuffle_bytes(self, table: Self::Vector, indices: Self::Vector) -> Self::Vector;
+    /// All ones in the bytes that are equal, and zero in the others.
+    fn equal_bytes(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// The low and the high nibble of each byte.
     fn nibbles(self, bytes: Self::Vector) -> [Self::Vector; 2];
     fn add_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn min_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn max_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Per lane, the sum of the two products of signed 16-bit halves.
     fn dot_i16(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
     fn i32_to_f32(self, a: Self::Vector) -> Self::Vector;
+    /// The F32 value of the F16 in each lane's low half.
+    fn f16_to_f32(self, a: Self::Vector) -> Self::Vector;
     fn add_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul_f32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -94,7 +107,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn dot_exact(self, sums: Self::Vector, weights: Self::Vector, codes: Self::Vector) -> Self::Vector;
     /// Adds each lane's four products of biased weights and activations that are never -128.
     fn dot_bytes(self, sums: Self::Vector, weights: Self::Vector, codes: Self::Vector) -> Self::Vector;
-    /// The same for weights in 0..16, into sums that start at zero and take at most eight calls.
+    /// The same for weights in 0..16, into sums that start at zero and take at most eight calls. Each further
+    /// bit of the weights halves that number.
     /// They may be 16 bits wide until [`Simd::widen_nibble_sums`].
     fn dot_nibbles(self, sums: Self::Vector, weights: Self::Vector, codes: Self::Vector) -> Self::Vector;
 
@@ -128,6 +142,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn splat_f32(self, value: f32) -> Self::Vector {
         self.splat(bytemuck::cast(value))
+    }
+
+    /// The F32 values of the two F16 in each lane, the low one first.
+    #[inline(always)]
+    fn f16_pairs(self, a: Self::Vector) -> [Self::Vector; 2] {
+        [self.f16_to_f32(a), self.f16_to_f32(self.shift_right(a, self.splat(16)))]
     }
 
     /// The first vector of `values`, padded with zeros if they run out.

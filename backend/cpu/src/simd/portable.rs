@@ -66,6 +66,48 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn and(self, a: Lanes, b: Lanes) -> Lanes {
+        array(|lane| a[lane] & b[lane])
+    }
+
+    #[inline(always)]
+    fn or(self, a: Lanes, b: Lanes) -> Lanes {
+        array(|lane| a[lane] | b[lane])
+    }
+
+    #[inline(always)]
+    fn shift_left(self, a: Lanes, count: i32) -> Lanes {
+        array(|lane| a[lane] << count)
+    }
+
+    #[inline(always)]
+    fn shift_right(self, a: Lanes, counts: Lanes) -> Lanes {
+        array(|lane| (a[lane] as u32).unbounded_shr(counts[lane] as u32) as i32)
+    }
+
+    #[inline(always)]
+    fn shuffle_bytes(self, table: Lanes, indices: Lanes) -> Lanes {
+        let (table, indices): (Segment, Segment) = (cast(table), cast(indices));
+        cast::<Segment, _>(array(|at| table[usize::from(indices[at] % 16)]))
+    }
+
+    #[inline(always)]
+    fn equal_bytes(self, a: Lanes, b: Lanes) -> Lanes {
+        let (a, b): (Segment, Segment) = (cast(a), cast(b));
+        cast::<Segment, _>(array(|at| if a[at] == b[at] { 0xff } else { 0 }))
+    }
+
+    #[inline(always)]
+    fn f16_to_f32(self, a: Lanes) -> Lanes {
+        self.gather_f16(|lane| f16::from_bits(a[lane] as u16))
+    }
+
+    #[inline(always)]
+    fn max_i32(self, a: Lanes, b: Lanes) -> Lanes {
+        array(|lane| a[lane].max(b[lane]))
+    }
+
+    #[inline(always)]
     fn nibbles(self, bytes: Lanes) -> [Lanes; 2] {
         array(|half| array(|lane| (bytes[lane] >> (4 * half)) & 0x0f0f_0f0f))
     }

@@ -1,35 +1,27 @@
-//! Q8_0 and Q4_0 products err only by rounding each activation to its block's grid, and by F32 sums.
+//! Products with GGUF's weights err only by F32 sums and, for blocks, by rounding each activation to its grid.
 
-use bytemuck::pod_collect_to_vec;
 use fastrand::Rng;
-use gyre_ops::blocks::{Block, BlockQ4_0, BlockQ8_0};
+use gyre_harness::{Problem, scale_offsets};
+use gyre_ops::blocks::{BlockMxfp4, BlockQ8_0};
 use gyre_ops::convrot::quantize;
 use gyre_ops::{DType, Op};
 use half::f16;
 use proptest::prelude::*;
 
-use crate::harness::{Node, Tensor, activations, floats, random_bytes, seeded};
+use crate::harness::{Node, Tensor, activations, floats, seeded};
 
-const TYPES: [DType; 2] = [DType::Q8_0, DType::Q4_0];
+fn types() -> Vec<DType> {
+    [DType::FLOATS, DType::BLOCKS].concat()
+}
 
-/// Blocks of both types start with their scale.
 fn random_weights(rng: &mut Rng, dtype: DType, shape: [usize; 4]) -> Tensor {
-    let mut bytes = random_bytes(rng, shape.iter().product::<usize>() / 32 * dtype.block_bytes());
-    for block in bytes.chunks_mut(dtype.block_bytes()) {
-        block[..2].copy_from_slice(&f16::from_f32((rng.f32() - 0.5) / 16.0).to_ne_bytes());
-    }
-    Tensor::new(dtype, &shape, &bytes)
+    Tensor::new(dtype, &shape, &Problem::get_rows(rng, dtype, shape, 1).unwrap().inputs[0])
 }
 
 fn largest_weight(weights: &Tensor) -> f32 {
-    fn largest<B: Block>(bytes: &[u8]) -> f32 {
-        let blocks: Vec<B> = pod_collect_to_vec(bytes);
-        blocks.iter().flat_map(|block| (0..B::VALUES).map(|at| block.value(at).abs())).fold(0.0, f32::max)
-    }
-    match weights.desc.dtype() {
-        DType::Q8_0 => largest::<BlockQ8_0>(&weights.bytes),
-        _ => largest::<BlockQ4_0>(&weights.bytes),
-    }
+    let mut values = vec![0.0; weights.desc.values()];
+    weights.desc.dtype().decode(&weights.bytes, &mut values);
+    values.into_iter().map(f32::abs).fold(0.0, f32::max)
 }
 
 /// Each value as its block's nearest code times the block's F32 scale.
@@ -45,7 +37,8 @@ fn on_the_grid(values: &[f32]) -> Vec<f32> {
 /// The device on `values` must match the F64 reference on their rounded form, to F32's precision.
 fn check(weights: Tensor, shape: [usize; 4], values: &[f32], scatter: bool) {
     let (outputs, largest) = (weights.desc.shape()[1], largest_weight(&weights));
-    let rounded = Tensor::new(DType::F32, &shape, &on_the_grid(values));
+    let rounded = if weights.desc.dtype().is_block() { &on_the_grid(values) } else { values };
+    let rounded = Tensor::new(DType::F32, &shape, rounded);
     let expected = floats(&Node::new(Op::MatMul, vec![weights.clone(), rounded]).reference());
     let bounds: Vec<f32> = values
         .chunks(shape[0])
@@ -64,21 +57,22 @@ fn check(weights: Tensor, shape: [usize; 4], values: &[f32], scatter: bool) {
 }
 
 proptest! {
-    #![proptest_config(seeded(96))]
+    #![proptest_config(seeded(256))]
 
     #[test]
     fn ragged_batched_and_strided_shapes_are_right(
-        dtype in prop::sample::select(TYPES.to_vec()),
+        dtype in prop::sample::select(types()),
         rows in prop_oneof![1..5_usize, 1..20_usize],
-        blocks in 1..24_usize,
+        depth in 1..768_usize,
         outputs in prop_oneof![1..20_usize, 1..150_usize],
         [planes, volumes, plane_uses, volume_uses] in prop::array::uniform4(1..3_usize),
         scatter: bool,
         seed: u64,
     ) {
         let rng = &mut Rng::with_seed(seed);
-        let shape = [32 * blocks, rows, planes * plane_uses, volumes * volume_uses];
-        let weights = random_weights(rng, dtype, [32 * blocks, outputs, planes, volumes]);
+        let depth = depth.next_multiple_of(dtype.block_values());
+        let shape = [depth, rows, planes * plane_uses, volumes * volume_uses];
+        let weights = random_weights(rng, dtype, [depth, outputs, planes, volumes]);
         check(weights, shape, &activations(rng, shape.iter().product()), scatter);
     }
 }
@@ -86,10 +80,11 @@ proptest! {
 #[test]
 fn shapes_that_outgrow_a_pass_or_one_thread_are_right() {
     let rng = &mut Rng::with_seed(1);
-    for dtype in TYPES {
+    for dtype in types() {
         for (rows, depth, outputs) in
             [(7, 2080, 70), (5, 14_336, 35), (1, 1056, 1003), (3, 4128, 301), (200, 1024, 40)]
         {
+            let depth = usize::next_multiple_of(depth, dtype.block_values());
             let weights = random_weights(rng, dtype, [depth, outputs, 1, 1]);
             check(weights, [depth, rows, 1, 1], &activations(rng, rows * depth), false);
         }
@@ -100,11 +95,31 @@ fn shapes_that_outgrow_a_pass_or_one_thread_are_right() {
 fn activations_beyond_f16_and_extreme_codes_are_right() {
     let scale = f16::ONE;
     let q8_0 = [-128, 127].map(|code| BlockQ8_0 { scale, codes: [code; 32] });
-    let q4_0 = [0x00, 0xff].map(|code| BlockQ4_0 { scale, codes: [code; 16] });
-    for weights in [Tensor::new(DType::Q8_0, &[32, 2], &q8_0), Tensor::new(DType::Q4_0, &[32, 2], &q4_0)] {
-        let values: Vec<f32> = [2100.0, -1e7, 1e7, 0.0, 1e30, -1e-9].iter().flat_map(|&x| [x; 32]).collect();
+    let mut all =
+        vec![Tensor::new(DType::Q8_0, &[32, 2], &q8_0), Tensor::new(DType::F16, &[32, 2], &[scale; 64])];
+    for &dtype in DType::BLOCKS.iter().filter(|&&dtype| dtype != DType::MXFP4) {
+        let (depth, size) = (dtype.block_values(), dtype.block_bytes());
+        let mut bytes = [vec![0x00; size], vec![0xff; size]].concat();
+        for at in scale_offsets(dtype).iter().flat_map(|&at| [at, size + at]) {
+            bytes[at..][..2].copy_from_slice(&scale.to_ne_bytes());
+        }
+        all.push(Tensor::new(dtype, &[depth, 2], &bytes));
+    }
+    for weights in all {
+        let depth = weights.desc.width();
+        let values = [2100.0, -1e7, 1e7, 0.0, 1e28, -1e-9].map(|x| vec![x; depth]).concat();
         for rows in [3, 6] {
-            check(weights.clone(), [32, rows, 1, 1], &values[..32 * rows], false);
+            check(weights.clone(), [depth, rows, 1, 1], &values[..depth * rows], false);
+        }
+    }
+}
+
+#[test]
+fn the_smallest_and_the_largest_mxfp4_scales_are_right() {
+    for (exponent, value) in [(0, 1e30), (1, 1e30), (2, 1e30), (240, 1e-20)] {
+        let weights = Tensor::new(DType::MXFP4, &[32, 1], &[BlockMxfp4 { exponent, codes: [0x77; 16] }]);
+        for rows in [1, 6] {
+            check(weights.clone(), [32, rows, 1, 1], &vec![value; 32 * rows], false);
         }
     }
 }
@@ -120,7 +135,7 @@ fn tiny_activations_lose_less_than_with_f16_scales() {
         codes.map(|code| f32::from(code) * scale)
     };
     let as_ggml: Vec<f32> = values.chunks(32).flat_map(round).collect();
-    for dtype in TYPES {
+    for dtype in [DType::Q8_0, DType::Q4_0] {
         let weights = random_weights(rng, dtype, [512, 64, 1, 1]);
         let node =
             |x: &[f32]| Node::new(Op::MatMul, vec![weights.clone(), Tensor::new(DType::F32, &[512, 16], x)]);

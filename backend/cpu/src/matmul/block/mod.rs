@@ -12,7 +12,7 @@ mod w4a8;
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use self::codes::Codes;
-pub(crate) use self::gguf::Batched;
+pub(crate) use self::gguf::Gguf;
 pub(crate) use self::w4a8::Grouped;
 use super::{Layout, Product, Tile};
 use crate::quantize::{encode, scale_and_factor};
@@ -50,6 +50,9 @@ pub(crate) trait Source: Sync {
     type Row: Copy;
     type Codes: Codes;
 
+    /// Whether the format stores two spans together, so that a row has an even number of whole ones.
+    const PAIRED_SPANS: bool = false;
+
     /// The blocks in each row, a whole number of groups.
     fn blocks(&self) -> usize;
 
@@ -81,13 +84,28 @@ pub(crate) trait Source: Sync {
     /// Segment `i` of each result is one half of the codes of `block(i)`, a byte each.
     fn codes<S: Simd>(&self, simd: S, block: impl Fn(usize) -> Place<Self::Row>) -> [S::Vector; 2];
 
-    /// Lane `i` is the F32 scale of `block(i)`.
-    fn scales<S: Simd>(&self, simd: S, block: impl Fn(usize) -> Place<Self::Row>) -> S::Vector;
+    /// Lane `i` belongs to `block(i)`. The lanes of a segment have the same position in their rows, and all
+    /// positions are in one span.
+    fn factors<S: Simd>(&self, simd: S, block: impl Fn(usize) -> Place<Self::Row>) -> Factors<S>;
+}
 
-    /// Lane `i` is the zero point of `block(i)`. It counts only without a [`Codes::ZERO`].
+/// What turns blocks' codes into weights, for each of the [`Codes::PARTS`].
+pub(crate) struct Factors<S: Simd> {
+    /// F32.
+    scales: [S::Vector; 2],
+    /// Zero points or offsets, if the [`Codes::SHIFT`] calls for them.
+    shifts: [S::Vector; 2],
+}
+
+impl<S: Simd> Factors<S> {
     #[inline(always)]
-    fn zeros<S: Simd>(&self, simd: S, _block: impl Fn(usize) -> Place<Self::Row>) -> S::Vector {
-        simd.zero()
+    fn scaled(simd: S, scales: S::Vector) -> Self {
+        Self::shifted(scales, simd.zero())
+    }
+
+    #[inline(always)]
+    fn shifted(scales: S::Vector, shifts: S::Vector) -> Self {
+        Factors { scales: [scales; 2], shifts: [shifts; 2] }
     }
 }
 
@@ -98,8 +116,8 @@ struct Span {
     /// By half and then by block, four codes to a word.
     words: [[[i32; 4]; SPAN_BLOCKS]; 2],
     scales: [f32; SPAN_BLOCKS],
-    /// Minus the sum of the block's codes, times the zero point where the format has only one.
-    offsets: [i32; SPAN_BLOCKS],
+    /// By part and then by block, as [`Codes::staged_sum`] gives them.
+    sums: [[i32; SPAN_BLOCKS]; 2],
 }
 
 /// The product of a source's operands.
@@ -125,21 +143,9 @@ impl<S: Simd, F: Source> Product for BlockProduct<S, F> {
     }
 
     fn stage(&self, row: usize, staged: &mut [u8], _scratch: &mut [u8]) {
-        let values = self.source.activations(row);
         let spans: &mut [Span] = cast_slice_mut(&mut staged[..self.span_bytes()]);
-        self.simd.enter(
-            #[inline(always)]
-            || {
-                match self.source.group() / BLOCK {
-                    1 => quantize::<BLOCK>(values, spans),
-                    2 => quantize::<{ 2 * BLOCK }>(values, spans),
-                    _ => quantize::<{ 4 * BLOCK }>(values, spans),
-                }
-                for span in spans {
-                    set_offsets(self.simd, span, F::Codes::staged_zero::<S>());
-                }
-            },
-        );
+        quantize(self.simd, self.source.activations(row), self.source.group(), spans);
+        set_sums::<S, F::Codes>(self.simd, spans);
     }
 
     fn multiply_streaming(&self, tile: &mut Tile) {
@@ -169,8 +175,19 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
 }
 
 /// Fills in the codes and scales.
+fn quantize<S: Simd>(simd: S, values: &[f32], group: usize, spans: &mut [Span]) {
+    simd.enter(
+        #[inline(always)]
+        || match group / BLOCK {
+            1 => quantize_groups::<BLOCK>(values, spans),
+            2 => quantize_groups::<{ 2 * BLOCK }>(values, spans),
+            _ => quantize_groups::<{ 4 * BLOCK }>(values, spans),
+        },
+    );
+}
+
 #[inline(always)]
-fn quantize<const GROUP: usize>(values: &[f32], spans: &mut [Span]) {
+fn quantize_groups<const GROUP: usize>(values: &[f32], spans: &mut [Span]) {
     if let Some(last) = spans.last_mut() {
         *last = Span::zeroed();
     }
@@ -186,15 +203,25 @@ fn quantize<const GROUP: usize>(values: &[f32], spans: &mut [Span]) {
     }
 }
 
-#[inline(always)]
-fn set_offsets<S: Simd>(simd: S, span: &mut Span, zero: i32) {
-    let ones = simd.splat(0x0101_0101);
-    for first in (0..SPAN_BLOCKS).step_by(S::SEGMENTS) {
-        let sums = simd.dot_nibbles(simd.zero(), ones, simd.load(&span.words[0][first..]));
-        let sums = simd.widen_nibble_sums(simd.dot_nibbles(sums, ones, simd.load(&span.words[1][first..])));
-        let sums = simd.sum_segments_i32([sums; 4]);
-        for (offset, segment) in span.offsets[first..].iter_mut().zip(cast_slice::<_, [i32; 4]>(&[sums])) {
-            *offset = -segment[0] * zero;
-        }
-    }
+fn set_sums<S: Simd, C: Codes>(simd: S, spans: &mut [Span]) {
+    simd.enter(
+        #[inline(always)]
+        || {
+            let ones = simd.splat(0x0101_0101);
+            for span in spans {
+                for first in (0..SPAN_BLOCKS).step_by(S::SEGMENTS) {
+                    let low = simd.dot_nibbles(simd.zero(), ones, simd.load(&span.words[0][first..]));
+                    let high = simd.dot_nibbles(simd.zero(), ones, simd.load(&span.words[1][first..]));
+                    let (low, high) = (simd.widen_nibble_sums(low), simd.widen_nibble_sums(high));
+                    let sums = [simd.sum_segments_i32([low, high, low, high])];
+                    for (block, &[low, high, ..]) in (first..).zip(cast_slice::<_, [i32; 4]>(&sums)) {
+                        let parts = if C::PARTS == 1 { [low + high, 0] } else { [low, high] };
+                        for (sums, sum) in span.sums.iter_mut().zip(parts).take(C::PARTS) {
+                            sums[block] = C::staged_sum::<S>(sum, span.scales[block]);
+                        }
+                    }
+                }
+            }
+        },
+    );
 }

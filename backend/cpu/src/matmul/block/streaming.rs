@@ -35,19 +35,26 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
         let simd = self.simd;
         let (whole, last) = (self.blocks() / SPAN_BLOCKS, self.blocks() - 1);
         let mut totals = simd.zero();
-        for (index, span) in spans[..whole].iter().enumerate() {
-            let first = index * SPAN_BLOCKS;
+        let stride = if F::PAIRED_SPANS { 2 } else { 1 };
+        for (index, spans) in spans[..whole].chunks_exact(stride).enumerate() {
+            let first = index * stride * SPAN_BLOCKS;
             for row in weights {
-                let (start, end) = (F::address(row, first), F::address(row, first + SPAN_BLOCKS));
-                for line in 0..(end.addr() - start.addr()).div_ceil(CACHE_LINE) {
-                    simd.prefetch(start.wrapping_add(PREFETCH_BYTES + line * CACHE_LINE));
+                let bytes = F::address(row, stride * SPAN_BLOCKS).addr() - F::address(row, 0).addr();
+                for line in 0..bytes.div_ceil(CACHE_LINE) {
+                    simd.prefetch(F::address(row, first).wrapping_add(PREFETCH_BYTES + line * CACHE_LINE));
                 }
             }
-            // SAFETY: all of this span's blocks are in the row.
-            totals =
-                self.add_span(totals, span, |stream, at| unsafe { Place::new(weights[stream], first + at) });
+            // SAFETY: all of these spans' blocks are in the row.
+            let place = |stream: usize, at| unsafe { Place::new(weights[stream], first + at) };
+            totals = self.add_span(totals, &spans[0], place);
+            // Written out, so that a block's position in its pair is a constant.
+            if F::PAIRED_SPANS {
+                totals = self.add_span(totals, &spans[1], |stream, at| place(stream, SPAN_BLOCKS + at));
+            }
         }
-        if let Some(span) = spans.get(whole) {
+        if const { !F::PAIRED_SPANS }
+            && let Some(span) = spans.get(whole)
+        {
             // The blocks that pad this span are zero, so any weights serve for them.
             let block = |at| last.min(whole * SPAN_BLOCKS + at);
             // SAFETY: no block is past the last, and there is one, as there is a span.
@@ -58,8 +65,7 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
         array(|stream| segments.iter().map(|segment| segment[stream]).sum())
     }
 
-    /// Each segment of `totals` takes one block at a time, with a lane for each row of weights.
-    /// `place` takes such a row and a block of the span.
+    /// `place` takes a row of weights and a block of the span.
     #[inline(always)]
     fn add_span(
         &self,
@@ -67,23 +73,46 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
         span: &Span,
         place: impl Fn(usize, usize) -> Place<F::Row>,
     ) -> S::Vector {
-        let simd = self.simd;
+        if const { F::PAIRED_SPANS && S::SEGMENTS == 2 } {
+            return self.add_blocks(self.add_blocks(totals, span, 0, &place), span, 2, &place);
+        }
         for step in 0..SPAN_BLOCKS / S::SEGMENTS {
-            let at = step * S::SEGMENTS;
-            let halves = [simd.load(&span.words[0][at..]), simd.load(&span.words[1][at..])];
-            let mut sums = [simd.zero(); STREAMS];
-            for (stream, sums) in sums.iter_mut().enumerate() {
-                let codes =
-                    F::Codes::prepare(simd, self.source.codes(simd, |segment| place(stream, at + segment)));
-                let first = F::Codes::dot(simd, simd.zero(), codes[0], halves[0]);
-                *sums = F::Codes::widen(simd, F::Codes::dot(simd, first, codes[1], halves[1]));
+            totals = self.add_blocks(totals, span, step * S::SEGMENTS, &place);
+        }
+        totals
+    }
+
+    /// Each segment of `totals` takes one of the span's blocks from `at` on, with a lane for each row of weights.
+    #[inline(always)]
+    fn add_blocks(
+        &self,
+        mut totals: S::Vector,
+        span: &Span,
+        at: usize,
+        place: &impl Fn(usize, usize) -> Place<F::Row>,
+    ) -> S::Vector {
+        let simd = self.simd;
+        let halves = [simd.load(&span.words[0][at..]), simd.load(&span.words[1][at..])];
+        let mut sums = [[simd.zero(); STREAMS]; 2];
+        for stream in 0..STREAMS {
+            let codes =
+                F::Codes::prepare(simd, self.source.codes(simd, |segment| place(stream, at + segment)));
+            for half in 0..2 {
+                let sums = &mut sums[half % F::Codes::PARTS][stream];
+                *sums = F::Codes::dot(simd, *sums, codes[half], halves[half]);
             }
-            let in_lane = |lane: usize| place(lane % STREAMS, at + lane / STREAMS);
-            let offsets = simd.spread(&span.offsets[at..]);
-            let term = F::Codes::zero_point_term(simd, offsets, self.source.zeros(simd, in_lane));
+            for sums in &mut sums {
+                sums[stream] = F::Codes::widen(simd, sums[stream]);
+            }
+        }
+        let factors = self.source.factors(simd, |lane| place(lane % STREAMS, at + lane / STREAMS));
+        let scales = simd.spread(cast_slice(&span.scales[at..]));
+        for (part, &sums) in sums[..F::Codes::PARTS].iter().enumerate() {
+            let (staged_sums, shifts) = (simd.spread(&span.sums[part][at..]), factors.shifts[part]);
+            let term = F::Codes::zero_point_term(simd, staged_sums, shifts);
             let sums = simd.i32_to_f32(simd.add_i32(simd.sum_segments_i32(sums), term));
-            let scales = simd.spread(cast_slice(&span.scales[at..]));
-            totals = simd.mul_add_f32(sums, simd.mul_f32(self.source.scales(simd, in_lane), scales), totals);
+            totals = simd.mul_add_f32(sums, simd.mul_f32(factors.scales[part], scales), totals);
+            totals = F::Codes::add_offsets(simd, totals, staged_sums, shifts);
         }
         totals
     }

@@ -9,24 +9,24 @@ use super::{BlockProduct, Place, SPAN_BLOCKS, Source, Span};
 use crate::matmul::{TILE_COLUMNS, TILE_ROWS, Tile};
 use crate::simd::{MAX_LANES, Simd, array};
 
-/// The blocks that one pass over a tile covers. Their panels take 160 KB, to stay in the second-level
+/// The blocks that one pass over a tile covers. Their panels take 192 KB, to stay in the second-level
 /// cache. Between passes the totals rest in the output.
 const PASS_BLOCKS: usize = 64;
 
 /// Vectors across a panel.
 const VECTORS: usize = 2;
 
-/// One block of a panel: eight words of codes, then the scales and the zero points.
-type PanelBlock<S> = [[<S as Simd>::Vector; VECTORS]; 10];
+/// One block of a panel: eight words of codes, then the scales and the shifts of each part.
+type PanelBlock<S> = [[<S as Simd>::Vector; VECTORS]; 12];
 const WORDS: usize = 8;
 const SCALES: usize = WORDS;
-const ZEROS: usize = WORDS + 1;
+const SHIFTS: usize = WORDS + 2;
 
 impl<S: Simd, F: Source> BlockProduct<S, F> {
     pub(super) const PANEL_COLUMNS: usize = VECTORS * S::LANES;
 
-    /// Without VNNI, a product of bytes needs registers of its own.
-    const ROWS: usize = if !S::VNNI && !F::Codes::NIBBLES { 4 } else { TILE_ROWS };
+    /// Without VNNI, a product of more than nibbles needs registers of its own.
+    const ROWS: usize = if !S::VNNI && F::Codes::BITS > 4 { 4 } else { TILE_ROWS };
 
     pub(super) fn panel_scratch_bytes(&self) -> usize {
         self.blocks().min(PASS_BLOCKS) * size_of::<PanelBlock<S>>() * (TILE_COLUMNS / Self::PANEL_COLUMNS)
@@ -91,9 +91,12 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
                         packed[4 * half + word][vector] = codes;
                     }
                 }
-                packed[SCALES][vector] = self.source.scales(simd, place);
-                if F::Codes::ZERO.is_none() {
-                    packed[ZEROS][vector] = self.source.zeros(simd, place);
+                let factors = self.source.factors(simd, place);
+                for part in 0..F::Codes::PARTS {
+                    packed[SCALES + part][vector] = factors.scales[part];
+                    if F::Codes::zero::<S>().is_none() {
+                        packed[SHIFTS + part][vector] = factors.shifts[part];
+                    }
                 }
             }
         }
@@ -141,7 +144,9 @@ fn multiply_panel<S: Simd, C: Codes, const ROWS: usize>(
                         let ahead = ROWS * tile.staged_bytes + at * size_of::<Span>() / SPAN_BLOCKS;
                         simd.prefetch(ptr::from_ref(span).cast::<u8>().wrapping_add(ahead));
                     }
-                    add_block::<S, C, ROWS>(simd, &mut totals, spans, at, block);
+                    for part in 0..C::PARTS {
+                        add_part::<S, C, ROWS>(simd, &mut totals, spans, [at, part], block);
+                    }
                 }
             }
 
@@ -154,37 +159,49 @@ fn multiply_panel<S: Simd, C: Codes, const ROWS: usize>(
     );
 }
 
-/// Multiplies block `at` of each row's span by one block of a panel.
+/// Multiplies a part of block `at` of each row's span by that part of one block of a panel.
 #[inline(always)]
-fn add_block<S: Simd, C: Codes, const ROWS: usize>(
+fn add_part<S: Simd, C: Codes, const ROWS: usize>(
     simd: S,
     totals: &mut [[S::Vector; VECTORS]; ROWS],
     spans: [&Span; ROWS],
-    at: usize,
+    [at, part]: [usize; 2],
     block: &PanelBlock<S>,
 ) {
-    let mut terms = [[simd.zero(); VECTORS]; ROWS];
-    for (terms, span) in terms.iter_mut().zip(&spans) {
-        for (term, &zeros) in terms.iter_mut().zip(&block[ZEROS]) {
-            *term = C::zero_point_term(simd, simd.splat(span.offsets[at]), zeros);
+    let shifts = &block[SHIFTS + part];
+    let mut sums = [[simd.zero(); VECTORS]; ROWS];
+    for (sums, span) in sums.iter_mut().zip(&spans) {
+        for (sum, &shifts) in sums.iter_mut().zip(shifts) {
+            *sum = C::zero_point_term(simd, simd.splat(span.sums[part][at]), shifts);
         }
     }
+    let words = WORDS / C::PARTS;
     // With VNNI the sums are 32 bits wide throughout, so the zero points come free as their first value.
-    let mut sums = if S::VNNI { terms } else { [[simd.zero(); VECTORS]; ROWS] };
-    for (word, weights) in block[..WORDS].iter().enumerate() {
-        for (sums, span) in sums.iter_mut().zip(&spans) {
-            let codes = simd.splat(span.words[word / 4][at][word % 4]);
+    let dots = if S::VNNI { words } else { words.min(C::DOTS) };
+    for round in 0..words / dots {
+        let mut narrow = if S::VNNI { sums } else { [[simd.zero(); VECTORS]; ROWS] };
+        for dot in 0..dots {
+            let word = part * words + round * dots + dot;
+            for (narrow, span) in narrow.iter_mut().zip(&spans) {
+                let codes = simd.splat(span.words[word / 4][at][word % 4]);
+                for vector in 0..VECTORS {
+                    narrow[vector] = C::dot(simd, narrow[vector], block[word][vector], codes);
+                }
+            }
+        }
+        for row in 0..ROWS {
             for vector in 0..VECTORS {
-                sums[vector] = C::dot(simd, sums[vector], weights[vector], codes);
+                let (sum, narrow) = (&mut sums[row][vector], narrow[row][vector]);
+                *sum = if S::VNNI { narrow } else { simd.add_i32(C::widen(simd, narrow), *sum) };
             }
         }
     }
     for row in 0..ROWS {
         for vector in 0..VECTORS {
-            let sums = sums[row][vector];
-            let sums = if S::VNNI { sums } else { simd.add_i32(C::widen(simd, sums), terms[row][vector]) };
-            let scales = simd.mul_f32(block[SCALES][vector], simd.splat_f32(spans[row].scales[at]));
-            totals[row][vector] = simd.mul_add_f32(simd.i32_to_f32(sums), scales, totals[row][vector]);
+            let scales = simd.mul_f32(block[SCALES + part][vector], simd.splat_f32(spans[row].scales[at]));
+            let total = simd.mul_add_f32(simd.i32_to_f32(sums[row][vector]), scales, totals[row][vector]);
+            totals[row][vector] =
+                C::add_offsets(simd, total, simd.splat(spans[row].sums[part][at]), shifts[vector]);
         }
     }
 }

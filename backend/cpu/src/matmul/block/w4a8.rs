@@ -6,7 +6,7 @@ use gyre_ops::{DType, Refusal, TensorDesc, W4a8};
 use half::f16;
 
 use super::codes::NibblesWithZeros;
-use super::{BLOCK, Place, Source};
+use super::{BLOCK, Factors, Place, Source};
 use crate::simd::Simd;
 
 const CODE_BYTES: usize = BLOCK / 2;
@@ -153,6 +153,13 @@ impl<'a> Source for Grouped<'a> {
         simd.nibbles(simd.gather_segments(|at| unsafe { entry::<0, CODE_BYTES>(block(at), |row| row.codes) }))
     }
 
+    #[inline(always)]
+    fn factors<S: Simd>(&self, simd: S, block: impl Fn(usize) -> Place<Row<'a>>) -> Factors<S> {
+        Factors::shifted(self.scales(simd, &block), self.zeros(simd, &block))
+    }
+}
+
+impl<'a> Grouped<'a> {
     #[inline(always)]
     fn scales<S: Simd>(&self, simd: S, block: impl Fn(usize) -> Place<Row<'a>>) -> S::Vector {
         with_constant!(self.group_shift, |SHIFT| if self.f16_scales {

@@ -1,0 +1,114 @@
+//! GGUF's block types as a source of blocks. A new type is one [`BlockType`].
+
+mod short;
+mod superblocks;
+
+use std::marker::PhantomData;
+
+use bytemuck::{bytes_of, cast, cast_slice};
+use gyre_ops::blocks::Block;
+
+use super::codes::Codes;
+use super::{BLOCK, Factors, Place, SPAN_BLOCKS, Source};
+use crate::matmul::batched::Batched;
+use crate::simd::{Segment, Simd};
+
+/// One of the kernels' blocks of 32 weights, within the GGUF block that holds it.
+#[derive(Clone, Copy)]
+pub(crate) struct Piece<'a, B> {
+    block: &'a B,
+    index: usize,
+}
+
+impl<B: Block> Piece<'_, B> {
+    /// The GGUF block's bytes from `offset` on.
+    #[inline(always)]
+    fn segment(self, offset: usize) -> Segment {
+        bytemuck::pod_read_unaligned(&bytes_of(self.block)[offset..][..size_of::<Segment>()])
+    }
+}
+
+/// How to unpack a GGUF block with vectors.
+pub(crate) trait BlockType: Block + Sync {
+    type Codes: Codes;
+
+    /// As [`Source::codes`].
+    fn codes<'a, S: Simd>(simd: S, piece: impl Fn(usize) -> Piece<'a, Self>) -> [S::Vector; 2];
+
+    /// As [`Source::factors`].
+    fn factors<'a, S: Simd>(simd: S, piece: impl Fn(usize) -> Piece<'a, Self>) -> Factors<S>;
+}
+
+/// What the nibbles of `bytes` stand for, the low ones first.
+#[inline(always)]
+fn look_up<S: Simd>(simd: S, levels: [i8; 16], bytes: S::Vector) -> [S::Vector; 2] {
+    let (table, [low, high]) = (simd.gather_segments(|_| cast(levels)), simd.nibbles(bytes));
+    [simd.shuffle_bytes(table, low), simd.shuffle_bytes(table, high)]
+}
+
+/// Operands whose weights are blocks of type `B`.
+pub(crate) struct Gguf<'a, B> {
+    operands: Batched<'a>,
+    block: PhantomData<B>,
+}
+
+impl<'a, B: BlockType> Gguf<'a, B> {
+    const PIECES: usize = B::VALUES / BLOCK;
+
+    pub(crate) fn new(operands: Batched<'a>) -> Self {
+        Gguf { operands, block: PhantomData }
+    }
+
+    #[inline(always)]
+    fn pick(place: Place<&'a [B]>) -> Piece<'a, B> {
+        // SAFETY: `row` gave a slice of all the row's blocks, and a place lies within its row.
+        let block = unsafe { place.row.get_unchecked(place.block / Self::PIECES) };
+        Piece { block, index: place.block % Self::PIECES }
+    }
+}
+
+impl<'a, B: BlockType> Source for Gguf<'a, B> {
+    type Row = &'a [B];
+    type Codes = B::Codes;
+
+    const PAIRED_SPANS: bool = Self::PIECES == 2 * SPAN_BLOCKS;
+
+    #[inline(always)]
+    fn blocks(&self) -> usize {
+        self.operands.inputs() / B::VALUES * Self::PIECES
+    }
+
+    #[inline(always)]
+    fn outputs(&self) -> usize {
+        self.operands.outputs()
+    }
+
+    fn matrix(&self, row: usize) -> Option<usize> {
+        self.operands.matrix(row)
+    }
+
+    fn activations(&self, row: usize) -> &[f32] {
+        cast_slice(self.operands.activations(row))
+    }
+
+    #[inline(always)]
+    fn row(&self, matrix: usize, column: usize) -> &'a [B] {
+        self.operands.weights(matrix, column, self.operands.inputs() / B::VALUES)
+    }
+
+    #[inline(always)]
+    fn address(row: &'a [B], block: usize) -> *const u8 {
+        let within = block % Self::PIECES * (size_of::<B>() / Self::PIECES);
+        row.as_ptr().wrapping_add(block / Self::PIECES).cast::<u8>().wrapping_add(within)
+    }
+
+    #[inline(always)]
+    fn codes<S: Simd>(&self, simd: S, block: impl Fn(usize) -> Place<&'a [B]>) -> [S::Vector; 2] {
+        B::codes(simd, |at| Self::pick(block(at)))
+    }
+
+    #[inline(always)]
+    fn factors<S: Simd>(&self, simd: S, block: impl Fn(usize) -> Place<&'a [B]>) -> Factors<S> {
+        B::factors(simd, |at| Self::pick(block(at)))
+    }
+}
