@@ -48,7 +48,7 @@ impl Float for f32 {
 impl Float for f16 {
     #[inline(always)]
     fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
-        simd.gather_f16(|lane| values[lane])
+        simd.load_f16(values)
     }
 
     #[inline(always)]

@@ -60,6 +60,11 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         };
         max_i32(a, b) = _mm256_max_epi32(a, b);
         add_i32(a, b) = _mm256_add_epi32(a, b);
+        add_pairs(a, b) = _mm256_add_epi32(
+            cast(_mm256_shuffle_ps::<0b1000_1000>(cast(a), cast(b))),
+            cast(_mm256_shuffle_ps::<0b1101_1101>(cast(a), cast(b))),
+        );
+        add_small_pairs(a, b) = _mm256_madd_epi16(_mm256_packs_epi32(a, b), _mm256_set1_epi16(1));
         min_i32(a, b) = _mm256_min_epi32(a, b);
         dot_i16(a, b) = _mm256_madd_epi16(a, b);
         i32_to_f32(a) = cast(_mm256_cvtepi32_ps(a));
@@ -105,6 +110,12 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         let halves = [lane(0), lane(1), lane(2), lane(3), lane(4), lane(5), lane(6), lane(7)];
         // SAFETY: `self` proves F16C.
         cast(unsafe { _mm256_cvtph_ps(cast(halves)) })
+    }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16]) -> __m256i {
+        // SAFETY: `self` proves F16C, and the slice holds all that is read.
+        cast(unsafe { _mm256_cvtph_ps(_mm_loadu_si128(values[..Self::LANES].as_ptr().cast())) })
     }
 
     #[inline(always)]

@@ -46,6 +46,11 @@ impl Simd for Avx512 {
         f16_to_f32(a) = cast(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(a)));
         max_i32(a, b) = _mm512_max_epi32(a, b);
         add_i32(a, b) = _mm512_add_epi32(a, b);
+        add_pairs(a, b) = _mm512_add_epi32(
+            cast(_mm512_shuffle_ps::<0b1000_1000>(cast(a), cast(b))),
+            cast(_mm512_shuffle_ps::<0b1101_1101>(cast(a), cast(b))),
+        );
+        add_small_pairs(a, b) = _mm512_madd_epi16(_mm512_packs_epi32(a, b), _mm512_set1_epi16(1));
         min_i32(a, b) = _mm512_min_epi32(a, b);
         dot_i16(a, b) = _mm512_madd_epi16(a, b);
         i32_to_f32(a) = cast(_mm512_cvtepi32_ps(a));
@@ -77,6 +82,12 @@ impl Simd for Avx512 {
         ];
         // SAFETY: `self` proves AVX-512.
         cast(unsafe { _mm512_cvtph_ps(cast(halves)) })
+    }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16]) -> __m512i {
+        // SAFETY: `self` proves AVX-512, and the slice holds all that is read.
+        cast(unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(values[..Self::LANES].as_ptr().cast())) })
     }
 
     #[inline(always)]

@@ -65,6 +65,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn gather(self, lane: impl Fn(usize) -> i32) -> Self::Vector;
     /// Lane `i` is the F32 value of `lane(i)`.
     fn gather_f16(self, lane: impl Fn(usize) -> half::f16) -> Self::Vector;
+    /// The F32 values of the first vector's worth of `values`.
+    fn load_f16(self, values: &[half::f16]) -> Self::Vector;
     /// Segment `i` is `segment(i)`.
     fn gather_segments(self, segment: impl Fn(usize) -> Segment) -> Self::Vector;
     /// Every lane of segment `i` is `words[i]`.
@@ -86,6 +88,10 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// The low and the high nibble of each byte.
     fn nibbles(self, bytes: Self::Vector) -> [Self::Vector; 2];
     fn add_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Each segment has the sums of `a`'s two pairs of lanes in that segment, and then those of `b`'s.
+    fn add_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The same with fewer instructions, for lanes whose values fit 16 bits.
+    fn add_small_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn min_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn max_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Per lane, the sum of the two products of signed 16-bit halves.
@@ -179,9 +185,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
     /// Lane `i` of each segment is the sum of that segment's lanes in `vectors[i]`.
     #[inline(always)]
-    fn sum_segments_i32(self, vectors: [Self::Vector; 4]) -> Self::Vector {
-        let [a, b, c, d] = self.transpose(vectors);
-        self.add_i32(self.add_i32(a, b), self.add_i32(c, d))
+    fn sum_segments_i32(self, [a, b, c, d]: [Self::Vector; 4]) -> Self::Vector {
+        self.add_pairs(self.add_pairs(a, b), self.add_pairs(c, d))
     }
 }
 

@@ -15,6 +15,20 @@ fn zip_f32(a: Lanes, b: Lanes, op: impl Fn(f32, f32) -> f32) -> Lanes {
     array(|lane| cast(op(cast(a[lane]), cast(b[lane]))))
 }
 
+/// The F16 in each lane's low half as F32, without a branch.
+#[inline]
+fn widen_f16(lanes: Lanes) -> Lanes {
+    const REBIAS: u32 = (127 - 15) << 23;
+    const SUBNORMAL_STEP: f32 = 1.0 / (1 << 24) as f32;
+    array(|lane| {
+        let (sign, magnitude) = (lanes[lane] as u32 & 0x8000, lanes[lane] & 0x7fff);
+        let subnormal = (magnitude as f32 * SUBNORMAL_STEP).to_bits();
+        let normal =
+            ((magnitude as u32) << 13).wrapping_add(if magnitude < 0x7c00 { REBIAS } else { 2 * REBIAS });
+        (sign << 16 | if magnitude < 0x0400 { subnormal } else { normal }) as i32
+    })
+}
+
 impl Simd for Portable {
     type Vector = Lanes;
 
@@ -42,7 +56,12 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn gather_f16(self, lane: impl Fn(usize) -> f16) -> Lanes {
-        array(|index| cast(lane(index).to_f32_const()))
+        self.f16_to_f32(array(|index| lane(index).to_bits().into()))
+    }
+
+    #[inline(always)]
+    fn load_f16(self, values: &[f16]) -> Lanes {
+        self.gather_f16(|lane| values[lane])
     }
 
     #[inline(always)]
@@ -99,7 +118,7 @@ impl Simd for Portable {
 
     #[inline(always)]
     fn f16_to_f32(self, a: Lanes) -> Lanes {
-        self.gather_f16(|lane| f16::from_bits(a[lane] as u16))
+        widen_f16(a)
     }
 
     #[inline(always)]
@@ -115,6 +134,16 @@ impl Simd for Portable {
     #[inline(always)]
     fn add_i32(self, a: Lanes, b: Lanes) -> Lanes {
         array(|lane| a[lane].wrapping_add(b[lane]))
+    }
+
+    #[inline(always)]
+    fn add_pairs(self, a: Lanes, b: Lanes) -> Lanes {
+        self.add_i32([a[0], a[2], b[0], b[2]], [a[1], a[3], b[1], b[3]])
+    }
+
+    #[inline(always)]
+    fn add_small_pairs(self, a: Lanes, b: Lanes) -> Lanes {
+        self.add_pairs(a, b)
     }
 
     #[inline(always)]
@@ -173,5 +202,22 @@ impl Simd for Portable {
     #[inline(always)]
     fn dot_nibbles(self, sums: Lanes, weights: Lanes, codes: Lanes) -> Lanes {
         self.dot_bytes(sums, weights, codes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_f16_widens_to_its_value() {
+        for bits in 0..=u16::MAX {
+            let (found, expected) =
+                (cast::<_, f32>(widen_f16([bits.into(); 4])[0]), f16::from_bits(bits).to_f32());
+            assert!(
+                found.to_bits() == expected.to_bits() || found.is_nan() && expected.is_nan(),
+                "{bits:#x}"
+            );
+        }
     }
 }

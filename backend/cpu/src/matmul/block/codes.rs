@@ -61,6 +61,17 @@ pub(crate) trait Codes {
         if Self::SIGNED { sums } else { simd.widen_nibble_sums(sums) }
     }
 
+    /// [`Simd::sum_segments_i32`] of widened sums, in which each lane has its share of one part.
+    #[inline(always)]
+    fn sum_parts<S: Simd>(simd: S, [a, b, c, d]: [S::Vector; 4]) -> S::Vector {
+        // How many times over such a lane fits 16 bits.
+        match if Self::SIGNED { 0 } else { Self::DOTS * Self::PARTS / 4 } {
+            0 => simd.sum_segments_i32([a, b, c, d]),
+            1 => simd.add_pairs(simd.add_small_pairs(a, b), simd.add_small_pairs(c, d)),
+            _ => simd.add_small_pairs(simd.add_small_pairs(a, b), simd.add_small_pairs(c, d)),
+        }
+    }
+
     /// What the zero points add to the integer sums.
     #[inline(always)]
     fn zero_point_term<S: Simd>(simd: S, staged_sums: S::Vector, shifts: S::Vector) -> S::Vector {

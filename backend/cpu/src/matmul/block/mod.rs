@@ -131,7 +131,7 @@ impl<S: Simd, F: Source> Product for BlockProduct<S, F> {
         Layout {
             inputs: self.blocks() * BLOCK,
             outputs: self.source.outputs(),
-            staged_bytes: self.span_bytes().next_multiple_of(CACHE_LINE),
+            staged_bytes: span_bytes(self.blocks()).next_multiple_of(CACHE_LINE),
             stage_scratch_bytes: 0,
             panel_scratch_bytes: self.panel_scratch_bytes(),
             panel_columns: Self::PANEL_COLUMNS,
@@ -143,7 +143,7 @@ impl<S: Simd, F: Source> Product for BlockProduct<S, F> {
     }
 
     fn stage(&self, row: usize, staged: &mut [u8], _scratch: &mut [u8]) {
-        let spans: &mut [Span] = cast_slice_mut(&mut staged[..self.span_bytes()]);
+        let spans: &mut [Span] = cast_slice_mut(&mut staged[..span_bytes(self.blocks())]);
         quantize(self.simd, self.source.activations(row), self.source.group(), spans);
         set_sums::<S, F::Codes>(self.simd, spans);
     }
@@ -162,16 +162,17 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
     fn blocks(&self) -> usize {
         self.source.blocks()
     }
+}
 
-    #[inline(always)]
-    fn span_bytes(&self) -> usize {
-        self.blocks().div_ceil(SPAN_BLOCKS) * size_of::<Span>()
-    }
+/// The size of a staged row of so many blocks.
+#[inline(always)]
+fn span_bytes(blocks: usize) -> usize {
+    blocks.div_ceil(SPAN_BLOCKS) * size_of::<Span>()
+}
 
-    #[inline(always)]
-    fn spans<'t>(&self, tile: &Tile<'t>, row: usize) -> &'t [Span] {
-        cast_slice(&tile.staged(row)[..self.span_bytes()])
-    }
+#[inline(always)]
+fn spans<'t>(tile: &Tile<'t>, row: usize, blocks: usize) -> &'t [Span] {
+    cast_slice(&tile.staged(row)[..span_bytes(blocks)])
 }
 
 /// Fills in the codes and scales.

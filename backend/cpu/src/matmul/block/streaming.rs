@@ -3,7 +3,7 @@
 use bytemuck::{bytes_of, cast_slice};
 
 use super::codes::Codes;
-use super::{BlockProduct, Place, SPAN_BLOCKS, Source, Span};
+use super::{BlockProduct, Place, SPAN_BLOCKS, Source, Span, spans};
 use crate::matmul::{PREFETCH_BYTES, STREAMS, Tile};
 use crate::scratch::CACHE_LINE;
 use crate::simd::{Simd, array};
@@ -20,7 +20,7 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
                         |stream| self.source.row(tile.matrix(), columns[stream]),
                     );
                     for row in 0..tile.height() {
-                        let totals = self.dot_rows(weights, self.spans(tile, row));
+                        let totals = self.dot_rows(weights, spans(tile, row, self.blocks()));
                         for (column, total) in columns.into_iter().zip(totals) {
                             tile.output(row, column)[0] = bias.map_or(total, |bias| total + bias[column]);
                         }
@@ -110,7 +110,7 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
         for (part, &sums) in sums[..F::Codes::PARTS].iter().enumerate() {
             let (staged_sums, shifts) = (simd.spread(&span.sums[part][at..]), factors.shifts[part]);
             let term = F::Codes::zero_point_term(simd, staged_sums, shifts);
-            let sums = simd.i32_to_f32(simd.add_i32(simd.sum_segments_i32(sums), term));
+            let sums = simd.i32_to_f32(simd.add_i32(F::Codes::sum_parts(simd, sums), term));
             totals = simd.mul_add_f32(sums, simd.mul_f32(factors.scales[part], scales), totals);
             totals = F::Codes::add_offsets(simd, totals, staged_sums, shifts);
         }

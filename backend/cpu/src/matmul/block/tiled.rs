@@ -5,7 +5,7 @@ use std::ptr;
 use bytemuck::cast_slice_mut;
 
 use super::codes::Codes;
-use super::{BlockProduct, Place, SPAN_BLOCKS, Source, Span};
+use super::{BlockProduct, Place, SPAN_BLOCKS, Source, Span, spans};
 use crate::matmul::{TILE_COLUMNS, TILE_ROWS, Tile};
 use crate::simd::{MAX_LANES, Simd, array};
 
@@ -25,42 +25,20 @@ const SHIFTS: usize = WORDS + 2;
 impl<S: Simd, F: Source> BlockProduct<S, F> {
     pub(super) const PANEL_COLUMNS: usize = VECTORS * S::LANES;
 
-    /// Without VNNI, a product of more than nibbles needs registers of its own.
-    const ROWS: usize = if !S::VNNI && F::Codes::BITS > 4 { 4 } else { TILE_ROWS };
-
     pub(super) fn panel_scratch_bytes(&self) -> usize {
         self.blocks().min(PASS_BLOCKS) * size_of::<PanelBlock<S>>() * (TILE_COLUMNS / Self::PANEL_COLUMNS)
     }
 
     pub(super) fn tile(&self, tile: &mut Tile, scratch: &mut [u8]) {
-        let blocks = self.blocks();
-        let pass_blocks = blocks.div_ceil(blocks.div_ceil(PASS_BLOCKS)).next_multiple_of(SPAN_BLOCKS);
-        let panels: &mut [PanelBlock<S>] = cast_slice_mut(&mut scratch[..self.panel_scratch_bytes()]);
-        let columns = tile.columns().step_by(Self::PANEL_COLUMNS);
-        for first_block in (0..blocks).step_by(pass_blocks) {
-            let pass = first_block..blocks.min(first_block + pass_blocks);
-            for (column, panel) in columns.clone().zip(panels.chunks_exact_mut(pass.len())) {
-                self.simd.enter(
-                    #[inline(always)]
-                    || self.pack(tile.matrix(), column, first_block, panel),
-                );
-            }
-            for row in (0..tile.height()).step_by(Self::ROWS) {
-                let spans = array(|at| &self.spans(tile, row + at)[first_block / SPAN_BLOCKS..]);
-                for (column, panel) in columns.clone().zip(panels.chunks_exact(pass.len())) {
-                    let start = match self.source.bias(tile.matrix()) {
-                        _ if first_block > 0 => Start::Output,
-                        bias => Start::Bias(bias.map_or(&[], |bias| &bias[column..])),
-                    };
-                    let multiply = match Self::ROWS.min(tile.height() - row) {
-                        ..=2 => multiply_panel::<S, F::Codes, 2>,
-                        3..=4 => multiply_panel::<S, F::Codes, 4>,
-                        _ => multiply_panel::<S, F::Codes, TILE_ROWS>,
-                    };
-                    multiply(self.simd, tile, [row, column], start, &spans, panel);
-                }
-            }
-        }
+        let panels = cast_slice_mut(&mut scratch[..self.panel_scratch_bytes()]);
+        let matrix = tile.matrix();
+        let pack = |column, first_block, panel: &mut [PanelBlock<S>]| {
+            self.simd.enter(
+                #[inline(always)]
+                || self.pack(matrix, column, first_block, panel),
+            );
+        };
+        multiply_tile::<S, F::Codes>(self.simd, tile, self.blocks(), self.source.bias(matrix), panels, &pack);
     }
 
     /// Fills `panel` with the weights from `column` and `first_block` on. Columns past the end repeat the last.
@@ -101,6 +79,49 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
             }
         }
     }
+}
+
+/// [`BlockProduct::pack`] for one matrix.
+type Pack<'a, S> = &'a dyn Fn(usize, usize, &mut [PanelBlock<S>]);
+
+fn multiply_tile<S: Simd, C: Codes>(
+    simd: S,
+    tile: &mut Tile,
+    blocks: usize,
+    bias: Option<&[f32]>,
+    panels: &mut [PanelBlock<S>],
+    pack: Pack<S>,
+) {
+    let pass_blocks = blocks.div_ceil(blocks.div_ceil(PASS_BLOCKS)).next_multiple_of(SPAN_BLOCKS);
+    let columns = tile.columns().step_by(VECTORS * S::LANES);
+    let height = if is_cramped::<S, C>() { 4 } else { TILE_ROWS };
+    for first_block in (0..blocks).step_by(pass_blocks) {
+        let pass = first_block..blocks.min(first_block + pass_blocks);
+        for (column, panel) in columns.clone().zip(panels.chunks_exact_mut(pass.len())) {
+            pack(column, first_block, panel);
+        }
+        for row in (0..tile.height()).step_by(height) {
+            let spans = array(|at| &spans(tile, row + at, blocks)[first_block / SPAN_BLOCKS..]);
+            let multiply = match tile.height() - row {
+                ..=2 => multiply_panel::<S, C, 2>,
+                3..=4 => multiply_panel::<S, C, 4>,
+                _ if const { is_cramped::<S, C>() } => multiply_panel::<S, C, 4>,
+                _ => multiply_panel::<S, C, TILE_ROWS>,
+            };
+            for (column, panel) in columns.clone().zip(panels.chunks_exact(pass.len())) {
+                let start = match bias {
+                    _ if first_block > 0 => Start::Output,
+                    bias => Start::Bias(bias.map_or(&[], |bias| &bias[column..])),
+                };
+                multiply(simd, tile, [row, column], start, &spans, panel);
+            }
+        }
+    }
+}
+
+/// Without VNNI, a product of more than nibbles needs registers of its own, which leaves room for four rows.
+const fn is_cramped<S: Simd, C: Codes>() -> bool {
+    !S::VNNI && C::BITS > 4
 }
 
 /// What a pass adds to.

@@ -4,8 +4,9 @@ mod short;
 mod superblocks;
 
 use std::marker::PhantomData;
+use std::ptr;
 
-use bytemuck::{bytes_of, cast, cast_slice};
+use bytemuck::{cast, cast_slice};
 use gyre_ops::blocks::Block;
 
 use super::codes::Codes;
@@ -24,7 +25,9 @@ impl<B: Block> Piece<'_, B> {
     /// The GGUF block's bytes from `offset` on.
     #[inline(always)]
     fn segment(self, offset: usize) -> Segment {
-        bytemuck::pod_read_unaligned(&bytes_of(self.block)[offset..][..size_of::<Segment>()])
+        assert!(offset <= size_of::<B>() - size_of::<Segment>());
+        // SAFETY: the bytes lie within the block, which is plain data, and a segment needs no alignment.
+        unsafe { *ptr::from_ref(self.block).wrapping_byte_add(offset).cast() }
     }
 }
 
