@@ -44,7 +44,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that the matching `detect` passed.
-        unsafe { if VNNI { vnni::enter(kernel) } else { plain::enter(kernel) } }
+        unsafe { if VNNI { vnni::Kernel::enter(kernel) } else { plain::Kernel::enter(kernel) } }
     }
 
     intrinsics! {

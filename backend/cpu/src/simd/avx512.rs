@@ -33,7 +33,7 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` proves that `detect` passed.
-        unsafe { vnni::enter(kernel) }
+        unsafe { vnni::Kernel::enter(kernel) }
     }
 
     intrinsics! {

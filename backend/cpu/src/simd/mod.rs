@@ -213,10 +213,21 @@ macro_rules! features {
                 $(is_x86_feature_detected!($feature))&&*
             }
 
-            #[inline(never)]
-            $(#[target_feature(enable = $feature)])*
-            pub(super) fn enter<R>(kernel: impl FnOnce() -> R) -> R {
-                kernel()
+            /// A method of the kernel, because that is compiled with the kernel's module. A function would put
+            /// all of a tier's kernels in one unit, which any change rebuilds whole.
+            pub(super) trait Kernel<R> {
+                /// # Safety
+                ///
+                /// `detect` must have passed.
+                unsafe fn enter(self) -> R;
+            }
+
+            impl<R, F: FnOnce() -> R> Kernel<R> for F {
+                #[inline(never)]
+                $(#[target_feature(enable = $feature)])*
+                unsafe fn enter(self) -> R {
+                    self()
+                }
             }
         }
     };

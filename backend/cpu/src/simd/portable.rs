@@ -8,6 +8,16 @@ use super::{Isa, Segment, Simd, array};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
 
+/// A method of the kernel, so that it is compiled with the kernel's module, as on the other tiers.
+trait Kernel<R>: FnOnce() -> R + Sized {
+    #[inline(never)]
+    fn call_apart(self) -> R {
+        self()
+    }
+}
+
+impl<R, F: FnOnce() -> R> Kernel<R> for F {}
+
 type Lanes = [i32; 4];
 
 #[inline(always)]
@@ -39,9 +49,9 @@ impl Simd for Portable {
         Isa::Portable
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        kernel()
+        kernel.call_apart()
     }
 
     #[inline(always)]
