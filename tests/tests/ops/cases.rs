@@ -11,7 +11,6 @@ use crate::vectors;
 const REFUSED_BY_CARDS: &[&str] = &[
     "quantize_convrot: operand 1 misaligned by 1",
     "matmul_int8 packed: operand 1 misaligned by 1",
-    "attention",
     "w4a8: codes misaligned by 1",
 ];
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gyre::{DType, Group, Int8Preference, Op, Signature, TensorDesc, W4a8, convrot};
+use gyre::{Attention, DType, Group, Int8Preference, Op, Signature, TensorDesc, W4a8, convrot};
 use gyre_gpu::plan::{catalog, plan};
 use gyre_gpu::profile::Profile;
 use gyre_gpu::route::{self, BlasLibrary};
@@ -55,12 +55,22 @@ fn matmul_id(dtype: DType, tokens: usize) -> Signature {
     signature(Op::MatMulId, &inputs, tokens)
 }
 
+fn attention(queries: usize, width: usize) -> Signature {
+    let cache: (DType, &[usize]) = (DType::F16, &[width, 65536, 2]);
+    signature(
+        Op::Attention(Attention::new(0.1)),
+        &[(DType::F32, &[width, queries, 8]), cache, cache],
+        queries,
+    )
+}
+
 /// The layers of real models, and a few awkward ones.
 fn signatures() -> Vec<Signature> {
     let layers =
         [(768, 768), (3840, 11520), (10240, 3840), (4096, 14336), (14336, 4096), (33024, 4096), (1281, 1280)];
     let mut all = Vec::new();
     for rows in [1, 2, 4, 8, 16, 32, 77, 512, 4128, 8104] {
+        all.extend([128, 256].map(|width| attention(rows, width)));
         all.extend(layers.map(|(depth, columns)| linear(rows, depth, columns)));
         all.extend(
             W4a8::GROUPS

@@ -28,6 +28,7 @@ fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]> {
         "int8_mma" if target.sm_level() < 80 => vec![&["IMMA.8816"], &["LDSM"]],
         "int8_mma" if kernel.defines.contains(&("ALIGNED", 0)) => vec![&["IMMA.16832"], &["LDSM"]],
         "int8_mma" => vec![&["IMMA.16832"], &["LDSM"], &["LDGSTS"]],
+        "attention" | "attention_merge" => vec![&["FFMA", "v_fma", "v_pk_fma"]],
         // `wgmma` and the tensor copy.
         "int8_wgmma" => vec![&["IGMMA"], &["UTMALDG"]],
         "elementwise" | "expert_tiles" | "int8_finish" | "quantize_groups" | "quantize_rows"

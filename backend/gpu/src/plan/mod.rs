@@ -4,6 +4,7 @@
 //! its kernel's source. Kernels count rows and columns in 32 bits and addresses in 64, so planners work through
 //! tall operands in [`passes`].
 
+mod attention;
 mod bandwidth;
 mod elementwise;
 mod formats;
@@ -67,6 +68,7 @@ pub fn plan(profile: &Profile, signature: &Signature) -> Result<Box<dyn Launcher
     Ok(match signature.op() {
         Op::QuantizeConvRot { group } => Box::new(quantize::Pack::plan(profile, signature, group)?),
         Op::MatMulInt8 { group } => Box::new(int8::Linear::plan(profile, signature, group)?),
+        Op::Attention(op) => Box::new(attention::Flash::plan(profile, signature, op)?),
         Op::W4a8(layer) => Box::new(product::blocks::Layer::w4a8(signature, layer, None)?),
         Op::MatMul | Op::MatMulId => product::plan(&profile.target, signature)?,
         Op::GetRows => Box::new(get_rows::Gather::plan(signature)?),
@@ -79,6 +81,7 @@ pub fn plan(profile: &Profile, signature: &Signature) -> Result<Box<dyn Launcher
 /// Every kernel that is shipped for `target`.
 pub fn catalog(target: &Target) -> Vec<Kernel> {
     [
+        attention::catalog(),
         quantize::catalog(),
         int8::catalog(target),
         product::catalog(target),

@@ -55,7 +55,9 @@ fn add_shapes(list: &mut List, queries: usize) {
         list.problem(Small, name(&layer, "padded and misaligned"), move |rng| {
             let problem =
                 layer.problem(rng)?.viewed(Layer::QUERIES, Padded(1))?.viewed(Layer::KEYS, Padded(1))?;
-            problem.misaligned(Layer::VALUES, types[1].alignment())?.misaligned(Layer::MASK + 1, 4)
+            problem
+                .misaligned(Layer::VALUES, if types[1].block_bytes().is_multiple_of(4) { 4 } else { 2 })?
+                .misaligned(Layer::MASK + 1, 4)
         });
     }
     let layer = Layer { sequences: 4, masks: [3, 2], ..masked(16, [6, 2], queries, 40) };
