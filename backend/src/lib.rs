@@ -30,7 +30,8 @@ pub use gyre_cpu::{CpuOptions, Isa};
 pub use gyre_gpu::{GpuOptions, Int8Preference};
 pub use gyre_graph::{Device, DeviceInfo, DeviceKind, Error, Graph, Memory, Placement, Program, Value};
 pub use gyre_ops::{
-    Attention, DType, Group, Op, Refusal, Signature, TensorDesc, W4a8, attention, convrot, w4a8,
+    Attention, DType, Function, Group, Op, Reduction, Refusal, Rope, RopeMode, Signature, SoftMax,
+    TensorDesc, Unary, W4a8, Yarn, attention, convrot, w4a8,
 };
 #[doc(hidden)]
 pub use hardware::Hardware;

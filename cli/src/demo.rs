@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use fastrand::Rng;
-use gyre::{DType, DeviceKind, Graph, Group, Op, Program, Settings, TensorDesc, Value};
+use gyre::{DType, DeviceKind, Function, Graph, Group, Op, Program, Settings, TensorDesc, Value};
 use gyre_graph::Node;
 use gyre_harness::{judge_result, random};
 
@@ -44,11 +44,14 @@ impl Block {
             block.node("rotate and quantize", Op::QuantizeConvRot { group: Group::new(256)? }, &[x])?;
         let gate = block.linear("w1", packed, WIDTH, HIDDEN)?;
         let up = block.linear("w3", packed, WIDTH, HIDDEN)?;
-        let hidden = block.node("SwiGLU", Op::SwiGlu, &[gate, up])?;
-        let scaled =
-            block.node("scale down", Op::Scale { factor: 1.0 / PRE_SCALE, offset: 0.0 }, &[hidden])?;
+        let hidden = block.node("SwiGLU", Op::Map(Function::SWIGLU), &[gate, up])?;
+        let scaled = block.node(
+            "scale down",
+            Op::Map(Function::Scale { factor: 1.0 / PRE_SCALE, offset: 0.0 }),
+            &[hidden],
+        )?;
         let down = block.linear("w2", scaled, HIDDEN, WIDTH)?;
-        block.node("scale up", Op::Scale { factor: PRE_SCALE, offset: 0.0 }, &[down])?;
+        block.node("scale up", Op::Map(Function::Scale { factor: PRE_SCALE, offset: 0.0 }), &[down])?;
         Ok(block)
     }
 

@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use gyre_ops::{Op, Signature, TensorDesc};
 
-use crate::Error;
+use crate::{Error, check_range};
 
-/// A tensor of one [`Graph`]: an input, or the result of a node.
+/// A tensor of one [`Graph`]: an input, the result of a node, or a view of either.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Value {
     graph: u32,
@@ -32,14 +32,27 @@ pub struct Node {
     pub output: Value,
 }
 
+/// Where a value's first byte is.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Place {
+    /// The value whose memory it is.
+    pub owner: Value,
+    pub offset: usize,
+}
+
 #[derive(Debug)]
 struct Tensor {
     desc: TensorDesc,
     producer: Option<usize>,
+    /// `None` for a tensor with memory of its own.
+    within: Option<Place>,
     is_output: bool,
 }
 
 /// Nodes in the order that they run. Each is checked as it is added, so a graph is always valid.
+///
+/// Views and updates share memory. A node sees that memory as the nodes before it left it, through whichever
+/// value it reads, and an input that is updated keeps the update for the next run.
 #[derive(Debug)]
 pub struct Graph {
     id: u32,
@@ -62,10 +75,19 @@ impl Graph {
 
     /// Adds a tensor whose data comes from outside, such as weights or activations.
     pub fn input(&mut self, desc: TensorDesc) -> Value {
-        self.add_tensor(desc, None)
+        self.add_tensor(desc, None, None)
     }
 
-    /// Adds a node, and infers its result.
+    /// Adds a tensor that is the memory of `source` from byte `offset` on, read as `desc` says.
+    pub fn view(&mut self, source: Value, desc: TensorDesc, offset: usize) -> Result<Value, Error> {
+        check_range(offset, desc.span(), self.desc(source)?.span())?;
+        let place = self.place(source);
+        let offset = place.offset + offset;
+        let desc = TensorDesc::strided(desc.dtype(), desc.shape(), desc.strides(), offset)?;
+        Ok(self.add_tensor(desc, None, Some(Place { offset, ..place })))
+    }
+
+    /// Adds a node, and infers its result. That of an op which updates an input is that input's memory.
     pub fn apply(&mut self, op: Op, inputs: &[Value]) -> Result<Value, Error> {
         let descs = self.descs(inputs)?;
         let unpacked = inputs.iter().find_map(|input| {
@@ -78,10 +100,13 @@ impl Graph {
     /// Adds a node whose result is stated. A matmul needs that when its activations were packed elsewhere,
     /// because their shape hides the number of rows.
     pub fn apply_into(&mut self, op: Op, inputs: &[Value], result: TensorDesc) -> Result<Value, Error> {
-        let signature = Signature::new(op, self.descs(inputs)?, result)?;
-        let output = self.add_tensor(result, Some(self.nodes.len()));
-        self.nodes.push(Node { signature, inputs: inputs.to_vec(), output });
-        Ok(output)
+        self.add_node(op, inputs, result, op.updated_input().and_then(|index| inputs.get(index).copied()))
+    }
+
+    /// Adds a node that writes its result over `target`, which may be a view, or one of `inputs` if the op
+    /// [may overwrite](Op::may_overwrite) it. Any other overlap with an input fails when the graph is compiled.
+    pub fn apply_over(&mut self, op: Op, inputs: &[Value], target: Value) -> Result<Value, Error> {
+        self.add_node(op, inputs, self.desc(target)?, Some(target))
     }
 
     /// Keeps `value` readable after a run. The memory of other results is reused.
@@ -108,9 +133,17 @@ impl Graph {
         (0..self.tensors.len()).map(|index| Value { graph: self.id, index })
     }
 
-    /// The position of the node that makes `value`; none for an input.
+    /// The position of the node that makes `value`; none for an input or a view.
     pub(crate) fn producer(&self, value: Value) -> Option<usize> {
         self.tensors[value.index].producer
+    }
+
+    pub(crate) fn place(&self, value: Value) -> Place {
+        self.tensors[value.index].within.unwrap_or(Place { owner: value, offset: 0 })
+    }
+
+    pub(crate) fn is_input(&self, value: Value) -> bool {
+        matches!(self.tensors[value.index], Tensor { producer: None, within: None, .. })
     }
 
     pub(crate) fn is_output(&self, value: Value) -> bool {
@@ -121,8 +154,21 @@ impl Graph {
         values.iter().map(|&value| self.desc(value)).collect()
     }
 
-    fn add_tensor(&mut self, desc: TensorDesc, producer: Option<usize>) -> Value {
-        self.tensors.push(Tensor { desc, producer, is_output: false });
+    fn add_node(
+        &mut self,
+        op: Op,
+        inputs: &[Value],
+        result: TensorDesc,
+        target: Option<Value>,
+    ) -> Result<Value, Error> {
+        let signature = Signature::new(op, self.descs(inputs)?, result)?;
+        let output = self.add_tensor(result, Some(self.nodes.len()), target.map(|target| self.place(target)));
+        self.nodes.push(Node { signature, inputs: inputs.to_vec(), output });
+        Ok(output)
+    }
+
+    fn add_tensor(&mut self, desc: TensorDesc, producer: Option<usize>, within: Option<Place>) -> Value {
+        self.tensors.push(Tensor { desc, producer, within, is_output: false });
         Value { graph: self.id, index: self.tensors.len() - 1 }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytemuck::Pod;
 use gyre_ops::TensorDesc;
 
-use crate::router::{Site, plan_memory, route};
+use crate::router::{plan_memory, route};
 use crate::{Device, Error, Graph, Operand, Queue, Step, Value};
 
 /// Copies between devices pass through host memory in pieces of this size.
@@ -66,35 +66,34 @@ impl Program {
                 queues.insert(index, device.open_queue()?);
             }
         }
-        let place =
-            |site: Site| Operand { buffer: Arc::clone(&buffers[&site.1]), offset: memory.offsets[&site] };
+        let place = |(value, device): (Value, usize)| {
+            let place = graph.place(value);
+            let offset = memory.offsets[&(place.owner, device)] + place.offset;
+            Operand { buffer: Arc::clone(&buffers[&device]), offset }
+        };
 
         let mut inputs = HashMap::new();
         let mut outputs = HashMap::new();
         for value in graph.values() {
             let desc = graph.desc(value)?;
-            if let Some(producer) = graph.producer(value) {
-                let copies = vec![place((value, routed[producer].device))];
-                outputs.extend(graph.is_output(value).then_some((value, Port { desc, copies })));
-            } else {
+            if graph.is_input(value) {
                 let sites = (0..devices.len()).map(|device| (value, device));
                 let copies = sites.filter(|site| memory.offsets.contains_key(site)).map(place).collect();
                 inputs.insert(value, Port { desc, copies });
             }
+            if let Some(&device) =
+                memory.last_writers.get(&graph.place(value).owner).filter(|_| graph.is_output(value))
+            {
+                outputs.insert(value, Port { desc, copies: vec![place((value, device))] });
+            }
         }
 
         let mut segments: Vec<Segment> = Vec::new();
-        let mut copied = HashSet::new();
-        for (node, run) in graph.nodes().iter().zip(&routed) {
+        for ((node, run), fetches) in graph.nodes().iter().zip(&routed).zip(&memory.fetches) {
             let mut transfers = Vec::new();
-            for (&value, desc) in node.inputs.iter().zip(node.signature.inputs()) {
-                if let Some(home) = graph.producer(value).map(|producer| routed[producer].device)
-                    && home != run.device
-                    && copied.insert((value, run.device))
-                {
-                    let (from, to) = (place((value, home)), place((value, run.device)));
-                    transfers.push(Transfer { from, to, bytes: desc.span() });
-                }
+            for &(value, home) in fetches {
+                let (from, to) = (place((value, home)), place((value, run.device)));
+                transfers.push(Transfer { from, to, bytes: graph.desc(value)?.span() });
             }
             let operands = node.inputs.iter().map(|&value| place((value, run.device))).collect();
             let step = Step::new(Arc::clone(&run.plan), operands, place((node.output, run.device)))?;
@@ -131,7 +130,8 @@ impl Program {
         Ok(())
     }
 
-    /// Gets a result of the last run, which [`Graph::mark_output`] must have marked.
+    /// Gets a result of the last run, which [`Graph::mark_output`] must have marked. It is the tensor's
+    /// whole span, as the last node left it.
     pub fn read<T: Pod>(&self, output: Value) -> Result<Vec<T>, Error> {
         let port = self
             .outputs

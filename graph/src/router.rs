@@ -1,12 +1,12 @@
 //! Gives each node to a device, and each tensor a place on the devices that need it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::arena::Arena;
 use crate::{Device, Error, Graph, Node, Plan, Value};
 
-/// A value's copy on one device, by the device's position in the list.
+/// The copy on one device of a value that owns memory, by the device's position in the list.
 pub type Site = (Value, usize);
 
 /// A node with the device that accepted it.
@@ -30,12 +30,41 @@ pub fn route(node: &Node, devices: &[Arc<dyn Device>]) -> Result<Routed, Error> 
     Err(Error::NoDevice { node: node.signature.to_string(), refusals })
 }
 
-/// Where every copy of every value lives.
+/// Where every copy of every value lives, and when it is brought up to date.
+#[derive(Default)]
 pub struct MemoryPlan {
     /// The offset of each site in its device's buffer.
     pub offsets: HashMap<Site, usize>,
     /// The size of each device's buffer.
     pub sizes: Vec<usize>,
+    /// For each node, the sites to copy to its device before it runs.
+    pub fetches: Vec<Vec<Site>>,
+    /// The device of the last node that writes each owner's memory.
+    pub last_writers: HashMap<Value, usize>,
+}
+
+/// Finds the copies between devices. A write leaves the other devices' copies stale, in the next run too.
+fn plan_fetches(graph: &Graph, routed: &[Routed], plan: &mut MemoryPlan) {
+    let owner = |value| graph.place(value).owner;
+    let nodes = || graph.nodes().iter().zip(routed);
+    plan.last_writers = nodes().map(|(node, run)| (owner(node.output), run.device)).collect();
+    // The devices on which a value is current. An input that no node writes is so everywhere.
+    let mut current: HashMap<Value, Vec<usize>> =
+        plan.last_writers.iter().map(|(&value, &device)| (value, vec![device])).collect();
+    for (node, run) in nodes() {
+        let written = owner(node.output);
+        let mut fetches = Vec::new();
+        // A node that writes over older memory may leave a part of it as it was.
+        let kept = (written != node.output).then_some(written);
+        for value in node.inputs.iter().copied().map(owner).chain(kept) {
+            if let Some(devices) = current.get_mut(&value).filter(|devices| !devices.contains(&run.device)) {
+                fetches.push((value, devices[0]));
+                devices.push(run.device);
+            }
+        }
+        current.insert(written, vec![run.device]);
+        plan.fetches.push(fetches);
+    }
 }
 
 /// Places the tensors of `graph`, whose nodes run as `routed` says.
@@ -43,41 +72,39 @@ pub struct MemoryPlan {
 /// Inputs and outputs keep their memory for good. Any other site holds it from the node that makes or first
 /// reads it there to the last node that needs it; a copy to another device is made just before that reader.
 pub fn plan_memory(graph: &Graph, routed: &[Routed], devices: usize) -> Result<MemoryPlan, Error> {
+    let mut plan = MemoryPlan::default();
+    plan_fetches(graph, routed, &mut plan);
     let mut last_use: HashMap<Site, usize> = HashMap::new();
     let mut births: Vec<Vec<Site>> = vec![Vec::new(); routed.len()];
     let mut inputs = Vec::new();
     for (position, (node, run)) in graph.nodes().iter().zip(routed).enumerate() {
-        for &value in node.inputs.iter().chain([&node.output]) {
-            let site = (value, run.device);
-            if last_use.insert(site, position).is_some() {
-                continue;
-            }
-            match graph.producer(value) {
-                None => inputs.push(site),
-                Some(producer) => {
-                    births[position].push(site);
-                    last_use.insert((value, routed[producer].device), position);
-                }
+        let operands =
+            node.inputs.iter().chain([&node.output]).map(|&value| (graph.place(value).owner, run.device));
+        for site in operands.chain(plan.fetches[position].iter().copied()) {
+            if last_use.insert(site, position).is_none() {
+                if graph.is_input(site.0) { &mut inputs } else { &mut births[position] }.push(site);
             }
         }
     }
 
+    let outputs = graph.values().filter(|&value| graph.is_output(value));
+    let kept: HashSet<Value> = outputs.map(|value| graph.place(value).owner).collect();
     let mut arenas: Vec<Arena> = (0..devices).map(|_| Arena::default()).collect();
-    let mut offsets = HashMap::new();
     for (value, device) in inputs {
-        offsets.insert((value, device), arenas[device].take(graph.desc(value)?.span()));
+        plan.offsets.insert((value, device), arenas[device].take(graph.desc(value)?.span()));
     }
     let mut deaths: Vec<Vec<Site>> = vec![Vec::new(); routed.len()];
     for (position, born) in births.into_iter().enumerate() {
         for site @ (value, device) in born {
-            offsets.insert(site, arenas[device].take(graph.desc(value)?.span()));
-            if !graph.is_output(value) {
+            plan.offsets.insert(site, arenas[device].take(graph.desc(value)?.span()));
+            if !kept.contains(&value) {
                 deaths[last_use[&site]].push(site);
             }
         }
         for &site @ (value, device) in &deaths[position] {
-            arenas[device].release(offsets[&site], graph.desc(value)?.span());
+            arenas[device].release(plan.offsets[&site], graph.desc(value)?.span());
         }
     }
-    Ok(MemoryPlan { offsets, sizes: arenas.iter().map(Arena::size).collect() })
+    plan.sizes = arenas.iter().map(Arena::size).collect();
+    Ok(plan)
 }

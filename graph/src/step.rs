@@ -42,7 +42,8 @@ pub fn check_range(offset: usize, bytes: usize, size: usize) -> Result<(), Error
 /// A plan with its operands.
 ///
 /// Kernels may rely on this: each operand's span lies within its buffer and is aligned as described, and the
-/// output overlaps no input, unless the op runs in place and the two are the same tensor.
+/// output overlaps no input, unless the op may overwrite that input and the two have one address and
+/// layout. An input that the op updates is always the output.
 #[derive(Clone)]
 pub struct Step {
     plan: Arc<dyn Plan>,
@@ -58,11 +59,15 @@ impl Step {
             return Err(Error::Misuse(format!("{signature} was given {} inputs", inputs.len())));
         }
         let written = output.checked_addresses(signature.output())?;
-        for (input, desc) in inputs.iter().zip(signature.inputs()) {
+        for (index, (input, desc)) in inputs.iter().zip(signature.inputs()).enumerate() {
             let read = input.checked_addresses(desc)?;
             let overlaps = read.start.max(written.start) < read.end.min(written.end);
-            if overlaps && !(signature.op().runs_in_place() && read == written && desc.is_contiguous()) {
+            let is_output = read == written && desc.has_layout_of(signature.output());
+            if overlaps && !(is_output && signature.op().may_overwrite(index)) {
                 return Err(Error::Misuse(format!("the result of {signature} overlaps an input")));
+            }
+            if !is_output && signature.op().updated_input() == Some(index) {
+                return Err(Error::Misuse(format!("the result of {signature} must be its input {index}")));
             }
         }
         Ok(Self { plan, inputs, output })

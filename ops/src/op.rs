@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use crate::{Attention, Group, Refusal, TensorDesc, W4a8, convrot, elementwise, matmul};
+use crate::{
+    Attention, DType, Function, Group, Reduction, Refusal, Rope, TensorDesc, W4a8, convrot, elementwise,
+    matmul, moves, rows,
+};
 
 /// An operation with its parameters. Shapes are innermost first: K inputs, N outputs, R rows.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,15 +40,54 @@ pub enum Op {
     W4a8(W4a8),
     /// Attention over a plain or a paged cache, giving F32 `[value width, heads, queries, sequences]`.
     Attention(Attention),
-    /// `x * factor + offset`, on F32.
-    Scale {
-        /// Multiplies each value.
-        factor: f32,
-        /// Is added to each product.
-        offset: f32,
+    /// A function of one or two F32, F16 or BF16 inputs with any strides. The result has the first one's type
+    /// and shape, and the second repeats along each axis to fill that shape.
+    Map(Function),
+    /// [`Op::Map`] of the two halves of each row of one input. The last value of an odd row is unused.
+    MapHalves {
+        /// A function of two values.
+        function: Function,
+        /// Whether its first argument is the second half.
+        swapped: bool,
     },
-    /// `silu(gate) * up`, on two F32 inputs of one shape.
-    SwiGlu,
+    /// Adds to each row of `[K, U, T, b]` the row of a table `[K, E]` that I32 numbers `[U, T]` name, as expert
+    /// biases need. A number that names no row adds zeros.
+    AddRows,
+    /// A norm, the sum or the softmax of each F32 row.
+    Reduce(Reduction),
+    /// Rotary position embedding.
+    Rope(Rope),
+    /// The columns of each F32 row in the order of their values, as I32. Equal values keep their order.
+    ArgSort {
+        /// Whether the largest comes first.
+        descending: bool,
+        /// How many columns to give.
+        count: usize,
+    },
+    /// Copies values in order. A stated result may have any shape that holds as many.
+    ///
+    /// Any type is copied to itself bit for bit. F32, F16, BF16, I32, Q8_0 and Q4_0 convert to each other through
+    /// F32; I32 is rounded toward zero, and blocks are those of ggml's portable quantizers.
+    Copy {
+        /// The result's type.
+        to: DType,
+    },
+    /// Writes rows `[K, R, a, b]` at I32 or I64 row numbers `[R, c, d]` of a table `[K, H, a, b]`, converting as
+    /// [`Op::Copy`] does. The table is the third input, and is itself the result.
+    ///
+    /// The numbers repeat to fill `a` and `b`. One that names no row writes nothing, and a row that is named
+    /// twice gets an unspecified mix.
+    SetRows,
+    /// Repeats a tensor along each axis.
+    Repeat {
+        /// The result's shape.
+        shape: [usize; 4],
+    },
+    /// Joins two tensors of one type.
+    Concat {
+        /// The only axis on which their sizes may differ.
+        axis: usize,
+    },
 }
 
 impl Op {
@@ -59,19 +101,47 @@ impl Op {
             Self::GetRows => "get_rows",
             Self::W4a8(_) => "w4a8",
             Self::Attention(_) => "attention",
-            Self::Scale { .. } => "scale",
-            Self::SwiGlu => "swiglu",
+            Self::Map(function) | Self::MapHalves { function, .. } => function.name(),
+            Self::AddRows => "add_rows",
+            Self::Reduce(reduction) => reduction.name(),
+            Self::Rope(_) => "rope",
+            Self::ArgSort { .. } => "argsort",
+            Self::Copy { .. } => "copy",
+            Self::SetRows => "set_rows",
+            Self::Repeat { .. } => "repeat",
+            Self::Concat { .. } => "concat",
         }
     }
 
-    /// Whether the output may be the very memory of an input that has the same layout.
-    pub fn runs_in_place(&self) -> bool {
-        matches!(self, Self::Scale { .. } | Self::SwiGlu)
+    /// Whether the output may be the very memory of input `index`, if that has the same type and layout.
+    pub fn may_overwrite(&self, index: usize) -> bool {
+        match self {
+            Self::Map(_) => true,
+            Self::Reduce(reduction) => reduction.optional_inputs()[1] != Some(index),
+            Self::AddRows | Self::Rope(_) | Self::Copy { .. } | Self::Repeat { .. } => index == 0,
+            _ => self.updated_input() == Some(index),
+        }
+    }
+
+    /// The input that the output must be, because the op writes only a part of it.
+    pub fn updated_input(&self) -> Option<usize> {
+        matches!(self, Self::SetRows).then_some(2)
+    }
+
+    /// Whether the op is one of those that [`crate::sweep`] describes.
+    pub fn is_sweep(&self) -> bool {
+        self.is_move() || matches!(self, Self::Map(_) | Self::MapHalves { .. } | Self::AddRows)
+    }
+
+    /// Whether the op only moves or converts values.
+    pub fn is_move(&self) -> bool {
+        matches!(self, Self::Copy { .. } | Self::SetRows | Self::Repeat { .. } | Self::Concat { .. })
     }
 
     /// Checks `inputs`, and describes the result.
     ///
-    /// Packed activations hide their rows, so `unpacked` is the shape that they were made from.
+    /// Packed activations hide their rows, so `unpacked` is the shape that they were made from. A copy takes
+    /// it as the shape of its result.
     pub fn output(&self, inputs: &[TensorDesc], unpacked: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         match *self {
             Self::QuantizeConvRot { group } => convrot::quantize_output(group, exactly(inputs, "1")?),
@@ -81,8 +151,16 @@ impl Op {
             Self::GetRows => matmul::rows_output(exactly(inputs, "2")?),
             Self::W4a8(layer) => layer.output(inputs),
             Self::Attention(op) => op.output(inputs),
-            Self::Scale { .. } => elementwise::output(exactly::<1>(inputs, "1")?),
-            Self::SwiGlu => elementwise::output(exactly::<2>(inputs, "2")?),
+            Self::Map(function) => elementwise::output(function, inputs),
+            Self::MapHalves { function, .. } => elementwise::halves_output(function, exactly(inputs, "1")?),
+            Self::AddRows => elementwise::add_rows_output(exactly(inputs, "3")?),
+            Self::Reduce(reduction) => reduction.output(inputs),
+            Self::Rope(rope) => rope.output(inputs),
+            Self::ArgSort { count, .. } => rows::sort_output(count, exactly(inputs, "1")?),
+            Self::Copy { to } => moves::copy_output(to, exactly(inputs, "1")?, unpacked),
+            Self::SetRows => moves::set_rows_output(exactly(inputs, "3")?),
+            Self::Repeat { shape } => moves::repeat_output(shape, exactly(inputs, "1")?),
+            Self::Concat { axis } => moves::concat_output(axis, exactly(inputs, "2")?),
         }
     }
 }
@@ -96,8 +174,9 @@ fn exactly<'a, const N: usize>(
 
 /// An op with operands that obey its shape rules. It is all that a gate sees of a node.
 ///
-/// The output is contiguous. So is every input of the ConvRot ops and of W4A8; the inputs of other ops have
-/// contiguous rows.
+/// The operands of a [sweep](Op::is_sweep) have any strides, and those of a reduction or a rotation have
+/// contiguous rows. Other outputs are contiguous, and no output's values share memory. The inputs of the ConvRot
+/// ops and of W4A8 are contiguous; those of other ops have contiguous rows.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Signature {
     op: Op,
@@ -109,7 +188,12 @@ impl Signature {
     /// Checks the operands against the op's rules.
     pub fn new(op: Op, inputs: Vec<TensorDesc>, output: TensorDesc) -> Result<Self, Refusal> {
         let expected = op.output(&inputs, Some(output.shape()))?;
-        output.operand("the result").typed(&[expected.dtype()])?.shaped(expected.shape())?.contiguous()?;
+        let result = output.operand("the result").typed(&[expected.dtype()])?.shaped(expected.shape())?;
+        match op {
+            Op::Reduce(_) | Op::Rope(_) => result.contiguous_rows()?.distinct()?,
+            _ if op.is_sweep() => result.distinct()?,
+            _ => result.contiguous()?,
+        };
         Ok(Self { op, inputs, output })
     }
 

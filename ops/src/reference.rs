@@ -2,7 +2,9 @@
 //!
 //! ConvRot is exact. Other sums are taken in F64, so that a device is judged by its own error alone.
 
+mod arithmetic;
 mod attention;
+mod moves;
 
 use bytemuck::{Pod, pod_read_unaligned};
 
@@ -33,16 +35,28 @@ pub fn run(signature: &Signature, inputs: &[&[u8]], output: &mut [u8]) {
         }
         return;
     }
-    for (index, bytes) in output[..result.span()].chunks_exact_mut(result.row_bytes()).enumerate() {
-        bytes.copy_from_slice(bytemuck::cast_slice(&row(signature, inputs, index)));
+    if signature.op().is_move() || matches!(signature.op(), Op::ArgSort { .. }) {
+        return moves::run(signature, &tensors(signature, inputs), output);
+    }
+    for index in 0..result.rows() {
+        moves::scatter(result, index, &moves::encode(result.dtype(), &row(signature, inputs, index)), output);
     }
 }
 
-/// Computes one row of an F32 result, which lets a large one be checked by samples.
+/// The values in row `row` of a tensor with any strides.
 ///
 /// # Panics
 ///
-/// As [`run`] does, and if the result is not F32 or has no such row.
+/// If `bytes` is shorter than the tensor's span, or there is no such row.
+pub fn values(desc: &TensorDesc, bytes: &[u8], row: usize) -> Vec<f32> {
+    moves::row_values(Tensor { desc, bytes }, row)
+}
+
+/// Computes one row of a floating-point result as F32, which lets a large one be checked by samples.
+///
+/// # Panics
+///
+/// As [`run`] does, if there is no such row, and for an op that packs, moves or sorts values.
 pub fn row(signature: &Signature, inputs: &[&[u8]], row: usize) -> Vec<f32> {
     let inputs = tensors(signature, inputs);
     match signature.op() {
@@ -58,8 +72,7 @@ pub fn row(signature: &Signature, inputs: &[&[u8]], row: usize) -> Vec<f32> {
             .map_or_else(|| vec![0.0; inputs[0].desc.width()], |row| inputs[0].row(row)),
         Op::Attention(op) => attention::row(op, signature, &inputs, row),
         Op::W4a8(layer) => w4a8_row(layer, &inputs, row).collect(),
-        Op::Scale { factor, offset } => inputs[0].row(row).iter().map(|x| x * factor + offset).collect(),
-        Op::SwiGlu => inputs[0].row(row).into_iter().zip(inputs[1].row(row)).map(swiglu).collect(),
+        op => arithmetic::row(op, &inputs, row),
     }
 }
 
@@ -179,9 +192,4 @@ fn w4a8_row<'a>(layer: W4a8, inputs: &[Tensor<'a>], row: usize) -> impl Iterator
         }
         total as f32
     })
-}
-
-fn swiglu((gate, up): (f32, f32)) -> f32 {
-    let gate = f64::from(gate);
-    (gate / (1.0 + (-gate).exp()) * f64::from(up)) as f32
 }

@@ -129,6 +129,18 @@ impl TensorDesc {
         self.is_contiguous_below(4)
     }
 
+    /// Whether two tensors that start at one address have each value at the same place.
+    pub fn has_layout_of(&self, other: &Self) -> bool {
+        let steps_alike = |axis: usize| self.shape[axis] == 1 || self.strides[axis] == other.strides[axis];
+        let both_dense = self.is_contiguous() && other.is_contiguous() && self.values() == other.values();
+        self.dtype == other.dtype && (both_dense || self.shape == other.shape && (0..4).all(steps_alike))
+    }
+
+    /// A contiguous tensor of the same type and shape.
+    pub(crate) fn compacted(&self) -> Result<Self, Refusal> {
+        Self::contiguous(self.dtype, &self.shape)
+    }
+
     fn is_contiguous_below(&self, axes: usize) -> bool {
         let mut bytes = self.dtype.block_bytes();
         self.is_empty()
@@ -204,6 +216,31 @@ impl Rule<'_> {
         self.holds(self.desc.has_contiguous_rows(), refusal)
     }
 
+    /// Whole repeats of it fill `shape`.
+    pub fn tiling(self, shape: [usize; 4]) -> Result<Self, Refusal> {
+        let found = self.desc.shape;
+        let fills = shape.iter().zip(found).all(|(whole, part)| whole.is_multiple_of(part));
+        self.holds(fills, Refusal::Shape { operand: self.name, expected: shape, found })
+    }
+
+    /// Each axis steps over all that the finer ones cover, so that no two values share a byte.
+    pub fn distinct(self) -> Result<Self, Refusal> {
+        let blocks = block_shape(self.desc.dtype, self.desc.shape);
+        let mut axes = [0, 1, 2, 3].map(|axis| (self.desc.strides[axis], blocks[axis]));
+        axes.sort_unstable();
+        let mut steps = axes.into_iter().filter(|&(_, size)| size > 1);
+        let nests = self.desc.is_empty()
+            || steps
+                .try_fold(self.desc.dtype.block_bytes(), |covered, (stride, size)| {
+                    (stride >= covered).then(|| covered + (size - 1) * stride)
+                })
+                .is_some();
+        self.holds(
+            nests,
+            Refusal::Layout { operand: self.name, required: "free of values that share memory" },
+        )
+    }
+
     /// An inner product over nothing is more likely a mistake than a wish for zeros.
     pub fn wide(self) -> Result<Self, Refusal> {
         self.holds(
@@ -231,6 +268,19 @@ mod tests {
         let desc = TensorDesc::strided(DType::F32, [3, 2, 1, 1], [4, 40, 0, 0], 24).unwrap();
         assert_eq!((desc.span(), desc.alignment()), (52, 8));
         assert!(desc.has_contiguous_rows() && !desc.is_contiguous());
+    }
+
+    #[test]
+    fn values_that_share_memory_are_noticed() {
+        let is_distinct = |strides| {
+            TensorDesc::strided(DType::F32, [3, 2, 1, 1], strides, 0)
+                .unwrap()
+                .operand("it")
+                .distinct()
+                .is_ok()
+        };
+        assert!(is_distinct([4, 12, 0, 0]) && is_distinct([8, 4, 0, 0]));
+        assert!(!is_distinct([4, 8, 0, 0]) && !is_distinct([4, 0, 0, 0]));
     }
 
     #[test]

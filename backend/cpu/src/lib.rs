@@ -3,6 +3,7 @@
 mod attention;
 mod buffer;
 mod ceiling;
+mod convert;
 mod convrot;
 mod device;
 mod elementwise;
@@ -12,8 +13,12 @@ mod os;
 mod plan;
 mod quantize;
 mod queue;
+mod rope;
+mod rows;
 mod scratch;
+mod shared;
 mod simd;
+mod sweep;
 mod workers;
 
 use gyre_graph::Error;

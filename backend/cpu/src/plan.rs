@@ -2,16 +2,18 @@
 
 use bytemuck::cast_slice_mut;
 use gyre_graph::{Error, Plan};
-use gyre_ops::{Attention, Group, Op, Refusal, Signature, W4a8};
+use gyre_ops::sweep::Sweep;
+use gyre_ops::{Attention, Group, Op, Reduction, Refusal, Rope, Signature, W4a8};
 
 use crate::buffer::Operands;
 use crate::matmul::batched::Batched;
 use crate::matmul::block::{BlockProduct, Grouped};
 use crate::matmul::int8::Int8Product;
 use crate::matmul::{self, Staging};
+use crate::shared::Shared;
 use crate::simd::{Simd, Tier, with_simd};
 use crate::workers::Workers;
-use crate::{attention, convrot, elementwise, get_rows};
+use crate::{attention, convrot, elementwise, get_rows, rope, rows, sweep};
 
 #[derive(Clone, Copy)]
 enum Kernel {
@@ -21,14 +23,17 @@ enum Kernel {
     GetRows,
     W4a8(W4a8),
     Attention(Attention),
-    Scale { factor: f32, offset: f32 },
-    SwiGlu,
+    Sweep,
+    Reduce(Reduction),
+    Rope(Rope),
+    Sort { descending: bool },
 }
 
 pub(crate) struct CpuPlan {
     signature: Signature,
     tier: Tier,
     kernel: Kernel,
+    sweeps: Vec<Sweep>,
 }
 
 impl CpuPlan {
@@ -40,11 +45,13 @@ impl CpuPlan {
             Op::GetRows => Kernel::GetRows,
             Op::W4a8(layer) => Kernel::W4a8(layer),
             Op::Attention(op) => Kernel::Attention(op),
-            Op::Scale { factor, offset } => Kernel::Scale { factor, offset },
-            Op::SwiGlu => Kernel::SwiGlu,
+            Op::Reduce(reduction) => Kernel::Reduce(reduction),
+            Op::Rope(rope) => Kernel::Rope(rope),
+            Op::ArgSort { descending, .. } => Kernel::Sort { descending },
+            op if op.is_sweep() => Kernel::Sweep,
             op => return Err(Refusal::Op { name: op.name().into() }),
         };
-        Ok(CpuPlan { signature: signature.clone(), tier, kernel })
+        Ok(CpuPlan { signature: signature.clone(), tier, kernel, sweeps: Sweep::all(signature) })
     }
 
     /// The size of the job, as [`Workers`] count it.
@@ -53,7 +60,8 @@ impl CpuPlan {
         match self.kernel {
             Kernel::Attention(op) => attention::work(op, &self.signature),
             Kernel::Quantize(_) => convrot::work(inputs[0].values()),
-            Kernel::Scale { .. } | Kernel::SwiGlu => elementwise::work(output.values()),
+            Kernel::Sweep => self.sweeps.iter().map(sweep::work).max().unwrap_or(0),
+            Kernel::Reduce(_) | Kernel::Rope(_) | Kernel::Sort { .. } => rows::work(&self.signature),
             Kernel::GetRows => elementwise::work(output.values()),
             Kernel::Int8(_) | Kernel::Batched | Kernel::W4a8(_) => {
                 let [_, _, planes, volumes] = inputs[0].shape();
@@ -99,11 +107,18 @@ impl CpuPlan {
             Kernel::Quantize(group) => {
                 return convrot::pack(simd, workers, group, &descs[0], inputs[0], output);
             }
-            Kernel::Scale { factor, offset } => {
-                return elementwise::map(simd, workers, descs, inputs, output, |[x]| x * factor + offset);
+            Kernel::Sweep => {
+                let memory = Shared::new(inputs, output);
+                return self.sweeps.iter().try_for_each(|each| sweep::run(self.tier, workers, each, &memory));
             }
-            Kernel::SwiGlu => {
-                return elementwise::map(simd, workers, descs, inputs, output, elementwise::swiglu);
+            Kernel::Reduce(reduction) => {
+                return rows::reduce(self.tier, workers, reduction, signature, &Shared::new(inputs, output));
+            }
+            Kernel::Rope(rope) => {
+                return rope::run(self.tier, workers, &rope, signature, &Shared::new(inputs, output));
+            }
+            Kernel::Sort { descending } => {
+                return rows::sort(workers, descending, signature, inputs[0], output);
             }
             Kernel::Int8(group) => &Int8Product::new(simd, group, signature, inputs)?,
             Kernel::GetRows => return get_rows::run(workers, descs, inputs, output),
@@ -129,8 +144,9 @@ impl Plan for CpuPlan {
             Kernel::GetRows => "get-rows",
             Kernel::W4a8(_) => "w4a8",
             Kernel::Attention(_) => "attention",
-            Kernel::Scale { .. } => "scale",
-            Kernel::SwiGlu => "swiglu",
+            Kernel::Sweep | Kernel::Reduce(_) | Kernel::Rope(_) | Kernel::Sort { .. } => {
+                self.signature.op().name()
+            }
         };
         format!("{} {kernel}", self.tier.isa())
     }

@@ -1,5 +1,6 @@
 //! The one parallel-for. Kernels take a piece of work and never call rayon.
 
+use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use gyre_graph::Error;
@@ -35,7 +36,8 @@ impl<'a> Workers<'a> {
         Workers { scratch }
     }
 
-    fn threads(&self, work: usize) -> usize {
+    /// How many threads share `work`.
+    pub(crate) fn threads(&self, work: usize) -> usize {
         if work < PARALLEL_WORK { 1 } else { self.scratch.len() }
     }
 
@@ -45,6 +47,17 @@ impl<'a> Workers<'a> {
             1 => 1,
             threads => threads * TASKS_PER_THREAD,
         }
+    }
+
+    /// Cuts `0..count` into tasks for `work`. All but the last are multiples of `granule` long.
+    pub(crate) fn ranges(
+        &self,
+        work: usize,
+        count: usize,
+        granule: usize,
+    ) -> impl Iterator<Item = Range<usize>> + use<> {
+        let share = count.div_ceil(self.tasks(work)).max(1).next_multiple_of(granule);
+        (0..count).step_by(share).map(move |start| start..count.min(start + share))
     }
 
     /// Calls `body` on every task, in any order, with at least `scratch_bytes` of aligned scratch.

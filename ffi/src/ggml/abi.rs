@@ -33,6 +33,12 @@ pub const GGML_PREC_Q4: i32 = 40;
 
 pub const GGML_HINT_SRC0_IS_HADAMARD: i32 = 1;
 
+pub const GGML_ROPE_TYPE_NORMAL: i32 = 0;
+pub const GGML_ROPE_TYPE_NEOX: i32 = 2;
+pub const GGML_ROPE_TYPE_MROPE: i32 = 8;
+pub const GGML_ROPE_TYPE_VISION: i32 = 24;
+pub const GGML_ROPE_TYPE_IMROPE: i32 = 40;
+
 /// The start of a `ggml_tensor`. What follows `name` moves with `GGML_MAX_NAME`, so a tensor is only ever
 /// borrowed from the host, never made or copied.
 #[repr(C)]

@@ -1,7 +1,8 @@
 //! How close to the reference a result must be.
 
 use gyre_graph::Error;
-use gyre_ops::{DType, Op, Refusal, Signature, reference};
+use gyre_ops::{DType, Function, Op, Reduction, Refusal, Signature, reference};
+use half::{bf16, f16};
 
 use crate::loaded::POISON;
 use crate::{Loaded, Problem};
@@ -34,7 +35,12 @@ impl From<Error> for Failure {
 fn tolerance(op: Op) -> Option<f32> {
     match op {
         // A few roundings, and an exponential that is good to a few units in the last place.
-        Op::SwiGlu => Some(1e-6),
+        Op::Map(Function::Unary(_) | Function::Gated(_) | Function::ClampedSwiGlu { .. })
+        | Op::MapHalves { .. }
+        | Op::Rope(_)
+        | Op::Reduce(Reduction::RmsNorm { .. } | Reduction::LayerNorm { .. } | Reduction::Sum) => Some(1e-6),
+        // The rounding of a logit is multiplied by its size.
+        Op::Reduce(Reduction::SoftMax(_)) => Some(1e-5),
         // Only the F32 sum of exact terms differs from the reference.
         Op::W4a8(_) | Op::MatMul | Op::MatMulId => Some(1e-5),
         // The exponential turns the rounding of an F32 score, which may be in the hundreds, into a relative error.
@@ -60,6 +66,13 @@ fn judge_row(op: Op, row: usize, found: &[f32], expected: &[f32]) -> Result<(), 
     }
 }
 
+/// Others are judged whole, with the gaps between their values.
+fn is_judged_by_rows(signature: &Signature) -> bool {
+    signature.output().dtype() == DType::F32
+        && signature.output().is_contiguous()
+        && !signature.op().is_move()
+}
+
 impl Loaded {
     /// Checks the result of a run, and that nothing around it was written.
     pub fn judge(&self, problem: &Problem) -> Result<(), Failure> {
@@ -72,7 +85,7 @@ impl Loaded {
             return Err(Failure::Wrong("bytes outside the result were written".into()));
         }
         let (signature, inputs) = (&problem.signature, problem.input_slices());
-        if signature.output().dtype() == DType::F32 {
+        if is_judged_by_rows(signature) {
             judge_rows(signature, &inputs, exempt, |row| self.row(row))
         } else {
             judge_bytes(signature, &inputs, &self.result()?, vec![POISON; signature.output().span()])
@@ -83,7 +96,7 @@ impl Loaded {
 /// Checks a result in host memory.
 pub fn judge_result(signature: &Signature, inputs: &[&[u8]], result: &[u8]) -> Result<(), Failure> {
     let desc = signature.output();
-    if desc.dtype() == DType::F32 {
+    if is_judged_by_rows(signature) {
         let row = |row| Ok(bytemuck::pod_collect_to_vec(&result[desc.row_offset(row)..][..desc.row_bytes()]));
         judge_rows(signature, inputs, &[], row)
     } else {
@@ -99,6 +112,29 @@ fn judge_bytes(
     mut expected: Vec<u8>,
 ) -> Result<(), Failure> {
     reference::run(signature, inputs, &mut expected);
+    let (op, desc) = (signature.op(), signature.output());
+    if tolerance(op).is_some() && desc.dtype() != DType::I32 && !desc.is_empty() {
+        // A value near a tie may round to either neighbour in a 16-bit type.
+        let last_place = match desc.dtype() {
+            DType::F16 => f16::EPSILON.to_f32(),
+            DType::BF16 => bf16::EPSILON.to_f32(),
+            _ => 0.0,
+        };
+        for row in 0..desc.rows() {
+            let [mut values, wanted] = [found, &expected].map(|bytes| reference::values(desc, bytes, row));
+            for (value, &wanted) in values.iter_mut().zip(&wanted) {
+                if (*value - wanted).abs() <= last_place * wanted.abs() {
+                    *value = wanted;
+                }
+            }
+            judge_row(op, row, &values, &wanted)?;
+            for column in 0..desc.width() {
+                let at = desc.row_offset(row) + column * desc.strides()[0];
+                let bytes = at..at + desc.dtype().block_bytes();
+                expected[bytes.clone()].copy_from_slice(&found[bytes]);
+            }
+        }
+    }
     let difference = found.iter().zip(&expected).position(|(found, expected)| found != expected);
     difference.map_or(Ok(()), |at| Err(Failure::Wrong(format!("byte {at} differs from the reference"))))
 }
@@ -116,7 +152,7 @@ fn judge_rows(
         Op::Attention(op) => {
             op.inputs(signature.inputs()).map_or(0, |inputs| 32 * op.sizes(&inputs).positions)
         }
-        op if op.runs_in_place() => 16,
+        op if op.is_sweep() || matches!(op, Op::Reduce(_) | Op::Rope(_)) => 16,
         _ => signature.inputs()[1].width(),
     };
     // Fetching a row from a card costs about as much as this many multiply-adds.
@@ -138,8 +174,8 @@ mod tests {
         let exact = Op::MatMulInt8 { group: None };
         assert!(judge_row(exact, 0, &[1.0, -0.0], &[1.0, -0.0]).is_ok());
         assert!(judge_row(exact, 0, &[1.0, 0.0], &[1.0, -0.0]).is_err());
-        assert!(judge_row(Op::SwiGlu, 0, &[1.0, 1e-7], &[1.0, 0.0]).is_ok());
-        assert!(judge_row(Op::SwiGlu, 0, &[1.0, 1e-5], &[1.0, 0.0]).is_err());
-        assert!(judge_row(Op::SwiGlu, 0, &[f32::from_ne_bytes([POISON; 4])], &[1.0]).is_err());
+        assert!(judge_row(Op::Map(Function::SWIGLU), 0, &[1.0, 1e-7], &[1.0, 0.0]).is_ok());
+        assert!(judge_row(Op::Map(Function::SWIGLU), 0, &[1.0, 1e-5], &[1.0, 0.0]).is_err());
+        assert!(judge_row(Op::Map(Function::SWIGLU), 0, &[f32::from_ne_bytes([POISON; 4])], &[1.0]).is_err());
     }
 }

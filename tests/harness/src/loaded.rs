@@ -27,7 +27,7 @@ fn place(device: &dyn Device, desc: &TensorDesc, guard: usize) -> Result<Operand
 }
 
 impl Loaded {
-    /// Asks the gate, uploads the inputs and poisons the output.
+    /// Asks the gate, uploads the inputs and poisons the output, even where that is a table to update.
     pub fn new(device: &dyn Device, problem: &Problem) -> Result<Self, Error> {
         let plan = device.plan(&problem.signature)?;
         let mut inputs = Vec::new();
@@ -37,6 +37,9 @@ impl Loaded {
             inputs.push(operand);
         }
         let output = place(device, problem.signature.output(), GUARD_BYTES)?;
+        if let Some(updated) = problem.signature.op().updated_input() {
+            inputs[updated] = output.clone();
+        }
         let loaded = Self { step: Step::new(Arc::clone(&plan), inputs, output)? };
         loaded.poison()?;
         Ok(loaded)

@@ -50,18 +50,6 @@ impl Problem {
         )
     }
 
-    /// An op that works value by value, on inputs with `gap` unused values after each row.
-    pub fn elementwise(rng: &mut Rng, op: Op, shape: [usize; 4], gap: usize) -> Result<Self, Refusal> {
-        let mut strided = || {
-            let (whole, mut bytes) = activations(rng, &[shape[0] + gap, shape[1], shape[2], shape[3]])?;
-            let desc = TensorDesc::strided(DType::F32, shape, whole.strides(), 0)?;
-            bytes.truncate(desc.span());
-            Ok((desc, bytes))
-        };
-        let count = if op == Op::SwiGlu { 2 } else { 1 };
-        Self::new(op, (0..count).map(|_| strided()).collect::<Result<_, Refusal>>()?, None)
-    }
-
     /// Input `index` as values.
     pub fn values<T: Pod>(&self, index: usize) -> Vec<T> {
         bytemuck::pod_collect_to_vec(&self.inputs[index])

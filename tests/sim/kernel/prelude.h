@@ -66,6 +66,24 @@ __forceinline__ float fmaxf(float a, float b) { return a > b || b != b ? a : b; 
 __forceinline__ float fminf(float a, float b) { return a < b || b != b ? a : b; }
 __forceinline__ float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 __forceinline__ float expf(float x) { return __builtin_expf(x); }
+__forceinline__ float exp2f(float x) { return __builtin_exp2f(x); }
+__forceinline__ float expm1f(float x) { return __builtin_expm1f(x); }
+__forceinline__ float logf(float x) { return __builtin_logf(x); }
+__forceinline__ float log1pf(float x) { return __builtin_log1pf(x); }
+__forceinline__ float tanhf(float x) { return __builtin_tanhf(x); }
+__forceinline__ float erff(float x) { return __builtin_erff(x); }
+__forceinline__ float sqrtf(float x) { return __builtin_sqrtf(x); }
+__forceinline__ float floorf(float x) { return __builtin_floorf(x); }
+__forceinline__ float ceilf(float x) { return __builtin_ceilf(x); }
+__forceinline__ float roundf(float x) { return __builtin_roundf(x); }
+__forceinline__ float truncf(float x) { return __builtin_truncf(x); }
+__forceinline__ float sinpif(float x) { return float(__builtin_sin(3.14159265358979323846 * x)); }
+__forceinline__ float cospif(float x) { return float(__builtin_cos(3.14159265358979323846 * x)); }
+__forceinline__ double rint(double x) { return __builtin_rint(x); }
+
+__forceinline__ unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
+    return (unsigned __int128)a * b >> 64;
+}
 
 __forceinline__ unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     const unsigned long long bytes = (unsigned long long)high << 32 | low;

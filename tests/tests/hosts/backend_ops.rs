@@ -23,6 +23,20 @@ pub fn passes_with_cases_of(command: &mut Command, kinds: &[&str]) {
 #[test]
 fn every_accepted_case_passes_on_the_cpu() {
     let Some(mut suite) = test_backend_ops() else { return };
-    let kinds = ["MUL_MAT(type_a=q8_0", "MUL_MAT(type_a=q4_0", "SCALE(", "SWIGLU("];
+    let kinds = [
+        "MUL_MAT(type_a=q8_0",
+        "MUL_MAT(type_a=q4_0",
+        "SCALE(",
+        "SWIGLU(",
+        "ADD(",
+        "ADD_ID(",
+        "ARGSORT(",
+        "CONCAT(",
+        "CPY(",
+        "RMS_NORM(",
+        "ROPE(",
+        "SET_ROWS(",
+        "SOFT_MAX(",
+    ];
     passes_with_cases_of(suite.args(["test", "-b", "GYRE_CPU"]), &kinds);
 }

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use gyre::{Attention, DType, Group, Int8Preference, Op, Signature, TensorDesc, W4a8, convrot};
+use gyre::{
+    Attention, DType, Function, Group, Int8Preference, Op, Reduction, Rope, RopeMode, Signature, TensorDesc,
+    W4a8, convrot,
+};
 use gyre_gpu::plan::{catalog, plan};
 use gyre_gpu::profile::Profile;
 use gyre_gpu::route::{self, BlasLibrary};
@@ -83,8 +86,12 @@ fn signatures() -> Vec<Signature> {
         }
         let row: (DType, &[usize]) = (DType::F32, &[1281, rows]);
         all.extend([
-            signature(Op::Scale { factor: 2.0, offset: 0.0 }, &[row], rows),
-            signature(Op::SwiGlu, &[row; 2], rows),
+            signature(Op::Map(Function::Scale { factor: 2.0, offset: 0.0 }), &[row], rows),
+            signature(Op::Map(Function::SWIGLU), &[row; 2], rows),
+            signature(Op::Copy { to: DType::Q8_0 }, &[(DType::F32, &[128, rows])], rows),
+            signature(Op::Reduce(Reduction::Sum), &[row], rows),
+            signature(Op::ArgSort { descending: true, count: 8 }, &[row], rows),
+            signature(Op::Rope(Rope::new(RopeMode::Halves, 64, 1e4)), &[row, (DType::I32, &[1])], rows),
         ]);
     }
     all

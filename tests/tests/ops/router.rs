@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use gyre::{DType, Device, DeviceInfo, Error, Graph, Group, Int8Preference, Memory, Op, Program};
+use gyre::{DType, Device, DeviceInfo, Error, Function, Graph, Group, Int8Preference, Memory, Op, Program};
 use gyre::{Refusal, Signature, TensorDesc, Value};
 use gyre_graph::{Buffer, Plan, Queue};
 use gyre_harness::{Linear, Loaded, random};
@@ -46,7 +46,7 @@ fn floats(shape: &[usize]) -> TensorDesc {
 }
 
 fn scale(factor: f32) -> Op {
-    Op::Scale { factor, offset: 0.0 }
+    Op::Map(Function::Scale { factor, offset: 0.0 })
 }
 
 fn placed(program: &Program) -> Vec<&str> {
@@ -129,7 +129,7 @@ fn random_graphs_over_two_devices_survive_memory_reuse() {
                 let value = if rng.bool() {
                     graph.apply(scale(-0.9), &[a])
                 } else {
-                    graph.apply(Op::SwiGlu, &[a, b])
+                    graph.apply(Op::Map(Function::SWIGLU), &[a, b])
                 };
                 values.push(value.unwrap());
                 outputs.extend(values.last().filter(|_| rng.u8(..6) == 0 || node == 29).copied());
@@ -164,7 +164,7 @@ fn misuse_of_a_program_is_explained() {
         );
     };
     says(graph.apply(scale(2.0), &[stranger]).err(), "another graph");
-    says(graph.apply(Op::SwiGlu, &[x]).err(), "takes 2 inputs, not 1");
+    says(graph.apply(Op::Map(Function::SWIGLU), &[x]).err(), "takes 2 inputs, not 1");
     says(Program::compile(&graph, &[]).err(), "there are no devices");
     says(program.run().err(), "was never written");
     says(program.read::<f32>(y).err(), "before a run");

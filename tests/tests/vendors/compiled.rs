@@ -31,8 +31,8 @@ fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]> {
         "attention" | "attention_merge" => vec![&["FFMA", "v_fma", "v_pk_fma"]],
         // `wgmma` and the tensor copy.
         "int8_wgmma" => vec![&["IGMMA"], &["UTMALDG"]],
-        "elementwise" | "expert_tiles" | "int8_finish" | "quantize_groups" | "quantize_rows"
-        | "read_memory" => vec![],
+        "expert_tiles" | "int8_finish" | "quantize_groups" | "quantize_rows" | "read_memory" => vec![],
+        "rank_rows" | "reduce_rows" | "rope" | "sweep" | "sweep_to_blocks" => vec![],
         other => panic!("say which instructions {other}.cu is meant to use"),
     };
     if target.sm_level() >= 90 {

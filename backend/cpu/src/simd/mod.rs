@@ -14,7 +14,7 @@ mod tier;
 use bytemuck::{Pod, Zeroable};
 
 pub use tier::Isa;
-pub(crate) use tier::{Tier, with_simd};
+pub(crate) use tier::{Tier, vectorized, with_simd};
 
 /// The most 32-bit lanes that any tier has.
 pub(crate) const MAX_LANES: usize = 16;

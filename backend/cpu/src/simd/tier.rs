@@ -111,3 +111,15 @@ macro_rules! with_simd {
     };
 }
 pub(crate) use with_simd;
+
+/// Evaluates `$body`, whose plain loops the compiler vectorizes, with the features of a [`Tier`].
+macro_rules! vectorized {
+    ($tier:expr, $body:expr) => {
+        $crate::simd::with_simd!($tier, |simd| $crate::simd::Simd::enter(
+            simd,
+            #[inline(always)]
+            || $body
+        ))
+    };
+}
+pub(crate) use vectorized;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use gyre_cpu::{Cpu, CpuOptions, Isa, borrow_memory};
 use gyre_graph::{BUFFER_ALIGNMENT, Device, Error, Operand, Plan, Step};
-use gyre_ops::{DType, Op, Signature};
+use gyre_ops::{DType, Function, Op, Signature};
 
 use crate::convrot::{linear, random_rows};
 use crate::harness::{Node, Tensor, floats, guarded_output, random_bytes};
@@ -16,7 +16,7 @@ fn best_cpu() -> Cpu {
 
 fn increment(count: usize) -> Node {
     Node::new(
-        Op::Scale { factor: 1.0, offset: 1.0 },
+        Op::Map(Function::Scale { factor: 1.0, offset: 1.0 }),
         vec![Tensor::new(DType::F32, &[count], &vec![0.0_f32; count])],
     )
 }

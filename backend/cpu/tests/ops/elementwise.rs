@@ -3,14 +3,14 @@
 use fastrand::Rng;
 use gyre_cpu::Isa;
 use gyre_graph::{Device, Step};
-use gyre_ops::{DType, Op};
+use gyre_ops::{DType, Function, Op};
 use proptest::prelude::*;
 
 use crate::convrot::random_rows;
 use crate::harness::{Node, Tensor, activations, cpu, floats, seeded};
 
 fn check_swiglu(gate: Tensor, up: Tensor) {
-    let node = Node::new(Op::SwiGlu, vec![gate, up]);
+    let node = Node::new(Op::Map(Function::SWIGLU), vec![gate, up]);
     let bounds: Vec<f32> =
         floats(&node.reference()).iter().map(|y| 4.0 * f32::EPSILON * y.abs() + 1e-35).collect();
     node.assert_within(&bounds);
@@ -32,7 +32,7 @@ proptest! {
             let tensor = Tensor::new(DType::F32, &shape, &activations(rng, shape.iter().product()));
             if scatter { tensor.scattered() } else { tensor }
         });
-        Node::new(Op::Scale { factor: 0.3, offset: -1.7 }, vec![gate.clone()]).assert_exact();
+        Node::new(Op::Map(Function::Scale { factor: 0.3, offset: -1.7 }), vec![gate.clone()]).assert_exact();
         check_swiglu(gate, up);
     }
 }
@@ -52,7 +52,8 @@ fn the_output_may_be_either_input_or_both() {
     for isa in Isa::available() {
         let cpu = cpu(isa);
         for picks in [[0, 1], [1, 0], [0, 0]] {
-            let node = Node::new(Op::SwiGlu, picks.map(|pick| [&a, &b][pick].clone()).to_vec());
+            let node =
+                Node::new(Op::Map(Function::SWIGLU), picks.map(|pick| [&a, &b][pick].clone()).to_vec());
             let operands = [a.upload(&cpu), b.upload(&cpu)];
             let inputs = picks.map(|pick| operands[pick].clone()).to_vec();
             let steps = [

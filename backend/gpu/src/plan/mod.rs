@@ -6,12 +6,15 @@
 
 mod attention;
 mod bandwidth;
-mod elementwise;
 mod formats;
 mod get_rows;
 pub mod int8;
 pub mod product;
 pub mod quantize;
+mod rope;
+mod rows;
+mod sweep;
+mod walk;
 
 use std::ops::Range;
 
@@ -72,8 +75,10 @@ pub fn plan(profile: &Profile, signature: &Signature) -> Result<Box<dyn Launcher
         Op::W4a8(layer) => Box::new(product::blocks::Layer::w4a8(signature, layer, None)?),
         Op::MatMul | Op::MatMulId => product::plan(&profile.target, signature)?,
         Op::GetRows => Box::new(get_rows::Gather::plan(signature)?),
-        Op::Scale { factor, offset } => Box::new(elementwise::Map::scale(signature, factor, offset)),
-        Op::SwiGlu => Box::new(elementwise::Map::swiglu(signature)),
+        Op::Reduce(reduction) => Box::new(rows::Reduce::plan(signature, reduction)?),
+        Op::Rope(rope) => Box::new(rope::Rotation::plan(signature, &rope)?),
+        Op::ArgSort { descending, .. } => Box::new(rows::Rank::plan(signature, descending)?),
+        op if op.is_sweep() => Box::new(sweep::Sweeps::plan(signature)),
         op => return Err(Refusal::Op { name: op.name().into() }),
     })
 }
@@ -86,7 +91,9 @@ pub fn catalog(target: &Target) -> Vec<Kernel> {
         int8::catalog(target),
         product::catalog(target),
         vec![get_rows::kernel()],
-        elementwise::catalog(),
+        sweep::catalog(),
+        rows::catalog(),
+        vec![rope::KERNEL],
         vec![bandwidth::kernel()],
     ]
     .concat()

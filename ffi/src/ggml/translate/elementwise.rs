@@ -1,20 +1,79 @@
 //! Ops that work value by value.
 
-use gyre_ops::{Op, Refusal};
+use gyre_ops::{Function, Op, Refusal, Unary};
 
 use super::{Node, unsupported};
 
-pub fn scale(node: &mut Node) -> Result<Op, Refusal> {
-    node.input(0, "the input")?;
-    Ok(Op::Scale { factor: node.float(0), offset: node.float(1) })
+pub fn map(node: &mut Node) -> Result<Op, Refusal> {
+    let function = match node.result().op() {
+        "ADD" => Function::Add,
+        "CLAMP" => Function::Clamp { low: node.float(0), high: node.float(1) },
+        "DIV" => Function::Div,
+        "FILL" => Function::Fill(node.float(0)),
+        "MUL" => Function::Mul,
+        "SCALE" => Function::Scale { factor: node.float(0), offset: node.float(1) },
+        "SUB" => Function::Sub,
+        "UNARY" => Function::Unary(unary(node.variant())?),
+        other => Function::Unary(unary(other)?),
+    };
+    for index in 0..function.arity() {
+        node.input(index, "an input")?;
+    }
+    Ok(Op::Map(function))
+}
+
+fn unary(name: &str) -> Result<Unary, Refusal> {
+    Ok(match name {
+        "ABS" => Unary::Abs,
+        "CEIL" => Unary::Ceil,
+        "ELU" => Unary::Elu,
+        "EXP" => Unary::Exp,
+        "FLOOR" => Unary::Floor,
+        "GELU" => Unary::Gelu,
+        "GELU_ERF" => Unary::GeluErf,
+        "GELU_QUICK" => Unary::GeluQuick,
+        "HARDSIGMOID" => Unary::HardSigmoid,
+        "HARDSWISH" => Unary::HardSwish,
+        "LOG" => Unary::Log,
+        "NEG" => Unary::Negate,
+        "RELU" => Unary::Relu,
+        "ROUND" => Unary::Round,
+        "SGN" => Unary::Sign,
+        "SIGMOID" => Unary::Sigmoid,
+        "SILU" => Unary::Silu,
+        "SOFTPLUS" => Unary::Softplus,
+        "SQR" => Unary::Square,
+        "SQRT" => Unary::Sqrt,
+        "STEP" => Unary::Step,
+        "TANH" => Unary::Tanh,
+        "TRUNC" => Unary::Trunc,
+        other => return Err(unsupported(other)),
+    })
 }
 
 pub fn glu(node: &mut Node) -> Result<Op, Refusal> {
-    let op = match node.variant() {
-        "SWIGLU" => Op::SwiGlu,
+    let function = match node.variant() {
+        "GEGLU" => Function::Gated(Unary::Gelu),
+        "GEGLU_ERF" => Function::Gated(Unary::GeluErf),
+        "GEGLU_QUICK" => Function::Gated(Unary::GeluQuick),
+        "REGLU" => Function::Gated(Unary::Relu),
+        "SWIGLU" => Function::SWIGLU,
+        "SWIGLU_CLAMP" => Function::ClampedSwiGlu { sharpness: 1.0, limit: node.float(3), offset: 0.0 },
+        "SWIGLU_OAI" => {
+            Function::ClampedSwiGlu { sharpness: node.float(2), limit: node.float(3), offset: 1.0 }
+        }
         other => return Err(unsupported(other)),
     };
     node.input(0, "the gate")?;
-    node.input(1, "the gated half")?;
-    Ok(op)
+    Ok(match node.optional_input(1) {
+        Some(_) => Op::Map(function),
+        None => Op::MapHalves { function, swapped: node.flag(1, "the order of the halves")? },
+    })
+}
+
+pub fn add_id(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the input")?;
+    node.input(1, "the table")?;
+    node.input(2, "the row numbers")?;
+    Ok(Op::AddRows)
 }

@@ -7,7 +7,10 @@
 mod attention;
 mod elementwise;
 mod matmul;
+mod moves;
 mod node;
+mod rope;
+mod rows;
 
 use gyre_ops::{Op, Refusal, Signature};
 
@@ -34,13 +37,27 @@ pub fn translate(tensor: Tensor<'_>) -> Result<Option<Work<'_>>, Refusal> {
     let read = match tensor.op() {
         // Leaves and views, of any type. Their readers see them as an address and strides.
         "NONE" | "PERMUTE" | "RESHAPE" | "TRANSPOSE" | "VIEW" => return Ok(None),
+        "ADD" | "CLAMP" | "DIV" | "FILL" | "LOG" | "MUL" | "SCALE" | "SQR" | "SQRT" | "SUB" | "UNARY" => {
+            elementwise::map
+        }
+        "ADD_ID" => elementwise::add_id,
+        "ARGSORT" => rows::argsort,
+        "CONCAT" => moves::concat,
+        "CONT" | "CPY" | "DUP" => moves::copy,
         "GET_ROWS" => matmul::get_rows,
         "GLU" => elementwise::glu,
         "FLASH_ATTN_EXT" => attention::flash_attn_ext,
         "MUL_MAT" => matmul::mul_mat,
         "MUL_MAT_ID" => matmul::mul_mat_id,
+        "NORM" => rows::norm,
         "QUANTIZE_I8_CONVROT" => matmul::quantize_convrot,
-        "SCALE" => elementwise::scale,
+        "REPEAT" => moves::repeat,
+        "RMS_NORM" => rows::rms_norm,
+        "ROPE" => rope::rope,
+        "SET_ROWS" => moves::set_rows,
+        "SOFT_MAX" => rows::soft_max,
+        "SUM_ROWS" => rows::sum_rows,
+        "TOP_K" => rows::top_k,
         _ => return Err(unsupported(tensor.variant())),
     };
     let mut node = Node::new(tensor);

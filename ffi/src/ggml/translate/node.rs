@@ -32,6 +32,26 @@ impl<'a> Node<'a> {
         source
     }
 
+    /// The node's own tensor.
+    pub fn result(&self) -> Tensor<'a> {
+        self.tensor
+    }
+
+    /// Passes over a source that only says where the result goes, or how large it is.
+    pub fn skip_source(&mut self, index: usize) {
+        self.sources_read |= 1 << index;
+    }
+
+    /// Takes the node's own memory as an input, for an op that updates it.
+    pub fn update(&mut self) {
+        self.inputs.push(self.tensor);
+    }
+
+    /// Reads a parameter that is 0 or 1.
+    pub fn flag(&mut self, index: usize, name: &'static str) -> Result<bool, Refusal> {
+        self.allow(index, name, &[1]).map(|()| self.integer(index) == 1)
+    }
+
     pub fn integer(&mut self, index: usize) -> i32 {
         self.parameters_read |= 1 << index;
         self.tensor.parameters()[index]

@@ -2,8 +2,11 @@
 
 mod attention;
 mod convrot;
-mod floats;
+mod maps;
 mod matmul;
+mod moves;
+mod rows;
+mod strided;
 mod w4a8;
 
 use fastrand::Rng;
@@ -67,7 +70,9 @@ pub fn cases() -> Vec<Case> {
     w4a8::add(&mut list);
     attention::add(&mut list);
     matmul::add(&mut list);
-    floats::add(&mut list);
+    maps::add(&mut list);
+    moves::add(&mut list);
+    rows::add(&mut list);
     list.cases
 }
 

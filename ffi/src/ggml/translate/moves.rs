@@ -1,0 +1,34 @@
+//! Ops that move values, and at most change their type.
+
+use gyre_ops::{Op, Refusal};
+
+use super::Node;
+
+pub fn copy(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the source")?;
+    if node.result().op() == "CPY" {
+        // The destination, of which the node is a view.
+        node.skip_source(1);
+    }
+    Ok(Op::Copy { to: node.result().dtype()? })
+}
+
+pub fn set_rows(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the rows")?;
+    node.input(1, "the row numbers")?;
+    // The table, of which the node is a view. Older hosts do not list it.
+    node.skip_source(2);
+    node.update();
+    Ok(Op::SetRows)
+}
+
+pub fn repeat(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the source")?;
+    Ok(Op::Repeat { shape: node.result().desc()?.shape() })
+}
+
+pub fn concat(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the first part")?;
+    node.input(1, "the second part")?;
+    Ok(Op::Concat { axis: node.integer(0).cast_unsigned() as usize })
+}

@@ -1,0 +1,66 @@
+//! Rotary position embedding.
+
+use std::f32::consts::TAU;
+
+use gyre_ops::{Op, Refusal, Rope, RopeMode, Yarn};
+
+use super::Node;
+use crate::ggml::abi::{
+    GGML_ROPE_TYPE_IMROPE, GGML_ROPE_TYPE_MROPE, GGML_ROPE_TYPE_NEOX, GGML_ROPE_TYPE_NORMAL,
+    GGML_ROPE_TYPE_VISION,
+};
+
+pub fn rope(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the input")?;
+    node.input(1, "the positions")?;
+    node.optional_input(2);
+    let (dimensions, mode) = (node.integer(1).cast_unsigned(), mode(node)?);
+    let pairs = match mode {
+        RopeMode::Vision(_) => dimensions,
+        _ if dimensions.is_multiple_of(2) => dimensions / 2,
+        _ => return Err(refusal("the number of rotated values", "even", dimensions)),
+    };
+    let keeps_fractions = node.flag(3, "the rounding of YaRN's range")?;
+    let context = node.integer(4) as f32;
+    let [base, frequency_scale, share, mut magnitude, fast, slow] =
+        [5, 6, 7, 8, 9, 10].map(|index| node.float(index));
+
+    let yarn = (share != 0.0).then(|| {
+        magnitude *= 1.0 + 0.1 * frequency_scale.recip().ln();
+        // The pair that makes so many turns over the context that the model was trained on.
+        let pair = |turns: f32| dimensions as f32 * (context / (turns * TAU)).ln() / (2.0 * base.ln());
+        let (start, end) = (pair(fast), pair(slow));
+        let (start, end) = if keeps_fractions { (start, end) } else { (start.floor(), end.ceil()) };
+        Yarn { share, start: start.max(0.0), end: end.min(dimensions as f32 - 1.0) }
+    });
+    let first = node.integer(15).cast_unsigned();
+    Ok(Op::Rope(Rope { mode, first, pairs, base, frequency_scale, magnitude, yarn }))
+}
+
+fn mode(node: &mut Node) -> Result<RopeMode, Refusal> {
+    Ok(match node.integer(2) {
+        GGML_ROPE_TYPE_NORMAL => RopeMode::Adjacent,
+        GGML_ROPE_TYPE_NEOX => RopeMode::Halves,
+        GGML_ROPE_TYPE_MROPE => RopeMode::Sections(sections(node)?),
+        GGML_ROPE_TYPE_IMROPE => RopeMode::Interleaved(sections(node)?),
+        GGML_ROPE_TYPE_VISION => match sections(node)? {
+            // ggml does not restart the frequencies in a section that follows an empty one.
+            sections if sections.is_sorted_by_key(|&pairs| pairs == 0) => RopeMode::Vision(sections),
+            sections => return Err(refusal("empty sections", "the last ones", sections)),
+        },
+        other => return Err(refusal("the RoPE mode", "one that gyre knows", other)),
+    })
+}
+
+fn sections(node: &mut Node) -> Result<[u16; 4], Refusal> {
+    let mut sections = [0; 4];
+    for (index, section) in (11..).zip(&mut sections) {
+        let pairs = node.integer(index);
+        *section = pairs.try_into().map_err(|_| refusal("a section", "from 0 to 65535 pairs", pairs))?;
+    }
+    Ok(sections)
+}
+
+fn refusal(name: &'static str, allowed: &'static str, found: impl std::fmt::Debug) -> Refusal {
+    Refusal::Parameter { name, allowed, found: format!("{found:?}") }
+}

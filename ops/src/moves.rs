@@ -1,0 +1,56 @@
+//! The shape rules of ops that move values, and at most change their type.
+
+use crate::elementwise::FLOATS;
+use crate::{DType, Refusal, TensorDesc};
+
+/// The block types that a KV cache may have.
+const CACHE_BLOCKS: &[DType] = &[DType::Q8_0, DType::Q4_0];
+
+/// Any type may be copied to itself.
+fn check_conversion(from: DType, to: DType) -> Result<(), Refusal> {
+    let converts = |dtype| FLOATS.contains(&dtype) || CACHE_BLOCKS.contains(&dtype) || dtype == DType::I32;
+    match [("the source", from), ("the result", to)].into_iter().find(|&(_, dtype)| !converts(dtype)) {
+        Some((operand, found)) if from != to => Err(Refusal::Type { operand, found }),
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn copy_output(
+    to: DType,
+    [source]: &[TensorDesc; 1],
+    shape: Option<[usize; 4]>,
+) -> Result<TensorDesc, Refusal> {
+    check_conversion(source.dtype(), to)?;
+    let result = TensorDesc::contiguous(to, &shape.unwrap_or(source.shape()))?;
+    result.operand("the result").counting(source.values())?;
+    Ok(result)
+}
+
+pub(crate) fn set_rows_output([source, indices, table]: &[TensorDesc; 3]) -> Result<TensorDesc, Refusal> {
+    check_conversion(source.dtype(), table.dtype())?;
+    let [width, rows, planes, volumes] = source.shape();
+    let [_, index_planes, index_volumes, _] = indices.shape();
+    table.operand("the table").shaped([width, table.shape()[1], planes, volumes])?;
+    indices
+        .operand("the row numbers")
+        .typed(&[DType::I32, DType::I64])?
+        .shaped([rows, index_planes, index_volumes, 1])?
+        .tiling([rows, planes, volumes, 1])?;
+    Ok(*table)
+}
+
+pub(crate) fn repeat_output(shape: [usize; 4], [source]: &[TensorDesc; 1]) -> Result<TensorDesc, Refusal> {
+    source.operand("the source").tiling(shape)?;
+    TensorDesc::contiguous(source.dtype(), &shape)
+}
+
+pub(crate) fn concat_output(axis: usize, [first, second]: &[TensorDesc; 2]) -> Result<TensorDesc, Refusal> {
+    if axis > 3 {
+        return Err(Refusal::TooLarge { what: "the axis", found: axis, limit: 3 });
+    }
+    let mut shape = first.shape();
+    shape[axis] = second.shape()[axis];
+    second.operand("the second part").typed(&[first.dtype()])?.shaped(shape)?;
+    shape[axis] += first.shape()[axis];
+    TensorDesc::contiguous(first.dtype(), &shape)
+}

@@ -1,0 +1,99 @@
+//! Cases for the ops that work value by value.
+
+use gyre_ops::DType::{BF16, F16, F32, I32};
+use gyre_ops::{Function, Op, Unary};
+
+use super::List;
+use super::Size::{Medium, Small};
+use super::strided::Layout::{Dense, Gaps, Permuted, Transposed};
+use super::strided::{filled, holding};
+use crate::random;
+
+const CLAMPED: Function = Function::ClampedSwiGlu { sharpness: 1.702, limit: 2.0, offset: 1.0 };
+
+pub fn add(list: &mut List) {
+    functions(list);
+    layouts(list);
+    broadcasts(list);
+    for (size, [width, used, tokens], experts) in
+        [(Small, [36, 4, 3], 8), (Small, [1, 4, 2], 3), (Medium, [2880, 4, 128], 32)]
+    {
+        let x = Dense.of(F32, [width, used, tokens, 1]);
+        list.strided(size, "with bad numbers", (Op::AddRows, x), move |rng| {
+            let numbers = random::values(used * tokens, || rng.i32(-1..=experts) as f32);
+            let table = filled(rng, Dense.of(F32, [width, experts as usize, 1, 1]));
+            vec![filled(rng, x), table, holding(Gaps(5).of(I32, [used, tokens, 1, 1]), &numbers)]
+        });
+    }
+}
+
+fn functions(list: &mut List) {
+    let others = [
+        Function::Clamp { low: -0.5, high: 2.0 },
+        Function::Fill(-7.5),
+        Function::Add,
+        Function::Sub,
+        Function::Mul,
+        Function::Div,
+        Function::Gated(Unary::Gelu),
+        Function::Gated(Unary::Relu),
+        CLAMPED,
+    ];
+    // Rows of very different sizes, since each is judged by its largest value.
+    const ROW_SCALES: [f32; 4] = [1e-4, 0.2, 1.0, 3.0];
+    for function in Unary::ALL.map(Function::Unary).into_iter().chain(others) {
+        let desc = Dense.of(F32, [68, ROW_SCALES.len(), 1, 1]);
+        let needs_positive = matches!(function, Function::Unary(Unary::Log | Unary::Sqrt));
+        list.strided(Small, format!("{function:?}"), (Op::Map(function), desc), move |rng| {
+            let mut x = random::activations(rng, desc.values());
+            for (at, x) in x.iter_mut().enumerate() {
+                *x = ROW_SCALES[at / desc.width()] * if needs_positive { x.abs() + 0.01 } else { *x };
+            }
+            [holding(desc, &x), filled(rng, desc)][..function.arity()].to_vec()
+        });
+    }
+}
+
+fn layouts(list: &mut List) {
+    for (size, dtype, shape, from, to) in [
+        (Small, F32, [1028, 3, 1, 1], Dense, Dense),
+        (Small, F32, [37, 5, 1, 1], Dense, Dense),
+        (Small, F32, [16, 3, 2, 4], Gaps(8), Dense),
+        (Small, F32, [12, 4, 3, 2], Gaps(3), Gaps(3)),
+        (Small, F32, [8, 4, 3, 2], Transposed, Permuted),
+        (Small, F16, [24, 4, 3, 2], Permuted, Permuted),
+        (Small, BF16, [7, 4, 3, 2], Dense, Transposed),
+        (Small, F32, [0, 4, 1, 1], Dense, Dense),
+        (Medium, F32, [64, 65536, 1, 1], Gaps(4), Dense),
+        (Medium, F32, [1, 1, 524_281, 1], Gaps(1), Dense),
+    ] {
+        let (label, result) = (format!("{from:?}, {to:?}"), to.of(dtype, shape));
+        for function in [Function::Scale { factor: 0.3, offset: -1.5 }, Function::SWIGLU] {
+            list.strided(size, &label, (Op::Map(function), result), move |rng| {
+                (0..function.arity()).map(|_| filled(rng, from.of(dtype, shape))).collect()
+            });
+        }
+        let (swapped, whole) = (shape[1] == 4, [2 * shape[0] + shape[0] % 2, shape[1], shape[2], shape[3]]);
+        let op = Op::MapHalves { function: CLAMPED, swapped };
+        list.strided(size, format!("of halves, {label}"), (op, result), move |rng| {
+            vec![filled(rng, from.of(dtype, whole))]
+        });
+    }
+}
+
+fn broadcasts(list: &mut List) {
+    for (size, shape, repeated, dtype, layout) in [
+        (Small, [40, 3, 2, 2], [40, 1, 1, 1], F32, Dense),
+        (Small, [40, 3, 2, 2], [1, 3, 2, 1], F32, Gaps(2)),
+        (Small, [40, 3, 2, 2], [1, 1, 1, 1], F16, Dense),
+        (Small, [8, 6, 4, 4], [4, 3, 2, 2], F16, Gaps(4)),
+        (Small, [9, 6, 4, 4], [3, 2, 2, 2], F32, Transposed),
+        (Medium, [4096, 512, 1, 1], [4096, 1, 1, 1], F32, Dense),
+        (Medium, [2048, 8, 128, 1], [1, 8, 128, 1], F32, Dense),
+    ] {
+        let (x, y) = (Dense.of(F32, shape), layout.of(dtype, repeated));
+        list.strided(size, format!("by {y}"), (Op::Map(Function::Mul), x), move |rng| {
+            vec![filled(rng, x), filled(rng, y)]
+        });
+    }
+}

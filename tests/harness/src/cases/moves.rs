@@ -1,0 +1,102 @@
+//! Cases for copies, casts, repeats, concatenations and row updates. All are judged bit for bit.
+
+use gyre_ops::DType::{BF16, F16, F32, I32, I64, Q4_0, Q8_0};
+use gyre_ops::{Op, TensorDesc};
+
+use super::List;
+use super::Size::{Medium, Small};
+use super::strided::Layout::{Dense, Gaps, Permuted, Transposed};
+use super::strided::{filled, holding};
+use crate::loaded::POISON;
+
+pub fn add(list: &mut List) {
+    copies(list);
+    row_updates(list);
+    for (dtype, part, shape) in [
+        (F32, [8, 1, 3, 1], [16, 4, 3, 2]),
+        (F16, [1, 2, 1, 2], [5, 4, 3, 2]),
+        (I64, [3, 2, 2, 2], [6, 4, 4, 4]),
+    ] {
+        let source = Gaps(1).of(dtype, part);
+        list.strided(Small, source, (Op::Repeat { shape }, Dense.of(dtype, shape)), move |rng| {
+            vec![filled(rng, source)]
+        });
+    }
+    for (dtype, axis, added) in
+        [(F32, 0, 3), (Q8_0, 0, 64), (F16, 1, 5), (I32, 2, 1), (F32, 3, 2), (F32, 1, 0)]
+    {
+        let [first, mut second, mut whole] = [[32, 3, 2, 2]; 3];
+        second[axis] = added;
+        whole[axis] += added;
+        list.strided(
+            Small,
+            format!("on axis {axis}"),
+            (Op::Concat { axis }, Dense.of(dtype, whole)),
+            move |rng| vec![filled(rng, Permuted.of(dtype, first)), filled(rng, Dense.of(dtype, second))],
+        );
+    }
+}
+
+fn copies(list: &mut List) {
+    let mut copy = |size, source: TensorDesc, result: TensorDesc| {
+        let label = format!("{source} by {:?} and {:?}", source.strides(), result.strides());
+        list.strided(size, label, (Op::Copy { to: result.dtype() }, result), move |rng| {
+            vec![filled(rng, source)]
+        });
+    };
+    for dtype in [F32, F16, BF16, I32, Q8_0, Q4_0] {
+        copy(Small, Permuted.of(F32, [64, 3, 2, 1]), Gaps(1).of(dtype, [32, 3, 2, 2]));
+        copy(Small, Gaps(4).of(dtype, [96, 2, 2, 1]), Dense.of(F32, [96, 2, 2, 1]));
+        copy(Small, Permuted.of(dtype, [32, 3, 5, 1]), Dense.of(dtype, [96, 5, 1, 1]));
+    }
+    copy(Small, Transposed.of(F16, [5, 32, 2, 1]), Dense.of(Q4_0, [160, 2, 1, 1]));
+    copy(Small, Gaps(1).of(BF16, [7, 6, 2, 1]), Transposed.of(F16, [3, 4, 7, 1]));
+    copy(Small, Dense.of(Q8_0, [64, 3, 1, 1]), Transposed.of(F16, [6, 32, 1, 1]));
+    copy(Medium, Gaps(1).of(F32, [1, 1, 524_281, 1]), Dense.of(F32, [1, 1, 524_281, 1]));
+    copy(Medium, Permuted.of(F32, [128, 32, 512, 1]), Dense.of(F32, [4096, 512, 1, 1]));
+    copy(Medium, Transposed.of(F32, [512, 1024, 1, 1]), Gaps(512).of(F16, [512, 1024, 1, 1]));
+    copy(Medium, Dense.of(Q8_0, [1024, 2048, 1, 1]), Dense.of(F32, [1024, 2048, 1, 1]));
+
+    // Blocks of zeros, of values that round as ties, with peaks of both signs, and with a scale too small to invert.
+    let mut values = vec![0.0; 32];
+    values.extend((0..32_u8).map(|at| if at == 9 { 127.0 } else { f32::from(at) - 15.5 }));
+    values.extend((0..64_u8).map(|at| f32::from(at % 5) * 4.0 - 8.0));
+    values.extend([1e-39; 32]);
+    for dtype in [Q8_0, Q4_0] {
+        let (source, op) = (holding(Dense.of(F32, [160, 1, 1, 1]), &values), Op::Copy { to: dtype });
+        list.strided(Small, "of awkward blocks", (op, Dense.of(dtype, [160, 1, 1, 1])), move |_| {
+            vec![source.clone()]
+        });
+    }
+}
+
+fn row_updates(list: &mut List) {
+    let caches = [F32, F16, BF16, Q8_0, Q4_0].into_iter().flat_map(|dtype| {
+        [(Small, F32, dtype, I64, [96, 7, 2, 2], 9), (Medium, F32, dtype, I64, [1024, 512, 1, 1], 2048)]
+    });
+    let others = [
+        (Small, F16, F16, I32, [33, 5, 4, 1], 8),
+        (Small, F16, Q8_0, I32, [32, 5, 1, 1], 8),
+        (Small, F32, F32, I32, [1, 12, 2, 1], 20),
+        // The transposed V cache.
+        (Small, F32, F16, I64, [1, 300, 1, 1], 700),
+        (Medium, F32, F16, I64, [1, 1 << 17, 1, 1], 1 << 19),
+    ];
+    for (size, from, to, index_type, shape, height) in caches.chain(others) {
+        let [width, rows, planes, volumes] = shape;
+        let table = Gaps(if width == 96 { 4 } else { 0 }).of(to, [width, height, planes, volumes]);
+        let indices = Dense.of(index_type, [rows, planes.min(2), 1, 1]);
+        list.strided(size, format!("of {from} by {index_type}"), (Op::SetRows, table), move |rng| {
+            let mut numbers = Vec::new();
+            for _ in 0..indices.rows() {
+                let mut all: Vec<f32> = (0..height).map(|row| row as f32).collect();
+                rng.shuffle(&mut all);
+                // The last is row 0 to a kernel that drops the high half.
+                all[1..4].copy_from_slice(&[-1.0, height as f32, 4_294_967_296.0]);
+                numbers.extend(&all[..rows]);
+            }
+            let source = filled(rng, Dense.of(from, shape));
+            vec![source, holding(indices, &numbers), (table, vec![POISON; table.span()])]
+        });
+    }
+}
