@@ -103,3 +103,16 @@ fn ggmls_suite_passes_in_device_buffers() {
     suite.envs(machine.environment()).env("GYRE_DEVICES", "GYRE0");
     passes_with_cases_of(suite.args(["test", "-b", "GYRE0", "-o", "SCALE,SWIGLU"]), &["SCALE(", "SWIGLU("]);
 }
+
+#[test]
+fn ggmls_small_products_of_every_type_pass_in_device_buffers() {
+    let machine = machine();
+    let Some(mut suite) = test_backend_ops() else { return };
+    suite.envs(machine.environment()).env("GYRE_DEVICES", "GYRE0");
+    let small = "m=16,n=(1|16),k=256,bs=.(1,1|3,1).,|type_a=q4_K.*n_mats=4,n_used=2,|n=256,m=5,r=4,be1=1,";
+    suite.args(["test", "-b", "GYRE0", "-o", "MUL_MAT,MUL_MAT_ID,GET_ROWS", "-p", small]);
+    passes_with_cases_of(
+        &mut suite,
+        &["MUL_MAT(type_a=q6_K", "MUL_MAT(type_a=f16", "MUL_MAT_ID(", "GET_ROWS("],
+    );
+}
