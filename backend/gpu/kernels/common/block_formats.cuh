@@ -301,10 +301,18 @@ constexpr GYRE_INLINE u32 block_features(int format) {
 #undef GYRE_CASE
 }
 
-// Here `run` counts within the row.
+// Here `run` counts within the row. Every word is set: where formats set different ones, AMD's compiler merges their
+// stores into one with a varying address, which moves the run out of registers.
+template <class Format>
+GYRE_INLINE void load_row_run(StoredRun& stored, const u8* row, u32 run) {
+    StoredRun loaded{};
+    Format::load(loaded, row + run / Format::BLOCK_RUNS * Format::BYTES, run % Format::BLOCK_RUNS);
+    stored = loaded;
+}
+
 GYRE_INLINE void load_block_run(StoredRun& stored, int format, const u8* row, u32 run) {
 #define GYRE_CASE(number, Format) \
-    case number: return Format::load(stored, row + run / Format::BLOCK_RUNS * Format::BYTES, run % Format::BLOCK_RUNS);
+    case number: return load_row_run<Format>(stored, row, run);
     switch (format) { GYRE_BLOCK_FORMATS(GYRE_CASE) }
 #undef GYRE_CASE
 }
