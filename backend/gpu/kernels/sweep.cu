@@ -109,12 +109,11 @@ GYRE_INLINE void store(const Access& access, i64 index, i64 skip, const Values& 
 
 GYRE_KERNEL(THREADS, 4) gyre_sweep(const Params p) {
     begin_kernel();
-    const i64 step = i64(gridDim.x) * THREADS * WIDTH;
-    for (i64 index = (i64(blockIdx.x) * THREADS + threadIdx.x) * WIDTH; index < p.count; index += step) {
-        const Values xs = load(p.x, index, 0);
-        const i64 row = p.row_offset(index);
-        Values ys = {};
-        if (p.y.data && row >= 0) ys = load(p.y, index, row);
-        if (p.y.data || row >= 0) store(p.target, index, p.y.data ? 0 : row, apply(p, xs, ys));
-    }
+    const i64 index = p.first + (i64(blockIdx.x) * THREADS + threadIdx.x) * WIDTH;
+    if (index >= p.count) return;
+    const Values xs = load(p.x, index, 0);
+    const i64 row = p.row_offset(index);
+    Values ys = {};
+    if (p.y.data && row >= 0) ys = load(p.y, index, row);
+    if (p.y.data || row >= 0) store(p.target, index, p.y.data ? 0 : row, apply(p, xs, ys));
 }

@@ -6,4 +6,5 @@ mod catalog;
 mod hardware;
 mod router;
 mod subjects;
+mod updates;
 mod vectors;

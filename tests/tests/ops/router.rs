@@ -12,7 +12,7 @@ use gyre_tests::sim::Simulator;
 use crate::subjects;
 
 /// A device whose gate takes one op only.
-struct Only(&'static str, Arc<dyn Device>);
+pub struct Only(pub &'static str, pub Arc<dyn Device>);
 
 impl Device for Only {
     fn info(&self) -> &DeviceInfo {
@@ -41,11 +41,11 @@ impl Device for Only {
     }
 }
 
-fn floats(shape: &[usize]) -> TensorDesc {
+pub fn floats(shape: &[usize]) -> TensorDesc {
     TensorDesc::contiguous(DType::F32, shape).unwrap()
 }
 
-fn scale(factor: f32) -> Op {
+pub fn scale(factor: f32) -> Op {
     Op::Map(Function::Scale { factor, offset: 0.0 })
 }
 

@@ -27,6 +27,8 @@ struct Access {
 
 struct Params {
     Access x, y, target, numbers;
+    // The first value of this launch, and the end of the sweep.
+    i64 first;
     i64 count;
     i64 table_rows;
     i64 table_stride;

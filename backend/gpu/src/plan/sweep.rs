@@ -5,12 +5,15 @@ use gyre_graph::Error;
 use gyre_ops::sweep::{Access, Element, Sweep};
 use gyre_ops::{Function, Signature, Unary};
 
-use super::walk::{Walk, looping};
-use super::{Addresses, Launcher, after};
+use super::walk::Walk;
+use super::{Addresses, Launcher, after, blocks, passes};
 use crate::kernel::Kernel;
 use crate::stream::Stream;
 
 const THREADS: u32 = 256;
+/// Values in one launch, which keeps its grid within both vendors' limits. A loop in the kernel would make AMD's
+/// compiler hold all the arguments in registers, and spill.
+const PASS_VALUES: usize = 1 << 30;
 /// Values for each thread, where the operands allow more than one.
 const WIDE: usize = 4;
 
@@ -28,6 +31,7 @@ struct Operand {
 struct Params {
     /// In the order of [`accesses`].
     operands: [Operand; 4],
+    first: u64,
     count: u64,
     table_rows: u64,
     table_stride: u64,
@@ -112,6 +116,7 @@ impl Launch {
         let (function, activation, constants) = encode(sweep.function);
         let params = Params {
             operands: accesses(&sweep).map(|access| access.map_or(Operand::zeroed(), operand)),
+            first: 0,
             count: sweep.count as u64,
             table_rows: sweep.lookup.map_or(0, |lookup| lookup.rows as u64),
             table_stride: sweep.lookup.map_or(0, |lookup| lookup.stride as u64),
@@ -146,8 +151,11 @@ impl Launcher for Sweeps {
             for (operand, access) in params.operands.iter_mut().zip(accesses(&launch.sweep)) {
                 operand.data = access.map_or(0, address);
             }
-            let geometry = looping(launch.sweep.count, THREADS as usize * launch.width, THREADS);
-            stream.launch(&launch.kernel, geometry, &params)
+            passes(launch.sweep.count, PASS_VALUES).try_for_each(|values| {
+                params.first = values.start as u64;
+                let needed = values.len().div_ceil(THREADS as usize * launch.width);
+                stream.launch(&launch.kernel, blocks(needed, THREADS), &params)
+            })
         })
     }
 }

@@ -1,0 +1,82 @@
+//! Views, and nodes that write over other tensors.
+
+use std::sync::Arc;
+
+use gyre::{DType, Function, Graph, Op, Program, Signature, TensorDesc};
+use gyre_graph::{Operand, Step};
+
+use crate::router::{Only, floats, scale};
+use crate::subjects;
+
+#[test]
+fn a_cache_keeps_its_rows_across_runs_and_devices() {
+    let mut graph = Graph::new();
+    let [cache, row] = [3, 1].map(|rows| graph.input(floats(&[2, rows])));
+    let number = graph.input(TensorDesc::contiguous(DType::I64, &[1]).unwrap());
+    let before = graph.apply(scale(1.0), &[cache]).unwrap();
+    let updated = graph.apply(Op::SetRows, &[row, number, cache]).unwrap();
+    let after = graph.apply(scale(1.0), &[updated]).unwrap();
+    [before, updated, after].into_iter().for_each(|value| graph.mark_output(value).unwrap());
+
+    let two = vec![Arc::new(Only("scale", subjects::cpu())) as _, subjects::cpu()];
+    for devices in [vec![subjects::cpu()], two] {
+        let mut program = Program::compile(&graph, &devices).unwrap();
+        let mut expected = [0.0_f32; 6];
+        program.write(cache, &expected).unwrap();
+        for (at, values) in [(2, [1.0, 2.0]), (0, [3.0, 4.0]), (2, [5.0, 6.0])] {
+            program.write(row, &values).unwrap();
+            program.write(number, &[at as i64]).unwrap();
+            program.run().unwrap();
+            assert_eq!(program.read::<f32>(before).unwrap(), expected);
+            expected[2 * at..][..2].copy_from_slice(&values);
+            assert_eq!([updated, after].map(|value| program.read::<f32>(value).unwrap()), [expected; 2]);
+        }
+    }
+}
+
+#[test]
+fn a_write_to_a_view_keeps_the_rest_of_a_result_on_any_device() {
+    let mut graph = Graph::new();
+    let x = graph.input(floats(&[2, 3]));
+    let doubled = graph.apply(Op::Map(Function::Add), &[x, x]).unwrap();
+    let column = TensorDesc::strided(DType::F32, [3, 1, 1, 1], [8, 0, 0, 0], 0).unwrap();
+    let (source, target) = (graph.view(x, column, 0).unwrap(), graph.view(doubled, column, 4).unwrap());
+    graph.apply_over(scale(-1.0), &[source], target).unwrap();
+    let y = graph.apply(Op::Map(Function::Add), &[doubled, doubled]).unwrap();
+    graph.mark_output(y).unwrap();
+
+    let devices = [Arc::new(Only("scale", subjects::cpu())) as _, subjects::cpu()];
+    let mut program = Program::compile(&graph, &devices).unwrap();
+    program.write(x, &[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0]).unwrap();
+    program.run().unwrap();
+    assert_eq!(program.read::<f32>(y).unwrap(), [4.0, -2.0, 12.0, -6.0, 20.0, -10.0]);
+}
+
+#[test]
+fn views_and_overlaps_that_cannot_work_are_explained() {
+    let mut graph = Graph::new();
+    let x = graph.input(floats(&[4]));
+    assert!(graph.view(x, floats(&[4]), 4).is_err(), "it ends past its source");
+    assert!(graph.view(x, floats(&[2]), 2).unwrap_err().to_string().contains("aligned"));
+    let repeated = TensorDesc::strided(DType::F32, [3, 1, 1, 1], [0; 4], 0).unwrap();
+    let [first, shifted, repeated] = [(floats(&[3]), 0), (floats(&[3]), 4), (repeated, 0)]
+        .map(|(desc, offset)| graph.view(x, desc, offset).unwrap());
+    assert!(
+        graph.apply_over(scale(2.0), &[first], repeated).unwrap_err().to_string().contains("share memory")
+    );
+    graph.apply_over(scale(2.0), &[first], shifted).unwrap();
+    assert!(
+        Program::compile(&graph, &[subjects::cpu()]).err().unwrap().to_string().contains("overlaps an input")
+    );
+}
+
+#[test]
+fn a_row_update_must_be_given_its_table_as_its_result() {
+    let (cpu, table) = (subjects::cpu(), floats(&[2, 3]));
+    let inputs = vec![floats(&[2]), TensorDesc::contiguous(DType::I32, &[1]).unwrap(), table];
+    let plan = cpu.plan(&Signature::new(Op::SetRows, inputs, table).unwrap()).unwrap();
+    let [row, number, table, other] =
+        [(); 4].map(|()| Operand { buffer: cpu.allocate(24).unwrap(), offset: 0 });
+    let step = Step::new(plan, vec![row, number, table], other);
+    assert!(step.err().unwrap().to_string().contains("must be its input 2"));
+}
