@@ -22,7 +22,7 @@ fn profile(target: &Target, multiprocessors: u32, preference: Int8Preference) ->
 fn signature(op: Op, inputs: &[(DType, &[usize])], rows: usize) -> Signature {
     let inputs: Vec<_> =
         inputs.iter().map(|(dtype, shape)| TensorDesc::contiguous(*dtype, shape).unwrap()).collect();
-    let output = op.output(&inputs, Some([0, rows, 1, 1])).unwrap();
+    let output = op.output(&inputs, Some([inputs[0].width(), rows, 1, 1])).unwrap();
     Signature::new(op, inputs, output).unwrap()
 }
 
