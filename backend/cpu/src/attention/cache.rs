@@ -76,7 +76,7 @@ fn decode_row<S: Simd>(simd: S, dtype: DType, bytes: &[u8], values: &mut [f32]) 
 pub(super) fn widen<S: Simd>(simd: S, halves: &[f16], values: &mut [f32]) {
     let (whole, rest) = values.split_at_mut(halves.len() / S::LANES * S::LANES);
     for (values, halves) in whole.chunks_exact_mut(S::LANES).zip(halves.chunks_exact(S::LANES)) {
-        simd.store(simd.gather_f16(|lane| halves[lane]), values);
+        simd.store(simd.load_f16(halves), values);
     }
     for (at, value) in (whole.len()..).zip(rest) {
         *value = halves.get(at).map_or(0.0, |half| half.to_f32());
