@@ -21,9 +21,9 @@ pub(crate) fn copy_output(
     shape: Option<[usize; 4]>,
 ) -> Result<TensorDesc, Refusal> {
     check_conversion(source.dtype(), to)?;
-    let result = TensorDesc::contiguous(to, &shape.unwrap_or(source.shape()))?;
-    result.operand("the result").counting(source.values())?;
-    Ok(result)
+    let holds_all =
+        |shape: &[usize; 4]| shape.iter().copied().fold(1, usize::saturating_mul) == source.values();
+    TensorDesc::contiguous(to, &shape.filter(holds_all).unwrap_or(source.shape()))
 }
 
 pub(crate) fn set_rows_output([source, indices, table]: &[TensorDesc; 3]) -> Result<TensorDesc, Refusal> {

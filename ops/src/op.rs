@@ -67,7 +67,7 @@ pub enum Op {
     /// Copies values in order. A stated result may have any shape that holds as many.
     ///
     /// Any type is copied to itself bit for bit. F32, F16, BF16, I32, Q8_0 and Q4_0 convert to each other through
-    /// F32; I32 is rounded toward zero, and blocks are those of ggml's portable quantizers.
+    /// F32; I32 is rounded toward zero, and blocks are those of ggml's CPU backend on x86.
     Copy {
         /// The result's type.
         to: DType,
@@ -141,7 +141,7 @@ impl Op {
     /// Checks `inputs`, and describes the result.
     ///
     /// Packed activations hide their rows, so `unpacked` is the shape that they were made from. A copy takes
-    /// it as the shape of its result.
+    /// it as the shape of its result, if that holds as many values.
     pub fn output(&self, inputs: &[TensorDesc], unpacked: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         match *self {
             Self::QuantizeConvRot { group } => convrot::quantize_output(group, exactly(inputs, "1")?),

@@ -6,7 +6,7 @@ use gyre_ops::sweep::Element;
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use crate::quantize::{ROUNDER, scale_and_factor};
+use crate::quantize::{self, ROUNDER};
 use crate::simd::{Tier, vectorized};
 
 /// `bytes` holds as many values as `values`, without gaps.
@@ -78,11 +78,9 @@ fn encode_inlined(element: Element, values: &[f32], bytes: &mut [u8]) {
             for (block, values) in
                 cast_slice_mut::<_, BlockQ8_0>(bytes).iter_mut().zip(values.as_chunks::<32>().0)
             {
-                let (scale, factor) = scale_and_factor(values);
-                block.scale = f16::from_f32(scale);
-                for (code, value) in block.codes.iter_mut().zip(values) {
-                    *code = low_byte((value * factor).round()) as i8;
-                }
+                let largest = quantize::largest_magnitude(values);
+                block.scale = f16::from_f32(largest / 127.0);
+                quantize::encode(values, finite_or_zero(127.0 / largest), &mut block.codes);
             }
         }
         Element::Q4_0 => {
@@ -92,6 +90,11 @@ fn encode_inlined(element: Element, values: &[f32], bytes: &mut [u8]) {
         }
         Element::I64 | Element::U16 | Element::U8 => unreachable!("{element:?} is only moved"),
     }
+}
+
+#[inline(always)]
+fn finite_or_zero(factor: f32) -> f32 {
+    if factor.is_finite() { factor } else { 0.0 }
 }
 
 /// Of a small whole number. A cast would saturate, which does not vectorize.
@@ -105,7 +108,7 @@ fn quantize_q4_0(values: &[f32; 32]) -> BlockQ4_0 {
     let peak =
         values.iter().fold(0.0_f32, |peak, &value| if value.abs() > peak.abs() { value } else { peak });
     let scale = peak / -8.0;
-    let factor = if scale.recip().is_finite() { scale.recip() } else { 0.0 };
+    let factor = finite_or_zero(1.0 / scale);
     let mut codes = [0; 32];
     for (code, value) in codes.iter_mut().zip(values) {
         *code = low_byte((value * factor + 8.5).trunc()).min(15);

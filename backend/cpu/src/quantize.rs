@@ -7,7 +7,7 @@ pub(crate) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
 
 /// The largest magnitude, or a NaN if there is one.
 #[inline(always)]
-fn largest_magnitude(values: &[f32]) -> f32 {
+pub(crate) fn largest_magnitude(values: &[f32]) -> f32 {
     // Magnitudes order as their bits do, and an integer maximum may be taken in any order.
     f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))
 }

@@ -1,4 +1,4 @@
-// Copies and row updates to Q8_0 or Q4_0, bit for bit as ggml's portable quantizers. A team makes one block.
+// Copies and row updates to Q8_0 or Q4_0, bit for bit as ggml's CPU backend on x86. A team makes one block.
 #include "common/sweep.cuh"
 
 GYRE_KERNEL(THREADS, 4) gyre_sweep_to_blocks(const Params p) {
@@ -18,9 +18,9 @@ GYRE_KERNEL(THREADS, 4) gyre_sweep_to_blocks(const Params p) {
         const float winner = lane_max(fabsf(value) == largest ? float(2 * (TEAM - lane) + (value < 0.0f)) : 0.0f);
         scale = (int(winner) & 1 ? -largest : largest) / -8.0f;
     }
-    const float reciprocal = 1.0f / scale;
+    const float reciprocal = is_q8 ? 127.0f / largest : 1.0f / scale;
     const float scaled = value * (fabsf(reciprocal) < __uint_as_float(0x7f800000u) ? reciprocal : 0.0f);
-    int code = is_q8 ? int(roundf(scaled)) : min(15, int(scaled + 8.5f));
+    int code = is_q8 ? int(rintf(scaled)) : min(15, int(scaled + 8.5f));
     if (!is_q8) code |= shuffle_xor(code, 16) << 4;
 
     if (row < 0) return;

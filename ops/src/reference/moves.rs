@@ -71,15 +71,16 @@ pub(super) fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
     }
 }
 
-/// A Q8_0 or Q4_0 block, as ggml's portable quantizers make it.
+/// A Q8_0 or Q4_0 block, as ggml's CPU backend makes it on x86. Elsewhere it rounds some of Q8_0's ties otherwise.
 fn quantize(dtype: DType, values: &[f32]) -> Vec<u8> {
     let peak =
         values.iter().fold(0.0_f32, |peak, &value| if value.abs() > peak.abs() { value } else { peak });
     let scale = if dtype == DType::Q8_0 { peak.abs() / 127.0 } else { peak / -8.0 };
-    let factor = Some(1.0 / scale).filter(|factor| factor.is_finite()).unwrap_or(0.0);
+    let factor = if dtype == DType::Q8_0 { 127.0 / peak.abs() } else { 1.0 / scale };
+    let factor = Some(factor).filter(|factor| factor.is_finite()).unwrap_or(0.0);
     let mut block = f16::from_f32(scale).to_ne_bytes().to_vec();
     if dtype == DType::Q8_0 {
-        block.extend(values.iter().map(|value| (value * factor).round() as i8 as u8));
+        block.extend(values.iter().map(|value| (value * factor).round_ties_even() as i8 as u8));
     } else {
         let code = |index: usize| ((values[index] * factor + 8.5) as u8).min(15);
         block.extend((0..16).map(|index| code(index) | code(index + 16) << 4));

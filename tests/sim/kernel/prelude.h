@@ -79,6 +79,7 @@ __forceinline__ float roundf(float x) { return __builtin_roundf(x); }
 __forceinline__ float truncf(float x) { return __builtin_truncf(x); }
 __forceinline__ float sinpif(float x) { return float(__builtin_sin(3.14159265358979323846 * x)); }
 __forceinline__ float cospif(float x) { return float(__builtin_cos(3.14159265358979323846 * x)); }
+__forceinline__ float rintf(float x) { return __builtin_rintf(x); }
 __forceinline__ double rint(double x) { return __builtin_rint(x); }
 
 __forceinline__ unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
