@@ -14,14 +14,19 @@ pub fn everything() -> Result<()> {
     system::require_all()?;
     lint()?;
     tools::install_all()?;
-    stage("release build", || run(&mut cargo("build --release --locked")))?;
-
-    let target = env::var_os("CARGO_TARGET_DIR").map_or_else(|| repository().join("target"), PathBuf::from);
+    let release = build_release()?;
     stage("tests", || {
         run(cargo("test --workspace --locked --no-fail-fast")
             .env("GYRE_TEST_STRICT", "1")
-            .env("GYRE_TEST_RELEASE", repository().join(target).join("release")))
+            .env("GYRE_TEST_RELEASE", release))
     })
+}
+
+/// Builds what users get, and returns its folder.
+pub fn build_release() -> Result<PathBuf> {
+    stage("release build", || run(&mut cargo("build --release --locked")))?;
+    let target = env::var_os("CARGO_TARGET_DIR").map_or_else(|| "target".into(), PathBuf::from);
+    Ok(repository().join(target).join("release"))
 }
 
 /// Formatting and static checks of the Rust and Python source.

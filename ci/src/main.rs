@@ -1,5 +1,6 @@
 //! gyre's chores: hosts, toolchains and checks.
 
+mod bench;
 mod checks;
 mod kernel_code;
 mod kernel_diff;
@@ -20,6 +21,9 @@ enum Task {
     Test,
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
+    /// Measure gyre beside a host's own backend
+    #[command(subcommand)]
+    Bench(bench::Host),
     /// Compare the GPU kernels' machine code with that of a revision, function by function
     KernelDiff(kernel_diff::Args),
     /// Install pinned tools into $GYRE_TEST_TOOLS (default ~/.cache/gyre-test-tools)
@@ -40,6 +44,7 @@ fn repository() -> &'static Path {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Test => checks::everything(),
+        Task::Bench(host) => bench::run(&host),
         Task::KernelDiff(args) => kernel_diff::run(&args),
         Task::Lint => checks::lint(),
         Task::Tools { list: true, .. } => tools::list(),

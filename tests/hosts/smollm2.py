@@ -1,4 +1,4 @@
-"""Writes SmolLM2-135M-Instruct, from Hugging Face, as q8_0.gguf and q4_0.gguf in a folder."""
+"""Writes SmolLM2-135M-Instruct, from Hugging Face, as f16.gguf, q8_0.gguf and q4_0.gguf in a folder."""
 
 import argparse
 import json
@@ -81,7 +81,7 @@ def write(folder: Path, weights: gguf.GGMLQuantizationType) -> None:
     describe_tokenizer(out, json.loads(download("tokenizer.json")))
     for name, values in llama_tensors(config):
         kind = weights if values.ndim == 2 else gguf.GGMLQuantizationType.F32
-        if name == "token_embd.weight":
+        if name == "token_embd.weight" and kind == gguf.GGMLQuantizationType.Q4_0:
             # It is the output layer too, which four bits would ruin in so small a model.
             kind = gguf.GGMLQuantizationType.Q8_0
         out.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
@@ -95,5 +95,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     destination = parser.parse_args().folder
+    write(destination, gguf.GGMLQuantizationType.F16)
     write(destination, gguf.GGMLQuantizationType.Q8_0)
     write(destination, gguf.GGMLQuantizationType.Q4_0)

@@ -86,7 +86,7 @@ pub const TOOLS: &[Tool] = &[
     },
     Tool {
         name: "smollm2",
-        purpose: "SmolLM2-135M-Instruct as Q8_0 and Q4_0 GGUF files",
+        purpose: "SmolLM2-135M-Instruct as F16, Q8_0 and Q4_0 GGUF files",
         recipe: Recipe::Script { script: "tests/hosts/smollm2.py" },
     },
     Tool {

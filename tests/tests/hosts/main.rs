@@ -1,5 +1,7 @@
 //! The plugin inside real ggml hosts.
 
+mod accuracy;
+mod architectures;
 mod backend_ops;
 mod convrot;
 mod device;
@@ -8,4 +10,7 @@ mod gpu;
 mod headers;
 mod llama;
 mod loading;
+mod models;
+mod ops_page;
+mod server;
 mod support;

@@ -61,31 +61,34 @@ pub fn with_plugin(program: impl AsRef<OsStr>) -> Command {
 pub fn harness_program() -> Option<&'static Path> {
     static HARNESS: OnceLock<PathBuf> = OnceLock::new();
     let ggml = tools::find("ggml-convrot")?.join("bin");
+    let sources = ["main.cpp", "linear.cpp", "edges.cpp", "background.cpp"];
     Some(HARNESS.get_or_init(|| {
-        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("ggml-harness");
-        fs::create_dir_all(&folder).unwrap();
-        // Another test process may be running the old program, so the new one takes its name in one step.
-        let fresh = tempfile::tempdir_in(&folder).unwrap();
-        run(Command::new("c++")
-            .args([
-                "-std=c++17",
-                "-Wall",
-                "-Wextra",
-                "-Werror",
-                "main.cpp",
-                "linear.cpp",
-                "edges.cpp",
-                "background.cpp",
-                "-isystem",
-            ])
-            .arg(ggml.join("include"))
-            .args([format!("-L{}", ggml.display()), format!("-Wl,-rpath,{}", ggml.display())])
-            .args(["-lggml", "-lggml-base", "-o"])
-            .arg(fresh.path().join("harness"))
-            .current_dir(repository().join("tests/hosts/harness")));
-        fs::rename(fresh.path().join("harness"), folder.join("harness")).unwrap();
-        folder.join("harness")
+        compile_host("harness", "tests/hosts/harness", &sources, &[ggml.join("include")], &ggml)
     }))
+}
+
+/// Builds the program `name` from C++ in `folder`, against a host's headers and its folder of `libraries`.
+pub fn compile_host(
+    name: &str,
+    folder: &str,
+    arguments: &[&str],
+    headers: &[PathBuf],
+    libraries: &Path,
+) -> PathBuf {
+    let programs = Path::new(env!("CARGO_TARGET_TMPDIR")).join("hosts");
+    fs::create_dir_all(&programs).unwrap();
+    // Another test process may be running the old program, so the new one takes its name in one step.
+    let fresh = tempfile::tempdir_in(&programs).unwrap();
+    run(Command::new("c++")
+        .args(["-std=c++17", "-Wall", "-Wextra", "-Werror"])
+        .args(headers.iter().map(|folder| format!("-isystem{}", folder.display())))
+        .args([format!("-L{}", libraries.display()), format!("-Wl,-rpath,{}", libraries.display())])
+        .args(arguments)
+        .args(["-lggml", "-lggml-base", "-o"])
+        .arg(fresh.path().join(name))
+        .current_dir(repository().join(folder)));
+    fs::rename(fresh.path().join(name), programs.join(name)).unwrap();
+    programs.join(name)
 }
 
 /// The harness with the plugin, ready for its arguments.

@@ -1,0 +1,119 @@
+//! gyre beside a host's own backend, measured by one process.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{PathBuf, absolute};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::process::capture;
+use crate::{checks, tools};
+
+#[derive(clap::Subcommand)]
+pub enum Host {
+    /// Tokens a second in llama-bench
+    Llama(Llama),
+}
+
+#[derive(clap::Args)]
+pub struct Llama {
+    /// The program; by default that of the pinned build 9222
+    #[arg(long, value_name = "FILE")]
+    llama_bench: Option<PathBuf>,
+    /// A GGUF file; by default SmolLM2-135M at Q8_0
+    #[arg(long, value_name = "FILE")]
+    model: Option<PathBuf>,
+    /// A backend of the host's that it does not find by itself, under its own name, such as libggml-cuda.so
+    #[arg(long, value_name = "FILE")]
+    peer: Option<PathBuf>,
+    /// gyre's library; by default a fresh release build
+    #[arg(long, value_name = "FILE")]
+    plugin: Option<PathBuf>,
+    /// More options for llama-bench, such as -p 2048 -n 64
+    #[arg(last = true)]
+    options: Vec<OsString>,
+}
+
+pub fn run(Host::Llama(args): &Host) -> Result<()> {
+    let given_or = |given: &Option<PathBuf>, default: &dyn Fn() -> Result<PathBuf>| match given {
+        Some(file) => file.canonicalize().with_context(|| format!("cannot find {}", file.display())),
+        None => default(),
+    };
+    let program = given_or(&args.llama_bench, &|| Ok(tools::install("llama-9222")?.join("bin/llama-bench")))?;
+    let model = given_or(&args.model, &|| Ok(tools::install("smollm2")?.join("q8_0.gguf")))?;
+    let plugin = given_or(&args.plugin, &|| Ok(checks::build_release()?.join("libggml_gyre.so")))?;
+    let peer = args.peer.as_ref().map(absolute).transpose()?;
+    let bench = || {
+        let mut command = Command::new(&program);
+        command.env("GGML_BACKEND_PATH", &plugin);
+        // That variable holds one file, but ggml also seeks its own backends in the current folder.
+        if let Some(folder) = peer.as_ref().and_then(|peer| peer.parent()) {
+            command.current_dir(folder);
+        }
+        command
+    };
+
+    let listed = capture(bench().arg("--list-devices"))?;
+    let devices = listed.lines().filter_map(|line| Some(line.strip_prefix("  ")?.split_once(':')?.0));
+    let (ours, theirs): (Vec<_>, Vec<_>) =
+        devices.filter(|&name| name != "BLAS").partition(|name| name.starts_with("GYRE"));
+    let ours = *ours.first().context("gyre offers this host no device; GYRE_LOG=info says why")?;
+    ensure!(peer.is_none() || !theirs.is_empty(), "the peer gave the host no device:\n{listed}");
+    let theirs = theirs.first().copied().unwrap_or("none");
+
+    let mut command = bench();
+    command.arg("-m").arg(&model).args(["-o", "jsonl", "-dev", &format!("{theirs},{ours}")]);
+    print!("{}", table(&capture(command.args(&args.options).stderr(Stdio::inherit()))?, theirs, ours)?);
+    Ok(())
+}
+
+/// Pairs the two devices' results, which llama-bench gives in the same order for each.
+fn table(results: &str, theirs: &str, ours: &str) -> Result<String> {
+    let mut by_device = BTreeMap::<String, Vec<Value>>::new();
+    for line in results.lines().filter(|line| line.starts_with('{')) {
+        let result: Value = serde_json::from_str(line)?;
+        by_device.entry(result["devices"].as_str().unwrap_or_default().into()).or_default().push(result);
+    }
+    let of = |device: &str| by_device.get(device).with_context(|| format!("there is no result for {device}"));
+    let peer = if theirs == "none" { "CPU" } else { theirs };
+    let mut table = format!("| Prompt | Generated | Depth | {peer}, tokens/s | {ours}, tokens/s | Ratio |\n");
+    table += "|---|---|---|---|---|---|\n";
+    for (theirs, ours) in of(theirs)?.iter().zip(of(ours)?) {
+        let number = |result: &Value, field: &str| result[field].as_f64().unwrap_or(f64::NAN);
+        let speed = |result| format!("{:.1} ± {:.1}", number(result, "avg_ts"), number(result, "stddev_ts"));
+        let ratio = number(ours, "avg_ts") / number(theirs, "avg_ts");
+        let [prompt, generated, depth] = ["n_prompt", "n_gen", "n_depth"].map(|field| &ours[field]);
+        table += &format!(
+            "| {prompt} | {generated} | {depth} | {} | {} | {ratio:.2} |\n",
+            speed(theirs),
+            speed(ours)
+        );
+    }
+    Ok(table)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_test_pairs_the_two_devices() {
+        let results = [("none", 8, 0, 100), ("none", 0, 4, 10), ("GYRE0", 8, 0, 250), ("GYRE0", 0, 4, 5)]
+            .map(|(devices, n_prompt, n_gen, avg_ts)| {
+                let result = serde_json::json!({
+                    "devices": devices, "n_prompt": n_prompt, "n_gen": n_gen, "n_depth": 0,
+                    "avg_ts": avg_ts, "stddev_ts": 1,
+                });
+                format!("{result}\n")
+            });
+        let printed = table(&results.concat(), "none", "GYRE0").unwrap();
+        let expected = [
+            "| 8 | 0 | 0 | 100.0 ± 1.0 | 250.0 ± 1.0 | 2.50 |",
+            "| 0 | 4 | 0 | 10.0 ± 1.0 | 5.0 ± 1.0 | 0.50 |",
+        ];
+        assert_eq!(printed.lines().skip(2).collect::<Vec<_>>(), expected);
+        assert!(table(&results.concat(), "CUDA0", "GYRE0").unwrap_err().to_string().contains("CUDA0"));
+    }
+}

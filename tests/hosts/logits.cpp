@@ -1,0 +1,199 @@
+// Runs a model through libllama's public interface: a prompt, and then single tokens. It reports where the nodes
+// ran and how far the logits are from an earlier run's, one fact a line, and the tests judge it.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <fstream>
+#include <map>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "llama-cpp.h"
+
+static const char USAGE[] = R"(usage: logits --model FILE [OPTION VALUE]...
+  --device NAME      the one device to use, or none for the host's CPU; without it llama.cpp chooses
+  --layers N         how many layers to offload, the output layer included
+  --on-cpu PATTERN   keep the matching weights on the CPU, as --n-cpu-moe does
+  --flash on|off     flash attention; without it llama.cpp chooses
+  --cache TYPE       the type of the KV cache
+  --text FILE        take the tokens from a text, and not from a seeded generator
+  --prompt N         tokens in the prompt (40)
+  --singles N        tokens decoded one by one after it (4)
+  --then-load PLUGIN load another plugin file, with GYRE_DEVICES unset
+  --write FILE       save the logits of every token
+  --against FILE     print the KL divergence and the normalized mean squared error from saved logits)";
+
+[[noreturn]] static void fail(const std::string &why) {
+    std::fprintf(stderr, "logits: %s\n", why.c_str());
+    std::exit(1);
+}
+
+// Reads the scheduler's own account of a graph, which it logs one piece to a call.
+struct Placement {
+    std::string backend;
+    std::map<std::string, int> counts;
+
+    static void log(ggml_log_level level, const char *text, void *self) {
+        Placement &placement = *static_cast<Placement *>(self);
+        char word[64];
+        if (std::sscanf(text, " ## SPLIT #%*d: %63s", word) == 1) {
+            placement.backend = word;
+            placement.counts[placement.backend + " splits"]++;
+        } else if (std::sscanf(text, "node #%*d ( %63[^)]", word) == 1) {
+            placement.counts[placement.backend + " " + word]++;
+        } else if (level != GGML_LOG_LEVEL_DEBUG) {
+            std::fputs(text, stderr);
+        }
+    }
+
+    // A graph that llama.cpp reuses is not scheduled again, and prints nothing.
+    void print(const char *phase) {
+        for (const auto &[what, count] : counts) std::printf("%s %s %d\n", phase, what.c_str(), count);
+        counts.clear();
+    }
+};
+
+struct Options : std::map<std::string, std::string> {
+    const char *get(const std::string &name) const { return count(name) ? at(name).c_str() : nullptr; }
+    int number(const std::string &name, int otherwise) const { return count(name) ? std::stoi(at(name)) : otherwise; }
+};
+
+static std::string read_file(const char *path) {
+    std::ifstream file(path, std::ios::binary | std::ios::ate);
+    if (!file) fail(std::string("cannot read ") + path);
+    std::string bytes(file.tellg(), '\0');
+    file.seekg(0).read(bytes.data(), bytes.size());
+    return bytes;
+}
+
+static llama_model_ptr load_model(const Options &options) {
+    static ggml_backend_dev_t devices[2];
+    static llama_model_tensor_buft_override overrides[2];
+    llama_model_params parameters = llama_model_default_params();
+    parameters.n_gpu_layers = options.number("--layers", parameters.n_gpu_layers);
+    if (const char *name = options.get("--device")) {
+        devices[0] = ggml_backend_dev_by_name(name);
+        if (!devices[0] && name != std::string("none")) fail(std::string("there is no device ") + name);
+        parameters.devices = devices;
+    }
+    if (const char *pattern = options.get("--on-cpu")) {
+        overrides[0] = {pattern, ggml_backend_cpu_buffer_type()};
+        parameters.tensor_buft_overrides = overrides;
+    }
+    llama_model_ptr model(llama_model_load_from_file(options.get("--model"), parameters));
+    if (!model) fail("cannot load the model");
+    return model;
+}
+
+static llama_context_ptr open_context(const Options &options, llama_model *model, int tokens) {
+    llama_context_params parameters = llama_context_default_params();
+    parameters.n_ctx = tokens;
+    // Tests run side by side, and ggml's threads spin while they wait for a core.
+    parameters.n_threads = parameters.n_threads_batch = 1;
+    if (const char *flash = options.get("--flash")) {
+        parameters.flash_attn_type = flash == std::string("on") ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    }
+    if (const char *cache = options.get("--cache")) {
+        int type = 0;
+        while (ggml_type_name(ggml_type(type)) != std::string(cache)) {
+            if (++type > GGML_TYPE_BF16) fail(std::string("there is no cache type ") + cache);
+        }
+        parameters.type_k = parameters.type_v = ggml_type(type);
+    }
+    llama_context_ptr context(llama_init_from_model(model, parameters));
+    if (!context) fail("cannot make a context");
+    return context;
+}
+
+static std::vector<llama_token> choose_tokens(const Options &options, const llama_vocab *vocabulary, int count) {
+    std::vector<llama_token> tokens(count);
+    if (const char *path = options.get("--text")) {
+        const std::string text = read_file(path);
+        tokens.resize(text.size());
+        if (llama_tokenize(vocabulary, text.data(), text.size(), tokens.data(), tokens.size(), false, false) < count) {
+            fail("the text is too short");
+        }
+    } else {
+        std::minstd_rand random;
+        for (llama_token &token : tokens) token = random() % llama_vocab_n_tokens(vocabulary);
+    }
+    return tokens;
+}
+
+// Appends the logits of each of the tokens.
+static void decode(llama_context *context, llama_token *tokens, int count, int width, std::vector<float> &logits) {
+    std::vector<int8_t> wanted(count, 1);
+    llama_batch batch = llama_batch_get_one(tokens, count);
+    batch.logits = wanted.data();
+    if (llama_decode(context, batch) != 0) fail("decoding failed");
+    for (int i = 0; i < count; i++) {
+        const float *row = llama_get_logits_ith(context, i);
+        logits.insert(logits.end(), row, row + width);
+    }
+}
+
+static double log_sum_exp(const float *row, size_t width) {
+    const float largest = *std::max_element(row, row + width);
+    double sum = 0;
+    for (size_t i = 0; i < width; i++) sum += std::exp(row[i] - largest);
+    return largest + std::log(sum);
+}
+
+static void compare(const char *phase, const float *ours, const float *reference, size_t rows, size_t width) {
+    double divergence = 0, error = 0, energy = 0;
+    for (size_t row = 0; row < rows; row++, ours += width, reference += width) {
+        const double our_total = log_sum_exp(ours, width), total = log_sum_exp(reference, width);
+        for (size_t i = 0; i < width; i++) {
+            divergence += std::exp(reference[i] - total) * ((reference[i] - total) - (ours[i] - our_total));
+            error += double(ours[i] - reference[i]) * (ours[i] - reference[i]);
+            energy += double(reference[i]) * reference[i];
+        }
+    }
+    if (rows) std::printf("%s kl %g\n%s nmse %g\n", phase, divergence / rows, phase, error / energy);
+}
+
+int main(int count, char **words) {
+    Options options;
+    for (int i = 1; i < count; i += 2) {
+        if (i + 1 == count || std::string(USAGE).find(words[i] + std::string(" ")) == std::string::npos) fail(USAGE);
+        options[words[i]] = words[i + 1];
+    }
+    if (!options.get("--model")) fail(USAGE);
+    static Placement placement;
+    setenv("GGML_SCHED_DEBUG", "2", 1);
+    llama_log_set(Placement::log, &placement);
+    ggml_backend_load_all();
+    if (const char *plugin = options.get("--then-load")) {
+        unsetenv("GYRE_DEVICES");
+        if (!ggml_backend_load(plugin)) fail(std::string("cannot load ") + plugin);
+    }
+
+    const int prompt = options.number("--prompt", 40), singles = options.number("--singles", 4);
+    const llama_model_ptr model = load_model(options);
+    const llama_context_ptr context = open_context(options, model.get(), prompt + singles);
+    const llama_vocab *vocabulary = llama_model_get_vocab(model.get());
+    const size_t width = llama_vocab_n_tokens(vocabulary);
+    std::vector<llama_token> tokens = choose_tokens(options, vocabulary, prompt + singles);
+    std::vector<float> logits;
+    placement.counts.clear();
+    decode(context.get(), tokens.data(), prompt, width, logits);
+    placement.print("prompt");
+    for (int i = 0; i < singles; i++) {
+        decode(context.get(), &tokens[prompt + i], 1, width, logits);
+        if (i == 0) placement.print("single");
+    }
+
+    const size_t bytes = logits.size() * sizeof(float);
+    if (const char *path = options.get("--write")) {
+        std::ofstream(path, std::ios::binary).write(reinterpret_cast<const char *>(logits.data()), bytes);
+    }
+    if (const char *path = options.get("--against")) {
+        const std::string saved = read_file(path);
+        if (saved.size() != bytes) fail("the saved logits have another size");
+        const float *reference = reinterpret_cast<const float *>(saved.data());
+        compare("prompt", logits.data(), reference, prompt, width);
+        compare("single", logits.data() + prompt * width, reference + prompt * width, singles, width);
+    }
+}

@@ -1,0 +1,170 @@
+//! llama-server's features, against the same server without gyre.
+//!
+//! Each request is made to choose one token again and again, so that both servers follow one path, and what is
+//! compared is the probability that the model itself gave that token.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use gyre_tests::sim::Simulator;
+use gyre_tests::tools;
+use serde_json::{Value, json};
+
+use crate::models::{Models, Subject, on_the_host};
+use crate::support::{run, with_plugin};
+
+const PATIENCE: Duration = Duration::from_secs(300);
+/// The fewest tokens that llama.cpp gives a slot.
+const SLOT_TOKENS: usize = 256;
+const LONG_PROMPT: usize = SLOT_TOKENS - 4;
+/// Of a log-probability.
+const TOLERANCE: f64 = 0.03;
+
+struct Server {
+    process: Child,
+    socket: PathBuf,
+}
+
+impl Server {
+    fn start(command: &mut Command, models: &Models) -> Self {
+        let socket = models.folder().join("server.sock");
+        _ = fs::remove_file(&socket);
+        let log = File::create(models.folder().join("log")).unwrap();
+        command.args("-np 4 -t 1 --context-shift --no-warmup --cache-ram 0 --fit off -v -c".split(' '));
+        command.arg((4 * SLOT_TOKENS).to_string()).arg("--host").arg(&socket);
+        command.arg("-m").arg(models.file("narrow.f16")).arg("--lora").arg(models.file("narrow.lora"));
+        command.arg("--slot-save-path").arg(models.folder()).stdout(log.try_clone().unwrap()).stderr(log);
+        let mut server = Self { process: command.spawn().unwrap(), socket };
+        let start = Instant::now();
+        while !server.send("GET /health", &json!({})).is_ok_and(|reply| reply["status"] == "ok") {
+            let is_starting = server.process.try_wait().unwrap().is_none() && start.elapsed() < PATIENCE;
+            assert!(is_starting, "{}", read_log(models.folder()));
+            thread::sleep(Duration::from_millis(20));
+        }
+        server
+    }
+
+    fn send(&self, request: &str, body: &Value) -> io::Result<Value> {
+        let (mut stream, body) = (UnixStream::connect(&self.socket)?, body.to_string());
+        stream.set_read_timeout(Some(PATIENCE))?;
+        let head = format!("{request} HTTP/1.1\r\nConnection: close\r\nContent-Length: {}", body.len());
+        stream.write_all(format!("{head}\r\n\r\n{body}").as_bytes())?;
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply)?;
+        Ok(serde_json::from_str(reply.split_once("\r\n\r\n").unwrap_or_default().1)?)
+    }
+
+    fn complete(&self, slot: usize, prompt: &[usize], tokens: usize, lora: f32) -> Value {
+        let request = json!({
+            "prompt": prompt, "n_predict": tokens, "id_slot": slot, "n_probs": 256, "temperature": 0,
+            "logit_bias": [[100, 1000]], "lora": [{ "id": 0, "scale": lora }],
+        });
+        self.send("POST /completion", &request).unwrap()
+    }
+
+    fn slot(&self, slot: usize, action: &str) {
+        let reply =
+            self.send(&format!("POST /slots/{slot}?action={action}"), &json!({ "filename": "state" }));
+        assert_eq!(reply.as_ref().unwrap()["id_slot"], slot, "{reply:?}");
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        _ = self.process.kill();
+        _ = self.process.wait();
+    }
+}
+
+fn read_log(folder: &Path) -> String {
+    String::from_utf8_lossy(&fs::read(folder.join("log")).unwrap()).into_owned()
+}
+
+fn prompt(seed: u64, tokens: usize) -> Vec<usize> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..tokens).map(|_| random.usize(4..256)).collect()
+}
+
+fn log_probabilities(reply: &Value) -> Vec<f64> {
+    let tokens = reply["completion_probabilities"].as_array().unwrap_or_else(|| panic!("{reply}"));
+    tokens.iter().map(|token| token["logprob"].as_f64().unwrap()).collect()
+}
+
+fn distance(a: &[f64], b: &[f64]) -> f64 {
+    assert!(!a.is_empty() && a.len() == b.len(), "{a:?} and {b:?}");
+    a.iter().zip(b).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max)
+}
+
+/// Uses each feature, checks that it took effect, and returns the log-probabilities.
+fn exercise(server: &Server) -> Vec<(&'static str, Vec<f64>)> {
+    let mut replies: Vec<_> = thread::scope(|scope| {
+        let ask =
+            |slot| scope.spawn(move || server.complete(slot, &prompt(slot as u64, 5 + 3 * slot), 8, 0.0));
+        [0, 1, 2, 3].map(ask).map(|request| ("parallel requests", request.join().unwrap())).into()
+    });
+
+    let shifted = server.complete(0, &prompt(4, LONG_PROMPT), 8, 0.0);
+    assert_eq!((&shifted["truncated"], &shifted["tokens_predicted"]), (&json!(true), &json!(8)));
+    replies.push(("a context shift", shifted));
+
+    let story = prompt(5, 24);
+    server.complete(1, &story[..20], 1, 0.0);
+    server.slot(1, "save");
+    server.slot(1, "erase");
+    server.slot(2, "restore");
+    let restored = server.complete(2, &story, 3, 0.0);
+    assert_eq!(restored["timings"]["prompt_n"], 4, "the restored tokens were computed again");
+
+    let adapted = server.complete(3, &story, 3, 1.0);
+    assert!(distance(&log_probabilities(&adapted), &log_probabilities(&restored)) > 10.0 * TOLERANCE);
+    replies.extend([("restored state", restored), ("a LoRA", adapted)]);
+    replies.iter().map(|(feature, reply)| (*feature, log_probabilities(reply))).collect()
+}
+
+fn serves_like_the_host(subject: Subject, layers: &str) {
+    let (Some(host), Some(models)) =
+        (tools::find("llama-9222"), Models::write(&["narrow.f16", "narrow.lora"]))
+    else {
+        return;
+    };
+    let [mut theirs, mut ours] = [(); 2].map(|()| with_plugin(host.join("bin/llama-server")));
+    let expected = exercise(&Server::start(on_the_host(&mut theirs).args(["--device", "none"]), &models));
+    subject.runs(&mut ours).args(["--device", subject.name(), "-ngl", layers]).env("GYRE_LOG", "debug");
+    if let Subject::Gpu(_) = subject {
+        // The scheduler gives this build's BLAS backend the prompts of CPU-side layers before it asks any GPU.
+        let library = models.folder().join("no_blas.so");
+        run(Command::new("cc")
+            .args(["-shared", "-fPIC", "tests/hosts/no_blas.c", "-o"])
+            .arg(&library)
+            .current_dir(tools::repository()));
+        ours.env("LD_PRELOAD", library);
+    }
+    let found = exercise(&Server::start(&mut ours, &models));
+    for ((feature, expected), (_, found)) in expected.iter().zip(&found) {
+        assert!(
+            distance(expected, found) <= TOLERANCE,
+            "{feature}: {found:?} against the host's {expected:?}"
+        );
+    }
+
+    // The last layer's three feed-forward products see only the final token.
+    let (start, rows) = (format!("{} runs matmul(", subject.name()), format!(", {LONG_PROMPT}]) ->"));
+    let log = read_log(models.folder());
+    assert_eq!(log.lines().filter(|line| line.contains(&start) && line.contains(&rows)).count(), 2 * 7 - 3);
+}
+
+#[test]
+fn on_the_cpu() {
+    serves_like_the_host(Subject::Cpu, "all");
+}
+
+/// llama.cpp counts the output as a layer, so this offloads one of the two. The prompt must use the card in both.
+#[test]
+fn with_half_the_layers_on_a_gpu() {
+    serves_like_the_host(Subject::Gpu(Simulator::new("sm_86")), "2");
+}
