@@ -6,15 +6,13 @@ mod cache;
 mod product;
 mod tile;
 
-use std::marker::PhantomData;
-use std::ptr::NonNull;
-
 use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_graph::Error;
 use gyre_ops::attention::{Inputs, Sizes};
 use gyre_ops::{Attention, Signature, TensorDesc};
 
 use crate::scratch::Scratch;
+use crate::shared::Shared;
 use crate::simd::Simd;
 use crate::workers::Workers;
 use tile::{KEYS, Tile};
@@ -82,32 +80,6 @@ impl Task {
     }
 }
 
-/// Rows that tasks write side by side.
-struct SharedRows<'a> {
-    values: NonNull<[f32]>,
-    width: usize,
-    _borrow: PhantomData<&'a mut [f32]>,
-}
-
-// SAFETY: the callers of `row` keep threads apart.
-unsafe impl Sync for SharedRows<'_> {}
-
-impl<'a> SharedRows<'a> {
-    fn new(values: &'a mut [f32], width: usize) -> Self {
-        Self { values: values.into(), width, _borrow: PhantomData }
-    }
-
-    /// # Safety
-    /// No row is asked for twice.
-    unsafe fn row(&self, row: usize) -> &'a mut [f32] {
-        assert!(row < self.values.len() / self.width);
-        // SAFETY: the row is in bounds, and this is the only reference to it.
-        unsafe {
-            std::slice::from_raw_parts_mut(self.values.cast().add(row * self.width).as_ptr(), self.width)
-        }
-    }
-}
-
 pub(crate) fn run<S: Simd>(
     simd: S,
     workers: &mut Workers,
@@ -140,18 +112,18 @@ pub(crate) fn run<S: Simd>(
     let partial_bytes = if splits > 1 { signature.output().rows() * splits * partial_width * 4 } else { 0 };
     partials.reserve(partial_bytes)?;
     let partials: &mut [f32] = cast_slice_mut(&mut partials.bytes()[..partial_bytes]);
-    let results = match splits {
-        1 => SharedRows::new(output, value_width),
-        _ => SharedRows::new(partials, partial_width),
-    };
+    let (results, width) =
+        if splits == 1 { (&mut *output, value_width) } else { (&mut *partials, partial_width) };
+    let (results, row_bytes) = (Shared::new(&[], cast_slice_mut(results)), width * size_of::<f32>());
     workers.for_each(work(op, signature), Tile::<S>::scratch_bytes(&sizes), tasks, |task, scratch| {
         let mut tile = Tile::new(simd, &job, task, scratch);
         tile.attend();
         for row in 0..task.rows {
             let (query, head) = task.place(&sizes, row);
             let index = (task.sequence * queries + query) * heads + head;
+            let start = (index * splits + task.split) * row_bytes;
             // SAFETY: each split of each row belongs to one task.
-            let result = unsafe { results.row(index * splits + task.split) };
+            let result: &mut [f32] = cast_slice_mut(unsafe { results.write(start..start + row_bytes) });
             let (sums, [largest, total]) = tile.result(row);
             let (result, statistics) = result.split_at_mut(value_width);
             result.copy_from_slice(sums);
