@@ -6,8 +6,10 @@
 #include "common/block_product.cuh"
 #include "common/matvec.cuh"
 
-// Several rows fit the registers of four blocks only on Hopper.
-constexpr int RESIDENT_BLOCKS = ROWS == 1 || GYRE_SM == 90 ? 4 : 3;
+// As many as fit the registers with no spill, which is most on Hopper.
+constexpr int RESIDENT_BLOCKS = GYRE_SM != 90 ? (ROWS == 1 ? 4 : 3) : IS_W4A8 && ROWS * RUNS == 1 ? 7 : 4;
+// Of each column, asked for while the activations are still being quantized. More holds up the quantizer's loads.
+constexpr int PREFETCHED_BYTES = 256;
 
 GYRE_INLINE float add_run(float total, const Run& weights, const uint4 (&codes)[2], const RunTerms& terms) {
     constexpr u32 FEATURES = block_features(FORMAT);
@@ -25,14 +27,20 @@ GYRE_INLINE float add_run(float total, const Run& weights, const uint4 (&codes)[
 
 GYRE_KERNEL(MATVEC_THREADS, RESIDENT_BLOCKS) gyre_block_matvec(const BlockProduct p) {
     const TeamShare<ROWS, COLUMNS, MATVEC_TEAMS> share;
+    if (share.lane < COLUMNS && !p.product.routing.ids && blockIdx.y + blockIdx.z + p.product.first_group == 0) {
+        // No format takes fewer than 8 bytes a run.
+        prefetch(p.product.weights + share.column(p.product, share.lane) * p.product.strides[0], min(8 * p.runs, PREFETCHED_BYTES));
+    }
     u32 first_runs[ROWS];
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) first_runs[r] = input_row(p.product, share.first_row + r) * p.runs;
-    begin_kernel();
+    // Only an expert's number has to be waited for. Other blocks work out their addresses first.
+    if (p.product.routing.ids) await_inputs();
     const Matrix matrix = share.matrix(p.product);
     WeightRow weight_rows[COLUMNS];
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c) weight_rows[c] = WeightRow(p, matrix, share.column(p.product, c));
+    begin_kernel();
 
     float totals[ROWS][COLUMNS] = {};
 #pragma unroll 1

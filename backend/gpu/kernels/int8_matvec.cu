@@ -8,9 +8,8 @@
 static_assert(ROWS * COLUMNS <= TEAM, "each sum is stored by a lane of its own");
 
 // The start of each column is asked for early, so that memory is busy while the activations are still being
-// quantized. Over all teams, much more would push itself out of the cache before it was read.
-constexpr int PREFETCHED_BYTES = 1024;
-constexpr int LINE = 128;
+// quantized. Much more than this holds up the quantizer's own loads.
+constexpr int PREFETCHED_BYTES = 512;
 
 GYRE_KERNEL(MATVEC_THREADS, 4) gyre_int8_matvec(const Int8Gemm p) {
     const int lane = threadIdx.x % TEAM;
@@ -19,7 +18,7 @@ GYRE_KERNEL(MATVEC_THREADS, 4) gyre_int8_matvec(const Int8Gemm p) {
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c) {
         weights[c] = p.weights + i64(min(first_column + c, p.columns - 1)) * p.depth;
-        if (lane * LINE < min(p.depth, PREFETCHED_BYTES)) prefetch_line(weights[c] + lane * LINE);
+        if (lane == 0) prefetch(weights[c], min(p.depth, PREFETCHED_BYTES));
     }
     begin_kernel();
     const int row = lane / COLUMNS, column = first_column + lane % COLUMNS;

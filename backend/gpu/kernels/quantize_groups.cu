@@ -22,9 +22,9 @@ constexpr int RUN_LANES = 8;
 GYRE_KERNEL(THREADS, 4) gyre_quantize_groups(const Params p) {
     // Releasing first gives the product that follows time to prefetch its weights.
     release_next_kernel();
-    await_inputs();
     const int word = blockIdx.x * THREADS + threadIdx.x;
     const u32 source = min(word, p.count - 1);
+    await_inputs();
     const RowFormat& format = p.rows.values;
     float values[4];
     unpack_floats(values, p.dense ? load_once(p.dense + 4 * i64(source))

@@ -28,15 +28,17 @@ constexpr int TEAM = 32;
 GYRE_INLINE int divide_up(int count, int size) { return (count + size - 1) / size; }
 
 // From Hopper on, a kernel starts while the one before it still runs. Until it has called `await_inputs`, it
-// may touch memory with `prefetch_line` alone. `release_next_kernel` lets the one after it start likewise.
+// may touch memory with `prefetch` alone. `release_next_kernel` lets the one after it start likewise.
 #if GYRE_SM >= 90
 GYRE_INLINE void await_inputs() { ptx::wait_for_prior_grids(); }
 GYRE_INLINE void release_next_kernel() { ptx::release_next_grid(); }
-GYRE_INLINE void prefetch_line(const void* address) { ptx::prefetch_line(address); }
+GYRE_INLINE void prefetch(const void* address, u32 bytes) {
+    if (bytes >= 16) ptx::prefetch(reinterpret_cast<const void*>(reinterpret_cast<i64>(address) & ~15ll), bytes & ~15u);
+}
 #else
 GYRE_INLINE void await_inputs() {}
 GYRE_INLINE void release_next_kernel() {}
-GYRE_INLINE void prefetch_line(const void*) {}
+GYRE_INLINE void prefetch(const void*, u32) {}
 #endif
 
 GYRE_INLINE void begin_kernel() {

@@ -33,8 +33,9 @@ __device__ __forceinline__ uint4 load_once(const uint4* from) {
     return value;
 }
 
-__device__ __forceinline__ void prefetch_line(const void* address) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+// From sm_90. Both `address` and `bytes` are multiples of 16.
+__device__ __forceinline__ void prefetch(const void* address, unsigned bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
 // From sm_90.

@@ -17,6 +17,12 @@ const RUN: usize = 32;
 const RUN_TERM_BYTES: usize = 8;
 const QUANTIZE_THREADS: u32 = 256;
 
+fn choose_engine(height: Height, format: BlockFormat) -> Engine {
+    // One row of W4A8 streams faster with half the loads in each lane, and more blocks at once.
+    let halving = u32::from(format == W4A8 && height == Height::OneRow);
+    height.engine(format.runs_in_flight >> halving)
+}
+
 /// `group` inputs share their scales.
 fn product_kernel(engine: Engine, format: BlockFormat, group: usize) -> Kernel {
     match engine {
@@ -44,7 +50,7 @@ pub(super) fn catalog() -> Vec<Kernel> {
     let groupings = W4a8::GROUPS.into_iter().map(|group| (W4A8, group));
     for (format, group) in groupings.chain(BLOCK_FORMATS.map(|(_, format)| (format, RUN))) {
         for height in Height::ALL {
-            let kernel = product_kernel(height.engine(format.runs_in_flight), format, group);
+            let kernel = product_kernel(choose_engine(height, format), format, group);
             if !kernels.contains(&kernel) {
                 kernels.push(kernel);
             }
@@ -125,7 +131,7 @@ impl Layer {
         activations: &TensorDesc,
         engine: Option<Engine>,
     ) -> Result<Self, Refusal> {
-        let engine = engine.unwrap_or_else(|| Height::of(&layout).engine(format.runs_in_flight));
+        let engine = engine.unwrap_or_else(|| choose_engine(Height::of(&layout), format));
         let (runs, group) = (activations.width() / RUN, w4a8.map_or(RUN, |layer| layer.group));
         let mut scratch = Scratch::default();
         let params = Params {
