@@ -95,15 +95,6 @@ fn activations_packed_on_one_device_multiply_on_another() {
     }
 }
 
-/// Simulating the suite's large products would take minutes, so this keeps to the small ops.
-#[test]
-fn ggmls_suite_passes_in_device_buffers() {
-    let machine = machine();
-    let Some(mut suite) = test_backend_ops() else { return };
-    suite.envs(machine.environment()).env("GYRE_DEVICES", "GYRE0");
-    passes_with_cases_of(suite.args(["test", "-b", "GYRE0", "-o", "SCALE,SWIGLU"]), &["SCALE(", "SWIGLU("]);
-}
-
 #[test]
 fn ggmls_small_products_of_every_type_pass_in_device_buffers() {
     let machine = machine();

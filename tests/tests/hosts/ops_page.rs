@@ -7,36 +7,39 @@ use std::{env, fs};
 use gyre_tests::sim::Simulator;
 use gyre_tests::tools::repository;
 
-use crate::backend_ops::test_backend_ops;
-use crate::support::run;
+use crate::backend_ops::cases;
+use crate::models::Subject;
 
-const DEVICES: [&str; 2] = ["GYRE_CPU", "GYRE0"];
 const REWRITE: &str = "GYRE_TEST_REWRITE=1 cargo test -p gyre-tests --test hosts ops_page";
 
+/// The ops whose types are listed: which operand's, and the suite's name for that type.
+const TYPED: [(&str, &str, &str); 6] = [
+    ("MUL_MAT", "weights", "type_a"),
+    ("MUL_MAT_ID", "weights", "type_a"),
+    ("GET_ROWS", "table", "type"),
+    ("FLASH_ATTN_EXT", "keys", "type_K"),
+    ("SET_ROWS", "destination", "type_dst"),
+    ("CPY", "destination", "type_dst"),
+];
+
+/// Each pair is the CPU's and the GPU's.
 #[derive(Default)]
 struct Row {
     cases: usize,
     accepted: [usize; 2],
-    /// Those that some accepted case names first: the weights, the cache or the input.
     types: [BTreeSet<String>; 2],
 }
 
 fn ask_the_gates() -> Option<BTreeMap<String, Row>> {
-    let (machine, mut rows) = (Simulator::new("sm_86"), BTreeMap::<_, Row>::new());
-    for (index, device) in DEVICES.into_iter().enumerate() {
-        let mut suite = test_backend_ops()?;
-        suite.envs(machine.environment()).env("GYRE_DEVICES", device);
-        let printed = run(suite.args(["support", "--output", "csv", "-b", device]));
-        for line in printed.stdout.lines().filter(|line| line.starts_with("\"GYRE")) {
-            let [_, op, parameters, _, supported, ..] = line.split("\",\"").collect::<Vec<_>>()[..] else {
-                panic!("{line}")
-            };
-            let row = rows.entry(op.to_owned()).or_default();
+    let mut rows = BTreeMap::<_, Row>::new();
+    for (index, subject) in [Subject::Cpu, Subject::Gpu(Simulator::new("sm_86"))].iter().enumerate() {
+        for case in cases(subject)? {
+            let row = rows.entry(case.op.clone()).or_default();
             row.cases += usize::from(index == 0);
-            if supported == "1" {
+            if case.is_accepted {
                 row.accepted[index] += 1;
-                let mut types = parameters.split(',').filter(|parameter| parameter.starts_with("type"));
-                row.types[index].extend(types.next().and_then(|it| Some(it.split_once('=')?.1.to_owned())));
+                let typed = TYPED.iter().find(|(op, ..)| *op == case.op);
+                row.types[index].extend(typed.and_then(|(.., name)| case.parameter(name)).map(str::to_owned));
             }
         }
     }
@@ -46,21 +49,26 @@ fn ask_the_gates() -> Option<BTreeMap<String, Row>> {
 fn page(rows: &BTreeMap<String, Row>) -> String {
     let mut page = format!(
         "# Ops\n\n\
-         How many cases of ggml 1.0's `test-backend-ops` each device's gate accepts; `GYRE0` is a simulated sm_86 card.\n\
-         The host's scheduler runs a refused node elsewhere, and `GYRE_LOG=info` says why it was refused. The types are\n\
-         those that an accepted case names first: the weights, the keys or the source.\n\n\
+         What each device's gate says to the cases of ggml 1.0's `test-backend-ops`; `GYRE0` is a simulated sm_86 card.\n\
+         The host's scheduler runs a refused node elsewhere, and `GYRE_LOG=info` says why it was refused.\n\n\
          This page is generated, and a test fails when it is stale:\n\n    {REWRITE}\n\n\
-         | Op | Cases | `GYRE_CPU` | `GYRE0` | Types |\n|---|---|---|---|---|\n"
+         ## Types\n\n| Op | Operand | Types |\n|---|---|---|\n"
     );
-    let (some, none): (Vec<_>, Vec<_>) = rows.iter().partition(|(_, row)| row.accepted != [0, 0]);
-    for (op, Row { cases, accepted: [cpu, gpu], types: [on_cpu, on_gpu] }) in some {
+    for (op, operand, _) in TYPED {
+        let [on_cpu, on_gpu] = &rows[op].types;
         let label = |kind: &String| match (on_cpu.contains(kind), on_gpu.contains(kind)) {
             (true, false) => format!("{kind} (CPU)"),
             (false, true) => format!("{kind} (GPU)"),
             _ => kind.clone(),
         };
         let types: Vec<_> = on_cpu.union(on_gpu).map(label).collect();
-        writeln!(page, "| `{op}` | {cases} | {cpu} | {gpu} | {} |", types.join(", ")).unwrap();
+        writeln!(page, "| `{op}` | {operand} | {} |", types.join(", ")).unwrap();
+    }
+    page += "\n## Accepted cases\n\nThe suite asks about a case's last node alone, so `CONV_1D_DW`, which is several, may still fall back in part.\n\n\
+             | Op | Cases | `GYRE_CPU` | `GYRE0` |\n|---|---|---|---|\n";
+    let (some, none): (Vec<_>, Vec<_>) = rows.iter().partition(|(_, row)| row.accepted != [0, 0]);
+    for (op, Row { cases, accepted: [cpu, gpu], .. }) in some {
+        writeln!(page, "| `{op}` | {cases} | {cpu} | {gpu} |").unwrap();
     }
     page += "\nThe suite has no case of the two ops of stable-diffusion.cpp's fork, which both devices run: `QUANTIZE_I8_CONVROT`, and\n\
              `MUL_MAT` with I8 weights, for groups of 4, 16, 64 and 256.\n\n## No case accepted\n\n";
