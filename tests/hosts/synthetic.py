@@ -1,7 +1,7 @@
 """Writes small seeded models as GGUF files. Their text means nothing; their graphs are the real ones.
 
 A file's name says what it holds: MODEL.TYPE.gguf, such as qwen3moe.q4_K.gguf, with one of ggml's type names.
-A model has the same weights in every type.
+A model has the same weights in every type. Prompts must be token numbers: the vocabulary spells no text.
 """
 
 import argparse

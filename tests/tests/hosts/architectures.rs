@@ -82,6 +82,11 @@ architectures! {
     qwen3_moe_on_a_gpu: "qwen3moe" "q4_K",
 }
 
+architectures! {
+    Subject::Gpu(Simulator::new("gfx1030"));
+    phi3_and_its_rope_factors_on_a_gpu: "phi3" "q8_0",
+}
+
 #[test]
 fn gpt_oss_runs_from_a_bundle_with_no_compiler_and_no_blas() {
     let Some(models) = Models::write(&["gpt-oss.mxfp4"]) else { return };

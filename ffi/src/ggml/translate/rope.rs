@@ -34,6 +34,11 @@ pub fn rope(node: &mut Node) -> Result<Op, Refusal> {
         Yarn { share, start: start.max(0.0), end: end.min(dimensions as f32 - 1.0) }
     });
     let first = node.integer(15).cast_unsigned();
+    if pairs == 0 {
+        // llama.cpp asks about such a node to place the frequency factors, and a refusal would leave them on the
+        // CPU, to be copied in every layer. It changes no value, and nor does one pair that stands still.
+        return Ok(Op::Rope(Rope { frequency_scale: 0.0, ..Rope::new(mode, 1, 1.0) }));
+    }
     Ok(Op::Rope(Rope { mode, first, pairs, base, frequency_scale, magnitude, yarn }))
 }
 
