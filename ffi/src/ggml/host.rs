@@ -62,12 +62,19 @@ impl Ggml {
         ptr::fn_addr_eq(first.functions.ggml_op_name, identity).then_some(first).ok_or(HostError::SecondCopy)
     }
 
-    /// Whether some backend has registered a GPU, discrete or integrated.
-    pub fn has_gpu(&self) -> bool {
+    /// Whether some backend has registered a discrete GPU, and whether one has registered an integrated GPU.
+    fn gpus(&self) -> [bool; 2] {
         [GGML_BACKEND_DEVICE_TYPE_GPU, GGML_BACKEND_DEVICE_TYPE_IGPU]
-            .into_iter()
             // SAFETY: the function takes any device type.
-            .any(|kind| !unsafe { (self.functions.ggml_backend_dev_by_type)(kind) }.is_null())
+            .map(|kind| !unsafe { (self.functions.ggml_backend_dev_by_type)(kind) }.is_null())
+    }
+
+    pub fn has_gpu(&self) -> bool {
+        self.gpus().contains(&true)
+    }
+
+    pub fn has_only_integrated_gpus(&self) -> bool {
+        self.gpus() == [false, true]
     }
 
     /// stable-diffusion.cpp compiles only against a ggml with longer tensor names than upstream's 64 bytes.

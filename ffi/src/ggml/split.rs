@@ -39,7 +39,10 @@ pub unsafe fn steps(nodes: &[Tensor], device: &dyn Device, memory: &Memory) -> R
         })?;
     }
     // SAFETY: the caller's promise.
-    let places = split.tensors.iter().map(|&tensor| unsafe { memory.locate(tensor) });
+    let locate = |tensor| unsafe { memory.locate(tensor) };
+    let places = split.tensors.iter().map(|&(tensor, offset)| {
+        locate(tensor).map(|start| Operand { offset: start.offset.saturating_add(offset), ..start })
+    });
     let places = places.collect::<Result<Vec<Operand>, _>>()?;
     gyre_graph::lower(&split.graph, device, |value| places[value.index()].clone())
 }
@@ -50,17 +53,20 @@ pub unsafe fn steps(nodes: &[Tensor], device: &dyn Device, memory: &Memory) -> R
 struct Split<'a> {
     graph: Graph,
     values: HashMap<Tensor<'a>, Value>,
-    /// By the index of their values.
-    tensors: Vec<Tensor<'a>>,
+    /// The tensor that each value lies in, with its offset there, by the value's index.
+    tensors: Vec<(Tensor<'a>, usize)>,
 }
 
 impl<'a> Split<'a> {
     fn add(&mut self, node: Tensor<'a>) -> Result<(), Error> {
         let Some(work) = translate(node)? else { return Ok(()) };
         let inputs = work.inputs.iter().map(|&input| self.value(input)).collect::<Result<Vec<_>, _>>()?;
-        let result = self.graph.apply_into(work.op, &inputs, node.desc()?)?;
+        let result = self.graph.apply_into(work.op, &inputs, work.result()?)?;
         self.graph.mark_output(result)?;
-        self.record(node, result);
+        match work.part {
+            Some(part) => self.tensors.push((node, part.offset)),
+            None => self.record(node, result),
+        }
         Ok(())
     }
 
@@ -75,6 +81,6 @@ impl<'a> Split<'a> {
 
     fn record(&mut self, tensor: Tensor<'a>, value: Value) {
         self.values.insert(tensor, value);
-        self.tensors.push(tensor);
+        self.tensors.push((tensor, 0));
     }
 }

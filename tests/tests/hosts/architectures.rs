@@ -147,3 +147,16 @@ fn loading_gyre_beside_another_gpu_backend_moves_nothing() {
         assert_eq!(alone.stdout, beside.stdout);
     }
 }
+
+/// The plugin's CPU device plays the host's integrated GPU.
+#[test]
+fn nothing_is_offered_beside_an_integrated_gpu() {
+    let Some(models) = Models::write(&["narrow.f16"]) else { return };
+    let (gpu, copy) = (Subject::Gpu(Simulator::new("sm_86")), models.folder().join("copy.so"));
+    std::fs::copy(plugin(), &copy).unwrap();
+    let mut command = models.logits("narrow.f16", "--prompt 2 --singles 1");
+    gpu.runs(&mut command).envs([("GYRE_DEVICES", "GYRE_CPU"), ("GYRE_LOG", "info")]);
+    let printed = run(command.arg("--then-load").arg(&copy));
+    assert!(printed.stderr.contains("nothing is offered") && !printed.stderr.contains("offering GYRE0"));
+    assert!(printed.stdout.contains("GYRE_CPU MUL_MAT"));
+}

@@ -76,7 +76,12 @@ unsafe extern "C" fn set_tensor_async(
 ) {
     // SAFETY: the backend is ours, and the host lends the tensor's memory and `data` until it synchronizes.
     unsafe {
-        with(backend, |this, queue| queue.copy(&lent(data, bytes), &this.place(tensor, offset)?, bytes))
+        with(backend, |this, queue| {
+            // llama.cpp uploads weights through a backend that runs no graph, so the buffer must remember.
+            let spoil =
+                |_: &Error| Tensor::new(tensor).into_iter().for_each(|it| this.offer.memory.spoil(it));
+            queue.copy(&lent(data, bytes), &this.place(tensor, offset)?, bytes).inspect_err(spoil)
+        })
     }
 }
 

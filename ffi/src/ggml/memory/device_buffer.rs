@@ -69,7 +69,23 @@ pub unsafe fn locate(buffer: *mut abi::Buffer, tensor: Tensor) -> Result<Operand
     Ok(Operand { buffer: allocation.memory.clone(), offset: allocation.offset(tensor.data(), 0) })
 }
 
+/// Makes graphs that use `buffer` fail from now on.
+///
+/// # Safety
+/// As for [`locate`].
+pub unsafe fn spoil(buffer: *mut abi::Buffer) {
+    // SAFETY: as in `locate`.
+    if let Some(allocation) = unsafe { context(buffer).as_ref() } {
+        allocation.spoil();
+    }
+}
+
 impl Allocation {
+    fn spoil(&self) {
+        self.spoiled.store(true, Ordering::Relaxed);
+        self.plans.clear();
+    }
+
     /// An address outside the buffer gives an offset that every transfer and step rejects.
     fn offset(&self, address: *mut u8, further: usize) -> usize {
         address.addr().wrapping_sub(self.memory.address()).saturating_add(further)
@@ -97,8 +113,7 @@ unsafe fn transfer(buffer: *mut abi::Buffer, body: impl FnOnce(&Allocation) -> R
         let attempt =
             || body(allocation).inspect_err(|error| log::error!("a transfer failed: {error}")).is_ok();
         if !guard(false, attempt) {
-            allocation.spoiled.store(true, Ordering::Relaxed);
-            allocation.plans.clear();
+            allocation.spoil();
         }
     });
 }

@@ -103,4 +103,12 @@ impl Memory {
             _ => Err(misplaced("is in another device's memory")),
         }
     }
+
+    /// Records that a write to `tensor` failed, if it is on this card, so that graphs which use its buffer fail.
+    pub fn spoil(&self, tensor: Tensor) {
+        if let (Self::Device { .. }, Some(buffer), Some(true)) = (self, tensor.buffer(), self.holds(tensor)) {
+            // SAFETY: the buffer is of our own type.
+            unsafe { device_buffer::spoil(buffer.as_ptr()) }
+        }
+    }
 }

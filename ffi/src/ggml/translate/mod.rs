@@ -12,7 +12,7 @@ mod node;
 mod rope;
 mod rows;
 
-use gyre_ops::{Op, Refusal, Signature};
+use gyre_ops::{Op, Refusal, Signature, TensorDesc};
 
 use super::tensor::Tensor;
 use node::Node;
@@ -23,12 +23,27 @@ pub struct Work<'a> {
     /// In the op's order.
     pub inputs: Vec<Tensor<'a>>,
     pub output: Tensor<'a>,
+    /// What the op writes, if that is not the whole output.
+    pub part: Option<Part>,
+}
+
+/// Some values of a tensor.
+#[derive(Clone, Copy)]
+pub struct Part {
+    pub desc: TensorDesc,
+    /// Bytes from the tensor's start.
+    pub offset: usize,
 }
 
 impl Work<'_> {
+    /// The form of what the op writes.
+    pub fn result(&self) -> Result<TensorDesc, Refusal> {
+        self.part.map_or_else(|| self.output.desc(), |part| Ok(part.desc))
+    }
+
     pub fn signature(&self) -> Result<Signature, Refusal> {
         let inputs = self.inputs.iter().map(|input| input.desc()).collect::<Result<_, _>>()?;
-        Signature::new(self.op, inputs, self.output.desc()?)
+        Signature::new(self.op, inputs, self.result()?)
     }
 }
 
@@ -54,6 +69,7 @@ pub fn translate(tensor: Tensor<'_>) -> Result<Option<Work<'_>>, Refusal> {
         "REPEAT" => moves::repeat,
         "RMS_NORM" => rows::rms_norm,
         "ROPE" => rope::rope,
+        "SET" => moves::set,
         "SET_ROWS" => moves::set_rows,
         "SOFT_MAX" => rows::soft_max,
         "SUM_ROWS" => rows::sum_rows,
@@ -62,8 +78,8 @@ pub fn translate(tensor: Tensor<'_>) -> Result<Option<Work<'_>>, Refusal> {
     };
     let mut node = Node::new(tensor);
     let op = read(&mut node)?;
-    let inputs = node.finish()?;
-    Ok((!tensor.is_empty()).then_some(Work { op, inputs, output: tensor }))
+    let work = node.finish(op)?;
+    Ok((!tensor.is_empty()).then_some(work))
 }
 
 fn unsupported(name: &str) -> Refusal {

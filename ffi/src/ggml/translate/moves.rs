@@ -13,6 +13,19 @@ pub fn copy(node: &mut Node) -> Result<Op, Refusal> {
     Ok(Op::Copy { to: node.result().dtype()? })
 }
 
+/// Only the form that writes in place. A host that ran that one elsewhere would write through a card's address.
+pub fn set(node: &mut Node) -> Result<Op, Refusal> {
+    // The destination, of which the node is a view.
+    node.skip_source(0);
+    let (shape, to) = (node.input(1, "the source")?.shape(), node.result().dtype()?);
+    let [row, plane, volume, offset] = [0, 1, 2, 3].map(|index| node.integer(index).cast_unsigned() as usize);
+    if !node.flag(4, "whether it is in place")? {
+        return Err(Refusal::Layout { operand: "the result", required: "its destination's own memory" });
+    }
+    node.write_part(shape, [to.block_bytes(), row, plane, volume], offset)?;
+    Ok(Op::Copy { to })
+}
+
 pub fn set_rows(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the rows")?;
     node.input(1, "the row numbers")?;

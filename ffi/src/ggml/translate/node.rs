@@ -1,7 +1,8 @@
 //! Reads a node's sources and parameters, and notices those that nobody read.
 
-use gyre_ops::Refusal;
+use gyre_ops::{Op, Refusal, TensorDesc};
 
+use super::{Part, Work};
 use crate::ggml::abi::GGML_MAX_SRC;
 use crate::ggml::tensor::Tensor;
 
@@ -12,11 +13,12 @@ pub struct Node<'a> {
     /// One bit for each index.
     sources_read: u32,
     parameters_read: u32,
+    part: Option<Part>,
 }
 
 impl<'a> Node<'a> {
     pub fn new(tensor: Tensor<'a>) -> Self {
-        Self { tensor, inputs: Vec::new(), sources_read: 0, parameters_read: 0 }
+        Self { tensor, inputs: Vec::new(), sources_read: 0, parameters_read: 0, part: None }
     }
 
     /// Takes a source that the op cannot do without.
@@ -45,6 +47,25 @@ impl<'a> Node<'a> {
     /// Takes the node's own memory as an input, for an op that updates it.
     pub fn update(&mut self) {
         self.inputs.push(self.tensor);
+    }
+
+    /// Narrows the op's result to a part of the node's tensor, which starts `offset` bytes into it.
+    pub fn write_part(
+        &mut self,
+        shape: [usize; 4],
+        strides: [usize; 4],
+        offset: usize,
+    ) -> Result<(), Refusal> {
+        let whole = self.tensor.desc()?;
+        let desc = TensorDesc::strided(whole.dtype(), shape, strides, offset | whole.alignment())?;
+        if offset.saturating_add(desc.span()) > whole.span() {
+            return Err(Refusal::Layout {
+                operand: "the part that is written",
+                required: "within its tensor",
+            });
+        }
+        self.part = Some(Part { desc, offset });
+        Ok(())
     }
 
     /// Reads a parameter that is 0 or 1.
@@ -76,8 +97,8 @@ impl<'a> Node<'a> {
         self.tensor.variant()
     }
 
-    /// The inputs, provided that everything left unread is empty.
-    pub fn finish(self) -> Result<Vec<Tensor<'a>>, Refusal> {
+    /// The work, provided that everything left unread is empty.
+    pub fn finish(self, op: Op) -> Result<Work<'a>, Refusal> {
         let unread = |mask: u32, index: usize| mask & (1 << index) == 0;
         let unknown = |name, found| Err(Refusal::Parameter { name, allowed: "unset", found });
         for index in (0..GGML_MAX_SRC).filter(|&index| unread(self.sources_read, index)) {
@@ -90,6 +111,6 @@ impl<'a> Node<'a> {
                 return unknown("an unknown parameter", format!("op_params[{index}] = {value}"));
             }
         }
-        Ok(self.inputs)
+        Ok(Work { op, inputs: self.inputs, output: self.tensor, part: self.part })
     }
 }
