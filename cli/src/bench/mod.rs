@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long = "shape", value_name = "ROWSxINPUTSxOUTPUTS", value_parser = parse_shape)]
     shapes: Vec<[usize; 3]>,
     /// How often the contestants take turns. Each figure is the median
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
 }
 

@@ -9,9 +9,9 @@ use crate::{Loaded, Problem};
 /// Operands in turn add up to at least this, several times any cache, so that no run finds them there.
 const COLD_BYTES: usize = 256 << 20;
 const MOST_COPIES: usize = 64;
-/// One timing lasts about this long. A card's clock takes tens of milliseconds to follow its power, so a short
-/// timing would run at the clock that the contestant before it left behind.
-const BATCH: Duration = Duration::from_millis(200);
+/// One timing lasts about this long, and so does an untimed run before it. A card's clock takes hundreds of
+/// milliseconds to follow its power, and would otherwise be the one that the previous contestant left behind.
+const BATCH: Duration = Duration::from_millis(400);
 const MOST_RUNS: u32 = 4000;
 
 /// Takes a number of runs, and returns the time of one.
@@ -48,6 +48,7 @@ pub fn race(contestants: &mut [Contestant<'_>], rounds: usize) -> Result<Vec<Dur
     }
     for _ in 0..rounds.max(1) {
         for (contestant, (runs, times)) in contestants.iter_mut().zip(&mut batches) {
+            contestant(*runs)?;
             times.push(contestant(*runs)?);
         }
     }

@@ -90,7 +90,8 @@ fn activations_packed_on_one_device_multiply_on_another() {
 #[test]
 fn a_node_goes_to_the_first_device_that_accepts_it() {
     let simulator = Simulator::new("sm_86");
-    let devices = [subjects::simulated(&simulator, Int8Preference::Auto).device, subjects::cpu()];
+    let card = subjects::simulated(&simulator, Int8Preference::Auto).device;
+    let devices = [Arc::new(Only("scale", card)) as _, subjects::cpu()];
     let mut graph = Graph::new();
     let weights = graph.input(TensorDesc::contiguous(DType::Q8_0, &[32, 1]).unwrap());
     let x = graph.input(floats(&[32]));

@@ -173,7 +173,7 @@ fn cublaslt_product(transpose: i32, compute_type: i32, offset: u64) -> Result<()
 fn cublaslt_refuses_amd_s_constants_and_an_alignment_that_it_was_not_told_of() {
     assert_eq!(cublaslt_product(1, 72, 0), Ok(()));
     assert_fails(cublaslt_product(112, 72, 0), "112 is no operation");
-    assert_fails(cublaslt_product(1, 9, 0), "only INT8 inputs with INT32");
+    assert_fails(cublaslt_product(1, 9, 0), "only INT8 to INT32");
     assert_fails(cublaslt_product(1, 72, 16), "less aligned than the heuristic was told");
 }
 
