@@ -7,7 +7,8 @@
 #include "common/matvec.cuh"
 
 // As many as fit the registers with no spill, which is most on Hopper.
-constexpr int RESIDENT_BLOCKS = GYRE_SM != 90 ? (ROWS == 1 ? 4 : 3) : IS_W4A8 && ROWS * RUNS == 1 ? 7 : 4;
+constexpr bool IS_HOPPER = GYRE_SM == 90;
+constexpr int RESIDENT_BLOCKS = ROWS > 1 ? (IS_HOPPER && !IS_W4A8 ? 4 : 3) : IS_HOPPER && IS_W4A8 && RUNS == 1 ? 7 : 4;
 // Of each column, asked for while the activations are still being quantized. More holds up the quantizer's loads.
 constexpr int PREFETCHED_BYTES = 256;
 
