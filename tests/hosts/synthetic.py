@@ -157,10 +157,10 @@ class Weights:
         return self.tensors
 
     def adapter(self) -> dict[str, Floats]:
-        """A LoRA for every matrix of every layer."""
+        """A LoRA for every matrix of every layer, and for the output head."""
         base = Weights(self.model).whole()
         for name, values in base.items():
-            if name.startswith("blk.") and values.ndim == 2:
+            if name.startswith(("blk.", "output")) and values.ndim == 2:
                 self.add(f"{name}.lora_a", (LORA_RANK, values.shape[1]), values.shape[1] ** -0.5)
                 self.add(f"{name}.lora_b", (values.shape[0], LORA_RANK), 0.2)
         return self.tensors

@@ -1,6 +1,7 @@
 //! What a host still needs of the nodes that it gives a device, once they have run.
 
 use std::collections::{HashMap, HashSet};
+use std::iter::successors;
 use std::ops::Range;
 
 use super::abi;
@@ -60,11 +61,14 @@ pub fn lasting(nodes: &[Tensor], uses: Uses) -> Option<Vec<Range<usize>>> {
         let is_in_older_memory = !uses_here.contains_key(&node.owner());
         node.is_output() || is_unread(node) || is_in_older_memory || uses.of(node) != Some(uses_here[&node])
     };
-    // An eval callback may read the last node's inputs. Older llama.cpp reads the input of its last product as the
-    // embeddings, without marking it, also where a bias or a soft cap then ends the graph in that product's memory.
+    // An eval callback may read the last node's inputs. Older llama.cpp reads the input of its output head as the
+    // embeddings, without marking it, also where a bias, a soft cap or a LoRA then ends the graph in the head's memory.
     let last = *nodes.last()?;
-    let ending = nodes.iter().rev().take_while(|node| node.data() == last.data() && uses.of(last) == Some(0));
+    let ending = successors((uses.of(last) == Some(0)).then_some(last), |&node| {
+        node.sources()
+            .find(|&source| source != node && source.data() == node.data() && uses_here.contains_key(&source))
+    });
     let last_inputs =
-        ending.filter(|node| node.op() == "MUL_MAT").chain([&last]).flat_map(|node| node.sources());
+        ending.filter(|node| node.op() == "MUL_MAT").chain([last]).flat_map(|node| node.sources());
     Some(nodes.iter().copied().filter(lasts).chain(last_inputs).map(addresses).collect())
 }

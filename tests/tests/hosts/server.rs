@@ -184,15 +184,16 @@ fn with_half_the_layers_on_a_gpu() {
     serves_like_the_host(Subject::Gpu(Simulator::new("sm_86")), "2");
 }
 
-/// This build does not mark the embeddings as an output, and here they are not the last node's input either.
-#[test]
-fn an_old_host_finds_the_embeddings_of_a_model_that_caps_its_logits() {
-    let (Some(host), Some(models)) = (tools::find("llama-7423"), Models::write(&["capped.f16"])) else {
-        return;
-    };
+/// This build does not mark the embeddings as an output. `files` are options, each with a model.
+fn an_old_host_finds_the_embeddings(files: &[(&str, &str)]) {
+    let names: Vec<_> = files.iter().map(|file| file.1).collect();
+    let (Some(host), Some(models)) = (tools::find("llama-7423"), Models::write(&names)) else { return };
     let embed = |command: &mut Command, device: &str| -> Vec<f64> {
         command.args("--embeddings --pooling none -c 256 --device".split(' ')).arg(device);
-        let server = Server::start(command.arg("-m").arg(models.file("capped.f16")), &models);
+        for (option, name) in files {
+            command.arg(option).arg(models.file(name));
+        }
+        let server = Server::start(command, &models);
         let reply = server.send("POST /embeddings", &json!({ "content": prompt(0, 4) })).unwrap();
         let rows = reply[0]["embedding"].as_array().unwrap_or_else(|| panic!("{reply}"));
         rows.iter().flat_map(|row| row.as_array().unwrap()).map(|value| value.as_f64().unwrap()).collect()
@@ -203,4 +204,14 @@ fn an_old_host_finds_the_embeddings_of_a_model_that_caps_its_logits() {
         let error = distance(&expected, &embed(subject.runs(&mut server()), subject.name()));
         assert!(error <= TOLERANCE, "the embeddings on {} are off by {error}", subject.name());
     }
+}
+
+#[test]
+fn an_old_host_finds_the_embeddings_of_a_model_that_caps_its_logits() {
+    an_old_host_finds_the_embeddings(&[("-m", "capped.f16")]);
+}
+
+#[test]
+fn an_old_host_finds_the_embeddings_under_a_lora_of_the_output_head() {
+    an_old_host_finds_the_embeddings(&[("-m", "narrow.f16"), ("--lora", "narrow.lora")]);
 }
