@@ -2,7 +2,7 @@
 //
 // Lanes load their weights straight from global memory, and the block's ring has a stage for each slice of a step.
 //
-// FORMAT, TILE_ROWS.
+// FORMAT, TILE_ROWS, CHAIN_STEPS.
 #include "common/block_gemm.cuh"
 
 constexpr int THREADS = TILE_TEAMS * TEAM;
@@ -69,26 +69,29 @@ GYRE_KERNEL(THREADS, 2) gyre_block_mma(const __grid_constant__ BlockGemm p) {
             const int column = min(tile.column(p, half) + own, matrix.columns - 1);
             return matrix.weights + (tile.rows.expert * matrix.columns + column) * matrix.row_stride + step * matrix.step_bytes;
         };
-        Sums sums = {};
+        int step = tile.first_step;
+        do {
+            Sums sums = {};
 #pragma unroll 1
-        for (int step = tile.first_step; step < tile.end_step; ++step) {
-            StepWeights held;
-            held.load<false>(p.matrices[tile.first_matrix].format, {row(0, step), row(1, step)}, p.runs - step * STEP_RUNS);
+            for (const int end = tile.chain_end(step); step < end; ++step) {
+                StepWeights held;
+                held.load<false>(p.matrices[tile.first_matrix].format, {row(0, step), row(1, step)}, p.runs - step * STEP_RUNS);
 #pragma unroll
-            for (int slice = 0; slice < STEP_SLICES; ++slice) {
+                for (int slice = 0; slice < STEP_SLICES; ++slice) {
 #if GYRE_ASYNC_COPY
-                ptx::wait_for_copies<STEP_SLICES - 2>();
+                    ptx::wait_for_copies<STEP_SLICES - 2>();
 #endif
-                // This slice is now whole, and every thread is done with the one before it.
-                __syncthreads();
-                const int ahead = slice + STEP_SLICES - 1;
-                fetch(ring[ahead % STEP_SLICES], p, tile, step + ahead / STEP_SLICES, ahead % STEP_SLICES);
-                SliceOperands operands;
-                held.unpack(operands, slice);
-                multiply(sums, operands, ring[slice], tile.rows.count);
+                    // This slice is now whole, and every thread is done with the one before it.
+                    __syncthreads();
+                    const int ahead = slice + STEP_SLICES - 1;
+                    fetch(ring[ahead % STEP_SLICES], p, tile, step + ahead / STEP_SLICES, ahead % STEP_SLICES);
+                    SliceOperands operands;
+                    held.unpack(operands, slice);
+                    multiply(sums, operands, ring[slice], tile.rows.count);
+                }
             }
-        }
-        tile.finish(p, own, places, sums);
+            tile.finish(p, step, own, places, sums);
+        } while (step < tile.end_step);
         __syncthreads();
     }
 }

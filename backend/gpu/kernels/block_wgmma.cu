@@ -4,7 +4,7 @@
 // their slices of staged rows. Each consumer unpacks its next slice of 64 rows of weights while the matrix cores
 // multiply the last. Unpacking takes time from those, so each instruction in that loop counts.
 //
-// FORMAT, TILE_ROWS.
+// FORMAT, TILE_ROWS, CHAIN_STEPS.
 #include "common/block_gemm.cuh"
 #include "common/hopper.cuh"
 
@@ -50,9 +50,12 @@ struct Ring {
     }
 };
 
+// A tile passes through the ring once for each chain, as the consumers have no registers left to count those.
 struct TileStage {
     // One with no rows ends the work.
     Tile tile;
+    int first_step;
+    int end_step;
     alignas(16) Place places[TILE_ROWS];
 };
 
@@ -67,7 +70,7 @@ struct alignas(128) Shared {
     GYRE_INLINE u8* weights() { return reinterpret_cast<u8*>(this + 1); }
 };
 
-static_assert(sizeof(Shared) == (128 << 10) + 32 * TILE_ROWS + 384, "plan/product/many/hopper.rs has this size");
+static_assert(sizeof(Shared) == (128 << 10) + 32 * TILE_ROWS + 512, "plan/product/many/hopper.rs has this size");
 
 struct WeightCursor {
     u32 stage = 0;
@@ -105,19 +108,23 @@ GYRE_INLINE void feed_rows(const Params& p, Shared& shared) {
     RingCursor<TILE_STAGES> tile_at;
     RingCursor<ROW_STAGES> at;
     Schedule schedule = Schedule::start(p.gemm);
-    for (Tile tile = {};; tile_at.advance()) {
-        if (!schedule.take(p.gemm, tile)) tile.rows.count = 0;
+    Tile tile = {};
+    for (int end = 0;; tile_at.advance()) {
+        const bool goes_on = end < tile.end_step;
+        if (!goes_on && !schedule.take(p.gemm, tile)) tile.rows.count = 0;
+        const int first = goes_on ? end : tile.first_step;
+        end = tile.chain_end(first);
         TileStage& stage = shared.tiles[tile_at.stage];
         Barrier& announced = shared.tile_ring.filled[tile_at.stage];
         shared.tile_ring.emptied[tile_at.stage].wait(tile_at.parity ^ 1);
-        stage.tile = tile;
+        stage.tile = tile, stage.first_step = first, stage.end_step = end;
         announced.arrive_expecting(tile.padded_count() * sizeof(Place));
         if (tile.rows.count == 0) return;
         copy_bytes(stage.places, p.gemm.staged.places + tile.rows.first, tile.padded_count() * sizeof(Place), announced);
 
         const int bytes = tile.padded_count() * SLICE_BYTES;
 #pragma unroll 1
-        for (int slice = tile.first_step * STEP_SLICES; slice < tile.end_step * STEP_SLICES; slice += STAGE_SLICES, at.advance()) {
+        for (int slice = first * STEP_SLICES; slice < end * STEP_SLICES; slice += STAGE_SLICES, at.advance()) {
             Barrier& filled = shared.row_ring.filled[at.stage];
             shared.row_ring.emptied[at.stage].wait(at.parity ^ 1);
             filled.arrive_expecting(STAGE_SLICES * bytes);
@@ -139,7 +146,7 @@ struct Consumer {
     u32 steps_done = 0;
     WeightCursor weights_at;
 
-    // Sums a tile's steps, of which there is at least one, for its first `Rows` rows.
+    // Sums a chain's steps, of which there is at least one, for its first `Rows` rows.
     template <int Rows>
     GYRE_INLINE void multiply(const Tile& tile, int first_step, int end_step, Sums& all_sums) {
         auto& sums = reinterpret_cast<float(&)[Rows / 2]>(all_sums);
@@ -189,7 +196,7 @@ struct Consumer {
         for (RingCursor<TILE_STAGES> at;; at.advance()) {
             const TileStage& stage = shared.tiles[at.stage];
             shared.tile_ring.filled[at.stage].wait(at.parity);
-            const int count = agreed(stage.tile.rows.count), first = agreed(stage.tile.first_step), end = agreed(stage.tile.end_step);
+            const int count = agreed(stage.tile.rows.count), first = agreed(stage.first_step), end = agreed(stage.end_step);
             if (count == 0) return;
             Sums sums = {};
             if (first < end) {
@@ -197,7 +204,7 @@ struct Consumer {
                 else if (count > TILE_ROWS / 4) multiply<NARROWS ? TILE_ROWS / 2 : TILE_ROWS>(stage.tile, first, end, sums);
                 else multiply<NARROWS ? TILE_ROWS / 4 : TILE_ROWS>(stage.tile, first, end, sums);
             }
-            Tile(stage.tile).finish(p.gemm, own, stage.places, sums);
+            Tile(stage.tile).finish(p.gemm, stage.end_step, own, stage.places, sums);
             __syncwarp();
             shared.tile_ring.release(at.stage);
         }

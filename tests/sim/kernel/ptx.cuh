@@ -98,6 +98,12 @@ struct FloatProduct {
         return __builtin_bit_cast(float, moved) * 0x1p112f;
     }
 
+    // Matrix cores round towards zero.
+    SIM_UNCHECKED static void add_cut_short(float& sum, float term) {
+        constexpr unsigned long long beyond_f32 = (1 << 29) - 1;
+        sum = __builtin_bit_cast(double, __builtin_bit_cast(unsigned long long, double(sum) + term) & ~beyond_f32);
+    }
+
     SIM_UNCHECKED static void run(void* const* lanes) {
         float rows[16][16], columns[16][8], products[16][8] = {};
         for (int lane = 0; lane < 32; ++lane) {
@@ -117,8 +123,8 @@ struct FloatProduct {
         }
         for (int lane = 0; lane < 32; ++lane) {
             for (int i = 0; i < 4; ++i)
-                static_cast<FloatProduct*>(lanes[lane])->sums[i] +=
-                    products[lane / 4 + 8 * (i / 2)][lane % 4 * 2 + i % 2];
+                add_cut_short(static_cast<FloatProduct*>(lanes[lane])->sums[i],
+                              products[lane / 4 + 8 * (i / 2)][lane % 4 * 2 + i % 2]);
         }
     }
 };

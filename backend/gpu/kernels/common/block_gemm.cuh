@@ -6,7 +6,10 @@
 // Blocks take whole tiles while there is one for each. The steps of the other tiles are dealt out evenly, and
 // the block with a tile's first step adds the sums of the others in a fixed order.
 //
-// TILE_ROWS: a multiple of 64.
+// Matrix cores round towards zero, so a sum drifts by a little with each product that is added to it. A long run of
+// steps is therefore cut into chains, each summed from zero.
+//
+// TILE_ROWS: a multiple of 64. CHAIN_STEPS: the most steps in a chain.
 #pragma once
 #include "common/block_operands.cuh"
 #include "common/gate.cuh"
@@ -17,6 +20,29 @@ constexpr int TILE_TEAMS = HALF / 8;
 
 // Sums 4c to 4c + 3 of a lane are places 8c + 2 (lane % 4) and the next, of the first half and then of the second.
 using Sums = float[TILE_ROWS / 2];
+
+// A lane's sums in global memory.
+struct StoredSums {
+    static constexpr int QUADS = TILE_ROWS / 8;
+
+    float4* quads;
+
+    // `all` has a slot for each team of each block.
+    GYRE_INLINE StoredSums(float4* all, u32 slot) : quads(all + slot * (QUADS * TEAM) + threadIdx.x % TEAM) {}
+
+    GYRE_INLINE void set(const Sums& sums) const {
+#pragma unroll
+        for (int i = 0; i < QUADS; ++i) quads[i * TEAM] = make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]);
+    }
+
+    GYRE_INLINE void add_to(Sums& sums) const {
+#pragma unroll
+        for (int i = 0; i < QUADS; ++i) {
+            const float4 quad = quads[i * TEAM];
+            sums[4 * i] += quad.x, sums[4 * i + 1] += quad.y, sums[4 * i + 2] += quad.z, sums[4 * i + 3] += quad.w;
+        }
+    }
+};
 
 struct GemmMatrix {
     const u8* weights;
@@ -43,6 +69,8 @@ struct BlockGemm {
     // For each team of each block: its sums of a part of a tile, and whether they are there.
     float4* partial_sums;
     u32* flags;
+    // Likewise, its sums of the chains so far.
+    float4* chain_sums;
     Gate gate;
     int is_gated;
     int rows;
@@ -86,15 +114,18 @@ struct Tile {
     GYRE_INLINE int matrix(const BlockGemm& p, int half) const { return first_matrix + (p.is_gated ? half : 0); }
     GYRE_INLINE int column(const BlockGemm& p, int half) const { return first_column + (p.is_gated ? 0 : half * HALF); }
 
-    // Ends a part, and destroys `sums`. `own` is the lane's row within each half, and `places` are the tile's.
-    GYRE_INLINE void finish(const BlockGemm& p, int own, const Place* places, Sums& sums) const {
-        constexpr int QUADS = TILE_ROWS / 8;
+    // The step after the chain that starts at `step`.
+    GYRE_INLINE int chain_end(int step) const { return min(step + CHAIN_STEPS, end_step); }
+
+    // Ends the chain that stops at `step`, and with the last chain the part. It destroys `sums`. `own` is the lane's
+    // row within each half, and `places` are the tile's.
+    GYRE_INLINE void finish(const BlockGemm& p, int step, int own, const Place* places, Sums& sums) const {
         const int lane = threadIdx.x % TEAM;
         const auto slot = [&](int blocks_before) { return (blockIdx.x - blocks_before) * TILE_TEAMS + own / 8; };
-        const auto quads = [&](int blocks_before) { return p.partial_sums + slot(blocks_before) * (QUADS * TEAM) + lane; };
+        if (step - first_step > CHAIN_STEPS) StoredSums(p.chain_sums, slot(0)).add_to(sums);
+        if (step < end_step) return StoredSums(p.chain_sums, slot(0)).set(sums);
         if (0 < first_step && first_step < end_step) {
-#pragma unroll
-            for (int i = 0; i < QUADS; ++i) quads(0)[i * TEAM] = make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]);
+            StoredSums(p.partial_sums, slot(0)).set(sums);
             __syncwarp();
             if (lane == 0) ptx::raise_flag(p.flags + slot(0));
             return;
@@ -104,13 +135,7 @@ struct Tile {
             for (int giver = 1 + lane; giver <= givers; giver += TEAM) ptx::await_flag(p.flags + slot(giver));
             __syncwarp();
 #pragma unroll 1
-            for (int giver = 1; giver <= givers; ++giver) {
-#pragma unroll
-                for (int i = 0; i < QUADS; ++i) {
-                    const float4 quad = quads(giver)[i * TEAM];
-                    sums[4 * i] += quad.x, sums[4 * i + 1] += quad.y, sums[4 * i + 2] += quad.z, sums[4 * i + 3] += quad.w;
-                }
-            }
+            for (int giver = 1; giver <= givers; ++giver) StoredSums(p.partial_sums, slot(giver)).add_to(sums);
         }
         store(p, own, places, sums);
     }

@@ -57,6 +57,19 @@ fn add_tiles(list: &mut List) {
     list.problem(Medium, "matmul q4_0: rows longer than a block of threads", |rng| {
         Problem::matmul(rng, Q4_0, [33, 33056, 64])
     });
+    // Neither experts nor tiles that fill the card are split, so one block sums a whole row.
+    list.problem(Small, "matmul_id q6_K: long sums do not drift", |rng| {
+        Problem::matmul_id(rng, Q6_K, [65, 28672, 32], Experts { count: 1, used: 1, share_input: true })
+    });
+    for (dtype, shape) in
+        [(Q6_K, [2048, 14336, 4096]), (Q4_K, [1030, 28672, 4096]), (Q8_0, [2048, 7168, 4096])]
+    {
+        list.problem(
+            Medium,
+            format!("matmul {dtype} {}: long sums do not drift", label(shape)),
+            move |rng| Problem::matmul(rng, dtype, shape),
+        );
+    }
     for (size, tokens, used) in [(Small, 2, 37), (Medium, 700, 8)] {
         list.problem(size, format!("matmul_id {tokens} tokens: most rows for one expert"), move |rng| {
             let experts = Experts { count: 40, used, share_input: true };

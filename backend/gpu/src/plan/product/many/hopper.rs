@@ -19,7 +19,7 @@ const MOST_WEIGHT_STAGES: u32 = 8;
 
 /// The size of `Shared` in `block_wgmma.cu`. The rest holds at least two steps of the widest weights.
 fn fixed_shared_bytes(tile_rows: u32) -> u32 {
-    (128 << 10) + 32 * tile_rows + 384
+    (128 << 10) + 32 * tile_rows + 512
 }
 
 /// How the copy engine sees a matrix. See `block_wgmma.cu`.
@@ -63,7 +63,7 @@ struct Params {
     weight_stages: u32,
     weight_stage_bytes: u32,
     /// Up to the alignment of the maps.
-    padding: [u32; 8],
+    padding: [u32; 6],
 }
 
 pub(super) fn launch(

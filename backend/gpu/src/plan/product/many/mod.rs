@@ -64,6 +64,7 @@ struct BlockGemm {
     residual_stride: u64,
     partial_sums: u64,
     flags: u64,
+    chain_sums: u64,
     gate: Gate,
     is_gated: u32,
     rows: u32,
@@ -129,15 +130,21 @@ impl Layer {
             profile.target.has_wgmma() && (!is_gated || weights[0].strides()[1] == weights[1].strides()[1])
         });
         let tiling = Tiling::choose(profile, &layout, joined, is_gated, bundlings.is_some());
+        let steps = count(activations.width().div_ceil(STEP));
         let mut scratch = Scratch::default();
         let mut gemm = BlockGemm {
             residual_stride: residual.map_or(0, |residual| residual.strides()[1] as u64 / 4),
             partial_sums: scratch.reserve(if layer.experts { 0 } else { tiling.partial_bytes() }),
             flags: scratch.reserve(4 * tiling.flags()),
+            chain_sums: scratch.reserve(if steps > tiling.chain_steps() {
+                tiling.partial_bytes()
+            } else {
+                0
+            }),
             gate,
             is_gated: is_gated.into(),
             runs: count(activations.width() / 32),
-            steps: count(activations.width().div_ceil(STEP)),
+            steps,
             experts: layout.product.planes,
             column_tiles: count(tiling.column_tiles(joined)),
             ..BlockGemm::zeroed()
@@ -197,6 +204,7 @@ impl Layer {
             residual: inputs.residual.map_or(0, |&residual| after(residual, residual_offset)),
             partial_sums: at.scratch + self.gemm.partial_sums,
             flags,
+            chain_sums: at.scratch + self.gemm.chain_sums,
             rows,
             dealt_tiles,
             dealt_steps,

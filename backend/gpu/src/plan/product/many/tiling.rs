@@ -89,8 +89,18 @@ impl Tiling {
 
     pub fn kernel(self, format: u32) -> Kernel {
         let has_own = self.is_hopper && common_formats().any(|common| common == format);
-        let defines = vec![("FORMAT", if has_own { format } else { ANY_BLOCK }), ("TILE_ROWS", self.rows)];
+        let defines = vec![
+            ("FORMAT", if has_own { format } else { ANY_BLOCK }),
+            ("TILE_ROWS", self.rows),
+            ("CHAIN_STEPS", self.chain_steps()),
+        ];
         Kernel::new(if self.is_hopper { "block_wgmma" } else { "block_mma" }, defines)
+    }
+
+    /// The most steps that the matrix cores sum in one go, so that a result drifts by less than 1e-5 of the largest.
+    /// Those before Hopper's round more often, and keep fewer bits.
+    pub fn chain_steps(self) -> u32 {
+        if self.is_hopper { 28 } else { 16 }
     }
 
     pub fn threads(self) -> u32 {
