@@ -35,18 +35,19 @@ struct Params {
     int weight_stage_bytes;
 };
 
-template <int Stages>
+// One thread releases a stage for each `Group` of the consumers' threads.
+template <int Stages, int Group = TEAM>
 struct Ring {
     Barrier filled[Stages];
     Barrier emptied[Stages];
 
     GYRE_INLINE void init(int stage) {
-        if (stage < Stages) filled[stage].init(1), emptied[stage].init(TILE_TEAMS);
+        if (stage < Stages) filled[stage].init(1), emptied[stage].init(TILE_TEAMS * TEAM / Group);
     }
 
-    // Each team of the consumers calls it.
+    // Each thread of the consumers calls it, once its group is done with the stage.
     GYRE_INLINE void release(u32 stage) {
-        if (threadIdx.x % TEAM == 0) emptied[stage].arrive();
+        if (threadIdx.x % Group == 0) emptied[stage].arrive();
     }
 };
 
@@ -63,7 +64,8 @@ struct alignas(128) Shared {
     u8 rows[ROW_STAGES][STAGE_SLICES][TILE_ROWS * SLICE_BYTES];
     TileStage tiles[TILE_STAGES];
     Ring<ROW_STAGES> row_ring;
-    Ring<TILE_STAGES> tile_ring;
+    // Each reader releases a tile for itself, or racecheck sees no order between its reads and the next tile's writes.
+    Ring<TILE_STAGES, 1> tile_ring;
     Ring<MOST_WEIGHT_STAGES> weight_ring;
 
     // Their size depends on the formats.
@@ -205,7 +207,6 @@ struct Consumer {
                 else multiply<NARROWS ? TILE_ROWS / 4 : TILE_ROWS>(stage.tile, first, end, sums);
             }
             Tile(stage.tile).finish(p.gemm, stage.end_step, own, stage.places, sums);
-            __syncwarp();
             shared.tile_ring.release(at.stage);
         }
     }
