@@ -8,6 +8,13 @@
 #include "ggml-backend.h"
 #include "ggml.h"
 
+// Newer stable-diffusion.cpp runs its INT8 layers through these.
+#ifdef __has_include
+#if __has_include("ggml-ext.h")
+#include "ggml-ext.h"
+#endif
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -53,6 +60,10 @@ static inline ggml_backend_reg_t ggml_backend_gyre_reg(void) {
         GYRE_PASS(ggml_backend_graph_compute),
         GYRE_PASS(ggml_backend_tensor_get),
         GYRE_PASS(ggml_backend_tensor_set),
+#ifdef GGML_EXT_ABI_VERSION
+        GYRE_PASS(ggml_ext_op_get),
+        GYRE_PASS(ggml_ext_register_kernel_ex),
+#endif
     };
 #undef GYRE_PASS
     return gyre_ggml_registry(functions, sizeof functions / sizeof functions[0]);

@@ -34,7 +34,7 @@ typedef enum gyre_status {
     GYRE_STATUS_INTERNAL_ERROR = 5,
 } gyre_status;
 
-// How a tensor stores its values. Those from GYRE_TYPE_Q8_0 on are GGUF's blocks. The numbers are not ggml's.
+// How a tensor stores its values. GYRE_TYPE_Q8_0 to GYRE_TYPE_MXFP4 are GGUF's blocks. The numbers are not ggml's.
 typedef enum gyre_type {
     GYRE_TYPE_F32 = 1,
     GYRE_TYPE_F16 = 2,
@@ -56,6 +56,8 @@ typedef enum gyre_type {
     GYRE_TYPE_IQ4_NL = 18,
     GYRE_TYPE_IQ4_XS = 19,
     GYRE_TYPE_MXFP4 = 20,
+    GYRE_TYPE_F8_E4M3 = 21,
+    GYRE_TYPE_F8_E5M2 = 22,
 } gyre_type;
 
 // Memory of one device, in which the tensors of any number of graphs may live.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use gyre_ops::{Group, convrot};
+use gyre_ops::{DType, Group, convrot};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use rayon::prelude::*;
@@ -192,12 +192,10 @@ fn widen(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
             values
         }
         Dtype::BF16 => bytes.as_chunks().0.iter().map(|&pair| bf16::from_le_bytes(pair).to_f32()).collect(),
-        _ => bytes.iter().map(|&byte| e4m3(byte)).collect(),
+        _ => {
+            let mut values = vec![0.0; bytes.len()];
+            DType::F8_E4M3.decode(bytes, &mut values);
+            values
+        }
     }
-}
-
-fn e4m3(byte: u8) -> f32 {
-    let (sign, magnitude) = (u16::from(byte & 0x80), u16::from(byte & 0x7f));
-    // The same fields within an F16, subnormals included, whose exponent's bias is greater by eight.
-    if magnitude == 0x7f { f32::NAN } else { f16::from_bits(sign << 8 | magnitude << 7).to_f32() * 256.0 }
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use gyre::Group;
 use gyre_checkpoint::{Checkpoint, Entry, Options, Plan, Progress, Rotation};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
@@ -38,7 +38,11 @@ pub struct Args {
 }
 
 fn group(text: &str) -> Result<Group> {
-    Ok(Group::new(text.parse()?)?)
+    let size: usize = text.parse()?;
+    Group::ALL
+        .into_iter()
+        .find(|group| group.size() == size)
+        .context("the rotation group must be 4, 16, 64 or 256")
 }
 
 pub fn run(args: &Args) -> Result<()> {

@@ -3,12 +3,12 @@
 //! Every device must give the very bits that the functions here give, except for rows that hold a NaN or an
 //! infinity. The order of the floating-point operations is therefore part of the definition.
 
-use crate::{DType, Refusal, TensorDesc};
+use crate::{DType, Op, Refusal, TensorDesc};
 
 /// The widest row whose sum of byte products is sure to fit 32 bits.
 pub const MAX_DEPTH: usize = 131_071;
 
-/// How many consecutive values are rotated together: 4, 16, 64 or 256.
+/// How many consecutive values are rotated together: 4, 16, 64 or 256, or 1 for no rotation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Group(#[serde(deserialize_with = "checked_size")] u16);
 
@@ -17,15 +17,19 @@ fn checked_size<'de, D: serde::Deserializer<'de>>(from: D) -> Result<u16, D::Err
 }
 
 impl Group {
-    /// Every size, smallest first.
+    /// The group that leaves every value as it is.
+    pub const ONE: Self = Self(1);
+    /// Every size that rotates, smallest first.
     pub const ALL: [Self; 4] = [Self(4), Self(16), Self(64), Self(256)];
 
     /// Checks `size`.
     pub fn new(size: usize) -> Result<Self, Refusal> {
-        Self::ALL.into_iter().find(|group| group.size() == size).ok_or_else(|| Refusal::Parameter {
-            name: "the rotation group",
-            allowed: "4, 16, 64 or 256",
-            found: size.to_string(),
+        Self::ALL.into_iter().chain([Self::ONE]).find(|group| group.size() == size).ok_or_else(|| {
+            Refusal::Parameter {
+                name: "the rotation group",
+                allowed: "1, 4, 16, 64 or 256",
+                found: size.to_string(),
+            }
         })
     }
 
@@ -69,27 +73,51 @@ impl Packed {
     }
 }
 
-/// The inputs of [`crate::Op::MatMulInt8`] by name, as descriptions, addresses or data.
+/// Which scales an INT8 layer takes as inputs. They follow its activations, in this order.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct Scales {
+    /// One for each row of activations, which are then plain I8 rows.
+    pub rows: bool,
+    /// One for each output. Without them, the weights count as they are.
+    pub weights: bool,
+}
+
+impl Scales {
+    /// Those of [`crate::Op::MatMulInt8`].
+    pub const USUAL: Self = Self { rows: false, weights: true };
+
+    /// Those of an INT8 layer of any kind.
+    pub fn of(op: Op) -> Self {
+        if let Op::MatMulInt8With { scales, .. } = op { scales } else { Self::USUAL }
+    }
+
+    /// Names descriptions, addresses or data. This succeeds for the inputs of any [`crate::Signature`] of the op.
+    pub fn inputs<T: Copy>(self, inputs: &[T]) -> Result<MatMulInputs<T>, Refusal> {
+        let count = usize::from(self.rows) + usize::from(self.weights);
+        if !(count + 2..=count + 3).contains(&inputs.len()) {
+            return Err(Refusal::InputCount {
+                expected: ["2 or 3", "3 or 4", "4 or 5"][count],
+                found: inputs.len(),
+            });
+        }
+        let mut rest = inputs[2..].iter().copied();
+        let [row_scales, weight_scales, bias] =
+            [self.rows, self.weights, true].map(|has| has.then(|| rest.next())?);
+        Ok(MatMulInputs { weights: inputs[0], activations: inputs[1], row_scales, weight_scales, bias })
+    }
+}
+
+/// The inputs of an INT8 layer by name.
 #[doc(hidden)]
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "the op documents them")]
+#[allow(missing_docs, reason = "the ops document them")]
 pub struct MatMulInputs<T> {
     pub weights: T,
     pub activations: T,
-    pub weight_scales: T,
+    pub row_scales: Option<T>,
+    pub weight_scales: Option<T>,
     pub bias: Option<T>,
-}
-
-impl<T: Copy> MatMulInputs<T> {
-    /// Names `inputs`. This succeeds for the inputs of any [`crate::Signature`] of the op.
-    pub fn new(inputs: &[T]) -> Result<Self, Refusal> {
-        match *inputs {
-            [weights, activations, weight_scales] | [weights, activations, weight_scales, _] => {
-                Ok(Self { weights, activations, weight_scales, bias: inputs.get(3).copied() })
-            }
-            _ => Err(Refusal::InputCount { expected: "3 or 4", found: inputs.len() }),
-        }
-    }
 }
 
 pub(crate) fn check_group(width: usize, group: Group) -> Result<(), Refusal> {
@@ -108,10 +136,11 @@ pub(crate) fn quantize_output(group: Group, [x]: &[TensorDesc; 1]) -> Result<Ten
 
 pub(crate) fn matmul_output(
     group: Option<Group>,
+    scales: Scales,
     inputs: &[TensorDesc],
     unpacked: Option<[usize; 4]>,
 ) -> Result<TensorDesc, Refusal> {
-    let MatMulInputs { weights, activations, weight_scales, bias } = MatMulInputs::new(inputs)?;
+    let MatMulInputs { weights, activations, row_scales, weight_scales, bias } = scales.inputs(inputs)?;
     let [depth, columns, ..] = weights.shape();
     weights
         .operand("the weights")
@@ -120,13 +149,19 @@ pub(crate) fn matmul_output(
         .contiguous()?
         .wide()?;
     Refusal::check_limit("the width of an INT8 row", depth, MAX_DEPTH)?;
-    weight_scales.operand("the weight scales").typed(&[DType::F32])?.counting(columns)?.contiguous()?;
-    if let Some(bias) = bias {
-        bias.operand("the bias").typed(&[DType::F32])?.counting(columns)?.contiguous()?;
+    for (desc, name, count) in [
+        (row_scales, "the row scales", activations.rows()),
+        (weight_scales, "the weight scales", columns),
+        (bias, "the bias", columns),
+    ] {
+        if let Some(desc) = desc {
+            desc.operand(name).typed(&[DType::F32])?.counting(count)?.contiguous()?;
+        }
     }
 
-    let rule = activations.operand("the activations").typed(&[DType::F32, DType::I8])?.contiguous()?;
-    let is_packed = activations.dtype() == DType::I8;
+    let types: &[_] = if scales.rows { &[DType::I8] } else { &[DType::F32, DType::I8] };
+    let rule = activations.operand("the activations").typed(types)?.contiguous()?;
+    let is_packed = activations.dtype() == DType::I8 && !scales.rows;
     let hidden_rows =
         Refusal::Layout { operand: "packed activations", required: "given with their row count" };
     let [_, rows, planes, volumes] =
@@ -180,11 +215,11 @@ pub fn dequantize(sum: i32, row_scale: f32, weight_scale: f32, bias: Option<f32>
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Op, Signature};
+    use crate::Signature;
 
     #[test]
     fn the_rotation_is_the_regular_hadamard_matrix() {
-        for group in Group::ALL {
+        for group in Group::ALL.into_iter().chain([Group::ONE]) {
             for i in 0..group.size() {
                 let mut row = vec![0.0; group.size()];
                 row[i] = 1.0;

@@ -6,6 +6,7 @@ use bytemuck::{Pod, pod_read_unaligned};
 use half::{bf16, f16};
 
 use crate::blocks::{self, Block, PART_VALUES};
+use crate::fp8::{E4m3, E5m2};
 
 /// Declares [`DType`] and its lists from one table. A row is the variant, GGUF's name and what is stored.
 macro_rules! types {
@@ -55,6 +56,10 @@ types! {
         I32("i32", i32),
         /// A signed 64-bit integer.
         I64("i64", i64),
+        /// A float of a byte, with four bits of exponent. It can be copied, and cast to wider types.
+        F8_E4M3("f8_e4m3", E4m3),
+        /// The same with five bits of exponent.
+        F8_E5M2("f8_e5m2", E5m2),
     }
     blocks {
         /// GGUF's blocks of 32 signed bytes with one scale.
@@ -100,28 +105,21 @@ trait Scalar: Pod {
 }
 
 macro_rules! scalars {
-    ($($type:ty),*) => {$(
-        impl Scalar for $type {
+    (cast: $($cast:ty),*; widened: $($widened:ty),*) => {
+        $(impl Scalar for $cast {
             fn to_f32(self) -> f32 {
                 self as f32
             }
-        }
-    )*};
+        })*
+        $(impl Scalar for $widened {
+            fn to_f32(self) -> f32 {
+                self.into()
+            }
+        })*
+    };
 }
 
-scalars!(f32, i8, u8, i32, i64);
-
-impl Scalar for f16 {
-    fn to_f32(self) -> f32 {
-        self.into()
-    }
-}
-
-impl Scalar for bf16 {
-    fn to_f32(self) -> f32 {
-        self.into()
-    }
-}
+scalars!(cast: i32, i64; widened: f32, f16, bf16, E4m3, E5m2, i8, u8);
 
 impl Storage {
     const fn scalar<T: Scalar>(name: &'static str) -> Self {
@@ -150,6 +148,9 @@ impl Storage {
 impl DType {
     /// The floating-point types. Arithmetic reads and writes these, and is always done in F32.
     pub const FLOATS: &[Self] = &[Self::F32, Self::F16, Self::BF16];
+
+    /// The eight-bit floats, which only a copy reads.
+    pub const FP8: &[Self] = &[Self::F8_E4M3, Self::F8_E5M2];
 
     /// The name, as GGUF spells it.
     pub const fn name(self) -> &'static str {

@@ -111,6 +111,13 @@ pub enum Function {
         /// Is added to the gated input.
         offset: f32,
     },
+    /// SiTU: `softcap(x, gate_cap) * sigmoid(x) * softcap(y, cap)`, where `softcap(v, c)` is `c * tanh(v / c)`.
+    Situ {
+        /// Bounds the gate.
+        gate_cap: f32,
+        /// Bounds the gated input.
+        cap: f32,
+    },
 }
 
 impl Function {
@@ -140,6 +147,7 @@ impl Function {
             Self::SWIGLU => "swiglu",
             Self::Gated(_) => "glu",
             Self::ClampedSwiGlu { .. } => "clamped_swiglu",
+            Self::Situ { .. } => "situ",
         }
     }
 }

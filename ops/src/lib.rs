@@ -11,6 +11,7 @@ mod elementwise;
 pub mod epilogue;
 #[doc(hidden)]
 pub mod formula;
+mod fp8;
 mod image;
 #[doc(hidden)]
 pub mod linear;

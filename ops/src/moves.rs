@@ -6,9 +6,14 @@ use crate::{DType, Refusal, TensorDesc};
 /// Any type may be copied to itself.
 fn check_conversion(from: DType, to: DType) -> Result<(), Refusal> {
     let converts = |dtype| CACHE_TYPES.contains(&dtype) || dtype == DType::I32;
-    match [("the source", from), ("the result", to)].into_iter().find(|&(_, dtype)| !converts(dtype)) {
-        Some((operand, found)) if from != to => Err(Refusal::Type { operand, found }),
-        _ => Ok(()),
+    if from == to {
+        Ok(())
+    } else if !converts(from) && !DType::FP8.contains(&from) {
+        Err(Refusal::Type { operand: "the source", found: from })
+    } else if !converts(to) {
+        Err(Refusal::Type { operand: "the result", found: to })
+    } else {
+        Ok(())
     }
 }
 

@@ -1,5 +1,6 @@
 //! The ops, and which shape rule each has.
 
+use crate::convrot::Scales;
 use crate::{
     Attention, Convolution, DType, Epilogue, Function, Group, GroupNorm, Linear, Reduction, Refusal, Resize,
     Rope, RopeCache, Routing, TensorDesc, Timesteps, Unfold, W4a8, convrot, elementwise, matmul, moves,
@@ -21,6 +22,14 @@ pub enum Op {
     MatMulInt8 {
         /// The rotation to give F32 activations before they are quantized. Packed ones already have theirs.
         group: Option<Group>,
+    },
+    /// [`Op::MatMulInt8`] with other scales as inputs. Only the ggml plugin makes it.
+    #[doc(hidden)]
+    MatMulInt8With {
+        /// The rotation to give F32 activations.
+        group: Option<Group>,
+        /// Which follow the activations. The bias is still last, and optional.
+        scales: Scales,
     },
     /// Float or block weights `[K, N, a, b]` times activations `[K, R, c, d]`, giving F32 `[N, R, c, d]`.
     /// Each weight matrix serves `c / a` and `d / b` consecutive batches.
@@ -92,6 +101,7 @@ pub enum Op {
     ///
     /// Any type is copied to itself bit for bit. I32 and the [cache types](crate::attention::CACHE_TYPES) convert
     /// to each other through F32; I32 is rounded toward zero, and blocks are those of ggml's CPU backend on x86.
+    /// FP8 converts to any of them.
     Copy {
         /// The result's type.
         to: DType,
@@ -119,7 +129,7 @@ impl Op {
     pub fn name(&self) -> &'static str {
         match self {
             Self::QuantizeConvRot { .. } => "quantize_convrot",
-            Self::MatMulInt8 { .. } => "matmul_int8",
+            Self::MatMulInt8 { .. } | Self::MatMulInt8With { .. } => "matmul_int8",
             Self::MatMul => "matmul",
             Self::MatMulId => "matmul_id",
             Self::Linear(_) => "linear",
@@ -182,7 +192,9 @@ impl Op {
     pub fn output(&self, inputs: &[TensorDesc], unpacked: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         match *self {
             Self::QuantizeConvRot { group } => convrot::quantize_output(group, exactly(inputs, "1")?),
-            Self::MatMulInt8 { group } => convrot::matmul_output(group, inputs, unpacked),
+            Self::MatMulInt8 { group } | Self::MatMulInt8With { group, .. } => {
+                convrot::matmul_output(group, Scales::of(*self), inputs, unpacked)
+            }
             Self::MatMul => matmul::output(exactly(inputs, "2")?),
             Self::MatMulId => matmul::experts_output(exactly(inputs, "3")?),
             Self::Linear(layer) => layer.output(inputs),

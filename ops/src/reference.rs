@@ -14,7 +14,7 @@ use bytemuck::{Pod, pod_read_unaligned};
 #[doc(hidden)]
 pub use self::formula::run_formula;
 use crate::blocks::nibble;
-use crate::convrot::{self, MatMulInputs, Packed};
+use crate::convrot::{self, MatMulInputs, Packed, Scales};
 use crate::{DType, Group, Op, Signature, TensorDesc, W4a8, matmul, w4a8};
 
 /// Computes `signature` from `inputs` into `output`.
@@ -66,7 +66,9 @@ pub fn row(signature: &Signature, inputs: &[&[u8]], row: usize) -> Vec<f32> {
     let inputs = tensors(signature, inputs);
     match signature.op() {
         Op::QuantizeConvRot { .. } => panic!("packed activations have no F32 rows"),
-        Op::MatMulInt8 { group } => int8_row(&inputs, signature, row, group).collect(),
+        Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. } => {
+            int8_row(&inputs, signature, row, group).collect()
+        }
         Op::MatMul => matmul_row(
             inputs[0],
             matmul::batch_matrix(inputs[0].desc, inputs[1].desc, row),
@@ -155,11 +157,12 @@ fn int8_row<'a>(
     row: usize,
     group: Option<Group>,
 ) -> impl Iterator<Item = f32> + use<'a> {
-    let MatMulInputs { weights, activations, weight_scales, bias } =
-        MatMulInputs::new(inputs).expect("the signature is valid");
+    let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
+        Scales::of(signature.op()).inputs(inputs).expect("the signature is valid");
     let (codes, row_scale) = if activations.desc.dtype() == DType::I8 {
         let packed = Packed { depth: weights.desc.width(), rows: signature.output().rows() };
-        let scale = pod_read_unaligned(&activations.bytes[packed.scales_offset() + 4 * row..][..4]);
+        let scales = row_scales.map_or_else(|| &activations.bytes[packed.scales_offset()..], |it| it.bytes);
+        let scale = pod_read_unaligned(&scales[4 * row..][..4]);
         (bytemuck::cast_slice(activations.row_bytes(row)).to_vec(), scale)
     } else {
         quantized(activations.row(row), group)
@@ -168,7 +171,8 @@ fn int8_row<'a>(
         let pairs = weights.row_bytes(column).iter().zip(&codes);
         // The limit on the width rules out a wrap; asking for one lets checked builds use vectors.
         let sum = pairs.fold(0_i32, |sum, (&w, &q)| sum.wrapping_add(i32::from(w as i8) * i32::from(q)));
-        convrot::dequantize(sum, row_scale, weight_scales.at(column), bias.map(|bias| bias.at(column)))
+        let weight_scale = weight_scales.map_or(1.0, |scales| scales.at(column));
+        convrot::dequantize(sum, row_scale, weight_scale, bias.map(|bias| bias.at(column)))
     })
 }
 

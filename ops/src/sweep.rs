@@ -19,6 +19,8 @@ pub enum Element {
     I64,
     U16,
     U8,
+    F8_E4M3,
+    F8_E5M2,
     Q8_0,
     Q4_0,
     Q4_1,
@@ -40,6 +42,8 @@ impl Element {
             DType::BF16 => Self::BF16,
             DType::I32 => Self::I32,
             DType::I64 => Self::I64,
+            DType::F8_E4M3 => Self::F8_E4M3,
+            DType::F8_E5M2 => Self::F8_E5M2,
             DType::Q8_0 => Self::Q8_0,
             DType::Q4_0 => Self::Q4_0,
             DType::Q4_1 => Self::Q4_1,
@@ -64,7 +68,7 @@ impl Element {
     #[inline]
     pub fn bytes(self) -> usize {
         match self {
-            Self::U8 => 1,
+            Self::U8 | Self::F8_E4M3 | Self::F8_E5M2 => 1,
             Self::F16 | Self::BF16 | Self::U16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,

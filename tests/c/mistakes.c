@@ -108,7 +108,7 @@ static void nodes_and_programs(const gyre_device *device) {
     INVALID(gyre_graph_apply(graph, NODE("scale", INPUTS(x), PARAMS({"factor", 2}, {"bias", 1})), &out),
             "no parameter `bias`; the op has factor, offset");
     INVALID(gyre_graph_apply(graph, NODE("quantize_convrot", INPUTS(x), PARAMS({"group", 8})), &out),
-            "must be 4, 16, 64 or 256, not 8");
+            "must be 1, 4, 16, 64 or 256, not 8");
     INVALID(gyre_graph_apply(graph, NODE("add", INPUTS(x)), &out), "add: the op takes 2 inputs, not 1");
     INVALID(gyre_graph_apply(graph, NODE("matmul", INPUTS(x, wide)), &out), "must have the shape");
     INVALID(gyre_graph_apply(graph, NODE("relu", INPUTS(stranger)), &out), "not a tensor of this graph");

@@ -54,6 +54,7 @@ static void maps(gyre_tensor x) {
     GIVES(OP("div", INPUTS(x, pair)), 0.5, -2, 1.5, -4);
     GIVES(OP("gated_relu", INPUTS(pair, pair)), 4, 0);
     GIVES(OP("clamped_swiglu", INPUTS(x, x), PARAMS({"sharpness", 0}, {"limit", 3}, {"offset", 1})), 1, 3, 6, 6);
+    GIVES(OP("situ", INPUTS(FLOATS(99, 99), FLOATS(99, -99)), PARAMS({"gate_cap", 2}, {"cap", 3})), 6, -6);
 }
 
 static void rows(gyre_tensor x) {

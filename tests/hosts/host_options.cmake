@@ -8,3 +8,20 @@ set(BUILD_SHARED_LIBS ON CACHE BOOL "")
 set(GGML_BACKEND_DL ON CACHE BOOL "")
 set(GGML_NATIVE OFF CACHE BOOL "")
 set(GGML_CCACHE OFF CACHE BOOL "")
+
+# A stand-in edits a copy of its source, which is at ${patched}.
+set(patched ${CMAKE_BINARY_DIR}/source)
+
+function(copy_for_patching source)
+    file(COPY ${source}/ DESTINATION ${patched})
+endfunction()
+
+function(patch file before after)
+    file(READ ${patched}/${file} text)
+    string(FIND "${text}" "${before}" found)
+    if(found EQUAL -1)
+        message(FATAL_ERROR "${file} does not hold ${before}")
+    endif()
+    string(REPLACE "${before}" "${after}" text "${text}")
+    file(WRITE ${patched}/${file} "${text}")
+endfunction()

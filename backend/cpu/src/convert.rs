@@ -56,6 +56,8 @@ fn decode_inlined(element: Element, bytes: &[u8], values: &mut [f32]) {
                 }
             }
         }
+        Element::F8_E4M3 => DType::F8_E4M3.decode(bytes, values),
+        Element::F8_E5M2 => DType::F8_E5M2.decode(bytes, values),
         Element::Q4_1 => DType::Q4_1.decode(bytes, values),
         Element::Q5_0 => DType::Q5_0.decode(bytes, values),
         Element::Q5_1 => DType::Q5_1.decode(bytes, values),
@@ -97,7 +99,9 @@ fn encode_inlined(element: Element, values: &[f32], bytes: &mut [u8]) {
         Element::Q5_0 => encode_blocks(DType::Q5_0, values, bytes),
         Element::Q5_1 => encode_blocks(DType::Q5_1, values, bytes),
         Element::IQ4_NL => encode_blocks(DType::IQ4_NL, values, bytes),
-        Element::I64 | Element::U16 | Element::U8 => unreachable!("{element:?} is only moved"),
+        Element::I64 | Element::U16 | Element::U8 | Element::F8_E4M3 | Element::F8_E5M2 => {
+            unreachable!("nothing converts to {element:?}")
+        }
     }
 }
 

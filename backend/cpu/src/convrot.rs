@@ -56,7 +56,7 @@ pub(crate) fn quantize_row<S: Simd>(
     simd.enter(
         #[inline(always)]
         || {
-            let values = match group {
+            let values = match group.filter(|&group| group != Group::ONE) {
                 Some(group) => rotate(simd, values, group, &mut scratch[..scratch_bytes(values.len())]),
                 None => values,
             };

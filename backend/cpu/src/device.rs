@@ -25,6 +25,15 @@ pub struct CpuOptions {
     pub threads: Option<usize>,
 }
 
+impl CpuOptions {
+    /// The threads that these options come to.
+    #[doc(hidden)]
+    pub fn thread_count(&self) -> usize {
+        let threads = self.threads.and_then(NonZero::new).or_else(|| available_parallelism().ok());
+        threads.map_or(1, NonZero::get).min(MAX_THREADS)
+    }
+}
+
 /// The device that computes in host memory. Making one starts no thread.
 #[derive(Debug)]
 pub struct Cpu {
@@ -39,11 +48,10 @@ impl Cpu {
     pub fn new(options: &CpuOptions) -> Cpu {
         let description =
             os::processor_name().unwrap_or_else(|| format!("{} processor", std::env::consts::ARCH));
-        let threads = options.threads.and_then(NonZero::new).or_else(|| available_parallelism().ok());
         Cpu {
             info: DeviceInfo { name: NAME.into(), description, kind: DeviceKind::Cpu, pci_id: None },
             tier: Tier::best(options.isa_cap),
-            threads: threads.map_or(1, NonZero::get).min(MAX_THREADS),
+            threads: options.thread_count(),
             fuses: AtomicBool::new(true),
         }
     }

@@ -51,6 +51,9 @@ fn apply_inlined(function: Function, x: &[f32], y: &[f32], results: &mut [f32]) 
             let gate = x.min(limit);
             damped(gate, sharpness * gate) * (y.min(limit).max(-limit) + offset)
         }),
+        Function::Situ { gate_cap, cap } => {
+            each!(results, |x, y| damped(gate_cap * tanh(x / gate_cap), x) * (cap * tanh(y / cap)))
+        }
     }
 }
 

@@ -59,7 +59,9 @@ impl CpuPlan {
     pub(crate) fn new(tier: Tier, signature: &Signature) -> Result<Self, Refusal> {
         let kernel = match signature.op() {
             Op::QuantizeConvRot { group } => Kernel::Quantize(group),
-            Op::MatMulInt8 { group } => Kernel::Int8(Epilogue::none(group)),
+            Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. } => {
+                Kernel::Int8(Epilogue::none(group))
+            }
             Op::Int8Epilogue(epilogue) => Kernel::Int8(epilogue),
             Op::Formula => Kernel::Formula,
             Op::MatMul | Op::MatMulId => Kernel::Batched,

@@ -27,8 +27,10 @@ pub(crate) fn work(sweep: &Sweep) -> usize {
     if moves_singly(sweep) {
         return elementwise::work(sweep.count).saturating_mul(8);
     }
-    let is_activation =
-        matches!(sweep.function, Function::Unary(_) | Function::Gated(_) | Function::ClampedSwiGlu { .. });
+    let is_activation = matches!(
+        sweep.function,
+        Function::Unary(_) | Function::Gated(_) | Function::ClampedSwiGlu { .. } | Function::Situ { .. }
+    );
     elementwise::work(sweep.count)
         .saturating_mul(1 + usize::from(is_activation && sweep.function != Function::IDENTITY))
 }

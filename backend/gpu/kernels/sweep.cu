@@ -5,7 +5,7 @@
 #include "common/sweep.cuh"
 
 // As the planner numbers `gyre_ops::Function`.
-enum : u32 { UNARY, GATED, SCALE, CLAMP, FILL, ADD, SUB, MUL, DIV, CLAMPED_SWIGLU };
+enum : u32 { UNARY, GATED, SCALE, CLAMP, FILL, ADD, SUB, MUL, DIV, CLAMPED_SWIGLU, SITU };
 
 template <class T>
 struct alignas(WIDTH * sizeof(T)) Pack {
@@ -45,6 +45,7 @@ GYRE_INLINE Values apply(const Params& p, Values xs, const Values& ys) {
     case MUL: RETURN_EACH(x * ys.at[i])
     case DIV: RETURN_EACH(x / ys.at[i])
     case CLAMPED_SWIGLU: RETURN_EACH(clamped_swiglu(x, ys.at[i], a, b, c))
+    case SITU: RETURN_EACH(situ(x, ys.at[i], a, b))
     default: return xs;
     }
 }
@@ -53,7 +54,11 @@ GYRE_INLINE Values load(const Access& access, i64 index, i64 skip) {
     const u8* item = access.item(index) + skip;
     if (access.is_packed && access.type == element::F32) return *reinterpret_cast<const Values*>(item);
     Values values;
-    if (access.is_packed) {
+    if (access.is_packed && element::is_fp8(access.type)) {
+        const Pack<u8> pack = *reinterpret_cast<const Pack<u8>*>(item);
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::widen_fp8(access.type, pack.at[i]);
+    } else if (access.is_packed) {
         const Pack<u16> pack = *reinterpret_cast<const Pack<u16>*>(item);
 #pragma unroll
         for (int i = 0; i < WIDTH; ++i) values.at[i] = element::widen(access.type, pack.at[i]);

@@ -40,7 +40,7 @@ impl Cost {
         };
         let depth = inputs.first().map_or(0, TensorDesc::width);
         match signature.op() {
-            Op::MatMul | Op::MatMulInt8 { .. } | Op::Int8Epilogue(_) => {
+            Op::MatMul | Op::MatMulInt8 { .. } | Op::MatMulInt8With { .. } | Op::Int8Epilogue(_) => {
                 product(output.values(), depth, &inputs[..1], false)
             }
             Op::MatMulId => product(output.values(), depth, &inputs[..1], true),

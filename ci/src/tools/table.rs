@@ -166,4 +166,9 @@ pub const TOOLS: &[Tool] = &[
         purpose: "that ggml, patched to build ConvRot nodes and with GGML_MAX_NAME 160",
         recipe: Recipe::CMake { project: "tests/hosts/convrot", source: "ggml-0.15-source" },
     },
+    Tool {
+        name: "ggml-extensions",
+        purpose: "ggml 1.0, patched to have newer stable-diffusion.cpp's operator extensions",
+        recipe: Recipe::CMake { project: "tests/hosts/extensions", source: "llama-1.0-source" },
+    },
 ];

@@ -5,7 +5,7 @@ use gyre::{DType, TensorDesc};
 use super::arguments::{given, produce};
 use super::status::{Outcome, Status, invalid};
 
-/// How a tensor stores its values. Those from GYRE_TYPE_Q8_0 on are GGUF's blocks. The numbers are not ggml's.
+/// How a tensor stores its values. GYRE_TYPE_Q8_0 to GYRE_TYPE_MXFP4 are GGUF's blocks. The numbers are not ggml's.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 #[allow(non_camel_case_types, clippy::upper_case_acronyms, reason = "the names are ggml's")]
@@ -30,6 +30,8 @@ pub enum Type {
     IQ4_NL = 18,
     IQ4_XS = 19,
     MXFP4 = 20,
+    F8_E4M3 = 21,
+    F8_E5M2 = 22,
 }
 
 const TYPES: &[(Type, DType)] = &[
@@ -53,6 +55,8 @@ const TYPES: &[(Type, DType)] = &[
     (Type::IQ4_NL, DType::IQ4_NL),
     (Type::IQ4_XS, DType::IQ4_XS),
     (Type::MXFP4, DType::MXFP4),
+    (Type::F8_E4M3, DType::F8_E4M3),
+    (Type::F8_E5M2, DType::F8_E5M2),
 ];
 
 /// A tensor's type and layout. Axes are innermost first, as in ggml: C's `float x[3][64]` has the shape {64, 3}.

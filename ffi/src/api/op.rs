@@ -63,6 +63,7 @@ const FUNCTIONS: &[(&str, Reader<Function>)] = &[
         let (sharpness, limit) = (p.required("sharpness")?, p.required("limit")?);
         Ok(Function::ClampedSwiGlu { sharpness, limit, offset: p.or("offset", 0.0)? })
     }),
+    ("situ", |p| Ok(Function::Situ { gate_cap: p.required("gate_cap")?, cap: p.required("cap")? })),
 ];
 
 /// The op of this name, which must use all of `params`.

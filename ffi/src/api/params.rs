@@ -36,7 +36,7 @@ numbers! {
     i32: "a whole number that fits 32 bits", whole;
     usize: "a whole number from 0 to 2^53", whole;
     DType: "a gyre_type", |number| dtype(whole(number)?);
-    Group: "4, 16, 64 or 256", |number| Group::new(whole(number)?).ok();
+    Group: "1, 4, 16, 64 or 256", |number| Group::new(whole(number)?).ok();
 }
 
 fn whole<T: TryFrom<i64>>(number: f64) -> Option<T> {

@@ -24,6 +24,9 @@ pub const GGML_BACKEND_DEVICE_TYPE_GPU: c_uint = 1;
 pub const GGML_BACKEND_DEVICE_TYPE_IGPU: c_uint = 2;
 pub const GGML_BACKEND_DEVICE_TYPE_ACCEL: c_uint = 3;
 
+/// The only op whose number is the same in every host.
+pub const GGML_OP_NONE: c_uint = 0;
+
 pub const GGML_TENSOR_FLAG_OUTPUT: i32 = 2;
 pub const GGML_TENSOR_FLAG_COMPUTE: i32 = 16;
 

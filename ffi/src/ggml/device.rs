@@ -7,12 +7,13 @@ use std::{fmt, ptr};
 
 use gyre::Precision;
 use gyre_graph::Device;
-use gyre_ops::{Op, Refusal};
+use gyre_ops::{DType, Op, Refusal};
 
 use super::abi::{
     self, DeviceCaps, DeviceProps, GGML_BACKEND_DEVICE_TYPE_ACCEL, GGML_BACKEND_DEVICE_TYPE_GPU,
     GGML_BACKEND_DEVICE_TYPE_IGPU,
 };
+use super::extensions::kernels::Kernels;
 use super::host::ggml;
 use super::layout::{self, Layout};
 use super::memory::Memory;
@@ -30,6 +31,10 @@ const MAX_REPORTED_REFUSALS: usize = 1024;
 /// From this many tokens on, sending a weight to the card costs less than using it where it is. ggml's own GPU
 /// backends draw the line at the same place.
 const MIN_OFFLOADED_TOKENS: usize = 32;
+
+/// Ops that stable-diffusion.cpp writes out in others when they are refused, which is faster than staging them.
+const WRITTEN_OUT: [&str; 5] =
+    ["FLASH_ATTN_EXT", "sd.rope_apply.v1", "sd.sage_attn.v1", "sd.sol_attn.v1", "sd.window_attn.v1"];
 
 const CALLBACKS: DeviceCallbacks = DeviceCallbacks {
     get_name,
@@ -56,6 +61,9 @@ pub struct Offer {
     pub memory: Memory,
     pub plans: Arc<PlanCache>,
     pub name: CString,
+    /// The threads for a staged node, unless the host names a count.
+    pub threads: usize,
+    kernels: Kernels,
     /// Whether the host should pass it over unless the user names it.
     stands_back: bool,
     /// Whether it leaves all but ConvRot to the host, whose own code is faster.
@@ -81,6 +89,7 @@ pub fn create(
     stands_back: bool,
     is_sparing: bool,
     precision: Precision,
+    threads: usize,
 ) -> *mut abi::Device {
     Object::create(|this| {
         let plans = Arc::default();
@@ -88,6 +97,8 @@ pub fn create(
             layout,
             memory: Memory::of(this, layout, &device, &plans, precision),
             plans,
+            threads,
+            kernels: Kernels::default(),
             stands_back,
             is_sparing,
             name: c_string(&device.info().name),
@@ -113,10 +124,22 @@ fn warn_of_first(warning: &Once, message: &str) {
     warning.call_once(|| log::warn!("{message}; GYRE_LOG=info names any others"));
 }
 
+/// Whether `node` multiplies by FP8 weights in stable-diffusion.cpp. That host asks before it writes such a node, and
+/// at a refusal casts the weights to BF16 on the device, so nothing is left to it.
+fn gets_a_cast(node: Tensor) -> bool {
+    let is_fp8 = |weights: Tensor| weights.dtype().is_ok_and(|dtype| DType::FP8.contains(&dtype));
+    node.op() == "MUL_MAT" && node.source(0).is_some_and(is_fp8) && ggml().is_built_for_stable_diffusion()
+}
+
 impl Offer {
     pub fn gate(&self, node: Tensor) -> Result<(), Refusal> {
         let Some(work) = translate(node)? else { return Ok(()) };
-        if self.is_sparing && !matches!(work.op, Op::QuantizeConvRot { .. } | Op::MatMulInt8 { .. }) {
+        if self.is_sparing
+            && !matches!(
+                work.op,
+                Op::QuantizeConvRot { .. } | Op::MatMulInt8 { .. } | Op::MatMulInt8With { .. }
+            )
+        {
             return Err(Refusal::Layout {
                 operand: "the processor",
                 required: "one that gyre has vector code for",
@@ -133,7 +156,7 @@ impl Offer {
         let owner = node.owner();
         let is_undecided = node.is_in_place() && owner.buffer().is_none() && !owner.is_leaf_or_view();
         (is_undecided && self.memory.has_own_buffers())
-            .then(|| self.gate(owner).is_ok() || self.takes_to_stage(owner))
+            .then(|| self.kernels.cover(owner) && (self.gate(owner).is_ok() || self.takes_to_stage(owner)))
     }
 
     /// Whether `node` may be staged, if the gate refuses it.
@@ -142,10 +165,12 @@ impl Offer {
         staging::can_stage(node, is_tied)
     }
 
-    /// Whether to take a node that the gate refuses, and stage it. A scheduler's fallback is safe in host memory,
-    /// and stable-diffusion.cpp writes attention out in other ops when it is refused.
+    /// Whether to take a node that the gate refuses, and stage it. A scheduler's fallback is safe in host memory.
     fn takes_to_stage(&self, node: Tensor) -> bool {
-        self.memory.has_own_buffers() && node.op() != "FLASH_ATTN_EXT" && self.can_stage(node)
+        self.memory.has_own_buffers()
+            && !WRITTEN_OUT.contains(&node.variant())
+            && !gets_a_cast(node)
+            && self.can_stage(node)
     }
 
     /// The answer to a host that asks whether `node` can run here.
@@ -157,6 +182,9 @@ impl Offer {
             let Err(refusal) = self.gate(node) else { return true };
             (refusal, self.takes_to_stage(node))
         };
+        if gets_a_cast(node) {
+            return false;
+        }
         self.note_in_profile(node, &refusal);
         if !is_taken {
             self.report(node, refusal);
@@ -344,12 +372,13 @@ unsafe extern "C" fn buffer_from_host_ptr(
     }
 }
 
-unsafe extern "C" fn supports_op(device: *mut abi::Device, node: *const abi::Tensor) -> bool {
+pub unsafe extern "C" fn supports_op(device: *mut abi::Device, node: *const abi::Tensor) -> bool {
     // SAFETY: the host lends the node for the call.
     let Some(node) = (unsafe { Tensor::new(node) }) else { return false };
     let judge = |offer: &Offer| {
         split::observe(node);
         staging::note_question();
+        offer.kernels.learn(device, node);
         offer.supports(node)
     };
     // SAFETY: the device is ours.

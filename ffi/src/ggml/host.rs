@@ -1,6 +1,6 @@
 //! The ggml that loaded us: its functions, and which layout it has.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_char, c_void};
 use std::sync::OnceLock;
 use std::{mem, ptr};
 
@@ -9,7 +9,8 @@ use gyre_cpu::OpenMpParallel;
 use super::abi::{
     self, GGML_BACKEND_DEVICE_TYPE_CPU, GGML_BACKEND_DEVICE_TYPE_GPU, GGML_BACKEND_DEVICE_TYPE_IGPU,
 };
-use super::layout::{BackendMeasurement, LAYOUTS, Layout, Measurement};
+use super::extensions::Extensions;
+use super::layout::{BackendMeasurement, LAYOUTS, Layout, Measurement, REGISTRY};
 use super::signatures::HostFunctions;
 use crate::os::Module;
 
@@ -38,6 +39,8 @@ fn known_releases() -> String {
 /// The host's copy of ggml.
 pub struct Ggml {
     pub functions: HostFunctions,
+    /// Only the ggml of newer stable-diffusion.cpp has them.
+    pub extensions: Option<Extensions>,
     _keeps_functions_loaded: Option<Module>,
 }
 
@@ -57,16 +60,20 @@ impl Ggml {
         // The registry's library links the rest of ggml, so one lookup scope serves for every function.
         const IN_REGISTRY: &str = "ggml_backend_dev_by_type";
         let module = Module::caller_with(IN_REGISTRY).ok_or(HostError::Hidden(IN_REGISTRY))?;
+        let find = |name: &str| module.symbol(name);
         // SAFETY: the names are ggml's, and the module is kept open beside the addresses.
-        let functions =
-            unsafe { HostFunctions::resolve(|name| module.symbol(name)) }.map_err(HostError::Hidden)?;
-        Self::adopt(functions, Some(module))
+        let (functions, extensions) = unsafe { (HostFunctions::resolve(find), Extensions::resolve(find)) };
+        Self::adopt(functions.map_err(HostError::Hidden)?, extensions, Some(module))
     }
 
     /// Serves the ggml that has `functions`. Without a `module` to hold, they are linked into our caller.
-    pub fn adopt(functions: HostFunctions, module: Option<Module>) -> Result<&'static Self, HostError> {
+    pub fn adopt(
+        functions: HostFunctions,
+        extensions: Option<Extensions>,
+        module: Option<Module>,
+    ) -> Result<&'static Self, HostError> {
         let identity = functions.ggml_op_name;
-        let first = GGML.get_or_init(|| Self { functions, _keeps_functions_loaded: module });
+        let first = GGML.get_or_init(|| Self { functions, extensions, _keeps_functions_loaded: module });
         // Another copy may number its ops differently, and callbacks could not tell which copy is calling.
         ptr::fn_addr_eq(first.functions.ggml_op_name, identity).then_some(first).ok_or(HostError::SecondCopy)
     }
@@ -105,6 +112,21 @@ impl Ggml {
             log::info!("GYRE_CPU takes turns with the host's CPU backend, and so uses its OpenMP threads");
             // SAFETY: that is the type of the function of this name, whose runtime is pinned.
             unsafe { gyre_cpu::borrow_threads(mem::transmute::<*mut c_void, OpenMpParallel>(parallel)) };
+        }
+    }
+
+    /// What the registry of `device` offers under `name`, or null.
+    ///
+    /// # Safety
+    /// `device` is one of the host's, whose layout is known.
+    pub unsafe fn proc_address(&self, device: *mut abi::Device, name: &CStr) -> *mut c_void {
+        type GetProcAddress = unsafe extern "C" fn(*mut abi::Registry, *const c_char) -> *mut c_void;
+        let slot = REGISTRY.position("get_proc_address").expect("a registry has that slot");
+        // SAFETY: the caller's promise. A registry's table follows its version, and this slot may be null.
+        unsafe {
+            let registry = (self.functions.ggml_backend_dev_backend_reg)(device);
+            let get = registry.cast::<Option<GetProcAddress>>().add(1 + slot).read();
+            get.map_or(ptr::null_mut(), |get| get(registry, name.as_ptr()))
         }
     }
 

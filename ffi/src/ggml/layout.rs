@@ -18,7 +18,7 @@ impl Slots {
         self.names().count()
     }
 
-    fn position(self, slot: &str) -> Option<usize> {
+    pub fn position(self, slot: &str) -> Option<usize> {
         self.names().position(|name| name == slot)
     }
 }

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::slice;
 
+use super::extensions::Extensions;
 use super::host::{Ggml, HostError};
 use super::signatures::HostFunctions;
 use super::{abi, registry};
@@ -29,7 +30,7 @@ unsafe extern "C" fn gyre_ggml_registry(functions: *const Function, count: usize
     };
     registry::serve(|| {
         // SAFETY: the caller's promise, and what is linked into it stays loaded while it can call us.
-        let functions = unsafe { HostFunctions::resolve(find) }.map_err(HostError::NotPassed)?;
-        Ggml::adopt(functions, None)
+        let (functions, extensions) = unsafe { (HostFunctions::resolve(find), Extensions::resolve(find)) };
+        Ggml::adopt(functions.map_err(HostError::NotPassed)?, extensions, None)
     })
 }

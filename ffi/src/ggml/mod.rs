@@ -6,14 +6,17 @@
 //! | `host`, `linked`, `logger` | find, measure and call the host |
 //! | `registry`, `device`, `backend`, `event`, `memory` | the objects that the host calls, each an `object` |
 //! | `tensor`, `translate`, `split` | turn the host's nodes into gyre's |
+//! | `extensions` | serve the ops that newer stable-diffusion.cpp defines outside ggml |
 //! | `plan_cache` | keep the steps of graphs that come again |
-//! | `staging` | run a node that gyre lacks on the host's CPU backend |
+//! | `staging`, `host_cpu` | run a node that gyre lacks on the host's CPU backend |
 
 mod abi;
 mod backend;
 mod device;
 mod event;
+mod extensions;
 mod host;
+mod host_cpu;
 mod layout;
 mod linked;
 pub mod logger;

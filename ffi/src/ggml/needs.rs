@@ -9,19 +9,19 @@ use super::tensor::Tensor;
 
 /// How often each tensor is a source in the host's whole graph, of which a device may see only a part.
 #[derive(Clone, Copy)]
-pub struct Uses<'a>(&'a abi::Cgraph);
+pub struct Uses<'a>(Option<&'a abi::Cgraph>);
 
 impl Uses<'_> {
     /// # Safety
-    /// `graph` is valid and unchanged for as long as this is used.
+    /// `graph` is null, or valid and unchanged for as long as this is used.
     pub unsafe fn new(graph: *const abi::Cgraph) -> Self {
         // SAFETY: the caller's promise.
-        Self(unsafe { &*graph })
+        Self(unsafe { graph.as_ref() })
     }
 
     /// None if the host has not counted them.
     pub fn of(self, tensor: Tensor) -> Option<usize> {
-        let (set, counts) = (&self.0.visited_hash_set, self.0.use_counts);
+        let (set, counts) = (&self.0?.visited_hash_set, self.0?.use_counts);
         if counts.is_null() || set.used.is_null() || set.keys.is_null() {
             return None;
         }

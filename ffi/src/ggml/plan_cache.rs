@@ -2,7 +2,7 @@
 //!
 //! Hosts rebuild graphs in the same memory and edit them in place, so no address tells that one is unchanged. The
 //! key is everything that translation reads, and is compared whole. A tensor's contents are no part of it, as no
-//! step depends on them. Newer hosts' schedulers also number their graphs, which finds an entry sooner.
+//! step depends on them, and nor is where the graph itself lies. Newer hosts' schedulers also number their graphs, which finds an entry sooner.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use gyre_graph::{Buffer, Step};
 
 use super::abi::GGML_MAX_SRC;
+use super::extensions::abi::PADDING_WORD;
 use super::needs::Uses;
 use super::tensor::Tensor;
 
@@ -23,13 +24,18 @@ const MAX_KEY_WORDS: usize = 2 << 20;
 pub fn write_key(backend: usize, nodes: &[Tensor], uses: Uses, key: &mut Vec<usize>) {
     key.clear();
     key.push(backend);
+    let origin = nodes.first().map_or(0, |first| first.identity());
     for node in nodes {
-        node.identify(key);
+        node.identify(origin, key);
         key.extend([
-            node.owner().identity(),
+            node.owner().place_in_graph(origin),
             uses.of(*node).map_or(0, |count| 2 + 2 * count) | usize::from(node.is_output()),
         ]);
-        let pairs = node.parameters().as_chunks().0.iter();
+        let mut parameters = *node.parameters();
+        if node.extension().is_some() {
+            parameters[PADDING_WORD] = 0;
+        }
+        let pairs = parameters.as_chunks().0.iter();
         key.extend(pairs.map(|&[low, high]| (high as usize) << 32 | low.cast_unsigned() as usize));
         // Which sources follow, so that two graphs cannot give the same words.
         let present = key.len();
@@ -37,7 +43,7 @@ pub fn write_key(backend: usize, nodes: &[Tensor], uses: Uses, key: &mut Vec<usi
         for index in 0..GGML_MAX_SRC {
             if let Some(source) = node.source(index) {
                 key[present] |= 1 << index;
-                source.identify(key);
+                source.identify(origin, key);
             }
         }
     }

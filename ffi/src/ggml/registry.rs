@@ -9,6 +9,8 @@ use std::sync::{Arc, OnceLock};
 use gyre::{Device, DeviceKind, Settings};
 use gyre_cpu::{Cpu, Isa};
 
+use super::extensions::abi::GetExecutor;
+use super::extensions::kernels;
 use super::host::{Ggml, HostError};
 use super::layout::{self, Layout};
 use super::object::{Object, fields};
@@ -51,13 +53,17 @@ fn create(ggml: &Ggml, layout: &'static Layout) -> *mut abi::Registry {
         log::error!("{mistake}; it is ignored");
     }
     log::debug!("the host has the layout of ggml {}", layout.releases);
+    if let Some(extensions) = &ggml.extensions {
+        extensions.announce();
+    }
 
     Object::create(|this| {
         let (is_unasked, precision) = (settings.devices.is_none(), settings.precision);
+        let threads = settings.cpu.thread_count();
         let stands_back = is_unasked && ggml.has_gpu();
         let offer = |device: Arc<dyn Device>| {
             let is_sparing = is_unasked && has_no_vector_tier(&*device);
-            device::create(this, layout, device, stands_back, is_sparing, precision)
+            device::create(this, layout, device, stands_back, is_sparing, precision, threads)
         };
         let devices: Devices = devices_to_offer(ggml, settings).into_iter().map(offer).collect();
         // The version is an `int`, padded to a word; every supported processor is little-endian.
@@ -120,6 +126,7 @@ unsafe extern "C" fn get_proc_address(_: *mut abi::Registry, name: *const c_char
     guard(ptr::null_mut(), || match unsafe { CStr::from_ptr(name) }.to_bytes() {
         b"ggml_backend_set_n_threads" => backend::set_threads as SetThreads as *mut c_void,
         b"ggml_backend_set_abort_callback" => backend::set_abort_callback as SetAbortCallback as *mut c_void,
+        b"ggml_ext_graph_executor_v1" => kernels::executor as GetExecutor as *mut c_void,
         _ => ptr::null_mut(),
     })
 }

@@ -1,13 +1,16 @@
 //! A safe view of a host's tensor.
 
 use std::borrow::Cow;
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_uint};
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
 use gyre_ops::{DType, Refusal, TensorDesc};
 
-use super::abi::{self, GGML_MAX_SRC, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_OUTPUT};
+use super::abi::{
+    self, GGML_MAX_OP_PARAMS, GGML_MAX_SRC, GGML_OP_NONE, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_OUTPUT,
+};
+use super::extensions::ExtensionOp;
 use super::host::ggml;
 
 /// No system maps its first page.
@@ -47,13 +50,26 @@ impl<'a> Tensor<'a> {
         unsafe { static_name((ggml().functions.ggml_op_name)(self.fields().op)) }
     }
 
-    /// The name of the function that a `UNARY` or `GLU` op applies, and any other op's own name.
+    /// The host's number for the op.
+    pub fn op_number(self) -> c_uint {
+        self.fields().op
+    }
+
+    /// The op that the application has defined, if this is a node of one.
+    pub fn extension(self) -> Option<ExtensionOp> {
+        ggml().extensions.as_ref()?.op_of(self)
+    }
+
+    /// The name of an extension, or of the function that a `UNARY` or `GLU` op applies, and any other op's own name.
     pub fn variant(self) -> &'static str {
+        if let Some((name, _)) = self.extension().and_then(ExtensionOp::definition) {
+            return name;
+        }
         // SAFETY: the tensor is valid.
         unsafe { static_name((ggml().functions.ggml_op_desc)(self.0.as_ptr())) }
     }
 
-    pub fn parameters(self) -> &'a [i32] {
+    pub fn parameters(self) -> &'a [i32; GGML_MAX_OP_PARAMS / size_of::<i32>()] {
         &self.fields().op_params
     }
 
@@ -104,14 +120,20 @@ impl<'a> Tensor<'a> {
         self.fields().ne.map(|size| size as usize)
     }
 
+    /// Tells it from the other results of a graph whose first node is at `origin`, wherever the host has built that
+    /// graph. Leaves all give the same word, and differ by their data.
+    pub fn place_in_graph(self, origin: usize) -> usize {
+        if self.fields().op == GGML_OP_NONE { usize::MAX } else { self.identity().wrapping_sub(origin) }
+    }
+
     /// Appends all that says what this tensor is and where, so that equal words mean an equal operand.
-    pub fn identify(self, words: &mut Vec<usize>) {
+    pub fn identify(self, origin: usize, words: &mut Vec<usize>) {
         let fields = self.fields();
         // SAFETY: a valid tensor's buffer is valid.
         let buffer_type =
             self.buffer().map(|it| unsafe { (ggml().functions.ggml_backend_buffer_get_type)(it.as_ptr()) });
         words.extend([
-            self.identity(),
+            self.place_in_graph(origin),
             fields.data.addr(),
             fields.view_offs,
             buffer_type.map_or(0, |it| it.addr()),
@@ -132,13 +154,23 @@ impl<'a> Tensor<'a> {
         })
     }
 
+    /// Whether it has its address. The gate sees tensors before they have memory, when that is null or, in
+    /// stable-diffusion.cpp, a placeholder.
+    fn is_placed(self) -> bool {
+        self.data().addr() >= self.fields().view_offs.saturating_add(FIRST_REAL_ADDRESS)
+    }
+
     pub fn desc(self) -> Result<TensorDesc, Refusal> {
-        let fields = self.fields();
-        // The gate sees tensors before they have memory, when the address is null or, in stable-diffusion.cpp,
-        // a placeholder. Allocators align all but a view's own offset.
-        let is_placed = fields.data.addr() >= fields.view_offs.saturating_add(FIRST_REAL_ADDRESS);
-        let offset = if is_placed { fields.data.addr() } else { fields.view_offs };
-        TensorDesc::strided(self.dtype()?, self.shape(), fields.nb, offset)
+        // Allocators align all but a view's own offset.
+        let offset = if self.is_placed() { self.data().addr() } else { self.fields().view_offs };
+        TensorDesc::strided(self.dtype()?, self.shape(), self.fields().nb, offset)
+    }
+
+    /// Whether both have memory, and share some of it.
+    pub fn overlaps(self, other: Self) -> bool {
+        let starts_before_end =
+            |a: Self, b: Self| a.is_placed() && a.data().addr() < b.data().addr() + b.span();
+        starts_before_end(self, other) && starts_before_end(other, self)
     }
 
     /// The first byte, in the address space of the tensor's buffer. Null until the tensor is allocated.
@@ -159,8 +191,8 @@ impl<'a> Tensor<'a> {
 }
 
 /// # Safety
-/// `name` is null or a string in one of the host's static tables.
-unsafe fn static_name(name: *const c_char) -> &'static str {
+/// `name` is null or a string that the host keeps for as long as the process lives.
+pub unsafe fn static_name(name: *const c_char) -> &'static str {
     // SAFETY: the caller's promise.
     let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
     name.and_then(|name| name.to_str().ok()).unwrap_or("?")

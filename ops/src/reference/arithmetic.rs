@@ -46,6 +46,10 @@ pub(super) fn apply(function: Function, x: f32, y: f32) -> f32 {
             let (gate, up) = (f64::from(x.min(limit)), f64::from(y.min(limit).max(-limit)));
             (gate * sigmoid(f64::from(sharpness) * gate) * (up + f64::from(offset))) as f32
         }
+        Function::Situ { gate_cap, cap } => {
+            let softcap = |value: f32, cap: f32| f64::from(cap) * (f64::from(value) / f64::from(cap)).tanh();
+            (softcap(x, gate_cap) * sigmoid(x.into()) * softcap(y, cap)) as f32
+        }
     }
 }
 

@@ -34,6 +34,8 @@ fn data(rng: &mut Rng, signature: &Signature, index: usize) -> Vec<u8> {
         // Rows to write, or positions. An op that writes rows has their table as its last input.
         (DType::I32 | DType::I64, _) => indices(inputs.last().map_or(1, height)),
         (DType::I8 | DType::U8, _) => cast_slice(&random::codes(rng, count)).to_vec(),
+        // Without the exponent's second bit, no byte is infinite or NaN.
+        (DType::F8_E4M3 | DType::F8_E5M2, _) => random::values(count, || rng.u8(..) & !0x20),
         _ if dtype.is_block() => blocks(rng, dtype, count * dtype.block_bytes()),
         _ => floats(dtype, &random::activations(rng, count)),
     };

@@ -36,7 +36,9 @@ impl From<Error> for Failure {
 fn tolerance(op: Op) -> Option<f32> {
     match op {
         // A few roundings, and an exponential that is good to a few units in the last place.
-        Op::Map(Function::Unary(_) | Function::Gated(_) | Function::ClampedSwiGlu { .. })
+        Op::Map(
+            Function::Unary(_) | Function::Gated(_) | Function::ClampedSwiGlu { .. } | Function::Situ { .. },
+        )
         | Op::MapHalves { .. }
         | Op::Rope(_)
         | Op::GroupNorm(_)

@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 use fastrand::Rng;
-use gyre_ops::convrot::Packed;
+use gyre_ops::convrot::{Packed, Scales};
 use gyre_ops::w4a8::{Inputs, MAX_ZERO_POINT};
 use gyre_ops::{DType, Group, Op, Refusal, Signature, TensorDesc, W4a8};
 use half::f16;
@@ -89,10 +89,12 @@ pub struct Linear {
     pub packed: bool,
     /// Whether there is a bias.
     pub bias: bool,
+    /// Which scales are inputs. With those of the rows, the activations are I8.
+    pub scales: Scales,
 }
 
 impl Linear {
-    /// The positions of its inputs.
+    /// The positions of its inputs, with the usual scales.
     pub const WEIGHTS: usize = 0;
     /// See [`Self::WEIGHTS`].
     pub const ACTIVATIONS: usize = 1;
@@ -101,7 +103,7 @@ impl Linear {
 
     /// From F32 to F32, with a bias.
     pub fn new(shape: [usize; 3], group: usize) -> Self {
-        Self { shape, group, packed: false, bias: true }
+        Self { shape, group, packed: false, bias: true, scales: Scales::USUAL }
     }
 
     /// With random data.
@@ -117,16 +119,27 @@ impl Linear {
                 data.resize(bytes, 0);
                 data
             })?
+        } else if self.scales.rows {
+            input(DType::I8, &[depth, rows], |count| random::codes(rng, count))?
         } else {
             activations(rng, &[depth, rows])?
         };
         let weights = input(DType::I8, &[depth, columns], |count| random::codes(rng, count))?;
-        let mut inputs = vec![weights, x, input(DType::F32, &[columns], |count| random::scales(rng, count))?];
+        let mut inputs = vec![weights, x];
+        for (_, count) in
+            [(self.scales.rows, rows), (self.scales.weights, columns)].into_iter().filter(|it| it.0)
+        {
+            inputs.push(input(DType::F32, &[count], |count| random::scales(rng, count))?);
+        }
         if self.bias {
             inputs.push(activations(rng, &[columns])?);
         }
         let group = (self.group != 0).then(|| Group::new(self.group)).transpose()?;
-        Problem::new(Op::MatMulInt8 { group }, inputs, Some([depth, rows, 1, 1]))
+        let op = match self.scales {
+            Scales::USUAL => Op::MatMulInt8 { group },
+            scales => Op::MatMulInt8With { group, scales },
+        };
+        Problem::new(op, inputs, Some([depth, rows, 1, 1]))
     }
 }
 

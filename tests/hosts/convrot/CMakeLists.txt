@@ -1,21 +1,10 @@
-# A stand-in for stable-diffusion.cpp's fork of ggml, which no package ships: the ggml at HOST_SOURCE, taught
+# A stand-in for the ggml of older stable-diffusion.cpp, which no package ships: the ggml at HOST_SOURCE, taught
 # to build the two ConvRot nodes, and with that project's longer tensor names. It cannot compute them itself.
 cmake_minimum_required(VERSION 3.21)
 project(gyre_convrot_host C CXX)
 
 include(../host_options.cmake)
-set(patched ${CMAKE_BINARY_DIR}/source)
-file(COPY ${HOST_SOURCE}/ DESTINATION ${patched})
-
-function(patch file before after)
-    file(READ ${patched}/${file} text)
-    string(FIND "${text}" "${before}" found)
-    if(found EQUAL -1)
-        message(FATAL_ERROR "${file} does not hold ${before}")
-    endif()
-    string(REPLACE "${before}" "${after}" text "${text}")
-    file(WRITE ${patched}/${file} "${text}")
-endfunction()
+copy_for_patching(${HOST_SOURCE})
 
 patch(include/ggml.h "GGML_OP_GLU," "GGML_OP_GLU, GGML_OP_QUANTIZE_I8_CONVROT,")
 patch(include/ggml.h "#ifndef GGML_MAX_NAME" "#define GGML_MAX_NAME 160\n#ifndef GGML_MAX_NAME")

@@ -1,26 +1,16 @@
 // Runs ConvRot linears that are given as files.
-#include <fstream>
-
 #include "harness.h"
 
 namespace {
 
 void load(ggml_tensor *tensor, const std::string &path) {
-    std::vector<char> bytes(ggml_nbytes(tensor));
-    if (!std::ifstream(path, std::ios::binary).read(bytes.data(), bytes.size())) fail("cannot read " + path);
+    const std::vector<char> bytes = read_file(path);
     ggml_backend_tensor_set(tensor, bytes.data(), 0, bytes.size());
-}
-
-void store(const ggml_tensor *tensor, const std::string &path) {
-    std::vector<char> bytes(ggml_nbytes(tensor));
-    ggml_backend_tensor_get(tensor, bytes.data(), 0, bytes.size());
-    if (!std::ofstream(path, std::ios::binary).write(bytes.data(), bytes.size())) fail("cannot write " + path);
 }
 
 // Without a `packer`, `backend` runs the whole graph and no scheduler is used.
 void run_case(const std::string &folder, bool packs, ggml_backend_t packer, ggml_backend_t backend) {
-    int64_t k, n, m, group;
-    if (!(std::ifstream(folder + "/shape") >> k >> n >> m >> group)) fail("cannot read " + folder + "/shape");
+    const auto [k, n, m, group] = read_shape(folder);
 
     ggml_context_ptr model = new_context();
     ggml_tensor *weights = ggml_new_tensor_2d(model.get(), GGML_TYPE_I8, k, n);

@@ -10,8 +10,6 @@ static const char USAGE[] = R"(usage: GGML_BACKEND_PATH=PLUGIN harness COMMAND
                              pack the activations first
   linear PACKER DEVICE CASE...
                              pack on the device PACKER, with ggml's scheduler between the two
-  diffusion DEVICE GRAPH     compare a graph with its float model on the host's CPU: block, lora, groups,
-                             lacking, or outliers ROWS OUTPUTS
   gate DEVICE                ask about good and bad nodes
   failures DEVICE            make requests that cannot succeed
   unmarked DEVICE            run a graph with a node that is not marked for computing
@@ -55,20 +53,14 @@ static void copy(const Arguments &arguments) {
     }
 }
 
-static void log_with_level(ggml_log_level level, const char *text, void *) {
-    static const char *const LEVELS[] = {"none", "debug", "info", "warn", "error", "continued"};
-    std::fprintf(stderr, "[%s] %s", LEVELS[level], text);
-}
-
 int main(int count, char **words) {
     const std::map<std::string, void (*)(const Arguments &)> commands = {
         {"devices", devices},   {"copy", copy},         {"linear", linear},       {"gate", gate},
         {"failures", failures}, {"unmarked", unmarked}, {"transfers", transfers}, {"background", background},
-        {"repeats", repeats},   {"aborts", aborts},     {"weights", weights},     {"diffusion", diffusion},
-        {"endure", endure},     {"faults", faults},     {"planning", planning},
+        {"repeats", repeats},   {"aborts", aborts},     {"weights", weights},     {"endure", endure},
+        {"faults", faults},     {"planning", planning},
     };
     if (count < 2 || !commands.count(words[1])) fail(USAGE);
-    ggml_log_set(log_with_level, nullptr);
-    ggml_backend_load_all();
+    load_backends();
     commands.at(words[1])(Arguments(words + 2, words + count));
 }

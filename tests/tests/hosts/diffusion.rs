@@ -1,24 +1,20 @@
-//! stable-diffusion.cpp: whole pictures through a packaged build, and its graphs built by hand.
+//! stable-diffusion.cpp: whole pictures through a packaged build, and its graphs in the stand-in for each generation.
 
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 
-use gyre_tests::sim::Simulator;
 use gyre_tests::tools::{self, repository};
 use tempfile::TempDir;
 
 use crate::models::{Subject, on_the_host};
-use crate::support::{Printed, harness, run, with_plugin};
+use crate::sd::{Generation, STEPS, assert_nothing_is_left_to_the_host, assert_one_warning, card};
+use crate::support::{run, with_plugin};
 
 /// Two backends that round differently stay above this many decibels. One wrong op falls far below.
 const LEAST_PSNR: f64 = 45.0;
 /// What rounding activations to eight bits may cost a few layers.
 const QUANTIZED_NMSE: f64 = 5e-4;
-
-fn card() -> Subject {
-    Subject::Gpu(Simulator::new("sm_86"))
-}
 
 /// The packaged host with one pipeline's models.
 struct Studio {
@@ -74,16 +70,6 @@ impl Studio {
     }
 }
 
-#[track_caller]
-fn assert_nothing_is_left_to_the_host(printed: &Printed) {
-    let left: Vec<_> = printed
-        .log()
-        .into_iter()
-        .filter(|line| line.contains("the host's CPU") || line.contains("to the host"))
-        .collect();
-    assert!(left.is_empty() && !printed.stdout.contains("refused"), "{left:#?}\n{}", printed.stdout);
-}
-
 const Z_IMAGE: &[&str] = &["z_image", "qwen3", "vae"];
 
 #[test]
@@ -113,32 +99,25 @@ fn flux_without_clip_draws_the_hosts_picture_on_a_gpu() {
     studio.check(&card(), "--size 32 --steps 1", 1, &["timesteps", "group_norm"]);
 }
 
-/// Runs one of the harness's graphs, all of whose results must be within `most_nmse` of the float model's.
-fn hand_built(subject: &Subject, graph: &str, most_nmse: f64) -> Option<Printed> {
-    let mut harness = harness()?;
-    subject.runs(&mut harness).args(["diffusion", subject.name()]).args(graph.split(' '));
-    let printed = run(harness.env("GYRE_LOG", "info"));
-    let errors: Vec<f64> =
-        printed.stdout.lines().filter_map(|line| line.strip_prefix("nmse ")?.parse().ok()).collect();
-    println!("{graph} on {}: {errors:?}", subject.name());
-    assert!(!errors.is_empty() && errors.iter().all(|&error| error <= most_nmse), "{}", printed.stdout);
-    Some(printed)
-}
-
 fn runs_whole_on_both_devices(on_cpu: &str, on_card: &str) {
-    for (subject, graph) in [(Subject::Cpu, on_cpu), (card(), on_card)] {
-        hand_built(&subject, graph, QUANTIZED_NMSE).iter().for_each(assert_nothing_is_left_to_the_host);
+    for generation in [Generation::Older, Generation::Newer] {
+        for (subject, graph) in [(Subject::Cpu, on_cpu), (card(), on_card)] {
+            generation
+                .compare(&subject, graph, QUANTIZED_NMSE)
+                .iter()
+                .for_each(assert_nothing_is_left_to_the_host);
+        }
     }
 }
 
 #[test]
 fn a_convrot_block_of_z_image_agrees_with_its_float_model() {
-    runs_whole_on_both_devices("block", "block");
+    runs_whole_on_both_devices("z_image 1 256 37", "z_image 1 256 37");
 }
 
 #[test]
 fn a_lora_branch_still_finds_the_unrotated_input_of_its_linear() {
-    runs_whole_on_both_devices("lora", "lora");
+    runs_whole_on_both_devices("lora 1 256 37", "lora 1 256 37");
 }
 
 #[test]
@@ -154,13 +133,11 @@ fn channels_beyond_f16_stay_finite_with_and_without_the_prescale() {
 #[test]
 fn ops_that_gyre_lacks_are_staged_with_one_warning_even_in_place() {
     // The CPU's memory is the host's, so it lets a scheduler take them, and stages what it is given anyway.
-    for (subject, refused) in [(Subject::Cpu, 3), (card(), 0)] {
-        let Some(printed) = hand_built(&subject, "lacking", 1e-12) else { return };
-        assert_eq!(printed.stdout.matches("refused").count(), refused);
-        let warnings: Vec<_> = printed.log().into_iter().filter(|line| !line.starts_with("[info]")).collect();
-        assert!(
-            matches!(warnings[..], [line] if line.starts_with("[warn]") && line.contains("LEAKY_RELU")),
-            "{warnings:#?}"
-        );
+    for (subject, refused) in [(Subject::Cpu, 3 * STEPS), (card(), 0)] {
+        for generation in [Generation::Older, Generation::Newer] {
+            let Some(printed) = generation.compare(&subject, "lacking", 1e-12) else { return };
+            assert_eq!(printed.stdout.matches("refused").count(), refused);
+            assert_one_warning(&printed, "LEAKY_RELU");
+        }
     }
 }

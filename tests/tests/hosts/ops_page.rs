@@ -70,8 +70,8 @@ fn page(rows: &BTreeMap<String, Row>) -> String {
     for (op, Row { cases, accepted: [cpu, gpu], .. }) in some {
         writeln!(page, "| `{op}` | {cases} | {cpu} | {gpu} |").unwrap();
     }
-    page += "\nThe suite has no case of the two ops of stable-diffusion.cpp's fork, which both devices run: `QUANTIZE_I8_CONVROT`, and\n\
-             `MUL_MAT` with I8 weights, for groups of 4, 16, 64 and 256.\n\n## No case accepted\n\n";
+    page += "\nThe suite has no case of the ops that only stable-diffusion.cpp's ggml has. Both devices run its\n\
+             [INT8 ops](stable-diffusion.md#two-generations) for groups of 1, 4, 16, 64 and 256, its GLU `SITU`, and casts from `f8_e5m2`.\n\n## No case accepted\n\n";
     let names: Vec<_> = none.iter().map(|(op, _)| format!("`{op}`")).collect();
     page + &names.chunks(6).map(|line| line.join(", ")).collect::<Vec<_>>().join(",\n") + "\n"
 }

@@ -78,7 +78,6 @@ pub fn harness_program() -> Option<&'static Path> {
         "linear.cpp",
         "edges.cpp",
         "background.cpp",
-        "diffusion.cpp",
         "weights.cpp",
         "model.cpp",
         "endurance.cpp",

@@ -51,6 +51,18 @@ fn a_static_stripped_host_computes_on_both_devices() {
 }
 
 #[test]
+fn a_host_with_operator_extensions_passes_those_too() {
+    let (Some(ggml), Some(gyre)) = (tools::find("ggml-extensions"), flags("gyre-static")) else { return };
+    let (ggml, host) = (ggml.join("bin"), prefix().join("bin/linked_host_with_extensions"));
+    let mut build = Command::new("c++");
+    build.arg(headers_of(&ggml)).arg(repository().join("tests/c/linked_host.c")).args(gyre);
+    build.args(["-L", "-Wl,-rpath,"].map(|flag| format!("{flag}{}", ggml.display())));
+    printed(build.args(["-lggml", "-lggml-base", "-o"]).arg(&host));
+    let said = printed(as_a_user(&host).env("GYRE_LOG", "info"));
+    assert!(said.contains("operator extensions, which gyre serves") && said.contains("210 430"), "{said}");
+}
+
+#[test]
 fn the_header_compiles_with_each_ggml_as_c_and_as_cpp() {
     for (tool, folder) in [("ggml-0.9-source", ""), ("ggml-0.15-source", ""), ("llama-1.0-source", "ggml")] {
         let Some(source) = tools::find(tool) else { return };

@@ -4,10 +4,11 @@
 //! [`RowFacts`]. A *word* is one lane of that. A panel holds, for each word in the same order, the matching
 //! weights of a few vectors of columns, so that the kernel multiplies them by one broadcast word.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
-use gyre_ops::convrot::{MatMulInputs, Packed, dequantize};
+use gyre_ops::convrot::{MatMulInputs, Packed, Scales, dequantize};
 use gyre_ops::{DType, Epilogue, Group, Refusal, Signature};
 
 use super::tiled::{Dot, Panels, Patch, dot_panel, vectors};
@@ -45,7 +46,7 @@ pub(crate) struct Int8Product<'a, S> {
     activations: Activations<'a>,
     weights: &'a [u8],
     /// One for each output.
-    weight_scales: &'a [f32],
+    weight_scales: Cow<'a, [f32]>,
     bias: Option<&'a [f32]>,
     /// The parts of the [`Epilogue`].
     factor: Option<f32>,
@@ -176,16 +177,21 @@ impl<'a, S: Simd> Int8Product<'a, S> {
         data: &[&'a [u8]],
     ) -> Result<Self, Refusal> {
         let data = epilogue.inputs(data);
-        let MatMulInputs { weights, activations, weight_scales, bias } = MatMulInputs::new(data.product)?;
-        let desc = MatMulInputs::new(epilogue.inputs(signature.inputs()).product)?.activations;
+        let form = Scales::of(signature.op());
+        let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
+            form.inputs(data.product)?;
+        let desc = form.inputs(epilogue.inputs(signature.inputs()).product)?.activations;
         let activations = if desc.dtype() == DType::I8 {
             let packed = Packed { depth: desc.width(), rows: signature.output().rows() };
-            let (codes, scales) = activations.split_at(packed.scales_offset());
+            let (codes, scales) = row_scales
+                .map_or_else(|| activations.split_at(packed.scales_offset()), |scales| (activations, scales));
             Activations::Packed { codes: cast_slice(codes), scales: scales.as_chunks().0 }
         } else {
             Activations::Float { values: cast_slice(activations), group: epilogue.group }
         };
-        let (weight_scales, bias) = (cast_slice(weight_scales), bias.map(cast_slice));
+        let ones = || Cow::Owned(vec![1.0; signature.output().width()]);
+        let weight_scales = weight_scales.map_or_else(ones, |scales| Cow::Borrowed(cast_slice(scales)));
+        let bias = bias.map(cast_slice);
         let [shift, gate, residual] =
             [data.shift, data.gate, data.residual].map(|part| part.map(|bytes| cast_slice(bytes)));
         let (inputs, factor) = (desc.width(), epilogue.factor);

@@ -49,3 +49,7 @@ GYRE_INLINE float activate(u32 activation, float x) {
 GYRE_INLINE float clamped_swiglu(float x, float y, float sharpness, float limit, float offset) {
     return damped(fminf(x, limit), sharpness * fminf(x, limit)) * (fmaxf(fminf(y, limit), -limit) + offset);
 }
+
+GYRE_INLINE float situ(float x, float y, float gate_cap, float cap) {
+    return damped(gate_cap * tanhf(x / gate_cap), x) * (cap * tanhf(y / cap));
+}

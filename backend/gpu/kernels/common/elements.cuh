@@ -4,7 +4,7 @@
 
 // As `gyre_ops::sweep::Element` numbers them.
 namespace element {
-enum : u32 { F32, F16, BF16, I32, I64, U16, U8, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL };
+enum : u32 { F32, F16, BF16, I32, I64, U16, U8, F8_E4M3, F8_E5M2, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL };
 
 // The value of a 16-bit item. `U16` is data that is only moved, which a float holds exactly.
 GYRE_INLINE float widen(u32 type, u16 bits) {
@@ -15,7 +15,16 @@ GYRE_INLINE u16 narrow(u32 type, float value) {
     return type == F16 ? float_to_half(value) : type == BF16 ? float_to_bfloat(value) : u16(int(value));
 }
 
-// For the scalar types.
+GYRE_INLINE bool is_fp8(u32 type) { return type == F8_E4M3 || type == F8_E5M2; }
+
+// An E5M2 is the upper byte of an F16. An E4M3 in an F16's places is 256 times too small, and has one NaN.
+GYRE_INLINE float widen_fp8(u32 type, u8 bits) {
+    if (type == F8_E5M2) return half_to_float(u16(bits << 8));
+    const u32 magnitude = bits & 0x7f;
+    return 256.0f * half_to_float(u16((bits & 0x80) << 8 | (magnitude == 0x7f ? 0x7e00 : magnitude << 7)));
+}
+
+// For the scalar types but FP8.
 GYRE_INLINE float load(u32 type, const u8* item) {
     if (type == F32) return *reinterpret_cast<const float*>(item);
     if (type == I32) return float(*reinterpret_cast<const int*>(item));

@@ -6,8 +6,8 @@ struct Int8Gemm {
     const i8* weights;
     const i8* codes;
     const float* row_scales;
+    // Either may be null.
     const float* weight_scales;
-    // May be null.
     const float* bias;
     float* results;
     // With more than one split, each stores its sums here, as [split][row][column], for `int8_finish`.
@@ -43,7 +43,7 @@ GYRE_INLINE float row_scale(const Int8Gemm& p, int row) { return p.row_scales[mi
 GYRE_INLINE ColumnTerms column_terms(const Int8Gemm& p, int column) {
     column = min(column, p.columns - 1);
     // Adding -0 changes no value, not even the sign of a zero.
-    return {p.weight_scales[column], p.bias ? p.bias[column] : -0.0f};
+    return {p.weight_scales ? p.weight_scales[column] : 1.0f, p.bias ? p.bias[column] : -0.0f};
 }
 
 // Kernels are compiled without contraction, so this rounds after each step, as the definition does.

@@ -21,7 +21,8 @@ struct Access {
     // The value `ahead` places after value `index`, along the first axis, given the item of that one.
     GYRE_INLINE float load(const u8* item, i64 index, int ahead) const {
         if (has_blocks()) return element::load_from_block(type, item, int(index & (BLOCK_VALUES - 1)) + ahead);
-        return element::load(type, item + ahead * walk.stride);
+        item += ahead * walk.stride;
+        return element::is_fp8(type) ? element::widen_fp8(type, *item) : element::load(type, item);
     }
 };
 

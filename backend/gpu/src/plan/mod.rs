@@ -102,7 +102,9 @@ pub struct Neighbours {
 pub fn plan(profile: &Profile, signature: &Signature) -> Result<Box<dyn Launcher>, Refusal> {
     Ok(match signature.op() {
         Op::QuantizeConvRot { group } => Box::new(quantize::Pack::plan(profile, signature, group)?),
-        Op::MatMulInt8 { group } => Box::new(int8::Linear::plan(profile, signature, group)?),
+        Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. } => {
+            Box::new(int8::Linear::plan(profile, signature, group)?)
+        }
         Op::Int8Epilogue(epilogue) => Box::new(int8::Linear::finished(profile, signature, epilogue)?),
         Op::Formula => Box::new(formula::Generated::plan(&profile.target, signature)?),
         Op::RopeCache(op) => Box::new(rope_cache::Caching::plan(signature, op)?),

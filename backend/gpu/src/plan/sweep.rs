@@ -75,6 +75,7 @@ fn encode(function: Function) -> (u32, Unary, [f32; 4]) {
         Function::Mul => plain(7, [0.0; 3]),
         Function::Div => plain(8, [0.0; 3]),
         Function::ClampedSwiGlu { sharpness, limit, offset } => plain(9, [sharpness, limit, offset]),
+        Function::Situ { gate_cap, cap } => plain(10, [gate_cap, cap, 0.0]),
     }
 }
 
@@ -85,7 +86,8 @@ fn is_packed(signature: &Signature, sweep: &Sweep, access: &Access) -> bool {
     let mut steps = (outer.iter().map(|axis| axis.stride))
         .chain([desc.alignment(), access.offset])
         .chain(sweep.lookup.map(|lookup| lookup.stride));
-    matches!(access.element, Element::F32 | Element::F16 | Element::BF16 | Element::U16)
+    let is_fp8 = matches!(access.element, Element::F8_E4M3 | Element::F8_E5M2);
+    (is_fp8 || matches!(access.element, Element::F32 | Element::F16 | Element::BF16 | Element::U16))
         && first.stride == access.element.bytes()
         && steps.all(|step| step.is_multiple_of(WIDE * first.stride))
 }

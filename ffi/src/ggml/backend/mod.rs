@@ -14,12 +14,12 @@ use super::abi::{
 };
 use super::device::Offer;
 use super::host::ggml;
+use super::host_cpu::HostCpu;
 use super::needs::Uses;
 use super::object::{Object, fields};
 use super::signatures::{AbortCallback, BackendCallbacks};
-use super::staging::HostCpu;
 use super::tensor::Tensor;
-use super::{plan_cache, split};
+use super::{plan_cache, split, staging};
 use crate::guard::guard;
 
 /// Tells our backends from the host's own.
@@ -49,6 +49,8 @@ struct State {
     unreported: Option<Error>,
     /// Opened for the first node that is staged.
     host_cpu: Option<HostCpu>,
+    /// How many threads that may use.
+    staging_threads: usize,
 }
 
 /// Opens a backend on the device `owner`, whose state is `offer`.
@@ -62,6 +64,7 @@ pub fn create(owner: *mut abi::Device, offer: &'static Offer) -> Result<*mut abi
         abort: (None, ptr::null_mut()),
         unreported: None,
         host_cpu: None,
+        staging_threads: offer.threads,
     });
     let (before, slots, after) = ([GUID.as_ptr().cast()], offer.layout.backend, [owner.cast_const().cast()]);
     let fields = match offer.memory.is_host() {
@@ -148,7 +151,7 @@ impl Backend {
             state.queue.synchronize()?;
             let host_cpu = state.host_cpu.take().map_or_else(HostCpu::open, Ok)?;
             // SAFETY: the caller's promise, and the queue is idle.
-            unsafe { state.host_cpu.insert(host_cpu).run(node, memory) }?;
+            unsafe { staging::run(state.host_cpu.insert(host_cpu), node, memory, state.staging_threads) }?;
             start = index + 1;
         }
         // SAFETY: the caller's promise.
@@ -183,11 +186,11 @@ impl Backend {
     /// The number that the host's scheduler gave `graph` when it made it, or zero.
     ///
     /// # Safety
-    /// `graph` is valid.
+    /// `graph` is null or valid.
     unsafe fn serial(&self, graph: *mut abi::Cgraph) -> u64 {
         match self.offer.layout.api_version {
             // SAFETY: the caller's promise; these hosts have the field.
-            3.. => unsafe { graph.byte_add(abi::GRAPH_UID_OFFSET).cast::<u64>().read() },
+            3.. if !graph.is_null() => unsafe { graph.byte_add(abi::GRAPH_UID_OFFSET).cast::<u64>().read() },
             _ => 0,
         }
     }
@@ -203,14 +206,26 @@ unsafe extern "C" fn free(backend: *mut abi::Backend) {
     guard((), || unsafe { Object::<Backend>::destroy(backend) });
 }
 
-unsafe extern "C" fn graph_compute(backend: *mut abi::Backend, graph: *mut abi::Cgraph) -> c_int {
+pub unsafe extern "C" fn graph_compute(backend: *mut abi::Backend, graph: *mut abi::Cgraph) -> c_int {
+    let host = &ggml().functions;
+    // SAFETY: the host passes the backend in which it found this callback, and lends the graph as it must the nodes.
+    unsafe { compute_nodes(backend, (host.ggml_graph_nodes)(graph), (host.ggml_graph_n_nodes)(graph), graph) }
+}
+
+/// Starts the `count` nodes from `first` on, behind the guard. They are those of `graph`, unless that is null.
+///
+/// # Safety
+/// `backend` is ours. The host lends the graph and the nodes for the call, and their memory until it synchronizes.
+pub unsafe fn compute_nodes(
+    backend: *mut abi::Backend,
+    first: *const *mut abi::Tensor,
+    count: c_int,
+    graph: *mut abi::Cgraph,
+) -> c_int {
     guard(GGML_STATUS_FAILED, || {
-        let host = &ggml().functions;
-        // SAFETY: the host passes the backend in which it found this callback, and lends the graph and its
-        // tensors for the call, and their memory until it synchronizes.
+        // SAFETY: the caller's promise.
         let (backend, outcome) = unsafe {
             let backend = Object::<Backend>::state(backend);
-            let (first, count) = ((host.ggml_graph_nodes)(graph), (host.ggml_graph_n_nodes)(graph));
             let mut nodes: Vec<_> =
                 (0..count as isize).filter_map(|index| Tensor::new(*first.offset(index))).collect();
             if backend.offer.layout.marks_nodes() {
@@ -233,7 +248,9 @@ pub unsafe extern "C" fn set_threads(backend: *mut abi::Backend, threads: c_int)
     guard((), || {
         if let Ok(threads @ 1..) = usize::try_from(threads) {
             // SAFETY: the host passes a backend of the registry that gave it this function.
-            unsafe { Object::<Backend>::state(backend) }.state().queue.set_threads(threads);
+            let mut state = unsafe { Object::<Backend>::state(backend) }.state();
+            state.queue.set_threads(threads);
+            state.staging_threads = threads;
         }
     });
 }

@@ -57,6 +57,8 @@ pub fn glu(node: &mut Node) -> Result<Op, Refusal> {
         "GEGLU_ERF" => Function::Gated(Unary::GeluErf),
         "GEGLU_QUICK" => Function::Gated(Unary::GeluQuick),
         "REGLU" => Function::Gated(Unary::Relu),
+        // stable-diffusion.cpp's ggml fixes the caps. A fork that passes them as parameters is refused.
+        "SITU" => Function::Situ { gate_cap: 4.0, cap: 25.0 },
         "SWIGLU" => Function::SWIGLU,
         "SWIGLU_CLAMP" => Function::ClampedSwiGlu { sharpness: 1.0, limit: node.float(3), offset: 0.0 },
         "SWIGLU_OAI" => {

@@ -57,6 +57,6 @@ fn allow_precisions(node: &mut Node, weights: DType) -> Result<(), Refusal> {
     node.allow(3, "the precision of the activations", &DESCENDING[ours..])
 }
 
-fn group(size: i32) -> Result<Group, Refusal> {
+pub fn group(size: i32) -> Result<Group, Refusal> {
     Group::new(size.cast_unsigned() as usize)
 }

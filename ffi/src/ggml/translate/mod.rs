@@ -6,6 +6,7 @@
 
 mod attention;
 mod elementwise;
+mod extension;
 mod image;
 mod matmul;
 mod moves;
@@ -52,6 +53,9 @@ impl Work<'_> {
 pub fn translate(tensor: Tensor<'_>) -> Result<Option<Work<'_>>, Refusal> {
     if tensor.is_leaf_or_view() {
         return Ok(None);
+    }
+    if let Some(op) = tensor.extension() {
+        return extension::translate(Node::new(tensor), op).map(Some);
     }
     let read = match tensor.op() {
         "ADD" | "CLAMP" | "DIV" | "FILL" | "LOG" | "MUL" | "SCALE" | "SQR" | "SQRT" | "SUB" | "UNARY" => {

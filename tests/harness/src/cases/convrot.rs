@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use gyre_graph::Device;
+use gyre_ops::convrot::Scales;
 use gyre_ops::{Group, convrot};
 
 use super::Size::{Large, Medium, Small};
@@ -11,6 +12,7 @@ use crate::{Failure, Linear, Loaded, Problem};
 pub fn add(list: &mut List) {
     add_quantize(list);
     add_shapes(list);
+    add_other_scales(list);
     // One row count for the matrix-vector kernels, and one for the tiled ones.
     for rows in [4, 21] {
         list.check(Small, format!("matmul_int8 {rows} rows: zero, tiny and huge"), move |device, rng| {
@@ -59,7 +61,17 @@ pub fn add(list: &mut List) {
 }
 
 fn add_quantize(list: &mut List) {
-    let small = [(1, 4, 4), (9, 12, 4), (3, 48, 16), (7, 320, 64), (5, 768, 256), (2, 2688, 64), (0, 64, 64)];
+    let small = [
+        (5, 37, 1),
+        (3, 1540, 1),
+        (1, 4, 4),
+        (9, 12, 4),
+        (3, 48, 16),
+        (7, 320, 64),
+        (5, 768, 256),
+        (2, 2688, 64),
+        (0, 64, 64),
+    ];
     // Past what registers and shared memory hold.
     let wide = [10240, 16384, 16640, 33024, 70400].map(|depth| (2, depth, 256));
     let sized = small.into_iter().chain(wide).map(|case| (Small, case));
@@ -98,6 +110,7 @@ fn add_shapes(list: &mut List) {
         ([5, 12, 3], 4),
         ([8, 512, 1], 256),
         ([9, 100, 6], 0),
+        ([10, 101, 6], 1),
         ([17, 4096, 20], 256),
         ([33, 4099, 9], 0),
         ([24, 80, 258], 16),
@@ -145,6 +158,23 @@ fn add_shapes(list: &mut List) {
                 Linear { packed, ..Linear::new([19, 256, 40], 64) }.problem(rng)?.misaligned(operand, offset)
             },
         );
+    }
+}
+
+fn add_other_scales(list: &mut List) {
+    let shapes =
+        [(Small, [3, 256, 37]), (Small, [21, 99, 10]), (Small, [70, 2048, 48]), (Medium, [1035, 2688, 2001])];
+    for (size, shape) in shapes {
+        for (form, packed, bias, scales) in [
+            ("row scales", false, true, Scales { rows: true, weights: true }),
+            ("only row scales", false, false, Scales { rows: true, weights: false }),
+            ("F32, no weight scales", false, true, Scales { rows: false, weights: false }),
+            ("packed, no weight scales", true, false, Scales { rows: false, weights: false }),
+        ] {
+            list.problem(size, format!("matmul_int8 {} {form}", label(shape)), move |rng| {
+                Linear { shape, group: 0, packed, bias, scales }.problem(rng)
+            });
+        }
     }
 }
 

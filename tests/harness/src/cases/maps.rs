@@ -38,6 +38,7 @@ fn functions(list: &mut List) {
         Function::Gated(Unary::Gelu),
         Function::Gated(Unary::Relu),
         CLAMPED,
+        Function::Situ { gate_cap: 4.0, cap: 1.5 },
     ];
     // Rows of very different sizes, since each is judged by its largest value.
     const ROW_SCALES: [f32; 4] = [1e-4, 0.2, 1.0, 3.0];

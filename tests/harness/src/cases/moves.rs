@@ -1,16 +1,18 @@
 //! Cases for copies, casts, repeats, concatenations and row updates. All are judged bit for bit.
 
-use gyre_ops::DType::{BF16, F16, F32, I32, I64, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
-use gyre_ops::{Op, TensorDesc};
+use gyre_ops::DType::{BF16, F8_E4M3, F8_E5M2, F16, F32, I32, I64, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
+use gyre_ops::{Op, TensorDesc, reference};
 
-use super::List;
 use super::Size::{Medium, Small};
 use super::strided::Layout::{Dense, Gaps, Permuted, Transposed};
 use super::strided::{filled, holding};
+use super::{List, require, route, valid};
 use crate::loaded::POISON;
+use crate::{Loaded, Problem};
 
 pub fn add(list: &mut List) {
     copies(list);
+    fp8_casts(list);
     row_updates(list);
     for (dtype, part, shape) in [
         (F32, [8, 1, 3, 1], [16, 4, 3, 2]),
@@ -66,6 +68,38 @@ fn copies(list: &mut List) {
         let (source, op) = (holding(Dense.of(F32, [160, 1, 1, 1]), &values), Op::Copy { to: dtype });
         list.strided(Small, "of awkward blocks", (op, Dense.of(dtype, [160, 1, 1, 1])), move |_| {
             vec![source.clone()]
+        });
+    }
+}
+
+fn fp8_casts(list: &mut List) {
+    for from in [F8_E4M3, F8_E5M2] {
+        let is_nan = move |&byte: &u8| reference::values(&Dense.of(from, [1; 4]), &[byte], 0)[0].is_nan();
+        let (nans, numbers): (Vec<u8>, Vec<u8>) = (0..=u8::MAX).partition(is_nan);
+        for (size, source, to) in [
+            (Small, Dense.of(from, [128, 3, 1, 1]), BF16),
+            (Small, Gaps(1).of(from, [128, 3, 1, 1]), F32),
+            (Small, Transposed.of(from, [37, 7, 1, 1]), F16),
+            (Small, Permuted.of(from, [37, 3, 3, 1]), from),
+            (Medium, Dense.of(from, [3840, 3840, 1, 1]), BF16),
+        ] {
+            let (numbers, result) = (numbers.clone(), Dense.of(to, source.shape()));
+            list.strided(
+                size,
+                format!("of every number in {source}"),
+                (Op::Copy { to }, result),
+                move |_| vec![(source, numbers.iter().copied().cycle().take(source.span()).collect())],
+            );
+        }
+        list.check(Small, format!("copy: each NaN of {from} stays one"), move |device, _| {
+            let source = (Dense.of(from, [nans.len(), 1, 1, 1]), nans.clone());
+            let loaded = Loaded::new(device, &valid(Problem::new(Op::Copy { to: F32 }, vec![source], None)))?;
+            loaded.run(device)?;
+            require(
+                loaded.row(0)?.into_iter().all(|value| value.is_nan() && value.to_ne_bytes() != [POISON; 4]),
+                "one did not",
+            )?;
+            Ok(route(&loaded))
         });
     }
 }

@@ -141,6 +141,7 @@ impl Grower {
             Sub,
             Mul,
             Gated(Unary::Sigmoid),
+            Function::Situ { gate_cap: 0.5, cap: 2.0 },
             scale,
             Clamp { low: -1.0, high: 1.5 },
             Function::Unary(Unary::Tanh),
@@ -161,8 +162,8 @@ impl Grower {
     fn products(&mut self, x: Value) {
         let depth = self.sample.desc(x).width();
         let columns = self.sample.rng.choice([depth, 16]).unwrap();
-        let groups: Vec<_> =
-            Group::ALL.into_iter().filter(|group| depth.is_multiple_of(group.size())).collect();
+        let groups = Group::ALL.into_iter().chain([Group::ONE]);
+        let groups: Vec<_> = groups.filter(|group| depth.is_multiple_of(group.size())).collect();
         for _ in 0..self.sample.rng.usize(1..4) {
             let made = if self.flavour == Flavour::Smooth {
                 let weights = self.sample.noise(DType::F32, &[depth, columns], (depth as f32).sqrt().recip());

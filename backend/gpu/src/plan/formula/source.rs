@@ -132,6 +132,9 @@ impl Writer<'_> {
             Function::ClampedSwiGlu { sharpness, limit, offset } => {
                 format!("clamped_swiglu({x}, {y}, {})", [sharpness, limit, offset].map(constant).join(", "))
             }
+            Function::Situ { gate_cap, cap } => {
+                format!("situ({x}, {y}, {}, {})", constant(gate_cap), constant(cap))
+            }
         }
     }
 

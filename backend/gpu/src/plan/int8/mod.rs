@@ -5,7 +5,7 @@ pub mod product;
 pub mod tiling;
 
 use gyre_graph::Error;
-use gyre_ops::convrot::{MatMulInputs, Packed};
+use gyre_ops::convrot::{MatMulInputs, Packed, Scales};
 use gyre_ops::{DType, Epilogue, Group, Refusal, Signature};
 
 use self::product::{Finish, Operands, Product, Shape};
@@ -37,6 +37,7 @@ struct Quantizing {
 /// A planned layer.
 pub struct Linear {
     shape: Shape,
+    scales: Scales,
     epilogue: Epilogue,
     pass_rows: usize,
     quantizing: Option<Quantizing>,
@@ -82,7 +83,8 @@ impl Linear {
         group: Option<Group>,
         choose: impl FnOnce(Shape, bool) -> Product,
     ) -> Result<Self, Refusal> {
-        let MatMulInputs { weights, activations, .. } = MatMulInputs::new(signature.inputs())?;
+        let scales = Scales::of(signature.op());
+        let MatMulInputs { weights, activations, .. } = scales.inputs(signature.inputs())?;
         let shape =
             Shape { rows: signature.output().rows(), depth: weights.width(), columns: weights.rows() };
         check_width("the number of outputs", shape.columns)?;
@@ -108,6 +110,7 @@ impl Linear {
             && shape.depth * shape.columns <= LARGEST_OPERAND_BYTES;
         Ok(Self {
             shape,
+            scales,
             epilogue: Epilogue::none(group),
             pass_rows,
             quantizing,
@@ -164,14 +167,14 @@ impl Launcher for Linear {
     }
 
     fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
-        let MatMulInputs { weights, activations, weight_scales, bias } =
-            MatMulInputs::new(self.epilogue.inputs(at.inputs).product)?;
+        let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
+            self.scales.inputs(self.epilogue.inputs(at.inputs).product)?;
         let Shape { rows, depth, .. } = self.shape;
         let packed = Operands {
             weights,
             codes: activations,
-            row_scales: after(activations, Packed { depth, rows }.scales_offset()),
-            weight_scales,
+            row_scales: row_scales.unwrap_or(after(activations, Packed { depth, rows }.scales_offset())),
+            weight_scales: weight_scales.unwrap_or(0),
             bias: bias.unwrap_or(0),
             results: at.output,
             sums: at.scratch + self.partial_sums,
