@@ -33,6 +33,11 @@ pub enum Rotation {
 }
 
 impl Rotation {
+    /// The rotation of a descriptor's `group`. A group of one leaves every input as it is.
+    pub(crate) fn by(group: usize) -> Self {
+        if group == 1 { Self::None } else { Self::Group(group) }
+    }
+
     pub(crate) fn checked(self, inputs: usize) -> Result<Self, String> {
         match self {
             Self::Group(group) if group < 4 || !group.is_power_of_two() || group.ilog2() % 2 == 1 => Err(
@@ -92,6 +97,13 @@ pub struct Integer<'a> {
     /// One value a row, or one for all.
     pub scales: &'a Tensor,
     pub packing: Packing<'a>,
+}
+
+impl Integer<'_> {
+    /// Whether a correction is added to its weights, so that they have no exact INT8 form.
+    pub fn is_asymmetric(&self) -> bool {
+        matches!(self.packing, Packing::Grouped(Grouped { has_correction: true, .. }))
+    }
 }
 
 #[derive(Debug)]
@@ -171,7 +183,7 @@ impl<'a> Reader<'a> {
         let is_fp8 = matches!(dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2);
         let has_scale =
             self.checkpoint.parts(self.name).any(|part| part.contains("scale") && !part.contains('.'));
-        let group = || descriptor.size("convrot_groupsize", DEFAULT_GROUP).map(Rotation::Group);
+        let group = || descriptor.size("convrot_groupsize", DEFAULT_GROUP).map(Rotation::by);
         let int8 = || self.int8(if descriptor.flag("convrot")? { group()? } else { Rotation::None });
         let storage = match descriptor.format()? {
             Some(INT8_FORMAT | "int8_rowwise") => int8()?,

@@ -7,9 +7,9 @@ use gyre_ops::Group;
 use gyre_ops::convrot::MAX_DEPTH;
 
 use crate::descriptor::TENSOR_PART;
-use crate::layer::{COMPANIONS, Grouped, Integer, Layer, Packing, Rotation, Storage};
+use crate::layer::{COMPANIONS, Layer, Rotation, Storage};
 use crate::select::{Patterns, Sensitive};
-use crate::stable_diffusion::FloatLayers;
+use crate::stable_diffusion::{Role, Roles};
 use crate::{Checkpoint, Error, Tensor};
 
 /// A smaller group spreads outliers too little to be worth a layer's precision, unless it is asked for.
@@ -45,7 +45,7 @@ pub enum Action<'a> {
     Quantize(Group),
     /// Integers get their portable form. Floats are copied, and get their descriptor as a tensor.
     Rewrite(Layer<'a>),
-    /// Integers that stable-diffusion.cpp can read only as floating point become F32.
+    /// Integers become F32 where either generation of stable-diffusion.cpp cannot read INT8.
     Expand(Layer<'a>),
 }
 
@@ -87,11 +87,8 @@ impl<'a> Plan<'a> {
         let mut replaced = BTreeSet::new();
         for layer in checkpoint.layers(options.assumed) {
             let layer = layer?;
-            let parts: &[&str] = match layer.storage {
-                Storage::Integer(Integer {
-                    packing: Packing::Grouped(Grouped { has_correction: true, .. }),
-                    ..
-                }) => {
+            let parts: &[&str] = match &layer.storage {
+                Storage::Integer(integer) if integer.is_asymmetric() => {
                     let problem = "its weight_correction makes it asymmetric, so it has no exact INT8 form";
                     return Err(Error::layer(layer.name, format!("{problem}; convert the original instead")));
                 }
@@ -139,7 +136,7 @@ struct Chooser<'a> {
     include: Patterns,
     exclude: Patterns,
     sensitive: Sensitive,
-    float_layers: FloatLayers,
+    roles: Roles,
     /// Best first.
     groups: Vec<Group>,
 }
@@ -155,7 +152,7 @@ impl<'a> Chooser<'a> {
             include: Patterns::new(&options.include, &weights)?,
             exclude: Patterns::new(&options.exclude, &weights)?,
             sensitive: Sensitive::new(),
-            float_layers: FloatLayers::of(checkpoint),
+            roles: Roles::of(checkpoint),
             groups: Group::ALL.into_iter().rev().filter(|group| allowed.contains(&group.size())).collect(),
         })
     }
@@ -163,9 +160,9 @@ impl<'a> Chooser<'a> {
     fn action(&self, tensor: &Tensor, layer: Option<Layer<'a>>) -> Action<'a> {
         let is_excluded = self.exclude.match_name(&tensor.name);
         let is_included = !is_excluded && self.include.match_name(&tensor.name);
+        let needs_floats = |name| self.roles.of_layer(name) != Role::Linear;
         if let Some(layer) = layer {
-            let must_be_float =
-                matches!(layer.storage, Storage::Integer(_)) && self.float_layers.has(layer.name);
+            let must_be_float = matches!(layer.storage, Storage::Integer(_)) && needs_floats(layer.name);
             return if must_be_float && !is_included {
                 Action::Expand(layer)
             } else {
@@ -178,8 +175,7 @@ impl<'a> Chooser<'a> {
             return Action::Copy;
         };
         let sensitive = self.sensitive.kind(name, [outputs, inputs]);
-        let sensitive =
-            sensitive.or(self.float_layers.has(name).then_some("stable-diffusion.cpp needs floats here"));
+        let sensitive = sensitive.or(needs_floats(name).then_some("stable-diffusion.cpp needs floats here"));
         let obstacles = [
             is_excluded.then_some("excluded"),
             (!tensor.is_float()).then_some("only F32, F16 and BF16 are quantized"),

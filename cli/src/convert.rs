@@ -7,7 +7,7 @@ use gyre::Group;
 use gyre_checkpoint::{Checkpoint, Entry, Options, Plan, Progress, Rotation};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
-use crate::inspect;
+use crate::{inspect, verdict};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -76,7 +76,7 @@ pub fn run(args: &Args) -> Result<()> {
     let (from, to) = (inspect::size(&checkpoint), HumanBytes(plan.bytes()));
     println!("Wrote {}: {to}, from {from}", args.output.display());
     let output = Checkpoint::open_file(&args.output)?;
-    inspect::print_verdict(&output, &output.layers(None).collect::<Result<Vec<_>, _>>()?);
+    verdict::print(&output, &output.layers(None).collect::<Result<Vec<_>, _>>()?);
     Ok(())
 }
 

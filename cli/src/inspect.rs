@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use gyre_checkpoint::stable_diffusion::{self, Outcome};
 use gyre_checkpoint::{Checkpoint, Layer, Rotation};
 use indicatif::HumanBytes;
+
+use crate::verdict;
 
 /// A longer name pushes its own line out, and not the whole table.
 pub const WIDEST_NAME: usize = 72;
@@ -57,7 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
         println!("stable-diffusion.cpp will NOT read it rightly: some layers are unsound.");
         bail!("unsound layers: {}\n  {}", faults.len(), faults[..faults.len().min(MOST_FAULTS)].join("\n  "));
     }
-    print_verdict(&checkpoint, &layers);
+    verdict::print(&checkpoint, &layers);
     Ok(())
 }
 
@@ -79,24 +80,5 @@ fn list(checkpoint: &Checkpoint, layers: &[Layer<'_>]) {
     for tensor in checkpoint.tensors() {
         let format = formats.get(&tensor.name).map_or("", String::as_str);
         println!("  {:<width$}  {} {:?}{format}", tensor.name, tensor.dtype, tensor.shape);
-    }
-}
-
-pub fn print_verdict(checkpoint: &Checkpoint, layers: &[Layer<'_>]) {
-    let remarks = stable_diffusion::review(checkpoint, layers);
-    let verdict = match remarks.iter().map(|remark| remark.outcome).max() {
-        None | Some(Outcome::Slow) => "will read it rightly, if it knows the architecture.",
-        Some(Outcome::Wrong) => "will NOT read it rightly: it loads, and gives wrong pictures.",
-        Some(Outcome::Fails) => "will NOT read it rightly: it refuses the file, or aborts.",
-    };
-    println!("stable-diffusion.cpp {verdict}");
-    for (reason, remarks) in grouped(remarks.iter(), |remark| &remark.reason) {
-        let more = Some(remarks.len() - 1).filter(|&more| more > 0);
-        let more = more.map(|more| format!(" and {more} more")).unwrap_or_default();
-        println!("  {}{more}: {reason}", remarks[0].tensor);
-    }
-    let mut faults = remarks.iter().filter(|remark| remark.outcome > Outcome::Slow).peekable();
-    if faults.peek().is_some() && faults.all(|remark| remark.is_curable) {
-        println!("`gyre convert` mends that without loss.");
     }
 }

@@ -15,6 +15,7 @@ mod plugin;
 mod run;
 mod test_ops;
 mod tiers;
+mod verdict;
 
 use std::process::ExitCode;
 

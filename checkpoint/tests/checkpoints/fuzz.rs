@@ -1,7 +1,8 @@
 //! Seeded damage to sound files. Whatever comes of it is a refusal or a valid file, and never a panic.
 
 use fastrand::Rng;
-use gyre_checkpoint::{Checkpoint, Options, stable_diffusion};
+use gyre_checkpoint::stable_diffusion::{self, Generation};
+use gyre_checkpoint::{Checkpoint, Options};
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
@@ -111,11 +112,14 @@ fn damage_is_refused_or_converted_and_never_a_panic() {
         println!("seed {seed}");
         with_file(&damaged(&mut Rng::with_seed(seed)), |path| {
             if let Ok(checkpoint) = Checkpoint::open(path) {
-                stable_diffusion::review(&checkpoint, &Vec::from_iter(checkpoint.layers(None).flatten()));
+                let layers = Vec::from_iter(checkpoint.layers(None).flatten());
+                for generation in Generation::BOTH {
+                    stable_diffusion::review(&checkpoint, &layers, generation);
+                }
             }
             if let Ok(out) = convert(path, &Options::default()) {
                 // This reads every layer of the output, and panics at an unsound one.
-                out.contents.outcome();
+                out.contents.outcomes();
                 converted += 1;
             }
         });

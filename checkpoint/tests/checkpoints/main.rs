@@ -3,5 +3,6 @@
 mod files;
 mod floats;
 mod fuzz;
+mod generations;
 mod support;
 mod variants;

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 
 use fastrand::Rng;
-use gyre_checkpoint::stable_diffusion::{self, Outcome};
+use gyre_checkpoint::stable_diffusion::{self, Generation, Outcome};
 use gyre_checkpoint::{Checkpoint, Entry, Options, Plan, Progress};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -87,11 +87,26 @@ impl Contents {
         self.convert(&Options::default()).unwrap().contents
     }
 
-    /// The worst that stable-diffusion.cpp makes of it.
-    pub fn outcome(&self) -> Option<Outcome> {
+    /// The worst that the older and the newer stable-diffusion.cpp make of it.
+    pub fn outcomes(&self) -> [Option<Outcome>; 2] {
+        self.remarks().map(|remarks| remarks.into_iter().map(|(outcome, _)| outcome).max())
+    }
+
+    /// Whether converting is said to mend every fault, in both generations.
+    pub fn is_curable(&self) -> bool {
+        self.remarks()
+            .concat()
+            .into_iter()
+            .all(|(outcome, is_curable)| is_curable || outcome == Outcome::Slow)
+    }
+
+    fn remarks(&self) -> [Vec<(Outcome, bool)>; 2] {
         let checkpoint = with_file(&self.bytes(), Checkpoint::open).unwrap();
         let layers: Vec<_> = checkpoint.layers(None).map(Result::unwrap).collect();
-        stable_diffusion::review(&checkpoint, &layers).iter().map(|remark| remark.outcome).max()
+        Generation::BOTH.map(|generation| {
+            let remarks = stable_diffusion::review(&checkpoint, &layers, generation);
+            remarks.iter().map(|remark| (remark.outcome, remark.is_curable)).collect()
+        })
     }
 }
 

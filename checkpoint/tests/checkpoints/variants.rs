@@ -1,6 +1,6 @@
 //! Quantized files as the various converters write them.
 
-use gyre_checkpoint::stable_diffusion::Outcome::{Fails, Slow, Wrong};
+use gyre_checkpoint::stable_diffusion::Outcome::{Crawls, Fails, Slow, Varies, Wrong};
 use gyre_checkpoint::{Options, Rotation};
 use half::{bf16, f16};
 use safetensors::Dtype;
@@ -23,27 +23,45 @@ fn portable() -> Contents {
 fn descriptors_with_missing_nested_or_other_keys_become_portable() {
     let sixty_four = &PORTABLE.replace("256", "64")[..];
     for (text, expected, before) in [
-        (PORTABLE, PORTABLE, None),
-        (sixty_four, sixty_four, Some(Slow)),
-        (r#"{"convrot": true, "convrot_groupsize": 256, "per_row": true}"#, PORTABLE, Some(Fails)),
-        (r#"{"format": "int8_tensorwise", "convrot": true}"#, PORTABLE, Some(Fails)),
-        (r#"{"format": "int8_rowwise", "convrot": true, "convrot_groupsize": 64}"#, sixty_four, Some(Fails)),
+        (PORTABLE, PORTABLE, [None; 2]),
+        (sixty_four, sixty_four, [Some(Slow), None]),
+        (&PORTABLE.replace("256", "1"), UNROTATED, [Some(Slow); 2]),
+        (r#"{"convrot": true, "convrot_groupsize": 256, "per_row": true}"#, PORTABLE, [Some(Fails); 2]),
+        (r#"{"format": "int8_tensorwise", "convrot": true}"#, PORTABLE, [Some(Fails), Some(Varies)]),
+        (
+            r#"{"format": "int8_rowwise", "convrot": true, "convrot_groupsize": 64}"#,
+            sixty_four,
+            [Some(Fails); 2],
+        ),
         (
             r#"{"format": "int8_tensorwise", "params": {"convrot": true, "convrot_groupsize": 64}}"#,
             sixty_four,
-            Some(Wrong),
+            [Some(Wrong); 2],
         ),
-        (r#"{"format": "int8_tensorwise", "convrot": false, "params": {"convrot": true}}"#, UNROTATED, None),
+        (
+            r#"{"format": "int8_tensorwise", "convrot": true, "params": {"convrot_groupsize": 64}}"#,
+            sixty_four,
+            [Some(Fails), Some(Wrong)],
+        ),
+        (
+            r#"{"format": "int8_tensorwise", "convrot": false, "params": {"convrot": true}}"#,
+            UNROTATED,
+            [None; 2],
+        ),
         (
             r#"{"convrot_groupsize": 256, "params": {"convrot": true, "convrot_groupsize": 64}}"#,
             PORTABLE,
-            Some(Fails),
+            [Some(Fails); 2],
         ),
-        (r#"{"format": "int8_tensorwise", "convrot": 1, "convrot_groupsize": null}"#, PORTABLE, Some(Fails)),
-        ("\u{feff} {\r\n \"new\": [1], \"format\" : \"int8_tensorwise\" }\0\0", UNROTATED, None),
+        (
+            r#"{"format": "int8_tensorwise", "convrot": 1, "convrot_groupsize": null}"#,
+            PORTABLE,
+            [Some(Fails); 2],
+        ),
+        ("\u{feff} {\r\n \"new\": [1], \"format\" : \"int8_tensorwise\" }\0\0", UNROTATED, [None; 2]),
     ] {
         let file = bare().described("a", text);
-        assert_eq!(file.outcome(), before, "{text}");
+        assert_eq!(file.outcomes(), before, "{text}");
         assert_eq!(file.converted(), bare().described("a", expected), "{text}");
     }
     let precise = bare().described("a", r#"{"full_precision_matrix_mult": true}"#).converted();
@@ -58,11 +76,11 @@ fn descriptors_in_the_header_are_found_under_any_prefix_and_win() {
         let weight = Contents::default().int8(&layer);
         let file =
             weight.clone().described_in_header(&key, r#"{"format": "int8_tensorwise", "convrot": true}"#);
-        assert_eq!(file.outcome(), Some(Fails));
+        assert_eq!(file.outcomes(), [Some(Fails); 2]);
         assert_eq!(file.converted(), weight.described(&layer, PORTABLE));
     }
     let both = portable().described_in_header("a", r#""int8_tensorwise""#);
-    assert_eq!((both.outcome(), both.converted()), (Some(Wrong), bare().described("a", UNROTATED)));
+    assert_eq!((both.outcomes(), both.converted()), ([Some(Wrong); 2], bare().described("a", UNROTATED)));
 }
 
 #[test]
@@ -73,14 +91,14 @@ fn scales_of_any_shape_and_type_become_a_column_of_f32() {
         portable().with("a.weight_scale", Dtype::BF16, &[4], &SCALES.map(bf16::from_f32)),
         portable().with("a.input_scale", Dtype::F32, &[], &[3.0_f32]),
     ] {
-        assert_eq!((file.outcome(), file.converted()), (None, portable()));
+        assert_eq!((file.outcomes(), file.converted()), ([None; 2], portable()));
     }
     let expected =
         bare().described("a", UNROTATED).with("a.weight_scale", Dtype::F32, &[4, 1], &[0.5_f32; 4]);
     for shape in [&[][..], &[1]] {
         let single = bare().with("a.weight_scale", Dtype::F32, shape, &[0.5_f32]);
         for file in [single.clone().described("a", UNROTATED), single] {
-            assert_eq!((file.outcome(), &file.converted()), (Some(Fails), &expected));
+            assert_eq!((file.outcomes(), &file.converted()), ([Some(Fails); 2], &expected));
         }
     }
 }
@@ -179,7 +197,8 @@ fn packed_layers_become_the_int8_that_they_mean() {
     for (bits, has_codebook) in [(4, true), (4, false), (3, true), (5, false), (6, false)] {
         let (mut file, codes) = grouped(bits, has_codebook);
         let expected = portable().with("a.weight", Dtype::I8, &[4, 256], &codes);
-        assert_eq!((file.outcome(), &file.converted()), (Some(Fails), &expected), "{bits} bits");
+        let before = [Some(Fails), Some(if bits == 4 && has_codebook { Crawls } else { Fails })];
+        assert_eq!((file.outcomes(), &file.converted()), (before, &expected), "{bits} bits");
         file.tensors.get_mut("a.weight_s_rel").unwrap().0 = Dtype::U8;
         assert_eq!(file.converted(), expected);
     }
@@ -193,13 +212,15 @@ fn packed_layers_become_the_int8_that_they_mean() {
 
 #[test]
 fn fp8_and_fp4_layers_of_a_mixed_file_are_kept_and_remarked_on() {
-    for (dtype, format, outcome) in [(Dtype::F8_E4M3, "float8_e4m3fn", Wrong), (Dtype::U8, "nvfp4", Fails)] {
+    for (dtype, format, outcomes) in
+        [(Dtype::F8_E4M3, "float8_e4m3fn", [Some(Wrong), None]), (Dtype::U8, "nvfp4", [Some(Fails); 2])]
+    {
         let file = (portable().float("c", [4, 256]).with("b.weight", dtype, &[1, 16], &[0x38_u8; 16]))
             .with("b.weight_scale", Dtype::F32, &[], &[2.0_f32])
             .described_in_header("b", &json!({ "format": format }).to_string());
         let out = file.converted();
         assert!(file.tensors.iter().all(|(name, tensor)| name == "c.weight" || out.tensors[name] == *tensor));
-        assert_eq!((out.descriptor("b"), out.outcome()), (json!({ "format": format }), Some(outcome)));
+        assert_eq!((out.descriptor("b"), out.outcomes()), (json!({ "format": format }), outcomes));
         assert_eq!(out.descriptor("c"), out.descriptor("a"));
     }
 }
@@ -216,7 +237,8 @@ fn an_int8_table_becomes_f32_unless_it_is_included() {
         let out = file.converted();
         assert_eq!(out.tensors.len(), 1);
         assert_eq!(out.values::<f32>("model.embed_tokens.weight"), values);
-        assert_eq!((file.outcome(), out.outcome()), (Some(Fails), None));
+        let before = [Some(Fails), Some(if group == 256 { Slow } else { Fails })];
+        assert_eq!((file.outcomes(), out.outcomes()), (before, [None; 2]));
         let options = Options { include: vec!["embed".into()], ..Options::default() };
         assert_eq!(file.convert(&options).unwrap().contents, file);
     }

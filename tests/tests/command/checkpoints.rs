@@ -10,18 +10,26 @@ use tempfile::TempDir;
 
 use crate::{gyre, says};
 
-/// A folder with the file `in`, whose tensors are given by name, type and shape, and are all ones.
+/// A folder with the file `in`, whose tensors are given by name, type and shape. Each value of F32 is one, and so is
+/// each byte of another type.
 fn folder_with(tensors: &[(String, &str, [usize; 2])]) -> TempDir {
+    folder_describing(tensors, &[])
+}
+
+/// The same, with a descriptor tensor for each of `layers`.
+fn folder_describing(tensors: &[(String, &str, [usize; 2])], layers: &[(&str, &str)]) -> TempDir {
     let (mut header, mut data) = (Map::new(), Vec::new());
+    let mut add = |name: String, dtype: &str, shape: &[usize], bytes: &[u8]| {
+        let offsets = [data.len(), data.len() + bytes.len()];
+        header.insert(name, json!({"dtype": dtype, "shape": shape, "data_offsets": offsets}));
+        data.extend_from_slice(bytes);
+    };
     for (name, dtype, shape) in tensors {
-        let start = data.len();
-        data.extend(
-            if *dtype == "I8" { vec![1] } else { 1.0_f32.to_le_bytes().into() }.repeat(shape[0] * shape[1]),
-        );
-        header.insert(
-            name.clone(),
-            json!({"dtype": dtype, "shape": shape, "data_offsets": [start, data.len()]}),
-        );
+        let one = if *dtype == "F32" { 1.0_f32.to_le_bytes().into() } else { vec![1] };
+        add(name.clone(), dtype, shape, &one.repeat(shape[0] * shape[1]));
+    }
+    for (layer, text) in layers {
+        add(format!("{layer}.comfy_quant"), "U8", &[text.len()], text.as_bytes());
     }
     let header = serde_json::to_vec(&header).unwrap();
     let folder = tempfile::tempdir().unwrap();
@@ -97,6 +105,61 @@ fn inspect_says_what_is_wrong_and_what_mends_it() {
     says(&mut within(&folder, "convert in out --assume 256"), true, &["exactly", "will read it rightly"]);
     let no_scale = folder_with(&[weight]);
     says(&mut within(&no_scale, "inspect in"), false, &["a.weight_scale is missing"]);
+}
+
+/// What `arguments` print from the first word on stable-diffusion.cpp, line by line.
+fn verdict(folder: &TempDir, arguments: &str) -> Vec<String> {
+    let output = within(folder, arguments).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let report = String::from_utf8(output.stdout).unwrap();
+    report.lines().skip_while(|line| !line.contains("stable-diffusion.cpp")).map(String::from).collect()
+}
+
+#[test]
+fn the_generations_of_the_host_are_named_only_where_they_differ() {
+    let layer = |name: &str, dtype, scales| {
+        [(format!("{name}.weight"), dtype, [4, 256]), (format!("{name}.weight_scale"), "F32", [scales, 1])]
+    };
+    let (w4a4, legend) = (
+        [("a", r#"{"format": "convrot_w4a4"}"#)],
+        "The newer host has operator extensions; `gyre doctor sd-cli` says which yours is.",
+    );
+    let four_bits = folder_describing(&layer("a", "I8", 4), &w4a4);
+    assert_eq!(
+        verdict(&four_bits, "inspect in"),
+        [
+            "The older stable-diffusion.cpp will NOT read it rightly: it refuses the file, or aborts.",
+            "The newer stable-diffusion.cpp will read it rightly, if it knows the architecture, but VERY SLOWLY on gyre.",
+            "  in the older host, a.weight: it reads no packed weights",
+            "  in the newer host, a.weight: gyre leaves four-bit layers to the host's scalar CPU kernel, at every step",
+            "`gyre convert` mends that without loss.",
+            legend,
+        ]
+    );
+    assert_eq!(
+        verdict(&four_bits, "convert in out"),
+        ["stable-diffusion.cpp will read it rightly, if it knows the architecture."]
+    );
+    assert_eq!(
+        verdict(&folder_with(&[layer("a", "I8", 1), layer("b", "I8", 1)].concat()), "inspect in"),
+        [
+            "stable-diffusion.cpp will NOT read it rightly: it refuses the file, or aborts.",
+            "  a.weight and 1 more: it needs a descriptor tensor in the weight's own file",
+            "`gyre convert` mends that without loss.",
+        ]
+    );
+
+    let with_fp8 = folder_describing(&[layer("a", "I8", 4), layer("b", "F8_E4M3", 1)].concat(), &w4a4);
+    says(&mut within(&with_fp8, "inspect in"), true, &["mends that for the newer host"]);
+    assert_eq!(
+        verdict(&with_fp8, "convert in out"),
+        [
+            "The older stable-diffusion.cpp will NOT read it rightly: it loads, and gives wrong pictures.",
+            "The newer stable-diffusion.cpp will read it rightly, if it knows the architecture.",
+            "  in the older host, b.weight: it ignores the scale of an FP8 weight",
+            legend,
+        ]
+    );
 }
 
 #[test]
