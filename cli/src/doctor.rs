@@ -13,14 +13,14 @@ use gyre_harness::{Linear, Loaded};
 
 use crate::devices::{self, print_detail};
 use crate::host::{Family, Host};
-use crate::plugin;
 use crate::tiers::tiers;
+use crate::{flash_attention, plugin};
 
 /// Parts of the lines in which the plugin or a loader gives up, each with its cure.
 const COMPLAINTS: [(&str, &str); 5] = [
     (
         "does not export",
-        "build the host with -DBUILD_SHARED_LIBS=ON (-DSD_BUILD_SHARED_GGML_LIB=ON in stable-diffusion.cpp)",
+        "build the host with -DBUILD_SHARED_LIBS=ON, and stable-diffusion.cpp with -DSD_BUILD_SHARED_GGML_LIB=ON too",
     ),
     ("is unknown to gyre", "use a host with one of the ggml releases that gyre knows, or a newer gyre"),
     ("two copies of ggml", "load a second copy of the plugin's file into the other ggml"),
@@ -28,10 +28,14 @@ const COMPLAINTS: [(&str, &str); 5] = [
     ("failed to load", "build gyre on this machine, or in the host's container"),
 ];
 
+/// Parts of the plugin's lines on a ggml with operator extensions. It says neither of any other.
+const SERVES_EXTENSIONS: &str = "operator extensions, which gyre serves";
+const UNKNOWN_EXTENSIONS: &str = "operator extensions are of a revision that gyre does not know";
+
 #[derive(clap::Args)]
 pub struct Args {
-    /// A host to check too, such as llama-server or ./sd-cli. It is started once, without the arguments
-    /// after it, and does no work
+    /// A host to check too, such as llama-server or ./sd-cli. It is started without the arguments after
+    /// it, and does no work
     #[arg(trailing_var_arg = true)]
     host: Vec<OsString>,
 }
@@ -142,7 +146,11 @@ fn check_host(host: &Host, plugin: &Path, device: &str, report: &mut Report) {
     });
     if printed.lines().any(has_device) {
         print_detail(("plugin", format!("loads, and offers {device}")));
-        print_detail(("start it with", format!("gyre run -- {} ...", host.name())));
+        if host.family == Family::StableDiffusion {
+            check_stable_diffusion(host, plugin, &printed, report);
+        } else {
+            print_detail(("start it with", format!("gyre run -- {} ...", host.name())));
+        }
     } else if let Some((line, cure)) = complaint {
         report.fault("plugin", line, cure);
     } else {
@@ -160,4 +168,38 @@ fn check_host(host: &Host, plugin: &Path, device: &str, report: &mut Report) {
         };
         report.fault("plugin", "the host did not load it", cure);
     }
+}
+
+/// Says which generation a stable-diffusion.cpp is, given what it `printed` as it loaded the plugin.
+fn check_stable_diffusion(host: &Host, plugin: &Path, printed: &str, report: &mut Report) {
+    let has_option = match flash_attention::is_offered(host, plugin) {
+        Ok(has_option) => has_option,
+        Err(error) => return report.fault("program", error, "name the host's own program, such as ./sd-cli"),
+    };
+    let generation = |text: &str| print_detail(("generation", text.into()));
+    let int8 = |text: &str| print_detail(("INT8 ConvRot", text.into()));
+    if printed.contains(UNKNOWN_EXTENSIONS) {
+        generation("the newer, with operator extensions");
+        report.fault(
+            "INT8 ConvRot",
+            "stays on the host's CPU, as gyre does not know this revision of the extensions",
+            "use a newer gyre or an earlier host; until then, run a floating-point file with GYRE_PRECISION=int8",
+        );
+    } else if printed.contains(SERVES_EXTENSIONS) {
+        generation("the newer, with operator extensions");
+        int8("runs on gyre");
+    } else if !has_option {
+        generation("the older, with no operator extensions");
+        int8("runs on gyre, unless the host is from before INT8 or is built on upstream ggml");
+    } else if printed.contains("gyre: offering") {
+        generation("the newer, but its ggml has no operator extensions");
+        int8(
+            "does not load if the host is built with -DSD_USE_UPSTREAM_GGML=ON; an official release loads it",
+        );
+    } else {
+        generation("the newer, going by its options");
+        int8("not known, as the host hides gyre's log; a run with GYRE_LOG=info and -v tells");
+    }
+    let rest = if has_option { "... (which adds --flash-attn on)" } else { "--diffusion-fa ..." };
+    print_detail(("start it with", format!("gyre run -- {} {rest}", host.name())));
 }

@@ -149,14 +149,20 @@ impl Host {
             Family::BackendOps => &["-b", "none"],
             Family::RpcServer | Family::Whisper | Family::Unknown => &["--help"],
         };
+        let mut command = self.command(plugin);
+        command.env("GYRE_DEVICES", device).env("GYRE_LOG", "info");
+        self.ask(command, arguments)
+    }
+
+    /// All that the host prints for `--help`.
+    pub fn help(&self, plugin: &Path) -> Result<String> {
+        self.ask(self.command(plugin), &["--help"])
+    }
+
+    fn ask(&self, mut command: Command, arguments: &[&str]) -> Result<String> {
         // Unlike a pipe, a file never makes the host wait, nor us for a process that the host leaves behind.
         let printed = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
-        let mut command = self.command(plugin);
-        command
-            .args(arguments)
-            .env("GYRE_DEVICES", device)
-            .env("GYRE_LOG", "info")
-            .env_remove("GYRE_PROFILE");
+        command.args(arguments).env_remove("GYRE_PROFILE");
         command
             .stdin(Stdio::null())
             .stdout(printed.as_file().try_clone()?)

@@ -6,6 +6,7 @@ mod convert;
 mod demo;
 mod devices;
 mod doctor;
+mod flash_attention;
 mod host;
 mod inspect;
 mod kernels;

@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use gyre::{DeviceKind, Settings};
 
 use crate::host::{Family, Host};
-use crate::{devices, os, plugin};
+use crate::{devices, flash_attention, os, plugin};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -50,12 +50,30 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
     if settings.devices.is_none() && !offered.is_empty() {
         command.env("GYRE_DEVICES", offered.join(","));
     }
-    command.args(&host.arguments);
+    command.args(arguments(&host, &plugin, args.dry_run)?);
     if args.dry_run {
         println!("{}", for_a_shell(&command)?);
         return Ok(());
     }
     Err(host.cannot_start(os::become_process(&mut command)))
+}
+
+/// The user's arguments, with flash attention on in a stable-diffusion.cpp that would otherwise time it.
+fn arguments(host: &Host, plugin: &Path, is_dry_run: bool) -> Result<Vec<OsString>> {
+    if host.family == Family::StableDiffusion
+        && let Some(arguments) = flash_attention::arguments(host)
+    {
+        match flash_attention::is_offered(host, plugin) {
+            Ok(true) => return Ok(arguments),
+            Ok(false) => {}
+            // The command may be meant for a machine that has the host.
+            Err(error) if is_dry_run => {
+                log::warn!("this leaves out --flash-attn, which a newer host needs: {error}")
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(host.arguments.clone())
 }
 
 /// The devices that are named, or else the cards, or else the CPU; and only the first if the host takes one.

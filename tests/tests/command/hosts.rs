@@ -14,7 +14,7 @@ use crate::says;
 static RELEASE: LazyLock<PathBuf> = LazyLock::new(|| tools::release("gyre-ffi"));
 
 /// The command with the plugin beside it, on a machine with no GPU.
-fn gyre(arguments: &str) -> Command {
+pub fn gyre(arguments: &str) -> Command {
     LazyLock::force(&RELEASE);
     let mut command = crate::gyre(arguments);
     command.env("GYRE_GPU_LIBRARIES", tools::repository().join("tests/data"));
@@ -22,7 +22,7 @@ fn gyre(arguments: &str) -> Command {
 }
 
 /// A shell script in the place of a host.
-fn stand_in(folder: &Path, name: &str, script: &str) -> PathBuf {
+pub fn stand_in(folder: &Path, name: &str, script: &str) -> PathBuf {
     let file = folder.join(name);
     // A file that this process had open for writing may still be open in another test's fork, and would not start.
     let mut write = Command::new("sh");
@@ -118,7 +118,7 @@ fn real_hosts_run_on_gyre_and_the_doctor_sees_it() {
 }
 
 #[track_caller]
-fn finds_fault(command: &mut Command, parts: &[&str]) {
+pub fn finds_fault(command: &mut Command, parts: &[&str]) {
     let output = command.output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(!output.status.success() && parts.iter().all(|part| report.contains(part)), "{report}");

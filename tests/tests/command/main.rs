@@ -3,6 +3,7 @@
 mod checkpoints;
 mod damage;
 mod hosts;
+mod stable_diffusion;
 mod test_ops;
 
 use std::env;
