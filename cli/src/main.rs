@@ -6,6 +6,7 @@ mod convert;
 mod demo;
 mod devices;
 mod doctor;
+mod flash_attention;
 mod host;
 mod inspect;
 mod kernels;
@@ -15,6 +16,7 @@ mod plugin;
 mod run;
 mod test_ops;
 mod tiers;
+mod verdict;
 
 use std::process::ExitCode;
 
