@@ -17,4 +17,6 @@ patch(src/ggml.c "static_assert(GGML_OP_COUNT == " "static_assert(GGML_OP_COUNT 
 
 add_subdirectory(${patched} host)
 target_sources(ggml-base PRIVATE convrot_ops.c)
+# The scheduler's work is part of what the benchmark of a step measures.
+target_compile_options(ggml-base PRIVATE -O2)
 file(COPY ${patched}/include DESTINATION ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

@@ -36,7 +36,7 @@ fn lines_with<'a>(printed: &'a Printed, part: &str) -> Vec<&'a str> {
 /// A card must take every node, as the host's fallback is unsafe with its memory. The CPU may leave some.
 #[track_caller]
 fn assert_staged_or_left(subject: &Subject, printed: &Printed, op: &str, reason: &str) {
-    let is_card = matches!(subject, Subject::Gpu(_));
+    let is_card = !matches!(subject, Subject::Cpu);
     assert_one_warning(printed, &format!("{} {op} ", if is_card { "stages" } else { "leaves" }));
     assert_one_warning(printed, reason);
     assert_eq!(facts(printed, "refused").is_empty(), is_card, "{}", printed.stdout);

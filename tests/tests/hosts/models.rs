@@ -66,17 +66,18 @@ pub fn on_the_host(logits: &mut Command) -> &mut Command {
     logits.env_remove("GGML_BACKEND_PATH")
 }
 
-/// A device that the host picks unasked: the simulated card, or the CPU on a machine without one.
+/// A device that the host picks unasked: a card, or the CPU on a machine without one.
 pub enum Subject {
     Cpu,
     Gpu(Simulator),
+    RealGpu,
 }
 
 impl Subject {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Cpu => "GYRE_CPU",
-            Self::Gpu(_) => "GYRE0",
+            Self::Gpu(_) | Self::RealGpu => "GYRE0",
         }
     }
 
@@ -84,6 +85,7 @@ impl Subject {
         match self {
             Self::Cpu => command,
             Self::Gpu(machine) => command.envs(machine.environment()),
+            Self::RealGpu => command.env_remove("GYRE_GPU_LIBRARIES"),
         }
     }
 }

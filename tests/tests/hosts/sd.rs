@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
+use gyre_gpu::GpuOptions;
 use gyre_tests::sim::Simulator;
 use gyre_tests::tools;
 
@@ -13,8 +14,13 @@ use crate::support::{Printed, compile_host, run, with_plugin};
 /// How often the commands `bits` and `compare` build and run their graph.
 pub const STEPS: usize = 3;
 
+/// The machine's own card, or else a simulated one.
 pub fn card() -> Subject {
-    Subject::Gpu(Simulator::new("sm_86"))
+    if gyre_gpu::discover(&GpuOptions::default()).is_empty() {
+        Subject::Gpu(Simulator::new("sm_86"))
+    } else {
+        Subject::RealGpu
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
