@@ -13,6 +13,12 @@ patch(src/ggml.c "static_assert(GGML_GLU_OP_COUNT == " "static_assert(GGML_GLU_O
 patch(include/ggml.h "GGML_TYPE_COUNT   = " "GGML_TYPE_F8_E5M2, GGML_TYPE_COUNT = 1 + ")
 patch(src/ggml.c "[GGML_TYPE_F8_E4M3] = {"
       "[GGML_TYPE_F8_E5M2] = {.type_name = \"f8_e5m2\", .blck_size = 1, .type_size = 1}, [GGML_TYPE_F8_E4M3] = {")
+# It has three more ops, so most have other numbers.
+patch(include/ggml.h "GGML_OP_ACC," "GGML_OP_ADD1, GGML_OP_ACC,")
+patch(include/ggml.h "GGML_OP_SOFT_MAX," "GGML_OP_DIAG_MASK_INF, GGML_OP_DIAG_MASK_ZERO, GGML_OP_SOFT_MAX,")
+patch(src/ggml.c "\"ACC\"," "\"ADD1\", \"ACC\",")
+patch(src/ggml.c "\"SOFT_MAX\"," "\"DIAG_MASK_INF\", \"DIAG_MASK_ZERO\", \"SOFT_MAX\",")
+patch(src/ggml.c "static_assert(GGML_OP_COUNT == " "static_assert(GGML_OP_COUNT == 3 + ")
 
 set(backend src/ggml-backend.cpp)
 patch(${backend} "#include \"ggml-impl.h\"" "#include \"ggml-impl.h\"\n#include \"plans.h\"")

@@ -31,12 +31,16 @@ ggml_tensor *rope(Builder &builder, ggml_tensor *x, ggml_tensor *table) {
 ggml_tensor *z_image_block(Model &model, ggml_tensor *x, ggml_tensor *table, ggml_tensor *timestep, bool has_lora) {
     ggml_context *ctx = model.builder.ctx;
     const int64_t width = x->ne[0], tokens = x->ne[1], heads = width / HEAD, hidden = (width * 8 / 3 + 255) / 256 * 256;
-    auto norm = [&](ggml_tensor *y) { return ggml_mul_inplace(ctx, ggml_rms_norm(ctx, y, 1e-5f), model.noise(y->ne[0], 1, 0.2f, 1)); };
+    auto norm = [&](ggml_tensor *y, float epsilon = 1e-5f) {
+        return weigh(model.builder, ggml_rms_norm(ctx, y, epsilon), model.noise(y->ne[0], 1, 0.2f, 1));
+    };
     auto linear = [&](ggml_tensor *input, int64_t outputs, float prescale = 1) {
         ggml_tensor *y = model.linear(input, outputs, 256, prescale);
         if (!has_lora) return y;
-        ggml_tensor *down = ggml_mul_mat(ctx, model.noise(input->ne[0], 8, 2 / std::sqrt(input->ne[0])), input);
-        return ggml_add_inplace(ctx, y, ggml_scale_inplace(ctx, ggml_mul_mat(ctx, model.noise(8, outputs), down), 0.5f));
+        auto scaled = [&](ggml_tensor *z, float factor) { return factor == 1 ? z : ggml_scale(ctx, z, factor); };
+        auto product = [&](ggml_tensor *w, ggml_tensor *z) { return scaled(ggml_mul_mat(ctx, w, scaled(z, prescale)), 1 / prescale); };
+        ggml_tensor *down = product(model.noise(input->ne[0], 8, 2 / std::sqrt(input->ne[0])), input);
+        return ggml_add_inplace(ctx, y, ggml_scale_inplace(ctx, product(model.noise(8, outputs), down), 0.5f));
     };
 
     ggml_tensor *modulation = ggml_mul_mat(ctx, model.noise(TIMESTEP_WIDTH, 4 * width, 0.1f), timestep);
@@ -50,8 +54,8 @@ ggml_tensor *z_image_block(Model &model, ggml_tensor *x, ggml_tensor *table, ggm
 
     ggml_tensor *qkv = ggml_reshape_3d(ctx, linear(modulated(0), 3 * width), HEAD, 3 * heads, tokens);
     auto part = [&](int index) { return ggml_view_3d(ctx, qkv, HEAD, heads, tokens, qkv->nb[1], qkv->nb[2], index * heads * qkv->nb[1]); };
-    ggml_tensor *q = rope(model.builder, norm(part(0)), table);
-    ggml_tensor *k = ggml_cast(ctx, ggml_scale(ctx, rope(model.builder, norm(part(1)), table), PRESCALE), GGML_TYPE_F16);
+    ggml_tensor *q = rope(model.builder, norm(part(0), 1e-6f), table);
+    ggml_tensor *k = ggml_cast(ctx, ggml_scale(ctx, rope(model.builder, norm(part(1), 1e-6f), table), PRESCALE), GGML_TYPE_F16);
     ggml_tensor *v = attention_values(model.builder, part(2), PRESCALE);
     ggml_tensor *attended = ggml_flash_attn_ext(ctx, q, k, v, nullptr, 1 / std::sqrt(HEAD) / PRESCALE, 0, 0);
     if (!ggml_backend_supports_op(model.backend.get(), attended)) fail("the device refuses flash attention");

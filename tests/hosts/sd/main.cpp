@@ -18,6 +18,7 @@ A GRAPH is one of:
   groups                     layers with several rotation groups
   outliers ROWS OUTPUTS      a layer whose input passes F16's range
   lacking                    ops that gyre lacks
+Each step's graph is written over the last one, as the host does it, or elsewhere with --graphs=moving.
 )";
 
 // `words` are a graph's name and its arguments.

@@ -24,9 +24,13 @@ Model::Model(const std::string &device, bool is_quantized)
       weight_context(ggml_init({MAX_WEIGHTS * ggml_tensor_overhead(), nullptr, true})), runner(new_runner(backend.get())) {}
 
 Tensors Model::step(const std::function<Tensors(Model &)> &write) {
-    // The new context is made while the last one lives, so that no node keeps its address.
     const size_t bytes = 2 * MAX_NODES * ggml_tensor_overhead() + ggml_graph_overhead_custom(MAX_NODES, false);
-    graph_context.reset(ggml_init({bytes, nullptr, true}));
+    if (graph_context && options["graphs"] != "moving") {
+        ggml_reset(graph_context.get());
+    } else {
+        // It is made while the last one lives, so that no node keeps its address.
+        graph_context.reset(ggml_init({bytes, nullptr, true}));
+    }
     builder = {graph_context.get(), backend.get(), {}};
     weights_used = inputs_used = 0;
     bindings.clear();

@@ -2,6 +2,7 @@
 //
 // `--run=callback` gives its scheduler an evaluation callback, and `--run=direct` does without the scheduler. Either
 // bypasses a backend's executor.
+#include <algorithm>
 #include <utility>
 
 #include "ops.h"
@@ -16,6 +17,8 @@ ggml_tensor *int8_linear(Builder &builder, ggml_tensor *x, ggml_tensor *weights,
     y = ggml_scale(ctx, y, 1 / prescale);
     return bias ? ggml_add_inplace(ctx, y, bias) : y;
 }
+
+ggml_tensor *weigh(Builder &builder, ggml_tensor *normed, ggml_tensor *weights) { return ggml_mul(builder.ctx, normed, weights); }
 
 ggml_tensor *attention_values(Builder &builder, ggml_tensor *values, float factor) {
     ggml_context *ctx = builder.ctx;
@@ -44,7 +47,7 @@ class ScheduledRunner : public Runner {
     ggml_backend_ptr cpu;
     ggml_backend_sched_ptr scheduler;
     ggml_gallocr_ptr allocator;
-    int measured_nodes = 0;
+    int measured_nodes = 0, steps = 0;
 
     ggml_backend_sched_ptr new_scheduler(ggml_cgraph *graph) const {
         ggml_backend_t backends[] = {backend, cpu.get()};
@@ -53,15 +56,25 @@ class ScheduledRunner : public Runner {
         return ggml_backend_sched_ptr(ggml_backend_sched_new(backends, types, cpu ? 2 : 1, ggml_graph_size(graph), false, false));
     }
 
+    bool fits(const ggml_tensor *node) const {
+        ggml_backend_buffer_type_t type = ggml_backend_get_default_buffer_type(backend);
+        const size_t most = ggml_backend_buft_get_max_size(type);
+        auto is_small = [&](const ggml_tensor *tensor) { return !tensor || ggml_backend_buft_get_alloc_size(type, tensor) <= most; };
+        return is_small(node) && std::all_of(node->src, node->src + GGML_MAX_SRC, is_small);
+    }
+
     // Offers each node once, in order. The scheduler places those that are refused.
     void pin(ggml_backend_sched_t to, ggml_cgraph *graph) const {
         for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
             ggml_tensor *node = ggml_graph_node(graph, i);
-            if (!is_view(node) && ggml_backend_supports_op(backend, node)) ggml_backend_sched_set_tensor_backend(to, node, backend);
+            if (is_view(node)) continue;
+            if (!fits(node)) fail("the host would pin a node to its CPU");
+            if (ggml_backend_supports_op(backend, node)) ggml_backend_sched_set_tensor_backend(to, node, backend);
         }
     }
 
-    // Splits a copy of `graph` to learn its size. The copy's weights have an empty buffer and a placeholder address.
+    // Splits a copy of `graph` to learn its size. The copy's weights have an empty buffer, and their own addresses.
+    // The first time, they count as not yet loaded, and have a placeholder.
     void measure(ggml_cgraph *graph) const {
         const size_t bytes = MAX_TENSORS * ggml_tensor_overhead() + ggml_graph_overhead_custom(ggml_graph_size(graph), false);
         ggml_context_ptr ctx(ggml_init({bytes, nullptr, true}));
@@ -75,7 +88,7 @@ class ScheduledRunner : public Runner {
             copy->view_src = copy_of(tensor->view_src);
             for (ggml_tensor *&source : copy->src) source = copy_of(source);
             if (copy->buffer) copy->buffer = empty.get();
-            if (copy->buffer && !copy->view_src) copy->data = reinterpret_cast<void *>(ggml_backend_get_alignment(backend));
+            if (copy->buffer && !copy->view_src && !scheduler) copy->data = reinterpret_cast<void *>(ggml_backend_get_alignment(backend));
             return copy;
         };
         ggml_cgraph *copied = ggml_new_graph_custom(ctx.get(), ggml_graph_size(graph), false);
@@ -114,12 +127,15 @@ class ScheduledRunner : public Runner {
     explicit ScheduledRunner(ggml_backend_t backend) : backend(backend) {
         ggml_backend_dev_t host = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
         if (ggml_backend_get_device(backend) != host) cpu = open_backend("CPU");
+        ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(ggml_backend_get_device(backend));
+        if (cpu && ggml_backend_reg_get_proc_address(registry, "ggml_ext_cpu_parallel_v1")) fail("the host would take it for a CPU");
         register_cpu_kernels(host);
     }
 
     void run(ggml_cgraph *graph, const std::function<void()> &write_inputs) override {
-        // The real host remembers a measurement by all of a graph's metadata.
-        if (std::exchange(measured_nodes, ggml_graph_n_nodes(graph)) != ggml_graph_n_nodes(graph)) measure(graph);
+        // The real host remembers a measurement by all of a graph's metadata, which changes once the weights are loaded.
+        if (std::exchange(measured_nodes, ggml_graph_n_nodes(graph)) != ggml_graph_n_nodes(graph) || steps == 1) measure(graph);
+        steps++;
         const stand_in_state before = stand_in;
         const int calls_before = host_kernel_calls;
         const ggml_status status = options["run"] == "direct" ? run_directly(graph, write_inputs) : run_scheduled(graph, write_inputs);

@@ -179,11 +179,17 @@ void flash_probe(const Arguments &arguments) {
             if (is_flash) {
                 y = ggml_flash_attn_ext(ctx, q, ggml_cast(ctx, k, GGML_TYPE_F16), ggml_cast(ctx, input(0, 2, 1), GGML_TYPE_F16), nullptr,
                                         1 / std::sqrt(head), 0, 0);
+                y->op_params[3] = GGML_PREC_F32;
             } else {
-                y = ggml_soft_max_inplace(ctx, ggml_scale_inplace(ctx, ggml_mul_mat(ctx, k, q), 1 / std::sqrt(head)));
+                y = ggml_mul_mat(ctx, k, q);
+                y->op_params[0] = GGML_PREC_F32;
+                y = ggml_soft_max_inplace(ctx, ggml_scale_inplace(ctx, y, 1 / std::sqrt(head)));
                 y = ggml_cont(ctx, ggml_permute(ctx, ggml_mul_mat(ctx, ggml_cont(ctx, input(1, 2, 0)), y), 0, 2, 1, 3));
             }
             ggml_cgraph *graph = graph_of(ctx, y);
+            for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
+                if (!ggml_backend_supports_op(backend.get(), ggml_graph_node(graph, i))) fail("a refusal turns flash attention off");
+            }
             const ggml_backend_buffer_ptr memory = allocate(ctx, backend.get());
             std::mt19937 generator;
             for (ggml_tensor *tensor : inputs) {
@@ -192,7 +198,7 @@ void flash_probe(const Arguments &arguments) {
                 ggml_backend_tensor_set(tensor, values.data(), 0, ggml_nbytes(tensor));
             }
             std::vector<double> times;
-            for (int run = -2; run < RUNS; run++) {
+            for (int run = -1; run < RUNS; run++) {
                 const double time = milliseconds([&] { ggml_backend_graph_compute(backend.get(), graph); });
                 if (run >= 0) times.push_back(time);
             }

@@ -18,6 +18,8 @@ ggml_tensor *int8_linear(Builder &builder, ggml_tensor *x, ggml_tensor *weights,
     return ggml_mul_mat_i8_tensorwise(ctx, weights, x, scales, bias, group);
 }
 
+ggml_tensor *weigh(Builder &builder, ggml_tensor *normed, ggml_tensor *weights) { return ggml_mul_inplace(builder.ctx, normed, weights); }
+
 ggml_tensor *attention_values(Builder &builder, ggml_tensor *values, float factor) {
     ggml_context *ctx = builder.ctx;
     values = ggml_cont(ctx, ggml_permute(ctx, values, 0, 2, 1, 3));

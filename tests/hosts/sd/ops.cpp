@@ -82,7 +82,7 @@ struct Rows {
         float largest = 0;
         for (float value : row) largest = std::max(largest, std::abs(value));
         const float scale = scales.emplace_back(largest / 127);
-        for (float value : row) codes.push_back(scale == 0 ? 0 : std::clamp(std::nearbyint(value * (1 / scale)), -127.0f, 127.0f));
+        for (float value : row) codes.push_back(scale == 0 ? 0 : std::clamp(std::lrint(value * (1 / scale)), -127L, 127L));
     }
 
     static Rows quantized(const ggml_tensor *x, int group) {

@@ -22,6 +22,8 @@ struct Builder {
 // `bias` may be null, and `group` 0 for no rotation. The input is multiplied by `prescale`, and the result divided by it.
 ggml_tensor *int8_linear(Builder &, ggml_tensor *x, ggml_tensor *weights, ggml_tensor *scales, ggml_tensor *bias, int group,
                          float prescale);
+// Multiplies the result of an RMS norm by its weights.
+ggml_tensor *weigh(Builder &, ggml_tensor *normed, ggml_tensor *weights);
 // Takes `values` from [head, heads, tokens] in F32 to [head, tokens, heads] in F16, times `factor`.
 ggml_tensor *attention_values(Builder &, ggml_tensor *values, float factor);
 // RoPE as one node, or null if the generation or the device has none.

@@ -54,8 +54,10 @@ fn z_image_comes_down_to_the_older_hosts_steps_and_bits() {
         assert_eq!(lines_with(&newer, " runs matmul_int8").len(), STEPS * 2 * 5);
         assert_eq!(lines_with(&newer, " runs quantize_convrot").len(), 0);
         assert_eq!(facts(&newer, "step: "), [WHOLE; STEPS]);
-        // Although the graph moves, and its nodes hold new garbage at each step.
-        assert_eq!(lines_with(&newer, "translates a graph").len(), 1);
+        // Although its nodes hold new garbage at each step, and wherever it is built.
+        let moving = Newer.run(&subject, "bits", &format!("{BLOCKS} --graphs=moving")).unwrap();
+        assert_eq!([&newer, &moving].map(|printed| lines_with(printed, "translates a graph").len()), [1; 2]);
+        assert_eq!(facts(&moving, "bits "), facts(&older, "bits "));
     }
 }
 
@@ -145,7 +147,7 @@ fn a_host_that_rejects_our_kernels_keeps_its_layers() {
 #[test]
 fn a_revision_without_the_function_to_register_is_named_at_loading() {
     let (Some(ggml), Some(mut host)) = (Newer.ggml(), Newer.on(&Subject::Cpu)) else { return };
-    // The program names the function too, but calls it only for a model, and is bound lazily.
+    // The program names the function too, but calls it only for a model.
     let (folder, name) = (tempfile::tempdir().unwrap(), b"ggml_ext_register_kernel_ex");
     let mut library = fs::read(ggml.join("libggml-base.so.1")).unwrap();
     let at = library.windows(name.len()).position(|bytes| bytes == name).unwrap();

@@ -43,7 +43,8 @@ impl Generation {
             Self::Older => ("sd-older", &["older.cpp"]),
             Self::Newer => ("sd-newer", &["newer.cpp", "newer_graphs.cpp", "ops.cpp"]),
         };
-        let arguments = [&["-O1", "main.cpp", "model.cpp", "graphs.cpp"], own].concat();
+        // A test hides a function of ggml's that the program names, so it must be bound lazily.
+        let arguments = [&["-O1", "-Wl,-z,lazy", "main.cpp", "model.cpp", "graphs.cpp"], own].concat();
         PROGRAMS[self as usize]
             .get_or_init(|| compile_host(name, "tests/hosts/sd", &arguments, &[ggml.join("include")], ggml))
     }
