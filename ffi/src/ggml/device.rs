@@ -14,6 +14,7 @@ use super::abi::{
     GGML_BACKEND_DEVICE_TYPE_IGPU,
 };
 use super::extensions::kernels::Kernels;
+use super::gate_cache::GateCache;
 use super::host::ggml;
 use super::layout::{self, Layout};
 use super::memory::Memory;
@@ -64,6 +65,7 @@ pub struct Offer {
     /// The threads for a staged node, unless the host names a count.
     pub threads: usize,
     kernels: Kernels,
+    accepted: GateCache,
     /// Whether the host should pass it over unless the user names it.
     stands_back: bool,
     /// Whether it leaves all but ConvRot to the host, whose own code is faster.
@@ -99,6 +101,7 @@ pub fn create(
             plans,
             threads,
             kernels: Kernels::default(),
+            accepted: GateCache::default(),
             stands_back,
             is_sparing,
             name: c_string(&device.info().name),
@@ -145,7 +148,7 @@ impl Offer {
                 required: "one that gyre has vector code for",
             });
         }
-        self.device.plan(&work.signature()?).map(drop)
+        self.accepted.check(work.signature()?, |signature| self.device.plan(signature).map(drop))
     }
 
     /// For a node that works in place on a result which has no memory yet, whether we take that result's node.

@@ -7,7 +7,7 @@
 //! | `registry`, `device`, `backend`, `event`, `memory` | the objects that the host calls, each an `object` |
 //! | `tensor`, `translate`, `split` | turn the host's nodes into gyre's |
 //! | `extensions` | serve the ops that newer stable-diffusion.cpp defines outside ggml |
-//! | `plan_cache` | keep the steps of graphs that come again |
+//! | `gate_cache`, `plan_cache` | keep the verdicts on nodes, and the steps of graphs, that come again |
 //! | `staging`, `host_cpu` | run a node that gyre lacks on the host's CPU backend |
 
 mod abi;
@@ -15,6 +15,7 @@ mod backend;
 mod device;
 mod event;
 mod extensions;
+mod gate_cache;
 mod host;
 mod host_cpu;
 mod layout;

@@ -1,0 +1,82 @@
+//! The signatures that a device has accepted lately.
+//!
+//! A host asks about every node each time that it builds a graph, while the card is idle, and a model's blocks repeat a
+//! few dozen signatures. Planning each node anew would take a twentieth of a diffusion step on a fast card.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use gyre_ops::{Refusal, Signature, TensorDesc};
+
+/// The models of a diffusion pipeline have a few hundred between them. A language model's change with each batch.
+const MAX_SIGNATURES: usize = 1024;
+
+#[derive(Default)]
+pub struct GateCache(Mutex<Accepted>);
+
+#[derive(Default)]
+struct Accepted {
+    /// An op's parameters have floats, and so no hash.
+    by_output: HashMap<TensorDesc, Vec<Signature>>,
+    count: usize,
+}
+
+impl GateCache {
+    fn accepted(&self) -> MutexGuard<'_, Accepted> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Asks `gate` about `signature`, unless it is known to accept it.
+    pub fn check(
+        &self,
+        signature: Signature,
+        gate: impl FnOnce(&Signature) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let is_among = |known: &Vec<Signature>| known.iter().rev().any(|it| *it == signature);
+        if self.accepted().by_output.get(signature.output()).is_some_and(is_among) {
+            return Ok(());
+        }
+        gate(&signature)?;
+        let mut accepted = self.accepted();
+        if accepted.count == MAX_SIGNATURES {
+            *accepted = Accepted::default();
+        }
+        accepted.count += 1;
+        accepted.by_output.entry(*signature.output()).or_default().push(signature);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gyre_ops::{DType, Function, Op};
+
+    use super::*;
+
+    /// Whether the gate is asked about a scaling of four values, which it accepts unless `factor` is negative.
+    fn asks(cache: &GateCache, factor: f32) -> bool {
+        let desc = TensorDesc::contiguous(DType::F32, &[4]).unwrap();
+        let signature = Signature::new(Op::Map(Function::Scale { factor, offset: 0.0 }), vec![desc], desc);
+        let mut is_asked = false;
+        let verdict = cache.check(signature.unwrap(), |_| {
+            is_asked = true;
+            if factor < 0.0 { Err(Refusal::Op { name: "it".into() }) } else { Ok(()) }
+        });
+        assert_eq!(verdict.is_err(), factor < 0.0);
+        is_asked
+    }
+
+    #[test]
+    fn only_the_very_same_signature_is_accepted_unasked() {
+        let cache = GateCache::default();
+        let asked = [1.0, 2.0, 1.0, -1.0, -1.0].map(|factor| asks(&cache, factor));
+        assert_eq!(asked, [true, true, false, true, true]);
+    }
+
+    #[test]
+    fn a_full_cache_starts_afresh() {
+        let cache = GateCache::default();
+        assert!((0..=MAX_SIGNATURES).all(|factor| asks(&cache, factor as f32)));
+        assert_eq!([MAX_SIGNATURES, 0].map(|factor| asks(&cache, factor as f32)), [false, true]);
+    }
+}
