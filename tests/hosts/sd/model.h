@@ -31,6 +31,8 @@ class Model {
     ggml_tensor *scales(int64_t width, int64_t rows);
     // Noise that lives in the graph's own memory, and is uploaded at every step.
     ggml_tensor *input(int64_t width, int64_t rows);
+    // Gives the next step other inputs.
+    void redraw_inputs() { inputs.clear(); }
     // Has `node` computed in the memory of `weight`.
     void bind(ggml_tensor *node, ggml_tensor *weight) { bindings.push_back({node, weight}); }
     float uniform() { return int32_t(generator()) / 2147483648.0f; }

@@ -97,6 +97,23 @@ Tensors situ(Model &model, const Arguments &) {
     return {result, result};
 }
 
+// Runs steps that each read a new input through five views, which show three different ranges of it.
+void views(const Arguments &arguments) {
+    Model model(arguments.at(0), true);
+    for (int step = 0; step < 3; step++) {
+        model.redraw_inputs();
+        print_bits(read(model.step([](Model &model) {
+            ggml_context *ctx = model.builder.ctx;
+            ggml_tensor *input = model.input(300, 200), *factors = model.noise(300, 1);
+            Tensors outputs;
+            for (auto [first, rows] : {std::pair{0, 100}, {0, 200}, {100, 100}, {0, 200}, {0, 100}}) {
+                outputs.push_back(ggml_mul(ctx, ggml_view_2d(ctx, input, 300, rows, input->nb[1], first * input->nb[1]), factors));
+            }
+            return outputs;
+        })));
+    }
+}
+
 // Copies a part of the merge's result over `target`, as words if it is made of them.
 ggml_tensor *write_back(ggml_context *ctx, ggml_tensor *merged, size_t offset, ggml_tensor *target) {
     const size_t bytes = ggml_nbytes(target), word = bytes % 4 ? 1 : 4;
@@ -224,11 +241,12 @@ const Generation GENERATION = {
   situ                       the SiTU gate
 Further commands:
   merge DEVICE               print the hashes of three steps, of a LoRA merge's status, and of two more steps
+  views DEVICE               print the hashes of three steps that read a changing input through several views
   linear f32|packed DEVICE CASE...
                              run the cases of the harness's command of that name
   probe DEVICE               time the graphs by which --flash-attn auto decides
 newer.cpp describes the option --run, and ops.h the option --drift.)",
     {{"forms", int8_forms}, {"layers", two_layers}, {"four_bits", four_bits}, {"embedding", embedding}, {"overlapping", overlapping},
      {"fp8", fp8_layers}, {"situ", situ}},
-    {{"merge", merge}, {"linear", linear_cases}, {"probe", flash_probe}},
+    {{"merge", merge}, {"views", views}, {"linear", linear_cases}, {"probe", flash_probe}},
 };

@@ -170,6 +170,17 @@ fn the_step_after_a_lora_merge_uses_the_new_weights() {
 }
 
 #[test]
+fn the_same_bytes_of_an_input_cross_the_bus_once_a_step() {
+    with_the_hosts_bits("views", "", |subject, _| {
+        if let Subject::Gpu(machine) = subject {
+            let copies = ["HtoD", "DtoD"].map(|direction| machine.count_calls(direction));
+            // One more brings the weights.
+            assert_eq!(copies, [1 + 3 * STEPS, 2 * STEPS]);
+        }
+    });
+}
+
+#[test]
 fn fp8_weights_are_cast_on_the_device() {
     for subject in subjects() {
         // The activations are rounded to BF16.

@@ -5,6 +5,7 @@ use std::{ptr, slice};
 
 use gyre_graph::{Error, Event, Operand, Queue};
 
+use super::inputs::InputCopies;
 use super::{Backend, GUID};
 use crate::ggml::memory::Int8Weights;
 use crate::ggml::object::{Object, Word};
@@ -39,6 +40,19 @@ impl Backend {
     /// The device's weights, if a copy of `bytes` bytes at `at` meets any that may not be in the host's form.
     fn weights_at(&self, at: &Operand, bytes: usize) -> Option<&Int8Weights> {
         self.offer.memory.int8().filter(|int8| int8.meets(at, bytes))
+    }
+
+    /// Starts a scheduler's copy of an input, if its bytes are on the card already.
+    ///
+    /// # Safety
+    /// As for [`Self::place`].
+    unsafe fn repeat_input(&self, from: *const abi::Tensor, to: *const abi::Tensor) -> Option<()> {
+        // SAFETY: the caller's promise.
+        let (from, copy, to) = unsafe { (Tensor::new(from)?, Tensor::new(to)?, self.place(to, 0).ok()?) };
+        InputCopies::is_copy(copy, &self.offer.device.info().name).then_some(())?;
+        let mut state = self.state();
+        let earlier = state.input_copies.find_or_add(from, &to)?;
+        state.queue.copy(&earlier, &to, from.span()).inspect_err(|error| log::debug!("{error}")).ok()
     }
 
     /// # Safety
@@ -122,11 +136,11 @@ unsafe extern "C" fn cpy_tensor_async(
     from: *const abi::Tensor,
     to: *mut abi::Tensor,
 ) -> bool {
-    // SAFETY: every backend starts with its GUID, so both are ours past the first check. The host lends the
-    // tensors' memory until it synchronizes.
+    // SAFETY: the destination is ours. Every backend starts with its GUID, so the source is too past the first check.
+    // The host lends the tensors' memory until it synchronizes.
     guard(false, || unsafe {
         if source.is_null() || !ptr::addr_eq(source.cast::<Word>().read(), GUID.as_ptr()) {
-            return false;
+            return Object::<Backend>::state(destination).repeat_input(from, to).is_some();
         }
         let [source, destination] = [source, destination].map(|it| Object::<Backend>::state(it));
         let bytes = Tensor::new(from).map_or(0, Tensor::span);

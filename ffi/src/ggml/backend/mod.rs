@@ -1,6 +1,7 @@
 //! `ggml_backend`: a queue on a device.
 
 mod background;
+mod inputs;
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
@@ -9,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use gyre_graph::{Error, Queue, Step, Workspace};
 use gyre_ops::Refusal;
 
+use self::inputs::InputCopies;
 use super::abi::{
     self, GGML_STATUS_ABORTED, GGML_STATUS_ALLOC_FAILED, GGML_STATUS_FAILED, GGML_STATUS_SUCCESS,
 };
@@ -39,6 +41,7 @@ struct Backend {
 struct State {
     queue: Box<dyn Queue>,
     workspace: Workspace,
+    input_copies: InputCopies,
     /// The last graph's key, kept for its capacity.
     key: Vec<usize>,
     /// Whether equal numbers have meant equal graphs so far, and the device gains by knowing it early.
@@ -59,6 +62,7 @@ pub fn create(owner: *mut abi::Device, offer: &'static Offer) -> Result<*mut abi
     let state = Mutex::new(State {
         queue,
         workspace: Workspace::default(),
+        input_copies: InputCopies::default(),
         key: Vec::new(),
         trusts_serials: !offer.memory.is_host(),
         abort: (None, ptr::null_mut()),
@@ -98,6 +102,7 @@ impl Backend {
         serial: u64,
     ) -> Result<c_int, Error> {
         let Offer { device, memory, plans, .. } = self.offer;
+        state.input_copies.clear();
         state.unreported.take().map_or(Ok(()), Err)?;
         // A card starts on a graph that it knows by its number, and the key is checked while it works.
         let identity = ptr::from_ref(self).addr();
