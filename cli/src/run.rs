@@ -50,7 +50,7 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
     if settings.devices.is_none() && !offered.is_empty() {
         command.env("GYRE_DEVICES", offered.join(","));
     }
-    command.args(arguments(&host, &plugin, args.dry_run)?);
+    command.args(arguments(&host, &plugin));
     if args.dry_run {
         println!("{}", for_a_shell(&command)?);
         return Ok(());
@@ -59,21 +59,18 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
 }
 
 /// The user's arguments, with flash attention on in a stable-diffusion.cpp that would otherwise time it.
-fn arguments(host: &Host, plugin: &Path, is_dry_run: bool) -> Result<Vec<OsString>> {
+fn arguments(host: &Host, plugin: &Path) -> Vec<OsString> {
     if host.family == Family::StableDiffusion
         && let Some(arguments) = flash_attention::arguments(host)
     {
         match flash_attention::is_offered(host, plugin) {
-            Ok(true) => return Ok(arguments),
+            Ok(true) => return arguments,
             Ok(false) => {}
-            // The command may be meant for a machine that has the host.
-            Err(error) if is_dry_run => {
-                log::warn!("this leaves out --flash-attn, which a newer host needs: {error}")
-            }
-            Err(error) => return Err(error),
+            // The host may start all the same, and a dry run may be meant for a machine that has it.
+            Err(error) => log::warn!("this leaves out --flash-attn, which a newer host needs: {error}"),
         }
     }
-    Ok(host.arguments.clone())
+    host.arguments.clone()
 }
 
 /// The devices that are named, or else the cards, or else the CPU; and only the first if the host takes one.

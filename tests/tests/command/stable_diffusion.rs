@@ -93,6 +93,15 @@ fn a_module_on_another_backend_keeps_the_hosts_choice_of_attention() {
 }
 
 #[test]
+fn a_host_that_cannot_be_asked_still_starts() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut run = on_host(folder.path(), "run -- ./sd-cli -v", NEWER_HELP, &[]);
+    let output = run.env("TMPDIR", folder.path().join("absent")).output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && stderr.contains("leaves out --flash-attn"), "{output:?}");
+}
+
+#[test]
 fn a_dry_run_shows_the_flag_and_a_missing_host_is_named() {
     let folder = tempfile::tempdir().unwrap();
     let mut dry_run = on_host(folder.path(), "run --dry-run -- ./sd-server -v", NEWER_HELP, &[]);
