@@ -22,6 +22,12 @@ extern "C" {
 // Every ggml has this, but declares it only in a private header.
 GGML_API void ggml_log_internal(enum ggml_log_level level, const char *format, ...);
 
+#ifdef GGML_EXT_ABI_VERSION
+// The earliest revisions lack this, and no macro tells them apart.
+GGML_API bool ggml_ext_register_kernel_ex(ggml_backend_dev_t device, const struct ggml_ext_kernel_desc *desc,
+                                          uint32_t flags) __attribute__((weak));
+#endif
+
 // One of the host's functions.
 struct gyre_ggml_function {
     const char *name;

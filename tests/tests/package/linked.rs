@@ -63,6 +63,17 @@ fn a_host_with_operator_extensions_passes_those_too() {
 }
 
 #[test]
+fn the_header_compiles_with_extensions_that_lack_a_function() {
+    let Some(ggml) = tools::find("ggml-extensions").map(|folder| folder.join("bin")) else { return };
+    let earlier = tempfile::tempdir().unwrap();
+    let header = std::fs::read_to_string(ggml.join("include/ggml-ext.h")).unwrap();
+    std::fs::write(earlier.path().join("ggml-ext.h"), header.replace("_kernel_ex", "_kernel")).unwrap();
+    let mut check = Command::new("cc");
+    check.args(STRICT).args(["-fsyntax-only", "-xc++", &headers_of(&ggml), "-I"]).arg(earlier.path());
+    printed(check.arg("-I").arg(prefix().join("include")).arg(repository().join("tests/c/linked_host.c")));
+}
+
+#[test]
 fn the_header_compiles_with_each_ggml_as_c_and_as_cpp() {
     for (tool, folder) in [("ggml-0.9-source", ""), ("ggml-0.15-source", ""), ("llama-1.0-source", "ggml")] {
         let Some(source) = tools::find(tool) else { return };
