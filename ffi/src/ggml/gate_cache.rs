@@ -3,7 +3,8 @@
 //! A host asks about every node each time that it builds a graph, while the card is idle, and a model's blocks repeat a
 //! few dozen signatures. Planning each node anew would take a twentieth of a diffusion step on a fast card.
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gyre_ops::{Refusal, Signature, TensorDesc};
@@ -18,7 +19,26 @@ pub struct GateCache(Mutex<Accepted>);
 struct Accepted {
     /// An op's parameters have floats, and so no hash.
     by_output: HashMap<TensorDesc, Vec<Signature>>,
-    count: usize,
+    /// The output of each signature, oldest first.
+    outputs: VecDeque<TensorDesc>,
+}
+
+impl Accepted {
+    fn insert(&mut self, signature: Signature) {
+        if self.outputs.len() == MAX_SIGNATURES {
+            self.forget_oldest();
+        }
+        self.outputs.push_back(*signature.output());
+        self.by_output.entry(*signature.output()).or_default().push(signature);
+    }
+
+    fn forget_oldest(&mut self) {
+        match self.outputs.pop_front().map(|output| self.by_output.entry(output)) {
+            Some(Entry::Occupied(mut known)) if known.get().len() > 1 => drop(known.get_mut().remove(0)),
+            Some(Entry::Occupied(known)) => drop(known.remove()),
+            _ => {}
+        }
+    }
 }
 
 impl GateCache {
@@ -36,14 +56,7 @@ impl GateCache {
         if self.accepted().by_output.get(signature.output()).is_some_and(is_among) {
             return Ok(());
         }
-        gate(&signature)?;
-        let mut accepted = self.accepted();
-        if accepted.count == MAX_SIGNATURES {
-            *accepted = Accepted::default();
-        }
-        accepted.count += 1;
-        accepted.by_output.entry(*signature.output()).or_default().push(signature);
-        Ok(())
+        gate(&signature).map(|()| self.accepted().insert(signature))
     }
 }
 
@@ -74,9 +87,9 @@ mod tests {
     }
 
     #[test]
-    fn a_full_cache_starts_afresh() {
+    fn the_oldest_signature_makes_room() {
         let cache = GateCache::default();
         assert!((0..=MAX_SIGNATURES).all(|factor| asks(&cache, factor as f32)));
-        assert_eq!([MAX_SIGNATURES, 0].map(|factor| asks(&cache, factor as f32)), [false, true]);
+        assert_eq!([MAX_SIGNATURES, 1, 0].map(|factor| asks(&cache, factor as f32)), [false, false, true]);
     }
 }
