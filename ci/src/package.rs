@@ -129,7 +129,7 @@ fn lay_out(build: &Path, prefix: &Path) -> Result<()> {
             copy(&entry?.path(), folder)?;
         }
     }
-    for name in ["README.md", "CONTRIBUTING.md", "LICENSE"] {
+    for name in ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "LICENSE"] {
         copy(&repository().join(name), "share/doc/gyre")?;
     }
     for (name, folder) in TEMPLATES {
