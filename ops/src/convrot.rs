@@ -92,6 +92,15 @@ impl Scales {
         if let Op::MatMulInt8With { scales, .. } = op { scales } else { Self::USUAL }
     }
 
+    /// The INT8 layer that has them.
+    pub fn op(self, group: Option<Group>) -> Op {
+        if self == Self::USUAL {
+            Op::MatMulInt8 { group }
+        } else {
+            Op::MatMulInt8With { group, scales: self }
+        }
+    }
+
     /// Names descriptions, addresses or data. This succeeds for the inputs of any [`crate::Signature`] of the op.
     pub fn inputs<T: Copy>(self, inputs: &[T]) -> Result<MatMulInputs<T>, Refusal> {
         let count = usize::from(self.rows) + usize::from(self.weights);

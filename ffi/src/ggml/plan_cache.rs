@@ -2,7 +2,8 @@
 //!
 //! Hosts rebuild graphs in the same memory and edit them in place, so no address tells that one is unchanged. The
 //! key is everything that translation reads, and is compared whole. A tensor's contents are no part of it, as no
-//! step depends on them, and nor is where the graph itself lies. Newer hosts' schedulers also number their graphs, which finds an entry sooner.
+//! step depends on them, and nor is where the graph itself lies. Newer hosts' schedulers also number their graphs,
+//! which finds an entry sooner.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};

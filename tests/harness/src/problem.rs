@@ -135,11 +135,7 @@ impl Linear {
             inputs.push(activations(rng, &[columns])?);
         }
         let group = (self.group != 0).then(|| Group::new(self.group)).transpose()?;
-        let op = match self.scales {
-            Scales::USUAL => Op::MatMulInt8 { group },
-            scales => Op::MatMulInt8With { group, scales },
-        };
-        Problem::new(op, inputs, Some([depth, rows, 1, 1]))
+        Problem::new(self.scales.op(group), inputs, Some([depth, rows, 1, 1]))
     }
 }
 

@@ -97,6 +97,13 @@ Tensors situ(Model &model, const Arguments &) {
     return {result, result};
 }
 
+// The host writes this node only if the graph's first device takes it, which may be another backend's.
+Tensors rope(Model &model, const Arguments &) {
+    ggml_context *ctx = model.builder.ctx;
+    ggml_tensor *x = ggml_reshape_3d(ctx, model.noise(8, 15), 8, 3, 5), *table = ggml_reshape_4d(ctx, model.noise(16, 5), 2, 2, 4, 5);
+    return {ggml_neg(ctx, rope_apply(model.builder, x, table))};
+}
+
 // Runs steps that each read a new input through five views, which show three different ranges of it.
 void views(const Arguments &arguments) {
     Model model(arguments.at(0), true);
@@ -239,6 +246,7 @@ const Generation GENERATION = {
   overlapping                a layer whose result lies over its input
   fp8                        layers with FP8 weights
   situ                       the SiTU gate
+  rope                       RoPE as one node
 Further commands:
   merge DEVICE               print the hashes of three steps, of a LoRA merge's status, and of two more steps
   views DEVICE               print the hashes of three steps that read a changing input through several views
@@ -247,6 +255,6 @@ Further commands:
   probe DEVICE               time the graphs by which --flash-attn auto decides
 newer.cpp describes the option --run, and ops.h the option --drift.)",
     {{"forms", int8_forms}, {"layers", two_layers}, {"four_bits", four_bits}, {"embedding", embedding}, {"overlapping", overlapping},
-     {"fp8", fp8_layers}, {"situ", situ}},
+     {"fp8", fp8_layers}, {"situ", situ}, {"rope", rope}},
     {{"merge", merge}, {"views", views}, {"linear", linear_cases}, {"probe", flash_probe}},
 };

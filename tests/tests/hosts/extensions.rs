@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use gyre_tests::sim::Simulator;
+
 use crate::convrot::matches_the_fork;
 use crate::models::Subject;
 use crate::sd::Generation::{Newer, Older};
@@ -126,6 +128,15 @@ fn four_bit_layers_and_plain_callbacks_go_to_the_hosts_kernels() {
     }
 }
 
+/// If a card took it, the host would use it in place of the ordinary ops that gyre fuses.
+#[test]
+fn the_fused_rope_of_another_devices_graph_is_refused_and_not_staged() {
+    with_the_hosts_bits("bits", "rope", |_, printed| {
+        assert_eq!(facts(printed, "refused "), ["CUSTOM"; STEPS]);
+        assert_one_warning(printed, "leaves sd.rope_apply.v1");
+    });
+}
+
 #[test]
 fn a_result_may_lie_over_its_input() {
     with_the_hosts_bits("bits", "overlapping", |_, printed| {
@@ -171,12 +182,14 @@ fn the_step_after_a_lora_merge_uses_the_new_weights() {
 
 #[test]
 fn the_same_bytes_of_an_input_cross_the_bus_once_a_step() {
-    with_the_hosts_bits("views", "", |subject, _| {
-        if let Subject::Gpu(machine) = subject {
-            let copies = ["HtoD", "DtoD"].map(|direction| machine.count_calls(direction));
-            // One more brings the weights.
-            assert_eq!(copies, [1 + 3 * STEPS, 2 * STEPS]);
-        }
+    let simulated = Subject::Gpu(Simulator::new("sm_86"));
+    let (Some(counted), Subject::Gpu(machine)) = (Newer.run(&simulated, "views", ""), &simulated) else {
+        return;
+    };
+    // One more brings the weights.
+    assert_eq!(["HtoD", "DtoD"].map(|direction| machine.count_calls(direction)), [1 + 3 * STEPS, 2 * STEPS]);
+    with_the_hosts_bits("views", "", |_, printed| {
+        assert_eq!(facts(printed, "bits "), facts(&counted, "bits "))
     });
 }
 

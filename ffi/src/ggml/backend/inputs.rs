@@ -23,7 +23,7 @@ impl InputCopies {
     /// Another place that holds the bytes of `from`. If there is none, the caller has them copied to `to`.
     pub fn find_or_add(&mut self, from: Tensor, to: &Operand) -> Option<Operand> {
         let source = [from.buffer()?.addr().get(), from.data().addr(), from.span()];
-        // A place is written twice only if a graph failed to start, and then the copies are stale.
+        // Every known scheduler starts the graph after its copies. One that gave up instead shows it by starting over.
         if self.0.iter().any(|(_, place)| place.address() == to.address()) {
             self.clear();
         }

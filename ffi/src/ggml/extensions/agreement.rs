@@ -1,8 +1,8 @@
 //! Holds each form of an extension op, once, against the host's own CPU kernel for it.
 //!
 //! The host has changed its ops without renaming them, and a new order of sources or another packing shows in no
-//! shape. The trial's inputs are small integers and powers of two. So a change of meaning gives other bits, and a
-//! kernel that only rounds in another order does not.
+//! shape. The trial's inputs are small integers and powers of two, so the order of a sum or a product changes no bit.
+//! Any other difference counts, even in how a scale is rounded, since gyre promises the host's bits.
 
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex, PoisonError};

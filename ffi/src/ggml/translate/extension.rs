@@ -83,10 +83,6 @@ fn linear(node: &mut Node) -> Result<(Op, [i32; 2]), Refusal> {
         node.input(index, role)?;
     }
 
-    let group = rotation.filter(|_| !is_quantized);
-    let op = match (Scales { rows: has(INPUT_SCALE), weights: has(WEIGHT_SCALE) }) {
-        Scales::USUAL => Op::MatMulInt8 { group },
-        scales => Op::MatMulInt8With { group, scales },
-    };
-    Ok((op, [size, flags]))
+    let scales = Scales { rows: has(INPUT_SCALE), weights: has(WEIGHT_SCALE) };
+    Ok((scales.op(rotation.filter(|_| !is_quantized)), [size, flags]))
 }
