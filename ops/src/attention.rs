@@ -61,8 +61,8 @@ pub struct Inputs<T> {
     pub keys: T,
     /// `[value width, rows, cache heads, caches]`.
     pub values: T,
-    /// F16 `[positions, queries or more, a, b]`, added to the scores, where minus infinity hides a key. Head `h`
-    /// of sequence `s` uses plane `h % a` of volume `s % b`.
+    /// F16 or F32 `[positions, queries or more, a, b]`, added to the scores, where minus infinity hides a key.
+    /// Head `h` of sequence `s` uses plane `h % a` of volume `s % b`.
     pub mask: Option<T>,
     /// F32 `[heads]`: the score of one more key, whose value is zero.
     pub sinks: Option<T>,
@@ -192,7 +192,7 @@ impl Attention {
         }
         if let Some(mask) = inputs.mask {
             let [_, mask_rows, planes, volumes] = mask.shape();
-            let rule = mask.operand("the mask").typed(&[DType::F16])?.contiguous_rows()?;
+            let rule = mask.operand("the mask").typed(&[DType::F16, DType::F32])?.contiguous_rows()?;
             rule.shaped([sizes.positions, mask_rows.max(queries), planes, volumes])?;
             check_sharing("the mask", &mask, &sizes)?;
         }

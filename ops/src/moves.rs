@@ -41,6 +41,15 @@ pub(crate) fn set_rows_output([source, indices, table]: &[TensorDesc; 3]) -> Res
     Ok(*table)
 }
 
+pub(crate) fn last_rows_output([numbers]: &[TensorDesc; 1]) -> Result<TensorDesc, Refusal> {
+    let [length, planes, volumes, _] = numbers.shape();
+    numbers
+        .operand("the row numbers")
+        .typed(&[DType::I32, DType::I64])?
+        .shaped([length, planes, volumes, 1])?;
+    numbers.compacted()
+}
+
 pub(crate) fn repeat_output(shape: [usize; 4], [source]: &[TensorDesc; 1]) -> Result<TensorDesc, Refusal> {
     source.operand("the source").tiling(shape)?;
     TensorDesc::contiguous(source.dtype(), &shape)

@@ -110,8 +110,15 @@ pub enum Op {
     /// [`Op::Copy`] does. The table is the third input, and is itself the result.
     ///
     /// The numbers repeat to fill `a` and `b`. One that names no row writes nothing, and a row that is named
-    /// twice gets an unspecified mix.
+    /// twice gets the last of its rows.
     SetRows,
+    /// Row numbers, with -1 in place of each that is negative or comes again later in its list. Only the graph
+    /// passes make it.
+    #[doc(hidden)]
+    LastRows,
+    /// [`Op::SetRows`] by numbers that name no row twice. Only the graph passes make it.
+    #[doc(hidden)]
+    SetDistinctRows,
     /// Repeats a tensor along each axis.
     Repeat {
         /// The result's shape.
@@ -151,7 +158,8 @@ impl Op {
             Self::GroupNorm(_) => "group_norm",
             Self::Timesteps(_) => "timesteps",
             Self::Copy { .. } => "copy",
-            Self::SetRows => "set_rows",
+            Self::SetRows | Self::SetDistinctRows => "set_rows",
+            Self::LastRows => "last_rows",
             Self::Repeat { .. } => "repeat",
             Self::Concat { .. } => "concat",
         }
@@ -170,7 +178,7 @@ impl Op {
 
     /// The input that the output must be, because the op writes only a part of it.
     pub fn updated_input(&self) -> Option<usize> {
-        matches!(self, Self::SetRows).then_some(2)
+        matches!(self, Self::SetRows | Self::SetDistinctRows).then_some(2)
     }
 
     /// Whether the op is one of those that [`crate::sweep`] describes.
@@ -182,7 +190,14 @@ impl Op {
     /// Whether the op only moves or converts values.
     #[doc(hidden)]
     pub fn is_move(&self) -> bool {
-        matches!(self, Self::Copy { .. } | Self::SetRows | Self::Repeat { .. } | Self::Concat { .. })
+        matches!(
+            self,
+            Self::Copy { .. }
+                | Self::SetRows
+                | Self::SetDistinctRows
+                | Self::Repeat { .. }
+                | Self::Concat { .. }
+        )
     }
 
     /// Checks `inputs`, and describes the result.
@@ -217,7 +232,8 @@ impl Op {
             Self::GroupNorm(op) => op.output(exactly(inputs, "1")?),
             Self::Timesteps(op) => op.output(exactly(inputs, "1")?),
             Self::Copy { to } => moves::copy_output(to, exactly(inputs, "1")?, unpacked),
-            Self::SetRows => moves::set_rows_output(exactly(inputs, "3")?),
+            Self::SetRows | Self::SetDistinctRows => moves::set_rows_output(exactly(inputs, "3")?),
+            Self::LastRows => moves::last_rows_output(exactly(inputs, "1")?),
             Self::Repeat { shape } => moves::repeat_output(shape, exactly(inputs, "1")?),
             Self::Concat { axis } => moves::concat_output(axis, exactly(inputs, "2")?),
         }

@@ -40,7 +40,7 @@ pub fn run(signature: &Signature, inputs: &[&[u8]], output: &mut [u8]) {
         }
         return;
     }
-    if signature.op().is_move() || matches!(signature.op(), Op::ArgSort { .. }) {
+    if signature.op().is_move() || matches!(signature.op(), Op::ArgSort { .. } | Op::LastRows) {
         return moves::run(signature, &tensors(signature, inputs), output);
     }
     for index in 0..result.rows() {

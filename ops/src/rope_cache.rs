@@ -3,7 +3,7 @@
 use crate::{DType, Op, Refusal, Rope, TensorDesc};
 
 /// Gives queries `[D, H, T]` and keys `[D, G, T]` an optional RMS norm and one [`Op::Rope`], and writes each
-/// token's keys and values as a row of their cache, as [`Op::SetRows`] does. The output is the queries.
+/// token's keys and values as a row of their cache, as [`Op::SetDistinctRows`] does. The output is the queries.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct RopeCache {
     /// For queries and keys alike.

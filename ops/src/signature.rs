@@ -59,6 +59,12 @@ impl Signature {
         }
     }
 
+    /// Whether it updates a table by numbers that may name a row twice.
+    #[doc(hidden)]
+    pub fn may_repeat_rows(&self) -> bool {
+        self.op == Op::SetRows && self.inputs[1].width() > 1 && !self.inputs[0].is_empty()
+    }
+
     /// The output, and then the inputs that are written.
     #[doc(hidden)]
     pub fn results(&self) -> impl Iterator<Item = &TensorDesc> {

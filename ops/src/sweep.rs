@@ -262,7 +262,7 @@ impl Sweep {
                     write.over(result, source.shape()).skipping(before * result.strides()[axis]),
                 )
             }
-            Op::SetRows => {
+            Op::SetRows | Op::SetDistinctRows => {
                 let (indices, strides) = (&inputs[1], result.strides());
                 let row = write.then(width / result.dtype().block_values(), strides[0]);
                 let sweep =

@@ -4,6 +4,7 @@
 // The grid's axes are the tiles of rows, the splits, and the parts of values wider than a block holds.
 //
 // THREADS, BLOCKS: the launch bounds. LANE_ROWS: the rows of a thread. VALUE_SLICES: slices of a result that it holds.
+// FLOAT_MASK: whether the mask is F32.
 #include "common/cache_tiles.cuh"
 
 // This many lanes share their rows. Each has four of a tile's keys, and then a quad of each slice of the values.
@@ -12,6 +13,13 @@ constexpr int LANE_KEYS = TILE_KEYS / LANES;
 constexpr int ROWS = THREADS / LANES * LANE_ROWS;
 static_assert(TILE_KEYS == SLICE && LANES == SLICE_QUADS, "weights take the queries' place, and lanes load quads");
 
+struct Params {
+    Layer layer;
+    // From attention_mask.cu: a byte for each row of an F32 mask. Unless this is null, only the tiles of marked rows run.
+    const u8* marks;
+    i64 mark_strides[3];
+};
+
 struct Row {
     const u8* query;
     const u16* mask;
@@ -19,6 +27,9 @@ struct Row {
     i64 result;
     Reach reach;
     float slope;
+
+    GYRE_INLINE float bias(int key) const { return FLOAT_MASK ? reinterpret_cast<const float*>(mask)[key] : half_to_float(mask[key]); }
+    GYRE_INLINE bool hides(int key) const { return FLOAT_MASK ? bias(key) == minus_infinity() : mask[key] == HIDDEN_BY_MASK; }
 };
 
 // A row past the last is a copy of it that reaches no key.
@@ -72,7 +83,8 @@ GYRE_INLINE void add_values(float4 (&sums)[LANE_ROWS], const SliceRow* weights, 
     }
 }
 
-GYRE_KERNEL(THREADS, BLOCKS) gyre_attention(const Layer p) {
+GYRE_KERNEL(THREADS, BLOCKS) gyre_attention(const Params params) {
+    const Layer& p = params.layer;
     __shared__ SliceRow cache_slice[TILE_KEYS];
     // A slice of the queries, and then the weights.
     __shared__ SliceRow row_slice[ROWS];
@@ -89,6 +101,11 @@ GYRE_KERNEL(THREADS, BLOCKS) gyre_attention(const Layer p) {
     const int first_column = blockIdx.z * VALUE_SLICES * SLICE;
     const int value_slices = min(VALUE_SLICES, divide_up(p.values.width - first_column, SLICE));
     begin_kernel();
+    if (FLOAT_MASK && params.marks) {
+        float marked = 0.0f;
+        for (int row = threadIdx.x % TEAM; row < ROWS; row += TEAM) marked += params.marks[place.mask_offset(p, row, params.mark_strides)];
+        if (lane_max(marked) == 0.0f) return;
+    }
     if (threadIdx.x < ROWS) rows[threadIdx.x] = describe_row(p, place, threadIdx.x);
     if (threadIdx.x < TILE_KEYS) marks[threadIdx.x] = {-1, 0};
     if (threadIdx.x == 0) {
@@ -127,8 +144,8 @@ GYRE_KERNEL(THREADS, BLOCKS) gyre_attention(const Layer p) {
             const int key = first_key + i / LANE_ROWS * LANES;
             const bool is_in_reach = (cache_rows[i / LANE_ROWS] >= 0) & (key >= row.reach.start) & (key < row.reach.end);
             // A load that is always in bounds needs no branch, so that all of them are in flight together.
-            const u16 entry = p.mask ? row.mask[min(key, p.positions - 1)] : 0;
-            seen |= u32(is_in_reach & (entry != HIDDEN_BY_MASK)) << i;
+            const bool is_hidden = p.mask ? row.hides(min(key, p.positions - 1)) : false;
+            seen |= u32(is_in_reach & !is_hidden) << i;
         }
 #pragma unroll
         for (int k = 0; k < LANE_KEYS; ++k) {
@@ -163,7 +180,7 @@ GYRE_KERNEL(THREADS, BLOCKS) gyre_attention(const Layer p) {
 #pragma unroll
             for (int k = 0; k < LANE_KEYS; ++k) {
                 const int key = first_key + k * LANES;
-                const float bias = p.mask ? half_to_float(row.mask[min(key, p.positions - 1)]) : -fabsf(float(row.reach.position - key));
+                const float bias = p.mask ? row.bias(min(key, p.positions - 1)) : -fabsf(float(row.reach.position - key));
                 float score = scores[r][k] * p.scale;
                 if (p.softcap != 0.0f) score = p.softcap * (1.0f - 2.0f / (expf(2.0f * score) + 1.0f));
                 scores[r][k] = seen >> (k * LANE_ROWS + r) & 1 ? fmaf(bias, row.slope, score) : __uint_as_float(0xff800000u);

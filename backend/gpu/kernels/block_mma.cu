@@ -72,10 +72,11 @@ GYRE_KERNEL(THREADS, 2) gyre_block_mma(const __grid_constant__ BlockGemm p) {
         int step = tile.first_step;
         do {
             Sums sums = {};
+            ChainExponents exponents;
 #pragma unroll 1
             for (const int end = tile.chain_end(step); step < end; ++step) {
                 StepWeights held;
-                held.load<false>(p.matrices[tile.first_matrix].format, {row(0, step), row(1, step)}, p.runs - step * STEP_RUNS);
+                held.load<false>(p.matrices[tile.first_matrix].format, {row(0, step), row(1, step)}, p.runs - step * STEP_RUNS, exponents);
 #pragma unroll
                 for (int slice = 0; slice < STEP_SLICES; ++slice) {
 #if GYRE_ASYNC_COPY
@@ -90,7 +91,8 @@ GYRE_KERNEL(THREADS, 2) gyre_block_mma(const __grid_constant__ BlockGemm p) {
                     multiply(sums, operands, ring[slice], tile.rows.count);
                 }
             }
-            tile.finish(p, step, own, places, sums);
+            exponents.restore(sums);
+            tile.store_overflows(p, own, places, tile.finish(p, step, own, places, sums));
         } while (step < tile.end_step);
         __syncthreads();
     }

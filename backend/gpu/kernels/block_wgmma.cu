@@ -157,6 +157,7 @@ struct Consumer {
         const int member = own & ((1 << bundling.shift) - 1), format = agreed(matrix.format), step_bytes = agreed(matrix.step_bytes);
         const u8* const own_row = shared.weights() + (member * (HALF >> bundling.shift) + (own >> bundling.shift)) * bundling.pitch;
         u32 start = member * u32(matrix.row_stride) + first_step * step_bytes;
+        ChainExponents exponents;
 #pragma unroll 1
         for (int step = first_step; step < end_step; ++step, ++steps_done, start += step_bytes) {
             const u32 stages_done = agreed(steps_done) * STEP_STAGES;
@@ -165,7 +166,7 @@ struct Consumer {
             StepWeights held;
             shared.weight_ring.filled[weights_at.stage].wait(weights_at.parity);
             if (STEP_STAGES == 1) await_rows(stages_done);
-            held.load<true>(format, {upper, upper + HALF * bundling.pitch}, p.gemm.runs - step * STEP_RUNS);
+            held.load<true>(format, {upper, upper + HALF * bundling.pitch}, p.gemm.runs - step * STEP_RUNS, exponents);
 #pragma unroll
             for (int slice = 0; slice < STEP_SLICES; ++slice) {
                 const u32 stage = stages_done + slice / STAGE_SLICES;
@@ -192,6 +193,7 @@ struct Consumer {
         wait_for_products<0>();
         pin(sums);
         shared.row_ring.release((steps_done * STEP_STAGES - 1) % ROW_STAGES);
+        exponents.restore(sums);
     }
 
     GYRE_INLINE void run() {
@@ -206,7 +208,8 @@ struct Consumer {
                 else if (count > TILE_ROWS / 4) multiply<NARROWS ? TILE_ROWS / 2 : TILE_ROWS>(stage.tile, first, end, sums);
                 else multiply<NARROWS ? TILE_ROWS / 4 : TILE_ROWS>(stage.tile, first, end, sums);
             }
-            Tile(stage.tile).finish(p.gemm, stage.end_step, own, stage.places, sums);
+            const Overflows left = stage.tile.finish(p.gemm, stage.end_step, own, stage.places, sums);
+            stage.tile.store_overflows(p.gemm, own, stage.places, left);
             shared.tile_ring.release(at.stage);
         }
     }

@@ -31,9 +31,7 @@ GYRE_INLINE uint4 decode_quad(int format, const u8* row, u32 quad) {
     u32 codes = 0;
 #pragma unroll
     for (int i = 0; i < RUN_WORDS; ++i) codes |= run.codes[i] & -u32(word == i);
-    const auto of_half = [&](float first, float second) { return word < RUN_WORDS / 2 ? first : second; };
-    const float scale = of_half(run.scales[0], run.scales[1]), offset = of_half(run.offsets[0], run.offsets[1]);
-    const auto value = [&](int i) { return __float_as_uint(scale * float(i8(codes >> 8 * i) - run.zero_point) + offset); };
+    const auto value = [&](int i) { return __float_as_uint(run.value(codes, i, word >= RUN_WORDS / 2)); };
     return make_uint4(value(0), value(1), value(2), value(3));
 }
 

@@ -76,7 +76,9 @@ impl Cost {
                 moving(inputs.iter().map(read).sum::<f64>() + bytes(output))
             }
             Op::GetRows => moving(bytes(output) + (inputs[0].row_bytes() * output.rows()) as f64),
-            Op::SetRows => moving(bytes(&inputs[0]) + (output.row_bytes() * inputs[0].rows()) as f64),
+            Op::SetRows | Op::SetDistinctRows => {
+                moving(bytes(&inputs[0]) + (output.row_bytes() * inputs[0].rows()) as f64)
+            }
             _ => moving(all),
         }
     }

@@ -1,6 +1,6 @@
 //! Makes attention of a product, a softmax and a product, with the scale and the mask between them.
 
-use gyre_ops::{Attention, DType, Function, Op, Reduction, Unary};
+use gyre_ops::{Attention, DType, Function, Op, Reduction, TensorDesc, Unary};
 
 use super::flow::{Access, Flow, NodeId};
 use super::rewrite::{Draft, Rewrite};
@@ -111,7 +111,7 @@ fn replace(flow: &mut Flow, written: &Written, narrows: bool) -> Option<()> {
     }
     let mut inputs = vec![queries, keys, values];
     if let Some(mask) = written.mask {
-        inputs.push(new.mask(mask, op, queries.desc.shape()[1])?);
+        inputs.push(for_each_query(mask, queries.desc.shape()[1])?);
     }
     inputs.extend(sinks);
 
@@ -128,6 +128,17 @@ fn replace(flow: &mut Flow, written: &Written, narrows: bool) -> Option<()> {
     }
     let (drafts, parts) = (new.drafts, written.parts.clone());
     flow.rewrite(Rewrite { at: flow.last_of(&parts), parts, drafts, moves: Vec::new() })
+}
+
+/// The mask with a row for each query. One with a plane for each head holds biases, which a card would have to add
+/// without its matrix cores.
+fn for_each_query(mask: Access, queries: usize) -> Option<Access> {
+    let (mut shape, mut strides) = (mask.desc.shape(), mask.desc.strides());
+    if shape[1] == 1 {
+        (shape[1], strides[1]) = (queries, 0);
+    }
+    let desc = TensorDesc::strided(mask.desc.dtype(), shape, strides, mask.desc.alignment()).ok()?;
+    (shape[2] == 1 || desc.dtype() == DType::F16).then_some(Access { desc, ..mask })
 }
 
 struct Drafts<'a, 'b> {
@@ -164,24 +175,5 @@ impl Drafts<'_, '_> {
         let shape = [heads / cache_heads, cache_heads, sequences / caches, caches];
         let repeated = self.apply(Op::Repeat { shape }, &[scales.reshaped(&[1, cache_heads, 1, caches])?])?;
         repeated.reshaped(&[1, 1, heads, sequences])
-    }
-
-    /// The mask in F16, with a row for each query. An F32 one is rounded, as the hosts round it for their own
-    /// flash attention, unless it holds more than which keys are seen: distances for ALiBi, or a bias for each head.
-    fn mask(&mut self, mask: Access, op: Attention, queries: usize) -> Option<Access> {
-        let [keys, rows, planes, volumes] = mask.desc.shape();
-        let mut narrow = mask;
-        if mask.desc.dtype() != DType::F16 {
-            if planes > 1 || op.max_bias > 0.0 {
-                return None;
-            }
-            let finite = Function::Clamp { low: f32::NEG_INFINITY, high: 65504.0 };
-            let bounded = self.apply(Op::Map(finite), &[mask])?;
-            narrow = self.apply(Op::Copy { to: DType::F16 }, &[bounded])?;
-        }
-        match rows < queries {
-            true => self.apply(Op::Repeat { shape: [keys, queries, planes, volumes] }, &[narrow]),
-            false => Some(narrow),
-        }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use gyre_ops::{DType, Function, Op, Reduction, Signature, TensorDesc};
 
+use crate::step::overlap;
 use crate::{Device, Operand, Plan};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -160,6 +161,21 @@ impl Flow<'_> {
         let value = &self[self[node].output.value];
         let (&first, rest) = value.readers.split_first()?;
         (!value.is_pinned && rest.iter().all(|&reader| reader == first)).then_some(first)
+    }
+
+    /// The readers of a value from `first` on, in order, as long as `access` holds what `first` found there.
+    pub fn readers_until_written(&self, access: &Access, first: NodeId) -> Vec<NodeId> {
+        let (start, mut readers) = (self[first].position, self[access.value].readers.clone());
+        readers.sort_unstable_by_key(|&reader| self[reader].position);
+        readers.dedup();
+        let mut end = readers.last().map_or(start, |&last| self[last].position);
+        if let Some(ours) = self.pinned_range(access) {
+            let is_ours = |write| self.pinned_range(write).is_some_and(|theirs| overlap(&ours, &theirs));
+            let writer = self.live.range(start..end).find(|&(_, &node)| self[node].writes().any(is_ours));
+            end = writer.map_or(end, |(&position, _)| position);
+        }
+        readers.retain(|&reader| (start..=end).contains(&self[reader].position));
+        readers
     }
 
     /// The sole reader of `node`, if all it does is to make `view` of that node's output contiguous.

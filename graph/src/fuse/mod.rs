@@ -17,6 +17,7 @@ mod packing;
 mod rewrite;
 mod rope_cache;
 mod routing;
+mod row_numbers;
 
 use std::ops::Range;
 
@@ -25,13 +26,14 @@ pub use self::memory::Workspace;
 use crate::{Device, Step};
 
 /// In order. Each looks at one node, and may rewrite the nodes around it.
-const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 8] = [
+const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 9] = [
     copies::elide,
     convolution::fuse,
     attention::fuse,
     packing::share,
     epilogue::fuse,
     linear::fuse,
+    row_numbers::share,
     rope_cache::fuse,
     routing::fuse,
 ];

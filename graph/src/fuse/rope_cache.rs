@@ -9,13 +9,14 @@ use super::rewrite::Draft;
 const REACH: usize = 16;
 
 pub fn fuse(flow: &mut Flow, key_write: NodeId) -> Option<()> {
-    let key_rows = Some(&flow[key_write]).filter(|node| node.op() == Op::SetRows)?.inputs[0];
+    let is_write = |node: NodeId| flow[node].op().updated_input().is_some();
+    let is_distinct_write = |&node: &NodeId| is_write(node) && !flow[node].signature().may_repeat_rows();
+    let key_rows = flow[Some(key_write).filter(is_distinct_write)?].inputs[0];
     let key_rope = flow.maker(&key_rows).filter(|&rope| flow.sole_reader(rope) == Some(key_write))?;
     let op @ Op::Rope(rope) = flow[key_rope].op() else { return None };
     let near = flow.around(key_write, REACH);
     let turns_alike = |&other: &NodeId| {
-        let is_cached =
-            flow[flow[other].output.value].readers.iter().any(|&reader| flow[reader].op() == Op::SetRows);
+        let is_cached = flow[flow[other].output.value].readers.iter().any(|&reader| is_write(reader));
         flow[other].op() == op && flow[other].inputs[1..] == flow[key_rope].inputs[1..] && !is_cached
     };
     let query_rope = near
@@ -23,7 +24,7 @@ pub fn fuse(flow: &mut Flow, key_write: NodeId) -> Option<()> {
         .copied()
         .filter(|&other| flow[other].position < flow[key_write].position)
         .find(turns_alike)?;
-    let value_write = near.iter().copied().find(|&other| flow[other].op() == Op::SetRows)?;
+    let value_write = near.iter().copied().find(|&other| is_write(other)).filter(is_distinct_write)?;
 
     let mut parts = vec![query_rope, key_rope, key_write, value_write];
     let mut heads = [query_rope, key_rope].map(|rope| flow[rope].inputs[0]);

@@ -1,8 +1,8 @@
 //! Attention, one query at a time.
 
 use super::Tensor;
-use crate::Signature;
 use crate::attention::{Attention, Inputs, Sizes};
+use crate::{DType, Signature};
 
 pub(super) fn row(op: Attention, signature: &Signature, inputs: &[Tensor<'_>], row: usize) -> Vec<f32> {
     let sizes = op.sizes(&op.inputs(signature.inputs()).expect("the signature is valid"));
@@ -16,6 +16,7 @@ pub(super) fn row(op: Attention, signature: &Signature, inputs: &[Tensor<'_>], r
     let count =
         key_counts.map_or(positions, |counts| (counts.at::<i32>(sequence).max(0) as usize).min(positions));
     let position = (count + query) as isize - queries as isize;
+    let has_f32_mask = mask.is_some_and(|mask| mask.desc.dtype() == DType::F32);
     let mask = mask.map(|mask| {
         let [_, mask_rows, planes, volumes] = mask.desc.shape();
         mask.row((sequence % volumes * planes + head % planes) * mask_rows + query)
@@ -40,7 +41,9 @@ pub(super) fn row(op: Attention, signature: &Signature, inputs: &[Tensor<'_>], r
             keys.row(first_row + at).iter().zip(&x).map(|(&k, &x)| f64::from(k) * f64::from(x)).sum();
         let (scaled, cap) = (product * f64::from(op.scale), f64::from(op.softcap));
         let capped = if cap == 0.0 { scaled } else { cap * (scaled / cap).tanh() };
-        scores.push((first_row + at, capped + bias * f64::from(op.slope(head, heads))));
+        let score = capped + bias * f64::from(op.slope(head, heads));
+        // Beside an entry such as -1e9, F32 keeps nothing of a product. That is what a graph's own softmax sees.
+        scores.push((first_row + at, if has_f32_mask { f64::from(score as f32) } else { score }));
     }
 
     let sink = sinks.map_or(f64::NEG_INFINITY, |sinks| sinks.at::<f32>(head).into());

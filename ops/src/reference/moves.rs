@@ -1,5 +1,7 @@
 //! Reading and writing rows of any layout, and the ops that only move, convert or order values.
 
+use std::collections::HashSet;
+
 use bytemuck::pod_read_unaligned;
 use half::{bf16, f16};
 
@@ -103,7 +105,19 @@ pub(super) fn run(signature: &Signature, inputs: &[Tensor<'_>], output: &mut [u8
             order.sort_by_key(|&index| sort_key(values[index], descending));
             order[..count].iter().flat_map(|&index| (index as i32).to_ne_bytes()).collect()
         }),
-        Op::SetRows => {
+        Op::LastRows => each_row(&|_, [row, plane, _]| {
+            let mut later = HashSet::new();
+            let mut numbers = vec![-1; result.width()];
+            for (column, kept) in numbers.iter_mut().enumerate().rev() {
+                let number = row_number(source, [column, row, plane], usize::MAX);
+                *kept = number.filter(|&number| later.insert(number)).map_or(-1, |number| number as i64);
+            }
+            numbers
+                .iter()
+                .flat_map(|number| number.to_le_bytes().into_iter().take(to.block_bytes()))
+                .collect()
+        }),
+        Op::SetRows | Op::SetDistinctRows => {
             for row in 0..source.desc.rows() {
                 let place @ [_, plane, volume] = coordinates(source.desc, row);
                 if let Some(number) = row_number(inputs[1], place, result.shape()[1]) {

@@ -56,6 +56,13 @@ SIM_INTEGER(unsigned)
 SIM_INTEGER(long long)
 SIM_INTEGER(unsigned long long)
 
+__forceinline__ unsigned atomicCAS(unsigned* address, unsigned expected, unsigned value) {
+    const unsigned old = *address;
+    if (old == expected) *address = value;
+    return old;
+}
+__forceinline__ unsigned atomicMax(unsigned* address, unsigned value) { return atomicCAS(address, *address, max(*address, value)); }
+
 __forceinline__ int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 __forceinline__ unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 __forceinline__ float __int_as_float(int x) { return __builtin_bit_cast(float, x); }

@@ -106,12 +106,16 @@ fn image_ops() -> [Signature; 6] {
     ]
 }
 
-fn fused_ops() -> [Signature; 3] {
+fn fused_ops() -> [Signature; 5] {
     let rope_cache = RopeCache { rope: Rope::new(RopeMode::Halves, 64, 1e4), divisors: false, norm: None };
     let (heads, values): ((_, &[usize]), (_, &[usize])) = ((DType::F32, &[128, 8]), (DType::F32, &[1024]));
     let (numbers, cache): ((_, &[usize]), (_, &[usize])) = ((DType::I32, &[1]), (DType::F16, &[1024, 512]));
     let routing = Op::Routing(Routing { sigmoid: false, normalize: None });
+    let masked = Op::Attention(Attention { mask: true, ..Attention::new(0.1) });
+    let keys: (_, &[usize]) = (DType::F16, &[128, 512]);
     [
+        signature(masked, &[(DType::F32, &[128, 512]), keys, keys, (DType::F32, &[512, 512])], 512),
+        signature(Op::LastRows, &[(DType::I64, &[512])], 1),
         signature(
             Op::RopeCache(rope_cache),
             &[heads, heads, values, numbers, numbers, numbers, cache, cache],

@@ -44,7 +44,7 @@ fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]> {
         "conv_tiles" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
         "conv_pack" | "group_norm" | "resize" | "timesteps" | "unfold" => vec![],
         "rank_rows" | "reduce_rows" | "rope" | "sweep" | "sweep_to_blocks" => vec![],
-        "rope_cache" | "routing" => vec![],
+        "attention_mask" | "last_rows" | "rope_cache" | "routing" => vec![],
         other => panic!("say which instructions {other}.cu is meant to use"),
     };
     if target.sm_level() >= 90 {

@@ -1,10 +1,10 @@
 //! One task's walk over the keys, a tile at a time, with a running softmax.
 
-use std::ops::Range;
+use std::ops::{BitOr, BitXor, Range};
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
-use gyre_ops::TensorDesc;
 use gyre_ops::attention::Sizes;
+use gyre_ops::{DType, TensorDesc};
 use half::f16;
 
 use super::cache::{Cache, widen};
@@ -23,28 +23,32 @@ pub(super) fn weight(gap: f32, is_fused: bool) -> f32 {
     if gap < -64.0 { 0.0 } else { weight }
 }
 
+/// An entry of the mask, as an integer.
+trait Bits: Copy + Default + Eq + BitOr<Output = Self> + BitXor<Output = Self> {}
+impl Bits for u16 {}
+impl Bits for u32 {}
+
 /// The stretch of a row of the mask outside which every key is hidden, and whether it is all zeros.
 #[inline(always)]
-fn visible(mask: &[u16]) -> (Range<usize>, bool) {
-    const HIDES: u16 = f16::NEG_INFINITY.to_bits();
+fn visible<T: Bits>(hides: T, mask: &[T]) -> (Range<usize>, bool) {
     #[inline(always)]
-    fn all_are(bits: u16, mask: &[u16]) -> bool {
-        let mut differences = 0;
-        for found in mask {
-            differences |= found ^ bits;
+    fn all_are<T: Bits>(bits: T, mask: &[T]) -> bool {
+        let mut differences = T::default();
+        for &found in mask {
+            differences = differences | found ^ bits;
         }
-        differences == 0
+        differences == T::default()
     }
     let (mut start, mut end) = (0, mask.len());
     for step in [KEYS, 8, 1] {
-        while end - start >= step && all_are(HIDES, &mask[end - step..end]) {
+        while end - start >= step && all_are(hides, &mask[end - step..end]) {
             end -= step;
         }
-        while end - start >= step && all_are(HIDES, &mask[start..start + step]) {
+        while end - start >= step && all_are(hides, &mask[start..start + step]) {
             start += step;
         }
     }
-    (start..end, all_are(0, &mask[start..end]))
+    (start..end, all_are(T::default(), &mask[start..end]))
 }
 
 /// One head of one query.
@@ -173,13 +177,21 @@ impl<'a, S: Simd> Tile<'a, S> {
         }
     }
 
+    #[inline(always)]
+    fn has_f32_mask(&self) -> bool {
+        self.job.descs.mask.is_some_and(|mask| mask.dtype() == DType::F32)
+    }
+
     /// Most masks only say where a row's keys start and end. Reading that off once spares a look at every tile.
     #[inline(always)]
     fn narrow_reaches(&mut self) {
-        let (mut last_mask, mut seen) = (None, (0..0, false));
+        let (mut last_mask, mut seen, has_f32_mask) = (None, (0..0, false), self.has_f32_mask());
         for row in self.rows[..self.task.rows].iter_mut().filter(|row| !row.mask.is_empty()) {
             if last_mask.replace(row.mask.as_ptr()) != Some(row.mask.as_ptr()) {
-                seen = visible(cast_slice(row.mask));
+                seen = match has_f32_mask {
+                    true => visible(HIDDEN.to_bits(), cast_slice(row.mask)),
+                    false => visible(f16::NEG_INFINITY.to_bits(), cast_slice(row.mask)),
+                };
             }
             row.reach = (row.reach.0.max(seen.0.start), row.reach.1.min(seen.0.end));
             if seen.1 {
@@ -208,7 +220,7 @@ impl<'a, S: Simd> Tile<'a, S> {
             present[key] = source.is_some().into();
         }
         let mut seen = [0_u32; KEYS];
-        let (mut last_kind, mut last_biases) = (None, 0);
+        let (mut last_kind, mut last_biases, has_f32_mask) = (None, 0, self.has_f32_mask());
         for (index, (row, biases)) in
             self.rows.iter_mut().zip(self.biases.as_chunks_mut::<KEYS>().0).enumerate()
         {
@@ -222,7 +234,12 @@ impl<'a, S: Simd> Tile<'a, S> {
                 continue;
             }
             (row.biases, last_kind, last_biases) = (index, kind, index);
-            if !row.mask.is_empty() {
+            if !row.mask.is_empty() && has_f32_mask {
+                biases
+                    .iter_mut()
+                    .zip(&cast_slice(row.mask)[first..])
+                    .for_each(|(bias, &entry)| *bias = entry);
+            } else if !row.mask.is_empty() {
                 let mask = &row.mask[2 * first..row.mask.len().min(2 * (first + KEYS))];
                 widen(self.simd, cast_slice(mask), biases);
             } else {

@@ -114,10 +114,12 @@ struct Place {
         return p.queries.head(head(p, row), sequence) + query(p, row) * p.queries.strides[0];
     }
 
-    GYRE_INLINE const u16* mask_row(const Layer& p, int row) const {
+    GYRE_INLINE i64 mask_offset(const Layer& p, int row, const i64 (&strides)[3]) const {
         const u32 plane = u32(head(p, row)) % u32(p.mask_planes), volume = u32(sequence) % u32(p.mask_volumes);
-        return reinterpret_cast<const u16*>(p.mask + query(p, row) * p.mask_strides[0] + plane * p.mask_strides[1] + volume * p.mask_strides[2]);
+        return query(p, row) * strides[0] + plane * strides[1] + volume * strides[2];
     }
+
+    GYRE_INLINE const u16* mask_row(const Layer& p, int row) const { return reinterpret_cast<const u16*>(p.mask + mask_offset(p, row, p.mask_strides)); }
 };
 
 GYRE_INLINE float4 scale_add(float factor, const float4& a, const float4& b) {

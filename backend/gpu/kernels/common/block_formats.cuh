@@ -38,6 +38,10 @@ struct Run {
     float offsets[2] = {-0.0f, -0.0f};
 
     GYRE_INLINE uint4 half(int which) const { return make_uint4(codes[4 * which], codes[4 * which + 1], codes[4 * which + 2], codes[4 * which + 3]); }
+    // The value of a byte of `four` codes, which lie in the half `which`.
+    GYRE_INLINE float value(u32 four, int byte, bool which) const {
+        return (which ? scales[1] : scales[0]) * float(i8(four >> 8 * byte) - zero_point) + (which ? offsets[1] : offsets[0]);
+    }
     GYRE_INLINE void set_scale(float scale) { scales[0] = scales[1] = scale; }
     GYRE_INLINE void set_offset(float offset) { offsets[0] = offsets[1] = offset; }
 
@@ -280,10 +284,11 @@ struct IQ4_XS : Block<136, 8, SIGNED_CODES> {
 
 // An exponent, and nibbles that are 4-bit floats. Doubling those makes them integers, so the scale is halved.
 struct MXFP4 : Block<17, 1, SIGNED_CODES> {
+    static GYRE_INLINE u32 exponent(const StoredRun& s) { return u8(s.covered(s.low, 0)); }
+    static GYRE_INLINE float scale_of(u32 exponent) { return __uint_as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23); }
     static GYRE_INLINE void load(StoredRun& s, const u8* block, int) { s.cover<5>(s.low, block); }
     static GYRE_INLINE void decode(Run& out, const StoredRun& s, int) {
-        const u32 exponent = u8(s.covered(s.low, 0));
-        out.set_scale(__uint_as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23));
+        out.set_scale(scale_of(exponent(s)));
         const uint4 doubled = make_uint4(four_bytes(0, 1, 2, 3), four_bytes(4, 6, 8, 12), four_bytes(0, -1, -2, -3), four_bytes(-4, -6, -8, -12));
 #pragma unroll
         for (int i = 0; i < 4; ++i) out.look_up_nibbles(i, s.covered(s.low, 1 + 4 * i), doubled);

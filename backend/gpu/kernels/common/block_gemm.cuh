@@ -21,6 +21,9 @@ constexpr int TILE_TEAMS = HALF / 8;
 // Sums 4c to 4c + 3 of a lane are places 8c + 2 (lane % 4) and the next, of the first half and then of the second.
 using Sums = float[TILE_ROWS / 2];
 
+// A bit for each of a lane's places whose sums are not finite, and so have not been stored.
+using Overflows = unsigned long long;
+
 // A lane's sums in global memory.
 struct StoredSums {
     static constexpr int QUADS = TILE_ROWS / 8;
@@ -119,16 +122,16 @@ struct Tile {
 
     // Ends the chain that stops at `step`, and with the last chain the part. It destroys `sums`. `own` is the lane's
     // row within each half, and `places` are the tile's.
-    GYRE_INLINE void finish(const BlockGemm& p, int step, int own, const Place* places, Sums& sums) const {
+    GYRE_INLINE Overflows finish(const BlockGemm& p, int step, int own, const Place* places, Sums& sums) const {
         const int lane = threadIdx.x % TEAM;
         const auto slot = [&](int blocks_before) { return (blockIdx.x - blocks_before) * TILE_TEAMS + own / 8; };
         if (step - first_step > CHAIN_STEPS) StoredSums(p.chain_sums, slot(0)).add_to(sums);
-        if (step < end_step) return StoredSums(p.chain_sums, slot(0)).set(sums);
+        if (step < end_step) return StoredSums(p.chain_sums, slot(0)).set(sums), 0;
         if (0 < first_step && first_step < end_step) {
             StoredSums(p.partial_sums, slot(0)).set(sums);
             __syncwarp();
             if (lane == 0) ptx::raise_flag(p.flags + slot(0));
-            return;
+            return 0;
         }
         if (end_step < p.steps) {
             const int givers = divide_up(p.steps - end_step, p.dealt_steps);
@@ -137,10 +140,58 @@ struct Tile {
 #pragma unroll 1
             for (int giver = 1; giver <= givers; ++giver) StoredSums(p.partial_sums, slot(giver)).add_to(sums);
         }
-        store(p, own, places, sums);
+        return store(p, own, places, sums);
     }
 
-    GYRE_INLINE void store(const BlockGemm& p, int own, const Place* places, Sums& sums) const {
+    // One result without the matrix cores, in F32. It is slow, and gives up at the first NaN.
+    GYRE_INLINE float multiply_in_f32(const BlockGemm& p, int half, int own, int place, float factor) const {
+        const GemmMatrix& from = p.matrices[matrix(p, half)];
+        const u8* const row = from.weights + (rows.expert * from.columns + column(p, half) + own) * from.row_stride;
+        const int format = FORMAT == 255 ? from.format : FORMAT;
+        float total = 0.0f;
+#pragma unroll 1
+        for (int run = 0; run < p.runs && total == total; ++run) {
+            StoredRun stored{};
+            Run weights{};
+            load_block_run(stored, format, row, run);
+            decode_block_run(weights, format, stored, run);
+            float sum = 0.0f;
+#pragma unroll 1
+            for (int word = 0; word < RUN_WORDS; ++word) {
+#pragma unroll
+                for (int i = 0; i < 4; ++i) {
+                    const u32 pair = p.staged.pair(rows.first + place, run * RUN + 4 * word, i % 2);
+                    sum = fmaf(weights.value(weights.codes[0], i, word >= RUN_WORDS / 2), half_to_float(u16(pair >> i / 2 * 16)) * factor, sum);
+                }
+#pragma unroll
+                for (int i = 1; i < RUN_WORDS; ++i) weights.codes[i - 1] = weights.codes[i];
+            }
+            total += sum;
+        }
+        return total;
+    }
+
+    // Makes the lane's results for one place anew, from the weights as they are stored.
+    GYRE_INLINE void store_in_f32(const BlockGemm& p, int own, int place, const Place* places) const {
+        const int columns = p.matrices[first_matrix].columns;
+        const i64 row = places[place].row;
+        float gate = 0.0f;
+#pragma unroll 1
+        for (int half = 0; half < 2 && column(p, half) + own < columns; ++half) {
+            const int at = column(p, half) + own;
+            const float* const bias = p.matrices[matrix(p, half)].bias;
+            float result = multiply_in_f32(p, half, own, place, places[place].factor) + (bias ? bias[at] : 0.0f);
+            if (p.is_gated && half == 0) {
+                gate = p.gate.of(result);
+                continue;
+            }
+            if (p.is_gated) result *= gate;
+            else if (p.residual) result += p.residual[row * p.residual_stride + at];
+            p.matrices[first_matrix].results[row * columns + at] = result;
+        }
+    }
+
+    GYRE_INLINE Overflows store(const BlockGemm& p, int own, const Place* places, Sums& sums) const {
         // The loop takes this many places at a time, and moves the other sums down, which keeps its code short.
         constexpr int BATCH = 32, BATCH_SUMS = BATCH / 2;
         const int columns = p.matrices[first_matrix].columns, pair = threadIdx.x % 4 * 2;
@@ -154,19 +205,25 @@ struct Tile {
             inside[half] = column(p, half) + own < columns;
             biases[half] = bias && inside[half] ? bias[column(p, half) + own] : 0.0f;
         }
+        Overflows left = 0;
 #pragma unroll 1
         for (int first = pair; first - pair < rows.count; first += BATCH) {
             const auto place_of = [&](int i) { return first + i / 2 * 8 + i % 2; };
             const auto sum_of = [&](int i, int half) -> float& { return sums[i / 2 * 4 + 2 * half + i % 2]; };
-            const auto is_stored = [&](int i, int half) { return inside[half] && place_of(i) < rows.count; };
-            int result_rows[BATCH / 4];
+            int result_rows[BATCH / 4] = {};
+            const auto is_stored = [&](int i, int half) { return inside[half] && result_rows[i] >= 0; };
+            u32 overflows = 0;
 #pragma unroll
             for (int i = 0; i < BATCH / 4; ++i) {
                 const Place place = places[place_of(i)];
-                result_rows[i] = place.row;
+                // Only a weight beyond F16, or an activation that is not finite, leaves a sum that is not.
+                const bool exists = place_of(i) < rows.count, is_finite = fabsf(sum_of(i, 0) + sum_of(i, 1)) <= 3.402823466e38f;
+                result_rows[i] = exists && is_finite ? place.row : -1;
+                overflows |= u32(exists && !is_finite) << i;
 #pragma unroll
                 for (int half = 0; half < 2; ++half) sum_of(i, half) = fmaf(sum_of(i, half), place.factor, biases[half]);
             }
+            left |= Overflows(overflows) << first / BATCH * (BATCH / 4);
             if (p.is_gated) {
 #pragma unroll
                 for (int i = 0; i < BATCH / 4; ++i) {
@@ -191,6 +248,15 @@ struct Tile {
             }
 #pragma unroll
             for (int i = 0; i + BATCH_SUMS < TILE_ROWS / 2; ++i) sums[i] = sums[i + BATCH_SUMS];
+        }
+        return left;
+    }
+
+    // Follows `finish`. It is apart so that it reads the tile anew, for which the sums leave no registers.
+    GYRE_INLINE void store_overflows(const BlockGemm& p, int own, const Place* places, Overflows left) const {
+#pragma unroll 1
+        for (int i = 0; left; ++i, left >>= 1) {
+            if (left & 1) store_in_f32(p, own, threadIdx.x % 4 * 2 + i / 2 * 8 + i % 2, places);
         }
     }
 };

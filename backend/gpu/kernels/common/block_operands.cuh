@@ -1,7 +1,7 @@
 // Unpacking GGUF blocks into the F16 operands of the matrix cores, in the order of `staged_rows.cuh`.
 //
 // A weight is rounded twice, in its scale and as a whole. Both are multiples of an F16 number, so neither loses a
-// bit by being subnormal.
+// bit by being subnormal. A weight too large for F16 becomes infinite, and `Tile::store_overflows` mends its sums.
 //
 // FORMAT: a block format's number, or 255 for one that is an argument.
 #pragma once
@@ -14,6 +14,35 @@ constexpr int SLICE_PRODUCTS = 4;
 
 // For each product of a slice: the even values of the lane's two rows, and then their odd ones.
 using SliceOperands = u32[SLICE_PRODUCTS][4];
+
+// MXFP4's scales have the range of F32. So a chain takes those of each row relative to the largest in its first step.
+struct ChainExponents {
+    static constexpr u32 ARE_SET = 1 << 16;
+    // A byte for each of the lane's two rows.
+    u32 bits = 0;
+
+    // Turns the exponents of a step's runs into their F16 scales.
+    GYRE_INLINE void relate(u32 (&runs)[2][2]) {
+        if (!bits) {
+            bits = ARE_SET;
+#pragma unroll
+            for (int r = 0; r < 2; ++r) bits |= u32(lane_max(float(max(runs[r][0], runs[r][1])), 4)) << 8 * r;
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            const float scale = __int_as_float(min(max(127 + int(runs[i / 2][i % 2]) - int(u8(bits >> i / 2 * 8)), 0), 254) << 23);
+            runs[i / 2][i % 2] = ptx::pack_pair<false>(scale, scale);
+        }
+    }
+
+    template <int Count>
+    GYRE_INLINE void restore(float (&sums)[Count]) const {
+        if (!bits) return;
+        const float scales[2] = {MXFP4::scale_of(u8(bits)), MXFP4::scale_of(u8(bits >> 8))};
+#pragma unroll
+        for (int i = 0; i < Count; ++i) sums[i] *= scales[i / 2 % 2];
+    }
+};
 
 // A lane's 64 weights of a step, in each of its two rows.
 struct StepWeights {
@@ -64,7 +93,7 @@ struct StepWeights {
     // `rows` point at the step's first block. The step has `runs` runs, or more if it is not the last. With
     // `MayOverrun`, the bytes of a whole step can be read in any case.
     template <class Format, bool MayOverrun>
-    GYRE_INLINE void load_as(const u8* const (&rows)[2], int runs) {
+    GYRE_INLINE void load_as(const u8* const (&rows)[2], int runs, ChainExponents& exponents) {
         constexpr bool IS_SIGNED = Format::FEATURES & SIGNED_CODES, MAY_END = Format::BLOCK_RUNS < STEP_RUNS;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -83,6 +112,8 @@ struct StepWeights {
             }
             if constexpr (Format::BYTES == Q4_K::BYTES || Format::BYTES == Q5_K::BYTES) {
                 set_six_bit_scales(r, i % 2, stored.head);
+            } else if constexpr (Format::BYTES == MXFP4::BYTES) {
+                scales[r][i % 2] = exists ? MXFP4::exponent(stored) : 0, offsets[r][i % 2] = 0;
             } else {
                 const auto narrow = [&](const float (&values)[2]) { return exists ? ptx::pack_pair<false>(values[0], values[1]) : 0; };
                 scales[r][i % 2] = narrow(decoded.scales);
@@ -90,15 +121,16 @@ struct StepWeights {
             }
             origin = CODE_ORIGIN + 0x10001 * (IS_SIGNED ? 128 : decoded.zero_point);
         }
+        if constexpr (Format::BYTES == MXFP4::BYTES) exponents.relate(scales);
     }
 
     template <bool MayOverrun>
-    GYRE_INLINE void load(int format, const u8* const (&rows)[2], int runs) {
+    GYRE_INLINE void load(int format, const u8* const (&rows)[2], int runs, ChainExponents& exponents) {
 #define GYRE_CASE(number, Format)                                                                        \
     case number:                                                                                         \
         if constexpr (FORMAT != number && FORMAT != 255) __builtin_unreachable();                        \
         else if constexpr (Format::BYTES == Q6_K::BYTES) load_q6_k(0, rows[0]), load_q6_k(1, rows[1]); \
-        else load_as<Format, MayOverrun>(rows, runs);                                                    \
+        else load_as<Format, MayOverrun>(rows, runs, exponents);                                         \
         break;
         switch (FORMAT == 255 ? format : FORMAT) {
             GYRE_BLOCK_FORMATS(GYRE_CASE)

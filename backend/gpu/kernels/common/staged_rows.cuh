@@ -38,4 +38,10 @@ struct StagedRows {
     i64 place_count;
 
     GYRE_INLINE u8* at(int slice, int place) const { return slices + (slice * place_count + place) * SLICE_BYTES; }
+
+    // The even or the odd ones of the four values from `first` on.
+    GYRE_INLINE u32 pair(int place, u32 first, int is_odd) const {
+        const u32 piece = first % 16 / 4 * 2 + is_odd;
+        return reinterpret_cast<const u32*>(at(first / STEP * STEP_SLICES + first % 64 / 16, place))[(piece ^ place) % SLICE_PIECES * 4 + first % STEP / 64];
+    }
 };

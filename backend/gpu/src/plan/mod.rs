@@ -12,6 +12,7 @@ mod formula;
 mod get_rows;
 mod image;
 pub mod int8;
+mod last_rows;
 pub mod product;
 pub mod quantize;
 mod rope;
@@ -121,6 +122,8 @@ pub fn plan(profile: &Profile, signature: &Signature) -> Result<Box<dyn Launcher
         Op::Resize(op) => Box::new(image::Resizing::plan(signature, op)),
         Op::GroupNorm(op) => Box::new(image::Normalizing::plan(signature, op)?),
         Op::Timesteps(op) => Box::new(image::Embedding::plan(signature, op)?),
+        Op::LastRows => Box::new(last_rows::LastRows::plan(&signature.inputs()[0])?),
+        Op::SetRows if signature.may_repeat_rows() => Box::new(last_rows::Update::plan(signature)?),
         op if op.is_sweep() => Box::new(sweep::Sweeps::plan(signature)),
         op => return Err(Refusal::Op { name: op.name().into() }),
     })
@@ -138,7 +141,7 @@ pub fn catalog(target: &Target) -> Vec<Kernel> {
         rows::catalog(),
         convolution::catalog(target),
         image::catalog(),
-        vec![rope::KERNEL, rope_cache::KERNEL],
+        vec![rope::KERNEL, rope_cache::KERNEL, last_rows::KERNEL],
         routing::catalog(),
         vec![bandwidth::kernel()],
     ]

@@ -3,9 +3,9 @@
 use std::f32::consts::LN_2;
 use std::num::NonZeroUsize;
 
-use gyre_ops::Attention;
 use gyre_ops::DType::{BF16, F16, F32, Q4_0, Q8_0};
 use gyre_ops::attention::CACHE_TYPES;
+use gyre_ops::{Attention, TensorDesc};
 use half::f16;
 
 use super::Size::{self, Large, Medium, Small};
@@ -20,6 +20,7 @@ pub fn add(list: &mut List) {
         add_options(list, queries);
         add_hidden_keys(list, queries);
     }
+    add_float_masks(list);
     add_pages(list);
     add_prompts(list);
     add_steps(list);
@@ -131,6 +132,42 @@ fn add_hidden_keys(list: &mut List, queries: usize) {
         });
     }
     add_spoiled_keys(list, Small, masked(16, [4, 1], queries, KEYS));
+}
+
+/// Masks as graphs without flash attention have them. Some rows hold what F16 cannot, or what leaves little of a score.
+fn add_float_masks(list: &mut List) {
+    let shared = Layer { sequences: 2, masks: [2, 2], ..masked(16, [4, 2], 11, 40) };
+    for (size, layer) in [
+        (Small, masked(16, [4, 1], 40, 136)),
+        (Small, masked(16, [4, 1], 40, 136).with(|op| op.causal = true)),
+        (Small, shared.with(|op| op.sinks = true)),
+        (Small, Layer { types: [F32; 2], ..shared.with(|op| op.max_bias = 8.0) }),
+        (Medium, masked(128, [32, 8], 512, 1024)),
+        (Medium, masked(256, [8, 4], 300, 777)),
+        (Medium, masked(128, [32, 8], 6, 512)),
+        (Medium, masked(64, [8, 8], 6, 20000)),
+    ] {
+        let what = format!("an F32 mask, causal {}, sinks {}", layer.op.causal, layer.op.sinks);
+        list.problem(size, name(&layer, &what), move |rng| {
+            let Problem { signature, mut inputs, .. } = layer.problem(rng)?;
+            let halves: Vec<f16> = bytemuck::pod_collect_to_vec(&inputs[Layer::MASK]);
+            let mut entries: Vec<f32> = halves.iter().map(|half| half.to_f32().max(-1e9)).collect();
+            for (row, entries) in entries.chunks_exact_mut(layer.keys).enumerate() {
+                match row % 97 {
+                    1 => entries.fill(-1e12),
+                    2 => entries.fill(f32::MIN),
+                    3 => entries.fill(f32::NEG_INFINITY),
+                    4 => entries.iter_mut().for_each(|entry| *entry += 100.3),
+                    5 => entries.iter_mut().for_each(|entry| *entry = (*entry * 4.0).round() * 1e9),
+                    _ => {}
+                }
+            }
+            let mut descs = signature.inputs().to_vec();
+            descs[Layer::MASK] = TensorDesc::contiguous(F32, &descs[Layer::MASK].shape())?;
+            inputs[Layer::MASK] = bytemuck::cast_slice(&entries).to_vec();
+            Problem::new(signature.op(), descs.into_iter().zip(inputs).collect(), None)
+        });
+    }
 }
 
 fn hosted(list: &mut List, size: Size, what: &str, layer: Layer, padding: usize) {

@@ -2,9 +2,9 @@
 
 use fastrand::Rng;
 use gyre_graph::{Device, DeviceKind};
-use gyre_ops::DType::{self, F32, Q4_0, Q4_K, Q6_K, Q8_0};
+use gyre_ops::DType::{self, F32, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0};
 use gyre_ops::linear::Join;
-use gyre_ops::{Op, reference};
+use gyre_ops::{Op, Unary, reference};
 use half::f16;
 
 use super::Size::{Medium, Small};
@@ -18,6 +18,7 @@ use crate::{Experts, Failure, FusedLayer, Loaded, Problem, random, scale_offsets
 pub fn add(list: &mut List) {
     add_tiles(list);
     add_rounding(list);
+    add_wide_ranges(list);
 }
 
 fn add_tiles(list: &mut List) {
@@ -85,6 +86,56 @@ fn add_tiles(list: &mut List) {
             }
         }))
     });
+}
+
+/// Multiplies each `period`-th block of the weights at `input` by two to the `power`.
+fn magnified(problem: Problem, input: usize, period: usize, power: i32) -> Problem {
+    let dtype = problem.signature.inputs()[input].dtype();
+    problem.edited(input, |bytes: &mut [u8]| {
+        for block in bytes.chunks_exact_mut(dtype.block_bytes()).step_by(period) {
+            for &at in scale_offsets(dtype) {
+                let scale = f16::from_ne_bytes([block[at], block[at + 1]]).to_f32() * 2.0_f32.powi(power);
+                block[at..][..2].copy_from_slice(&f16::from_f32(scale).to_ne_bytes());
+            }
+            if dtype == MXFP4 {
+                block[0] = (i32::from(block[0]) + power) as u8;
+            }
+        }
+    })
+}
+
+fn add_wide_ranges(list: &mut List) {
+    let mut add = |size, dtype, shape, period, power| {
+        let name = format!("matmul {dtype} {}: one block in {period} times 2^{power}", label(shape));
+        list.problem(size, name, move |rng| {
+            Ok(magnified(Problem::matmul(rng, dtype, shape)?, 0, period, power))
+        });
+    };
+    // The scales are still F16 numbers, but not their products with the codes.
+    for &dtype in DType::BLOCKS {
+        add(Small, dtype, [17, 512, 9], 3, 22);
+        add(Medium, dtype, [300, 2048, 264], 43, 22);
+    }
+    for power in [-100, -24, 60] {
+        add(Small, MXFP4, [17, 544, 9], 1, power);
+        add(Medium, MXFP4, [300, 2880, 264], 1, power);
+        add(Medium, MXFP4, [300, 2880, 264], 101, power);
+    }
+    for (size, rows) in [(Small, 17), (Medium, 600)] {
+        list.problem(size, format!("linear {rows} rows by q4_K beyond F16, norm, residual"), move |rng| {
+            let layer =
+                FusedLayer { norm: true, ..FusedLayer::new(rows, 256, &[(Q4_K, 24)], Join::Residual) };
+            Ok(magnified(layer.problem(rng)?, 0, 2, 22))
+        });
+        list.problem(size, format!("linear {rows} rows by q8_0, gated, with up beyond F16"), move |rng| {
+            let layer = FusedLayer::new(rows, 256, &[(Q8_0, 24); 2], Join::Gated(Unary::Silu));
+            Ok(magnified(layer.problem(rng)?, 1, 11, 22))
+        });
+        list.problem(size, format!("matmul_id {rows} tokens by q6_K beyond F16"), move |rng| {
+            let experts = Experts { count: 5, used: 4, share_input: true };
+            Ok(magnified(Problem::matmul_id(rng, Q6_K, [rows, 256, 8], experts)?, 0, 3, 22))
+        });
+    }
 }
 
 fn add_rounding(list: &mut List) {

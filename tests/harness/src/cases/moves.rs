@@ -113,6 +113,7 @@ fn row_updates(list: &mut List) {
         (Small, F16, Q8_0, I32, [32, 5, 1, 1], 8),
         (Small, F32, F32, I32, [1, 12, 2, 1], 20),
         // The transposed V cache.
+        (Small, F32, F16, I32, [1, 1100, 2, 1], 1200),
         (Small, F32, F16, I64, [1, 300, 1, 1], 700),
         (Medium, F32, F16, I64, [1, 1 << 17, 1, 1], 1 << 19),
     ];
@@ -127,6 +128,10 @@ fn row_updates(list: &mut List) {
                 rng.shuffle(&mut all);
                 // The last is row 0 to a kernel that drops the high half.
                 all[1..4].copy_from_slice(&[-1.0, height as f32, 4_294_967_296.0]);
+                // About a quarter of the others come again, next door or far away.
+                for _ in 0..rows.div_ceil(4) {
+                    all[rng.usize(4..rows)] = all[if rng.bool() { 0 } else { rng.usize(..rows) }];
+                }
                 numbers.extend(&all[..rows]);
             }
             let source = filled(rng, Dense.of(from, shape));

@@ -152,8 +152,10 @@ fn stages(width: usize, hidden: usize, tokens: usize) -> [Sample; 3] {
 
 fn cache_write(mode: RopeMode, pairs: u32, has_norms: bool, tokens: usize) -> Sample {
     let mut s = Sample::new(3, 1e-3);
-    let numbers: Vec<i64> =
-        (0..tokens as i64).map(|token| if token == 2 { -1 } else { tokens as i64 - token }).collect();
+    // The last two tokens name one row.
+    let numbers: Vec<i64> = (0..tokens as i64)
+        .map(|token| if token == 2 { -1 } else { (tokens as i64 - token).max(2) })
+        .collect();
     let positions: Vec<i32> = (0..tokens as i32).map(|token| 1000 * token + 7).collect();
     let numbers = s.given(DType::I64, &[tokens], bytemuck::cast_slice(&numbers));
     let positions = s.given(DType::I32, &[tokens], bytemuck::cast_slice(&positions));
@@ -229,12 +231,30 @@ fn work_that_overwrote_its_input_is_not_done_again() {
     assert_eq!(steps, ["unary", "argsort", "get_rows"]);
 }
 
+/// The second update may share the search of the first, and the third finds other numbers at the same address.
+#[test]
+fn updates_share_the_search_for_repeated_rows_until_the_numbers_change() {
+    let mut s = Sample::new(9, 0.0);
+    let [mut numbers, others] = [[3, 0, 3, 1], [2, 2, 0, 2]]
+        .map(|list: [i32; 4]| s.given(DType::I32, &[4], bytemuck::cast_slice(&list)));
+    for update in 0..3 {
+        if update == 2 {
+            numbers = s.graph.apply_over(Op::Copy { to: DType::I32 }, &[others], numbers).unwrap();
+        }
+        let (rows, table) = (s.floats(&[70, 4]), s.floats(&[70, 5]));
+        let table = s.apply(Op::SetRows, &[rows, numbers, table]);
+        s.output(table);
+    }
+    let steps = s.check(&subjects::simulated(&Simulator::new("sm_86"), Int8Preference::Tensor), "updates").0;
+    assert_eq!(steps, ["last_rows", "set_rows", "set_rows", "copy", "last_rows", "set_rows"]);
+}
+
 fn check_blocks(card: &Subject, sizes @ [.., tokens]: [usize; 3]) {
     check_linear_blocks(card, sizes);
     for (mode, pairs, has_norms) in [(RopeMode::Adjacent, 32, false), (RopeMode::Halves, 12, true)] {
         assert_eq!(
             cache_write(mode, pairs, has_norms, tokens).check(card, "a cache write").0,
-            ["rope_cache"]
+            ["last_rows", "rope_cache"][usize::from(tokens == 1)..]
         );
     }
     for (experts, is_sigmoid) in [(128, false), (137, true)] {

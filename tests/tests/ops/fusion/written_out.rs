@@ -70,9 +70,13 @@ struct Heads {
 const SMALL: Heads = Heads { width: 16, queries: 19, keys: 40, heads: 4, cache_heads: 2, batch: 1 };
 
 impl Sample {
-    /// Hides a third of the keys from each query.
+    /// Hides a third of the keys from each query, and all from the second by a number that is still finite.
     fn hiding(&mut self, keys: usize, rows: usize) -> Value {
-        let hide = |at: usize| if (at + at / keys) % 3 == 1 { f32::NEG_INFINITY } else { 0.0 };
+        let hide = |at: usize| match (at / keys, (at + at / keys) % 3) {
+            (1, _) => -1e9,
+            (_, 1) => f32::NEG_INFINITY,
+            _ => 0.0,
+        };
         let mask: Vec<f32> = (0..keys * rows).map(hide).collect();
         self.given(DType::F32, &[keys, rows], bytemuck::cast_slice(&mask))
     }

@@ -1,5 +1,6 @@
 //! The F32 kernel, which takes every layer on every card.
 
+use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
 
 use super::super::count;
@@ -21,18 +22,21 @@ struct Tiling {
     blocks: u32,
     lane_rows: u32,
     value_slices: u32,
+    float_mask: bool,
 }
 
-const SHORT: Tiling = Tiling { threads: 128, blocks: 4, lane_rows: 1, value_slices: 4 };
-const TALL: Tiling = Tiling { threads: 256, blocks: 2, lane_rows: 4, value_slices: 2 };
+const SHORT: Tiling = Tiling { threads: 128, blocks: 4, lane_rows: 1, value_slices: 4, float_mask: false };
+const TALL: Tiling = Tiling { threads: 256, blocks: 2, lane_rows: 4, value_slices: 2, float_mask: false };
 const TALL_AND_WIDE: Tiling = Tiling { blocks: 1, value_slices: 4, ..TALL };
+const FLOAT_MASK: Tiling = Tiling { float_mask: true, ..TALL };
 
 impl Tiling {
-    /// `rows` share a cache head.
-    fn choose(rows: usize, value_width: usize) -> Self {
-        if rows <= 2 * SHORT.rows() {
+    fn choose(work: &Work) -> Self {
+        if work.has_float_mask() {
+            FLOAT_MASK
+        } else if work.rows() <= 2 * SHORT.rows() {
             SHORT
-        } else if value_width <= TALL.columns() {
+        } else if work.sizes.value_width <= TALL.columns() {
             TALL
         } else {
             TALL_AND_WIDE
@@ -53,13 +57,29 @@ impl Tiling {
             ("BLOCKS", self.blocks),
             ("LANE_ROWS", self.lane_rows),
             ("VALUE_SLICES", self.value_slices),
+            ("FLOAT_MASK", self.float_mask.into()),
         ];
         Kernel::new("attention", defines)
     }
 }
 
 pub fn catalog() -> Vec<Kernel> {
-    vec![SHORT.kernel(), TALL.kernel(), TALL_AND_WIDE.kernel()]
+    [SHORT, TALL, TALL_AND_WIDE, FLOAT_MASK].map(Tiling::kernel).into()
+}
+
+/// Which rows of the mask ask for their tiles to be run. With no data, all do.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Marks {
+    pub data: u64,
+    pub strides: [u64; 3],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Params {
+    layer: Layer,
+    marks: Marks,
 }
 
 pub struct Floats {
@@ -70,12 +90,19 @@ pub struct Floats {
 
 impl Floats {
     pub fn plan(profile: &Profile, work: &Work) -> Self {
-        let tiling = Tiling::choose(work.rows(), work.sizes.value_width);
+        let tiling = Tiling::choose(work);
         let (tiles, parts) = (work.tiles(tiling.rows()), work.sizes.value_width.div_ceil(tiling.columns()));
         // Splits fill the card once. That also bounds their scratch.
         let room = (profile.multiprocessors * tiling.blocks) as usize / (tiles * parts);
-        let splits = room.min(work.keys().div_ceil(TILE_KEYS)).clamp(1, MAX_SPLITS);
+        // The merge takes scores as powers of two, and an F32 mask can make those overflow.
+        let most = if tiling.float_mask { 1 } else { MAX_SPLITS };
+        let splits = room.min(work.keys().div_ceil(TILE_KEYS)).clamp(1, most);
         Self { tiling, grid: [tiles, splits, parts] }
+    }
+
+    pub fn launch_marked(&self, stream: &mut Stream, layer: Layer, marks: Marks) -> Result<(), Error> {
+        let geometry = Geometry { grid: self.grid.map(count), block: self.tiling.threads, shared_bytes: 0 };
+        stream.launch(&self.kernel(), geometry, &Params { layer, marks })
     }
 }
 
@@ -89,7 +116,6 @@ impl Engine for Floats {
     }
 
     fn launch(&self, stream: &mut Stream, layer: Layer, _: Aids) -> Result<(), Error> {
-        let geometry = Geometry { grid: self.grid.map(count), block: self.tiling.threads, shared_bytes: 0 };
-        stream.launch(&self.kernel(), geometry, &layer)
+        self.launch_marked(stream, layer, Marks::zeroed())
     }
 }

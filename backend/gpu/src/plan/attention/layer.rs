@@ -4,7 +4,7 @@ use std::f32::consts::LN_2;
 
 use bytemuck::{Pod, Zeroable};
 use gyre_ops::attention::{Inputs, MAX_POSITIONS, Sizes};
-use gyre_ops::{Attention, Refusal, TensorDesc};
+use gyre_ops::{Attention, DType, Refusal, TensorDesc};
 
 use super::super::count;
 use super::super::formats::{RowFormat, outer_strides};
@@ -138,6 +138,10 @@ impl Work {
     pub fn is_plain(&self) -> bool {
         let Attention { softcap, max_bias, window, page_size, key_counts, .. } = self.op;
         (softcap, max_bias, window, page_size, key_counts) == (0.0, 0.0, None, None, false)
+    }
+
+    pub fn has_float_mask(&self) -> bool {
+        self.inputs.mask.is_some_and(|mask| mask.dtype() == DType::F32)
     }
 
     fn behind(&self) -> usize {

@@ -1,6 +1,7 @@
 //! Attention: one of four main kernels, with a survey of the mask before it and a merge of split keys after it
 //! where they pay.
 
+mod float_mask;
 mod floats;
 mod layer;
 mod merge;
@@ -10,8 +11,10 @@ mod warpgroups;
 mod warps;
 
 use gyre_graph::Error;
+use gyre_ops::attention::Inputs;
 use gyre_ops::{Attention, DType, Refusal, Signature, TensorDesc};
 
+use self::float_mask::FloatMask;
 use self::layer::{Layer, Work};
 use self::merge::Merge;
 use self::survey::Survey;
@@ -55,8 +58,9 @@ struct Aids {
 }
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    let survey = (target.sm_level() >= warps::OLDEST_LEVEL).then(survey::kernel);
-    let aids = survey.into_iter().chain([merge::kernel()]).collect();
+    let for_masks =
+        (target.sm_level() >= warps::OLDEST_LEVEL).then(|| [survey::kernel(), float_mask::KERNEL]);
+    let aids = for_masks.into_iter().flatten().chain([merge::kernel()]).collect();
     [floats::catalog(), warps::catalog(target), warpgroups::catalog(target), step::catalog(target), aids]
         .concat()
 }
@@ -77,24 +81,29 @@ fn suits_matrix_cores(work: &Work) -> bool {
         && is_fully_aligned(output)
 }
 
-fn choose(profile: &Profile, work: &Work) -> Box<dyn Engine> {
-    if suits_matrix_cores(work) {
-        if let Some(engine) = step::Step::plan(profile, work) {
-            return Box::new(engine);
-        }
-        if let Some(engine) = warpgroups::Warpgroups::plan(profile, work) {
-            return Box::new(engine);
-        }
-        if let Some(engine) = warps::Warps::plan(profile, work) {
-            return Box::new(engine);
-        }
+fn on_matrix_cores(profile: &Profile, work: &Work) -> Option<Box<dyn Engine>> {
+    if !suits_matrix_cores(work) {
+        None
+    } else if let Some(engine) = step::Step::plan(profile, work) {
+        Some(Box::new(engine))
+    } else if let Some(engine) = warpgroups::Warpgroups::plan(profile, work) {
+        Some(Box::new(engine))
+    } else {
+        Some(Box::new(warps::Warps::plan(profile, work)?))
     }
-    Box::new(floats::Floats::plan(profile, work))
+}
+
+/// The main kernel, and the work as that sees it.
+fn choose(profile: &Profile, work: &Work) -> (Box<dyn Engine>, Work) {
+    let narrowed = if work.has_float_mask() { float_mask::narrowed(work) } else { Some(*work) };
+    let fast = narrowed.and_then(|work| Some((on_matrix_cores(profile, &work)?, work)));
+    fast.unwrap_or_else(|| (Box::new(floats::Floats::plan(profile, work)), *work))
 }
 
 pub(super) struct Flash {
     op: Attention,
     layer: Layer,
+    float_mask: Option<FloatMask>,
     survey: Option<Survey>,
     engine: Box<dyn Engine>,
     merge: Option<Merge>,
@@ -104,8 +113,8 @@ pub(super) struct Flash {
 impl Flash {
     pub fn plan(profile: &Profile, signature: &Signature, op: Attention) -> Result<Self, Refusal> {
         let inputs = op.inputs(signature.inputs())?;
-        let work = Work { op, inputs, output: *signature.output(), sizes: op.sizes(&inputs) };
-        let engine = choose(profile, &work);
+        let given = Work { op, inputs, output: *signature.output(), sizes: op.sizes(&inputs) };
+        let (engine, work) = choose(profile, &given);
         let needs = engine.needs();
         let tiles = work.tiles(needs.tile_rows);
         for (what, found, limit) in [
@@ -117,16 +126,27 @@ impl Flash {
             }
         }
         let mut scratch = Scratch::default();
+        let is_narrowed = given.has_float_mask() && !work.has_float_mask();
+        let float_mask = is_narrowed.then(|| FloatMask::plan(profile, &given, &mut scratch)).transpose()?;
         let survey = needs.has_survey.then(|| Survey::plan(&work, needs.tile_rows, &mut scratch));
         let merge = (needs.splits > 1).then(|| Merge::plan(&work, needs, &mut scratch));
-        Ok(Self { op, layer: Layer::new(&work, needs.tile_rows)?, survey, engine, merge, scratch })
+        Ok(Self {
+            op,
+            layer: Layer::new(&work, needs.tile_rows)?,
+            float_mask,
+            survey,
+            engine,
+            merge,
+            scratch,
+        })
     }
 }
 
 impl Launcher for Flash {
     fn kernels(&self) -> Vec<Kernel> {
         let (survey, merge) = (self.survey.map(|_| survey::kernel()), self.merge.map(|_| merge::kernel()));
-        survey.into_iter().chain([self.engine.kernel()]).chain(merge).collect()
+        let [narrow, repair] = self.float_mask.as_ref().map_or([None, None], |mask| mask.kernels().map(Some));
+        [narrow, survey, Some(self.engine.kernel()), merge, repair].into_iter().flatten().collect()
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -139,7 +159,12 @@ impl Launcher for Flash {
     }
 
     fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
-        let mut layer = self.layer.at(self.op.inputs(at.inputs)?, at.output);
+        let inputs = self.op.inputs(at.inputs)?;
+        let mask = match (&self.float_mask, inputs.mask) {
+            (Some(float_mask), Some(mask)) => Some(float_mask.narrow(stream, mask, at.scratch)?),
+            (_, mask) => mask,
+        };
+        let mut layer = self.layer.at(Inputs { mask, ..inputs }, at.output);
         let mut aids = Aids { survey: [0; 2], targets: 0 };
         if let Some(survey) = self.survey {
             aids.survey = survey.launch(stream, layer, at.scratch)?;
@@ -150,6 +175,7 @@ impl Launcher for Flash {
                 (merge.sums, merge.statistics, merge.targets);
         }
         self.engine.launch(stream, layer, aids)?;
-        merge.map_or(Ok(()), |merge| merge.launch(stream))
+        merge.map_or(Ok(()), |merge| merge.launch(stream))?;
+        self.float_mask.as_ref().map_or(Ok(()), |mask| mask.repair(stream, inputs, at.output, at.scratch))
     }
 }
