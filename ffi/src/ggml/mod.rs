@@ -9,15 +9,18 @@
 //! | `extensions` | serve the ops that newer stable-diffusion.cpp defines outside ggml |
 //! | `gate_cache`, `plan_cache` | keep the verdicts on nodes, and the steps of graphs, that come again |
 //! | `staging`, `host_cpu` | run a node that gyre lacks on the host's CPU backend |
+//! | `in_place`, `foreign` | run an op in place that the scheduler has parted from its tensor |
 
 mod abi;
 mod backend;
 mod device;
 mod event;
 mod extensions;
+mod foreign;
 mod gate_cache;
 mod host;
 mod host_cpu;
+mod in_place;
 mod layout;
 mod linked;
 pub mod logger;

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::iter::successors;
 use std::ops::Range;
+use std::slice;
 
 use super::abi;
 use super::tensor::Tensor;
@@ -11,12 +12,31 @@ use super::tensor::Tensor;
 #[derive(Clone, Copy)]
 pub struct Uses<'a>(Option<&'a abi::Cgraph>);
 
-impl Uses<'_> {
+impl<'a> Uses<'a> {
     /// # Safety
     /// `graph` is null, or valid and unchanged for as long as this is used.
     pub unsafe fn new(graph: *const abi::Cgraph) -> Self {
         // SAFETY: the caller's promise.
         Self(unsafe { graph.as_ref() })
+    }
+
+    /// The nodes and the leaves of the whole graph, in no order.
+    pub fn tensors(self) -> impl Iterator<Item = Tensor<'a>> {
+        let set = self
+            .0
+            .map(|graph| &graph.visited_hash_set)
+            .filter(|set| !set.used.is_null() && !set.keys.is_null());
+        set.into_iter().flat_map(|set| {
+            // SAFETY: the bits cover `size` slots.
+            let words = unsafe { slice::from_raw_parts(set.used, set.size.div_ceil(32)) };
+            let slots = words.iter().enumerate().flat_map(|(index, &word)| {
+                let rests = successors(Some(word), |rest| Some(rest & rest.wrapping_sub(1)))
+                    .take_while(|&rest| rest != 0);
+                rests.map(move |rest| 32 * index + rest.trailing_zeros() as usize)
+            });
+            // SAFETY: the key of a slot in use is a tensor of the graph.
+            slots.filter_map(|slot| unsafe { Tensor::new(*set.keys.add(slot)) })
+        })
     }
 
     /// None if the host has not counted them.

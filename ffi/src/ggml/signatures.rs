@@ -72,7 +72,12 @@ callbacks! {
         graph_compute: fn(*mut Backend, *mut Cgraph) -> c_int,
     }
 
-    /// What we also fill of it for a device that works in the background.
+    /// The one slot whose type differs between hosts. Newer ones pass a third argument, which C lets us ignore.
+    struct SplitCallbacks {
+        graph_optimize: fn(*mut Backend, *mut Cgraph),
+    }
+
+    /// What we also fill of `ggml_backend_i` for a device that works in the background.
     struct AsyncCallbacks {
         set_tensor_async: fn(*mut Backend, *mut Tensor, *const c_void, usize, usize),
         get_tensor_async: fn(*mut Backend, *const Tensor, *mut c_void, usize, usize),

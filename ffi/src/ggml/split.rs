@@ -39,18 +39,9 @@ pub unsafe fn steps(
     memory: &Memory,
     workspace: &mut Workspace,
 ) -> Result<Vec<Step>, Error> {
-    let mut split = Split::default();
-    for &node in nodes {
-        split.add(node).map_err(|error| {
-            Error::Misuse(format!("{} `{}` cannot run: {error}", node.variant(), node.name()))
-        })?;
-    }
+    let split = Split::of(nodes)?;
     // SAFETY: the caller's promise.
-    let locate = |tensor| unsafe { memory.locate(tensor) };
-    let places = split.tensors.iter().map(|&(tensor, offset)| {
-        locate(tensor).map(|start| Operand { offset: start.offset.saturating_add(offset), ..start })
-    });
-    let mut places = places.collect::<Result<Vec<Operand>, _>>()?;
+    let mut places = split.places(|tensor| unsafe { memory.locate(tensor) })?;
     if memory.is_host() {
         // SAFETY: the caller's promise.
         unsafe { split.share_buffers(&mut places) };
@@ -61,6 +52,17 @@ pub unsafe fn steps(
         Some(kept) => gyre_graph::fuse(steps, &kept, device, workspace),
         None => steps,
     })
+}
+
+/// A step for each of `nodes` that computes something, on tensors that are where `locate` says.
+pub fn unfused_steps<'a>(
+    nodes: &[Tensor<'a>],
+    device: &dyn Device,
+    locate: impl Fn(Tensor<'a>) -> Result<Operand, Error>,
+) -> Result<Vec<Step>, Error> {
+    let split = Split::of(nodes)?;
+    let places = split.places(locate)?;
+    gyre_graph::lower(&split.graph, device, |value| places[value.index()].clone())
 }
 
 /// A view enters the graph as an input even when it looks into another node's result. Fusion goes by addresses,
@@ -74,6 +76,24 @@ struct Split<'a> {
 }
 
 impl<'a> Split<'a> {
+    fn of(nodes: &[Tensor<'a>]) -> Result<Self, Error> {
+        let mut split = Self::default();
+        for &node in nodes {
+            split.add(node).map_err(|error| {
+                Error::Misuse(format!("{} `{}` cannot run: {error}", node.variant(), node.name()))
+            })?;
+        }
+        Ok(split)
+    }
+
+    /// Where each value is, by its index.
+    fn places(&self, locate: impl Fn(Tensor<'a>) -> Result<Operand, Error>) -> Result<Vec<Operand>, Error> {
+        let place = |&(tensor, offset): &(Tensor<'a>, usize)| {
+            locate(tensor).map(|start| Operand { offset: start.offset.saturating_add(offset), ..start })
+        };
+        self.tensors.iter().map(place).collect()
+    }
+
     fn add(&mut self, node: Tensor<'a>) -> Result<(), Error> {
         let Some(work) = translate(node)? else { return Ok(()) };
         let inputs = work.inputs.iter().map(|&input| self.value(input)).collect::<Result<Vec<_>, _>>()?;

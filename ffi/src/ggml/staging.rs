@@ -6,11 +6,12 @@
 //! device that has its tensor.
 
 use std::ops::Range;
+use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use gyre_graph::Error;
 
-use super::abi::GGML_MAX_SRC;
+use super::abi::{self, GGML_MAX_SRC};
 use super::host::ggml;
 use super::host_cpu::{self, HostCpu, StandIn};
 use super::memory::Memory;
@@ -35,18 +36,21 @@ pub fn can_stage(node: Tensor, is_tied: bool) -> bool {
     is_needed && host_cpu::supports(node)
 }
 
-/// Computes `node`, whose operands are in `memory`, with so many `threads`. A card's operands are copied.
+/// Computes `node` for the device that has `memory`, with so many `threads`. A card's operands are copied.
 ///
 /// # Safety
 /// The operands' memory is valid and idle.
 pub unsafe fn run(cpu: &mut HostCpu, node: Tensor, memory: &Memory, threads: usize) -> Result<(), Error> {
-    let (host, copies) = (&ggml().functions, memory.has_own_buffers());
+    let host = &ggml().functions;
     let sources = (0..GGML_MAX_SRC).map(|index| node.source(index));
     // The result is fetched too: the op may write only a part of it, and it may have gaps.
     let mut copied: Vec<_> = sources.clone().flatten().chain([node]).filter(|it| !it.is_empty()).collect();
-    // SAFETY: the caller's promise. This checks that each has memory, on this device.
-    copied.iter().try_for_each(|&tensor| unsafe { memory.locate(tensor) }.map(drop))?;
-    copied.retain(|_| copies);
+    let is_foreign = |tensor: Tensor| memory.holds(tensor) == Some(false);
+    for &tensor in copied.iter().filter(|&&tensor| !is_foreign(tensor)) {
+        // SAFETY: the caller's promise. This checks that it has memory.
+        unsafe { memory.locate(tensor) }?;
+    }
+    copied.retain(|&tensor| memory.has_own_buffers() || is_foreign(tensor));
     let mut mirror = Mirror::of(&copied)?;
     for &tensor in &copied {
         // SAFETY: the caller's promise; the mirror has room for the tensor's span.
@@ -66,22 +70,25 @@ pub unsafe fn run(cpu: &mut HostCpu, node: Tensor, memory: &Memory, threads: usi
     Ok(())
 }
 
-/// Host memory for some ranges of a device's addresses. Tensors that overlap there overlap alike here, which an
-/// op that works in place relies on.
-struct Mirror(Vec<(Range<usize>, Vec<u8>)>);
+/// Host memory for some ranges of the host's buffers. Tensors that overlap there overlap alike here, which an op
+/// that works in place relies on.
+struct Mirror(Vec<(Span, Vec<u8>)>);
+
+/// A buffer, and addresses in it. Those of two devices may be the same.
+type Span = (Option<NonNull<abi::Buffer>>, Range<usize>);
 
 impl Mirror {
     fn of(tensors: &[Tensor]) -> Result<Self, Error> {
-        let mut spans: Vec<_> =
-            tensors.iter().map(|it| it.data().addr()..it.data().addr() + it.span()).collect();
-        spans.sort_by_key(|span| span.start);
-        spans.dedup_by(|next, last| {
-            let overlaps = next.start <= last.end;
+        let mut spans: Vec<Span> =
+            tensors.iter().map(|it| (it.buffer(), it.data().addr()..it.data().addr() + it.span())).collect();
+        spans.sort_by_key(|(buffer, span)| (*buffer, span.start));
+        spans.dedup_by(|(buffer, next), (last_buffer, last)| {
+            let overlaps = buffer == last_buffer && next.start <= last.end;
             last.end = if overlaps { last.end.max(next.end) } else { last.end };
             overlaps
         });
-        let reserve = |span: Range<usize>| {
-            let (bytes, mut room) = (span.len() + ALIGNMENT, Vec::new());
+        let reserve = |span: Span| {
+            let (bytes, mut room) = (span.1.len() + ALIGNMENT, Vec::new());
             room.try_reserve_exact(bytes)
                 .map_err(|_| Error::OutOfMemory { device: "the host".into(), bytes })?;
             Ok((span, room))
@@ -92,8 +99,10 @@ impl Mirror {
     /// Where the copy of `tensor` is, or the tensor itself if it has none.
     fn place(&mut self, tensor: Tensor) -> *mut u8 {
         let address = tensor.data().addr();
-        let holder = self.0.iter_mut().find(|(span, _)| (span.start..=span.end).contains(&address));
-        holder.map_or(tensor.data(), |(span, room)| {
+        let holder = self.0.iter_mut().find(|((buffer, span), _)| {
+            *buffer == tensor.buffer() && (span.start..=span.end).contains(&address)
+        });
+        holder.map_or(tensor.data(), |((_, span), room)| {
             let skipped = span.start.wrapping_sub(room.as_ptr().addr()) % ALIGNMENT;
             room.as_mut_ptr().wrapping_add(skipped + address - span.start)
         })

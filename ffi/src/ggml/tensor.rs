@@ -98,6 +98,25 @@ impl<'a> Tensor<'a> {
         self.owner() != self && !self.is_leaf_or_view()
     }
 
+    /// Whether it is a scheduler's copy of an input, for the backend of this name. Only its name tells.
+    pub fn is_copy_for(self, backend: &str) -> bool {
+        self.name().strip_prefix(backend).is_some_and(|rest| rest.starts_with('#'))
+    }
+
+    /// Whether it has the layout and the name, perhaps cut short, that a scheduler gives its copies of `original`.
+    pub fn may_be_copy_of(self, original: Self) -> bool {
+        let is_named_after = |(_, rest): (&str, &str)| {
+            let whole = format!("{}#", original.name());
+            rest.starts_with(&whole) || whole.starts_with(rest)
+        };
+        self.has_layout_of(original) && self.name().split_once('#').is_some_and(is_named_after)
+    }
+
+    pub fn has_layout_of(self, other: Self) -> bool {
+        let layout = |tensor: Self| (tensor.fields().type_, tensor.fields().ne, tensor.fields().nb);
+        layout(self) == layout(other)
+    }
+
     /// The address of the host's struct.
     pub fn identity(self) -> usize {
         self.0.addr().get()

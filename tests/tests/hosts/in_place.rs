@@ -9,22 +9,47 @@ use gyre_tests::tools;
 use crate::models::Subject;
 use crate::support::{compile_host, run, with_plugin};
 
-/// Runs a graph of `tests/hosts/in_place.cpp` on each kind of device that has buffers of its own.
-fn is_right(graph: &str, is_staged: bool) -> Option<()> {
+/// Runs a graph of `tests/hosts/in_place.cpp`, and returns where its op in place ran and whether `ACC` was staged.
+fn run_graph(graph: &str, subject: &Subject, precision: &str) -> Option<(String, bool)> {
     static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
     let (host, source) = (tools::find("llama-1.0")?.join("bin"), tools::find("llama-1.0-source")?);
     let build =
         || compile_host("in_place", "tests/hosts", &["in_place.cpp"], &[source.join("ggml/include")], &host);
+    let mut command = with_plugin(PROGRAM.get_or_init(build));
+    // ggml seeks its CPU backend in the current folder.
+    command.current_dir(&host).args([subject.name(), graph]).env("GYRE_PRECISION", precision);
+    let printed = run(subject.runs(&mut command));
+    assert_eq!(printed.lines()[1..], ["equal"], "{graph}");
+    Some((printed.lines()[0].to_owned(), printed.stderr.contains("stages ACC")))
+}
+
+/// On each kind of device that has buffers of its own.
+fn is_right(graph: &str, is_staged: bool) -> Option<()> {
     for (subject, precision) in [(Subject::Gpu(Simulator::new("sm_86")), "default"), (Subject::Cpu, "int8")] {
-        let mut command = with_plugin(PROGRAM.get_or_init(build));
-        // ggml seeks its CPU backend in the current folder.
-        command.current_dir(&host).args([subject.name(), graph]).env("GYRE_PRECISION", precision);
-        let printed = run(subject.runs(&mut command));
         let backend = if is_staged { subject.name() } else { "CPU" };
-        assert_eq!(printed.lines(), [&format!("on {backend}"), "equal"]);
-        assert_eq!(printed.stderr.contains("stages ACC"), is_staged, "{}", printed.stderr);
+        assert_eq!(run_graph(graph, &subject, precision)?, (format!("on {backend}"), is_staged));
     }
     Some(())
+}
+
+/// Each graph's op in place runs on the backend beside it, and overwrites a tensor of the other one.
+fn is_right_when_parted(graphs: &[(&str, &str)]) -> Option<()> {
+    for &(graph, backend) in graphs {
+        let card = Subject::Gpu(Simulator::new("sm_86"));
+        assert_eq!(run_graph(graph, &card, "default")?.0, format!("on {backend}"), "{graph}");
+        run_graph(graph, &Subject::Cpu, "int8")?;
+    }
+    Some(())
+}
+
+#[test]
+fn a_card_overwrites_a_tensor_in_host_memory() {
+    is_right_when_parted(&[("input", "GYRE0"), ("up", "GYRE0"), ("up-lacking", "GYRE0")]);
+}
+
+#[test]
+fn the_host_overwrites_a_result_of_a_card() {
+    is_right_when_parted(&[("down", "CPU"), ("layers", "CPU"), ("part", "CPU")]);
 }
 
 #[test]

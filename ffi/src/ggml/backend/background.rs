@@ -5,7 +5,6 @@ use std::{ptr, slice};
 
 use gyre_graph::{Error, Event, Operand, Queue};
 
-use super::inputs::InputCopies;
 use super::{Backend, GUID};
 use crate::ggml::memory::Int8Weights;
 use crate::ggml::object::{Object, Word};
@@ -49,7 +48,7 @@ impl Backend {
     unsafe fn repeat_input(&self, from: *const abi::Tensor, to: *const abi::Tensor) -> Option<()> {
         // SAFETY: the caller's promise.
         let (from, copy, to) = unsafe { (Tensor::new(from)?, Tensor::new(to)?, self.place(to, 0).ok()?) };
-        InputCopies::is_copy(copy, &self.offer.device.info().name).then_some(())?;
+        copy.is_copy_for(&self.offer.device.info().name).then_some(())?;
         let mut state = self.state();
         let earlier = state.input_copies.find_or_add(from, &to)?;
         state.queue.copy(&earlier, &to, from.span()).inspect_err(|error| log::debug!("{error}")).ok()

@@ -15,11 +15,6 @@ type Source = [usize; 3];
 pub struct InputCopies(Vec<(Source, Operand)>);
 
 impl InputCopies {
-    /// Whether `tensor` is a scheduler's copy for the backend of this name. Only its name tells.
-    pub fn is_copy(tensor: Tensor, backend: &str) -> bool {
-        tensor.name().strip_prefix(backend).is_some_and(|rest| rest.starts_with('#'))
-    }
-
     /// Another place that holds the bytes of `from`. If there is none, the caller has them copied to `to`.
     pub fn find_or_add(&mut self, from: Tensor, to: &Operand) -> Option<Operand> {
         let source = [from.buffer()?.addr().get(), from.data().addr(), from.span()];

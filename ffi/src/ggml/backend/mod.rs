@@ -17,11 +17,12 @@ use super::abi::{
 use super::device::Offer;
 use super::host::ggml;
 use super::host_cpu::HostCpu;
+use super::in_place::{self, Rehomed};
 use super::needs::Uses;
 use super::object::{Object, fields};
-use super::signatures::{AbortCallback, BackendCallbacks};
+use super::signatures::{AbortCallback, BackendCallbacks, SplitCallbacks};
 use super::tensor::Tensor;
-use super::{plan_cache, split, staging};
+use super::{foreign, plan_cache, split, staging};
 use crate::guard::guard;
 
 /// Tells our backends from the host's own.
@@ -30,7 +31,8 @@ static GUID: [u8; 16] = *b"gyre ggml plugin";
 /// About one layer. Asking after every step would make the CPU's threads meet the caller each time.
 const STEPS_BETWEEN_ABORT_CHECKS: usize = 16;
 
-const CALLBACKS: BackendCallbacks = BackendCallbacks { get_name, free, graph_compute };
+const CALLBACKS: (BackendCallbacks, SplitCallbacks) =
+    (BackendCallbacks { get_name, free, graph_compute }, SplitCallbacks { graph_optimize });
 
 struct Backend {
     owner: *mut abi::Device,
@@ -42,6 +44,7 @@ struct State {
     queue: Box<dyn Queue>,
     workspace: Workspace,
     input_copies: InputCopies,
+    rehomed: Rehomed,
     /// The last graph's key, kept for its capacity.
     key: Vec<usize>,
     /// Whether equal numbers have meant equal graphs so far, and the device gains by knowing it early.
@@ -63,6 +66,7 @@ pub fn create(owner: *mut abi::Device, offer: &'static Offer) -> Result<*mut abi
         queue,
         workspace: Workspace::default(),
         input_copies: InputCopies::default(),
+        rehomed: Rehomed::default(),
         key: Vec::new(),
         trusts_serials: !offer.memory.is_host(),
         abort: (None, ptr::null_mut()),
@@ -116,7 +120,7 @@ impl Backend {
         }
         let (entry, is_new) = match plans.get(&state.key) {
             Some(entry) => (entry, false),
-            None if nodes.iter().any(|&node| self.reason_to_stage(node).is_some()) => {
+            None if nodes.iter().any(|&node| self.runs_alone(node)) => {
                 // SAFETY: the caller's promise.
                 return unsafe { self.stage(state, nodes, uses) };
             }
@@ -138,25 +142,37 @@ impl Backend {
         self.offer.can_stage(node).then(|| self.offer.gate(node).err())?
     }
 
-    /// As [`Self::compute`], for nodes of which some are staged. Each run of others is a graph of its own.
+    /// Whether `node` is staged, or has operands on another device.
+    fn runs_alone(&self, node: Tensor) -> bool {
+        self.reason_to_stage(node).is_some() || foreign::operands(node, &self.offer.memory).next().is_some()
+    }
+
+    /// As [`Self::compute`], for nodes of which some run alone. Each run of others is a graph of its own.
     ///
     /// # Safety
     /// Likewise.
     unsafe fn stage(&self, state: &mut State, nodes: &[Tensor], uses: Uses) -> Result<c_int, Error> {
-        let memory = &self.offer.memory;
+        let Offer { device, memory, .. } = self.offer;
         let mut start = 0;
-        for (index, &node) in nodes.iter().enumerate() {
-            let Some(refusal) = self.reason_to_stage(node) else { continue };
-            self.offer.report_staged(node, &refusal);
+        for (index, &node) in nodes.iter().enumerate().filter(|&(_, &node)| self.runs_alone(node)) {
             // SAFETY: the caller's promise.
             let status = unsafe { self.compute(state, &nodes[start..index], uses, 0) }?;
             if status != GGML_STATUS_SUCCESS {
                 return Ok(status);
             }
             state.queue.synchronize()?;
-            let host_cpu = state.host_cpu.take().map_or_else(HostCpu::open, Ok)?;
-            // SAFETY: the caller's promise, and the queue is idle.
-            unsafe { staging::run(state.host_cpu.insert(host_cpu), node, memory, state.staging_threads) }?;
+            if let Some(refusal) = self.reason_to_stage(node) {
+                self.offer.report_staged(node, &refusal);
+                let host_cpu = state.host_cpu.take().map_or_else(HostCpu::open, Ok)?;
+                // SAFETY: the caller's promise, and the queue is idle.
+                unsafe {
+                    staging::run(state.host_cpu.insert(host_cpu), node, memory, state.staging_threads)
+                }?;
+            } else {
+                log::debug!("{} copies operands of `{}` from another device", self.offer, node.name());
+                // SAFETY: likewise.
+                unsafe { foreign::run(node, &**device, memory, &mut *state.queue) }?;
+            }
             start = index + 1;
         }
         // SAFETY: the caller's promise.
@@ -211,6 +227,26 @@ unsafe extern "C" fn free(backend: *mut abi::Backend) {
     guard((), || unsafe { Object::<Backend>::destroy(backend) });
 }
 
+/// The scheduler shows each split here before it allocates the graph.
+unsafe extern "C" fn graph_optimize(backend: *mut abi::Backend, graph: *mut abi::Cgraph) {
+    // SAFETY: the host passes the backend in which it found this callback, and lends the graph to be changed.
+    guard((), || unsafe {
+        let (host, backend) = (&ggml().functions, Object::<Backend>::state(backend));
+        let nodes = tensors((host.ggml_graph_nodes)(graph), (host.ggml_graph_n_nodes)(graph));
+        let (state, name) = (&mut *backend.state(), &backend.offer.device.info().name);
+        if let Err(error) = in_place::mend(&nodes, Uses::new(graph), name, &mut state.rehomed) {
+            state.unreported = Some(error);
+        }
+    });
+}
+
+/// # Safety
+/// There are `count` tensors from `first` on, which the host lends for `'a`.
+unsafe fn tensors<'a>(first: *const *mut abi::Tensor, count: c_int) -> Vec<Tensor<'a>> {
+    // SAFETY: the caller's promise.
+    (0..count as isize).filter_map(|index| unsafe { Tensor::new(*first.offset(index)) }).collect()
+}
+
 pub unsafe extern "C" fn graph_compute(backend: *mut abi::Backend, graph: *mut abi::Cgraph) -> c_int {
     let host = &ggml().functions;
     // SAFETY: the host passes the backend in which it found this callback, and lends the graph as it must the nodes.
@@ -231,8 +267,7 @@ pub unsafe fn compute_nodes(
         // SAFETY: the caller's promise.
         let (backend, outcome) = unsafe {
             let backend = Object::<Backend>::state(backend);
-            let mut nodes: Vec<_> =
-                (0..count as isize).filter_map(|index| Tensor::new(*first.offset(index))).collect();
+            let mut nodes = tensors(first, count);
             if backend.offer.layout.marks_nodes() {
                 nodes.retain(|node| node.is_marked_for_computing());
             } else {
