@@ -8,8 +8,8 @@ use gyre_graph::Device;
 
 use crate::Settings;
 
-/// The devices that `settings` allow, best first: the GPUs and then the CPU, or in the order that they are
-/// named. No GPU gets a context before it is used.
+/// The devices that `settings` allow, best first: discrete GPUs, integrated GPUs and then the CPU, or in the order
+/// that they are named. No GPU gets a context before it is used.
 pub fn devices(settings: &Settings) -> Vec<Arc<dyn Device>> {
     Hardware::find(settings).allowed(settings)
 }
@@ -52,8 +52,11 @@ impl Hardware {
     /// See [`devices`]. A name that matches nothing gets a warning.
     pub fn allowed(&self, settings: &Settings) -> Vec<Arc<dyn Device>> {
         let gpus = self.gpus.iter().map(|gpu| Arc::clone(gpu) as Arc<dyn Device>);
-        let all: Vec<_> = gpus.chain([Arc::clone(&self.cpu) as Arc<dyn Device>]).collect();
-        let Some(names) = &settings.devices else { return all };
+        let mut all: Vec<_> = gpus.chain([Arc::clone(&self.cpu) as Arc<dyn Device>]).collect();
+        let Some(names) = &settings.devices else {
+            all[..self.gpus.len()].sort_by_key(|gpu| gpu.is_integrated());
+            return all;
+        };
         let find = |name: &String| {
             let found = all.iter().find(|device| device.info().name == *name).cloned();
             if found.is_none() {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, bail};
-use gyre::{DeviceKind, Settings};
+use gyre::{Device, Settings};
 
 use crate::host::{Family, Host};
 use crate::{devices, flash_attention, os, plugin};
@@ -73,11 +73,13 @@ fn arguments(host: &Host, plugin: &Path) -> Vec<OsString> {
     host.arguments.clone()
 }
 
-/// The devices that are named, or else the cards, or else the CPU; and only the first if the host takes one.
+/// The devices that are named, or else all of the best kind; and only the first if the host takes one.
 fn choose(family: Family, settings: &Settings) -> Result<Vec<String>> {
     let mut devices = devices::find(settings)?;
-    if settings.devices.is_none() && devices[0].info().kind != DeviceKind::Cpu {
-        devices.retain(|device| device.info().kind != DeviceKind::Cpu);
+    if settings.devices.is_none() {
+        let kind = |device: &dyn Device| (device.info().kind, device.is_integrated());
+        let best = kind(&*devices[0]);
+        devices.retain(|device| kind(&**device) == best);
     }
     if family.separator().is_none() {
         devices.truncate(1);

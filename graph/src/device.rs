@@ -54,6 +54,12 @@ pub trait Device: Any + Send + Sync {
     /// The memory as it stands now.
     fn memory(&self) -> Result<Memory, Error>;
 
+    /// Whether it is a GPU that shares the processor's memory, and so is slower than a discrete card beside it.
+    #[doc(hidden)]
+    fn is_integrated(&self) -> bool {
+        false
+    }
+
     /// The gate. Whatever it accepts runs, and runs right, with the plan that it returns.
     ///
     /// Hosts ask about every node of every graph, so this neither compiles nor touches the hardware.

@@ -3,7 +3,7 @@
 mod card;
 mod libraries;
 
-use std::ffi::c_long;
+use std::ffi::{c_long, c_uint};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -11,6 +11,7 @@ use std::sync::{Arc, Once, OnceLock};
 
 use card::Card;
 use gyre_gpu::target::Vendor;
+use gyre_gpu::vendor::driver::CudaApi;
 use gyre_gpu::{Gpu, GpuOptions};
 pub use libraries::Library;
 
@@ -51,6 +52,8 @@ pub enum LaneOrder {
 pub struct Simulator {
     card: Card,
     cards: usize,
+    name: Option<&'static str>,
+    integrated: Option<&'static str>,
     memory: usize,
     multiprocessors: usize,
     lane_order: LaneOrder,
@@ -72,6 +75,8 @@ impl Simulator {
         Self {
             card: Card::new(target),
             cards: 1,
+            name: None,
+            integrated: None,
             memory: 1 << 30,
             multiprocessors: 4,
             lane_order: LaneOrder::Forward,
@@ -96,6 +101,17 @@ impl Simulator {
     /// Sets how many identical cards there are.
     pub fn cards(self, cards: usize) -> Self {
         self.with(|this| this.cards = cards)
+    }
+
+    /// Sets the name that the driver gives each card.
+    pub fn named(self, name: &'static str) -> Self {
+        self.with(|this| this.name = Some(name))
+    }
+
+    /// Makes the first card an integrated GPU of this target. HIP lists one that differs from the other cards',
+    /// but runs nothing on it.
+    pub fn integrated(self, target: &'static str) -> Self {
+        self.with(|this| this.integrated = Some(target))
     }
 
     /// Sets each card's memory.
@@ -231,6 +247,19 @@ impl Simulator {
         count()
     }
 
+    /// The flags of the first CUDA card's primary context, after a host has set them to `flags`, if any.
+    pub fn context_flags(&self, flags: Option<c_uint>) -> c_uint {
+        let driver = gyre_gpu::os::Library::open(&self.library_dir().join("libcuda.so.1"));
+        let api = CudaApi::load(&driver.expect("the driver loads"), Vendor::Nvidia).expect("it is whole");
+        let (mut found, mut is_active) = (0, 0);
+        // SAFETY: the pointers are to live integers.
+        unsafe {
+            assert_eq!(flags.map_or(0, |flags| (api.context_set_flags)(0, flags)), 0);
+            assert_eq!((api.context_state)(0, &mut found, &mut is_active), 0);
+        }
+        found
+    }
+
     fn core(&self) -> gyre_gpu::os::Library {
         gyre_gpu::os::Library::open(&self.library_dir().join(libraries::CORE)).expect("the core loads")
     }
@@ -258,6 +287,8 @@ impl Simulator {
             ("vendor", format!("{:?}", card.vendor)),
             ("target", card.target.clone()),
             ("processor", card.processor().to_owned()),
+            ("name", self.name.map_or_else(|| format!("Simulated {}", card.processor()), str::to_owned)),
+            ("integrated", self.integrated.unwrap_or_default().to_owned()),
             ("shared_per_block", card.shared_per_block.to_string()),
             ("shared_opt_in", card.shared_opt_in.to_string()),
             ("cards", self.cards.to_string()),

@@ -9,11 +9,14 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use gyre_graph::Error;
 
-use crate::driver::{Driver, Platform};
+use crate::driver::{Card, Driver, Platform};
 use crate::peers::Peers;
 use crate::uploads::Uploads;
-use crate::vendor::driver::{CudaApi, DriverApi, STREAM_NON_BLOCKING};
+use crate::vendor::driver::{CudaApi, DriverApi, SCHEDULE_MASK, SCHEDULE_SPIN, STREAM_NON_BLOCKING};
 use crate::vendor::{Constant, Handle, Status};
+
+/// GB10's compute capability. Its driver's default way of waiting is slow to notice that a stream is done.
+const GB10: u32 = 121;
 
 /// A handle that may cross threads.
 #[derive(Clone, Copy)]
@@ -30,6 +33,7 @@ pub(crate) struct Context {
     pub name: String,
     pub device: c_int,
     pub peers: Peers,
+    should_spin: bool,
     /// CUDA's primary context, which a host's own CUDA backend shares.
     primary: OnceLock<Shared>,
     /// The stream of every buffer's transfers.
@@ -50,13 +54,14 @@ fn capture_lock(driver: &Driver, device: c_int) -> Arc<Mutex<()>> {
 }
 
 impl Context {
-    pub fn new(driver: Arc<Driver>, name: String, device: c_int) -> Self {
+    pub fn new(driver: Arc<Driver>, name: String, card: &Card) -> Self {
         Self {
-            whole_card: capture_lock(&driver, device),
+            whole_card: capture_lock(&driver, card.device),
             driver,
             name,
-            device,
+            device: card.device,
             peers: Peers::default(),
+            should_spin: card.target.compute_capability() == Some(GB10),
             primary: OnceLock::new(),
             transfers: OnceLock::new(),
             uploads: Mutex::default(),
@@ -93,6 +98,9 @@ impl Context {
 
     pub fn primary(&self, api: &CudaApi) -> Result<Handle, Error> {
         if self.primary.get().is_none() {
+            if self.should_spin {
+                self.spin_while_waiting(api).unwrap_or_else(|error| log::debug!("{error}"));
+            }
             let mut context = ptr::null_mut();
             // SAFETY: the pointer is to a live handle.
             self.check(unsafe { (api.context_retain)(&mut context, self.device) }, "making a context")?;
@@ -102,6 +110,23 @@ impl Context {
             }
         }
         Ok(self.primary.wait().0)
+    }
+
+    /// The host shares the primary context, so a way of waiting that it has chosen stands.
+    fn spin_while_waiting(&self, api: &CudaApi) -> Result<(), Error> {
+        let [mask, spin] = [SCHEDULE_MASK, SCHEDULE_SPIN].map(|flag| self.constant(flag).cast_unsigned());
+        let (mut flags, mut is_active) = (0, 0);
+        // SAFETY: both pointers are to live integers.
+        let status = unsafe { (api.context_state)(self.device, &mut flags, &mut is_active) };
+        self.check(status, "reading the context's flags")?;
+        if flags & mask != 0 {
+            return Ok(());
+        }
+        // SAFETY: the driver listed this device, and since CUDA 11 the context may be in use.
+        self.check(
+            unsafe { (api.context_set_flags)(self.device, flags | spin) },
+            "setting the context's flags",
+        )
     }
 
     /// Whether one driver runs both, so that each can copy to the other and wait for its events.

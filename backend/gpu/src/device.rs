@@ -18,17 +18,19 @@ use crate::event::GpuEvent;
 use crate::functions::Functions;
 use crate::host_memory::HostMemory;
 use crate::memory::{Allocation, memory};
+use crate::os;
 use crate::plan;
 use crate::profile::Profile;
 use crate::queue::{GpuPlan, GpuQueue};
 use crate::route::{self, BlasLibrary, Int8Preference, Int8Route};
 use crate::stream::Stream;
-use crate::target::Target;
+use crate::target::{Target, Vendor};
 
 /// An NVIDIA or AMD card. It has no context, and takes none of the card's memory, until it is used.
 pub struct Gpu {
     info: DeviceInfo,
     target: Target,
+    is_integrated: bool,
     multiprocessors: u32,
     bytes_per_microsecond: u32,
     shares: usize,
@@ -50,7 +52,7 @@ impl Gpu {
         supplier: Supplier,
         options: &GpuOptions,
     ) -> Self {
-        let context = Arc::new(Context::new(driver, name.clone(), card.device));
+        let context = Arc::new(Context::new(driver, name.clone(), &card));
         Self {
             info: DeviceInfo {
                 name,
@@ -58,6 +60,7 @@ impl Gpu {
                 kind: DeviceKind::Gpu,
                 pci_id: card.pci_id,
             },
+            is_integrated: card.is_integrated,
             multiprocessors: card.multiprocessors,
             bytes_per_microsecond: card.bytes_per_microsecond,
             shares: card.shares,
@@ -190,6 +193,9 @@ impl Device for Gpu {
         if self.target.compute_capability().is_some_and(|own| own != self.target.sm_level()) {
             architecture += &format!(", held to sm_{}", self.target.sm_level());
         }
+        if self.is_integrated {
+            architecture += ", integrated";
+        }
         let mut details = vec![
             ("architecture", architecture),
             ("multiprocessors", self.multiprocessors.to_string()),
@@ -205,8 +211,16 @@ impl Device for Gpu {
     }
 
     fn memory(&self) -> Result<Memory, Error> {
-        let Memory { free, total } = memory(&self.context)?;
+        let Memory { mut free, total } = memory(&self.context)?;
+        // CUDA counts the page cache as used, though the kernel gives it up. AMD's APUs have a pool of their own.
+        if self.is_integrated && self.target.vendor() == Vendor::Nvidia {
+            free = os::available_memory().map_or(free, |available| available.min(total));
+        }
         Ok(Memory { free: free / self.shares, total: total / self.shares })
+    }
+
+    fn is_integrated(&self) -> bool {
+        self.is_integrated
     }
 
     fn fuses(&self) -> bool {

@@ -37,6 +37,7 @@ pub(crate) struct Card {
     pub description: String,
     pub pci_id: Option<String>,
     pub target: Target,
+    pub is_integrated: bool,
     pub multiprocessors: u32,
     pub bytes_per_microsecond: u32,
     /// How many devices it is offered as.
@@ -123,12 +124,16 @@ impl Driver {
         let mut device = 0;
         // SAFETY: the pointer is to a live integer.
         self.check(unsafe { (self.api.device_get)(&mut device, ordinal) }, "opening the card")?;
+        let description = self.text(self.api.device_name, device)?;
+        let target = self.target(device)?;
         Ok(Card {
             shares: 1,
             device,
-            description: self.text(self.api.device_name, device)?,
+            description,
             pci_id: self.text(self.api.device_pci_id, device).ok().map(|id| id.to_lowercase()),
-            target: self.target(device)?,
+            // Not every release of HIP 6 sets the attribute.
+            is_integrated: self.attribute(api::INTEGRATED, device)? != 0 || target.is_apu(),
+            target,
             multiprocessors: self.attribute(api::MULTIPROCESSORS, device)?.max(1).cast_unsigned(),
             bytes_per_microsecond: self.memory_rate(device).unwrap_or(0),
         })

@@ -205,6 +205,24 @@ fn is_trusted([owner, group, mode]: [u32; 3], [user, users_group]: [u32; 2], ins
     [user, installer, 0].contains(&owner) && mode & 0o002 == 0 && (mode & 0o020 == 0 || is_private_group)
 }
 
+/// The bytes of the machine's memory that can be had without swapping.
+pub(crate) fn available_memory() -> Option<usize> {
+    available_in(&fs::read_to_string("/proc/meminfo").ok()?)
+}
+
+/// Where a pool of huge pages is set aside, ggml-cuda reports that pool, and hosts must get one answer from both.
+fn available_in(meminfo: &str) -> Option<usize> {
+    let number = |key: &str| {
+        let value = meminfo.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
+        value.split_whitespace().next()?.parse::<usize>().ok()
+    };
+    let kibibytes = match number("HugePages_Total") {
+        Some(1..) => number("HugePages_Free")?.checked_mul(number("Hugepagesize")?)?,
+        _ => number("MemAvailable")?,
+    };
+    kibibytes.checked_mul(1024).filter(|&bytes| bytes > 0)
+}
+
 /// Whether the machine has an AMD GPU, with or without software for it.
 pub fn has_amd_card() -> bool {
     lists_amd_card(Path::new("/sys/bus/pci/devices"))
@@ -249,6 +267,15 @@ mod tests {
         assert!(!plug("0000:01:00.0", "0x10de\n", "0x030000\n"));
         assert!(!plug("0000:03:00.1", "0x1002\n", "0x040300\n"));
         assert!(plug("0000:03:00.0", "0x1002\n", "0x030000\n"));
+    }
+
+    #[test]
+    fn available_memory_counts_the_page_cache_or_else_the_huge_pages() {
+        let meminfo = |total: usize, free: usize| {
+            let usual = "MemFree:    10 kB\nMemAvailable:   700 kB\nHugepagesize:  2048 kB\n";
+            available_in(&format!("{usual}HugePages_Total:  {total}\nHugePages_Free:  {free}\n"))
+        };
+        assert_eq!([meminfo(0, 0), meminfo(8, 3), meminfo(8, 0)], [Some(700 << 10), Some(6 << 20), None]);
     }
 
     #[test]

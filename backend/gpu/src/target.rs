@@ -88,6 +88,14 @@ impl Target {
         }
     }
 
+    /// Whether AMD uses this target for integrated GPUs alone.
+    pub(crate) fn is_apu(&self) -> bool {
+        matches!(
+            self.gfx_version(),
+            Some((9, 0, 0x2 | 0x9 | 0xc) | (10, 1, 3) | (10, 3, 3 | 5 | 6) | (11, 0, 3) | (11, 5, _))
+        )
+    }
+
     /// An AMD card's major, minor and stepping numbers.
     pub fn gfx_version(&self) -> Option<(u32, u32, u32)> {
         match self.0 {

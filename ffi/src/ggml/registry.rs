@@ -60,16 +60,26 @@ fn create(ggml: &Ggml, layout: &'static Layout) -> *mut abi::Registry {
     Object::create(|this| {
         let (is_unasked, precision) = (settings.devices.is_none(), settings.precision);
         let threads = settings.cpu.thread_count();
-        let stands_back = is_unasked && ggml.has_gpu();
+        let devices = devices_to_offer(ggml, settings);
+        let integrated_leads = !is_unasked && has_only_integrated_rivals(ggml, &devices);
         let offer = |device: Arc<dyn Device>| {
+            let stands_back = is_unasked && ggml.has_gpu() || device.is_integrated() && !integrated_leads;
             let is_sparing = is_unasked && has_no_vector_tier(&*device);
             device::create(this, layout, device, stands_back, is_sparing, precision, threads)
         };
-        let devices: Devices = devices_to_offer(ggml, settings).into_iter().map(offer).collect();
+        let devices: Devices = devices.into_iter().map(offer).collect();
         // The version is an `int`, padded to a word; every supported processor is little-endian.
         let version = ptr::without_provenance(layout.api_version as usize);
         (fields(&[version], layout::REGISTRY, &CALLBACKS, &[]), devices)
     })
+}
+
+/// Whether an integrated GPU among `devices` has no discrete card beside it, but another device of the IGPU type:
+/// the host's, or `GYRE_CPU`. llama.cpp would give that one some or all of the layers, unless ours has the GPU type.
+fn has_only_integrated_rivals(ggml: &Ggml, devices: &[Arc<dyn Device>]) -> bool {
+    let is_cpu = |device: &Arc<dyn Device>| device.info().kind == DeviceKind::Cpu;
+    devices.iter().all(|device| is_cpu(device) || device.is_integrated())
+        && if ggml.has_gpu() { ggml.has_only_integrated_gpus() } else { devices.iter().any(is_cpu) }
 }
 
 /// Whether it is a processor for which ggml may have vector code, while gyre has none.

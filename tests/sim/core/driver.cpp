@@ -189,8 +189,10 @@ void require_card(int card) { require(size_t(card) < number("cards"), invalid_de
 
 void card_name(char* name, int bytes, int card) {
     require_card(card);
-    snprintf(name, bytes, "Simulated %s", setting("processor").c_str());
+    snprintf(name, bytes, "%s", setting("name").c_str());
 }
+
+bool is_integrated(int card) { return card == 0 && !setting("integrated").empty(); }
 
 void pci_address(char* address, int bytes, int card) {
     require_card(card);

@@ -39,6 +39,7 @@ struct Graph;
 int& thread_card();
 void require_card(int card);
 void card_name(char* name, int bytes, int card);
+bool is_integrated(int card);
 void pci_address(char* address, int bytes, int card);
 
 void memory_info(size_t* free, size_t* total);

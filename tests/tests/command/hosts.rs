@@ -58,6 +58,19 @@ fn each_host_is_given_the_cards_in_its_own_way_unless_the_user_chose() {
 }
 
 #[test]
+fn a_host_is_given_an_integrated_gpu_only_where_there_is_no_other() {
+    for (cards, device) in [(1, "GYRE0"), (2, "GYRE1")] {
+        let simulator = Simulator::new("gfx1100").cards(cards).integrated("gfx1036");
+        for (host, option) in
+            [("llama-server", "--device"), ("ggml-rpc-server", "--device"), ("sd-cli", "--backend")]
+        {
+            let mut command = gyre(&format!("run --dry-run -- {host}"));
+            says(command.envs(simulator.environment()), true, &[&format!("{host} {option} {device}\n")]);
+        }
+    }
+}
+
+#[test]
 fn a_device_that_the_host_would_not_get_is_named_before_it_starts() {
     let parts = ["use GYRE0, but this machine has only GYRE_CPU", "gyre doctor"];
     says(&mut gyre("run --dry-run -- llama-bench -dev GYRE_CPU,GYRE0"), false, &parts);

@@ -35,6 +35,19 @@ fn a_host_built_like_stable_diffusion_is_offered_the_cards_or_what_is_named() {
 }
 
 #[test]
+fn an_integrated_gpu_yields_to_a_card_and_not_to_the_cpu() {
+    let beside = Simulator::new("gfx1100").cards(2).integrated("gfx1036");
+    let (integrated, card) = ("GYRE0: IGPU of GYRE, own memory", "GYRE1: GPU of GYRE, own memory");
+    let Some(by_default) = offered(&beside, None) else { return };
+    assert_eq!(by_default, [card, integrated]);
+    assert_eq!(offered(&beside, Some("GYRE0,GYRE1")).unwrap(), [integrated, card]);
+    let alone = Simulator::new("sm_121").integrated("sm_121");
+    assert_eq!(offered(&alone, None).unwrap(), [integrated]);
+    assert_eq!(offered(&alone, Some("GYRE0")).unwrap(), [integrated]);
+    assert_eq!(offered(&alone, Some("GYRE0,GYRE_CPU")).unwrap()[0], "GYRE0: GPU of GYRE, own memory");
+}
+
+#[test]
 fn the_cpu_is_not_offered_beside_another_backends_gpu() {
     let machine = machine();
     let folder = tempfile::tempdir().unwrap();

@@ -55,6 +55,18 @@ fn one_card_serves_as_two_devices() {
 }
 
 #[test]
+fn an_integrated_gpu_gets_every_layer_alone_and_none_beside_a_card() {
+    let Some(models) = Models::write(&["llama.f16"]) else { return };
+    for (cards, used, idle) in [(1, "GYRE0", "GYRE_CPU"), (2, "GYRE1", "GYRE0")] {
+        let machine = Simulator::new("sm_86").cards(cards).integrated("sm_86");
+        let mut logits = models.logits("llama.f16", "--prompt 2 --batch 2 --singles 1 --write");
+        let log = run(logits.arg(models.folder().join("unused")).envs(machine.environment())).stderr;
+        let has_layers = |device| log.contains(&format!("assigned to device {device}"));
+        assert!(has_layers(used) && !has_layers(idle), "{log}");
+    }
+}
+
+#[test]
 #[ignore = "compiles kernels for the halves of each tensor"]
 fn tensors_divide_between_two_cards_and_rows_do_not() {
     let Some(models) = Models::write(&["llama.f16"]) else { return };

@@ -6,6 +6,7 @@ mod discovery;
 mod driver_rules;
 mod environment;
 mod faults;
+mod integrated;
 mod linear;
 mod memory;
 mod messages;
