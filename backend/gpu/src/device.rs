@@ -190,8 +190,11 @@ impl Device for Gpu {
 
     fn details(&self) -> Vec<(&'static str, String)> {
         let mut architecture = self.target.to_string();
-        if self.target.compute_capability().is_some_and(|own| own != self.target.sm_level()) {
-            architecture += &format!(", held to sm_{}", self.target.sm_level());
+        if self.target.compute_capability().is_some_and(|own| own != self.target.compiled_level()) {
+            architecture += &format!(", held to sm_{}", self.target.compiled_level());
+        }
+        if self.target.lacks_tensor_cores() {
+            architecture += ", with no tensor cores";
         }
         if self.is_integrated {
             architecture += ", integrated";

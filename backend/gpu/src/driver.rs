@@ -125,7 +125,7 @@ impl Driver {
         // SAFETY: the pointer is to a live integer.
         self.check(unsafe { (self.api.device_get)(&mut device, ordinal) }, "opening the card")?;
         let description = self.text(self.api.device_name, device)?;
-        let target = self.target(device)?;
+        let target = self.target(device)?.named(&description);
         Ok(Card {
             shares: 1,
             device,

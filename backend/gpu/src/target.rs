@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 /// The oldest NVIDIA level with DP4A, which every INT8 kernel falls back on.
 const OLDEST_SM_LEVEL: u32 = 61;
+const VOLTA: u32 = 70;
+const TURING: u32 = 75;
 const HOPPER: u32 = 90;
 
 /// Who makes a card.
@@ -23,7 +25,7 @@ pub struct Target(Architecture);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Architecture {
     /// `level` is `capability` unless it was capped. `specific` is the `a` in `sm_90a`.
-    Sm { capability: u32, specific: bool, level: u32 },
+    Sm { capability: u32, specific: bool, level: u32, lacks_tensor_cores: bool },
     /// The last two digits of the name are hexadecimal, as in `gfx90a`.
     Gfx { major: u32, minor: u32, stepping: u32 },
 }
@@ -40,6 +42,21 @@ impl Target {
     pub fn of_compute_capability(major: i32, minor: i32) -> Result<Self, UnknownTarget> {
         let suffix = if (major, minor) == (9, 0) { "a" } else { "" };
         format!("sm_{major}{minor}{suffix}").parse()
+    }
+
+    /// The target of the card that the driver calls `name`. TU116 and TU117 report sm_75 and run its matrix
+    /// instructions, but slowly, on their F16 units. No attribute tells them from the other Turing chips.
+    #[must_use]
+    pub fn named(mut self, name: &str) -> Self {
+        if let Architecture::Sm { capability: TURING, lacks_tensor_cores, .. } = &mut self.0 {
+            *lacks_tensor_cores = name.split([' ', '-']).any(is_small_turing);
+        }
+        self
+    }
+
+    /// Whether it is a Turing card with no tensor cores.
+    pub fn lacks_tensor_cores(&self) -> bool {
+        matches!(self.0, Architecture::Sm { lacks_tensor_cores: true, .. })
     }
 
     /// The same card, with kernels held to the features of level `cap`. AMD targets have no levels.
@@ -67,8 +84,14 @@ impl Target {
         }
     }
 
-    /// The NVIDIA feature level that kernels may use, such as 75. It is 0 on AMD.
+    /// The NVIDIA feature level by which kernels are chosen, such as 75. It is 0 on AMD.
     pub fn sm_level(&self) -> u32 {
+        if self.lacks_tensor_cores() { self.compiled_level().min(VOLTA) } else { self.compiled_level() }
+    }
+
+    /// The level that kernels are compiled for. A card with no tensor cores runs some of sm_75's kernels, as they
+    /// are, so it shares that target's bundle and cache.
+    pub(crate) fn compiled_level(&self) -> u32 {
         match self.0 {
             Architecture::Sm { level, .. } => level,
             Architecture::Gfx { .. } => 0,
@@ -77,7 +100,7 @@ impl Target {
 
     /// Whether kernels may use wgmma, which Hopper alone has.
     pub fn has_wgmma(&self) -> bool {
-        self.0 == Architecture::Sm { capability: HOPPER, specific: true, level: HOPPER }
+        matches!(self.0, Architecture::Sm { capability: HOPPER, specific: true, level: HOPPER, .. })
     }
 
     /// An NVIDIA card's own level, whatever the cap.
@@ -132,10 +155,27 @@ impl FromStr for Target {
     }
 }
 
+/// Whether a word of a Turing card's name marks GTX 16, MX450 or MX550, CMP 30HX, or T400 to T2000. Tesla T4, T10
+/// and T40 have tensor cores.
+fn is_small_turing(word: &str) -> bool {
+    let model = word
+        .strip_prefix('T')
+        .and_then(|rest| rest.trim_end_matches(char::is_alphabetic).parse::<u32>().ok());
+    word.starts_with("GTX")
+        || word.starts_with("MX")
+        || word == "30HX"
+        || model.is_some_and(|model| model >= 400)
+}
+
 fn parse_sm(version: &str) -> Option<Architecture> {
     let digits = version.strip_suffix('a').unwrap_or(version);
     let capability = digits.parse().ok().filter(|level| (OLDEST_SM_LEVEL..1000).contains(level))?;
-    Some(Architecture::Sm { capability, specific: digits != version, level: capability })
+    Some(Architecture::Sm {
+        capability,
+        specific: digits != version,
+        level: capability,
+        lacks_tensor_cores: false,
+    })
 }
 
 fn parse_gfx(version: &str) -> Option<Architecture> {

@@ -2,6 +2,8 @@
 
 use gyre_gpu::Int8Preference;
 use gyre_graph::Device;
+use gyre_harness::{Loaded, Problem};
+use gyre_ops::DType;
 use gyre_tests::sim::{Blas, Simulator};
 
 use crate::discovery::asking;
@@ -27,6 +29,22 @@ fn ran_dp4a(simulator: &Simulator) -> bool {
 fn a_working_blas_is_tested_and_then_used() {
     for (card, product) in LIBRARIES {
         assert_eq!(run(&Simulator::new(card), product), (2, false), "{card}");
+    }
+}
+
+#[test]
+fn a_card_with_no_tensor_cores_keeps_f16_from_the_blas() {
+    let gtx = "NVIDIA GeForce GTX 1660";
+    for (name, dtype, expected) in
+        [(gtx, DType::F16, false), (gtx, DType::F32, true), ("Tesla T4", DType::F16, true)]
+    {
+        let simulator = Simulator::new("sm_75").named(name);
+        let gpu = simulator.device(asking(Int8Preference::Auto));
+        let problem = Problem::matmul(&mut fastrand::Rng::with_seed(3), dtype, [32, 256, 128]).unwrap();
+        let loaded = Loaded::new(&*gpu, &problem).unwrap();
+        loaded.run(&*gpu).unwrap();
+        loaded.judge(&problem).unwrap();
+        assert_eq!(simulator.count_calls("cublasLtMatmul") > 0, expected, "{dtype:?} on {name}");
     }
 }
 

@@ -103,6 +103,28 @@ fn generated_kernels_are_unloaded_once_too_many_and_unused() {
 }
 
 #[test]
+fn turing_cards_share_a_cache_and_a_bundle_and_each_takes_its_own_kernels() {
+    let (rtx, target): (_, Target) = (Simulator::new("sm_75"), "sm_75".parse().unwrap());
+    let gtx = || Simulator::new("sm_75").named("NVIDIA GeForce GTX 1660");
+    let runs_mma = |machine: &Simulator, options| {
+        Linear::run_once(&*machine.device(options)).unwrap();
+        machine.launches().iter().any(|kernel| kernel.contains("mma"))
+    };
+    let cached = || GpuOptions { cache_dir: Some(rtx.cache_dir()), ..GpuOptions::default() };
+    assert_eq!([&gtx(), &rtx, &gtx()].map(|machine| runs_mma(machine, cached())), [false, true, false]);
+
+    let mut kernels = gyre_gpu::plan::catalog(&target);
+    let small = gyre_gpu::plan::catalog(&gtx().device(cached()).profile().target);
+    assert!(small.iter().all(|kernel| kernels.contains(kernel) && !kernel.file.contains("mma")));
+    kernels.retain(|kernel| ["int8_dp4a", "int8_finish", "quantize_rows"].contains(&kernel.file));
+    let compiler = Compiler::find(&target, &Search::new(target.vendor(), Some(rtx.library_dir()))).unwrap();
+    let folder = rtx.library_dir().join("bundle");
+    gyre_gpu::code::bundle::build(&compiler, Sources::embedded(), &kernels, &folder).unwrap();
+    let bundled = GpuOptions { bundle_dir: Some(folder), ..GpuOptions::default() };
+    assert!(!runs_mma(&gtx().without(Library::Compiler), bundled));
+}
+
+#[test]
 fn a_bundle_serves_a_machine_with_no_compiler() {
     let card = "gfx1030";
     let target: Target = card.parse().unwrap();

@@ -35,6 +35,22 @@ fn each_card_gets_its_tier() {
 }
 
 #[test]
+fn turing_cards_with_no_tensor_cores_are_told_from_the_others() {
+    let small = "NVIDIA GeForce GTX 1630,GeForce GTX 1660 SUPER,NVIDIA GeForce GTX 1650 Ti with Max-Q Design,\
+        NVIDIA GeForce MX450,NVIDIA GeForce MX550,NVIDIA T400 4GB,NVIDIA T400E,NVIDIA T500,NVIDIA T550 Laptop GPU,\
+        NVIDIA T600,NVIDIA T1000 8GB,NVIDIA T1200 Laptop GPU,Quadro T2000 with Max-Q Design,NVIDIA CMP 30HX";
+    let whole = "NVIDIA GeForce RTX 2060,NVIDIA TITAN RTX,Quadro RTX 4000,Tesla T4,NVIDIA T4G,GRID T4-16Q,\
+        Tesla T10,Tesla T40 24GB,NVIDIA CMP 40HX";
+    for (card, names, expected) in
+        [("sm_75", small, "dp4a"), ("sm_75", whole, "mma"), ("sm_86", "NVIDIA GeForce MX570", "mma")]
+    {
+        for name in names.split(',') {
+            assert_eq!(route(&Simulator::new(card).named(name), Int8Preference::Auto), expected, "{name}");
+        }
+    }
+}
+
+#[test]
 fn rdna2_takes_rocblas_only_with_its_own_tensile_file_and_never_loads_hipblaslt() {
     for card in RDNA2 {
         for (simulator, expected) in [

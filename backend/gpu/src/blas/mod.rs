@@ -249,9 +249,11 @@ impl Blas {
         Ok(api)
     }
 
-    /// False once it is known that no product of `input` will run.
+    /// False once it is known that no product of `input` will run, or none that is worth it.
     pub fn may_multiply(&self, input: Element) -> bool {
-        self.api().is_ok() && !matches!(self.verdicts[input as usize].get(), Some(Err(_)))
+        // For F16, cuBLASLt picks kernels for tensor cores on every sm_75 card.
+        let would_crawl = input == Element::F16 && self.target.lacks_tensor_cores();
+        !would_crawl && self.api().is_ok() && !matches!(self.verdicts[input as usize].get(), Some(Err(_)))
     }
 
     /// As [`Self::multiply`], in a capture, where the library can be neither started nor tested.

@@ -50,7 +50,7 @@ fn write<'a>(
 /// The folder of bundles that was installed with this library, if it has one for `target`. They are built for all
 /// that a card can do, so one that is held to a lower level has none.
 pub(crate) fn installed(target: &Target) -> Option<PathBuf> {
-    let is_whole = target.compute_capability().is_none_or(|own| own == target.sm_level());
+    let is_whole = target.compute_capability().is_none_or(|own| own == target.compiled_level());
     os::installed_bundle_folder().filter(|folder| is_whole && manifest_path(folder, target).exists())
 }
 

@@ -126,7 +126,7 @@ pub(super) fn options(target: &Target, defines: &[(&str, u32)]) -> Vec<String> {
     let features = [
         ("GYRE_HIP", u32::from(target.vendor() == Vendor::Amd)),
         ("GYRE_WAVE", target.wave_size()),
-        ("GYRE_SM", target.sm_level()),
+        ("GYRE_SM", target.compiled_level()),
         ("GYRE_WGMMA", u32::from(target.has_wgmma())),
     ];
     let mut options = vec![format!("{architecture}={target}")];
