@@ -137,8 +137,8 @@ impl Gpu {
     }
 
     fn describe_route(&self, route: Int8Route) -> String {
-        match BlasLibrary::of(&self.target) {
-            Some(library) if route == Int8Route::Blas => format!("{route} ({library})"),
+        match (route == Int8Route::Blas).then(|| self.blas.find()) {
+            Some(Ok(library)) => format!("{route} ({library})"),
             _ => route.to_string(),
         }
     }

@@ -206,6 +206,6 @@ fn has_sound_graphs(vendor: Vendor, version: (u32, u32)) -> bool {
     vendor == Vendor::Nvidia || version >= (6, 4) && version != (7, 2)
 }
 
-fn up_to_nul(bytes: &[u8]) -> String {
+pub(crate) fn up_to_nul(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
 }

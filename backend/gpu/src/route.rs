@@ -52,20 +52,28 @@ pub enum BlasLibrary {
     CublasLt,
     /// For AMD cards with matrix cores.
     HipblasLt,
-    /// For RDNA2, on which hipBLASLt has no kernels and has been seen to crash.
+    /// For RDNA2, on which hipBLASLt has no kernels and has been seen to crash, and for RDNA3, of whose
+    /// targets hipBLASLt has only some.
     Rocblas,
 }
 
 impl BlasLibrary {
-    /// The one library that may be called for `target`. Cards that are not listed get none.
-    pub fn of(target: &Target) -> Option<Self> {
+    /// The libraries that may be called for `target`, best first. Cards that are not listed get none.
+    pub fn all_for(target: &Target) -> &'static [Self] {
         match target.gfx_version() {
-            None => Some(Self::CublasLt),
-            Some((10, 3, 0..=6)) => Some(Self::Rocblas),
-            // CDNA 1 to 4, RDNA3, RDNA3.5 and RDNA4.
-            Some((9, 0, 0x8 | 0xa) | (9, 4 | 5, _) | (11, 0 | 5, _) | (12, 0, _)) => Some(Self::HipblasLt),
-            Some(_) => None,
+            None => &[Self::CublasLt],
+            Some((10, 3, 0..=6)) => &[Self::Rocblas],
+            // RDNA3 and RDNA3.5.
+            Some((11, 0 | 5, _)) => &[Self::HipblasLt, Self::Rocblas],
+            // CDNA 1 to 4, and RDNA4.
+            Some((9, 0, 0x8 | 0xa) | (9, 4 | 5, _) | (12, 0, _)) => &[Self::HipblasLt],
+            Some(_) => &[],
         }
+    }
+
+    /// The best library for `target`.
+    pub fn of(target: &Target) -> Option<Self> {
+        Self::all_for(target).first().copied()
     }
 }
 
@@ -97,7 +105,8 @@ pub fn choose(target: &Target, found: &[BlasLibrary], preference: Int8Preference
         TURING.. => Some(Int8Route::Mma),
         _ => None,
     };
-    let blas = BlasLibrary::of(target).filter(|library| found.contains(library)).map(|_| Int8Route::Blas);
+    let blas =
+        BlasLibrary::all_for(target).iter().any(|library| found.contains(library)).then_some(Int8Route::Blas);
     let automatic = match target.vendor() {
         // Our kernels apply the scales in their epilogue, where cuBLASLt needs a pass over its sums.
         Vendor::Nvidia => tensor,
@@ -136,7 +145,8 @@ mod tests {
             (RDNA2, &[Rocblas], Blas, None, Some(Blas), Dp4a),
             (RDNA2, &[HipblasLt], Dp4a, None, None, Dp4a),
             (MATRIX_CORES, &[HipblasLt], Blas, None, Some(Blas), Dp4a),
-            (MATRIX_CORES, &[Rocblas], Dp4a, None, None, Dp4a),
+            ("gfx1100 gfx1102 gfx1151", &[Rocblas], Blas, None, Some(Blas), Dp4a),
+            ("gfx908 gfx90a gfx942 gfx950 gfx1200 gfx1201", &[Rocblas], Dp4a, None, None, Dp4a),
             ("gfx900 gfx906 gfx90c gfx1010 gfx1012 gfx9999", ALL, Dp4a, None, None, Dp4a),
         ] {
             for card in cards.split(' ') {

@@ -52,7 +52,7 @@ const AMD: Cures = Cures {
     vendor: "AMD",
     driver: "for an AMD card, install ROCm 6 or 7, or name its folder in ROCM_PATH",
     compiler: "install a ROCm whose hiprtc and comgr know the card, or name a bundle in GYRE_BUNDLE_DIR",
-    blas: "install ROCm's hipBLASLt (rocBLAS for RDNA2) with kernels for the card; until then INT8 products use dp4a, and many rows by float weights are slow",
+    blas: "install ROCm's hipBLASLt (rocBLAS for RDNA2, either for RDNA3) with kernels for the card; until then INT8 products use dp4a, and many rows by float weights are slow",
 };
 
 /// Each vendor's driver, then each of its cards and that card's BLAS. This makes no context.
@@ -101,7 +101,7 @@ fn card(driver: &Arc<Driver>, ordinal: i32, options: &GpuOptions, cures: &Cures)
         Err(reason) => return vec![Finding::lacking(subject, reason, cures.compiler, true)],
     };
     let blas = BlasLibrary::of(&target).map(|library| match gpu.find_blas() {
-        Ok(_) => Finding::fine(library.to_string(), "found".into()),
+        Ok(found) => Finding::fine(found.to_string(), "found".into()),
         Err(reason) => Finding::lacking(library.to_string(), reason, cures.blas, false),
     });
     let state = format!("{} ({target})", gpu.info().description);

@@ -101,8 +101,11 @@ void enqueue_gemm(const Gemm& gemm, Stream* stream, int invalid) {
 }
 
 void require_tensile_file(const std::string& library, int status) {
-    const std::string file = library + "/library/TensileLibrary_lazy_" + setting("processor") + ".dat";
-    require(!read_file(folder() + "/" + file).empty(), status, "the real library aborts without " + file);
+    const std::string &processor = setting("processor"), index = "/TensileLibrary_lazy_" + processor + ".dat";
+    const auto has = [&](const std::string& file) { return !read_file(folder() + "/" + library + file).empty(); };
+    const bool is_packaged_otherwise =
+        library == "rocblas" ? has("/4.4.0/library" + index) : has("/library/" + processor + index + ".zlib");
+    require(has("/library" + index) || is_packaged_otherwise, status, "the real library aborts without " + index);
 }
 
 bool blas_refuses_algorithms() { return products >= number("blas_algorithms_until"); }

@@ -1,5 +1,7 @@
 //! A vendor's BLAS is used where it works, and our own kernel wherever it does not.
 
+use std::fs;
+
 use gyre_gpu::Int8Preference;
 use gyre_graph::Device;
 use gyre_harness::{Loaded, Problem};
@@ -52,6 +54,23 @@ fn a_card_with_no_tensor_cores_keeps_f16_from_the_blas() {
 fn no_blas_means_the_dp4a_tier() {
     for (card, product) in LIBRARIES {
         assert_eq!(run(&Simulator::new(card).without_blas(), product), (0, true), "{card}");
+    }
+}
+
+#[test]
+fn kernels_are_found_where_debian_and_newer_rocm_put_them() {
+    for (card, file, product, is_used) in [
+        ("gfx1030", "rocblas/4.4.0/library/TensileLibrary_lazy_gfx1030.dat", "rocblas_gemm_ex", true),
+        ("gfx1030", "rocblas/4.3.0/library/TensileLibrary_lazy_gfx1030.dat", "rocblas_gemm_ex", false),
+        ("gfx1030", "rocblas/library/TensileLibrary_lazy_gfx1030.dat.zlib", "rocblas_gemm_ex", false),
+        ("gfx942", "hipblaslt/library/gfx942/TensileLibrary_lazy_gfx942.dat.zlib", "hipblasLtMatmul", true),
+        ("gfx1102", "rocblas/library/TensileLibrary_lazy_gfx1102.dat", "rocblas_gemm_ex", true),
+    ] {
+        let simulator = Simulator::new(card).without_tensile_file();
+        let path = simulator.library_dir().join(file);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, card).unwrap();
+        assert_eq!(run(&simulator, product), if is_used { (2, false) } else { (0, true) }, "{file}");
     }
 }
 

@@ -7,6 +7,7 @@
 mod lt;
 mod rocblas;
 mod self_test;
+mod tensile;
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicUsize;
@@ -20,7 +21,7 @@ use crate::os::{self, Library};
 use crate::route::BlasLibrary;
 use crate::target::{Target, Vendor};
 use crate::vendor::blas::{LtApi, RocblasApi};
-use crate::vendor::search::{self, Wanted};
+use crate::vendor::search;
 use crate::vendor::{Address, Status};
 
 /// What the fast kernels of every library want of each operand's address.
@@ -185,7 +186,7 @@ impl Session {
 pub(crate) struct Blas {
     context: Arc<Context>,
     target: Target,
-    api: OnceLock<Result<Api, String>>,
+    api: OnceLock<Result<(BlasLibrary, Api), String>>,
     /// The self-test's, for each type of input.
     verdicts: [OnceLock<Result<(), String>>; Element::COUNT],
     warning: Once,
@@ -207,19 +208,33 @@ impl Blas {
 
     /// The card's library, if it loads and has kernels for the card. This does not touch the card.
     pub fn find(&self) -> Result<BlasLibrary, String> {
-        self.api().and(self.library())
-    }
-
-    fn library(&self) -> Result<BlasLibrary, String> {
-        BlasLibrary::of(&self.target).ok_or_else(|| format!("no BLAS is known to work on {}", self.target))
+        self.loaded().map(|(library, _)| library)
     }
 
     fn api(&self) -> Result<Api, String> {
-        self.api.get_or_init(|| self.load()).clone()
+        self.loaded().map(|(_, api)| api)
     }
 
-    fn load(&self) -> Result<Api, String> {
-        let kind = self.library()?;
+    fn loaded(&self) -> Result<(BlasLibrary, Api), String> {
+        self.api.get_or_init(|| self.load_first()).clone()
+    }
+
+    fn load_first(&self) -> Result<(BlasLibrary, Api), String> {
+        let mut reasons = Vec::new();
+        for &kind in BlasLibrary::all_for(&self.target) {
+            match self.load(kind) {
+                Ok(api) => return Ok((kind, api)),
+                Err(reason) => reasons.push(reason),
+            }
+        }
+        Err(if reasons.is_empty() {
+            format!("no BLAS is known to work on {}", self.target)
+        } else {
+            reasons.join(", and ")
+        })
+    }
+
+    fn load(&self, kind: BlasLibrary) -> Result<Api, String> {
         let wanted = match kind {
             BlasLibrary::CublasLt => search::CUBLAS_LT,
             BlasLibrary::HipblasLt => search::HIPBLAS_LT,
@@ -230,10 +245,10 @@ impl Blas {
             // CUDA 13 has no kernels for Pascal and Volta.
             search = search.for_release(12);
         }
-        search.find(wanted, |library| self.accept(library, kind, wanted)).map_err(|reason| reason.to_string())
+        search.find(wanted, |library| self.accept(library, kind)).map_err(|reason| reason.to_string())
     }
 
-    fn accept(&self, library: &Library, kind: BlasLibrary, wanted: Wanted) -> Result<Api, String> {
+    fn accept(&self, library: &Library, kind: BlasLibrary) -> Result<Api, String> {
         let vendor = self.target.vendor();
         let (api, function) = match kind {
             BlasLibrary::Rocblas => {
@@ -242,8 +257,10 @@ impl Blas {
             _ => LtApi::load(library, vendor).map(|api| (Api::Lt(api), api.create))?,
         };
         let file = os::file_of(function as usize).unwrap_or_default();
-        if vendor == Vendor::Amd {
-            search::check_tensile_kernels(wanted, &file, &self.target)?;
+        match &api {
+            Api::Rocblas(api) => tensile::check_rocblas(&file, &rocblas::version(api), &self.target)?,
+            Api::Lt(_) if vendor == Vendor::Amd => tensile::check_hipblaslt(&file, &self.target)?,
+            Api::Lt(_) => {}
         }
         log::debug!("{}: {kind} is {}", self.context.name, file.display());
         Ok(api)
@@ -290,7 +307,7 @@ impl Blas {
         stream: Shared,
         input: Element,
     ) -> Result<&'a mut Session, String> {
-        let (library, verdict) = (self.library()?, &self.verdicts[input as usize]);
+        let (library, verdict) = (self.find()?, &self.verdicts[input as usize]);
         verdict.get().cloned().unwrap_or(Ok(()))?;
         let mut session = slot.take().map_or_else(|| self.open(api, stream), Ok)?;
         if verdict.get().is_none() {
@@ -307,7 +324,7 @@ impl Blas {
         if self.target.vendor() == Vendor::Amd
             && memory(&self.context).map_err(|error| error.to_string())?.free < AMD_START_BYTES
         {
-            return Err(format!("too little memory is free to start {}", self.library()?));
+            return Err(format!("too little memory is free to start {}", self.find()?));
         }
         Ok(match api {
             Api::Lt(api) => Session::Lt(lt::Session::open(api, &self.context)?),

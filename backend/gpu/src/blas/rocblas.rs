@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::{Element, Gemm, succeeded, untyped};
 use crate::context::{Context, Shared};
+use crate::driver::up_to_nul;
 use crate::vendor::blas::{self as api, RocblasApi};
 
 pub(crate) struct Session {
@@ -86,4 +87,12 @@ impl Drop for Session {
         // SAFETY: the handle is ours, and `release` waits for its work.
         self.context.release(|_| unsafe { (self.api.destroy)(self.handle.0) });
     }
+}
+
+/// The library's version without its build, such as `5.1.0`. This does not start it.
+pub(super) fn version(api: &RocblasApi) -> String {
+    let mut text = [0_u8; 256];
+    // SAFETY: it writes no more than the length that it is given, and nothing if that is too short.
+    unsafe { (api.version)(text.as_mut_ptr().cast(), text.len()) };
+    up_to_nul(&text).split('.').take(3).collect::<Vec<_>>().join(".")
 }
