@@ -29,7 +29,7 @@ use crate::target::{Target, Vendor};
 /// An NVIDIA or AMD card. It has no context, and takes none of the card's memory, until it is used.
 pub struct Gpu {
     info: DeviceInfo,
-    target: Target,
+    pub(crate) target: Target,
     is_integrated: bool,
     multiprocessors: u32,
     bytes_per_microsecond: u32,

@@ -20,6 +20,8 @@ mod host_memory;
 #[doc(hidden)]
 pub mod kernel;
 mod laps;
+#[doc(hidden)]
+pub mod machine;
 mod memory;
 #[doc(hidden)]
 pub mod os;

@@ -223,21 +223,6 @@ fn available_in(meminfo: &str) -> Option<usize> {
     kibibytes.checked_mul(1024).filter(|&bytes| bytes > 0)
 }
 
-/// Whether the machine has an AMD GPU, with or without software for it.
-pub fn has_amd_card() -> bool {
-    lists_amd_card(Path::new("/sys/bus/pci/devices"))
-}
-
-fn lists_amd_card(pci_devices: &Path) -> bool {
-    const AMD: &str = "0x1002";
-    const DISPLAY_AND_ACCELERATOR: [&str; 2] = ["0x03", "0x12"];
-    children(pci_devices, "").iter().any(|device| {
-        let read = |name| fs::read_to_string(device.join(name)).unwrap_or_default();
-        read("vendor").trim() == AMD
-            && DISPLAY_AND_ACCELERATOR.iter().any(|class| read("class").starts_with(class))
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -252,21 +237,6 @@ mod tests {
             assert!(!trusts(file), "{file:?}");
         }
         assert!(!is_trusted([1000, 100, 0o770], [1000, 100], 0), "a group that all users are in");
-    }
-
-    #[test]
-    fn an_amd_card_is_told_from_its_audio_function_and_from_other_cards() {
-        let bus = tempfile::tempdir().unwrap();
-        let plug = |slot: &str, vendor: &str, class: &str| {
-            let device = bus.path().join(slot);
-            fs::create_dir(&device).unwrap();
-            fs::write(device.join("vendor"), vendor).unwrap();
-            fs::write(device.join("class"), class).unwrap();
-            lists_amd_card(bus.path())
-        };
-        assert!(!plug("0000:01:00.0", "0x10de\n", "0x030000\n"));
-        assert!(!plug("0000:03:00.1", "0x1002\n", "0x040300\n"));
-        assert!(plug("0000:03:00.0", "0x1002\n", "0x030000\n"));
     }
 
     #[test]

@@ -14,3 +14,4 @@ mod planted;
 mod profile;
 mod raw;
 mod replay;
+mod survey;

@@ -41,7 +41,7 @@ fn hip_has_every_function_and_starts_without_a_card() {
     GraphApi::load(&runtime, Amd).unwrap();
     HipApi::load(&runtime, Amd).unwrap();
 
-    if gyre_gpu::os::has_amd_card() {
+    if gyre_gpu::machine::Machine::default().best_gpu(Amd).is_some() {
         return tools::skip("this machine has an AMD card");
     }
     assert!(
