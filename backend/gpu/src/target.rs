@@ -3,8 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-/// The oldest NVIDIA level with DP4A, which every INT8 kernel falls back on.
-const OLDEST_SM_LEVEL: u32 = 61;
+/// Maxwell, the oldest that CUDA 12 serves.
+const OLDEST_SM_LEVEL: u32 = 50;
 const VOLTA: u32 = 70;
 const TURING: u32 = 75;
 const HOPPER: u32 = 90;
@@ -33,7 +33,7 @@ enum Architecture {
 /// A name that is no target of ours.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "`{0}` is not a supported GPU architecture: expected sm_61 or later (such as sm_90a), or an AMD name (such as gfx1030)"
+    "`{0}` is not a supported GPU architecture: expected sm_50 or later (such as sm_90a), or an AMD name (such as gfx1030)"
 )]
 pub struct UnknownTarget(String);
 
@@ -209,7 +209,7 @@ mod tests {
     #[test]
     fn other_names_are_refused() {
         for text in
-            ["", "sm_", "sm_60", "sm_+90", "sm_090", "gfx", "gfx90", "gfx90A", "gfx10-3-generic", "gfx9é"]
+            ["", "sm_", "sm_37", "sm_+90", "sm_090", "gfx", "gfx90", "gfx90A", "gfx10-3-generic", "gfx9é"]
         {
             assert_eq!(text.parse::<Target>(), Err(UnknownTarget(text.to_owned())));
         }

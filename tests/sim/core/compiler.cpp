@@ -109,6 +109,7 @@ int compile(Program& program, const Target& target) {
         return compilation_failed;
     }
     program.image = image;
+    program.is_ptx = after_prefix(target.name.c_str(), {"compute_"});
     return 0;
 }
 

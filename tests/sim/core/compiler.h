@@ -16,6 +16,7 @@ struct Program {
     std::map<std::string, std::string> headers;
     std::string log;
     std::string image;
+    bool is_ptx = false;
 };
 
 struct Target {

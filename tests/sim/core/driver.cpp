@@ -388,7 +388,11 @@ Module* load_module(const void* image) {
     const int card = current_card();
     const Kernel kernel = load_image(image);
     if (!kernel.entry) refuse(invalid_image);
-    if (kernel.entry->target != setting("processor")) refuse(no_binary_for_gpu);
+    int ptx_level, card_level;
+    const bool is_earlier_ptx = sscanf(kernel.entry->target, "compute_%d", &ptx_level) == 1 &&
+                                sscanf(setting("processor").c_str(), "sm_%d", &card_level) == 1 &&
+                                ptx_level <= card_level;
+    if (kernel.entry->target != setting("processor") && !is_earlier_ptx) refuse(no_binary_for_gpu);
     return created(Module{card, kernel, number("shared_per_block") - kernel.variables.shared_bytes});
 }
 

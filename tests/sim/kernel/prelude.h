@@ -196,10 +196,6 @@ __forceinline__ int __ffs(int bits) { return __builtin_ffs(bits); }
 
 __forceinline__ void __syncwarp(unsigned mask = ~0u) { sim::shuffle_xor(mask, 0, 0, warpSize); }
 
-#if __CUDA_ARCH__ >= 610
-__forceinline__ int __dp4a(int a, int b, int sum) { return sim::dot4<true, true>(a, b, sum); }
-#endif
-
 #endif
 
 namespace sim {

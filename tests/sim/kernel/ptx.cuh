@@ -133,6 +133,10 @@ struct FloatProduct {
 
 namespace ptx {
 
+#if __CUDA_ARCH__ >= 610
+__forceinline__ int dot4(int a, int b, int sum) { return sim::dot4<true, true>(a, b, sum); }
+#endif
+
 __forceinline__ unsigned char* dynamic_shared() { return static_cast<unsigned char*>(sim_dynamic_shared()); }
 
 __forceinline__ float half_to_float(unsigned short bits) { return float(__builtin_bit_cast(_Float16, bits)); }

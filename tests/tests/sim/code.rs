@@ -103,6 +103,25 @@ fn generated_kernels_are_unloaded_once_too_many_and_unused() {
 }
 
 #[test]
+fn a_card_that_is_newer_than_the_compiler_gets_ptx_and_its_own_tier() {
+    for (card, ptx) in [("sm_88", Some("compute_80")), ("sm_110", Some("compute_100")), ("sm_120", None)] {
+        let simulator = Simulator::new(card);
+        let gpu = simulator.device(GpuOptions::default());
+        Linear::run_once(&*gpu).unwrap();
+        assert!(simulator.launches().contains(&"gyre_int8_mma".into()), "{card}");
+        let (_, source) = gpu.details().into_iter().find(|detail| detail.0 == "kernels from").unwrap();
+        assert_eq!(source.split_once("through PTX for ").map(|(_, level)| level), ptx);
+    }
+}
+
+#[test]
+fn a_card_with_no_dot_instruction_runs_scalar_code() {
+    for card in ["sm_52", "sm_60"] {
+        assert_eq!(Linear::run_once(&*Simulator::new(card).device(GpuOptions::default())), Ok(()), "{card}");
+    }
+}
+
+#[test]
 fn turing_cards_share_a_cache_and_a_bundle_and_each_takes_its_own_kernels() {
     let (rtx, target): (_, Target) = (Simulator::new("sm_75"), "sm_75".parse().unwrap());
     let gtx = || Simulator::new("sm_75").named("NVIDIA GeForce GTX 1660");

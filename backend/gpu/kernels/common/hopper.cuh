@@ -95,17 +95,27 @@ struct Barrier {
 };
 
 // Writes `value` to the twin of `place` in block `rank` of the cluster, and counts its bytes on the twin of `barrier`.
-#define GYRE_SEND(vector, values) \
+// NVRTC 12.0 has no instruction that does both.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0
+#define GYRE_STORE(vector, bytes, values) \
+    " st.shared::cluster." vector ".f32 [to], {" values "}; fence.acq_rel.cluster;" \
+    " mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [gate], " bytes ";"
+#else
+#define GYRE_STORE(vector, bytes, values) \
+    " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." vector ".f32 [to], {" values "}, [gate];"
+#endif
+#define GYRE_SEND(vector, bytes, values) \
     "{ .reg .b32 to, gate; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 gate, %1, %2;" \
-    " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." vector ".f32 [to], {" values "}, [gate]; }" \
+    GYRE_STORE(vector, bytes, values) " }" \
         ::"r"(shared_address(&place)), "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y)
 GYRE_INLINE void send_to_block(u32 rank, float2& place, const float2& value, Barrier& barrier) {
-    asm volatile(GYRE_SEND("v2", "%3, %4") : "memory");
+    asm volatile(GYRE_SEND("v2", "8", "%3, %4") : "memory");
 }
 GYRE_INLINE void send_to_block(u32 rank, float4& place, const float4& value, Barrier& barrier) {
-    asm volatile(GYRE_SEND("v4", "%3, %4, %5, %6"), "f"(value.z), "f"(value.w) : "memory");
+    asm volatile(GYRE_SEND("v4", "16", "%3, %4, %5, %6"), "f"(value.z), "f"(value.w) : "memory");
 }
 #undef GYRE_SEND
+#undef GYRE_STORE
 
 // A place in a ring, with the parity of its lap.
 template <int Stages>

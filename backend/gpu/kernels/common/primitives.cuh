@@ -90,7 +90,9 @@ GYRE_INLINE void settle(T&) {}
 #endif
 
 #if !GYRE_HIP
-#define GYRE_DOT4(a, b, sum) __dp4a(a, b, sum)
+#if GYRE_SM >= 61
+#define GYRE_DOT4(a, b, sum) ptx::dot4(a, b, sum)
+#endif
 #elif __has_builtin(__builtin_amdgcn_sudot4)
 #define GYRE_DOT4(a, b, sum) __builtin_amdgcn_sudot4(true, a, true, b, sum, false)
 #elif __has_builtin(__builtin_amdgcn_sdot4)
@@ -99,7 +101,7 @@ GYRE_INLINE void settle(T&) {}
 
 // Adds the products of four pairs of signed bytes to `sum`.
 GYRE_INLINE int dot4(u32 a, u32 b, int sum) {
-#if defined(GYRE_DOT4) && (GYRE_HIP || GYRE_SM >= 61)
+#ifdef GYRE_DOT4
     return GYRE_DOT4(int(a), int(b), sum);
 #else
 #pragma unroll

@@ -24,6 +24,13 @@ __device__ __forceinline__ unsigned short float_to_half(float value) {
     return bits;
 }
 
+// From sm_61. This is `__dp4a`, which NVRTC declares but does not define before 12.3.
+__device__ __forceinline__ int dot4(int a, int b, int sum) {
+    int total;
+    asm volatile("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(total) : "r"(a), "r"(b), "r"(sum));
+    return total;
+}
+
 // (word & mask) ^ flips, which the compiler makes two instructions of if both are constants.
 __device__ __forceinline__ unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flips) {
     asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(flips));

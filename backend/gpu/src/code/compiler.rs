@@ -13,11 +13,13 @@ use crate::vendor::compiler::{ComgrApi, CompilerApi, NvrtcTargetApi};
 use crate::vendor::search::{self, Search};
 use crate::vendor::{Handle, Status};
 
-/// A run-time compiler that knows one target. It needs no GPU.
+/// A run-time compiler that serves one target. It needs no GPU.
 pub struct Compiler {
     api: CompilerApi,
     target: Target,
     version: (c_int, c_int),
+    /// The level of the PTX that it makes, if it is too old to make machine code for the target.
+    ptx_level: Option<u32>,
     /// The libraries that do the work, the first being NVRTC or hiprtc.
     files: Vec<PathBuf>,
 }
@@ -25,29 +27,52 @@ pub struct Compiler {
 impl Compiler {
     /// The first compiler that knows `target`.
     pub fn find(target: &Target, search: &Search) -> Result<Self, CodeError> {
+        Self::find_first(target, search, false)
+    }
+
+    /// The same, or else an NVRTC from before the card. That makes PTX, which the card's driver compiles.
+    pub fn find_for_card(target: &Target, search: &Search) -> Result<Self, CodeError> {
+        Self::find(target, search).or_else(|error| match target.vendor() {
+            Vendor::Nvidia => Self::find_first(target, search, true),
+            Vendor::Amd => Err(error),
+        })
+    }
+
+    fn find_first(target: &Target, search: &Search, takes_ptx: bool) -> Result<Self, CodeError> {
         let wanted = match target.vendor() {
             Vendor::Nvidia => search::NVRTC,
             Vendor::Amd => search::HIPRTC,
         };
         search
-            .find(wanted, |library| Self::open(library, target, search))
+            .find(wanted, |library| Self::open(library, target, search, takes_ptx))
             .map_err(|reason| CodeError::NoCompiler { target: target.clone(), reason: reason.to_string() })
     }
 
-    fn open(library: &Library, target: &Target, search: &Search) -> Result<Self, String> {
-        let api = CompilerApi::load(library, target.vendor())?;
+    fn open(library: &Library, target: &Target, search: &Search, takes_ptx: bool) -> Result<Self, String> {
+        let mut api = CompilerApi::load(library, target.vendor())?;
         let mut version = (0, 0);
         // SAFETY: both pointers are to live integers.
         succeeded(unsafe { (api.version)(&mut version.0, &mut version.1) })?;
         let file = os::file_of(api.version as usize).unwrap_or_default();
         let mut files = vec![file.clone()];
+        let mut ptx_level = None;
         let known = match target.compute_capability() {
             Some(capability) => {
                 // NVRTC asks the loader for this by name, and a wheel's folder is not on the loader's path.
                 let builtins =
                     os::library_name("nvrtc-builtins", Some(&format!("{}.{}", version.0, version.1)));
                 let _ = Library::open(&file.with_file_name(builtins));
-                nvrtc_levels(library)?.contains(&capability.cast_signed())
+                let nvrtc = NvrtcTargetApi::load(library, Vendor::Nvidia)?;
+                let levels = nvrtc_levels(&nvrtc)?;
+                if takes_ptx {
+                    // A generation's first level has all that kernels ask of it, and is never renumbered.
+                    ptx_level =
+                        levels.iter().copied().filter(|&level| level % 10 == 0 && level < capability).max();
+                    (api.code_size, api.code) = (nvrtc.ptx_size, nvrtc.ptx);
+                    ptx_level.is_some()
+                } else {
+                    levels.contains(&capability)
+                }
             }
             // hiprtc crashes on a target that it does not know, so ask the library behind it first.
             None => {
@@ -61,7 +86,7 @@ impl Compiler {
         if !known {
             return Err(format!("it does not know {target}"));
         }
-        Ok(Self { api, target: target.clone(), version, files })
+        Ok(Self { api, target: target.clone(), version, ptx_level, files })
     }
 
     /// What it compiles for.
@@ -73,31 +98,42 @@ impl Compiler {
     pub fn describe(&self) -> String {
         let (major, minor) = self.version;
         match self.target.vendor() {
-            Vendor::Nvidia => format!("NVRTC {major}.{minor} ({})", self.files[0].display()),
+            Vendor::Nvidia => {
+                let through = self.ptx_level.map(|level| format!(", through PTX for compute_{level}"));
+                format!("NVRTC {major}.{minor} ({}){}", self.files[0].display(), through.unwrap_or_default())
+            }
             // hiprtc reports one version in every release.
             Vendor::Amd => format!("hiprtc ({})", self.files[0].display()),
         }
     }
 
+    fn options(&self, kernel: &Kernel) -> Vec<String> {
+        let mut options = options(&self.target, &kernel.defines);
+        if let Some(level) = self.ptx_level {
+            options[0] = format!("--gpu-architecture=compute_{level}");
+        }
+        options
+    }
+
     /// Changes with anything that could change what [`Self::compile`] returns.
     pub(super) fn fingerprint(&self, sources: &Sources, kernel: &Kernel) -> String {
         let path = source_path(kernel);
-        let mut parts = options(&self.target, &kernel.defines);
+        let mut parts = self.options(kernel);
         parts.push(format!("{:?}", self.version));
         parts.extend(self.files.iter().map(|file| build_of(file)));
         let texts = [&path, sources.of(kernel).unwrap_or_default(), sources.headers_digest()];
         digest(parts.iter().map(String::as_str).chain(texts))
     }
 
-    /// A cubin or an AMD code object. The compilers want a deep stack, which [`super::in_parallel`] gives.
+    /// A cubin, PTX with its terminator, or an AMD code object. The compilers want a deep stack, which [`super::in_parallel`] gives.
     pub(super) fn compile(&self, sources: &Sources, kernel: &Kernel) -> Result<Vec<u8>, CodeError> {
         let compiled = Program::create(&self.api, sources, kernel)
-            .and_then(|program| program.compile(&options(&self.target, &kernel.defines)));
+            .and_then(|program| program.compile(&self.options(kernel)));
         compiled.map_err(|log| CodeError::Compile { kernel: kernel.name(), target: self.target.clone(), log })
     }
 }
 
-/// The compiler's options. Results must match the CPU's to the bit, so the arithmetic is plain IEEE.
+/// The compiler's options, the architecture first. Results must match the CPU's to the bit, so the arithmetic is plain IEEE.
 pub(super) fn options(target: &Target, defines: &[(&str, u32)]) -> Vec<String> {
     let (architecture, flags): (_, &[&str]) = match target.vendor() {
         Vendor::Nvidia => (
@@ -145,15 +181,14 @@ fn build_of(library: &Path) -> String {
     format!("{:?} {:?}", file.file_name(), fs::metadata(&file).map(|metadata| metadata.len()).ok())
 }
 
-fn nvrtc_levels(library: &Library) -> Result<Vec<c_int>, String> {
-    let api = NvrtcTargetApi::load(library, Vendor::Nvidia)?;
+fn nvrtc_levels(api: &NvrtcTargetApi) -> Result<Vec<u32>, String> {
     let mut count = 0;
     // SAFETY: the first call gives the number of levels that the second writes.
     unsafe {
         succeeded((api.count)(&mut count))?;
         let mut levels = vec![0; count.try_into().unwrap_or(0)];
         succeeded((api.levels)(levels.as_mut_ptr()))?;
-        Ok(levels)
+        Ok(levels.into_iter().map(c_int::cast_unsigned).collect())
     }
 }
 

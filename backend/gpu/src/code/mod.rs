@@ -96,7 +96,7 @@ impl Supplier {
         cache_folder: Option<PathBuf>,
     ) -> Result<Self, String> {
         let bundle = bundle_folder.map(|folder| Bundle::open(folder, target, Sources::embedded()));
-        let (compiler, bundle) = match (Compiler::find(target, search), bundle) {
+        let (compiler, bundle) = match (Compiler::find_for_card(target, search), bundle) {
             (Err(compiler), None) => {
                 return Err(format!(
                     "{compiler}; install one, or use a bundle from `gyre kernels build --arch {target} --out DIR`"
