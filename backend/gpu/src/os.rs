@@ -205,19 +205,22 @@ fn is_trusted([owner, group, mode]: [u32; 3], [user, users_group]: [u32; 2], ins
     [user, installer, 0].contains(&owner) && mode & 0o002 == 0 && (mode & 0o020 == 0 || is_private_group)
 }
 
-/// Whether the machine has an AMD GPU, with or without software for it.
-pub fn has_amd_card() -> bool {
-    lists_amd_card(Path::new("/sys/bus/pci/devices"))
+/// The bytes of the machine's memory that can be had without swapping.
+pub(crate) fn available_memory() -> Option<usize> {
+    available_in(&fs::read_to_string("/proc/meminfo").ok()?)
 }
 
-fn lists_amd_card(pci_devices: &Path) -> bool {
-    const AMD: &str = "0x1002";
-    const DISPLAY_AND_ACCELERATOR: [&str; 2] = ["0x03", "0x12"];
-    children(pci_devices, "").iter().any(|device| {
-        let read = |name| fs::read_to_string(device.join(name)).unwrap_or_default();
-        read("vendor").trim() == AMD
-            && DISPLAY_AND_ACCELERATOR.iter().any(|class| read("class").starts_with(class))
-    })
+/// Where a pool of huge pages is set aside, ggml-cuda reports that pool, and hosts must get one answer from both.
+fn available_in(meminfo: &str) -> Option<usize> {
+    let number = |key: &str| {
+        let value = meminfo.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
+        value.split_whitespace().next()?.parse::<usize>().ok()
+    };
+    let kibibytes = match number("HugePages_Total") {
+        Some(1..) => number("HugePages_Free")?.checked_mul(number("Hugepagesize")?)?,
+        _ => number("MemAvailable")?,
+    };
+    kibibytes.checked_mul(1024).filter(|&bytes| bytes > 0)
 }
 
 #[cfg(test)]
@@ -237,18 +240,12 @@ mod tests {
     }
 
     #[test]
-    fn an_amd_card_is_told_from_its_audio_function_and_from_other_cards() {
-        let bus = tempfile::tempdir().unwrap();
-        let plug = |slot: &str, vendor: &str, class: &str| {
-            let device = bus.path().join(slot);
-            fs::create_dir(&device).unwrap();
-            fs::write(device.join("vendor"), vendor).unwrap();
-            fs::write(device.join("class"), class).unwrap();
-            lists_amd_card(bus.path())
+    fn available_memory_counts_the_page_cache_or_else_the_huge_pages() {
+        let meminfo = |total: usize, free: usize| {
+            let usual = "MemFree:    10 kB\nMemAvailable:   700 kB\nHugepagesize:  2048 kB\n";
+            available_in(&format!("{usual}HugePages_Total:  {total}\nHugePages_Free:  {free}\n"))
         };
-        assert!(!plug("0000:01:00.0", "0x10de\n", "0x030000\n"));
-        assert!(!plug("0000:03:00.1", "0x1002\n", "0x040300\n"));
-        assert!(plug("0000:03:00.0", "0x1002\n", "0x030000\n"));
+        assert_eq!([meminfo(0, 0), meminfo(8, 3), meminfo(8, 0)], [Some(700 << 10), Some(6 << 20), None]);
     }
 
     #[test]

@@ -189,8 +189,10 @@ void require_card(int card) { require(size_t(card) < number("cards"), invalid_de
 
 void card_name(char* name, int bytes, int card) {
     require_card(card);
-    snprintf(name, bytes, "Simulated %s", setting("processor").c_str());
+    snprintf(name, bytes, "%s", setting("name").c_str());
 }
+
+bool is_integrated(int card) { return card == 0 && !setting("integrated").empty(); }
 
 void pci_address(char* address, int bytes, int card) {
     require_card(card);
@@ -386,7 +388,11 @@ Module* load_module(const void* image) {
     const int card = current_card();
     const Kernel kernel = load_image(image);
     if (!kernel.entry) refuse(invalid_image);
-    if (kernel.entry->target != setting("processor")) refuse(no_binary_for_gpu);
+    int ptx_level, card_level;
+    const bool is_earlier_ptx = sscanf(kernel.entry->target, "compute_%d", &ptx_level) == 1 &&
+                                sscanf(setting("processor").c_str(), "sm_%d", &card_level) == 1 &&
+                                ptx_level <= card_level;
+    if (kernel.entry->target != setting("processor") && !is_earlier_ptx) refuse(no_binary_for_gpu);
     return created(Module{card, kernel, number("shared_per_block") - kernel.variables.shared_bytes});
 }
 

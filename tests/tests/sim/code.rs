@@ -103,6 +103,47 @@ fn generated_kernels_are_unloaded_once_too_many_and_unused() {
 }
 
 #[test]
+fn a_card_that_is_newer_than_the_compiler_gets_ptx_and_its_own_tier() {
+    for (card, ptx) in [("sm_88", Some("compute_80")), ("sm_110", Some("compute_100")), ("sm_120", None)] {
+        let simulator = Simulator::new(card);
+        let gpu = simulator.device(GpuOptions::default());
+        Linear::run_once(&*gpu).unwrap();
+        assert!(simulator.launches().contains(&"gyre_int8_mma".into()), "{card}");
+        let (_, source) = gpu.details().into_iter().find(|detail| detail.0 == "kernels from").unwrap();
+        assert_eq!(source.split_once("through PTX for ").map(|(_, level)| level), ptx);
+    }
+}
+
+#[test]
+fn a_card_with_no_dot_instruction_runs_scalar_code() {
+    for card in ["sm_52", "sm_60"] {
+        assert_eq!(Linear::run_once(&*Simulator::new(card).device(GpuOptions::default())), Ok(()), "{card}");
+    }
+}
+
+#[test]
+fn turing_cards_share_a_cache_and_a_bundle_and_each_takes_its_own_kernels() {
+    let (rtx, target): (_, Target) = (Simulator::new("sm_75"), "sm_75".parse().unwrap());
+    let gtx = || Simulator::new("sm_75").named("NVIDIA GeForce GTX 1660");
+    let runs_mma = |machine: &Simulator, options| {
+        Linear::run_once(&*machine.device(options)).unwrap();
+        machine.launches().iter().any(|kernel| kernel.contains("mma"))
+    };
+    let cached = || GpuOptions { cache_dir: Some(rtx.cache_dir()), ..GpuOptions::default() };
+    assert_eq!([&gtx(), &rtx, &gtx()].map(|machine| runs_mma(machine, cached())), [false, true, false]);
+
+    let mut kernels = gyre_gpu::plan::catalog(&target);
+    let small = gyre_gpu::plan::catalog(&gtx().device(cached()).profile().target);
+    assert!(small.iter().all(|kernel| kernels.contains(kernel) && !kernel.file.contains("mma")));
+    kernels.retain(|kernel| ["int8_dp4a", "int8_finish", "quantize_rows"].contains(&kernel.file));
+    let compiler = Compiler::find(&target, &Search::new(target.vendor(), Some(rtx.library_dir()))).unwrap();
+    let folder = rtx.library_dir().join("bundle");
+    gyre_gpu::code::bundle::build(&compiler, Sources::embedded(), &kernels, &folder).unwrap();
+    let bundled = GpuOptions { bundle_dir: Some(folder), ..GpuOptions::default() };
+    assert!(!runs_mma(&gtx().without(Library::Compiler), bundled));
+}
+
+#[test]
 fn a_bundle_serves_a_machine_with_no_compiler() {
     let card = "gfx1030";
     let target: Target = card.parse().unwrap();
