@@ -9,12 +9,14 @@
 mod checkpoint;
 mod codec;
 mod descriptor;
+mod destination;
 mod file;
 mod json;
 mod layer;
 mod os;
 mod plan;
 mod select;
+mod shards;
 pub mod stable_diffusion;
 mod write;
 

@@ -3,8 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::{self, Path};
-use std::{fs, io};
+use std::path::Path;
 
 use safetensors::Dtype;
 use serde::Serialize;
@@ -13,15 +12,12 @@ use crate::codec::{self, Loss, Rows};
 use crate::descriptor::{Descriptor, TENSOR_PART};
 use crate::file::{MAX_HEADER_BYTES, METADATA, SIZE_BYTES};
 use crate::layer::{Layer, Rotation, Storage};
-use crate::os::{self, Draft};
+use crate::os::Draft;
 use crate::plan::{Action, Entry, Plan};
-use crate::{Error, Tensor};
+use crate::{Error, Tensor, destination};
 
 /// Values that are held at a time. This bounds the memory, whatever the size of a tensor.
 const CHUNK_VALUES: usize = 4 << 20;
-
-/// The extensions of other checkpoint formats. ComfyUI chooses its reader by a file's extension.
-const OTHER_FORMATS: [&str; 4] = ["gguf", "ckpt", "pt", "pth"];
 
 /// Hears how a conversion goes.
 pub trait Progress {
@@ -87,19 +83,16 @@ impl Plan<'_> {
         self.entries().iter().flat_map(Entry::pieces).map(|piece| piece.bytes()).sum()
     }
 
-    /// Writes the file `path`, which appears whole or not at all. One that exists is replaced only if asked.
+    /// Fails as [`Self::write`] would before its first weight, and leaves nothing behind.
+    pub fn check(&self, path: &Path, replace: bool) -> Result<(), Error> {
+        self.reserve(path, replace, &self.layout().0).map(drop)
+    }
+
+    /// Writes the file `path`, which appears whole or not at all. One that exists is replaced only if asked. The work
+    /// is done on the current rayon pool.
     pub fn write(&self, path: &Path, replace: bool, progress: &mut dyn Progress) -> Result<(), Error> {
-        self.check_destination(path, replace)?;
         let (header, places) = self.layout();
-        if header.len() as u64 > SIZE_BYTES + MAX_HEADER_BYTES {
-            return Err(Error::file(
-                path,
-                format!("its header would pass the limit of {MAX_HEADER_BYTES} bytes"),
-            ));
-        }
-        let size = header.len() as u64 + self.bytes();
-        let draft = Draft::new(path, size)
-            .map_err(|error| Error::file(path, format!("cannot write {size} bytes: {error}")))?;
+        let draft = self.reserve(path, replace, &header)?;
         let mut writer = Writer { path, draft: &draft, data_start: header.len() as u64, places, progress };
         for entry in self.entries() {
             let error = writer.entry(entry)?;
@@ -108,35 +101,17 @@ impl Plan<'_> {
         draft.write_at(0, &header).and_then(|()| draft.publish(path, replace)).map_err(Error::io(path))
     }
 
-    fn check_destination(&self, path: &Path, replace: bool) -> Result<(), Error> {
-        let has_extension = |other: &&str| path.extension().is_some_and(|it| it.eq_ignore_ascii_case(other));
-        if let Some(other) = OTHER_FORMATS.into_iter().find(has_extension) {
-            let problem = format!("the output is a safetensors file, and hosts would misread it as .{other}");
-            return Err(Error::file(path, problem));
+    fn reserve(&self, path: &Path, replace: bool, header: &[u8]) -> Result<Draft, Error> {
+        destination::check(path, replace, self.checkpoint)?;
+        if header.len() as u64 > SIZE_BYTES + MAX_HEADER_BYTES {
+            return Err(Error::file(
+                path,
+                format!("its header would pass the limit of {MAX_HEADER_BYTES} bytes"),
+            ));
         }
-        // The file gets its name last, so what is wrong with the name must show before the work is done.
-        match path.symlink_metadata() {
-            Ok(_) => {}
-            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(Error::io(path)(error)),
-            Err(_) if path.to_string_lossy().ends_with(path::is_separator) => {
-                return Err(Error::file(path, "it names a folder; name the file to write"));
-            }
-            Err(_) if !os::folder_of(path).is_dir() => {
-                return Err(Error::file(path, "its folder does not exist"));
-            }
-            Err(_) => return Ok(()),
-        }
-        let is_same =
-            |input: &_| fs::canonicalize(input).is_ok_and(|it| fs::canonicalize(path).ok() == Some(it));
-        if self.checkpoint.files().iter().any(is_same) {
-            Err(Error::file(path, "it is the input; write to another file"))
-        } else if path.metadata().is_ok_and(|facts| !facts.is_file()) {
-            Err(Error::file(path, "it is not a regular file; name the file to write"))
-        } else if replace {
-            Ok(())
-        } else {
-            Err(Error::file(path, "it exists; `--force` replaces it"))
-        }
+        let size = header.len() as u64 + self.bytes();
+        Draft::new(path, size)
+            .map_err(|error| Error::file(path, format!("cannot write {size} bytes: {error}")))
     }
 
     /// All that comes before the data, and where in the data each tensor starts.

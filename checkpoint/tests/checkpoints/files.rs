@@ -1,12 +1,8 @@
-//! Damaged files, and shards.
-
-use std::fs;
+//! Damaged files.
 
 use gyre_checkpoint::Options;
-use serde_json::json;
 
 use crate::support::{Contents, assert_refused, convert, with_file};
-use crate::variants::PORTABLE;
 
 pub fn framed(header: &[u8], data: &[u8]) -> Vec<u8> {
     [&(header.len() as u64).to_le_bytes(), header, data].concat()
@@ -52,33 +48,4 @@ fn damaged_headers_and_other_files_are_refused_with_their_cause() {
     ] {
         assert_refused(with_file(&bytes, |path| convert(path, &Options::default())), cause);
     }
-}
-
-#[test]
-fn shards_are_joined_from_their_folder_their_index_or_any_one() {
-    let whole = Contents::default().float("a", [2, 64]).int8("b").described("b", PORTABLE);
-    let folder = tempfile::tempdir().unwrap();
-    let path = |name: &str| folder.path().join(name);
-    let run = |name: &str| convert(&path(name), &Options::default());
-    let [first, second] = [1, 2].map(|number| format!("model-0000{number}-of-00002.safetensors"));
-    let index = "model.safetensors.index.json";
-    let write_index =
-        |map| fs::write(path(index), format!("\u{feff}{:#}", json!({ "weight_map": map }))).unwrap();
-
-    fs::write(path(&first), whole.clone().without("b.weight").bytes()).unwrap();
-    assert_refused(run(&first), &second);
-    fs::write(path(&second), Contents::default().int8("b").without("b.weight_scale").bytes()).unwrap();
-    for name in ["", &second] {
-        assert_eq!(run(name).unwrap().contents, whole.converted());
-    }
-    fs::write(path("other.safetensors"), "").unwrap();
-    assert_refused(run(""), "name one of the folder's checkpoints");
-    write_index(json!({"a.weight": first, "b.weight": second}));
-    for name in ["", index] {
-        assert_eq!(run(name).unwrap().contents, whole.converted());
-    }
-    write_index(json!({"a.weight": first, "c.weight": second}));
-    assert_refused(run(index), "c.weight is not in");
-    write_index(json!({"a.weight": format!("../{first}")}));
-    assert_refused(run(index), "outside its folder");
 }

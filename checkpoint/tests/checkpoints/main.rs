@@ -4,5 +4,6 @@ mod files;
 mod floats;
 mod fuzz;
 mod generations;
+mod shards;
 mod support;
 mod variants;
