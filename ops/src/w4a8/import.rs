@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use half::bf16;
+use half::{bf16, f16};
 
 use super::{DEFAULT_ZERO_POINT, W4a8};
 use crate::{DType, Refusal, TensorDesc};
@@ -13,7 +13,8 @@ use crate::{DType, Refusal, TensorDesc};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Packing {
-    /// `qweight` is `[K / 8, N]`, and each zero point is stored less one. The config calls it `gptq`.
+    /// `qweight` is `[K / 8, N]`, and each word of zero points is stored less 0x11111111. The config calls it
+    /// `gptq`.
     GptqV1,
     /// The same with zero points stored as they are: `gptq_v2`.
     GptqV2,
@@ -86,12 +87,19 @@ pub enum ImportError {
     ScatteredGroups { expert: usize, input: usize, found: i32 },
     #[error("{tensor} of matrix {expert} has {found} bytes, and the layer's shape needs {expected}")]
     Size { tensor: &'static str, expert: usize, expected: usize, found: usize },
+    #[error("scale {index} of matrix {expert} is not finite")]
+    NotFinite { expert: usize, index: usize },
     #[error(transparent)]
     Refused(#[from] Refusal),
 }
 
 /// Values in a packed word.
 const WORD: usize = 8;
+
+/// What version 1 takes from a word of zero points. GPTQModel subtracts it whole, so a zero point of 0 borrows
+/// from the next. AutoGPTQ subtracts from each, which is the same unless one is 0: it then overwrites the word's
+/// later zero points, which no reader can restore.
+const GPTQ_V1_OFFSET: u32 = 0x1111_1111;
 
 /// Codes in a run of the target layout.
 const RUN: usize = 32;
@@ -116,7 +124,9 @@ impl Packing {
     }
 
     fn zero_point(self, qzeros: &[u8], outputs: usize, group: usize, column: usize) -> u8 {
-        self.along_outputs(&qzeros[group * (outputs / 2)..], column) + u8::from(self == Self::GptqV1)
+        let stored = u32::from_le_bytes(qzeros.as_chunks().0[(group * outputs + column) / WORD]);
+        let word = if self == Self::GptqV1 { stored.wrapping_add(GPTQ_V1_OFFSET) } else { stored };
+        self.along_outputs(&word.to_le_bytes(), column % WORD)
     }
 }
 
@@ -204,6 +214,9 @@ impl Checkpoint {
         size("qweight", matrix.qweight, self.inputs / 2 * self.outputs)?;
         size("qzeros", matrix.qzeros, groups / 2)?;
         size("scales", matrix.scales, groups * self.scale_type.block_bytes())?;
+        if let Some(index) = (0..groups).find(|&index| !self.scale(matrix.scales, index).is_finite()) {
+            return Err(ImportError::NotFinite { expert, index });
+        }
         let Some(g_idx) = matrix.g_idx else { return Ok(()) };
         size("g_idx", g_idx, self.inputs * size_of::<i32>())?;
         let mut groups = g_idx.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes)).enumerate();
@@ -227,13 +240,18 @@ impl Checkpoint {
         }
     }
 
+    fn scale(&self, stored: &[u8], index: usize) -> f32 {
+        match self.scale_type {
+            DType::F16 => f16::from_le_bytes(stored.as_chunks().0[index]).into(),
+            DType::BF16 => bf16::from_le_bytes(stored.as_chunks().0[index]).into(),
+            _ => f32::from_le_bytes(stored.as_chunks().0[index]),
+        }
+    }
+
     fn append_scale(&self, stored: &[u8], index: usize, scales: &mut Vec<u8>) {
         match self.scale_type {
             DType::F16 => scales.extend(u16::from_le_bytes(stored.as_chunks().0[index]).to_ne_bytes()),
-            DType::BF16 => {
-                scales.extend(bf16::from_le_bytes(stored.as_chunks().0[index]).to_f32().to_ne_bytes())
-            }
-            _ => scales.extend(f32::from_le_bytes(stored.as_chunks().0[index]).to_ne_bytes()),
+            _ => scales.extend(self.scale(stored, index).to_ne_bytes()),
         }
     }
 }

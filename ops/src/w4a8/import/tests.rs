@@ -1,7 +1,6 @@
 //! The importers against data that is packed here a word at a time, and against words written out in full.
 
 use bytemuck::{cast_slice, pod_collect_to_vec};
-use half::f16;
 
 use super::*;
 use crate::blocks::nibble;
@@ -41,7 +40,7 @@ impl Matrix {
 
     fn weight(&self, input: usize, column: usize) -> f32 {
         let group = input / self.group();
-        let zero = self.noise(1, group, column) + u32::from(self.layer.packing == Packing::GptqV1);
+        let zero = self.noise(1, group, column);
         (self.noise(0, input, column) as f32 - zero as f32) * self.scale(group, column)
     }
 
@@ -52,19 +51,20 @@ impl Matrix {
             |rows, columns| (0..rows).flat_map(move |row| (0..columns).map(move |column| (row, column)));
         let order =
             if packing == Packing::AwqGemm { [0, 2, 4, 6, 1, 3, 5, 7] } else { [0, 1, 2, 3, 4, 5, 6, 7] };
-        let word = |values: [u32; 8]| values.iter().rev().fold(0, |word, value| word << 4 | value);
-        let by_outputs = |kind, rows| {
-            word_bytes(
-                grid(rows, outputs / 8)
-                    .map(|(row, at)| word(order.map(|j| self.noise(kind, row, 8 * at + j)))),
-            )
-        };
+        let word = |values: [u32; 8]| values.iter().rev().fold(0_u32, |word, value| word << 4 | value);
+        let zeros_offset = if packing == Packing::GptqV1 { 0x1111_1111 } else { 0 };
+        let by_outputs =
+            |kind, rows, offset| {
+                word_bytes(grid(rows, outputs / 8).map(|(row, at)| {
+                    word(order.map(|j| self.noise(kind, row, 8 * at + j))).wrapping_sub(offset)
+                }))
+            };
         let by_inputs = grid(inputs / 8, outputs)
             .map(|(at, column)| word(order.map(|j| self.noise(0, 8 * at + j, column))));
         let scales = grid(inputs / self.group(), outputs).map(|(group, column)| self.scale(group, column));
         [
-            if packing == Packing::AwqGemm { by_outputs(0, inputs) } else { word_bytes(by_inputs) },
-            by_outputs(1, inputs / self.group()),
+            if packing == Packing::AwqGemm { by_outputs(0, inputs, 0) } else { word_bytes(by_inputs) },
+            by_outputs(1, inputs / self.group(), zeros_offset),
             match scale_type {
                 DType::F16 => scales.flat_map(|scale| f16::from_f32(scale).to_le_bytes()).collect(),
                 DType::BF16 => scales.flat_map(|scale| bf16::from_f32(scale).to_le_bytes()).collect(),
@@ -144,7 +144,9 @@ fn literal_gptq_words() {
         pod_collect_to_vec::<u8, f16>(&imported.scales.bytes),
         [1.0, -0.5].map(f16::from_f32).repeat(4)
     );
-    assert_eq!(imported.zero_points.unwrap().bytes, [1, 2, 3, 4, 5, 6, 7, 16]);
+    assert_eq!(imported.zero_points.unwrap().bytes, [1, 2, 3, 4, 5, 6, 7, 0]);
+    // A zero point of 0 has borrowed from the next.
+    assert_eq!(import(Packing::GptqV1, 0x4444_76f2).zero_points.unwrap().bytes, [3, 0, 8, 8, 5, 5, 5, 5]);
     assert_eq!(import(Packing::GptqV2, 0xf654_3210).zero_points.unwrap().bytes, [0, 1, 2, 3, 4, 5, 6, 15]);
     assert_eq!(import(Packing::GptqV1, 0x7777_7777).zero_points, None);
     assert_eq!(import(Packing::GptqV2, 0x8888_8888).zero_points, None);
@@ -198,6 +200,7 @@ fn what_cannot_be_imported_is_refused_by_name() {
         (Checkpoint { scale_type: DType::F32, ..layer }.import(&[good]), "scales of matrix 0 has 32 bytes"),
         (second(PackedTensors { qzeros: &[0; 4], ..good }), "qzeros of matrix 1 has 4 bytes"),
         (second(PackedTensors { g_idx: Some(&[0; 4]), ..good }), "g_idx of matrix 1 has 4 bytes"),
+        (second(PackedTensors { scales: &[0x7c; 32], ..good }), "scale 0 of matrix 1 is not finite"),
         (layer.import(&[]), "at least 1"),
     ] {
         let message = result.expect_err(cause).to_string();
