@@ -56,7 +56,12 @@ impl Checkpoint {
             }
             checkpoint.files.push(path);
         }
-        Ok(checkpoint)
+        match checkpoint.files.first() {
+            Some(path) if checkpoint.tensors().all(|tensor| tensor.bytes() == 0) => {
+                Err(Error::file(path, "it holds no weights"))
+            }
+            _ => Ok(checkpoint),
+        }
     }
 
     /// The files that hold the tensors.

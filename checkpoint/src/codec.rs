@@ -2,13 +2,11 @@
 
 use std::ops::Range;
 
-use gyre_ops::{DType, Group, convrot};
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
+use gyre_ops::{Group, convrot};
 use rayon::prelude::*;
-use safetensors::Dtype;
 
-use crate::layer::{Grouped, Integer, Layer, Packing, Rotation};
+use crate::layer::{Grouped, Integer, Packing, Rotation};
+use crate::scaled::Chunk;
 use crate::{Error, Tensor};
 
 /// The scale of a row of zeros. Some readers divide by it.
@@ -37,26 +35,18 @@ impl Loss {
     }
 }
 
-/// Rotates and quantizes `rows` of the floating-point matrix of `layer`.
-pub fn quantize(
-    layer: &str,
-    weight: &Tensor,
-    rows: Range<usize>,
-    group: Group,
-) -> Result<(Rows, Loss), Error> {
-    let inputs = weight.shape[1];
-    let bytes = read_values(weight, rows.start * inputs..rows.end * inputs)?;
-    let mut codes = vec![0; rows.len() * inputs];
-    let quantize = |(codes, bytes): (&mut [i8], &[u8])| {
-        let mut row = widen(weight.dtype, bytes);
+/// Rotates and quantizes some rows, of `inputs` weights each, of `layer`.
+pub fn quantize(layer: &str, chunk: &Chunk<'_>, inputs: usize, group: Group) -> Result<(Rows, Loss), Error> {
+    let mut codes = vec![0; chunk.rows.len() * inputs];
+    let quantize = |(codes, row): (&mut [i8], usize)| {
+        let mut row = chunk.row(row);
         convrot::rotate(&mut row, group);
         quantize_row(&row, codes)
     };
-    let results: Vec<_> =
-        codes.par_chunks_mut(inputs).zip(bytes.par_chunks(bytes.len() / rows.len())).map(quantize).collect();
+    let results: Vec<_> = codes.par_chunks_mut(inputs).zip(chunk.rows.clone()).map(quantize).collect();
     let (mut scales, mut loss) = (Vec::new(), Loss::default());
-    for (row, result) in rows.zip(results) {
-        let problem = || format!("row {row} is not finite once rotated; `--exclude` leaves a layer as it is");
+    for (row, result) in chunk.rows.clone().zip(results) {
+        let problem = || format!("row {row} is not finite once rotated");
         let (scale, row_loss) = result.ok_or_else(|| Error::layer(layer, problem()))?;
         scales.push(scale);
         loss = loss.plus(row_loss);
@@ -91,19 +81,12 @@ fn round_to_code(value: f32) -> i8 {
 }
 
 /// The codes and scales that `rows` of a quantized layer stand for, exactly.
-pub fn unpack(layer: &Layer<'_>, integer: &Integer<'_>, rows: Range<usize>) -> Result<Rows, Error> {
-    let row_bytes = layer.weight.shape[1];
-    let bytes = layer.weight.read(rows.start * row_bytes..rows.end * row_bytes)?;
-    let finite = |tensor: &Tensor, range| {
-        let values = widen(tensor.dtype, &read_values(tensor, range)?);
-        match values.iter().find(|value| !value.is_finite()) {
-            Some(value) => Err(Error::layer(layer.name, format!("{} holds {value}", tensor.name))),
-            None => Ok(values),
-        }
-    };
-    let scales = match integer.scales.count() {
-        1 => finite(integer.scales, 0..1)?.repeat(rows.len()),
-        _ => finite(integer.scales, rows.clone())?,
+pub fn unpack(weight: &Tensor, integer: &Integer<'_>, rows: Range<usize>) -> Result<Rows, Error> {
+    let row_bytes = weight.shape[1];
+    let bytes = weight.read(rows.start * row_bytes..rows.end * row_bytes)?;
+    let scales = match integer.scales.tensor.count() {
+        1 => integer.scales.read(0..1)?.repeat(rows.len()),
+        _ => integer.scales.read(rows.clone())?,
     };
     let codes = match integer.packing {
         Packing::Bytes => bytemuck::cast_vec(bytes),
@@ -113,9 +96,9 @@ pub fn unpack(layer: &Layer<'_>, integer: &Integer<'_>, rows: Range<usize>) -> R
         Packing::Grouped(Grouped { bits, group, stretches, codebook, .. }) => {
             let inputs = integer.shape[1];
             let groups = inputs / group;
-            let stretches = finite(stretches, rows.start * groups..rows.end * groups)?;
+            let stretches = stretches.read(rows.start * groups..rows.end * groups)?;
             let levels = match codebook {
-                Some(codebook) => finite(codebook, 0..1 << bits)?,
+                Some(codebook) => codebook.read(0..1 << bits)?,
                 None => (0..1 << bits).map(|code| (code - (1 << (bits - 1))) as f32).collect(),
             };
             let mut codes = vec![0; rows.len() * inputs];
@@ -174,28 +157,5 @@ fn rotate_by_any(row: &mut [f32], size: usize) {
             }
         }
         stride *= 4;
-    }
-}
-
-fn read_values(tensor: &Tensor, range: Range<usize>) -> Result<Vec<u8>, Error> {
-    let width = tensor.dtype.bitsize() / 8;
-    tensor.read(range.start * width..range.end * width)
-}
-
-/// Values of F32, F16 or BF16, or else of FP8 E4M3, which some writers store as U8.
-fn widen(dtype: Dtype, bytes: &[u8]) -> Vec<f32> {
-    match dtype {
-        Dtype::F32 => bytemuck::pod_collect_to_vec(bytes),
-        Dtype::F16 => {
-            let mut values = vec![0.0; bytes.len() / 2];
-            bytemuck::pod_collect_to_vec::<_, f16>(bytes).convert_to_f32_slice(&mut values);
-            values
-        }
-        Dtype::BF16 => bytes.as_chunks().0.iter().map(|&pair| bf16::from_le_bytes(pair).to_f32()).collect(),
-        _ => {
-            let mut values = vec![0.0; bytes.len()];
-            DType::F8_E4M3.decode(bytes, &mut values);
-            values
-        }
     }
 }

@@ -54,10 +54,6 @@ impl Descriptor {
         keys.to_string().into_bytes()
     }
 
-    pub fn text(&self) -> Vec<u8> {
-        Value::Object(self.0.clone()).to_string().into_bytes()
-    }
-
     fn get(&self, key: &str) -> Option<&Value> {
         let nested = self.0.get("params").and_then(|params| params.get(key));
         [self.0.get(key), nested].into_iter().flatten().find(|value| !value.is_null())
@@ -83,9 +79,13 @@ impl Descriptor {
     }
 
     pub fn size(&self, key: &str, default: usize) -> Result<usize, String> {
+        Ok(self.stated_size(key)?.unwrap_or(default))
+    }
+
+    pub fn stated_size(&self, key: &str) -> Result<Option<usize>, String> {
         let is_size = |number: &f64| number.fract() == 0.0 && (1.0..=f64::from(u32::MAX)).contains(number);
         let size = self.typed(key, "a positive whole number", |value| value.as_f64().filter(is_size))?;
-        Ok(size.map_or(default, |size| size as usize))
+        Ok(size.map(|size| size as usize))
     }
 }
 

@@ -57,6 +57,20 @@ impl Tensor {
         matches!(self.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16)
     }
 
+    pub(crate) fn is_fp8(&self) -> bool {
+        matches!(self.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2)
+    }
+
+    /// What follows the last dot of its name.
+    pub(crate) fn last_part(&self) -> &str {
+        self.name.rsplit_once('.').map_or(&self.name, |(_, part)| part)
+    }
+
+    /// Whether it is an attention mask that a model keeps among its weights. GPT-2 calls its own `bias`.
+    pub(crate) fn is_mask(&self) -> bool {
+        self.last_part().contains("mask") || self.last_part() == "bias" && self.shape.len() == 4
+    }
+
     pub(crate) fn count(&self) -> usize {
         self.shape.iter().product()
     }

@@ -6,22 +6,14 @@ use std::str::FromStr;
 use gyre_ops::convrot::MAX_DEPTH;
 use safetensors::Dtype;
 
+use crate::companions::{INPUT_SCALES, may_alter_weight};
 use crate::descriptor::{self, Descriptor, INT8_FORMAT};
-use crate::{Checkpoint, Error, Tensor};
+use crate::scaled::{EARLIER_SCALE, Format, Scaled};
+use crate::values::Floats;
+use crate::{Checkpoint, Error, Tensor, foreign};
 
 const DEFAULT_GROUP: usize = 256;
 const DEFAULT_SCALE_GROUP: usize = 16;
-/// ComfyUI's floating-point formats, which have no exact INT8 form.
-const FLOAT_FORMATS: [&str; 4] = ["float8_e4m3fn", "float8_e5m2", "mxfp8", "nvfp4"];
-/// The tensors beside a weight that its INT8 form replaces, or has no use for.
-pub const COMPANIONS: [&str; 6] = [
-    "weight_scale",
-    "weight_s_rel",
-    "weight_s_channel",
-    "weight_codebook",
-    "input_scale",
-    descriptor::TENSOR_PART,
-];
 
 /// Whether and how a layer's inputs are rotated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,8 +76,7 @@ pub struct Layer<'a> {
 #[derive(Debug)]
 pub enum Storage<'a> {
     Integer(Integer<'a>),
-    /// FP8 with a scale, or FP4, by name.
-    Float(String),
+    Scaled(Scaled<'a>),
 }
 
 /// Weights that are INT8 codes times a scale for each row, however the codes are packed.
@@ -95,7 +86,7 @@ pub struct Integer<'a> {
     pub shape: [usize; 2],
     pub rotation: Rotation,
     /// One value a row, or one for all.
-    pub scales: &'a Tensor,
+    pub scales: Floats<'a>,
     pub packing: Packing<'a>,
 }
 
@@ -119,27 +110,37 @@ pub enum Packing<'a> {
 pub struct Grouped<'a> {
     pub bits: usize,
     pub group: usize,
-    pub stretches: &'a Tensor,
-    pub codebook: Option<&'a Tensor>,
+    pub stretches: Floats<'a>,
+    pub codebook: Option<Floats<'a>>,
     pub has_correction: bool,
+}
+
+impl Layer<'_> {
+    /// Whether converting keeps its values exactly. Floating-point codes are rounded again.
+    pub fn converts_exactly(&self) -> bool {
+        matches!(&self.storage, Storage::Integer(integer) if !integer.is_asymmetric())
+    }
 }
 
 impl fmt::Display for Layer<'_> {
     /// Its format, such as `INT8 ConvRot 256`.
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.storage {
-            Storage::Float(format) => formatter.write_str(format),
-            Storage::Integer(Integer { rotation, packing, .. }) => match packing {
-                Packing::Bytes => write!(formatter, "INT8 {rotation}"),
-                Packing::Nibbles => write!(formatter, "W4A4 {rotation}"),
-                Packing::Grouped(Grouped { bits, has_correction, .. }) => {
-                    write!(
-                        formatter,
-                        "W{bits}A8 {rotation}{}",
-                        if *has_correction { ", asymmetric" } else { "" }
-                    )
-                }
-            },
+            Storage::Scaled(scaled) => scaled.fmt(formatter),
+            Storage::Integer(integer) => integer.fmt(formatter),
+        }
+    }
+}
+
+impl fmt::Display for Integer<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rotation = self.rotation;
+        match self.packing {
+            Packing::Bytes => write!(formatter, "INT8 {rotation}"),
+            Packing::Nibbles => write!(formatter, "W4A4 {rotation}"),
+            Packing::Grouped(Grouped { bits, has_correction, .. }) => {
+                write!(formatter, "W{bits}A8 {rotation}{}", if has_correction { ", asymmetric" } else { "" })
+            }
         }
     }
 }
@@ -149,12 +150,12 @@ impl Checkpoint {
     /// descriptor, which are otherwise refused.
     pub fn layers(&self, assumed: Option<Rotation>) -> impl Iterator<Item = Result<Layer<'_>, Error>> {
         self.tensors().filter_map(move |tensor| {
+            if let Some(refusal) = foreign::refusal(self, tensor) {
+                return Some(Err(refusal));
+            }
             let (name, part) = tensor.name.rsplit_once('.')?;
             let layer = match part {
                 "weight" => Reader { checkpoint: self, name, weight: tensor }.layer(assumed),
-                "qweight" | "weight_packed" => Err(format!(
-                    "{part} belongs to GPTQ, AWQ or compressed-tensors, which have no exact INT8 form"
-                )),
                 descriptor::TENSOR_PART if self.part(name, "weight").is_none() => {
                     Err(format!("it is missing, though there is {}", tensor.name))
                 }
@@ -165,10 +166,11 @@ impl Checkpoint {
     }
 }
 
-struct Reader<'a> {
-    checkpoint: &'a Checkpoint,
-    name: &'a str,
-    weight: &'a Tensor,
+/// Finds how one layer is stored.
+pub struct Reader<'a> {
+    pub checkpoint: &'a Checkpoint,
+    pub name: &'a str,
+    pub weight: &'a Tensor,
 }
 
 impl<'a> Reader<'a> {
@@ -180,9 +182,21 @@ impl<'a> Reader<'a> {
             None => self.optional(descriptor::TENSOR_PART).map(Descriptor::read).transpose()?,
         };
         let descriptor = described.clone().unwrap_or_default();
-        let is_fp8 = matches!(dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2);
-        let has_scale =
-            self.checkpoint.parts(self.name).any(|part| part.contains("scale") && !part.contains('.'));
+        let has_scale = || {
+            self.checkpoint
+                .parts(self.name)
+                .any(|part| may_alter_weight(part) || INPUT_SCALES.contains(&part))
+        };
+        // In ComfyUI's earlier files, every linear layer has its scale applied, whatever its type.
+        let is_scaled = match dtype {
+            Dtype::F8_E4M3 | Dtype::F8_E5M2 | Dtype::F8_E4M3FNUZ | Dtype::F8_E5M2FNUZ => has_scale(),
+            _ => self.weight.is_float() && self.optional(EARLIER_SCALE).is_some(),
+        };
+        let is_integer = matches!(dtype, Dtype::U8 | Dtype::I16 | Dtype::U16 | Dtype::I32 | Dtype::U32);
+        let scaled = |format| match descriptor.flag("convrot")? {
+            true => Err(format!("it is said to be rotated, but is {dtype}")),
+            false => self.scaled(format, &descriptor).map(Storage::Scaled),
+        };
         let group = || descriptor.size("convrot_groupsize", DEFAULT_GROUP).map(Rotation::by);
         let int8 = || self.int8(if descriptor.flag("convrot")? { group()? } else { Rotation::None });
         let storage = match descriptor.format()? {
@@ -191,24 +205,25 @@ impl<'a> Reader<'a> {
             Some("asym_w4a8_int8" | "w6a8_int8" | "w5a8_int8" | "w3a8_int8") => {
                 self.grouped(descriptor.size("group_size", DEFAULT_SCALE_GROUP)?, group()?)?
             }
-            Some(format) if FLOAT_FORMATS.contains(&format) => Storage::Float(format.into()),
-            Some(format) => return Err(format!("its format `{format}` is unknown")),
+            Some(name) => {
+                scaled(Format::named(name).ok_or_else(|| format!("its format `{name}` is unknown"))?)?
+            }
             None if dtype == Dtype::I8 && described.is_some() => int8()?,
             None if dtype == Dtype::I8 => self.undescribed(assumed)?,
-            None if is_fp8 && has_scale => Storage::Float(format!("scaled {dtype}")),
-            None if dtype == Dtype::U8 => return Err("it is U8, and no descriptor names its format".into()),
-            None if descriptor.flag("convrot")? => {
-                return Err(format!("it is said to be rotated, but is {dtype}"));
+            None if is_integer || dtype.bitsize() < 8 => {
+                return Err(format!("it is {dtype}, and no descriptor names its format"));
             }
+            None if is_scaled || descriptor.flag("convrot")? => scaled(Format::Fp8(dtype))?,
             None => return Ok(None),
         };
+        self.check_nothing_is_ignored(&storage)?;
         Ok(Some(Layer { name: self.name, weight: self.weight, descriptor, storage }))
     }
 
     fn undescribed(&self, assumed: Option<Rotation>) -> Result<Storage<'a>, String> {
         let [rows, _] = self.matrix(&[Dtype::I8])?;
         // Only unrotated files have one scale for many rows.
-        if self.scales("weight_scale", rows)?.count() < rows {
+        if self.scales("weight_scale", rows)?.tensor.count() < rows {
             return self.int8(Rotation::None);
         }
         self.int8(assumed.ok_or(
@@ -230,8 +245,10 @@ impl<'a> Reader<'a> {
         let [rows, bytes] = self.matrix(&[Dtype::I8, Dtype::U8])?;
         let stretches = self.required("weight_s_rel")?;
         let is_typed = stretches.is_float() || matches!(stretches.dtype, Dtype::F8_E4M3 | Dtype::U8);
-        let inputs = match stretches.shape[..] {
-            [height, groups] if is_typed && height == rows => groups.saturating_mul(group),
+        let (stretches, inputs) = match (Floats::or_bytes(stretches, Dtype::F8_E4M3), &stretches.shape[..]) {
+            (Some(floats), &[height, groups]) if is_typed && height == rows => {
+                (floats, groups.saturating_mul(group))
+            }
             _ => return Err(misfit(stretches, format!("F8_E4M3 or F32 with {rows} rows"))),
         };
         let fits = |bits: &usize| inputs.is_multiple_of(16) && inputs / 8 * bits == bytes;
@@ -248,6 +265,7 @@ impl<'a> Reader<'a> {
             None if bits == 3 => _ = self.required("weight_codebook")?,
             _ => {}
         }
+        let codebook = codebook.and_then(Floats::of);
         let has_correction = self.optional("weight_correction").is_some();
         let packing = Packing::Grouped(Grouped { bits, group, stretches, codebook, has_correction });
         self.integer([rows, inputs], rotation, "weight_s_channel", packing)
@@ -267,29 +285,27 @@ impl<'a> Reader<'a> {
         Ok(Storage::Integer(Integer { shape, rotation: rotation.checked(inputs)?, scales, packing }))
     }
 
-    fn matrix(&self, types: &[Dtype]) -> Result<[usize; 2], String> {
+    pub fn matrix(&self, types: &[Dtype]) -> Result<[usize; 2], String> {
         let Tensor { dtype, shape, .. } = self.weight;
         match shape[..] {
             [rows @ (1..), columns @ (1..)] if types.contains(dtype) => Ok([rows, columns]),
-            _ => Err(format!("it is {dtype} {shape:?}, and its format needs a matrix of I8")),
+            _ => Err(format!("it is {dtype} {shape:?}, and its format needs a matrix of {}", types[0])),
         }
     }
 
-    fn scales(&self, part: &str, rows: usize) -> Result<&'a Tensor, String> {
+    fn scales(&self, part: &str, rows: usize) -> Result<Floats<'a>, String> {
         let scales = self.required(part)?;
         let fits = scales.count() == 1 || scales.shape == [rows] || scales.shape == [rows, 1];
-        if fits && scales.is_float() {
-            Ok(scales)
-        } else {
-            Err(misfit(scales, format!("F32, F16 or BF16, with one value or one for each of {rows} rows")))
-        }
+        Floats::of(scales).filter(|_| fits && scales.is_float()).ok_or_else(|| {
+            misfit(scales, format!("F32, F16 or BF16, with one value or one for each of {rows} rows"))
+        })
     }
 
-    fn optional(&self, part: &str) -> Option<&'a Tensor> {
+    pub fn optional(&self, part: &str) -> Option<&'a Tensor> {
         self.checkpoint.part(self.name, part)
     }
 
-    fn required(&self, part: &str) -> Result<&'a Tensor, String> {
+    pub fn required(&self, part: &str) -> Result<&'a Tensor, String> {
         self.optional(part).ok_or_else(|| {
             let parts: Vec<_> = self.checkpoint.parts(self.name).take(8).collect();
             format!("the tensor {}.{part} is missing; the layer has {}", self.name, parts.join(", "))
@@ -297,6 +313,6 @@ impl<'a> Reader<'a> {
     }
 }
 
-fn misfit(tensor: &Tensor, needed: String) -> String {
+pub fn misfit(tensor: &Tensor, needed: String) -> String {
     format!("{} is {} {:?}, and must be {needed}", tensor.name, tensor.dtype, tensor.shape)
 }

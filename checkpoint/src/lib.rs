@@ -8,16 +8,20 @@
 
 mod checkpoint;
 mod codec;
+mod companions;
 mod descriptor;
 mod destination;
 mod file;
+mod foreign;
 mod json;
 mod layer;
 mod os;
 mod plan;
+mod scaled;
 mod select;
 mod shards;
 pub mod stable_diffusion;
+mod values;
 mod write;
 
 use std::fmt::Display;

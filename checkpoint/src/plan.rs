@@ -1,13 +1,15 @@
 //! What becomes of each tensor of a checkpoint.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt;
 
 use gyre_ops::Group;
 use gyre_ops::convrot::MAX_DEPTH;
 
-use crate::descriptor::TENSOR_PART;
-use crate::layer::{COMPANIONS, Layer, Rotation, Storage};
+use crate::companions::may_alter_weight;
+use crate::descriptor::{Descriptor, TENSOR_PART};
+use crate::layer::{Integer, Layer, Rotation, Storage};
+use crate::scaled::Scaled;
 use crate::select::{Patterns, Sensitive};
 use crate::stable_diffusion::{Role, Roles};
 use crate::{Checkpoint, Error, Tensor};
@@ -42,11 +44,13 @@ pub enum Action<'a> {
     Copy,
     /// A matrix that is copied, and why.
     Keep(&'static str),
-    Quantize(Group),
-    /// Integers get their portable form. Floats are copied, and get their descriptor as a tensor.
-    Rewrite(Layer<'a>),
+    Quantize(Scaled<'a>, Group),
+    /// Scaled floats that are not quantized become plain ones, and why.
+    Dequantize(Scaled<'a>, &'static str),
+    /// Integers get their portable form.
+    Rewrite(Integer<'a>, Descriptor),
     /// Integers become F32 where either generation of stable-diffusion.cpp cannot read INT8.
-    Expand(Layer<'a>),
+    Expand(Integer<'a>),
 }
 
 impl Entry<'_> {
@@ -63,12 +67,14 @@ impl fmt::Display for Entry<'_> {
         match &self.action {
             Action::Copy => write!(formatter, "{dtype} kept"),
             Action::Keep(reason) => write!(formatter, "{dtype} kept: {reason}"),
-            Action::Quantize(group) => write!(formatter, "{dtype} -> INT8 {}", Rotation::Group(group.size())),
-            Action::Rewrite(layer @ Layer { storage: Storage::Integer(integer), .. }) => {
-                write!(formatter, "{layer} -> INT8 {}, exactly", integer.rotation)
+            Action::Quantize(from, group) => {
+                write!(formatter, "{from} -> INT8 {}", Rotation::Group(group.size()))
             }
-            Action::Rewrite(layer) => write!(formatter, "{layer} kept: it has no exact INT8 form"),
-            Action::Expand(layer) => write!(formatter, "{layer} -> F32, as stable-diffusion.cpp needs"),
+            Action::Dequantize(from, reason) => {
+                write!(formatter, "{from} -> {}: {reason}", from.plain_type())
+            }
+            Action::Rewrite(from, _) => write!(formatter, "{from} -> INT8 {}, exactly", from.rotation),
+            Action::Expand(from) => write!(formatter, "{from} -> F32, as stable-diffusion.cpp needs"),
         }
     }
 }
@@ -83,35 +89,24 @@ pub struct Plan<'a> {
 impl<'a> Plan<'a> {
     /// Reads no weights.
     pub fn new(checkpoint: &'a Checkpoint, options: &Options) -> Result<Self, Error> {
-        let mut layers = BTreeMap::new();
-        let mut replaced = BTreeSet::new();
-        for layer in checkpoint.layers(options.assumed) {
-            let layer = layer?;
-            let parts: &[&str] = match &layer.storage {
-                Storage::Integer(integer) if integer.is_asymmetric() => {
-                    let problem = "its weight_correction makes it asymmetric, so it has no exact INT8 form";
-                    return Err(Error::layer(layer.name, format!("{problem}; convert the original instead")));
-                }
-                Storage::Integer(_) => &COMPANIONS,
-                Storage::Float(_) => &[TENSOR_PART],
-            };
-            replaced.extend(parts.iter().map(|part| format!("{}.{part}", layer.name)));
-            layers.insert(layer.weight.name.as_str(), layer);
+        let layers = checkpoint.layers(options.assumed).collect::<Result<Vec<_>, _>>()?;
+        let is_asymmetric =
+            |layer: &&Layer<'_>| matches!(&layer.storage, Storage::Integer(it) if it.is_asymmetric());
+        if let Some(layer) = layers.iter().find(is_asymmetric) {
+            let problem = "its weight_correction makes it asymmetric, so it has no exact INT8 form";
+            return Err(Error::layer(layer.name, format!("{problem}; convert the original instead")));
         }
+        let replaced = checkpoint.replaced(&layers);
+        let mut layers: BTreeMap<_, _> = layers.into_iter().map(|it| (it.weight.name.as_str(), it)).collect();
 
         let chooser = Chooser::new(checkpoint, options)?;
-        let mut entries: Vec<_> = (checkpoint.tensors().filter(|tensor| !replaced.contains(&tensor.name)))
-            .map(|tensor| Entry {
-                tensor,
-                action: chooser.action(tensor, layers.remove(tensor.name.as_str())),
-            })
-            .collect();
+        let mut entries: Vec<_> = (checkpoint
+            .tensors()
+            .filter(|tensor| !replaced.contains(tensor.name.as_str())))
+        .map(|tensor| Entry { tensor, action: chooser.action(tensor, layers.remove(tensor.name.as_str())) })
+        .collect();
         entries.sort_by_cached_key(|entry| natural_order(&entry.tensor.name));
-        let is_work = |entry: &Entry<'_>| match &entry.action {
-            Action::Rewrite(layer) => matches!(layer.storage, Storage::Integer(_)),
-            action => matches!(action, Action::Quantize(_) | Action::Expand(_)),
-        };
-        if !entries.iter().any(is_work) {
+        if entries.iter().all(|entry| matches!(entry.action, Action::Copy | Action::Keep(_))) {
             let kept =
                 entries.iter().find_map(|entry| Some(format!("for one, {} is {entry}", entry.layer()?)));
             let why = kept.unwrap_or_else(|| "no tensor is a matrix whose name ends in `.weight`".into());
@@ -157,38 +152,58 @@ impl<'a> Chooser<'a> {
         })
     }
 
-    fn action(&self, tensor: &Tensor, layer: Option<Layer<'a>>) -> Action<'a> {
-        let is_excluded = self.exclude.match_name(&tensor.name);
-        let is_included = !is_excluded && self.include.match_name(&tensor.name);
-        let needs_floats = |name| self.roles.of_layer(name) != Role::Linear;
-        if let Some(layer) = layer {
-            let must_be_float = matches!(layer.storage, Storage::Integer(_)) && needs_floats(layer.name);
-            return if must_be_float && !is_included {
-                Action::Expand(layer)
-            } else {
-                Action::Rewrite(layer)
-            };
+    fn action(&self, tensor: &'a Tensor, layer: Option<Layer<'a>>) -> Action<'a> {
+        let Some(name) = tensor.name.strip_suffix(".weight") else { return Action::Copy };
+        match layer {
+            Some(Layer { storage: Storage::Integer(integer), descriptor, .. }) => {
+                if self.needs_floats(name) && !self.is_included(tensor) {
+                    Action::Expand(integer)
+                } else {
+                    Action::Rewrite(integer, descriptor)
+                }
+            }
+            Some(Layer { storage: Storage::Scaled(scaled), .. }) => match self.group(name, &scaled) {
+                Ok(group) => Action::Quantize(scaled, group),
+                Err(reason) => Action::Dequantize(scaled, reason),
+            },
+            None if tensor.shape.len() != 2 || tensor.count() == 0 => Action::Copy,
+            None if !tensor.is_float() && !tensor.is_fp8() => {
+                Action::Keep("only F32, F16, BF16 and FP8 are quantized")
+            }
+            None if self.checkpoint.parts(name).any(|part| may_alter_weight(part) || part == TENSOR_PART) => {
+                Action::Keep("it has scales or a descriptor of its own")
+            }
+            None => {
+                let plain = Scaled::plain(tensor);
+                self.group(name, &plain).map_or_else(Action::Keep, |group| Action::Quantize(plain, group))
+            }
         }
-        let (Some(name), &[outputs @ (1..), inputs @ (1..)]) =
-            (tensor.name.strip_suffix(".weight"), &tensor.shape[..])
-        else {
-            return Action::Copy;
-        };
+    }
+
+    /// The rotation for a layer of floats, or why it is not quantized.
+    fn group(&self, name: &str, layer: &Scaled<'_>) -> Result<Group, &'static str> {
+        let [outputs, inputs] = layer.shape[..] else { return Err("it is no matrix") };
         let sensitive = self.sensitive.kind(name, [outputs, inputs]);
-        let sensitive = sensitive.or(needs_floats(name).then_some("stable-diffusion.cpp needs floats here"));
+        let sensitive =
+            sensitive.or(self.needs_floats(name).then_some("stable-diffusion.cpp needs floats here"));
         let obstacles = [
-            is_excluded.then_some("excluded"),
-            (!tensor.is_float()).then_some("only F32, F16 and BF16 are quantized"),
-            sensitive.filter(|_| !is_included),
+            self.exclude.match_name(&layer.weight.name).then_some("excluded"),
+            sensitive.filter(|_| !self.is_included(layer.weight)),
             (inputs > MAX_DEPTH).then_some("its rows are too long for an INT8 product"),
-            (COMPANIONS.iter().any(|part| self.checkpoint.part(name, part).is_some()))
-                .then_some("it has scales or a descriptor of its own"),
         ];
-        let group = self.groups.iter().find(|group| inputs.is_multiple_of(group.size()));
-        match (obstacles.into_iter().flatten().next(), group) {
-            (Some(reason), _) => Action::Keep(reason),
-            (None, None) => Action::Keep("no rotation group divides its inputs"),
-            (None, Some(&group)) => Action::Quantize(group),
-        }
+        let group = self.groups.iter().copied().find(|group| inputs.is_multiple_of(group.size()));
+        obstacles
+            .into_iter()
+            .flatten()
+            .next()
+            .map_or(group.ok_or("no rotation group divides its inputs"), Err)
+    }
+
+    fn is_included(&self, weight: &Tensor) -> bool {
+        self.include.match_name(&weight.name) && !self.exclude.match_name(&weight.name)
+    }
+
+    fn needs_floats(&self, layer: &str) -> bool {
+        self.roles.of_layer(layer) != Role::Linear
     }
 }

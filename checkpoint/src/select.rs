@@ -12,7 +12,7 @@ const SENSITIVE: [(&str, &str); 7] = [
     ("an output layer", "final_* *head last norm_out video_out audio_out audio_proj_out"),
     ("a norm or a modulation", "*norm* *adaln* *modulation* mod *_mod"),
     ("a router", "router shared_expert_gate"),
-    ("an adapter", "lora* *_lora *_lora_* lokr* *adapter*"),
+    ("an adapter", "*lora* dora* lokr* loha* hada_* lycoris* oft_* ip_* *_ip *adapter*"),
     ("a vision tower or a VAE", "visual vision_* vae first_stage_model"),
 ];
 

@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::path::Path;
 
 use safetensors::Dtype;
@@ -11,13 +10,14 @@ use serde::Serialize;
 use crate::codec::{self, Loss, Rows};
 use crate::descriptor::{Descriptor, TENSOR_PART};
 use crate::file::{MAX_HEADER_BYTES, METADATA, SIZE_BYTES};
-use crate::layer::{Layer, Rotation, Storage};
+use crate::layer::Rotation;
 use crate::os::Draft;
 use crate::plan::{Action, Entry, Plan};
+use crate::values::{self, Floats, chunks};
 use crate::{Error, Tensor, destination};
 
-/// Values that are held at a time. This bounds the memory, whatever the size of a tensor.
-const CHUNK_VALUES: usize = 4 << 20;
+/// How the keys of metadata start that hold a hash of the input's tensors: ModelSpec's, and sd-scripts' two.
+const HASH_KEYS: [&str; 3] = ["modelspec.hash_", "sshs_model_hash", "sshs_legacy_hash"];
 
 /// Hears how a conversion goes.
 pub trait Progress {
@@ -48,11 +48,8 @@ impl Entry<'_> {
 
     fn descriptor(&self) -> Option<Vec<u8>> {
         match &self.action {
-            Action::Quantize(group) => Some(Descriptor::default().portable(Rotation::Group(group.size()))),
-            Action::Rewrite(Layer { descriptor, storage: Storage::Integer(integer), .. }) => {
-                Some(descriptor.portable(integer.rotation))
-            }
-            Action::Rewrite(Layer { descriptor, .. }) if !descriptor.0.is_empty() => Some(descriptor.text()),
+            Action::Quantize(_, group) => Some(Descriptor::default().portable(Rotation::Group(group.size()))),
+            Action::Rewrite(integer, descriptor) => Some(descriptor.portable(integer.rotation)),
             _ => None,
         }
     }
@@ -65,12 +62,11 @@ impl Entry<'_> {
             vec![piece(name, Dtype::I8, shape), piece(&self.part("weight_scale"), Dtype::F32, &[shape[0], 1])]
         };
         let mut pieces = match &self.action {
-            Action::Quantize(_) => int8(shape),
-            Action::Rewrite(Layer { storage: Storage::Integer(integer), .. }) => int8(&integer.shape),
-            Action::Expand(Layer { storage: Storage::Integer(integer), .. }) => {
-                vec![piece(name, Dtype::F32, &integer.shape)]
-            }
-            _ => vec![piece(name, *dtype, shape)],
+            Action::Quantize(from, _) => int8(&from.shape),
+            Action::Dequantize(from, _) => vec![piece(name, from.plain_type(), &from.shape)],
+            Action::Rewrite(from, _) => int8(&from.shape),
+            Action::Expand(from) => vec![piece(name, Dtype::F32, &from.shape)],
+            Action::Copy | Action::Keep(_) => vec![piece(name, *dtype, shape)],
         };
         pieces.extend(self.descriptor().map(|text| piece(&self.part(TENSOR_PART), Dtype::U8, &[text.len()])));
         pieces
@@ -119,13 +115,15 @@ impl Plan<'_> {
         #[derive(Serialize)]
         #[serde(untagged)]
         enum Member<'a> {
-            Metadata(&'a BTreeMap<String, String>),
+            Metadata(BTreeMap<&'a String, &'a String>),
             Tensor { dtype: Dtype, shape: &'a [usize], data_offsets: [u64; 2] },
         }
         let mut pieces: Vec<_> = self.entries().iter().flat_map(Entry::pieces).collect();
         // The format allows no padding, so this is what keeps every tensor aligned.
         pieces.sort_by_key(|piece| Reverse(piece.dtype.bitsize()));
-        let metadata = &self.checkpoint.metadata;
+        let is_stale = |key: &str| HASH_KEYS.iter().any(|start| key.starts_with(start));
+        let metadata: BTreeMap<_, _> =
+            self.checkpoint.metadata.iter().filter(|(key, _)| !is_stale(key)).collect();
         let mut members =
             BTreeMap::from_iter((!metadata.is_empty()).then_some((METADATA, Member::Metadata(metadata))));
         let (mut places, mut end) = (BTreeMap::new(), 0);
@@ -156,32 +154,48 @@ impl Writer<'_> {
         let tensor = entry.tensor;
         let mut loss = None;
         match &entry.action {
-            Action::Quantize(group) => {
-                for rows in chunks(tensor.shape[0], tensor.shape[1]) {
-                    let (rows, more) =
-                        codec::quantize(entry.layer().unwrap_or_default(), tensor, rows, *group)?;
+            Action::Quantize(from, group) => {
+                let ([outputs, inputs], layer) = (from.matrix(), entry.layer().unwrap_or_default());
+                for rows in chunks(outputs, inputs) {
+                    let (rows, more) = codec::quantize(layer, &from.read(rows)?, inputs, *group)?;
                     self.append_rows(entry, &rows)?;
                     loss = Some(more.plus(loss.unwrap_or_default()));
                 }
             }
-            Action::Rewrite(layer @ Layer { storage: Storage::Integer(integer), .. }) => {
-                for rows in chunks(integer.shape[0], integer.shape[1]) {
-                    self.append_rows(entry, &codec::unpack(layer, integer, rows)?)?;
+            Action::Dequantize(from, _) => {
+                let [outputs, inputs] = from.matrix();
+                for rows in chunks(outputs, inputs) {
+                    self.append(&tensor.name, &from.read(rows)?.plain()?)?;
                 }
             }
-            Action::Expand(layer @ Layer { storage: Storage::Integer(integer), .. }) => {
-                for rows in chunks(integer.shape[0], integer.shape[1]) {
-                    let values = codec::unpack(layer, integer, rows)?.expand(integer.rotation);
-                    self.append(&tensor.name, bytemuck::cast_slice(&values))?;
+            Action::Rewrite(from, _) => {
+                for rows in chunks(from.shape[0], from.shape[1]) {
+                    self.append_rows(entry, &codec::unpack(tensor, from, rows)?)?;
                 }
             }
-            _ => chunks(tensor.bytes(), 1)
-                .try_for_each(|bytes| self.append(&tensor.name, &tensor.read(bytes)?))?,
+            Action::Expand(from) => {
+                for rows in chunks(from.shape[0], from.shape[1]) {
+                    let weights = codec::unpack(tensor, from, rows)?.expand(from.rotation);
+                    values::check(tensor, &weights)?;
+                    self.append(&tensor.name, bytemuck::cast_slice(&weights))?;
+                }
+            }
+            Action::Copy | Action::Keep(_) => self.copy(tensor)?,
         }
         if let Some(text) = entry.descriptor() {
             self.append(&entry.part(TENSOR_PART), &text)?;
         }
         Ok(loss.map(Loss::relative))
+    }
+
+    fn copy(&mut self, tensor: &Tensor) -> Result<(), Error> {
+        let name = &tensor.name;
+        match Floats::of(tensor) {
+            Some(floats) => {
+                chunks(tensor.count(), 1).try_for_each(|it| self.append(name, &floats.checked(it)?))
+            }
+            None => chunks(tensor.bytes(), 1).try_for_each(|it| self.append(name, &tensor.read(it)?)),
+        }
     }
 
     fn append_rows(&mut self, entry: &Entry<'_>, rows: &Rows) -> Result<(), Error> {
@@ -196,9 +210,4 @@ impl Writer<'_> {
         self.progress.advanced(bytes.len() as u64);
         Ok(())
     }
-}
-
-fn chunks(rows: usize, width: usize) -> impl Iterator<Item = Range<usize>> {
-    let step = (CHUNK_VALUES / width).max(1);
-    (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
 }

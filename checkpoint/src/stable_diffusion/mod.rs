@@ -5,6 +5,7 @@
 mod reading;
 mod roles;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use safetensors::Dtype;
 
 use crate::descriptor::{INT8_FORMAT, TENSOR_PART};
 use crate::layer::{Grouped, Integer, Layer, Packing, Rotation, Storage};
+use crate::scaled::{EARLIER_SCALE, Scaled};
 use crate::{Checkpoint, Tensor};
 use reading::{DEFAULT_GROUP, Reading, SCALE_GROUP, W4A4_FORMAT, W4A8_FORMAT};
 use roles::has_marker;
@@ -27,8 +29,6 @@ const LARGEST_GROUP: usize = 256;
 
 /// The one architecture in which the older host applies the scales of FP8 rows.
 const APPLIES_FP8_SCALES: &str = "embed_image_indicator.weight";
-/// The scales of FP8 activations, which a host that does not quantize those may ignore.
-const INPUT_SCALES: [&str; 2] = ["input_scale", "scale_input"];
 
 /// The host's generations, which read some checkpoints differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,7 +94,8 @@ pub fn review<'a>(
         is_curable,
     };
     let applies_fp8_scales = generation == Generation::Newer || has_marker(checkpoint, APPLIES_FP8_SCALES);
-    let host = Host { checkpoint, generation, roles: Roles::of(checkpoint), applies_fp8_scales };
+    let (roles, replaced) = (Roles::of(checkpoint), checkpoint.replaced(layers));
+    let host = Host { checkpoint, generation, roles, replaced, applies_fp8_scales };
     let on_layers = layers.iter().filter_map(|layer| Some(remark(layer.weight, host.review_layer(layer)?)));
     let on_tensors = checkpoint.tensors().filter_map(|it| Some(remark(it, host.review_tensor(it)?)));
     on_tensors.chain(on_layers).collect()
@@ -112,6 +113,8 @@ struct Host<'a> {
     checkpoint: &'a Checkpoint,
     generation: Generation,
     roles: Roles,
+    /// The tensors that converting drops.
+    replaced: BTreeSet<&'a str>,
     applies_fp8_scales: bool,
 }
 
@@ -121,12 +124,15 @@ impl Host<'_> {
     }
 
     fn review_tensor(&self, tensor: &Tensor) -> Option<Verdict> {
-        if tensor.name.rsplit_once('.').is_some_and(|(_, part)| part == TENSOR_PART) {
+        if tensor.last_part() == TENSOR_PART {
             Reading::of(tensor, self.generation)
                 .is_none()
                 .then(|| fails("it cannot parse the descriptor", true))
         } else if !TYPES.contains(&tensor.dtype) {
-            Some(fails(format!("it does not know the type {}", tensor.dtype), false))
+            Some(fails(
+                format!("it does not know the type {}", tensor.dtype),
+                self.replaced.contains(&*tensor.name),
+            ))
         } else {
             (tensor.shape.len() > MAX_RANK && tensor.dtype != Dtype::U8)
                 .then(|| fails(format!("it takes {MAX_RANK} dimensions at most"), false))
@@ -135,10 +141,10 @@ impl Host<'_> {
 
     fn review_layer(&self, layer: &Layer<'_>) -> Option<Verdict> {
         match &layer.storage {
-            Storage::Float(format) if layer.weight.dtype == Dtype::U8 => {
-                Some(fails(format!("it does not know {format}"), false))
+            Storage::Scaled(scaled) if layer.weight.dtype == Dtype::U8 => {
+                Some(fails(format!("it does not know {scaled} in U8"), true))
             }
-            Storage::Float(_) => self.review_fp8(layer),
+            Storage::Scaled(scaled) => self.review_fp8(layer, scaled),
             Storage::Integer(integer) => {
                 let (outcome, reason, is_curable) = self.review_integer(layer, integer)?;
                 Some((outcome, reason, is_curable && !integer.is_asymmetric()))
@@ -146,22 +152,20 @@ impl Host<'_> {
         }
     }
 
-    fn review_fp8(&self, layer: &Layer<'_>) -> Option<Verdict> {
-        let is_weight_scale =
-            |part: &&str| part.contains("scale") && !part.contains('.') && !INPUT_SCALES.contains(part);
-        self.checkpoint.parts(layer.name).find(is_weight_scale)?;
-        let part = |name| self.checkpoint.part(layer.name, name);
+    fn review_fp8(&self, layer: &Layer<'_>, scaled: &Scaled<'_>) -> Option<Verdict> {
+        let scales = scaled.factors.first()?.values.tensor;
         let is_linear = matches!(self.roles.of_layer(layer.name), Role::Linear | Role::LinearInF32);
-        let scales = part("weight_scale").or(part("scale_weight").filter(|_| self.is_newer()));
-        let Some(scales) = scales.filter(|it| self.applies_fp8_scales && is_linear && it.dtype != Dtype::U8)
-        else {
-            return Some((Outcome::Wrong, "it ignores the scale of an FP8 weight".into(), false));
-        };
+        let is_named =
+            scales.last_part() == "weight_scale" || scales.last_part() == EARLIER_SCALE && self.is_newer();
+        let is_applied = self.applies_fp8_scales && is_linear && is_named && scales.dtype != Dtype::U8;
+        if !is_applied || scaled.factors.len() > 1 {
+            return Some((Outcome::Wrong, "it ignores the scale of an FP8 weight".into(), true));
+        }
         let is_per_row = Some(&scales.shape[..]) == layer.weight.shape.get(..1);
         match self.generation {
-            Generation::Older => (!is_per_row).then(|| fails("it needs FP8 scales of the shape [N]", false)),
+            Generation::Older => (!is_per_row).then(|| fails("it needs FP8 scales of the shape [N]", true)),
             Generation::Newer => (!is_per_row && scales.count() != 1)
-                .then(|| fails("it needs one FP8 scale, or the shape [N]", false)),
+                .then(|| fails("it needs one FP8 scale, or the shape [N]", true)),
         }
     }
 
@@ -201,7 +205,7 @@ impl Host<'_> {
             Some(fails(format!("it needs the format to be named {format}"), true))
         } else if reading.lacks_group() && !self.is_newer() {
             Some(fails(needs_group, true))
-        } else if integer.scales.count() != outputs && role != Role::Table {
+        } else if integer.scales.tensor.count() != outputs && role != Role::Table {
             Some(fails("it needs a scale for each row", true))
         } else if believed != rotation {
             let loads = believed.checked(inputs).is_ok() && reading.group <= Some(LARGEST_GROUP);
@@ -237,7 +241,10 @@ impl Host<'_> {
                 stretches,
                 codebook: Some(levels),
                 ..
-            }) if stretches.dtype == Dtype::F8_E4M3 && levels.dtype == Dtype::F32 && levels.shape == [16] => {
+            }) if stretches.tensor.dtype == Dtype::F8_E4M3
+                && levels.dtype == Dtype::F32
+                && levels.tensor.shape == [16] =>
+            {
                 Ok(W4A8_FORMAT)
             }
             Packing::Grouped(_) => {

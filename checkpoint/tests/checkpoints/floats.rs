@@ -97,7 +97,8 @@ const QUANTIZED: &str = "blocks.0.mlp.gate blocks.10.ffn.0 double_blocks.0.img_a
 const SENSITIVE: &str = "x_embedder t_embedder.mlp.0 cap_embedder.1 final_layer.linear layers.0.adaLN_modulation.0 \
     img_in txt_in time_text_embed.linear_1 norm_out.linear proj_out time_projection.1 head.head lm_head \
     model.embed_tokens double_stream_modulation_img.lin transformer_blocks.0.img_mod.1 model.layers.3.mlp.gate \
-    visual.blocks.0.attn.qkv llm_adapter.blocks.0.q blocks.0.attn.lora_A decoder.mid_block.attentions.0.to_q";
+    visual.blocks.0.attn.qkv llm_adapter.blocks.0.q blocks.0.attn.lora_A \
+    double_blocks.0.processor.qkv_lora1.down double_blocks.0.processor.proj_lora2.up attn2.to_k_ip decoder.mid_block.attentions.0.to_q";
 
 fn model() -> Contents {
     let file = QUANTIZED.split(' ').fold(Contents::default(), |file, layer| file.float(layer, [64, 64]));

@@ -18,6 +18,13 @@ fn sound_file(rng: &mut Rng) -> Contents {
     let file =
         file.described("a", r#"{"format": "asym_w4a8_int8", "group_size": 16, "convrot_groupsize": 64}"#);
     file.float("b", [2, 32])
+        .with("d.weight", Dtype::F8_E4M3, &[4, 16], &[0x38_u8; 64])
+        .with("d.weight_scale", Dtype::F32, &[4, 4], &[0.5_f32; 16])
+        .described("d", r#"{"format": "float8_e4m3fn", "group_size": 4}"#)
+        .with("e.weight", Dtype::U8, &[4, 16], &[0x38_u8; 64])
+        .with("e.weight_scale", Dtype::U8, &[128, 4], &[0x38_u8; 512])
+        .with("e.weight_scale_2", Dtype::F32, &[], &[0.5_f32])
+        .described("e", r#"{"format": "nvfp4"}"#)
         .int8("c")
         .described("c", nibbles)
         .int8("embed")
@@ -59,6 +66,7 @@ fn mutate(value: &mut Value, rng: &mut Rng) {
         "int8_rowwise",
         "w6a8_int8",
         "convrot_w4a4",
+        "mxfp8",
         "nvfp4"
     ]);
     *value = rng.choice(others.as_array().unwrap()).unwrap().clone();
@@ -113,6 +121,7 @@ fn damage_is_refused_or_converted_and_never_a_panic() {
         with_file(&damaged(&mut Rng::with_seed(seed)), |path| {
             if let Ok(checkpoint) = Checkpoint::open(path) {
                 let layers = Vec::from_iter(checkpoint.layers(None).flatten());
+                checkpoint.check_values(&layers);
                 for generation in Generation::BOTH {
                     stable_diffusion::review(&checkpoint, &layers, generation);
                 }

@@ -66,7 +66,8 @@ fn the_newer_host_applies_an_fp8_scale_to_any_linear_layer() {
     let in_ideogram =
         |shape| fp8("a", "weight_scale", shape).float("embed_image_indicator", [2, 16]).outcomes();
     assert_eq!([in_ideogram(&[4]), in_ideogram(&[])], [[None; 2], [Some(Fails), None]]);
-    let mxfp8 = fp8("a", "input_scale", &[]).with("a.weight_scale", Dtype::U8, &[4, 1], &[127_u8; 4]);
+    let mxfp8 = (fp8("a", "input_scale", &[]).with("a.weight_scale", Dtype::U8, &[128, 4], &[127_u8; 512]))
+        .described("a", r#"{"format": "mxfp8"}"#);
     assert_eq!(mxfp8.outcomes(), [Some(Wrong); 2]);
 }
 

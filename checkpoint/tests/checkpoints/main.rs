@@ -4,6 +4,8 @@ mod files;
 mod floats;
 mod fuzz;
 mod generations;
+mod scaled;
 mod shards;
+mod soundness;
 mod support;
 mod variants;

@@ -4,7 +4,6 @@ use gyre_checkpoint::stable_diffusion::Outcome::{Crawls, Fails, Slow, Varies, Wr
 use gyre_checkpoint::{Options, Rotation};
 use half::{bf16, f16};
 use safetensors::Dtype;
-use serde_json::json;
 
 use crate::support::{Contents, SCALES, assert_refused, codes, decode};
 
@@ -208,21 +207,6 @@ fn packed_layers_become_the_int8_that_they_mean() {
         nibbles.converted(),
         portable().with("a.weight", Dtype::I8, &[4, 256], &[7_i8, -7, -1, 0].repeat(256))
     );
-}
-
-#[test]
-fn fp8_and_fp4_layers_of_a_mixed_file_are_kept_and_remarked_on() {
-    for (dtype, format, outcomes) in
-        [(Dtype::F8_E4M3, "float8_e4m3fn", [Some(Wrong), None]), (Dtype::U8, "nvfp4", [Some(Fails); 2])]
-    {
-        let file = (portable().float("c", [4, 256]).with("b.weight", dtype, &[1, 16], &[0x38_u8; 16]))
-            .with("b.weight_scale", Dtype::F32, &[], &[2.0_f32])
-            .described_in_header("b", &json!({ "format": format }).to_string());
-        let out = file.converted();
-        assert!(file.tensors.iter().all(|(name, tensor)| name == "c.weight" || out.tensors[name] == *tensor));
-        assert_eq!((out.descriptor("b"), out.outcomes()), (json!({ "format": format }), outcomes));
-        assert_eq!(out.descriptor("c"), out.descriptor("a"));
-    }
 }
 
 #[test]
