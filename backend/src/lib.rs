@@ -83,6 +83,7 @@ mod hardware;
 #[doc(hidden)]
 pub mod profile;
 mod settings;
+mod visible;
 
 pub use gyre_cpu::{CpuOptions, Isa, borrow_memory};
 pub use gyre_gpu::{GpuOptions, Int8Preference, borrow_device_memory};
@@ -98,3 +99,5 @@ pub use gyre_ops::{
 pub use hardware::Hardware;
 pub use hardware::devices;
 pub use settings::{BadSetting, Precision, Settings};
+#[doc(hidden)]
+pub use visible::visible;

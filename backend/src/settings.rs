@@ -103,7 +103,7 @@ impl Settings {
             precision: reader
                 .choice("GYRE_PRECISION", &[("default", Precision::Default), ("int8", Precision::Int8)])
                 .unwrap_or_default(),
-            profile: reader.path("GYRE_PROFILE"),
+            profile: reader.profile("GYRE_PROFILE"),
             cpu: CpuOptions {
                 isa_cap: reader.choice("GYRE_CPU_ISA", &Isa::ALL.map(|isa| (isa.to_string(), isa))),
                 threads: reader.value("GYRE_THREADS", &format!("a number from 1 to {MAX_THREADS}"), |text| {
@@ -154,6 +154,15 @@ struct Reader<'a> {
 impl Reader<'_> {
     fn path(&self, variable: &str) -> Option<PathBuf> {
         (self.lookup)(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
+    }
+
+    /// A profile is written at the exit, which is too late to learn that it cannot be.
+    fn profile(&mut self, variable: &'static str) -> Option<PathBuf> {
+        let file = self.path(variable)?;
+        let Err(error) = crate::profile::check(&file) else { return Some(file) };
+        let (value, allowed) = (file.display().to_string(), format!("a file that can be written ({error})"));
+        self.mistakes.push(BadSetting { variable, value, allowed });
+        None
     }
 
     fn value<T>(
@@ -220,6 +229,14 @@ mod tests {
             ]
         );
         assert_eq!((settings.devices, settings.gpu.int8_gemm), (None, Int8Preference::Auto));
+    }
+
+    #[test]
+    fn a_profile_that_cannot_be_written_counts_as_unset() {
+        let folder = tempfile::tempdir().unwrap();
+        let (settings, mistakes) = parse(&[("GYRE_PROFILE", folder.path().to_str().unwrap())]);
+        assert_eq!((settings.profile, mistakes.len()), (None, 1));
+        assert!(mistakes[0].contains("must be a file that can be written"), "{mistakes:?}");
     }
 
     #[test]

@@ -1,8 +1,6 @@
 //! The profile as a file: a trace in Chrome's JSON format, which Perfetto opens, with a list of shapes beside it.
 
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
-use std::path::Path;
+use std::io::{self, Write};
 use std::time::Duration;
 
 use gyre_ops::{DType, Op, Signature, TensorDesc};
@@ -92,10 +90,9 @@ pub fn read_shapes(text: &str) -> serde_json::Result<Vec<Shape>> {
 }
 
 /// One entry to a line.
-pub(super) fn write(record: &Record, path: &Path) -> io::Result<()> {
-    let mut file = BufWriter::new(File::create(path)?);
+pub(super) fn write(record: &Record, file: &mut dyn Write) -> io::Result<()> {
     write!(file, "{{\"shapes\": ")?;
-    write_list(&mut file, record.by_time().into_iter().map(Shape::of))?;
+    write_list(file, record.by_time().into_iter().map(Shape::of))?;
 
     let tracks = record.tracks.iter().enumerate().map(|(track, it)| {
         let name = format!("{} queue {track}", it.device);
@@ -112,12 +109,11 @@ pub(super) fn write(record: &Record, path: &Path) -> io::Result<()> {
         })
     });
     write!(file, ",\n\"traceEvents\": ")?;
-    write_list(&mut file, tracks.chain(slices))?;
-    writeln!(file, "}}")?;
-    file.flush()
+    write_list(file, tracks.chain(slices))?;
+    writeln!(file, "}}")
 }
 
-fn write_list(file: &mut impl Write, entries: impl Iterator<Item = impl Serialize>) -> io::Result<()> {
+fn write_list(file: &mut dyn Write, entries: impl Iterator<Item = impl Serialize>) -> io::Result<()> {
     write!(file, "[")?;
     for (index, entry) in entries.enumerate() {
         file.write_all(if index == 0 { b"\n" } else { b",\n" })?;

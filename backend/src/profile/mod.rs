@@ -6,9 +6,11 @@
 //! | `record` | adds the times up by shape |
 //! | `cost`, `ceiling` | the least that a shape must do, and the most that a device can |
 //! | `table`, `file` | the report for people, and the trace from which `gyre bench` replays |
+//! | `destination` | checks and replaces their files |
 
 mod ceiling;
 mod cost;
+mod destination;
 mod file;
 mod queue;
 mod record;
@@ -17,12 +19,14 @@ mod table;
 use std::fmt::Display;
 use std::io::Write;
 use std::path::{self, Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
-use std::{fs, io, panic};
+use std::{io, panic};
 
 pub use ceiling::Ceiling;
 pub use cost::Cost;
+pub(crate) use destination::check;
 pub use file::{Shape, read_shapes};
 use gyre_graph::observer::{self, Observer};
 use gyre_graph::{Device, Queue};
@@ -30,27 +34,43 @@ use gyre_ops::Refusal;
 use queue::TimedQueue;
 use record::Record;
 
+use crate::visible;
+
 static PROFILER: OnceLock<Profiler> = OnceLock::new();
 
 struct Profiler {
     file: PathBuf,
     start: Instant,
     record: Mutex<Record>,
+    is_finished: AtomicBool,
 }
 
 /// Profiles the queues that are opened from now on, into `file`. Only the first call counts.
 pub(crate) fn start(file: &Path) {
     observer::install(PROFILER.get_or_init(|| {
-        gyre_gpu::os::at_exit(finish);
+        gyre_gpu::os::at_exit(finish_at_exit);
+        // A program may have named the file itself, and not in the environment.
+        check(file).unwrap_or_else(|error| log::error!("the profile cannot be written to {error}"));
         // The process may have another current folder by then.
         let file = path::absolute(file).unwrap_or_else(|_| file.to_owned());
-        Profiler { file, start: Instant::now(), record: Mutex::default() }
+        Profiler { file, start: Instant::now(), record: Mutex::default(), is_finished: false.into() }
     }));
 }
 
+/// Prints and writes the profile, if there is one, now and not at the exit, where a failure cannot change the status.
+pub fn finish() -> io::Result<()> {
+    let profiler = PROFILER.get().filter(|it| !it.is_finished.swap(true, Ordering::Relaxed));
+    let written = profiler.map_or(Ok(()), Profiler::report);
+    written.map_err(|error| io::Error::new(error.kind(), format!("cannot write the profile to {error}")))
+}
+
 /// It calls neither a driver nor the host's log, since either may be gone.
-extern "C" fn finish() {
-    _ = panic::catch_unwind(|| PROFILER.get().map(|profiler| profiler.report(&mut io::stderr())));
+extern "C" fn finish_at_exit() {
+    _ = panic::catch_unwind(|| finish().unwrap_or_else(say));
+}
+
+fn say(message: impl Display) {
+    _ = writeln!(io::stderr(), "gyre: {}", visible(&message.to_string()));
 }
 
 impl Profiler {
@@ -59,19 +79,17 @@ impl Profiler {
     }
 
     /// A process that ran nothing, such as one that only starts the host, leaves the files alone.
-    fn report(&self, to: &mut dyn Write) -> io::Result<()> {
+    fn report(&self) -> io::Result<()> {
         let record = self.record();
         if record.rows.is_empty() && record.refusals.is_empty() {
             return Ok(());
         }
-        let (table, table_file) = (table::render(&record), self.file.with_added_extension("txt"));
-        let written = file::write(&record, &self.file).and_then(|()| fs::write(&table_file, &table));
-        match written {
-            Ok(()) => {
-                writeln!(to, "{table}\ngyre: wrote {} and {}", self.file.display(), table_file.display())
-            }
-            Err(error) => writeln!(to, "{table}\ngyre: cannot write {}: {error}", self.file.display()),
-        }
+        let (table, table_file) = (table::render(&record), destination::table_of(&self.file));
+        _ = writeln!(io::stderr(), "{table}");
+        destination::write(&self.file, |to| file::write(&record, to))?;
+        destination::write(&table_file, |to| to.write_all(table.as_bytes()))?;
+        say(format_args!("wrote {} and {}", self.file.display(), table_file.display()));
+        Ok(())
     }
 }
 
@@ -82,6 +100,6 @@ impl Observer for Profiler {
 
     fn refused(&self, device: &str, op: &str, node: &dyn Display, why: &Refusal) {
         let key = (device.to_owned(), op.to_owned(), why.to_string());
-        self.record().refusals.entry(key).or_insert_with(|| (0, node.to_string())).0 += 1;
+        self.record().refusals.entry(key).or_insert_with(|| (0, visible(&node.to_string()))).0 += 1;
     }
 }

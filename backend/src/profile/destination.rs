@@ -1,0 +1,56 @@
+//! The two files of a profile: whether they can be written, and replacing each only by a whole one.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::path::{self, Path, PathBuf};
+
+use tempfile::NamedTempFile;
+
+/// Where the table goes, beside the trace `file`.
+pub fn table_of(file: &Path) -> PathBuf {
+    file.with_added_extension("txt")
+}
+
+/// Fails if a profile could not be written to `file` now. It changes no file.
+pub fn check(file: &Path) -> io::Result<()> {
+    [file, &table_of(file)].into_iter().try_for_each(|path| draft_for(path).map(drop).map_err(naming(path)))
+}
+
+/// Gives `path` the bytes that `fill` writes. If that fails, it keeps those that it had.
+pub fn write(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    let fill = |file: &File| {
+        let mut file = BufWriter::new(file);
+        fill(&mut file).and_then(|()| file.flush())
+    };
+    let written = draft_for(path).and_then(|draft| match draft {
+        Some((draft, target)) => {
+            fill(draft.as_file()).and_then(|()| Ok(draft.into_temp_path().persist(target)?))
+        }
+        None => fill(&File::create(path)?),
+    });
+    written.map_err(naming(path))
+}
+
+/// An empty file, and the place that it can take: `path`, past any links. A pipe or a device has none.
+fn draft_for(path: &Path) -> io::Result<Option<(NamedTempFile, PathBuf)>> {
+    let target = match fs::metadata(path) {
+        Ok(facts) if facts.is_file() || facts.is_dir() => {
+            File::options().write(true).open(path)?;
+            fs::canonicalize(path)?
+        }
+        Ok(_) => return Ok(None),
+        Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+        Err(_) if path.to_string_lossy().ends_with(path::is_separator) => {
+            return Err(ErrorKind::IsADirectory.into());
+        }
+        Err(_) => path::absolute(path)?,
+    };
+    let folder = target.parent().unwrap_or(&target);
+    // Made this way, it has the permissions of any new file, and an error does not name it.
+    let draft = tempfile::Builder::new().prefix(".gyre-").make_in(folder, |name| File::create_new(name))?;
+    Ok(Some((draft, target)))
+}
+
+fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
