@@ -20,7 +20,7 @@ pub struct Args {
     /// Quantize the layers whose names hold this, even sensitive ones. It may hold *, ? and [0-9], and be repeated
     #[arg(long, value_name = "PATTERN")]
     include: Vec<String>,
-    /// Leave the layers whose names hold this in floating point. It wins over --include
+    /// Leave the layers whose names hold this in plain floating point. It wins over --include
     #[arg(long, value_name = "PATTERN")]
     exclude: Vec<String>,
     /// The largest rotation group to use: 256, 64, 16 or 4
@@ -32,7 +32,7 @@ pub struct Args {
     /// Replace OUT if it exists
     #[arg(long, short)]
     force: bool,
-    /// Say what would become of each layer, and write nothing
+    /// Check OUT, say what would become of each layer, and write nothing
     #[arg(long)]
     dry_run: bool,
 }
@@ -58,6 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut report =
         Report { bar: ProgressBar::hidden(), width: width.min(inspect::WIDEST_NAME), errors: Vec::new() };
     if args.dry_run {
+        plan.check(&args.output, args.force)?;
         plan.entries().iter().for_each(|entry| report.finished(entry, None));
         println!("{} would take {}", args.output.display(), HumanBytes(plan.bytes()));
         return Ok(());

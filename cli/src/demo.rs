@@ -115,7 +115,8 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
     let best = devices[0].info();
     let rows = args.rows.unwrap_or(if best.kind == DeviceKind::Gpu { GPU_ROWS } else { CPU_ROWS }) as usize;
     println!("An INT8 ConvRot feed-forward block, {WIDTH} -> {HIDDEN} -> {WIDTH}, on {rows} random rows");
-    println!("Best device: {} ({})\n", best.name, best.description);
+    println!("Best device: {} ({})", best.name, best.description);
+    println!();
 
     let mut block = Block::build(rows)?;
     let mut program = Program::compile(&block.graph, &devices)?;
@@ -153,8 +154,9 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
     );
 
     block.check(&program)?;
+    println!();
     println!(
-        "\nEvery node matches the reference, and the INT8 nodes bit for bit. Large results are checked by sampled rows."
+        "Every node matches the reference, and the INT8 nodes bit for bit. Large results are checked by sampled rows."
     );
     Ok(())
 }

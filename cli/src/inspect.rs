@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use gyre_checkpoint::{Checkpoint, Layer, Rotation};
 use indicatif::HumanBytes;
 
-use crate::verdict;
+use crate::{output, verdict};
 
 /// A longer name pushes its own line out, and not the whole table.
 pub const WIDEST_NAME: usize = 72;
@@ -32,7 +32,7 @@ pub fn run(args: &Args) -> Result<()> {
     for layer in checkpoint.layers(args.assume) {
         match layer {
             Ok(layer) => layers.push(layer),
-            Err(fault) => faults.push(fault.to_string()),
+            Err(fault) => faults.push(fault),
         }
     }
     let shards = Some(checkpoint.files().len()).filter(|&files| files > 1);
@@ -54,9 +54,11 @@ pub fn run(args: &Args) -> Result<()> {
     for (format, layers) in grouped(layers.iter(), ToString::to_string) {
         println!("  {:>6} of {format}, such as {}", layers.len(), layers[0].name);
     }
+    faults.extend(checkpoint.check_values(&layers));
     if !faults.is_empty() {
         println!("stable-diffusion.cpp will NOT read it rightly: some layers are unsound.");
-        bail!("unsound layers: {}\n  {}", faults.len(), faults[..faults.len().min(MOST_FAULTS)].join("\n  "));
+        faults.iter().take(MOST_FAULTS).for_each(|fault| output::complain(format_args!("{fault}")));
+        bail!("unsound layers: {}", faults.len());
     }
     verdict::print(&checkpoint, &layers);
     Ok(())

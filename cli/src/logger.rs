@@ -2,6 +2,8 @@
 
 use log::{LevelFilter, Log, Metadata, Record};
 
+use crate::output;
+
 struct Logger;
 
 impl Log for Logger {
@@ -10,7 +12,7 @@ impl Log for Logger {
     }
 
     fn log(&self, record: &Record<'_>) {
-        eprintln!("gyre: {}: {}", record.level().as_str().to_lowercase(), record.args());
+        output::complain(format_args!("{}: {}", record.level().as_str().to_lowercase(), record.args()));
     }
 
     fn flush(&self) {}

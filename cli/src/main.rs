@@ -1,6 +1,10 @@
 //! The gyre command.
 #![forbid(unsafe_code)]
 
+// Its `println!` must come before the modules that use it.
+#[macro_use]
+mod output;
+
 mod bench;
 mod convert;
 mod demo;
@@ -18,11 +22,13 @@ mod test_ops;
 mod tiers;
 mod verdict;
 
+use std::env;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use gyre::Settings;
+use gyre::{Settings, visible};
+use rayon::ThreadPoolBuilder;
 
 /// Fast, exact inference of quantized models. GYRE_DEVICES chooses the devices, and GYRE_LOG how much is said
 #[derive(Parser)]
@@ -54,11 +60,15 @@ fn run(command: &Command) -> Result<()> {
     if let Some(mistake) = mistakes.first().filter(|_| !matches!(command, Command::Doctor(_))) {
         return Err(mistake.clone().into());
     }
+    if matches!(command, Command::Bench(_) | Command::TestOps(_)) {
+        output::end_with_report();
+    }
+    let pool = || ThreadPoolBuilder::new().num_threads(settings.cpu.thread_count()).build();
     match command {
         Command::Run(args) => run::run(args, &settings),
         Command::Doctor(args) => doctor::run(args, &settings, &mistakes),
-        Command::Convert(args) => convert::run(args),
-        Command::Inspect(args) => inspect::run(args),
+        Command::Convert(args) => pool()?.install(|| convert::run(args)),
+        Command::Inspect(args) => pool()?.install(|| inspect::run(args)),
         Command::Devices => devices::run(&settings),
         Command::Demo(args) => demo::run(args, &settings),
         Command::Bench(args) => bench::run(args, &settings),
@@ -67,14 +77,23 @@ fn run(command: &Command) -> Result<()> {
     }
 }
 
-fn main() -> ExitCode {
-    // A reader that stops early, such as `head`, is no reason to panic.
-    sigpipe::reset();
-    match run(&Command::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("gyre: {error:#}");
-            ExitCode::FAILURE
-        }
+/// Prints help or the version. A wrong command line ends the process.
+fn explain(outcome: clap::Error) {
+    if outcome.use_stderr() {
+        // clap quotes arguments as they are, and a wildcard may have brought in any file's name.
+        let shown = env::args_os().map(|argument| visible(&argument.to_string_lossy()));
+        Command::try_parse_from(shown).err().unwrap_or(outcome).exit();
     }
+    output::note(outcome.print());
+}
+
+fn main() -> ExitCode {
+    let outcome = Command::try_parse().map_err(explain).map_or(Ok(()), |command| run(&command));
+    let outcomes = [outcome, gyre::profile::finish().map_err(Into::into), output::finish()];
+    let mut status = ExitCode::SUCCESS;
+    for error in outcomes.into_iter().filter_map(Result::err) {
+        output::complain(format_args!("{error:#}"));
+        status = ExitCode::FAILURE;
+    }
+    status
 }

@@ -58,11 +58,11 @@ pub fn print(checkpoint: &Checkpoint, layers: &[Layer<'_>]) {
             println!("  in the {generation} host, {remark}");
         }
     }
-    if let Some(cured) = verdicts.iter().find(|verdict| verdict.is_curable == Some(true)) {
-        if verdicts.iter().any(|verdict| verdict.is_curable == Some(false)) {
-            println!("`gyre convert` mends that for the {} host, without loss.", cured.generation);
-        } else {
+    if verdicts.iter().filter_map(|verdict| verdict.is_curable).min() == Some(true) {
+        if layers.iter().all(Layer::converts_exactly) {
             println!("`gyre convert` mends that without loss.");
+        } else {
+            println!("`gyre convert` mends that, and rounds the floating-point layers again.");
         }
     }
     if older.summary != newer.summary || older.remarks != newer.remarks {

@@ -29,7 +29,7 @@ pub struct Entry {
 
 fn read(file: &Path) -> Result<Vec<Entry>> {
     let bytes = fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
-    let text = String::from_utf8_lossy(&bytes);
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     if !text.trim_start().starts_with('{') || text.contains(hipblaslt::COMMAND) {
         return Ok(hipblaslt::entries(&text));
     }
@@ -78,11 +78,13 @@ pub fn run(file: &Path, device: &dyn Device, most: usize, rounds: usize) -> Resu
         };
         line([&calls.to_string(), &before, &now, &share], &format!("{name}: {outcome}"));
     }
+    println!();
     println!(
-        "\nReplayed {replayed} of {} shapes. Their calls would take {:.3} ms.",
+        "Replayed {replayed} of {} shapes. Their calls would take {:.3} ms.",
         entries.len(),
         total * 1e3
     );
+    ensure!(replayed > 0, "no shape of {} could be replayed", file.display());
     Ok(())
 }
 

@@ -17,7 +17,8 @@ impl Table {
 
     pub fn row(&mut self, name: &str, cells: &[String]) {
         if let Some(title) = self.title.take() {
-            println!("\n{title}");
+            println!();
+            println!("{title}");
             self.print("", &self.headings);
         }
         self.print(name, cells);

@@ -76,7 +76,7 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
     }
     let subjects: Vec<_> = devices.iter().flat_map(|tiers| test(tiers, &cases, args)).collect();
     if args.json {
-        println!("{:#}", report::json(&subjects, &cases, args.seed));
+        crate::output::verbatim(&format!("{:#}", report::json(&subjects, &cases, args.seed)));
     } else {
         if args.matrix {
             report::print_matrix(&subjects, &cases);

@@ -12,12 +12,12 @@ use crate::{gyre, says};
 
 /// A folder with the file `in`, whose tensors are given by name, type and shape. Each value of F32 is one, and so is
 /// each byte of another type.
-fn folder_with(tensors: &[(String, &str, [usize; 2])]) -> TempDir {
+pub fn folder_with(tensors: &[(String, &str, [usize; 2])]) -> TempDir {
     folder_describing(tensors, &[])
 }
 
 /// The same, with a descriptor tensor for each of `layers`.
-fn folder_describing(tensors: &[(String, &str, [usize; 2])], layers: &[(&str, &str)]) -> TempDir {
+pub fn folder_describing(tensors: &[(String, &str, [usize; 2])], layers: &[(&str, &str)]) -> TempDir {
     let (mut header, mut data) = (Map::new(), Vec::new());
     let mut add = |name: String, dtype: &str, shape: &[usize], bytes: &[u8]| {
         let offsets = [data.len(), data.len() + bytes.len()];
@@ -37,19 +37,19 @@ fn folder_describing(tensors: &[(String, &str, [usize; 2])], layers: &[(&str, &s
     folder
 }
 
-fn blocks(count: usize) -> TempDir {
+pub fn blocks(count: usize) -> TempDir {
     folder_with(&Vec::from_iter(
         (0..count).map(|block| (format!("blocks.{block}.q.weight"), "F32", [4, 256])),
     ))
 }
 
-fn within(folder: impl AsRef<Path>, arguments: &str) -> Command {
+pub fn within(folder: impl AsRef<Path>, arguments: &str) -> Command {
     let mut command = gyre(arguments);
     command.current_dir(folder);
     command
 }
 
-fn files(folder: impl AsRef<Path>) -> usize {
+pub fn files(folder: impl AsRef<Path>) -> usize {
     fs::read_dir(folder).unwrap().count()
 }
 
@@ -83,13 +83,17 @@ fn an_output_that_cannot_serve_is_refused_before_any_layer_is_converted() {
         ("in/out", "Not a directory"),
         (&"long".repeat(100), "too long"),
         ("out.GGUF", "would misread it as .gguf"),
+        ("in --force", "it is the input"),
+        ("/proc/out", "cannot write"),
     ] {
-        let result = within(&folder, &format!("convert in {output}")).output().unwrap();
-        let message = String::from_utf8_lossy(&result.stderr);
-        assert!(
-            !result.status.success() && result.stdout.is_empty() && message.contains(cause),
-            "{result:?}"
-        );
+        for command in ["convert", "convert --dry-run"] {
+            let result = within(&folder, &format!("{command} in {output}")).output().unwrap();
+            let message = String::from_utf8_lossy(&result.stderr);
+            assert!(
+                !result.status.success() && result.stdout.is_empty() && message.contains(cause),
+                "{result:?}"
+            );
+        }
     }
     assert_eq!(files(&folder), 1);
 }
@@ -150,16 +154,43 @@ fn the_generations_of_the_host_are_named_only_where_they_differ() {
     );
 
     let with_fp8 = folder_describing(&[layer("a", "I8", 4), layer("b", "F8_E4M3", 1)].concat(), &w4a4);
-    says(&mut within(&with_fp8, "inspect in"), true, &["mends that for the newer host"]);
+    let parts =
+        ["in the older host, b.weight: it ignores the scale", "mends that, and rounds the floating-point"];
+    says(&mut within(&with_fp8, "inspect in"), true, &parts);
+    says(&mut within(&with_fp8, "convert in out --dry-run"), true, &["scaled F8_E4M3 -> INT8 ConvRot 256"]);
     assert_eq!(
         verdict(&with_fp8, "convert in out"),
-        [
-            "The older stable-diffusion.cpp will NOT read it rightly: it loads, and gives wrong pictures.",
-            "The newer stable-diffusion.cpp will read it rightly, if it knows the architecture.",
-            "  in the older host, b.weight: it ignores the scale of an FP8 weight",
-            legend,
-        ]
+        ["stable-diffusion.cpp will read it rightly, if it knows the architecture."]
     );
+}
+
+#[test]
+fn inspect_reads_the_values() {
+    let folder =
+        folder_with(&[("a.weight".into(), "I8", [4, 256]), ("a.weight_scale".into(), "F32", [4, 1])]);
+    let mut bytes = fs::read(folder.path().join("in")).unwrap();
+    *bytes.last_chunk_mut().unwrap() = f32::NAN.to_le_bytes();
+    fs::write(folder.path().join("in"), bytes).unwrap();
+    says(
+        &mut within(&folder, "inspect in --assume 256"),
+        false,
+        &["a.weight_scale holds NaN", "unsound layers: 1"],
+    );
+}
+
+#[test]
+fn a_conversion_takes_the_threads_that_it_is_given() {
+    // The report of so many layers does not fit a pipe, so the process is still there to be counted.
+    let folder = blocks(3000);
+    for threads in [1, 5] {
+        let mut command = within(&folder, "convert in out");
+        let mut child =
+            command.env("GYRE_THREADS", threads.to_string()).stdout(Stdio::piped()).spawn().unwrap();
+        BufReader::new(child.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        let tasks = files(format!("/proc/{}/task", child.id()));
+        child.kill().and_then(|()| child.wait()).unwrap();
+        assert_eq!(tasks, threads + 1, "the main thread waits for the others");
+    }
 }
 
 #[test]

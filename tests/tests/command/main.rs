@@ -3,7 +3,9 @@
 mod checkpoints;
 mod damage;
 mod hosts;
+mod profiles;
 mod stable_diffusion;
+mod terminal;
 mod test_ops;
 
 use std::env;
@@ -133,30 +135,4 @@ fn mistakes_are_named() {
     let mut build = gyre("kernels build --arch sm_86 --out unused");
     says(build.envs(no_compiler.environment()), false, &["no compiler for sm_86", "name its folder"]);
     says(&mut on_cpu("test-ops nonsense"), false, &["`nonsense`"]);
-}
-
-#[test]
-fn bench_replays_a_profile_or_a_log_and_names_what_it_cannot() {
-    let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("file");
-    let replay =
-        |succeeds, parts: &[&str]| says(on_cpu("bench --top 2 --replay").arg(&file), succeeds, parts);
-    says(on_cpu("demo --rows 5").env("GYRE_PROFILE", &file), true, &[]);
-    replay(true, &["matmul_int8", "% ", "Replayed 2 of"]);
-    says(
-        on_cpu("bench").arg(&file),
-        false,
-        &["possible values: linear", &format!("'--replay {}'", file.display())],
-    );
-    let hint = format!("a profile's table, replay {}\n", file.display());
-    says(on_cpu("bench --replay").arg(file.with_extension("txt")), false, &[&hint]);
-
-    let profile = std::fs::read(&file).unwrap();
-    std::fs::write(&file, &profile[..profile.len() / 2]).unwrap();
-    replay(false, &["is no whole profile"]);
-    std::fs::write(&file, "hipblaslt-bench -m 32 -n 4 -k 64 --a_type bf16_r\nhipblaslt-bench -r f8_r")
-        .unwrap();
-    replay(true, &["matmul(bf16[64, 32], f32[64, 4])", "no product of f8_r", "Replayed 1 of 2"]);
-    std::fs::write(&file, "nothing").unwrap();
-    replay(false, &["has neither"]);
 }
