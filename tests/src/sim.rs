@@ -60,7 +60,8 @@ pub struct Simulator {
     blas: Blas,
     absent: Vec<Library>,
     tensile_file: bool,
-    captures_fail: bool,
+    graphs_fail: bool,
+    foreign_capture: bool,
     hip_release: (u32, u32),
     is_lean: bool,
     planted: &'static str,
@@ -83,7 +84,8 @@ impl Simulator {
             blas: Blas::Works,
             absent: Vec::new(),
             tensile_file: true,
-            captures_fail: false,
+            graphs_fail: false,
+            foreign_capture: false,
             hip_release: (6, 4),
             is_lean: false,
             planted: "",
@@ -149,9 +151,14 @@ impl Simulator {
         self.with(|this| this.tensile_file = false)
     }
 
-    /// Spoils every capture of a graph, as another thread's wait for the whole card would.
-    pub fn failing_captures(self) -> Self {
-        self.with(|this| this.captures_fail = true)
+    /// Lets no graph be built.
+    pub fn failing_graphs(self) -> Self {
+        self.with(|this| this.graphs_fail = true)
+    }
+
+    /// Has another library capture a stream all the while, in the default mode. A call that would spoil that is a fault.
+    pub fn beside_a_capture(self) -> Self {
+        self.with(|this| this.foreign_capture = true)
     }
 
     /// Sets the release that HIP reports. The libraries keep the file names of ROCm 6.
@@ -298,7 +305,8 @@ impl Simulator {
             ("blas_algorithms_until", algorithms_until.to_string()),
             ("blas_products_until", products_until.to_string()),
             ("blas_error", u8::from(self.blas == Blas::Miscalculates).to_string()),
-            ("captures_fail", u8::from(self.captures_fail).to_string()),
+            ("graphs_fail", u8::from(self.graphs_fail).to_string()),
+            ("foreign_capture", u8::from(self.foreign_capture).to_string()),
             ("hip_release", (100 * self.hip_release.0 + self.hip_release.1).to_string()),
             ("lean", u8::from(self.is_lean).to_string()),
             ("compiler", libraries::kernel_compiler()),

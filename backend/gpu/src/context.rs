@@ -1,6 +1,5 @@
 //! One card's context: made on first use, and current only for the length of a call.
 
-use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::marker::PhantomData;
@@ -10,9 +9,12 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use gyre_graph::Error;
 
 use crate::driver::{Card, Driver, Platform};
+use crate::live_streams;
 use crate::peers::Peers;
 use crate::uploads::Uploads;
-use crate::vendor::driver::{CudaApi, DriverApi, SCHEDULE_MASK, SCHEDULE_SPIN, STREAM_NON_BLOCKING};
+use crate::vendor::driver::{
+    CAPTURE_RELAXED, CudaApi, DriverApi, SCHEDULE_MASK, SCHEDULE_SPIN, STREAM_NON_BLOCKING,
+};
 use crate::vendor::{Constant, Handle, Status};
 
 /// GB10's compute capability. Its driver's default way of waiting is slow to notice that a stream is done.
@@ -39,24 +41,11 @@ pub(crate) struct Context {
     /// The stream of every buffer's transfers.
     transfers: OnceLock<Shared>,
     uploads: Mutex<Uploads>,
-    /// A wait for the whole card fails while any of its streams is being captured, and spoils the capture.
-    whole_card: Arc<Mutex<()>>,
-}
-
-/// The lock of all that a capture on `device` concerns, however often the cards were discovered. In CUDA that is
-/// the card. HIP keeps one list of captures, and a wait or a blocking copy on any card spoils them all.
-fn capture_lock(driver: &Driver, device: c_int) -> Arc<Mutex<()>> {
-    type Scope = (usize, Option<c_int>);
-    static LOCKS: Mutex<BTreeMap<Scope, Arc<Mutex<()>>>> = Mutex::new(BTreeMap::new());
-    let scope =
-        (driver.api.init as usize, matches!(driver.platform, Platform::Cuda { .. }).then_some(device));
-    LOCKS.lock().unwrap_or_else(PoisonError::into_inner).entry(scope).or_default().clone()
 }
 
 impl Context {
     pub fn new(driver: Arc<Driver>, name: String, card: &Card) -> Self {
         Self {
-            whole_card: capture_lock(&driver, card.device),
             driver,
             name,
             device: card.device,
@@ -70,11 +59,6 @@ impl Context {
 
     pub fn uploads(&self) -> MutexGuard<'_, Uploads> {
         self.uploads.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Held during a capture, in which this thread must release nothing, and during a wait for the whole card.
-    pub fn whole_card(&self) -> MutexGuard<'_, ()> {
-        self.whole_card.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Makes the card this thread's current one, until the guard puts back whatever the host had.
@@ -93,7 +77,13 @@ impl Context {
                 self.check(unsafe { (api.set_device)(self.device) }, "selecting the card")?;
             }
         }
-        Ok(Current { context: self, previous, _this_thread: PhantomData })
+        // In the default mode, an allocation, a free or a wait on this thread would fail while another library
+        // captures a stream, and spoil its capture.
+        let mut mode = self.constant(CAPTURE_RELAXED);
+        // SAFETY: the pointer is to a live integer.
+        let swapped = unsafe { (self.driver.api.swap_capture_mode)(&mut mode) };
+        let capture_mode = self.check(swapped, "relaxing the capture mode").ok().map(|()| mode);
+        Ok(Current { context: self, previous, capture_mode, _this_thread: PhantomData })
     }
 
     pub fn primary(&self, api: &CudaApi) -> Result<Handle, Error> {
@@ -150,13 +140,12 @@ impl Context {
         Error::WrongDevice { device: self.name.clone() }
     }
 
-    /// Frees something once no work can still be using it. A failure means that the driver is lost or the
+    /// Frees something once no work of ours can still be using it. A failure means that the driver is lost or the
     /// process is ending, and then there is nothing left to free.
     pub fn release(&self, free: impl FnOnce(&DriverApi) -> Status) {
-        let _no_capture = self.whole_card();
         let released = self.enter().and_then(|current| {
             // SAFETY: the context is current.
-            let idle = unsafe { (current.api().device_synchronize)() };
+            let idle = unsafe { live_streams::synchronize(self) };
             self.check(free(current.api()), "freeing").and(self.check(idle, "waiting for the card"))
         });
         if let Err(error) = released {
@@ -167,11 +156,11 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if let Some(&Shared(stream)) = self.transfers.get() {
+        if let Some(&stream) = self.transfers.get() {
             self.release(|api| {
                 self.uploads().free(api);
                 // SAFETY: every buffer holds the context, so none is left to use the stream.
-                unsafe { (api.stream_destroy)(stream) }
+                unsafe { live_streams::destroy(self, stream) }
             });
         }
         if let (Platform::Cuda { api, .. }, Some(_)) = (&self.driver.platform, self.primary.get()) {
@@ -186,6 +175,8 @@ pub(crate) struct Current<'a> {
     context: &'a Context,
     /// HIP's device before we came. CUDA keeps a stack instead.
     previous: c_int,
+    /// The thread's before we came.
+    capture_mode: Option<c_int>,
     _this_thread: PhantomData<Handle>,
 }
 
@@ -194,22 +185,23 @@ impl Current<'_> {
         &self.context.driver.api
     }
 
-    /// A stream that is not ordered against the host's default stream. The caller destroys it.
+    /// A stream that is not ordered against the host's default stream. The caller [destroys](live_streams::destroy) it.
     pub fn create_stream(&self) -> Result<Shared, Error> {
         let mut stream = ptr::null_mut();
         let flags = self.context.constant(STREAM_NON_BLOCKING).cast_unsigned();
         // SAFETY: the pointer is to a live handle.
         self.context.check(unsafe { (self.api().stream_create)(&mut stream, flags) }, "making a stream")?;
+        live_streams::add(self.context, Shared(stream));
         Ok(Shared(stream))
     }
 
     pub fn transfer_stream(&self) -> Result<Handle, Error> {
         let slot = &self.context.transfers;
         if slot.get().is_none()
-            && let Err(Shared(spare)) = slot.set(self.create_stream()?)
+            && let Err(spare) = slot.set(self.create_stream()?)
         {
             // SAFETY: another thread came first, so nothing has used this one.
-            unsafe { (self.api().stream_destroy)(spare) };
+            unsafe { live_streams::destroy(self.context, spare) };
         }
         Ok(slot.wait().0)
     }
@@ -217,6 +209,10 @@ impl Current<'_> {
 
 impl Drop for Current<'_> {
     fn drop(&mut self) {
+        if let Some(mut mode) = self.capture_mode {
+            // SAFETY: the pointer is to a live integer.
+            unsafe { (self.api().swap_capture_mode)(&mut mode) };
+        }
         match &self.context.driver.platform {
             // SAFETY: `enter` pushed on this thread.
             Platform::Cuda { api, .. } => unsafe { (api.context_pop)(&mut ptr::null_mut()) },

@@ -9,14 +9,14 @@ use bytemuck::Zeroable;
 use crate::os::{self, Library};
 use crate::target::{Target, Vendor};
 use crate::vendor::driver::{
-    self as api, CudaApi, DriverApi, GraphApi, HipApi, HipProperties, HopperApi, ParameterApi,
+    self as api, CudaApi, DriverApi, EdgeApi, GraphApi, HipApi, HipProperties, HopperApi, ParameterApi,
 };
 use crate::vendor::search::{self, NotFound, Search};
 use crate::vendor::{Constant, Status};
 
 /// The functions that only one vendor has.
 pub(crate) enum Platform {
-    Cuda { api: CudaApi, hopper: Option<HopperApi>, parameters: Option<ParameterApi> },
+    Cuda { api: CudaApi, hopper: Option<HopperApi>, edges: Option<EdgeApi>, parameters: Option<ParameterApi> },
     Hip(HipApi),
 }
 
@@ -67,6 +67,7 @@ impl Driver {
                 let platform = Platform::Cuda {
                     api: CudaApi::load(library, vendor)?,
                     hopper: HopperApi::load(library, vendor).ok(),
+                    edges: EdgeApi::load(library, vendor).ok(),
                     parameters: ParameterApi::load(library, vendor).ok(),
                 };
                 (platform, (number / 1000, number % 1000 / 10), search)

@@ -20,6 +20,7 @@ mod host_memory;
 #[doc(hidden)]
 pub mod kernel;
 mod laps;
+mod live_streams;
 #[doc(hidden)]
 pub mod machine;
 mod memory;

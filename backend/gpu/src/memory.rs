@@ -41,7 +41,7 @@ pub unsafe fn borrow_device_memory(
     }))
 }
 
-/// One allocation. Dropping it waits for the card, so work in flight keeps its operands.
+/// One allocation. Dropping it waits for our streams, so work in flight keeps its operands.
 pub(crate) struct Allocation {
     pub context: Arc<Context>,
     pub address: Address,

@@ -18,7 +18,7 @@ use crate::memory::Allocation;
 use crate::peers;
 use crate::plan::{Addresses, Launcher, Neighbours};
 use crate::recording::Recording;
-use crate::replay::{FEWEST_STEPS, Replays, Stage};
+use crate::replay::{self, FEWEST_STEPS, Part, Replays, Stage};
 use crate::stream::Stream;
 use crate::vendor::driver::GraphApi;
 
@@ -69,7 +69,7 @@ pub(crate) struct GpuQueue {
     context: Arc<Context>,
     /// None if repeated steps are launched one by one.
     graphs: Option<GraphApi>,
-    /// Before the stream, so that recordings are dropped before the BLAS that they use.
+    /// Before the stream, so that recordings are dropped before the kernels that they launch.
     replays: Replays,
     stream: Stream,
     /// As large as the largest that any step has needed. Steps run in order, so they share it.
@@ -131,19 +131,29 @@ fn next_weights(context: &Arc<Context>, steps: &[Step]) -> Result<Vec<[u64; 2]>,
 }
 
 fn launch(context: &Arc<Context>, stream: &mut Stream, steps: &[Step], scratch: u64) -> Result<(), Error> {
+    for_each_step(context, steps, scratch, |launch| launch(stream))
+}
+
+/// Gives `start` the launch of each step in turn.
+fn for_each_step(
+    context: &Arc<Context>,
+    steps: &[Step],
+    scratch: u64,
+    mut start: impl FnMut(&dyn Fn(&mut Stream) -> Result<(), Error>) -> Result<(), Error>,
+) -> Result<(), Error> {
     let address = |operand: &Operand| operand.address() as u64;
     let (mut inputs, mut hazards) = (Vec::new(), Hazards::default());
     for (step, next_weights) in steps.iter().zip(next_weights(context, steps)?) {
-        if let Some(launcher) = &GpuPlan::of(step, context)?.launcher {
-            inputs.clear();
-            inputs.extend(step.inputs().iter().map(address));
-            let neighbours =
-                Neighbours { is_settled: hazards.admit(step, launcher.early_inputs()), next_weights };
-            launcher.launch(
-                stream,
-                &Addresses { inputs: &inputs, output: address(step.output()), scratch, neighbours },
-            )?;
-        }
+        let Some(launcher) = &GpuPlan::of(step, context)?.launcher else {
+            start(&|_| Ok(()))?;
+            continue;
+        };
+        inputs.clear();
+        inputs.extend(step.inputs().iter().map(address));
+        let neighbours =
+            Neighbours { is_settled: hazards.admit(step, launcher.early_inputs()), next_weights };
+        let at = Addresses { inputs: &inputs, output: address(step.output()), scratch, neighbours };
+        start(&|stream| launcher.launch(stream, &at))?;
     }
     Ok(())
 }
@@ -157,7 +167,15 @@ impl Queue for GpuQueue {
     fn replay(&mut self, steps: &Arc<[Step]>) -> Result<(), Error> {
         let Some(api) = self.graphs.filter(|_| steps.len() >= FEWEST_STEPS) else { return self.run(steps) };
         match self.replays.find(steps) {
-            Some(Stage::Recorded(recording)) => return recording.launch(&self.stream),
+            Some(Stage::Recorded(parts)) => {
+                let scratch = self.scratch.as_ref().map_or(0, |scratch| scratch.address);
+                return parts.iter().try_for_each(|part| match part {
+                    Part::Graph(recording) => recording.launch(&self.stream),
+                    Part::Launched(range) => {
+                        launch(&self.context, &mut self.stream, &steps[range.clone()], scratch)
+                    }
+                });
+            }
             Some(Stage::Unrecordable) => return self.run(steps),
             Some(Stage::Seen) => {}
             None => {
@@ -167,10 +185,11 @@ impl Queue for GpuQueue {
         }
         // The card works on these launches while the processor makes the recording for the next time.
         let (scratch, context) = (self.prepare(steps)?, &self.context);
-        launch(context, &mut self.stream, steps, scratch)?;
-        let recorded = Recording::capture(context, api, &mut self.stream, |stream| {
-            launch(context, stream, steps, scratch)
-        });
+        let mut logs = Vec::with_capacity(steps.len());
+        for_each_step(context, steps, scratch, |launch| {
+            self.stream.logged(launch).map(|log| logs.push(log))
+        })?;
+        let recorded = replay::parts(logs, |launches| Recording::of(context, api, launches));
         match &recorded {
             Ok(_) => log::debug!("{} records a graph of {} steps", context.name, steps.len()),
             Err(error) => log::info!("{error}, so {} repeated steps are launched one by one", steps.len()),

@@ -1,22 +1,56 @@
 //! Which lists of steps a queue has run before, and their recordings.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, Weak};
 
-use gyre_graph::Step;
+use gyre_graph::{Error, Step};
 
 use crate::recording::Recording;
+use crate::stream::{Launch, Log};
 
 /// Fewer steps start sooner one by one than as a graph.
 pub(crate) const FEWEST_STEPS: usize = 4;
 /// A recorded launch takes a few KiB on each side of the bus. This is some dozens of large models' graphs.
 const MOST_STEPS: usize = 16 << 10;
 
+/// Consecutive steps of a list.
+pub(crate) enum Part {
+    Graph(Recording),
+    /// Steps that call the vendor's BLAS, which only a capture could put in a graph, and short runs between them.
+    Launched(Range<usize>),
+}
+
+/// Cuts a list into its parts, from the log of each step. `record` makes a graph.
+pub(crate) fn parts(
+    logs: Vec<Log>,
+    record: impl Fn(&[Launch]) -> Result<Recording, Error>,
+) -> Result<Vec<Part>, Error> {
+    let (mut parts, mut logs, mut end) = (Vec::new(), logs.into_iter().peekable(), 0);
+    while logs.peek().is_some() {
+        let (start, mut launches) = (end, Vec::new());
+        while let Some(log) = logs.next_if(|log| !log.used_blas) {
+            launches.extend(log.launches);
+            end += 1;
+        }
+        if end - start >= FEWEST_STEPS && !launches.is_empty() {
+            parts.push(Part::Graph(record(&launches)?));
+            continue;
+        }
+        end += usize::from(logs.next().is_some());
+        match parts.last_mut() {
+            Some(Part::Launched(steps)) => steps.end = end,
+            _ => parts.push(Part::Launched(start..end)),
+        }
+    }
+    Ok(parts)
+}
+
 pub(crate) enum Stage {
     /// It has run, so its kernels are loaded and its BLAS is started.
     Seen,
-    Recorded(Recording),
-    /// Capturing it failed.
+    Recorded(Vec<Part>),
+    /// Building a graph failed.
     Unrecordable,
 }
 

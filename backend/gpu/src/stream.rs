@@ -3,11 +3,10 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::panic::{self, AssertUnwindSafe};
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
-use std::{mem, ptr};
 
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
@@ -19,6 +18,7 @@ use crate::driver::Platform;
 use crate::event::GpuEvent;
 use crate::functions::{Function, Functions};
 use crate::kernel::Kernel;
+use crate::live_streams;
 use crate::target::Target;
 pub use crate::vendor::driver::TensorMap;
 use crate::vendor::driver::{self as api, DriverApi, HopperApi, LaunchAttribute, LaunchConfig};
@@ -38,12 +38,27 @@ pub struct Geometry {
     pub shared_bytes: u32,
 }
 
+/// All that it takes to start a kernel again.
+pub(crate) struct Launch {
+    pub entry: Shared,
+    pub geometry: Geometry,
+    pub cluster: Option<[u32; 3]>,
+    pub is_early: bool,
+    pub args: Box<[u8]>,
+}
+
+/// What a stream has started.
+#[derive(Default)]
+pub(crate) struct Log {
+    pub launches: Vec<Launch>,
+    /// Whether the vendor's BLAS has started kernels too, which are not listed.
+    pub used_blas: bool,
+}
+
 /// One stream. Addresses are taken on trust: the planners derive them from checked steps.
 pub struct Stream {
     context: Arc<Context>,
     handle: Shared,
-    /// Takes the place of `handle` during captures. HIP leaves a stream unusable after a spoiled one.
-    understudy: Option<Shared>,
     launches_early: bool,
     functions: Arc<Functions>,
     /// The functions that this stream has used, so that a launch never waits for another stream's compile.
@@ -54,7 +69,8 @@ pub struct Stream {
     session: Option<Session>,
     /// Nothing was started since the last wait. Hosts wait a dozen times for each token.
     is_idle: Cell<bool>,
-    is_capturing: bool,
+    /// What it has started, while somebody wants to know.
+    log: Option<Log>,
 }
 
 impl Stream {
@@ -67,7 +83,6 @@ impl Stream {
         Ok(Self {
             context: context.clone(),
             handle: context.enter()?.create_stream()?,
-            understudy: None,
             launches_early: target.sm_level() >= EARLY_LAUNCH_LEVEL,
             functions: functions.clone(),
             ready: HashMap::new(),
@@ -75,7 +90,7 @@ impl Stream {
             blas: blas.clone(),
             session: None,
             is_idle: Cell::new(true),
-            is_capturing: false,
+            log: None,
         })
     }
 
@@ -83,9 +98,6 @@ impl Stream {
     pub fn prepare(&mut self, kernels: &[Kernel]) -> Result<(), Error> {
         let missing: Vec<_> = kernels.iter().filter(|&kernel| !self.ready.contains_key(kernel)).collect();
         if !missing.is_empty() {
-            if self.is_capturing {
-                return Err(self.context.error(format_args!("kernel {} is not loaded", missing[0].name())));
-            }
             let functions = self.functions.get(&missing)?;
             self.ready.extend(missing.into_iter().cloned().zip(functions));
         }
@@ -142,12 +154,22 @@ impl Stream {
         self.begin_work()?;
         let current = self.context.enter()?;
         let entry = function.allowing(&current, geometry.shared_bytes)?;
+        if let Some(log) = &mut self.log {
+            let is_early = self.launches_early;
+            log.launches.push(Launch {
+                entry: Shared(entry),
+                geometry,
+                cluster,
+                is_early,
+                args: args.into(),
+            });
+        }
         let mut parameters = [args.as_ptr().cast_mut().cast::<c_void>()];
         let (parameters, extra) = (parameters.as_mut_ptr(), ptr::null_mut());
         let status = if self.launches_early {
             let attributes = [
-                self.attribute(api::LAUNCH_EARLY, &[1]),
-                self.attribute(api::LAUNCH_CLUSTER_EXTENTS, &cluster.unwrap_or_default()),
+                LaunchAttribute::new(api::LAUNCH_EARLY, &[1]),
+                LaunchAttribute::new(api::LAUNCH_CLUSTER_EXTENTS, &cluster.unwrap_or_default()),
             ];
             let config = self.config(geometry, &attributes[..1 + usize::from(cluster.is_some())]);
             // SAFETY: the function is loaded, and the driver copies the argument before it returns.
@@ -267,7 +289,7 @@ impl Stream {
         let current = self.context.enter()?;
         let entry = function.allowing(&current, geometry.shared_bytes)?;
         let one_cluster = [cluster_size, 1, 1];
-        let attribute = self.attribute(api::LAUNCH_CLUSTER_EXTENTS, &one_cluster);
+        let attribute = LaunchAttribute::new(api::LAUNCH_CLUSTER_EXTENTS, &one_cluster);
         let config =
             self.config(Geometry { grid: one_cluster, ..geometry }, std::slice::from_ref(&attribute));
         let mut clusters = 0;
@@ -308,10 +330,11 @@ impl Stream {
     pub(crate) fn blas(&mut self, gemm: Gemm) -> Result<Result<(), String>, Error> {
         self.begin_work()?;
         let _current = self.context.enter()?;
-        if self.is_capturing {
-            return self.blas.record(&mut self.session, self.handle, gemm);
+        let started = self.blas.multiply(&mut self.session, self.handle, gemm);
+        if let Some(log) = &mut self.log {
+            log.used_blas |= started.is_ok();
         }
-        Ok(self.blas.multiply(&mut self.session, self.handle, gemm))
+        Ok(started)
     }
 
     /// Waits for everything that was started.
@@ -327,33 +350,18 @@ impl Stream {
     /// Waits until all that was written to the card has arrived.
     fn begin_work(&self) -> Result<(), Error> {
         self.is_idle.set(false);
-        if self.is_capturing { Ok(()) } else { self.context.uploads().finish(&self.context) }
+        self.context.uploads().finish(&self.context)
     }
 
-    /// Runs `launch` between the calls that `begin` and `end` a capture, which ends whatever `launch` does.
-    pub(crate) fn capture(
+    /// Lets `launch` start its work, and returns what that was.
+    pub(crate) fn logged(
         &mut self,
-        begin: impl FnOnce(&DriverApi, Handle) -> Status,
         launch: impl FnOnce(&mut Self) -> Result<(), Error>,
-        end: impl FnOnce(&DriverApi, Handle) -> Status,
-    ) -> Result<(), Error> {
-        let context = self.context.clone();
-        let (_no_waits, current) = (context.whole_card(), context.enter()?);
-        let understudy = self.understudy.take().map_or_else(|| current.create_stream(), Ok)?;
-        let own = mem::replace(&mut self.handle, understudy);
-        self.is_capturing = true;
-        let mut launched = Ok(Ok(()));
-        let ended = self.call("starting a capture", begin).and_then(|()| {
-            launched = panic::catch_unwind(AssertUnwindSafe(|| launch(self)));
-            self.call("ending a capture", end)
-        });
-        (self.handle, self.is_capturing) = (own, false);
-        match ended {
-            Ok(()) => self.understudy = Some(understudy),
-            // SAFETY: the stream is ours, and never had work to run.
-            Err(_) => _ = unsafe { (current.api().stream_destroy)(understudy.0) },
-        }
-        launched.unwrap_or_else(|payload| panic::resume_unwind(payload)).and(ended)
+    ) -> Result<Log, Error> {
+        self.log = Some(Log::default());
+        let launched = launch(self);
+        let log = self.log.take().unwrap_or_default();
+        launched.map(|()| log)
     }
 
     /// Runs what `launch` starts to its end, and returns the time that it took on the card. Call
@@ -389,12 +397,6 @@ impl Stream {
         }
     }
 
-    fn attribute(&self, id: Constant, values: &[u32]) -> LaunchAttribute {
-        let mut attribute = LaunchAttribute { id: self.context.constant(id), padding: 0, value: [0; 16] };
-        attribute.value[..values.len()].copy_from_slice(values);
-        attribute
-    }
-
     /// The result points at `attributes`, which must outlive its use.
     fn config(&self, geometry: Geometry, attributes: &[LaunchAttribute]) -> LaunchConfig {
         LaunchConfig {
@@ -412,9 +414,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         // A BLAS handle may refer to the stream.
         self.session = None;
-        for stream in self.understudy.into_iter().chain([self.handle]) {
-            // SAFETY: the stream is ours, and is not used again.
-            self.context.release(|api| unsafe { (api.stream_destroy)(stream.0) });
-        }
+        // SAFETY: the stream is ours, and is not used again.
+        self.context.release(|_| unsafe { live_streams::destroy(&self.context, self.handle) });
     }
 }

@@ -7,7 +7,6 @@
 #include <ctime>
 #include <list>
 #include <map>
-#include <optional>
 #include <set>
 #include <utility>
 #include <vector>
@@ -26,9 +25,6 @@ struct Stream {
     std::list<std::function<void()>> queued;
     // How many pieces of work have left the queue.
     size_t started = 0;
-    std::optional<Graph> capture = {};
-    // HIP refuses all work on a stream whose capture was spoiled, even once that has ended.
-    bool is_spoiled = false;
 
     size_t end() const { return started + queued.size(); }
 };
@@ -113,7 +109,6 @@ void run_until(Stream& stream, size_t position) {
 }
 
 void drain(Stream& stream) {
-    require(!stream.capture, capture_unsupported, "something waits for a stream that is being captured");
     if (stream.queued.empty()) return;
     const MappedMemory mapped;
     run_until(stream, stream.end());
@@ -140,7 +135,6 @@ void drain_card(int card) {
 // The default stream and the streams that are not non-blocking wait for each other.
 Stream& ordered(Stream* handle) {
     Stream& stream = resolve(handle);
-    if (stream.is_spoiled) refuse(capture_invalidated);
     if (handle) {
         if (!stream.non_blocking) drain(card_state(stream.card).default_stream);
         return stream;
@@ -149,6 +143,14 @@ Stream& ordered(Stream* handle) {
         if (other->card == stream.card && !other->non_blocking) drain(*other);
     }
     return stream;
+}
+
+constexpr int relaxed_capture = 2;
+thread_local int capture_mode = 0;
+
+// For allocations, frees and waits, which a capture in the default mode forbids to every thread that is not relaxed.
+void require_capture_allows() {
+    require(!number("foreign_capture") || capture_mode == relaxed_capture, capture_unsupported, "the call spoils another library's capture");
 }
 
 void* device_bytes(uintptr_t address, size_t bytes) {
@@ -174,7 +176,6 @@ const char* status_text(int status) {
         case not_found: return "named symbol not found";
         case launch_failed: return "unspecified launch failure";
         case capture_unsupported: return "operation not permitted when stream is capturing";
-        case capture_invalidated: return "operation failed due to a previous error during capture";
         default: return "unknown error";
     }
 }
@@ -206,12 +207,14 @@ void memory_info(size_t* free, size_t* total) {
 }
 
 uintptr_t device_allocate(size_t bytes) {
+    require_capture_allows();
     const uintptr_t address = allocate(current_card(), bytes);
     if (!address) refuse(out_of_memory);
     return address;
 }
 
 void device_free(uintptr_t address) {
+    require_capture_allows();
     const Allocation* allocation = allocation_before(address);
     require(allocation && allocation->start == address, invalid_value, "the address starts no allocation");
     drain_card(current_card());
@@ -219,6 +222,7 @@ void device_free(uintptr_t address) {
 }
 
 void* pinned_allocate(size_t bytes, unsigned flags) {
+    require_capture_allows();
     constexpr size_t page = 4096;
     current_card();
     require(bytes > 0 && flags <= 1, invalid_value, "the size is zero, or the flags are not simulated");
@@ -231,6 +235,7 @@ void* pinned_allocate(size_t bytes, unsigned flags) {
 }
 
 void pinned_free(void* start) {
+    require_capture_allows();
     drain_card(current_card());
     require(pinned().erase(static_cast<char*>(start)), invalid_value, "the address starts no pinned allocation");
     free(start);
@@ -281,29 +286,16 @@ void destroy_stream(Stream* stream) {
     live<Stream>().erase(stream);
 }
 
-void enqueue(Stream* stream, std::function<void()> work) {
-    Stream& target = ordered(stream);
-    if (target.capture) return target.capture->work.push_back(std::move(work));
-    target.queued.push_back(std::move(work));
+void enqueue(Stream* stream, std::function<void()> work) { ordered(stream).queued.push_back(std::move(work)); }
+
+void swap_capture_mode(int* mode) {
+    require(*mode >= 0 && *mode <= relaxed_capture, invalid_value, "the mode is unknown");
+    std::swap(*mode, capture_mode);
 }
 
-void begin_capture(Stream* handle, int mode) {
-    constexpr int relaxed = 2;
-    Stream& stream = on_current_card(handle);
-    require(mode == relaxed, invalid_value, "a stricter mode would fail calls of the host's other threads");
-    require(stream.non_blocking, invalid_value, "the capture would fail the host's use of the default stream");
-    require(!stream.capture, capture_unsupported, "the stream is already being captured");
-    stream.capture = Graph{stream.card, false, {}};
-}
-
-Graph* end_capture(Stream* handle) {
-    std::optional<Graph> graph = std::exchange(on_current_card(handle).capture, std::nullopt);
-    require(graph.has_value(), invalid_value, "the stream is not being captured");
-    if (number("captures_fail") || is_injected()) {
-        handle->is_spoiled = setting("vendor") == "Amd";
-        refuse(capture_invalidated);
-    }
-    return created(std::move(*graph));
+Graph* create_graph() {
+    if (number("graphs_fail")) refuse(out_of_memory);
+    return created(Graph{current_card(), false, {}});
 }
 
 Graph* instantiate(Graph* graph) {
@@ -327,18 +319,13 @@ void destroy_graph(Graph* graph, bool is_executable) {
 }
 
 void synchronize(Stream* stream) {
+    require_capture_allows();
     drain(ordered(stream));
     current_card();
 }
 
-void require_no_capture() {
-    for (const Stream* stream : live<Stream>()) {
-        require(!stream->capture, capture_unsupported, "HIP refuses this during a capture on any card");
-    }
-}
-
 void synchronize_card() {
-    if (setting("vendor") == "Amd") require_no_capture();
+    require(!number("foreign_capture"), capture_unsupported, "a wait for the whole card spoils another library's capture");
     drain_card(current_card());
     current_card();
 }
@@ -352,7 +339,6 @@ Event* create_event(unsigned flags) {
 void destroy_event(Event* event) { live<Event>().erase(&checked(event)); }
 
 void record_event(Event* event, Stream* stream) {
-    require(!resolve(stream).capture, capture_unsupported, "captured events are not simulated");
     on_current_card(event).milliseconds = -1;
     enqueue(stream, [event] {
         timespec now;
@@ -369,6 +355,7 @@ void wait_for_event(Stream* stream, Event* event) {
 }
 
 void synchronize_event(Event* event) {
+    require_capture_allows();
     if (on_current_card(event).stream) {
         const MappedMemory mapped;
         run_until(*event->stream, event->position);
@@ -415,8 +402,9 @@ void allow_dynamic_shared(Module* function, int bytes) {
     function->dynamic_shared_limit = bytes;
 }
 
-void launch(Module* function, uint3 grid, uint3 block, unsigned dynamic_shared_bytes, Stream* stream,
-            void** parameters, void** extra) {
+// Checks the limits that both vendors have, and returns the kernel's work.
+static std::function<void()> work_of(const char* event, Module* function, uint3 grid, uint3 block,
+                                     unsigned dynamic_shared_bytes, void** parameters, void** extra) {
     const Module& module = on_current_card(function);
     const SimEntry& entry = *module.kernel.entry;
     const std::string shape = format("%s grid (%u, %u, %u) block (%u, %u, %u) shared %u", entry.name, grid.x,
@@ -431,17 +419,30 @@ void launch(Module* function, uint3 grid, uint3 block, unsigned dynamic_shared_b
     limit(dynamic_shared_bytes <= module.dynamic_shared_limit, "too much dynamic shared memory");
     limit(parameters && !extra, "only `kernelParams` is simulated");
 
-    record("launch", shape);
+    record(event, shape);
     const std::string parameter(static_cast<const char*>(parameters[0]), entry.parameter_bytes);
-    enqueue(stream,
-            [function,
-             launch = Launch{&module.kernel, module.card, grid, block.x, dynamic_shared_bytes, parameter}] {
-                if (!live<Module>().count(function)) report_fault("a kernel runs after its module was unloaded");
-                const std::string failure = run_grid(launch);
-                if (failure.empty()) return;
-                report_fault(failure);
-                card_state(launch.card).failed = true;
-            });
+    return [function, launch = Launch{&module.kernel, module.card, grid, block.x, dynamic_shared_bytes, parameter}] {
+        if (!live<Module>().count(function)) report_fault("a kernel runs after its module was unloaded");
+        const std::string failure = run_grid(launch);
+        if (failure.empty()) return;
+        report_fault(failure);
+        card_state(launch.card).failed = true;
+    };
+}
+
+void launch(Module* function, uint3 grid, uint3 block, unsigned dynamic_shared_bytes, Stream* stream,
+            void** parameters, void** extra) {
+    enqueue(stream, work_of("launch", function, grid, block, dynamic_shared_bytes, parameters, extra));
+}
+
+uintptr_t add_kernel_node(Graph* graph, const uintptr_t* awaited, size_t count, Module* function, uint3 grid,
+                          uint3 block, unsigned dynamic_shared_bytes, void** parameters, void** extra) {
+    auto& work = on_current_card(graph).work;
+    require(!graph->is_executable, invalid_handle, "the handle is no graph");
+    require(work.empty() ? count == 0 && !awaited : count == 1 && *awaited == work.size(), invalid_value,
+            "a node does not follow the one before it");
+    work.push_back(work_of("node", function, grid, block, dynamic_shared_bytes, parameters, extra));
+    return work.size();
 }
 
 }  // namespace sim

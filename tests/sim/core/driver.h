@@ -25,7 +25,6 @@ enum DriverStatus {
     not_found = 500,
     launch_failed = 719,
     capture_unsupported = 900,
-    capture_invalidated = 901,
 };
 
 const char* status_text(int status);
@@ -61,11 +60,12 @@ void destroy_stream(Stream* stream);
 void enqueue(Stream* stream, std::function<void()> work);
 void synchronize(Stream* stream);
 void synchronize_card();
-void require_no_capture();
+void swap_capture_mode(int* mode);
 
-// A captured stream keeps its work for a graph. One type serves for a graph and for its executable.
-void begin_capture(Stream* stream, int mode);
-Graph* end_capture(Stream* stream);
+// A graph is a chain of kernels, whose nodes count from 1. One type serves for a graph and for its executable.
+Graph* create_graph();
+uintptr_t add_kernel_node(Graph* graph, const uintptr_t* awaited, size_t count, Module* function, uint3 grid,
+                          uint3 block, unsigned dynamic_shared_bytes, void** parameters, void** extra);
 Graph* instantiate(Graph* graph);
 void launch_graph(Graph* executable, Stream* stream);
 void destroy_graph(Graph* graph, bool is_executable);

@@ -43,7 +43,6 @@ void write_whole(const std::string& path, const std::string& contents, int flags
 std::mutex one_call;
 // How many calls that can fail succeed before one does. Negative if none is to fail.
 long calls_until_failure = -1;
-bool injected = false;
 long live_objects = 0;
 
 bool mentions(const char* name, std::initializer_list<const char*> words) {
@@ -54,21 +53,21 @@ bool mentions(const char* name, std::initializer_list<const char*> words) {
 }
 
 bool makes_object(const char* name) {
-    return mentions(name, {"Create", "Alloc", "ModuleLoad", "EndCapture", "Instantiate", "Retain"});
+    return mentions(name, {"Create", "Alloc", "ModuleLoad", "Instantiate", "Retain"});
 }
 
 bool ends_object(const char* name) { return mentions(name, {"Destroy", "Free", "Unload", "Release"}); }
 
 // Giving something back and choosing a card fail only once the driver is lost.
 bool can_fail(const char* name) {
-    return !ends_object(name) && !mentions(name, {"Current", "GetDevice", "SetDevice"});
+    return !ends_object(name) && !mentions(name, {"Current", "CaptureMode", "GetDevice", "SetDevice"});
 }
 
-// A wait that fails leaves no work behind, and a capture that fails is over.
+// A wait that fails leaves no work behind.
 void fail_injected(const char* name, const std::function<void()>& body) {
     constexpr int out_of_memory = 2, unknown = 999;
     record("injected", name);
-    if (mentions(name, {"Synchronize", "EndCapture"})) body();
+    if (mentions(name, {"Synchronize"})) body();
     refuse(mentions(name, {"Alloc"}) ? out_of_memory : unknown);
 }
 
@@ -86,8 +85,6 @@ SIM_EXPORT long sim_live_objects() {
     const std::lock_guard held(one_call);
     return live_objects;
 }
-
-bool is_injected() { return injected; }
 
 const std::string& folder() {
     // Statics are leaked throughout the simulator, since a host may call in while its process exits.
@@ -139,7 +136,7 @@ void require(bool holds, int status, const std::string& rule) {
 int call(const char* name, const std::function<void()>& body) {
     const std::lock_guard held(one_call);
     record("call", name);
-    injected = calls_until_failure >= 0 && can_fail(name) && calls_until_failure-- == 0;
+    const bool injected = calls_until_failure >= 0 && can_fail(name) && calls_until_failure-- == 0;
     try {
         injected ? fail_injected(name, body) : body();
         // A name is looked at once, since this is on the path of every launch.

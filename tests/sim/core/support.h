@@ -28,9 +28,6 @@ void report_fault(const std::string& text);
 // Ends a call with `status` and reports a fault, unless `holds`.
 void require(bool holds, int status, const std::string& rule);
 
-// Whether the call under way is the one that `sim_fail_call` chose.
-bool is_injected();
-
 // Logs the call and runs `body` under the simulator's one lock. Returns 0, or the status that ended it.
 int call(const char* name, const std::function<void()>& body);
 

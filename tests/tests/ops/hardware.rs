@@ -13,7 +13,7 @@ const SPARE_BYTES: usize = 256 << 20;
 const LARGE_CARD_BYTES: usize = 15 << 30;
 
 /// Some of these tests fill the card, so they take turns.
-fn routes() -> (MutexGuard<'static, ()>, Vec<Subject>) {
+pub fn routes() -> (MutexGuard<'static, ()>, Vec<Subject>) {
     static CARD: Mutex<()> = Mutex::new(());
     (CARD.lock().unwrap_or_else(PoisonError::into_inner), subjects::real_routes())
 }

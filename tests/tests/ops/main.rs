@@ -5,6 +5,7 @@ mod cases;
 mod catalog;
 mod fusion;
 mod hardware;
+mod other_libraries;
 mod router;
 mod subjects;
 #[path = "../vendors/toolchain.rs"]

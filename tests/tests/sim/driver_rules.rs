@@ -59,9 +59,9 @@ fn more_shared_memory_must_be_asked_for_and_depends_on_the_card() {
 #[test]
 fn cuda_needs_a_context_on_each_thread() {
     let gpu = RawGpu::new("sm_86");
-    let synchronize = gpu.driver.device_synchronize;
+    let synchronize = gpu.driver.stream_synchronize;
     // SAFETY: the function takes no arguments.
-    let synchronize = move || unsafe { synchronize() };
+    let synchronize = move || unsafe { synchronize(std::ptr::null_mut()) };
     assert_eq!(gpu.outcome(synchronize()), Ok(()));
     assert_fails(gpu.outcome(std::thread::spawn(synchronize).join().unwrap()), "no context is current");
 }

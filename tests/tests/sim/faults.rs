@@ -13,7 +13,7 @@ use crate::discovery::asking;
 const WIDTH: usize = 64;
 /// Too many for a matrix-vector kernel.
 const ROWS: usize = 8;
-/// Plain, captured, and replayed twice.
+/// Plain, recorded, and replayed twice.
 const RUNS: usize = 4;
 
 /// Does `call`, and once more if it fails.
@@ -36,6 +36,11 @@ fn layers() -> (Graph, [Value; 4]) {
         graph.apply(Op::MatMulInt8 { group: Group::new(64).ok() }, &[weights, sum, scales]).unwrap()
     });
     graph.mark_output(y).unwrap();
+    // Enough steps without the BLAS to make a graph.
+    for count in 1..=4 {
+        let order = graph.apply(Op::ArgSort { descending: true, count }, &[y]).unwrap();
+        graph.mark_output(order).unwrap();
+    }
     (graph, [weights, scales, x, y])
 }
 
@@ -82,8 +87,18 @@ fn fail_each_call(card: &str, reached: &[&str]) {
     }
     let injected = simulator.injected();
     println!("{card}: of {} failures, {statuses} gave a status and the rest fell back", injected.len());
-    let common =
-        ["lloc", "CompileProgram", "ModuleLoad", "LaunchKernel", "HtoD", "DtoH", "Synchronize", "EndCapture"];
+    let common = [
+        "lloc",
+        "CompileProgram",
+        "ModuleLoad",
+        "LaunchKernel",
+        "HtoD",
+        "DtoH",
+        "Synchronize",
+        "AddKernelNode",
+        "Instantiate",
+        "GraphLaunch",
+    ];
     for part in common.iter().chain(reached) {
         assert!(injected.iter().any(|call| call.contains(part)), "no {part} failed on {card}");
     }
@@ -91,12 +106,12 @@ fn fail_each_call(card: &str, reached: &[&str]) {
 
 #[test]
 fn any_call_of_cuda_or_cublaslt_may_fail() {
-    fail_each_call("sm_61", &["cublasLtCreate", "Heuristic", "Instantiate", "GraphLaunch"]);
+    fail_each_call("sm_61", &["cublasLtCreate", "Heuristic"]);
 }
 
 #[test]
 fn any_call_of_hip_or_hipblaslt_may_fail() {
-    fail_each_call("gfx942", &["hipblasLtCreate", "Heuristic", "Instantiate", "GraphLaunch"]);
+    fail_each_call("gfx942", &["hipblasLtCreate", "Heuristic"]);
 }
 
 #[test]

@@ -27,44 +27,58 @@ impl Repeated {
     }
 }
 
-/// How many graphs were captured, launched and destroyed.
+/// How many graphs were begun, launched and destroyed.
 fn counts(simulator: &Simulator) -> [usize; 3] {
-    ["BeginCapture", "GraphLaunch", "GraphExecDestroy"].map(|call| simulator.count_calls(call))
+    ["GraphCreate", "GraphLaunch", "GraphExecDestroy"].map(|call| simulator.count_calls(call))
 }
 
 #[test]
-fn the_second_run_is_captured_and_later_ones_launch_no_kernel() {
-    for (card, route) in
-        [("sm_61", Int8Preference::Dp4a), ("sm_61", Int8Preference::Blas), ("gfx942", Int8Preference::Blas)]
-    {
+fn the_second_run_is_recorded_and_later_ones_launch_no_kernel() {
+    for card in ["sm_61", "gfx942"] {
         let simulator = Simulator::new(card);
-        let gpu = simulator.device(asking(route));
+        let gpu = simulator.device(asking(Int8Preference::Dp4a));
         let (work, mut queue) = (Repeated::new(&*gpu, Linear::ROWS, 4), gpu.open_queue().unwrap());
         work.replay(&mut *queue, 1);
         assert_eq!(counts(&simulator), [0, 0, 0], "{card}");
         work.replay(&mut *queue, 1);
-        let started = || (simulator.launches().len(), simulator.count_calls("LtMatmul"));
-        let before = started();
+        let before = simulator.launches().len();
         work.replay(&mut *queue, 2);
-        assert_eq!((counts(&simulator), started()), ([1, 2, 0], before), "{card}");
-        assert_eq!(before.1 > 0, route == Int8Preference::Blas, "{card}");
+        assert_eq!((counts(&simulator), simulator.launches().len()), ([1, 2, 0], before), "{card}");
+    }
+}
+
+/// One row is left to our own kernel.
+#[test]
+fn calls_of_a_blas_are_made_anew_between_the_graphs() {
+    for (card, call) in [("sm_61", "LtMatmul"), ("gfx942", "LtMatmul"), ("gfx1030", "gemm_ex")] {
+        let simulator = Simulator::new(card);
+        let gpu = simulator.device(asking(Int8Preference::Blas));
+        let (ours, theirs) = (Linear::new(&*gpu, 1), Linear::new(&*gpu, Linear::ROWS));
+        let pattern = [0, 0, 0, 0, 1, 0, 1, 0, 0, 0, 0, 0];
+        let steps: Arc<[Step]> = pattern.map(|which| [&ours, &theirs][which].step.clone()).into();
+        let mut queue = gpu.open_queue().unwrap();
+        for round in 0..4 {
+            let before = simulator.count_calls(call);
+            [&ours, &theirs][round % 2].run_by(&mut *queue, |queue| queue.replay(&steps)).unwrap();
+            assert!(round == 0 || simulator.count_calls(call) == before + 2, "{card}");
+        }
+        assert_eq!(counts(&simulator), [2, 4, 0], "{card}");
     }
 }
 
 #[test]
-fn launches_stay_plain_on_request_beside_rocblas_and_after_a_failed_capture() {
-    for (simulator, options, captures) in [
-        (Simulator::new("sm_61"), GpuOptions::default(), 0),
-        (Simulator::new("gfx1030"), asking(Int8Preference::Blas), 1),
-        (Simulator::new("sm_61").failing_captures(), GpuOptions::default(), 1),
-        (Simulator::new("gfx942").failing_captures(), asking(Int8Preference::Blas), 1),
+fn launches_stay_plain_on_request_and_when_no_graph_can_be_built() {
+    for (simulator, attempts) in [
+        (Simulator::new("sm_61"), 0),
+        (Simulator::new("sm_61").failing_graphs(), 1),
+        (Simulator::new("gfx942").failing_graphs(), 1),
     ] {
-        let gpu = simulator.device(options);
-        if captures == 0 {
+        let gpu = simulator.device(asking(Int8Preference::Dp4a));
+        if attempts == 0 {
             gpu.stop_recording_graphs();
         }
         Repeated::new(&*gpu, Linear::ROWS, 4).replay(&mut *gpu.open_queue().unwrap(), 4);
-        assert_eq!(counts(&simulator), [captures, 0, 0], "{simulator:?}");
+        assert_eq!(counts(&simulator), [attempts, 0, 0], "{simulator:?}");
     }
 }
 
@@ -79,7 +93,7 @@ fn hip_builds_no_graph_in_an_old_release_or_with_little_memory() {
 }
 
 #[test]
-fn a_graph_is_captured_anew_when_its_scratch_has_moved() {
+fn a_graph_is_built_anew_when_its_scratch_has_moved() {
     let simulator = Simulator::new("sm_61");
     let gpu = simulator.device(GpuOptions::default());
     let (work, mut queue) = (Repeated::new(&*gpu, Linear::ROWS, 4), gpu.open_queue().unwrap());
@@ -106,35 +120,20 @@ fn graphs_hold_no_buffer_and_are_bounded() {
 }
 
 #[test]
-fn another_thread_may_free_memory_during_captures() {
-    let simulator = Simulator::new("sm_61");
-    let gpu = simulator.device(GpuOptions::default());
-    std::thread::scope(|scope| {
-        let capturing = scope.spawn(|| {
-            let mut queue = gpu.open_queue().unwrap();
-            (0..8).for_each(|_| Repeated::new(&*gpu, 1, 64).replay(&mut *queue, 3));
-        });
-        while !capturing.is_finished() {
-            drop(gpu.allocate(64).unwrap());
-            std::thread::sleep(std::time::Duration::from_micros(100));
-        }
-    });
-    assert_eq!(counts(&simulator)[..2], [8, 8]);
-}
-
-/// HIP's captures concern every card. Both a free and the start of hipBLASLt would spoil one.
-#[test]
-fn another_card_may_be_used_during_hip_s_captures() {
-    let simulator = Simulator::new("gfx942").cards(2);
-    let gpus = simulator.devices(asking(Int8Preference::Blas));
-    std::thread::scope(|scope| {
-        let other = scope.spawn(|| (0..8).for_each(|_| Linear::run_once(&*gpus[1]).unwrap()));
-        let mut queue = gpus[0].open_queue().unwrap();
-        while !other.is_finished() {
-            Repeated::new(&*gpus[0], 1, 64).replay(&mut *queue, 2);
-        }
-    });
-    assert_eq!(simulator.count_calls("BeginCapture"), simulator.count_calls("Instantiate"));
+fn nothing_spoils_the_capture_of_another_library() {
+    for (card, route) in
+        [("sm_61", Int8Preference::Dp4a), ("sm_61", Int8Preference::Blas), ("gfx942", Int8Preference::Dp4a)]
+    {
+        let simulator = Simulator::new(card).beside_a_capture();
+        let gpu = simulator.device(asking(route));
+        Repeated::new(&*gpu, Linear::ROWS, 4).replay(&mut *gpu.open_queue().unwrap(), 3);
+        drop((gpu.allocate_pinned(64).unwrap(), gpu));
+        assert_eq!(
+            (simulator.take_faults(), simulator.count_calls("BeginCapture")),
+            (Vec::new(), 0),
+            "{card}"
+        );
+    }
 }
 
 /// Small writes return before they arrive, and more of them than their stage holds come between two runs.

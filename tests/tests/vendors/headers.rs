@@ -13,8 +13,8 @@ use gyre_gpu::target::Vendor;
 use gyre_gpu::vendor::blas::{Heuristic, LT_CONSTANTS, LtApi};
 use gyre_gpu::vendor::compiler::{ComgrApi, CompilerApi, NvrtcTargetApi};
 use gyre_gpu::vendor::driver::{
-    CONSTANTS, CudaApi, DriverApi, GraphApi, HipApi, HipProperties, HopperApi, LaunchAttribute, LaunchConfig,
-    ParameterApi, TensorMap,
+    CONSTANTS, CudaApi, CudaKernelNode, DriverApi, Edge, EdgeApi, GraphApi, HipApi, HipKernelNode,
+    HipProperties, HopperApi, LaunchAttribute, LaunchConfig, ParameterApi, TensorMap,
 };
 use gyre_tests::tools;
 
@@ -27,6 +27,7 @@ fn functions(vendor: Vendor) -> Vec<(&'static str, &'static str)> {
         GraphApi::declarations(),
         CudaApi::declarations(),
         HopperApi::declarations(),
+        EdgeApi::declarations(),
         ParameterApi::declarations(),
         HipApi::declarations(),
         CompilerApi::declarations(),
@@ -91,6 +92,17 @@ fn cuda_declarations_match_the_headers() {
             "offsetof(CUlaunchAttribute, value.programmaticStreamSerializationAllowed)",
             offset_of!(LaunchAttribute, value),
         ),
+        ("sizeof(CUDA_KERNEL_NODE_PARAMS_v2)", size_of::<CudaKernelNode>()),
+        ("offsetof(CUDA_KERNEL_NODE_PARAMS_v2, func)", offset_of!(CudaKernelNode, function)),
+        ("offsetof(CUDA_KERNEL_NODE_PARAMS_v2, gridDimX)", offset_of!(CudaKernelNode, grid)),
+        ("offsetof(CUDA_KERNEL_NODE_PARAMS_v2, blockDimX)", offset_of!(CudaKernelNode, block)),
+        ("offsetof(CUDA_KERNEL_NODE_PARAMS_v2, sharedMemBytes)", offset_of!(CudaKernelNode, shared_bytes)),
+        ("offsetof(CUDA_KERNEL_NODE_PARAMS_v2, kernelParams)", offset_of!(CudaKernelNode, parameters)),
+        ("sizeof(CUgraphEdgeData)", size_of::<Edge>()),
+        ("offsetof(CUgraphEdgeData, from_port)", offset_of!(Edge, from_port)),
+        ("offsetof(CUgraphEdgeData, type)", offset_of!(Edge, kind)),
+        ("CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC", Edge::EARLY.from_port.into()),
+        ("CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC", Edge::EARLY.kind.into()),
         ("sizeof(CUtensorMap)", size_of::<TensorMap>()),
         ("_Alignof(CUtensorMap)", align_of::<TensorMap>()),
         ("offsetof(cublasLtMatmulHeuristicResult_t, algo)", 0),
@@ -118,6 +130,12 @@ fn hip_declarations_match_the_headers() {
     let room = format!("sizeof(hipDeviceProp_tR0600) <= {}", size_of::<HipProperties>());
     let facts = [
         ("offsetof(hipDeviceProp_tR0600, gcnArchName)", offset_of!(HipProperties, architecture)),
+        ("sizeof(hipKernelNodeParams)", size_of::<HipKernelNode>()),
+        ("offsetof(hipKernelNodeParams, func)", offset_of!(HipKernelNode, function)),
+        ("offsetof(hipKernelNodeParams, gridDim)", offset_of!(HipKernelNode, grid)),
+        ("offsetof(hipKernelNodeParams, blockDim)", offset_of!(HipKernelNode, block)),
+        ("offsetof(hipKernelNodeParams, sharedMemBytes)", offset_of!(HipKernelNode, shared_bytes)),
+        ("offsetof(hipKernelNodeParams, kernelParams)", offset_of!(HipKernelNode, parameters)),
         ("_Alignof(hipDeviceProp_tR0600)", align_of::<HipProperties>()),
         (&room, 1),
     ];

@@ -8,7 +8,7 @@ use gyre_gpu::os::Library;
 use gyre_gpu::target::Target;
 use gyre_gpu::target::Vendor::{Amd, Nvidia};
 use gyre_gpu::vendor::blas::LtApi;
-use gyre_gpu::vendor::driver::{CudaApi, DriverApi, GraphApi, HipApi, HopperApi, ParameterApi};
+use gyre_gpu::vendor::driver::{CudaApi, DriverApi, EdgeApi, GraphApi, HipApi, HopperApi, ParameterApi};
 use gyre_gpu::vendor::search::Search;
 use gyre_gpu::{GpuOptions, discover};
 use gyre_tests::tools;
@@ -26,6 +26,7 @@ fn cuda_has_every_function() {
     let driver = Library::open(&stubs.join("libcuda.so")).unwrap();
     DriverApi::load(&driver, Nvidia).unwrap();
     GraphApi::load(&driver, Nvidia).unwrap();
+    EdgeApi::load(&driver, Nvidia).unwrap();
     CudaApi::load(&driver, Nvidia).unwrap();
     HopperApi::load(&driver, Nvidia).unwrap();
     ParameterApi::load(&driver, Nvidia).unwrap();

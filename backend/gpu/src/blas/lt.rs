@@ -41,14 +41,14 @@ impl Session {
     pub fn open(api: LtApi, context: &Arc<Context>) -> Result<Self, String> {
         let workspace = Allocation::new(context, WORKSPACE_BYTES).map_err(|error| error.to_string())?;
         let mut handle = ptr::null_mut();
-        // hipBLASLt clears memory of its own on the default stream as it starts. Our streams do not wait for that
-        // one, and during any capture the clearing fails, on which the library ends the process.
-        let no_capture = context.whole_card();
         // SAFETY: the pointer is to a live handle, which is bound to the current card.
         succeeded(unsafe { (api.create)(&mut handle) }, "starting")?;
-        // SAFETY: the context is current.
-        let waited = unsafe { (context.driver.api.device_synchronize)() };
-        drop(no_capture);
+        // hipBLASLt clears memory of its own on the default stream as it starts, and our streams do not wait for that one.
+        let waited = match context.driver.vendor() {
+            // SAFETY: the context is current.
+            Vendor::Amd => unsafe { (context.driver.api.stream_synchronize)(ptr::null_mut()) },
+            Vendor::Nvidia => 0,
+        };
         let session = Self {
             api,
             context: context.clone(),

@@ -13,8 +13,6 @@ use std::ffi::c_void;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Once, OnceLock};
 
-use gyre_graph::Error;
-
 use crate::context::{Context, Shared};
 use crate::memory::memory;
 use crate::os::{self, Library};
@@ -271,23 +269,6 @@ impl Blas {
         // For F16, cuBLASLt picks kernels for tensor cores on every sm_75 card.
         let would_crawl = input == Element::F16 && self.target.lacks_tensor_cores();
         !would_crawl && self.api().is_ok() && !matches!(self.verdicts[input as usize].get(), Some(Err(_)))
-    }
-
-    /// As [`Self::multiply`], in a capture, where the library can be neither started nor tested.
-    pub fn record(
-        &self,
-        session: &mut Option<Session>,
-        stream: Shared,
-        gemm: Gemm,
-    ) -> Result<Result<(), String>, Error> {
-        let verdict = self.verdicts[gemm.shape.input as usize].get();
-        match (session, gemm.check().and(self.api()), verdict) {
-            (_, Err(reason), _) => Ok(Err(reason)),
-            (_, _, Some(Err(reason))) => Ok(Err(reason.clone())),
-            (Some(Session::Lt(session)), _, Some(Ok(()))) => Ok(session.multiply(stream, gemm)),
-            (Some(Session::Rocblas(_)), ..) => Err(self.context.error("rocBLAS may move its workspace")),
-            _ => Err(self.context.error("the BLAS has not started")),
-        }
     }
 
     /// Starts `gemm` on `stream`, whose session this opens if need be. The context must be current.
