@@ -52,7 +52,7 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
     }
     command.args(arguments(&host, &plugin));
     if args.dry_run {
-        println!("{}", for_a_shell(&command)?);
+        crate::output::verbatim(&for_a_shell(&command)?);
         return Ok(());
     }
     Err(host.cannot_start(os::become_process(&mut command)))
