@@ -16,6 +16,9 @@ const SWITCH: [(&str, bool); 2] = [("on", true), ("off", false)];
 pub struct Settings {
     /// How much the plugin and the command say. A Rust program sets up [`log`] itself.
     pub log: LevelFilter,
+    /// Whether the user has chosen that level.
+    #[doc(hidden)]
+    pub log_is_set: bool,
     /// The devices to use, in upper case and best first; none leaves the choice to gyre.
     pub devices: Option<Vec<String>>,
     /// What may be done to a ggml host's weights.
@@ -94,11 +97,11 @@ impl Settings {
             ("blas", Int8Preference::Blas),
             ("dp4a", Int8Preference::Dp4a),
         ];
+        let log = reader.choice("GYRE_LOG", &levels.map(|level| (level.as_str(), level)));
         let forces_mmq = lookup("GGML_CUDA_FORCE_I8_MMQ").is_some();
         let settings = Self {
-            log: reader
-                .choice("GYRE_LOG", &levels.map(|level| (level.as_str(), level)))
-                .unwrap_or(LevelFilter::Warn),
+            log: log.unwrap_or(LevelFilter::Warn),
+            log_is_set: log.is_some(),
             devices: reader.value("GYRE_DEVICES", "a list such as GYRE0,GYRE1,GYRE_CPU", device_names),
             precision: reader
                 .choice("GYRE_PRECISION", &[("default", Precision::Default), ("int8", Precision::Int8)])

@@ -14,8 +14,6 @@ pub const GGML_STATUS_FAILED: c_int = -1;
 pub const GGML_STATUS_SUCCESS: c_int = 0;
 pub const GGML_STATUS_ABORTED: c_int = 1;
 
-pub const GGML_LOG_LEVEL_DEBUG: c_uint = 1;
-pub const GGML_LOG_LEVEL_INFO: c_uint = 2;
 pub const GGML_LOG_LEVEL_WARN: c_uint = 3;
 pub const GGML_LOG_LEVEL_ERROR: c_uint = 4;
 

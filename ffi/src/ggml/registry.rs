@@ -48,7 +48,9 @@ fn registry(ggml: &Ggml) -> Result<*mut abi::Registry, HostError> {
 
 fn create(ggml: &Ggml, layout: &'static Layout) -> *mut abi::Registry {
     let (settings, mistakes) = Settings::from_env_or_default();
-    log::set_max_level(settings.log);
+    if settings.log_is_set {
+        logger::show(settings.log);
+    }
     for mistake in mistakes {
         log::error!("{mistake}; it is ignored");
     }
@@ -68,6 +70,7 @@ fn create(ggml: &Ggml, layout: &'static Layout) -> *mut abi::Registry {
             device::create(this, layout, device, stands_back, is_sparing, precision, threads)
         };
         let devices: Devices = devices.into_iter().map(offer).collect();
+        logger::resume();
         // The version is an `int`, padded to a word; every supported processor is little-endian.
         let version = ptr::without_provenance(layout.api_version as usize);
         (fields(&[version], layout::REGISTRY, &CALLBACKS, &[]), devices)

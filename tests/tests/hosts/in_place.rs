@@ -7,6 +7,7 @@ use gyre_tests::sim::Simulator;
 use gyre_tests::tools;
 
 use crate::models::Subject;
+use crate::sd::card;
 use crate::support::{compile_host, run, with_plugin};
 
 /// Runs a graph of `tests/hosts/in_place.cpp`, and returns where its op in place ran and whether `ACC` was staged.
@@ -35,8 +36,7 @@ fn is_right(graph: &str, is_staged: bool) -> Option<()> {
 /// Each graph's op in place runs on the backend beside it, and overwrites a tensor of the other one.
 fn is_right_when_parted(graphs: &[(&str, &str)]) -> Option<()> {
     for &(graph, backend) in graphs {
-        let card = Subject::Gpu(Simulator::new("sm_86"));
-        assert_eq!(run_graph(graph, &card, "default")?.0, format!("on {backend}"), "{graph}");
+        assert_eq!(run_graph(graph, &card(), "default")?.0, format!("on {backend}"), "{graph}");
         run_graph(graph, &Subject::Cpu, "int8")?;
     }
     Some(())

@@ -1,8 +1,10 @@
 //! Unmodified llama.cpp, with default options, on a real model.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use gyre_tests::tools;
+use tempfile::TempDir;
 
 use crate::support::{Printed, run, with_plugin};
 
@@ -85,15 +87,45 @@ fn naming_the_device_loads_the_plugin_into_the_command_line_tools() {
 
 const QUESTION: [&str; 3] = ["-n", "1", "The capital of France is"];
 
-#[test]
-fn a_type_that_gyre_lacks_is_named_and_the_two_backends_share_threads() {
-    let (Some(host), Some(model)) = (tools::find("llama-9222"), tools::find("smollm2")) else { return };
+/// A host, and a folder with `mixed.gguf`, which has one matrix of a type that gyre lacks.
+fn with_a_lacking_type() -> Option<(PathBuf, TempDir)> {
+    let (host, model) = (tools::find("llama-9222")?, tools::find("smollm2")?);
     let folder = tempfile::tempdir().unwrap();
-    let mixed = folder.path().join("mixed.gguf");
     run(Command::new(host.join("bin/llama-quantize"))
         .args(["--tensor-type", r"blk\.15\.ffn_down=iq3_s"])
-        .args([&model.join("f16.gguf"), &mixed])
+        .args([model.join("f16.gguf"), folder.path().join("mixed.gguf")])
         .arg("Q8_0"));
+    Some((host, folder))
+}
+
+/// By default the host first loads the model in a dry run, with its log muted.
+#[test]
+fn the_warning_of_a_node_left_to_the_host_is_shown_once() {
+    let Some((host, folder)) = with_a_lacking_type() else { return };
+    for fit in ["on", "off"] {
+        let printed = run(with_plugin(host.join("bin/llama-completion"))
+            .args("--device GYRE_CPU -no-cnv -n 2 -c 256 -t 1 -p Hello --fit".split(' '))
+            .args([fit, "-m"])
+            .arg(folder.path().join("mixed.gguf")));
+        assert!(matches!(printed.log()[..], [line] if line.contains("iq3_s")), "{fit}: {:#?}", printed.log());
+    }
+}
+
+#[test]
+fn a_log_that_the_user_asks_for_is_shown_by_a_host_that_hides_its_own() {
+    let (Some(host), Some(model)) = (tools::find("llama-9222"), tools::find("smollm2")) else { return };
+    let printed = run(with_plugin(host.join("bin/llama-bench"))
+        .args("--device GYRE_CPU -p 0 -n 1 -r 1 -t 1 -m".split(' '))
+        .arg(model.join("q8_0.gguf"))
+        .env("GYRE_LOG", "info"));
+    let offers = printed.log().into_iter().filter(|line| line.contains("offering GYRE_CPU"));
+    assert_eq!(offers.count(), 1, "{}", printed.stderr);
+}
+
+#[test]
+fn a_type_that_gyre_lacks_is_named_and_the_two_backends_share_threads() {
+    let Some((host, folder)) = with_a_lacking_type() else { return };
+    let mixed = folder.path().join("mixed.gguf");
     let printed = run(with_plugin(host.join("bin/llama-simple"))
         .arg("-m")
         .arg(mixed)

@@ -22,7 +22,7 @@ use super::needs::Uses;
 use super::object::{Object, fields};
 use super::signatures::{AbortCallback, BackendCallbacks, SplitCallbacks};
 use super::tensor::Tensor;
-use super::{foreign, plan_cache, split, staging};
+use super::{foreign, logger, plan_cache, split, staging};
 use crate::guard::guard;
 
 /// Tells our backends from the host's own.
@@ -53,6 +53,9 @@ struct State {
     abort: (AbortCallback, *mut c_void),
     /// A failure in a callback that returns no status. The next graph fails in its place.
     unreported: Option<Error>,
+    /// Whether the host has split a graph for it, and whether it has run one.
+    has_planned: bool,
+    has_run: bool,
     /// Opened for the first node that is staged.
     host_cpu: Option<HostCpu>,
     /// How many threads that may use.
@@ -71,6 +74,8 @@ pub fn create(owner: *mut abi::Device, offer: &'static Offer) -> Result<*mut abi
         trusts_serials: !offer.memory.is_host(),
         abort: (None, ptr::null_mut()),
         unreported: None,
+        has_planned: false,
+        has_run: false,
         host_cpu: None,
         staging_threads: offer.threads,
     });
@@ -85,6 +90,9 @@ pub fn create(owner: *mut abi::Device, offer: &'static Offer) -> Result<*mut abi
 impl Drop for Backend {
     fn drop(&mut self) {
         self.offer.plans.forget_backend(ptr::from_ref(self).addr());
+        if matches!(*self.state(), State { has_planned: true, has_run: false, .. }) {
+            logger::end_dry_run();
+        }
     }
 }
 
@@ -106,6 +114,8 @@ impl Backend {
         serial: u64,
     ) -> Result<c_int, Error> {
         let Offer { device, memory, plans, .. } = self.offer;
+        state.has_run = true;
+        logger::resume();
         state.input_copies.clear();
         state.unreported.take().map_or(Ok(()), Err)?;
         // A card starts on a graph that it knows by its number, and the key is checked while it works.
@@ -139,7 +149,8 @@ impl Backend {
     }
 
     fn reason_to_stage(&self, node: Tensor) -> Option<Refusal> {
-        self.offer.can_stage(node).then(|| self.offer.gate(node).err())?
+        let is_parted = || self.offer.memory.holds(node) == Some(false) && staging::can_stage(node, true);
+        (self.offer.can_stage(node) || is_parted()).then(|| self.offer.gate(node).err())?
     }
 
     /// Whether `node` is staged, or has operands on another device.
@@ -234,6 +245,7 @@ unsafe extern "C" fn graph_optimize(backend: *mut abi::Backend, graph: *mut abi:
         let (host, backend) = (&ggml().functions, Object::<Backend>::state(backend));
         let nodes = tensors((host.ggml_graph_nodes)(graph), (host.ggml_graph_n_nodes)(graph));
         let (state, name) = (&mut *backend.state(), &backend.offer.device.info().name);
+        state.has_planned = true;
         if let Err(error) = in_place::mend(&nodes, Uses::new(graph), name, &mut state.rehomed) {
             state.unreported = Some(error);
         }
