@@ -35,6 +35,15 @@ pub const TOOLS: &[Tool] = &[
         },
     },
     Tool {
+        name: "nvrtc-12.0",
+        purpose: "the oldest NVRTC that gyre supports",
+        recipe: Recipe::PypiWheel {
+            package: "nvidia-cuda-nvrtc-cu12",
+            version: "12.0.140",
+            folder: "nvidia/cuda_nvrtc/lib",
+        },
+    },
+    Tool {
         name: "cuda-headers",
         purpose: "the CUDA driver's, NVRTC's and cuBLAS's headers",
         recipe: Recipe::Conda {

@@ -9,7 +9,7 @@ use crate::toolchain::Toolchain;
 use crate::toolchain::kernel_code::{Function, TARGETS};
 
 /// The instructions that a kernel exists to use. Each is a list of spellings, of which one must appear.
-fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]> {
+pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]> {
     let dot4: &[&str] = match target.gfx_version() {
         None => &["IDP.4A"],
         Some((..=10, ..)) => &["v_dot4_i32_i8", "v_dot4c_i32_i8"],
@@ -54,13 +54,13 @@ fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]> {
     instructions
 }
 
-fn uses(function: &Function, spellings: &[&str]) -> bool {
+pub fn uses(function: &Function, spellings: &[&str]) -> bool {
     function.lines.iter().any(|line| spellings.iter().any(|spelling| line.contains(spelling)))
 }
 
 impl Toolchain {
     /// Compiles `body` as a kernel with our primitives and `float* x` in scope.
-    fn compile_body(&self, body: &str) -> Result<Function, String> {
+    pub fn compile_body(&self, body: &str) -> Result<Function, String> {
         let text = format!(
             "#include \"common/primitives.cuh\"\nGYRE_KERNEL(64, 1) gyre_probe(float* x) {{ {body} }}"
         );
@@ -110,12 +110,17 @@ fn check_catalogs(vendor: Vendor, kernels_to_check: fn(&Target) -> Vec<Kernel>) 
         assert!(!kernels.is_empty(), "{target} has no kernels");
         let functions =
             toolchain.compile(Sources::embedded(), &kernels).unwrap_or_else(|log| panic!("{log}"));
+        let gtx = target.clone().named("GTX 1660");
+        let for_small_turing = if gtx.lacks_tensor_cores() { catalog(&gtx) } else { Vec::new() };
         for (kernel, function) in kernels.iter().zip(functions) {
             let mut fault = |what: String| faults.push(format!("{} on {target} {what}", kernel.name()));
             for missing in
                 intended(kernel, target).into_iter().filter(|spellings| !uses(&function, spellings))
             {
                 fault(format!("has no {}", missing.join(" or ")));
+            }
+            if for_small_turing.contains(kernel) && uses(&function, &["HMMA", "IMMA"]) {
+                fault("needs tensor cores, and cards with none are given it".into());
             }
             if let bytes @ 1.. = toolchain.stack_bytes(&function) {
                 fault(format!("spills {bytes} bytes"));

@@ -1,5 +1,6 @@
 //! gyre against the vendors' real libraries and compilers. None of this needs a GPU.
 
 mod compiled;
+mod oldest;
 mod symbols;
 mod toolchain;

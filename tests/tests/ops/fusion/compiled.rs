@@ -52,3 +52,11 @@ fn the_formulas_of_real_models_compile_and_do_not_spill() {
         }
     }
 }
+
+#[test]
+fn the_formulas_of_real_models_compile_with_the_oldest_nvrtc() {
+    let Some(toolchain) = Toolchain::oldest("sm_90a") else { return };
+    let kernels: Vec<Kernel> = generated(&models(2), &toolchain.target).into_iter().collect();
+    let compiled = toolchain.compile(gyre_gpu::code::sources::Sources::embedded(), &kernels);
+    assert_eq!(compiled.map(|functions| functions.len()), Ok(kernels.len()));
+}
