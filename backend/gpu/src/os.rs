@@ -113,8 +113,10 @@ fn wheel_folders(vendor: Vendor, python_prefix: &Path) -> Vec<PathBuf> {
         Vendor::Nvidia => &["nvidia/cu13", "nvidia/cuda_nvrtc", "nvidia/cublas"],
         Vendor::Amd => &["_rocm_sdk_core"],
     };
-    children(&python_prefix.join("lib"), "python3")
-        .iter()
+    // Fedora and its kin put wheels with machine code in `lib64`.
+    ["lib", "lib64"]
+        .into_iter()
+        .flat_map(|lib| children(&python_prefix.join(lib), "python3"))
         .flat_map(|python| [python.join("site-packages"), python.join("dist-packages")])
         .flat_map(|packages| wheels.iter().map(move |wheel| packages.join(wheel).join("lib")))
         .collect()
@@ -246,6 +248,14 @@ mod tests {
             available_in(&format!("{usual}HugePages_Total:  {total}\nHugePages_Free:  {free}\n"))
         };
         assert_eq!([meminfo(0, 0), meminfo(8, 3), meminfo(8, 0)], [Some(700 << 10), Some(6 << 20), None]);
+    }
+
+    #[test]
+    fn wheels_are_found_in_lib64() {
+        let prefix = tempfile::tempdir().unwrap();
+        let nvrtc = prefix.path().join("lib64/python3.13/site-packages/nvidia/cuda_nvrtc/lib");
+        fs::create_dir_all(&nvrtc).unwrap();
+        assert!(wheel_folders(Vendor::Nvidia, prefix.path()).contains(&nvrtc));
     }
 
     #[test]

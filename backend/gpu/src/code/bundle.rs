@@ -2,7 +2,7 @@
 //!
 //! A folder holds the bundles of any number of targets. Each is plain code objects, `KERNEL.TARGET.cubin` or
 //! `KERNEL.TARGET.hsaco`, and the text file `TARGET.manifest`. Its first line ties the bundle to the source and
-//! options that it was built from, and each other line is a code object's digest and file name.
+//! options that it was built from, and each other line is a code object's digest and file name, or NVRTC's release.
 
 use std::collections::HashMap;
 use std::fs;
@@ -15,6 +15,9 @@ use crate::kernel::Kernel;
 use crate::os;
 use crate::target::{Target, Vendor};
 
+/// Starts the line that gives the major version of the NVRTC which built a bundle.
+const RELEASE_KEY: &str = "nvrtc ";
+
 /// Compiles `kernels` into `folder`, and returns the path of each one's code object.
 pub fn build(
     compiler: &Compiler,
@@ -24,12 +27,13 @@ pub fn build(
 ) -> Result<Vec<PathBuf>, CodeError> {
     os::create_public_folder(folder).map_err(CodeError::file(folder))?;
     let codes = in_parallel(kernels, |kernel| compiler.compile(sources, kernel))?;
-    write(folder, compiler.target(), sources, kernels.iter().zip(codes))
+    write(folder, compiler.target(), compiler.cuda_release(), sources, kernels.iter().zip(codes))
 }
 
 fn write<'a>(
     folder: &Path,
     target: &Target,
+    release: Option<u32>,
     sources: &Sources,
     codes: impl IntoIterator<Item = (&'a Kernel, Vec<u8>)>,
 ) -> Result<Vec<PathBuf>, CodeError> {
@@ -42,6 +46,7 @@ fn write<'a>(
         fs::write(&path, code).map_err(CodeError::file(&path))?;
         paths.push(path);
     }
+    manifest.extend(release.map(|release| format!("{RELEASE_KEY}{release}\n")));
     let path = manifest_path(folder, target);
     fs::write(&path, manifest).and_then(|()| os::protect(&path)).map_err(CodeError::file(&path))?;
     Ok(paths)
@@ -63,7 +68,13 @@ pub(super) struct Bundle {
 }
 
 impl Bundle {
-    pub fn open(folder: &Path, target: &Target, sources: &Sources) -> Result<Self, CodeError> {
+    /// `driver` is the major version of the driver that is to load it.
+    pub fn open(
+        folder: &Path,
+        target: &Target,
+        driver: Option<u32>,
+        sources: &Sources,
+    ) -> Result<Self, CodeError> {
         let mut bundle =
             Self { manifest: manifest_path(folder, target), target: target.clone(), digests: HashMap::new() };
         // Its digests vouch for the code objects.
@@ -75,6 +86,11 @@ impl Bundle {
             return Err(bundle.problem(
                 "is stale: it was built from other kernel source or for another feature level".into(),
             ));
+        }
+        let release = lines.clone().find_map(|line| line.strip_prefix(RELEASE_KEY)?.parse::<u32>().ok());
+        if let Some((release, driver)) = release.zip(driver).filter(|(release, driver)| release > driver) {
+            return Err(bundle
+                .problem(format!("is from NVRTC {release}, which a driver for CUDA {driver} cannot load")));
         }
         let entries = lines.filter_map(|line| line.split_once(' '));
         bundle.digests = entries.map(|(digest, name)| (name.to_owned(), digest.to_owned())).collect();
@@ -135,15 +151,18 @@ mod tests {
         let target: Target = "sm_90a".parse().unwrap();
         let sources = Sources::new([("add.cu", "one")]);
         let kernel = |tile| Kernel::new("add", vec![("TILE", tile)]);
-        let paths = write(folder.path(), &target, &sources, [(&kernel(64), b"code".to_vec())]).unwrap();
+        let paths =
+            write(folder.path(), &target, Some(13), &sources, [(&kernel(64), b"code".to_vec())]).unwrap();
         assert_eq!(paths, [folder.path().join("add-64.sm_90a.cubin")]);
 
         let read = |target: &Target, sources: &Sources, tile| {
-            let code =
-                Bundle::open(folder.path(), target, sources).and_then(|bundle| bundle.read(&kernel(tile)));
+            let code = Bundle::open(folder.path(), target, Some(13), sources)
+                .and_then(|bundle| bundle.read(&kernel(tile)));
             code.map_err(|error| error.to_string())
         };
         assert_eq!(read(&target, &sources, 64).unwrap(), b"code");
+        let for_an_older_driver = Bundle::open(folder.path(), &target, Some(12), &sources).err().unwrap();
+        assert!(for_an_older_driver.to_string().contains("is from NVRTC 13"));
         assert!(read(&target, &sources, 32).unwrap_err().contains("lacks add-32.sm_90a.cubin"));
         assert!(read(&target, &Sources::new([("add.cu", "two")]), 64).unwrap_err().contains("is stale"));
         assert!(read(&target.clone().capped(Some(80)), &sources, 64).unwrap_err().contains("is stale"));

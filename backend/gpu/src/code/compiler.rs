@@ -94,6 +94,11 @@ impl Compiler {
         &self.target
     }
 
+    /// NVRTC's major version. No driver of an earlier one loads its code.
+    pub(super) fn cuda_release(&self) -> Option<u32> {
+        (self.target.vendor() == Vendor::Nvidia).then_some(self.version.0.cast_unsigned())
+    }
+
     /// Its name and file, for people.
     pub fn describe(&self) -> String {
         let (major, minor) = self.version;

@@ -95,7 +95,8 @@ impl Supplier {
         bundle_folder: Option<&Path>,
         cache_folder: Option<PathBuf>,
     ) -> Result<Self, String> {
-        let bundle = bundle_folder.map(|folder| Bundle::open(folder, target, Sources::embedded()));
+        let bundle =
+            bundle_folder.map(|folder| Bundle::open(folder, target, search.release(), Sources::embedded()));
         let (compiler, bundle) = match (Compiler::find_for_card(target, search), bundle) {
             (Err(compiler), None) => {
                 return Err(format!(
