@@ -50,7 +50,7 @@ pub enum LaneOrder {
 /// so a fallback cannot hide it. Devices stay usable after the drop.
 #[derive(Debug)]
 pub struct Simulator {
-    card: Card,
+    card: Box<Card>,
     cards: usize,
     name: Option<&'static str>,
     integrated: Option<&'static str>,
@@ -73,7 +73,7 @@ impl Simulator {
     /// `sm_86`, `gfx1030` or `gfx942:sramecc+:xnack-`.
     pub fn new(target: &str) -> Self {
         Self {
-            card: Card::new(target),
+            card: Box::new(Card::new(target)),
             cards: 1,
             name: None,
             integrated: None,
