@@ -28,7 +28,7 @@ enum Task {
     Dist(package::Dist),
     /// Measure gyre beside a host's own backend
     #[command(subcommand)]
-    Bench(bench::Host),
+    Bench(bench::Benchmark),
     /// Compare the GPU kernels' machine code with that of a revision, function by function
     KernelDiff(kernel_diff::Args),
     /// Install pinned tools into $GYRE_TEST_TOOLS (default ~/.cache/gyre-test-tools)
@@ -49,7 +49,7 @@ fn repository() -> &'static Path {
 fn main() -> Result<()> {
     match Task::parse() {
         Task::Test => checks::everything(),
-        Task::Bench(host) => bench::run(&host),
+        Task::Bench(benchmark) => bench::run(&benchmark),
         Task::KernelDiff(args) => kernel_diff::run(&args),
         Task::Install(args) => package::install(&args),
         Task::Dist(args) => package::dist(&args),

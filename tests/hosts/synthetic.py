@@ -78,6 +78,8 @@ MODELS = {
         "gemma3", layers=6, settings={"attention.sliding_window": WINDOW, "final_logit_softcapping": 30.0}
     ),
     "outliers": Model("llama", hidden=512, outliers=True),
+    # Three layers of Llama-3.2-1B, for timing.
+    "wide": Model("llama", layers=3, width=2048, hidden=8192, heads=32, kv_heads=8),
     "narrow": Model("llama", width=128, hidden=128, heads=2, kv_heads=1),
 }
 

@@ -1,53 +1,37 @@
-//! gyre beside a host's own backend, measured by one process.
+//! One model on gyre and on the host's own backend, measured by one process.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{PathBuf, absolute};
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::{HostArgs, given_or, median_speed};
 use crate::process::capture;
-use crate::{checks, tools};
-
-#[derive(clap::Subcommand)]
-pub enum Host {
-    /// Tokens a second in llama-bench
-    Llama(Llama),
-}
+use crate::tools;
 
 #[derive(clap::Args)]
-pub struct Llama {
-    /// The program; by default that of the pinned build 9222
-    #[arg(long, value_name = "FILE")]
-    llama_bench: Option<PathBuf>,
+pub struct Args {
+    #[command(flatten)]
+    host: HostArgs,
     /// A GGUF file; by default SmolLM2-135M at Q8_0
     #[arg(long, value_name = "FILE")]
     model: Option<PathBuf>,
     /// A backend of the host's that it does not find by itself, under its own name, such as libggml-cuda.so
     #[arg(long, value_name = "FILE")]
     peer: Option<PathBuf>,
-    /// gyre's library; by default a fresh release build
-    #[arg(long, value_name = "FILE")]
-    plugin: Option<PathBuf>,
     /// More options for llama-bench, such as -p 2048 -n 64
     #[arg(last = true)]
     options: Vec<OsString>,
 }
 
-pub fn run(Host::Llama(args): &Host) -> Result<()> {
-    let given_or = |given: &Option<PathBuf>, default: &dyn Fn() -> Result<PathBuf>| match given {
-        Some(file) => file.canonicalize().with_context(|| format!("cannot find {}", file.display())),
-        None => default(),
-    };
-    let program = given_or(&args.llama_bench, &|| Ok(tools::install("llama-9222")?.join("bin/llama-bench")))?;
-    let model = given_or(&args.model, &|| Ok(tools::install("smollm2")?.join("q8_0.gguf")))?;
-    let plugin = given_or(&args.plugin, &|| Ok(checks::build_release()?.join("libggml_gyre.so")))?;
-    let peer = args.peer.as_ref().map(absolute).transpose()?;
+pub fn run(args: &Args) -> Result<()> {
+    let model = given_or(&args.model, || Ok(tools::install("smollm2")?.join("q8_0.gguf")))?;
+    let (host, peer) = (args.host.find()?, args.peer.as_ref().map(absolute).transpose()?);
     let bench = || {
-        let mut command = Command::new(&program);
-        command.env("GGML_BACKEND_PATH", &plugin);
+        let mut command = host();
         // That variable holds one file, but ggml also seeks its own backends in the current folder.
         if let Some(folder) = peer.as_ref().and_then(|peer| peer.parent()) {
             command.current_dir(folder);
@@ -72,8 +56,7 @@ pub fn run(Host::Llama(args): &Host) -> Result<()> {
 /// Pairs the two devices' results, which llama-bench gives in the same order for each.
 fn table(results: &str, theirs: &str, ours: &str) -> Result<String> {
     let mut by_device = BTreeMap::<String, Vec<Value>>::new();
-    for line in results.lines().filter(|line| line.starts_with('{')) {
-        let result: Value = serde_json::from_str(line)?;
+    for result in super::results(results)? {
         by_device.entry(result["devices"].as_str().unwrap_or_default().into()).or_default().push(result);
     }
     let of = |device: &str| by_device.get(device).with_context(|| format!("there is no result for {device}"));
@@ -89,14 +72,6 @@ fn table(results: &str, theirs: &str, ours: &str) -> Result<String> {
         );
     }
     Ok(table)
-}
-
-/// Not the mean, since a backend spends its first repetitions capturing graphs.
-fn median_speed(result: &Value) -> Result<f64> {
-    let mut speeds: Vec<f64> = serde_json::from_value(result["samples_ts"].clone())?;
-    ensure!(!speeds.is_empty(), "a result has no repetition");
-    speeds.sort_by(f64::total_cmp);
-    Ok(speeds[(speeds.len() - 1) / 2].midpoint(speeds[speeds.len() / 2]))
 }
 
 #[cfg(test)]

@@ -1,0 +1,137 @@
+//! `GYRE_CPU` against the host alone over batch sizes, where each side changes kernels at its own counts of rows.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::thread;
+
+use anyhow::{Result, ensure};
+
+use super::{HostArgs, median, median_speed, results};
+use crate::process::capture;
+use crate::{repository, tools};
+
+/// Every type that gyre multiplies, and last one that it leaves to the host.
+const TYPES: &str =
+    "f32,f16,bf16,q8_0,q4_0,q4_1,q5_0,q5_1,q2_K,q3_K,q4_K,q5_K,q6_K,iq4_nl,iq4_xs,mxfp4,iq3_s";
+/// A lower ratio is more than noise.
+const BAR: f64 = 0.95;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    host: HostArgs,
+    /// Weight types, under ggml's names
+    #[arg(long, value_delimiter = ',', default_value = TYPES)]
+    types: Vec<String>,
+    /// Counts of rows, as llama-bench takes them
+    #[arg(long, default_value = "1-64")]
+    rows: String,
+    /// How often the two sides take turns
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// How many copies of the host run at once, to compete for the cores
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    processes: u16,
+    /// More options for llama-bench, such as -t 1
+    #[arg(last = true)]
+    options: Vec<OsString>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let bench = args.host.find()?;
+    let mut slower = Vec::new();
+    println!("| Weights | Lowest ratio | Median | Highest | Rows below {BAR} |\n|---|---|---|---|---|");
+    for name in &args.types {
+        let model = model(name)?;
+        let side = |is_ours: bool| {
+            let mut command = bench();
+            command.arg("-m").arg(&model).args(["-o", "jsonl", "-n", "0", "-r", "3", "-p", &args.rows]);
+            match is_ours {
+                true => command.args(["-dev", "GYRE_CPU"]).env("GYRE_DEVICES", "GYRE_CPU"),
+                false => command.args(["-dev", "none"]).env_remove("GGML_BACKEND_PATH"),
+            };
+            command.args(&args.options);
+            command
+        };
+        let rounds = (0..args.rounds)
+            .map(|_| Ok([speeds(|| side(false), args.processes)?, speeds(|| side(true), args.processes)?]));
+        let ratios = ratios(&rounds.collect::<Result<Vec<_>>>()?)?;
+        println!("| {name} | {} |", summary(&ratios)?);
+        slower.extend(ratios.iter().any(|&(_, ratio)| ratio < BAR).then_some(name.as_str()));
+    }
+    ensure!(slower.is_empty(), "gyre is slower than the host alone for {}", slower.join(", "));
+    Ok(())
+}
+
+/// Three layers of Llama-3.2-1B's shapes with weights of one type. The file is kept for the next run.
+fn model(name: &str) -> Result<PathBuf> {
+    let folder = repository().join("target/bench");
+    let file = folder.join(format!("wide.{name}.gguf"));
+    if !file.exists() {
+        fs::create_dir_all(&folder)?;
+        let draft = tempfile::tempdir_in(&folder)?;
+        let written = draft.path().join(file.strip_prefix(&folder)?);
+        let mut python = Command::new(tools::install("python")?.join("bin/python"));
+        let ggml = tools::install("llama-1.0")?.join("bin/libggml-base.so");
+        capture(python.args([&repository().join("tests/hosts/synthetic.py"), &ggml, &written]))?;
+        fs::rename(written, &file)?;
+    }
+    Ok(file)
+}
+
+/// A count of rows, and a figure for it.
+type Figures = Vec<(u64, f64)>;
+
+/// The tokens a second of so many `processes` together.
+fn speeds(command: impl Fn() -> Command + Sync, processes: u16) -> Result<Figures> {
+    let printed: Vec<_> = thread::scope(|scope| {
+        let copies: Vec<_> = (0..processes).map(|_| scope.spawn(|| capture(&mut command()))).collect();
+        copies.into_iter().map(|copy| copy.join().expect("running a command does not panic")).collect()
+    });
+    let mut totals = Figures::new();
+    for printed in printed {
+        let results = results(&printed?)?;
+        totals.resize(results.len(), (0, 0.0));
+        for (total, result) in totals.iter_mut().zip(&results) {
+            *total = (result["n_prompt"].as_u64().unwrap_or_default(), total.1 + median_speed(result)?);
+        }
+    }
+    Ok(totals)
+}
+
+/// The median of each count's ratios, from the host's speeds and gyre's in each round.
+fn ratios(rounds: &[[Figures; 2]]) -> Result<Figures> {
+    let of_count = |(at, &(rows, _)): (usize, &(u64, f64))| {
+        Ok((rows, median(rounds.iter().map(|[theirs, ours]| ours[at].1 / theirs[at].1).collect())?))
+    };
+    rounds[0][0].iter().enumerate().map(of_count).collect()
+}
+
+fn summary(ratios: &Figures) -> Result<String> {
+    let middle = median(ratios.iter().map(|&(_, ratio)| ratio).collect())?;
+    let mut sorted = ratios.clone();
+    sorted.sort_by(|a, b| a.1.total_cmp(&b.1));
+    let [lowest, highest] =
+        [sorted[0], sorted[sorted.len() - 1]].map(|(rows, ratio)| format!("{ratio:.2} at {rows}"));
+    let below: Vec<_> = ratios
+        .iter()
+        .filter(|&&(_, ratio)| ratio < BAR)
+        .map(|(rows, ratio)| format!("{rows} ({ratio:.2})"))
+        .collect();
+    Ok(format!("{lowest} | {middle:.2} | {highest} | {}", below.join(", ")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_odd_round_decides_nothing_and_slow_counts_are_named() {
+        let round =
+            |ours: [f64; 3]| [[10.0; 3], ours].map(|speeds| [1, 4, 8].into_iter().zip(speeds).collect());
+        let rounds = [round([12.0, 7.0, 30.0]), round([2.0, 8.0, 30.0]), round([11.0, 20.0, 30.0])];
+        assert_eq!(summary(&ratios(&rounds).unwrap()).unwrap(), "0.80 at 4 | 1.10 | 3.00 at 8 | 4 (0.80)");
+    }
+}
