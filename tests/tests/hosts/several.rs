@@ -61,7 +61,7 @@ fn an_integrated_gpu_gets_every_layer_alone_and_none_beside_a_card() {
         let machine = Simulator::new("sm_86").cards(cards).integrated("sm_86");
         let mut logits = models.logits("llama.f16", "--prompt 2 --batch 2 --singles 1 --write");
         let log = run(logits.arg(models.folder().join("unused")).envs(machine.environment())).stderr;
-        let has_layers = |device| log.contains(&format!("assigned to device {device}"));
+        let has_layers = |device| log.contains(&format!("{device} model buffer size"));
         assert!(has_layers(used) && !has_layers(idle), "{log}");
     }
 }
