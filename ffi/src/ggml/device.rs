@@ -294,8 +294,8 @@ impl Offer {
                 // stable-diffusion.cpp takes this as leave to pass plain CPU buffers.
                 buffer_from_host_ptr: !self.memory.has_own_buffers(),
                 events: is_gpu,
-                // A mapped file would be in memory twice while the processor copies it.
-                mmap_support: is_gpu || !self.memory.has_own_buffers(),
+                // A mapped file would be in memory twice, where the device copies it within the same memory.
+                mmap_support: is_gpu && !self.device.is_integrated() || !self.memory.has_own_buffers(),
             },
         }
     }

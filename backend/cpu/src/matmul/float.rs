@@ -12,13 +12,16 @@ use half::{bf16, f16};
 
 use super::batched::Batched;
 use super::tiled::{Dot, Panels, Patch, dot_panel, settle, vectors};
-use super::{BAND_ROWS, FEW_ROWS, Layout, PREFETCH_BYTES, Product, STREAMS, Tile};
+use super::{BAND_ROWS, FEW_ROWS, Layout, PREFETCH_BYTES, Product, STREAMS, Tile, float_bands};
 use crate::get_rows::decode_row;
 use crate::scratch::CACHE_LINE;
 use crate::simd::{MAX_LANES, Segment, Simd, array};
 
 /// The words that one pass covers. Each pass sums from zero, which keeps rounding errors small.
 pub(super) const PASS_WORDS: usize = 512;
+
+/// Without panels, each result ends in a sum across lanes. So it takes this many inputs to make one more row worth it.
+const INPUTS_FOR_EACH_STREAMED_ROW: usize = 16;
 
 /// A type of weight.
 pub(super) trait Float: Pod + Sync {
@@ -118,8 +121,8 @@ impl Float for PairedBf16 {
 
 /// The product of operands whose weights have the type `W`.
 pub(super) struct FloatProduct<'a, S, W> {
-    simd: S,
-    operands: Batched<'a>,
+    pub(super) simd: S,
+    pub(super) operands: Batched<'a>,
     weight: PhantomData<W>,
 }
 
@@ -133,7 +136,7 @@ impl<S: Simd, W: Float> Product for FloatProduct<'_, S, W> {
             // With an odd number of lines, rows do not compete for the same sets of the cache.
             staged_bytes: ((words * 4).div_ceil(CACHE_LINE) | 1) * CACHE_LINE,
             stage_scratch_bytes: if W::IN_WORD == 1 { 0 } else { inputs * size_of::<f32>() },
-            few_rows: FEW_ROWS,
+            few_rows: (inputs / INPUTS_FOR_EACH_STREAMED_ROW).clamp(FEW_ROWS, float_bands::MOST_ROWS),
             panels: Panels {
                 columns: Self::VECTORS * S::LANES,
                 steps: words.div_ceil(Self::STEP_WORDS),
@@ -172,18 +175,18 @@ impl<S: Simd, W: Float> Product for FloatProduct<'_, S, W> {
     }
 
     fn multiply_streaming(&self, tile: &mut Tile) {
+        if tile.height() > 1 {
+            return self.multiply_in_bands(tile);
+        }
         self.simd.enter(
             #[inline(always)]
             || {
                 for columns in tile.column_sets() {
-                    let weights = array(
-                        #[inline(always)]
-                        |stream| self.row(tile.matrix(), columns[stream]),
-                    );
-                    for row in 0..tile.height() {
-                        let totals = self.dot_rows(weights, cast_slice(tile.staged(row)));
-                        tile.put(row, columns, totals);
+                    let mut sums = [self.simd.zero(); STREAMS];
+                    for (sum, column) in sums.iter_mut().zip(columns) {
+                        *sum = self.dot_row(self.row(tile.matrix(), column), cast_slice(tile.staged(0)));
                     }
+                    tile.put(0, columns, self.totals(sums));
                 }
             },
         );
@@ -219,6 +222,7 @@ impl<S: Simd, W: Float> Product for FloatProduct<'_, S, W> {
 impl<'a, S: Simd, W: Float> FloatProduct<'a, S, W> {
     const VECTORS: usize = vectors::<S>();
     const STEP_WORDS: usize = 4 * W::IN_LANE;
+    pub(super) const VECTOR_INPUTS: usize = S::LANES * W::IN_WORD;
 
     pub(super) fn new(simd: S, operands: Batched<'a>) -> Self {
         assert!(W::IN_WORD == 1 || simd.dots_bf16());
@@ -226,27 +230,25 @@ impl<'a, S: Simd, W: Float> FloatProduct<'a, S, W> {
     }
 
     #[inline(always)]
-    fn row(&self, matrix: usize, column: usize) -> &'a [W] {
+    pub(super) fn row(&self, matrix: usize, column: usize) -> &'a [W] {
         self.operands.weights(matrix, column, self.operands.inputs())
     }
 
-    /// The `activations` are padded with zeros to a whole vector.
+    /// The sum across the lanes of each.
     #[inline(always)]
-    fn dot_rows(&self, weights: [&[W]; STREAMS], activations: &[S::Vector]) -> [f32; STREAMS] {
-        let (simd, mut sums) = (self.simd, [self.simd.zero(); STREAMS]);
-        for (sum, weights) in sums.iter_mut().zip(weights) {
-            *sum = self.dot_row(weights, activations);
-        }
+    pub(super) fn totals(&self, sums: [S::Vector; STREAMS]) -> [f32; STREAMS] {
+        let simd = self.simd;
         let [a, b, c, d] = simd.transpose(sums);
         let totals = simd.add_f32(simd.add_f32(a, b), simd.add_f32(c, d));
         let segments: &[[f32; STREAMS]] = cast_slice(bytes_of(&totals));
         array(|stream| segments.iter().map(|segment| segment[stream]).sum())
     }
 
-    /// Reads one row from end to end, which is how memory is fastest.
+    /// Reads one row from end to end, which is how memory is fastest. The `activations` are padded with zeros to a
+    /// whole vector.
     #[inline(always)]
     fn dot_row(&self, weights: &[W], activations: &[S::Vector]) -> S::Vector {
-        let (simd, step) = (self.simd, S::LANES * W::IN_WORD);
+        let (simd, step) = (self.simd, Self::VECTOR_INPUTS);
         let (mut sums, strides) = ([simd.zero(); 4], weights.chunks_exact(4 * step));
         let (done, mut rest) = (strides.len() * 4, strides.remainder());
         for (weights, words) in strides.zip(activations.as_chunks::<4>().0) {
@@ -298,7 +300,7 @@ impl<'a, S: Simd, W: Float> FloatProduct<'a, S, W> {
 
 /// `values`, followed by zeros.
 #[inline(always)]
-fn padded<T: Pod, const N: usize>(values: &[T]) -> [T; N] {
+pub(super) fn padded<T: Pod, const N: usize>(values: &[T]) -> [T; N] {
     let mut all = [T::zeroed(); N];
     all[..values.len()].copy_from_slice(values);
     all

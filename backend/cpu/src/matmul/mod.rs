@@ -8,6 +8,7 @@ pub(crate) mod batched;
 pub(crate) mod block;
 pub(crate) mod convolution;
 mod float;
+mod float_bands;
 pub(crate) mod int8;
 mod tiled;
 
@@ -263,8 +264,9 @@ fn multiply(
     let tasks = runs.zip((0..matrices).rev()).flat_map(move |(run, later_runs)| {
         let staged;
         (staged, rest) = rest.split_at(run.len() * staged_bytes);
-        let (height, tiled) =
-            (run.len().div_ceil(strips).next_multiple_of(BAND_ROWS), run.len() > layout.few_rows);
+        let tiled = run.len() > layout.few_rows;
+        // Streaming kernels go by the height of their tile, which therefore must not depend on the threads.
+        let height = if tiled { run.len().div_ceil(strips).next_multiple_of(BAND_ROWS) } else { run.len() };
         let granule = if tiled { layout.panels.columns } else { STREAMS };
         let strips = run.chunks(height).zip(staged.chunks(height * staged_bytes));
         let later_strips = (0..strips.len()).rev();

@@ -50,6 +50,21 @@ pub(crate) struct Patch<'a> {
     /// In steps.
     pub(super) pass: Range<usize>,
     pub(super) panel: &'a [u8],
+    /// Its share of the next round's weights, in equal pieces, which its kernel should prefetch.
+    coming: &'a [&'a [u8]],
+}
+
+impl Patch<'_> {
+    /// An address in each cache line of the weights to prefetch.
+    #[inline(always)]
+    pub(super) fn coming_lines(&self) -> impl Iterator<Item = *const u8> {
+        lines(self.coming)
+    }
+}
+
+#[inline(always)]
+fn lines(pieces: &[&[u8]]) -> impl Iterator<Item = *const u8> {
+    pieces.iter().flat_map(|piece| piece.chunks(CACHE_LINE).map(<[u8]>::as_ptr))
 }
 
 pub(super) fn multiply(
@@ -64,14 +79,14 @@ pub(super) fn multiply(
     let groups = (start..end).step_by(GROUP_COLUMNS).map(|first| first..end.min(first + GROUP_COLUMNS));
     let mut rounds =
         groups.flat_map(|group| passes.clone().map(move |pass| (group.clone(), pass))).peekable();
-    let fetch = |column, pass: &Range<usize>| {
-        let weights = product.weights(matrix, column);
-        let [first, last] = [pass.start, pass.end].map(|step| weights.len() * step / steps);
-        weights[first..last].iter().step_by(CACHE_LINE).for_each(|byte| prefetch_far(byte));
+    // Columns past the group's end have no bytes.
+    let weights_of = |(group, pass): &(Range<usize>, Range<usize>)| -> [&[u8]; GROUP_COLUMNS] {
+        array(|at| {
+            let weights = group.clone().nth(at).map_or(&[][..], |column| product.weights(matrix, column));
+            &weights[weights.len() * pass.start / steps..weights.len() * pass.end / steps]
+        })
     };
-    if let Some((group, pass)) = rounds.peek() {
-        group.clone().for_each(|column| fetch(column, pass));
-    }
+    rounds.peek().inspect(|first| lines(&weights_of(first)).for_each(prefetch_far));
     while let Some((group, pass)) = rounds.next() {
         let (columns, panel_bytes) = (group.step_by(panels.columns), pass.len() * panels.step_bytes);
         for (column, panel) in columns.clone().zip(scratch.chunks_exact_mut(panel_bytes)) {
@@ -79,12 +94,13 @@ pub(super) fn multiply(
         }
         // The next round's weights arrive bit by bit while this one's are multiplied.
         let bands = (0..tile.height()).step_by(panels.band_rows);
-        let (mut coming, coming_pass) = rounds.peek().cloned().unwrap_or_default();
-        let share = coming.len().div_ceil(bands.len() * columns.len());
+        let coming = rounds.peek().map(weights_of);
+        let share = GROUP_COLUMNS.div_ceil(bands.len() * columns.len());
+        let mut shares = coming.iter().flat_map(|coming| coming.chunks(share));
         for row in bands {
             for (column, panel) in columns.clone().zip(scratch.chunks_exact(panel_bytes)) {
-                coming.by_ref().take(share).for_each(|column| fetch(column, &coming_pass));
-                product.multiply_patch(tile, &Patch { row, column, pass: pass.clone(), panel });
+                let coming = shares.next().unwrap_or_default();
+                product.multiply_patch(tile, &Patch { row, column, pass: pass.clone(), panel, coming });
             }
         }
     }
@@ -126,7 +142,16 @@ fn dot_rows<S: Simd, D: Dot, const ROWS: usize>(
                 |row| &tile.staged(patch.row + row).as_chunks().0[first_word..].as_chunks().0[..count],
             );
             let mut sums = [[simd.zero(); MAX_VECTORS]; BAND_ROWS];
+            // A burst of prefetches stalls Intel's cores until the lines arrive, so they are spread over the steps.
+            let mut coming = patch.coming_lines();
+            let pace = patch
+                .coming
+                .first()
+                .map_or(0, |piece| (patch.coming.len() * piece.len().div_ceil(CACHE_LINE)).div_ceil(count));
             for (step, weights) in (0..count).zip(steps) {
+                for _ in 0..pace {
+                    coming.next().inspect(|&line| prefetch_far(line));
+                }
                 for row in &rows {
                     simd.prefetch(row[step].as_ptr().cast::<u8>().wrapping_add(ahead));
                 }

@@ -6,7 +6,7 @@ use super::codes::Codes;
 use super::{BlockProduct, Place, SPAN_BLOCKS, Source, Span};
 use crate::matmul::tiled::{Panels, Patch, Sums, settle};
 use crate::matmul::{BAND_ROWS, Tile};
-use crate::simd::{MAX_LANES, Simd, array};
+use crate::simd::{MAX_LANES, Simd, array, prefetch_far};
 
 /// The blocks that one pass covers. Their panels take 192 KB.
 const PASS_BLOCKS: usize = 64;
@@ -86,6 +86,7 @@ const fn band_rows<S: Simd, C: Codes>() -> usize {
 }
 
 pub(super) fn multiply<S: Simd, C: Codes>(simd: S, tile: &mut Tile, patch: &Patch, bias: Option<&[f32]>) {
+    patch.coming_lines().for_each(prefetch_far);
     let totals = match tile.height() - patch.row {
         ..=2 => multiply_rows::<S, C, 2>(simd, tile, patch),
         3..=4 => multiply_rows::<S, C, 4>(simd, tile, patch),
