@@ -10,6 +10,7 @@ use gyre_ops::convolution::Patches;
 use gyre_ops::{Convolution, DType, Refusal, Signature, Space};
 
 use super::float::{PASS_WORDS, Single};
+use super::prefetch::Coming;
 use super::tiled::{MAX_VECTORS, Panels, Patch, STEP_WORDS, dot_panel, settle, vectors};
 use super::{BAND_ROWS, Layout, Product, Tile};
 use crate::get_rows::decode_row;
@@ -59,6 +60,7 @@ impl<S: Simd> Product for ConvolutionProduct<'_, S> {
                 pass_steps: PASS_WORDS / STEP_WORDS,
                 step_bytes: STEP_WORDS * vectors::<S>() * S::BYTES,
                 band_rows: BAND_ROWS,
+                packing_prefetches: false,
             },
         }
     }
@@ -86,7 +88,7 @@ impl<S: Simd> Product for ConvolutionProduct<'_, S> {
         &[]
     }
 
-    fn pack(&self, image: usize, pixel: usize, pass: Range<usize>, panel: &mut [u8]) {
+    fn pack(&self, image: usize, pixel: usize, pass: Range<usize>, panel: &mut [u8], _: Coming) {
         let (simd, Patches { input: [width, height, _], channels, .. }) = (self.simd, self.patches);
         let (taps, depth, plane) = (self.patches.taps(), self.patches.depth(), width * height);
         let (vectors, inputs) = (vectors::<S>(), pass.start * STEP_WORDS..depth.min(pass.end * STEP_WORDS));

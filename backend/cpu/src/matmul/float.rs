@@ -11,6 +11,7 @@ use gyre_ops::DType;
 use half::{bf16, f16};
 
 use super::batched::Batched;
+use super::prefetch::Coming;
 use super::tiled::{Dot, Panels, Patch, dot_panel, settle, vectors};
 use super::{BAND_ROWS, FEW_ROWS, Layout, PREFETCH_BYTES, Product, STREAMS, Tile, float_bands};
 use crate::get_rows::decode_row;
@@ -143,6 +144,7 @@ impl<S: Simd, W: Float> Product for FloatProduct<'_, S, W> {
                 pass_steps: PASS_WORDS / Self::STEP_WORDS,
                 step_bytes: Self::STEP_WORDS * Self::VECTORS * S::BYTES,
                 band_rows: BAND_ROWS,
+                packing_prefetches: false,
             },
         }
     }
@@ -196,7 +198,7 @@ impl<S: Simd, W: Float> Product for FloatProduct<'_, S, W> {
         cast_slice(self.row(matrix, column))
     }
 
-    fn pack(&self, matrix: usize, column: usize, pass: Range<usize>, panel: &mut [u8]) {
+    fn pack(&self, matrix: usize, column: usize, pass: Range<usize>, panel: &mut [u8], _: Coming) {
         let (last, panel) = (self.operands.outputs() - 1, cast_slice_mut::<u8, S::Vector>(panel));
         for vector in 0..Self::VECTORS {
             let rows: [&[u8]; MAX_LANES] = array(|lane| {

@@ -13,7 +13,7 @@ use super::{STREAMS, Tile};
 use crate::simd::{MAX_LANES, Simd, array, prefetch_far};
 
 /// Beyond this many rows, panels repay their packing.
-pub(super) const MOST_ROWS: usize = 24;
+pub(super) const MOST_ROWS: usize = 32;
 /// The bytes of a column in a stretch.
 const STRETCH_BYTES: usize = 2048;
 

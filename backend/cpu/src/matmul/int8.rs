@@ -11,6 +11,7 @@ use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, cast_slice_mut, pod_read_una
 use gyre_ops::convrot::{MatMulInputs, Packed, Scales, dequantize};
 use gyre_ops::{DType, Epilogue, Group, Refusal, Signature};
 
+use super::prefetch::Coming;
 use super::tiled::{Dot, Panels, Patch, dot_panel, vectors};
 use super::{Ahead, BAND_ROWS, FEW_ROWS, Layout, Product, STREAMS, Tile};
 use crate::convrot;
@@ -78,6 +79,7 @@ impl<S: Simd> Product for Int8Product<'_, S> {
                 pass_steps: PASS_WORDS / Self::CHUNK_WORDS,
                 step_bytes: Self::CHUNK_WORDS * Self::VECTORS * S::BYTES,
                 band_rows: BAND_ROWS,
+                packing_prefetches: false,
             },
         }
     }
@@ -142,7 +144,7 @@ impl<S: Simd> Product for Int8Product<'_, S> {
         self.weight_row(column)
     }
 
-    fn pack(&self, _matrix: usize, column: usize, pass: Range<usize>, panel: &mut [u8]) {
+    fn pack(&self, _matrix: usize, column: usize, pass: Range<usize>, panel: &mut [u8], _: Coming) {
         self.simd.enter(
             #[inline(always)]
             || self.pack_from(column, pass.start * S::BYTES, cast_slice_mut(panel)),
@@ -327,7 +329,7 @@ fn dot_rows<S: Simd>(simd: S, weights: [&[u8]; STREAMS], staged: &[S::Vector]) -
     let mut sums = [simd.zero(); STREAMS];
     let (whole, mut ahead) = (inputs / S::BYTES, Ahead::new(weights[0].as_ptr(), inputs));
     for (chunk, codes) in (0..whole).zip(staged.chunks_exact(S::EXACT_PARTS)) {
-        ahead.advance(simd, S::BYTES);
+        ahead.advance(S::BYTES);
         for (sums, row) in sums.iter_mut().zip(&weights) {
             *sums = dot_chunk(simd, *sums, &row[chunk * S::BYTES..][..S::BYTES], codes);
         }

@@ -10,6 +10,7 @@ pub(crate) mod convolution;
 mod float;
 mod float_bands;
 pub(crate) mod int8;
+mod prefetch;
 mod tiled;
 
 use std::iter;
@@ -19,10 +20,11 @@ use std::ptr::NonNull;
 
 use gyre_graph::Error;
 
+use self::prefetch::Coming;
 use self::tiled::{Panels, Patch};
 use crate::convrot;
 use crate::scratch::{CACHE_LINE, Scratch};
-use crate::simd::{MAX_LANES, Simd, array};
+use crate::simd::{MAX_LANES, array, prefetch_far};
 use crate::workers::{TASK_WORK, Workers};
 
 /// Staged activations take at most this, or one row. Weights are unpacked once per slab, so it holds some
@@ -57,9 +59,9 @@ impl Ahead {
 
     /// Keeps pace with a kernel that reads so many `bytes` of each column.
     #[inline(always)]
-    fn advance<S: Simd>(&mut self, simd: S, bytes: usize) {
+    fn advance(&mut self, bytes: usize) {
         for line in 0..(STREAMS * bytes).div_ceil(CACHE_LINE) {
-            simd.prefetch(self.0.wrapping_add(line * CACHE_LINE));
+            prefetch_far(self.0.wrapping_add(line * CACHE_LINE));
         }
         self.0 = self.0.wrapping_add(STREAMS * bytes);
     }
@@ -106,8 +108,9 @@ pub(crate) trait Product: Sync {
     /// The bulk of one column's weights, for prefetching.
     fn weights(&self, matrix: usize, column: usize) -> &[u8];
 
-    /// Fills the panel of a `pass` over the columns from `column` on. Those past the end repeat the last.
-    fn pack(&self, matrix: usize, column: usize, pass: Range<usize>, panel: &mut [u8]);
+    /// Fills the panel of a `pass` over the columns from `column` on. Those past the end repeat the last. Nothing is
+    /// `coming` unless the panels say that packing prefetches.
+    fn pack(&self, matrix: usize, column: usize, pass: Range<usize>, panel: &mut [u8], coming: Coming);
 
     /// Adds a patch to the tile's output.
     fn multiply_patch(&self, tile: &mut Tile, patch: &Patch);

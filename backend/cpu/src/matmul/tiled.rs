@@ -8,9 +8,9 @@ use std::ops::Range;
 
 use bytemuck::cast_slice;
 
+use super::prefetch::Coming;
 use super::{BAND_ROWS, Layout, Product, Tile};
-use crate::scratch::CACHE_LINE;
-use crate::simd::{Simd, array, prefetch_far};
+use crate::simd::{Simd, array};
 
 /// The columns that are unpacked together. Every kernel's panel width divides it.
 const GROUP_COLUMNS: usize = 64;
@@ -35,6 +35,8 @@ pub(super) struct Panels {
     /// One step of one panel.
     pub(super) step_bytes: usize,
     pub(super) band_rows: usize,
+    /// Whether packing takes a share of the prefetches, as it should where it may take longer than the bands.
+    pub(super) packing_prefetches: bool,
 }
 
 impl Panels {
@@ -50,21 +52,7 @@ pub(crate) struct Patch<'a> {
     /// In steps.
     pub(super) pass: Range<usize>,
     pub(super) panel: &'a [u8],
-    /// Its share of the next round's weights, in equal pieces, which its kernel should prefetch.
-    coming: &'a [&'a [u8]],
-}
-
-impl Patch<'_> {
-    /// An address in each cache line of the weights to prefetch.
-    #[inline(always)]
-    pub(super) fn coming_lines(&self) -> impl Iterator<Item = *const u8> {
-        lines(self.coming)
-    }
-}
-
-#[inline(always)]
-fn lines(pieces: &[&[u8]]) -> impl Iterator<Item = *const u8> {
-    pieces.iter().flat_map(|piece| piece.chunks(CACHE_LINE).map(<[u8]>::as_ptr))
+    pub(super) coming: Coming<'a>,
 }
 
 pub(super) fn multiply(
@@ -86,17 +74,17 @@ pub(super) fn multiply(
             &weights[weights.len() * pass.start / steps..weights.len() * pass.end / steps]
         })
     };
-    rounds.peek().inspect(|first| lines(&weights_of(first)).for_each(prefetch_far));
+    rounds.peek().inspect(|first| Coming(&weights_of(first)).over(1).step());
     while let Some((group, pass)) = rounds.next() {
         let (columns, panel_bytes) = (group.step_by(panels.columns), pass.len() * panels.step_bytes);
+        let (bands, coming) = ((0..tile.height()).step_by(panels.band_rows), rounds.peek().map(weights_of));
+        let share =
+            GROUP_COLUMNS.div_ceil((bands.len() + usize::from(panels.packing_prefetches)) * columns.len());
+        let mut shares = coming.iter().flat_map(|coming| coming.chunks(share).map(Coming));
         for (column, panel) in columns.clone().zip(scratch.chunks_exact_mut(panel_bytes)) {
-            product.pack(matrix, column, pass.clone(), panel);
+            let coming = panels.packing_prefetches.then(|| shares.next()).flatten().unwrap_or_default();
+            product.pack(matrix, column, pass.clone(), panel, coming);
         }
-        // The next round's weights arrive bit by bit while this one's are multiplied.
-        let bands = (0..tile.height()).step_by(panels.band_rows);
-        let coming = rounds.peek().map(weights_of);
-        let share = GROUP_COLUMNS.div_ceil(bands.len() * columns.len());
-        let mut shares = coming.iter().flat_map(|coming| coming.chunks(share));
         for row in bands {
             for (column, panel) in columns.clone().zip(scratch.chunks_exact(panel_bytes)) {
                 let coming = shares.next().unwrap_or_default();
@@ -142,16 +130,9 @@ fn dot_rows<S: Simd, D: Dot, const ROWS: usize>(
                 |row| &tile.staged(patch.row + row).as_chunks().0[first_word..].as_chunks().0[..count],
             );
             let mut sums = [[simd.zero(); MAX_VECTORS]; BAND_ROWS];
-            // A burst of prefetches stalls Intel's cores until the lines arrive, so they are spread over the steps.
-            let mut coming = patch.coming_lines();
-            let pace = patch
-                .coming
-                .first()
-                .map_or(0, |piece| (patch.coming.len() * piece.len().div_ceil(CACHE_LINE)).div_ceil(count));
+            let mut prefetcher = patch.coming.over(count);
             for (step, weights) in (0..count).zip(steps) {
-                for _ in 0..pace {
-                    coming.next().inspect(|&line| prefetch_far(line));
-                }
+                prefetcher.step();
                 for row in &rows {
                     simd.prefetch(row[step].as_ptr().cast::<u8>().wrapping_add(ahead));
                 }

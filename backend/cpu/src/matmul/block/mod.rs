@@ -18,6 +18,7 @@ use self::codes::Codes;
 pub(crate) use self::gguf::Gguf;
 use self::stage::{Needs, stage};
 pub(crate) use self::w4a8::Grouped;
+use super::prefetch::Coming;
 use super::tiled::Patch;
 use super::{FEW_ROWS, Layout, Product, STREAMS, Tile};
 use crate::scratch::CACHE_LINE;
@@ -171,8 +172,8 @@ impl<S: Simd, F: Source> Product for BlockProduct<S, F> {
         self.source.bytes(self.source.row(matrix, column))
     }
 
-    fn pack(&self, matrix: usize, column: usize, pass: Range<usize>, panel: &mut [u8]) {
-        self.unpack(matrix, column, pass.start, cast_slice_mut(panel));
+    fn pack(&self, matrix: usize, column: usize, pass: Range<usize>, panel: &mut [u8], coming: Coming) {
+        self.unpack(matrix, column, pass.start, cast_slice_mut(panel), coming);
     }
 
     fn multiply_patch(&self, tile: &mut Tile, patch: &Patch) {

@@ -4,9 +4,10 @@ use bytemuck::cast_slice;
 
 use super::codes::Codes;
 use super::{BlockProduct, Place, SPAN_BLOCKS, Source, Span};
+use crate::matmul::prefetch::Coming;
 use crate::matmul::tiled::{Panels, Patch, Sums, settle};
 use crate::matmul::{BAND_ROWS, Tile};
-use crate::simd::{MAX_LANES, Simd, array, prefetch_far};
+use crate::simd::{MAX_LANES, Simd, array};
 
 /// The blocks that one pass covers. Their panels take 192 KB.
 const PASS_BLOCKS: usize = 64;
@@ -28,6 +29,7 @@ pub(super) fn panels<S: Simd, C: Codes>(blocks: usize) -> Panels {
         pass_steps: PASS_BLOCKS,
         step_bytes: size_of::<PanelBlock<S>>(),
         band_rows: band_rows::<S, C>(),
+        packing_prefetches: true,
     }
 }
 
@@ -39,21 +41,30 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
         column: usize,
         first_block: usize,
         panel: &mut [PanelBlock<S>],
+        coming: Coming,
     ) {
         self.simd.enter(
             #[inline(always)]
-            || self.unpack_inlined(matrix, column, first_block, panel),
+            || self.unpack_inlined(matrix, column, first_block, panel, coming),
         );
     }
 
     #[inline(always)]
-    fn unpack_inlined(&self, matrix: usize, column: usize, first_block: usize, panel: &mut [PanelBlock<S>]) {
-        let simd = self.simd;
+    fn unpack_inlined(
+        &self,
+        matrix: usize,
+        column: usize,
+        first_block: usize,
+        panel: &mut [PanelBlock<S>],
+        coming: Coming,
+    ) {
+        let (simd, mut prefetcher) = (self.simd, coming.over(VECTORS * panel.len()));
         for vector in 0..VECTORS {
             let rows: [F::Row; MAX_LANES] = array(|lane| {
                 self.source.row(matrix, (column + vector * S::LANES + lane).min(self.source.outputs() - 1))
             });
             for (block, packed) in (first_block..self.blocks()).zip(panel.iter_mut()) {
+                prefetcher.step();
                 // SAFETY: the loop ends with the row.
                 let place = |lane: usize| unsafe { Place::new(rows[lane], block) };
                 let mut codes = [[simd.zero(); 2]; 4];
@@ -86,7 +97,6 @@ const fn band_rows<S: Simd, C: Codes>() -> usize {
 }
 
 pub(super) fn multiply<S: Simd, C: Codes>(simd: S, tile: &mut Tile, patch: &Patch, bias: Option<&[f32]>) {
-    patch.coming_lines().for_each(prefetch_far);
     let totals = match tile.height() - patch.row {
         ..=2 => multiply_rows::<S, C, 2>(simd, tile, patch),
         3..=4 => multiply_rows::<S, C, 4>(simd, tile, patch),
@@ -111,7 +121,9 @@ fn multiply_rows<S: Simd, C: Codes, const ROWS: usize>(
                 |row| cast_slice(&tile.staged(patch.row + row)[..bytes]),
             );
             let mut totals = [[simd.zero(); VECTORS]; BAND_ROWS];
+            let mut prefetcher = patch.coming.over(panel.len());
             for (index, block) in blocks.zip(panel) {
+                prefetcher.step();
                 // SAFETY: every row reaches to the end of the blocks.
                 let spans = array(|row| unsafe { rows[row].get_unchecked(index / SPAN_BLOCKS) });
                 for part in 0..C::PARTS {

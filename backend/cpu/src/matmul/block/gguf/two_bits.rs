@@ -20,7 +20,7 @@ pub(super) fn dot_rows<S: Simd>(simd: S, rows: [&[BlockQ2K]; STREAMS], spans: &[
     let mut ahead = Ahead::new(rows[0].as_ptr().cast(), size_of_val(rows[0]));
     let mut totals = [simd.zero(); STREAMS];
     for (index, spans) in spans.as_chunks().0.iter().enumerate() {
-        ahead.advance(simd, size_of::<BlockQ2K>());
+        ahead.advance(size_of::<BlockQ2K>());
         let staged = Staged::new(simd, spans);
         // Written out, so that the totals stay in registers.
         totals[0] = staged.add(totals[0], &rows[0][index]);
