@@ -11,9 +11,9 @@ use gyre_ops::DType;
 use half::{bf16, f16};
 
 use super::batched::Batched;
-use super::prefetch::Coming;
+use super::prefetch::{Coming, PREFETCH_BYTES};
 use super::tiled::{Dot, Panels, Patch, dot_panel, settle, vectors};
-use super::{BAND_ROWS, FEW_ROWS, Layout, PREFETCH_BYTES, Product, STREAMS, Tile, float_bands};
+use super::{BAND_ROWS, FEW_ROWS, Layout, Product, STREAMS, Tile, float_bands};
 use crate::get_rows::decode_row;
 use crate::scratch::CACHE_LINE;
 use crate::simd::{MAX_LANES, Segment, Simd, array};

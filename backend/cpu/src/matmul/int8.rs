@@ -11,9 +11,9 @@ use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, cast_slice_mut, pod_read_una
 use gyre_ops::convrot::{MatMulInputs, Packed, Scales, dequantize};
 use gyre_ops::{DType, Epilogue, Group, Refusal, Signature};
 
-use super::prefetch::Coming;
+use super::prefetch::{Ahead, Coming};
 use super::tiled::{Dot, Panels, Patch, dot_panel, vectors};
-use super::{Ahead, BAND_ROWS, FEW_ROWS, Layout, Product, STREAMS, Tile};
+use super::{BAND_ROWS, FEW_ROWS, Layout, Product, STREAMS, Tile};
 use crate::convrot;
 use crate::scratch::CACHE_LINE;
 use crate::simd::{MAX_LANES, Simd, array};
@@ -122,7 +122,12 @@ impl<S: Simd> Product for Int8Product<'_, S> {
                     let weights = array(|stream| self.weight_row(columns[stream]));
                     for row in 0..tile.height() {
                         let (words, facts) = self.staged(tile, row);
-                        let sums = dot_rows(self.simd, weights, cast_slice(words));
+                        let sums = dot_rows(
+                            self.simd,
+                            weights,
+                            cast_slice(words),
+                            Ahead::new(weights[0], row, tile.height()),
+                        );
                         let results = array(|stream| {
                             let (sum, column) = (sums[stream].wrapping_add(facts.offset), columns[stream]);
                             dequantize(
@@ -323,11 +328,16 @@ impl<'a, S: Simd> Int8Product<'a, S> {
 
 /// One staged row times a few rows of weights where they lie. The sums still hold the weights' bias.
 #[inline(always)]
-fn dot_rows<S: Simd>(simd: S, weights: [&[u8]; STREAMS], staged: &[S::Vector]) -> [i32; STREAMS] {
+fn dot_rows<S: Simd>(
+    simd: S,
+    weights: [&[u8]; STREAMS],
+    staged: &[S::Vector],
+    mut ahead: Ahead,
+) -> [i32; STREAMS] {
     let inputs = weights[0].len();
     let weights: [_; STREAMS] = array(|stream| &weights[stream][..inputs]);
     let mut sums = [simd.zero(); STREAMS];
-    let (whole, mut ahead) = (inputs / S::BYTES, Ahead::new(weights[0].as_ptr(), inputs));
+    let whole = inputs / S::BYTES;
     for (chunk, codes) in (0..whole).zip(staged.chunks_exact(S::EXACT_PARTS)) {
         ahead.advance(S::BYTES);
         for (sums, row) in sums.iter_mut().zip(&weights) {

@@ -23,8 +23,8 @@ use gyre_graph::Error;
 use self::prefetch::Coming;
 use self::tiled::{Panels, Patch};
 use crate::convrot;
-use crate::scratch::{CACHE_LINE, Scratch};
-use crate::simd::{MAX_LANES, array, prefetch_far};
+use crate::scratch::Scratch;
+use crate::simd::{MAX_LANES, array};
 use crate::workers::{TASK_WORK, Workers};
 
 /// Staged activations take at most this, or one row. Weights are unpacked once per slab, so it holds some
@@ -42,30 +42,6 @@ const BAND_ROWS: usize = 6;
 
 /// Neighbouring columns that the kernels for few rows take together.
 const STREAMS: usize = 4;
-
-/// How far beyond the weights in use those kernels ask for more.
-const PREFETCH_BYTES: usize = 2048;
-
-/// Asks for the weights of the columns after those that are being read, in the order of their addresses. Memory
-/// serves one such run a third faster than it does four side by side.
-struct Ahead(*const u8);
-
-impl Ahead {
-    /// For the columns whose first has its weights at `start`.
-    #[inline(always)]
-    fn new(start: *const u8, row_bytes: usize) -> Self {
-        Ahead(start.wrapping_add(STREAMS * row_bytes + PREFETCH_BYTES))
-    }
-
-    /// Keeps pace with a kernel that reads so many `bytes` of each column.
-    #[inline(always)]
-    fn advance(&mut self, bytes: usize) {
-        for line in 0..(STREAMS * bytes).div_ceil(CACHE_LINE) {
-            prefetch_far(self.0.wrapping_add(line * CACHE_LINE));
-        }
-        self.0 = self.0.wrapping_add(STREAMS * bytes);
-    }
-}
 
 /// The work of a matmul's larger phase, for [`Workers`]. With few outputs that is the staging.
 pub(crate) fn work(matrices: usize, rows: usize, inputs: usize, outputs: usize) -> usize {

@@ -1,11 +1,47 @@
-//! Asking for the next round's weights while a kernel works on this one's.
+//! Asking for the next weights while a kernel works on these.
 
 use std::slice;
 
+use super::STREAMS;
 use crate::scratch::CACHE_LINE;
 use crate::simd::prefetch_far;
 
-/// One call's share of those weights, in pieces of which none is longer than the first.
+/// How far beyond the weights in use the kernels for few rows ask for more.
+pub(super) const PREFETCH_BYTES: usize = 2048;
+
+/// Asks for the weights of the columns after those that are being read, in the order of their addresses. Memory
+/// serves one such run a third faster than it does four side by side.
+pub(crate) struct Ahead {
+    next: *const u8,
+    /// How far it moves for each cache line that is read.
+    pace: usize,
+}
+
+impl Ahead {
+    /// For the columns whose first has these `weights`. Each `row` of the `rows` that meet them asks for its share.
+    #[inline(always)]
+    pub(super) fn new(weights: &[u8], row: usize, rows: usize) -> Self {
+        let pace = (CACHE_LINE as u32).div_ceil(rows as u32) as usize;
+        let set_bytes = STREAMS * weights.len();
+        Ahead {
+            next: weights
+                .as_ptr()
+                .wrapping_add(set_bytes + PREFETCH_BYTES + row * set_bytes * pace / CACHE_LINE),
+            pace,
+        }
+    }
+
+    /// Keeps pace with a kernel that reads so many `bytes` of each column.
+    #[inline(always)]
+    pub(super) fn advance(&mut self, bytes: usize) {
+        for line in 0..(STREAMS * bytes).div_ceil(CACHE_LINE) {
+            prefetch_far(self.next.wrapping_add(line * self.pace));
+        }
+        self.next = self.next.wrapping_add(STREAMS * bytes * self.pace / CACHE_LINE);
+    }
+}
+
+/// One call's share of the next round's weights, in pieces of which none is longer than the first.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Coming<'a>(pub(super) &'a [&'a [u8]]);
 

@@ -18,7 +18,7 @@ use self::codes::Codes;
 pub(crate) use self::gguf::Gguf;
 use self::stage::{Needs, stage};
 pub(crate) use self::w4a8::Grouped;
-use super::prefetch::Coming;
+use super::prefetch::{Ahead, Coming};
 use super::tiled::Patch;
 use super::{FEW_ROWS, Layout, Product, STREAMS, Tile};
 use crate::scratch::CACHE_LINE;
@@ -99,7 +99,12 @@ pub(crate) trait Source: Sync {
     /// The products of rows of weights with one row of activations, if the format has a faster way on this tier than
     /// the shared kernel for few rows.
     #[inline(always)]
-    fn dot_rows<S: Simd>(_simd: S, _rows: [Self::Row; STREAMS], _spans: &[Span]) -> Option<[f32; STREAMS]> {
+    fn dot_rows<S: Simd>(
+        _simd: S,
+        _rows: [Self::Row; STREAMS],
+        _spans: &[Span],
+        _: &mut Ahead,
+    ) -> Option<[f32; STREAMS]> {
         None
     }
 }

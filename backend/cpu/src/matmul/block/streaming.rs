@@ -4,7 +4,8 @@ use bytemuck::{bytes_of, cast_slice};
 
 use super::codes::Codes;
 use super::{BlockProduct, Place, SPAN_BLOCKS, Source, Span, spans};
-use crate::matmul::{Ahead, STREAMS, Tile};
+use crate::matmul::prefetch::Ahead;
+use crate::matmul::{STREAMS, Tile};
 use crate::simd::{Simd, array};
 
 impl<S: Simd, F: Source> BlockProduct<S, F> {
@@ -19,7 +20,8 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
                         |stream| self.source.row(tile.matrix(), columns[stream]),
                     );
                     for row in 0..tile.height() {
-                        let totals = self.dot_rows(weights, spans(tile, row, self.blocks()));
+                        let ahead = Ahead::new(self.source.bytes(weights[0]), row, tile.height());
+                        let totals = self.dot_rows(weights, spans(tile, row, self.blocks()), ahead);
                         let totals = bias.map_or(totals, |bias| array(|at| totals[at] + bias[columns[at]]));
                         tile.put(row, columns, totals);
                     }
@@ -29,14 +31,13 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
     }
 
     #[inline(always)]
-    fn dot_rows(&self, weights: [F::Row; STREAMS], spans: &[Span]) -> [f32; STREAMS] {
+    fn dot_rows(&self, weights: [F::Row; STREAMS], spans: &[Span], mut ahead: Ahead) -> [f32; STREAMS] {
         let simd = self.simd;
-        if let Some(totals) = F::dot_rows(simd, weights, spans) {
+        if let Some(totals) = F::dot_rows(simd, weights, spans, &mut ahead) {
             return totals;
         }
         let (whole, last) = (self.blocks() / SPAN_BLOCKS, self.blocks() - 1);
-        let (mut totals, bytes) = (simd.zero(), self.source.bytes(weights[0]));
-        let mut ahead = Ahead::new(bytes.as_ptr(), bytes.len());
+        let mut totals = simd.zero();
         let stride = if F::PAIRED_SPANS { 2 } else { 1 };
         for (index, spans) in spans[..whole].chunks_exact(stride).enumerate() {
             let first = index * stride * SPAN_BLOCKS;

@@ -14,6 +14,7 @@ use super::codes::Codes;
 use super::{BLOCK, Factors, Place, SPAN_BLOCKS, Source, Span};
 use crate::matmul::STREAMS;
 use crate::matmul::batched::Batched;
+use crate::matmul::prefetch::Ahead;
 use crate::simd::{Segment, Simd};
 
 /// One of the kernels' blocks of 32 weights, within the GGUF block that holds it.
@@ -45,7 +46,12 @@ pub(crate) trait BlockType: Block + Sync {
 
     /// As [`Source::dot_rows`].
     #[inline(always)]
-    fn dot_rows<S: Simd>(_simd: S, _rows: [&[Self]; STREAMS], _spans: &[Span]) -> Option<[f32; STREAMS]> {
+    fn dot_rows<S: Simd>(
+        _simd: S,
+        _rows: [&[Self]; STREAMS],
+        _spans: &[Span],
+        _: &mut Ahead,
+    ) -> Option<[f32; STREAMS]> {
         None
     }
 }
@@ -124,7 +130,12 @@ impl<'a, B: BlockType> Source for Gguf<'a, B> {
     }
 
     #[inline(always)]
-    fn dot_rows<S: Simd>(simd: S, rows: [&'a [B]; STREAMS], spans: &[Span]) -> Option<[f32; STREAMS]> {
-        B::dot_rows(simd, rows, spans)
+    fn dot_rows<S: Simd>(
+        simd: S,
+        rows: [&'a [B]; STREAMS],
+        spans: &[Span],
+        ahead: &mut Ahead,
+    ) -> Option<[f32; STREAMS]> {
+        B::dot_rows(simd, rows, spans, ahead)
     }
 }

@@ -8,6 +8,7 @@ use super::{BlockType, Piece, look_up, two_bits};
 use crate::matmul::STREAMS;
 use crate::matmul::block::codes::{Centred, SignedBytes, WithOffsets};
 use crate::matmul::block::{BLOCK, Factors, SPAN_BLOCKS, Span};
+use crate::matmul::prefetch::Ahead;
 use crate::simd::{Simd, array};
 
 /// Both halves of each segment's piece, from fields of `BITS` bits that lie in runs of `RUN` bytes from `offset` on.
@@ -148,9 +149,14 @@ impl BlockType for BlockQ2K {
     }
 
     #[inline(always)]
-    fn dot_rows<S: Simd>(simd: S, rows: [&[Self]; STREAMS], spans: &[Span]) -> Option<[f32; STREAMS]> {
+    fn dot_rows<S: Simd>(
+        simd: S,
+        rows: [&[Self]; STREAMS],
+        spans: &[Span],
+        ahead: &mut Ahead,
+    ) -> Option<[f32; STREAMS]> {
         // Both 256-bit tiers have plain AVX2 as their `floats`.
-        if S::SEGMENTS == 2 { Some(two_bits::dot_rows(simd.floats(), rows, spans)) } else { None }
+        if S::SEGMENTS == 2 { Some(two_bits::dot_rows(simd.floats(), rows, spans, ahead)) } else { None }
     }
 }
 

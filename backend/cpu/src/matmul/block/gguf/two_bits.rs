@@ -9,15 +9,20 @@ use bytemuck::{bytes_of, cast, cast_slice};
 use gyre_ops::blocks::BlockQ2K;
 
 use super::Piece;
+use crate::matmul::STREAMS;
 use crate::matmul::block::Span;
-use crate::matmul::{Ahead, STREAMS};
+use crate::matmul::prefetch::Ahead;
 use crate::simd::{Simd, array};
 
 /// The tier must have two segments and no VNNI, so that its products come as 16-bit sums of pairs.
 #[inline(always)]
-pub(super) fn dot_rows<S: Simd>(simd: S, rows: [&[BlockQ2K]; STREAMS], spans: &[Span]) -> [f32; STREAMS] {
+pub(super) fn dot_rows<S: Simd>(
+    simd: S,
+    rows: [&[BlockQ2K]; STREAMS],
+    spans: &[Span],
+    ahead: &mut Ahead,
+) -> [f32; STREAMS] {
     debug_assert!(S::SEGMENTS == 2 && !S::VNNI);
-    let mut ahead = Ahead::new(rows[0].as_ptr().cast(), size_of_val(rows[0]));
     let mut totals = [simd.zero(); STREAMS];
     for (index, spans) in spans.as_chunks().0.iter().enumerate() {
         ahead.advance(size_of::<BlockQ2K>());
