@@ -147,11 +147,41 @@ impl Board {
     }
 }
 
+/// An OpenMP region ends only when each of its threads has had a core. While other processes compete for those, that
+/// takes a time slice, so the queue goes back to helpers that hold nothing up.
+#[derive(Default)]
+struct Stalls {
+    /// By how much the time lost in regions exceeds the time worked in them, of late.
+    excess: Duration,
+    ends: Option<Instant>,
+}
+
+impl Stalls {
+    /// Waking a thread takes less than this.
+    const SHORTEST: Duration = Duration::from_micros(500);
+    const MOST_EXCESS: Duration = Duration::from_millis(10);
+    /// How long it is until regions are tried again.
+    const RESPITE: Duration = Duration::from_secs(1);
+
+    fn note(&mut self, worked: Duration, lost: Duration, now: Instant) {
+        let lost = if lost < Self::SHORTEST { Duration::ZERO } else { lost };
+        self.excess = (self.excess + lost).saturating_sub(worked);
+        if self.excess > Self::MOST_EXCESS {
+            *self = Self { excess: Duration::ZERO, ends: Some(now + Self::RESPITE) };
+        }
+    }
+
+    fn forbid_regions(&self, now: Instant) -> bool {
+        self.ends.is_some_and(|end| now < end)
+    }
+}
+
 /// A queue's helpers.
 #[derive(Default)]
 pub(crate) struct Team {
     /// Started by the first run that needs it. It never shrinks, as hosts switch between two thread counts.
     helpers: Option<(ThreadPool, Arc<Board>)>,
+    stalls: Stalls,
 }
 
 impl Team {
@@ -164,8 +194,18 @@ impl Team {
         if threads == 1 {
             return run(Leader { board: None, pool: None });
         }
-        if let Some(&parallel) = OPENMP.get() {
-            return lead_openmp(parallel, threads, run);
+        if let Some(&parallel) = OPENMP.get()
+            && let start = Instant::now()
+            && !self.stalls.forbid_regions(start)
+        {
+            let mut worked = Duration::ZERO;
+            let outcome = lead_openmp(parallel, threads, &mut |leader| {
+                let start = Instant::now();
+                run(leader).inspect(|()| worked = start.elapsed())
+            });
+            let now = Instant::now();
+            self.stalls.note(worked, (now - start).saturating_sub(worked), now);
+            return outcome;
         }
         let (pool, board) = match &mut self.helpers {
             Some(helpers) if helpers.1.helpers.len() >= threads => helpers,
@@ -302,6 +342,18 @@ mod tests {
             assert!(called & 1 == 1 && called >> seats == 0);
         }
         Ok(())
+    }
+
+    #[test]
+    fn regions_are_left_for_a_while_once_they_lose_more_time_than_they_work() {
+        let (now, micros) = (Instant::now(), Duration::from_micros);
+        let mut stalls = Stalls::default();
+        for (worked, lost) in [(5, 100), (20_000, 4000)] {
+            (0..1000).for_each(|_| stalls.note(micros(worked), micros(lost), now));
+            assert!(!stalls.forbid_regions(now));
+        }
+        (0..3).for_each(|_| stalls.note(micros(100), micros(4000), now));
+        assert!(stalls.forbid_regions(now) && !stalls.forbid_regions(now + Stalls::RESPITE));
     }
 
     #[test]
