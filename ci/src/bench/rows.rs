@@ -17,6 +17,8 @@ const TYPES: &str =
     "f32,f16,bf16,q8_0,q4_0,q4_1,q5_0,q5_1,q2_K,q3_K,q4_K,q5_K,q6_K,iq4_nl,iq4_xs,mxfp4,iq3_s";
 /// A lower ratio is more than noise.
 const BAR: f64 = 0.95;
+/// One round can put a slower count up to this.
+const DOUBTFUL: f64 = 1.1;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,8 +30,8 @@ pub struct Args {
     /// Counts of rows, as llama-bench takes them
     #[arg(long, default_value = "1-64")]
     rows: String,
-    /// How often the two sides take turns
-    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    /// How often the two sides take turns on a count that the first sweep leaves in doubt
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
     /// How many copies of the host run at once, to compete for the cores
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
@@ -45,9 +47,9 @@ pub fn run(args: &Args) -> Result<()> {
     println!("| Weights | Lowest ratio | Median | Highest | Rows below {BAR} |\n|---|---|---|---|---|");
     for name in &args.types {
         let model = model(name)?;
-        let side = |is_ours: bool| {
+        let side = |is_ours: bool, rows: &str| {
             let mut command = bench();
-            command.arg("-m").arg(&model).args(["-o", "jsonl", "-n", "0", "-r", "3", "-p", &args.rows]);
+            command.arg("-m").arg(&model).args(["-o", "jsonl", "-n", "0", "-r", "3", "-p", rows]);
             match is_ours {
                 true => command.args(["-dev", "GYRE_CPU"]).env("GYRE_DEVICES", "GYRE_CPU"),
                 false => command.args(["-dev", "none"]).env_remove("GGML_BACKEND_PATH"),
@@ -55,9 +57,16 @@ pub fn run(args: &Args) -> Result<()> {
             command.args(&args.options);
             command
         };
-        let rounds = (0..args.rounds)
-            .map(|_| Ok([speeds(|| side(false), args.processes)?, speeds(|| side(true), args.processes)?]));
-        let ratios = ratios(&rounds.collect::<Result<Vec<_>>>()?)?;
+        let round = |rows: &str| -> Result<Figures> {
+            let theirs = speeds(|| side(false, rows), args.processes)?;
+            let ours = speeds(|| side(true, rows), args.processes)?;
+            Ok(ours
+                .into_iter()
+                .zip(theirs)
+                .map(|((rows, ours), (_, theirs))| (rows, ours / theirs))
+                .collect())
+        };
+        let ratios = settled(round(&args.rows)?, args.rounds, round)?;
         println!("| {name} | {} |", summary(&ratios)?);
         slower.extend(ratios.iter().any(|&(_, ratio)| ratio < BAR).then_some(name.as_str()));
     }
@@ -101,12 +110,12 @@ fn speeds(command: impl Fn() -> Command + Sync, processes: u16) -> Result<Figure
     Ok(totals)
 }
 
-/// The median of each count's ratios, from the host's speeds and gyre's in each round.
-fn ratios(rounds: &[[Figures; 2]]) -> Result<Figures> {
-    let of_count = |(at, &(rows, _)): (usize, &(u64, f64))| {
-        Ok((rows, median(rounds.iter().map(|[theirs, ours]| ours[at].1 / theirs[at].1).collect())?))
-    };
-    rounds[0][0].iter().enumerate().map(of_count).collect()
+/// Replaces each doubtful ratio by the median of new `rounds` on its count alone, whose two sides lie closer in time.
+fn settled(mut ratios: Figures, rounds: u16, round: impl Fn(&str) -> Result<Figures>) -> Result<Figures> {
+    for (rows, ratio) in ratios.iter_mut().filter(|(_, ratio)| *ratio < DOUBTFUL) {
+        *ratio = median((0..rounds).map(|_| Ok(round(&rows.to_string())?[0].1)).collect::<Result<_>>()?)?;
+    }
+    Ok(ratios)
 }
 
 fn summary(ratios: &Figures) -> Result<String> {
@@ -129,9 +138,8 @@ mod tests {
 
     #[test]
     fn one_odd_round_decides_nothing_and_slow_counts_are_named() {
-        let round =
-            |ours: [f64; 3]| [[10.0; 3], ours].map(|speeds| [1, 4, 8].into_iter().zip(speeds).collect());
-        let rounds = [round([12.0, 7.0, 30.0]), round([2.0, 8.0, 30.0]), round([11.0, 20.0, 30.0])];
-        assert_eq!(summary(&ratios(&rounds).unwrap()).unwrap(), "0.80 at 4 | 1.10 | 3.00 at 8 | 4 (0.80)");
+        let again = |rows: &str| Ok(vec![(0, if rows == "1" { 1.2 } else { 0.8 })]);
+        let ratios = settled(vec![(1, 0.2), (4, 1.05), (8, 3.0)], 3, again).unwrap();
+        assert_eq!(summary(&ratios).unwrap(), "0.80 at 4 | 1.20 | 3.00 at 8 | 4 (0.80)");
     }
 }
