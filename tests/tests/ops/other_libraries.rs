@@ -63,10 +63,10 @@ fn another_thread_may_wait_for_the_whole_card_at_any_time() {
 }
 
 #[test]
-fn the_capture_of_another_thread_survives_a_whole_life_of_a_device() {
+fn the_capture_of_another_thread_survives_all_the_work_of_a_device() {
     const GLOBAL_MODE: c_int = 0;
-    let (_turn, mut routes) = routes();
-    let Some((route, driver)) = routes.drain(..).next().and_then(|route| Some((route, driver()?))) else {
+    let (_turn, routes) = routes();
+    let Some((route, driver)) = routes.first().and_then(|route| Some((route, driver()?))) else {
         return;
     };
     let api = DriverApi::load(&driver, Vendor::Nvidia).unwrap();
@@ -79,7 +79,7 @@ fn the_capture_of_another_thread_survives_a_whole_life_of_a_device() {
             driver.function("cuStreamEndCapture").unwrap();
         assert_eq!([(api.stream_create)(&mut stream, 1), (api.allocate)(&mut address, 64)], [0; 2]);
         assert_eq!([begin(stream, GLOBAL_MODE), (api.fill)(address, 1, 64, stream)], [0; 2]);
-        let worked = thread::spawn(move || work(&*route.device)).join();
+        let worked = thread::scope(|scope| scope.spawn(|| work(&*route.device)).join());
         assert_eq!([(api.fill)(address, 2, 64, stream), end(stream, &mut graph)], [0; 2]);
         worked.unwrap();
         (GraphApi::load(&driver, Vendor::Nvidia).unwrap().destroy_graph)(graph);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Zeroable;
 
@@ -20,9 +20,54 @@ const FULL_ALIGNMENT: u32 = 256;
 /// A model has a few dozen shapes at one batch size, and batch sizes come and go.
 const REMEMBERED_SHAPES: usize = 1024;
 
+/// A card's handles that no stream is using. Destroying one waits for the whole card, which would spoil a capture that
+/// another library has open, so they last as long as the device.
+pub(crate) struct Handles {
+    context: Arc<Context>,
+    idle: Mutex<Vec<(LtApi, Shared)>>,
+}
+
+impl Handles {
+    pub fn new(context: Arc<Context>) -> Self {
+        Self { context, idle: Mutex::default() }
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<(LtApi, Shared)>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The card must be current.
+    fn take(&self, api: LtApi) -> Result<Shared, String> {
+        if let Some((_, handle)) = self.idle().pop() {
+            return Ok(handle);
+        }
+        let (driver, mut handle) = (&self.context.driver, ptr::null_mut());
+        // SAFETY: the pointer is to a live handle, which is bound to the current card.
+        succeeded(unsafe { (api.create)(&mut handle) }, "starting")?;
+        // hipBLASLt clears memory of its own on the default stream as it starts, and our streams do not wait for that one.
+        let waited = match driver.vendor() {
+            // SAFETY: the card is current.
+            Vendor::Amd => unsafe { (driver.api.stream_synchronize)(ptr::null_mut()) },
+            Vendor::Nvidia => 0,
+        };
+        driver.check(waited, "starting the BLAS").inspect_err(|_| self.idle().push((api, Shared(handle))))?;
+        Ok(Shared(handle))
+    }
+}
+
+impl Drop for Handles {
+    fn drop(&mut self) {
+        for (api, handle) in self.idle().drain(..) {
+            // SAFETY: the handle is ours, and no session has it.
+            self.context.release(|_| unsafe { (api.destroy)(handle.0) });
+        }
+    }
+}
+
 pub(crate) struct Session {
     api: LtApi,
     context: Arc<Context>,
+    home: Arc<Handles>,
     handle: Shared,
     workspace: Allocation,
     /// By shape and alignment. A refusal is remembered too.
@@ -38,26 +83,17 @@ struct Recipe {
 }
 
 impl Session {
-    pub fn open(api: LtApi, context: &Arc<Context>) -> Result<Self, String> {
-        let workspace = Allocation::new(context, WORKSPACE_BYTES).map_err(|error| error.to_string())?;
-        let mut handle = ptr::null_mut();
-        // SAFETY: the pointer is to a live handle, which is bound to the current card.
-        succeeded(unsafe { (api.create)(&mut handle) }, "starting")?;
-        // hipBLASLt clears memory of its own on the default stream as it starts, and our streams do not wait for that one.
-        let waited = match context.driver.vendor() {
-            // SAFETY: the context is current.
-            Vendor::Amd => unsafe { (context.driver.api.stream_synchronize)(ptr::null_mut()) },
-            Vendor::Nvidia => 0,
-        };
-        let session = Self {
+    pub fn open(api: LtApi, home: &Arc<Handles>) -> Result<Self, String> {
+        let context = home.context.clone();
+        let workspace = Allocation::new(&context, WORKSPACE_BYTES).map_err(|error| error.to_string())?;
+        Ok(Self {
             api,
-            context: context.clone(),
-            handle: Shared(handle),
+            context,
+            handle: home.take(api)?,
+            home: home.clone(),
             workspace,
             recipes: HashMap::new(),
-        };
-        context.driver.check(waited, "starting the BLAS")?;
-        Ok(session)
+        })
     }
 
     pub fn multiply(&mut self, stream: Shared, gemm: Gemm) -> Result<(), String> {
@@ -207,8 +243,9 @@ impl Session {
 impl Drop for Session {
     fn drop(&mut self) {
         self.recipes.clear();
-        // SAFETY: the handle is ours, and `release` waits for its work.
-        self.context.release(|_| unsafe { (self.api.destroy)(self.handle.0) });
+        // This waits for the handle's work, so that another stream may have it.
+        self.context.release(|_| 0);
+        self.home.idle().push((self.api, self.handle));
     }
 }
 

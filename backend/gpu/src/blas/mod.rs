@@ -187,6 +187,7 @@ pub(crate) struct Blas {
     api: OnceLock<Result<(BlasLibrary, Api), String>>,
     /// The self-test's, for each type of input.
     verdicts: [OnceLock<Result<(), String>>; Element::COUNT],
+    handles: Arc<lt::Handles>,
     warning: Once,
     /// How many products it ran, and how many it left to our kernels.
     pub outcomes: [AtomicUsize; 2],
@@ -195,6 +196,7 @@ pub(crate) struct Blas {
 impl Blas {
     pub fn new(context: Arc<Context>, target: Target) -> Self {
         Self {
+            handles: Arc::new(lt::Handles::new(context.clone())),
             context,
             target,
             api: OnceLock::new(),
@@ -308,7 +310,7 @@ impl Blas {
             return Err(format!("too little memory is free to start {}", self.find()?));
         }
         Ok(match api {
-            Api::Lt(api) => Session::Lt(lt::Session::open(api, &self.context)?),
+            Api::Lt(api) => Session::Lt(lt::Session::open(api, &self.handles)?),
             Api::Rocblas(api) => Session::Rocblas(rocblas::Session::open(api, &self.context, stream)?),
         })
     }
