@@ -208,7 +208,7 @@ struct Consumer {
                 else if (count > TILE_ROWS / 4) multiply<NARROWS ? TILE_ROWS / 2 : TILE_ROWS>(stage.tile, first, end, sums);
                 else multiply<NARROWS ? TILE_ROWS / 4 : TILE_ROWS>(stage.tile, first, end, sums);
             }
-            const Overflows left = stage.tile.finish(p.gemm, stage.end_step, own, stage.places, sums);
+            const Overflows left = Tile(stage.tile).finish(p.gemm, stage.end_step, own, stage.places, sums);
             stage.tile.store_overflows(p.gemm, own, stage.places, left);
             shared.tile_ring.release(at.stage);
         }

@@ -1,6 +1,7 @@
 // `gyre_ops::Op::LastRows`, through a hash table that ends up with the last place of each number in its list.
 //
-// The table is cleared, filled and read. Each phase is a launch, unless one block takes them all.
+// The table is cleared, filled and read. Each phase is a launch, unless one block takes them all, with the
+// table in its shared memory.
 #include "common/walk.cuh"
 
 constexpr int THREADS = 1024;
@@ -25,16 +26,18 @@ struct Params {
 };
 
 // Returns the slot of the number at `place`, and takes an empty one for it if it has none.
-GYRE_INLINE u32* find(const Params& p, u32 place, i64 number) {
+GYRE_INLINE u32* find(const Params& p, u32* slots, u32 place, i64 number) {
     const u32 list = place / p.list_length, size = 2 * p.count;
     const unsigned long long key = (unsigned long long)number + ((unsigned long long)list << 32);
     for (u32 slot = u32(__umul64hi(key * 0x9e3779b97f4a7c15ull, size));; slot = slot + 1 == size ? 0 : slot + 1) {
-        const u32 held = atomicCAS(p.slots + slot, 0u, place + 1);
-        if (held == 0 || ((held - 1) / p.list_length == list && p.number(held - 1) == number)) return p.slots + slot;
+        const u32 held = atomicCAS(slots + slot, 0u, place + 1);
+        if (held == 0 || ((held - 1) / p.list_length == list && p.number(held - 1) == number)) return slots + slot;
     }
 }
 
 GYRE_KERNEL(THREADS, 1) gyre_last_rows(const Params p) {
+    __shared__ u32 own_slots[2 * THREADS];
+    u32* const slots = gridDim.x == 1 ? own_slots : p.slots;
     begin_kernel();
     const u32 place = blockIdx.x * THREADS + threadIdx.x;
     const i64 number = place < p.count ? p.number(place) : -1;
@@ -42,10 +45,10 @@ GYRE_KERNEL(THREADS, 1) gyre_last_rows(const Params p) {
         __syncthreads();
         if (place >= p.count) continue;
         if (phase == CLEAR) {
-            p.slots[2 * place] = p.slots[2 * place + 1] = 0;
+            slots[2 * place] = slots[2 * place + 1] = 0;
             continue;
         }
-        const u32 last = number < 0 ? 0 : atomicMax(find(p, place, number), place + 1);
+        const u32 last = number < 0 ? 0 : atomicMax(find(p, slots, place, number), place + 1);
         if (phase != READ) continue;
         const i64 kept = last == place + 1 ? number : -1;
         if (p.has_long_numbers) reinterpret_cast<i64*>(p.results)[place] = kept;

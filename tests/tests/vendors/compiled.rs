@@ -28,7 +28,7 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         "int8_mma" if target.sm_level() < 80 => vec![&["IMMA.8816"], &["LDSM"]],
         "int8_mma" if kernel.defines.contains(&("ALIGNED", 0)) => vec![&["IMMA.16832"], &["LDSM"]],
         "int8_mma" => vec![&["IMMA.16832"], &["LDSM"], &["LDGSTS"]],
-        "attention" | "attention_merge" => vec![&["FFMA", "v_fma", "v_pk_fma"]],
+        "attention" | "attention_merge" | "float_skinny" => vec![&["FFMA", "v_fma", "v_pk_fma"]],
         "attention_mma" if target.sm_level() < 80 => vec![&["HMMA.1688.F32"], &["LDSM.16.MT88"]],
         "attention_mma" => vec![&["HMMA.16816.F32"], &["LDSM.16.MT88"], &["LDGSTS"]],
         "attention_wgmma" => vec![&["HGMMA"], &["UTMALDG.4D"]],

@@ -41,6 +41,8 @@ struct StoredSums {
     GYRE_INLINE void add_to(Sums& sums) const {
 #pragma unroll
         for (int i = 0; i < QUADS; ++i) {
+            // Left alone, the compiler starts more loads than the kernel for all formats has registers for.
+            if (FORMAT == 255 && i % 8 == 0) __syncwarp();
             const float4 quad = quads[i * TEAM];
             sums[4 * i] += quad.x, sums[4 * i + 1] += quad.y, sums[4 * i + 2] += quad.z, sums[4 * i + 3] += quad.w;
         }
@@ -205,25 +207,29 @@ struct Tile {
             inside[half] = column(p, half) + own < columns;
             biases[half] = bias && inside[half] ? bias[column(p, half) + own] : 0.0f;
         }
+        // A weight beyond F16 leaves no sum of its row finite, so the first place clears them all.
+        const auto is_finite = [](float sum) { return fabsf(sum) <= 3.402823466e38f; };
+        const bool may_overflow = !is_finite(sums[0] + sums[2]);
         Overflows left = 0;
 #pragma unroll 1
         for (int first = pair; first - pair < rows.count; first += BATCH) {
             const auto place_of = [&](int i) { return first + i / 2 * 8 + i % 2; };
             const auto sum_of = [&](int i, int half) -> float& { return sums[i / 2 * 4 + 2 * half + i % 2]; };
-            int result_rows[BATCH / 4] = {};
-            const auto is_stored = [&](int i, int half) { return inside[half] && result_rows[i] >= 0; };
             u32 overflows = 0;
+            if (may_overflow) {
+#pragma unroll
+                for (int i = 0; i < BATCH / 4; ++i) overflows |= u32(place_of(i) < rows.count && !is_finite(sum_of(i, 0) + sum_of(i, 1))) << i;
+                left |= Overflows(overflows) << first / BATCH * (BATCH / 4);
+            }
+            const auto is_stored = [&](int i, int half) { return inside[half] && place_of(i) < rows.count && !(overflows >> i & 1); };
+            int result_rows[BATCH / 4];
 #pragma unroll
             for (int i = 0; i < BATCH / 4; ++i) {
                 const Place place = places[place_of(i)];
-                // Only a weight beyond F16, or an activation that is not finite, leaves a sum that is not.
-                const bool exists = place_of(i) < rows.count, is_finite = fabsf(sum_of(i, 0) + sum_of(i, 1)) <= 3.402823466e38f;
-                result_rows[i] = exists && is_finite ? place.row : -1;
-                overflows |= u32(exists && !is_finite) << i;
+                result_rows[i] = place.row;
 #pragma unroll
                 for (int half = 0; half < 2; ++half) sum_of(i, half) = fmaf(sum_of(i, half), place.factor, biases[half]);
             }
-            left |= Overflows(overflows) << first / BATCH * (BATCH / 4);
             if (p.is_gated) {
 #pragma unroll
                 for (int i = 0; i < BATCH / 4; ++i) {

@@ -38,7 +38,9 @@ struct ChainExponents {
     template <int Count>
     GYRE_INLINE void restore(float (&sums)[Count]) const {
         if (!bits) return;
-        const float scales[2] = {MXFP4::scale_of(u8(bits)), MXFP4::scale_of(u8(bits >> 8))};
+        // Beyond 2^64, some sums could overflow and others not. NaN has the whole row redone.
+        const auto scale_of = [](u32 exponent) { return exponent > 128 + 64 ? __uint_as_float(0x7fc00000) : MXFP4::scale_of(exponent); };
+        const float scales[2] = {scale_of(u8(bits)), scale_of(u8(bits >> 8))};
 #pragma unroll
         for (int i = 0; i < Count; ++i) sums[i] *= scales[i / 2 % 2];
     }

@@ -7,7 +7,7 @@ use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc};
 
 use super::sweep::Sweeps;
 use super::walk::Walk;
-use super::{Addresses, Launcher, Scratch, blocks, check_limits, count};
+use super::{Addresses, Launcher, Scratch, TEAM, blocks, check_limits, count};
 use crate::kernel::Kernel;
 use crate::stream::Stream;
 
@@ -64,7 +64,7 @@ impl Launcher for LastRows {
             let phases = [first, first + at_once - 1];
             let params =
                 Self { numbers: at.inputs[0], results: at.output, slots: at.scratch, phases, ..*self };
-            stream.launch(&KERNEL, blocks(grid, THREADS), &params)
+            stream.launch(&KERNEL, blocks(grid, self.count.next_multiple_of(TEAM).min(THREADS)), &params)
         })
     }
 }

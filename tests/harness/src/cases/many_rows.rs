@@ -116,7 +116,7 @@ fn add_wide_ranges(list: &mut List) {
         add(Small, dtype, [17, 512, 9], 3, 22);
         add(Medium, dtype, [300, 2048, 264], 43, 22);
     }
-    for power in [-100, -24, 60] {
+    for power in [-100, -24, 60, 90] {
         add(Small, MXFP4, [17, 544, 9], 1, power);
         add(Medium, MXFP4, [300, 2880, 264], 1, power);
         add(Medium, MXFP4, [300, 2880, 264], 101, power);

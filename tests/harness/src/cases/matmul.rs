@@ -129,6 +129,18 @@ fn add_library_sized(list: &mut List) {
             .viewed(0, Padded(8))?
             .viewed(1, Permuted)
     });
+    // Routers' matrices are left to a kernel of our own.
+    for (size, shape) in [(Small, [19, 1028, 35]), (Medium, [333, 2880, 32]), (Medium, [512, 2048, 511])] {
+        list.problem(size, format!("matmul f32 {}: few, long rows, padded", label(shape)), move |rng| {
+            Problem::matmul(rng, F32, shape)?.viewed(0, Padded(4))?.viewed(1, Padded(8))
+        });
+    }
+    for (size, dtype, shape) in
+        [(Small, F16, [17, 4136, 16]), (Small, BF16, [17, 4136, 16]), (Medium, F16, [100, 14336, 64])]
+    {
+        let name = format!("matmul for a library: {dtype} {}, narrowed in rounds", label(shape));
+        list.problem(size, name, move |rng| Problem::matmul(rng, dtype, shape));
+    }
     list.problem(Medium, "matmul for a library: bf16 in batches", |rng| {
         Problem::batched_matmul(rng, [BF16, F32], [130, 512, 512], [2, 2], [2, 2])?.viewed(0, Permuted)
     });

@@ -31,10 +31,10 @@ pub(super) fn catalog() -> Vec<Kernel> {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Params {
-    product: Product,
-    weights: RowFormat,
-    activations: FlatRows,
+pub(super) struct Params {
+    pub product: Product,
+    pub weights: RowFormat,
+    pub activations: FlatRows,
 }
 
 pub(super) struct Layer {

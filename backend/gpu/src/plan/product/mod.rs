@@ -10,6 +10,7 @@ mod halves;
 mod layout;
 mod many;
 mod schedule;
+mod skinny;
 mod vendor;
 
 use gyre_ops::{Linear, Op, Refusal, Signature};
@@ -39,6 +40,8 @@ pub(super) fn plan(profile: &Profile, signature: &Signature) -> Result<Box<dyn L
     }
     Ok(if signature.inputs()[0].dtype().is_block() {
         Box::new(blocks::Layer::gguf(signature)?)
+    } else if let Some(planned) = skinny::Layer::plan(signature.inputs())? {
+        Box::new(planned)
     } else {
         Box::new(floats::Layer::plan(target, signature.inputs())?)
     })
@@ -51,7 +54,7 @@ pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
         floats::catalog(),
         many::catalog(target),
         vendor::catalog(target),
-        vec![schedule::sort_kernel()],
+        vec![schedule::sort_kernel(), skinny::KERNEL],
     ]
     .concat()
 }
