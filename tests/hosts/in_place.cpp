@@ -15,6 +15,8 @@ static const char USAGE[] = R"(usage: GGML_BACKEND_PATH=PLUGIN in_place DEVICE G
   up        such an op comes after weights on the CPU, and before weights on the device
   up-lacking  the same with an op that gyre lacks
   down      the op has weights on the CPU, and overwrites a result of the device
+  up-twice, down-twice  a second op in place follows, and then a view
+  part-up   the device writes a part of a result of the CPU, and then reads it whole
   layers    three layers alike, in each of which the op lies between weights on the CPU
   part      the CPU writes a part of a result of the device, which the device then reads whole
 It prints the backend of the op in place, and whether two runs gave the same values as on the CPU.)";
@@ -45,8 +47,19 @@ static ggml_tensor *overwrite(ggml_context *ctx, ggml_cgraph *nodes, const std::
     if (graph == "up") return end = ggml_scale_inplace(ctx, ggml_mul(ctx, product, on_cpu), 3);
     if (graph == "up-lacking") return end = accumulate(ggml_mul(ctx, product, on_cpu));
     if (graph == "down") return end = ggml_add_inplace(ctx, product, on_cpu);
+    auto rows = [&](ggml_tensor *whole) { return ggml_view_2d(ctx, whole, 12, 3, whole->nb[1], 2 * whole->nb[1]); };
     ggml_tensor *in_place = nullptr;
-    if (graph == "layers") {
+    if (graph == "up-twice" || graph == "down-twice") {
+        const bool is_up = graph == "up-twice";
+        in_place = is_up ? ggml_scale_inplace(ctx, ggml_mul(ctx, product, on_cpu), 3) : ggml_add_inplace(ctx, product, on_cpu);
+        end = ggml_add(ctx, ggml_reshape_2d(ctx, ggml_relu_inplace(ctx, in_place), 12, 10), is_up ? y : on_cpu);
+    } else if (graph == "part-up") {
+        ggml_tensor *whole = ggml_mul(ctx, input, on_cpu);
+        in_place = ggml_cpy(ctx, ggml_cont(ctx, rows(product)), rows(whole));
+        ggml_build_forward_expand(nodes, whole);
+        ggml_build_forward_expand(nodes, in_place);
+        end = ggml_mul(ctx, whole, x);
+    } else if (graph == "layers") {
         end = input;
         for (int layer = 0; layer < 3; layer++) {
             ggml_tensor *on_device = ggml_add(ctx, end, x);
@@ -54,7 +67,6 @@ static ggml_tensor *overwrite(ggml_context *ctx, ggml_cgraph *nodes, const std::
             end = ggml_add(ctx, ggml_reshape_2d(ctx, in_place, 12, 10), on_cpu);
         }
     } else if (graph == "part") {
-        auto rows = [&](ggml_tensor *whole) { return ggml_view_2d(ctx, whole, 12, 3, whole->nb[1], 2 * whole->nb[1]); };
         ggml_tensor *part = rows(product), *factor = ggml_cont(ctx, rows(ggml_mul(ctx, input, on_cpu)));
         in_place = ggml_cpy(ctx, factor, part);
         ggml_build_forward_expand(nodes, product);

@@ -1,11 +1,11 @@
 //! Mends a graph in which ggml's scheduler has parted an op in place from the tensor that it overwrites.
 //!
-//! The scheduler gives such an op a copy of the tensor to read, but its result still lies in the first. It also takes
-//! the views of that result to be where the tensor is, and copies them before the op has run. This runs between the
+//! The scheduler gives such an op a copy of the tensor to read, but its result still lies in the first. Later readers
+//! on the op's backend get copies too, which are made before the op has run. This runs between the
 //! splitting of a graph and its allocation, when both can still be changed.
 
-use std::collections::HashMap;
-use std::iter::successors;
+use std::collections::{HashMap, HashSet};
+use std::ptr;
 use std::sync::Arc;
 
 use gyre_cpu::{Cpu, CpuOptions};
@@ -31,21 +31,84 @@ impl Drop for HostMemory {
     }
 }
 
-/// That memory, by the address of the tensor's struct. Nothing says when a graph ends, but a tensor has ended once
-/// another is built in its place.
+/// What a backend keeps of the graphs that it has mended, by the addresses of their tensors' structs. Nothing says when
+/// a graph ends, but a tensor has ended once another is built in its place.
 #[derive(Default)]
-pub struct Rehomed(HashMap<usize, HostMemory>);
+pub struct Mender {
+    memory: HashMap<usize, HostMemory>,
+    /// For the first node of each split that could not be mended, the reason.
+    failures: HashMap<usize, String>,
+}
 
-impl Rehomed {
+impl Mender {
+    /// Mends what concerns `split`, the nodes that the `backend` of this name is given from `graph`. The backend of a
+    /// parted op then uses the tensor itself, and no copy. If that is the host's CPU backend, the tensor moves to host
+    /// memory, where our devices [reach it](super::foreign).
+    ///
+    /// # Safety
+    /// The graph has been split, and not yet allocated. Nothing else reads its tensors meanwhile.
+    pub unsafe fn mend(&mut self, split: &[Tensor], graph: Uses, backend: &str) {
+        let Some(first) = split.first().map(|first| first.identity()) else { return };
+        // SAFETY: the caller's promise.
+        match unsafe { self.try_to_mend(split, graph, backend) } {
+            Ok(()) => self.failures.remove(&first),
+            Err(error) => self.failures.insert(first, error.to_string()),
+        };
+    }
+
+    /// Fails for a split that would give wrong results.
+    pub fn check(&self, split: &[Tensor]) -> Result<(), Error> {
+        let failure = split.first().and_then(|first| self.failures.get(&first.identity()));
+        failure.map_or(Ok(()), |why| Err(Error::Misuse(why.clone())))
+    }
+
+    /// # Safety
+    /// As for [`Self::mend`].
+    unsafe fn try_to_mend(&mut self, split: &[Tensor], graph: Uses, backend: &str) -> Result<(), Error> {
+        let ours = split.iter().filter(|&&node| is_parted(node, backend));
+        let mut parted: HashSet<_> = ours.map(|node| (node.owner(), backend)).collect();
+        let mut homes = Vec::new();
+        for owner in graph.tensors().filter(|&node| is_parted(node, HOST_CPU)).map(Tensor::owner) {
+            let mut touched = split.iter().flat_map(|&ours| ours.sources().chain([ours]));
+            if owner.buffer().is_none() && touched.any(|ours| ours.owner() == owner) {
+                let memory = self.memory_for(owner)?;
+                homes.push((owner.as_ptr(), memory.buffer, memory.bytes.address()));
+                parted.insert((owner, HOST_CPU));
+            }
+        }
+        if parted.is_empty() {
+            return Ok(());
+        }
+        let (reads, mut sources) = (Reads::of(graph), Vec::new());
+        for (owner, backend) in parted {
+            for alias in graph.tensors().filter(|alias| alias.owner() == owner) {
+                let copied =
+                    reads.of_copies(alias)?.into_iter().filter(|read| read.source.is_copy_for(backend));
+                sources.extend(copied.map(|read| (read.reader.as_ptr(), read.index, alias.as_ptr())));
+            }
+        }
+        // SAFETY: the caller's promise, and no `Tensor` is used from here on. The allocator passes over a tensor that
+        // has memory, and lays its views there.
+        unsafe {
+            for (owner, buffer, address) in homes {
+                ((*owner).buffer, (*owner).data) = (buffer, ptr::with_exposed_provenance_mut(address));
+            }
+            for (reader, index, alias) in sources {
+                (*reader).src[index] = alias;
+            }
+        }
+        Ok(())
+    }
+
     fn memory_for(&mut self, tensor: Tensor) -> Result<&HostMemory, Error> {
-        if self.0.get(&tensor.identity()).is_none_or(|known| known.bytes.size() < tensor.span()) {
+        if self.memory.get(&tensor.identity()).is_none_or(|known| known.bytes.size() < tensor.span()) {
             let bytes = Cpu::new(&CpuOptions::default()).allocate(tensor.span())?;
-            let start = std::ptr::with_exposed_provenance_mut(bytes.address());
+            let start = ptr::with_exposed_provenance_mut(bytes.address());
             // SAFETY: the bytes are aligned for any tensor, and outlive the buffer.
             let buffer = unsafe { (ggml().functions.ggml_backend_cpu_buffer_from_ptr)(start, bytes.size()) };
-            self.0.insert(tensor.identity(), HostMemory { bytes, buffer });
+            self.memory.insert(tensor.identity(), HostMemory { bytes, buffer });
         }
-        Ok(&self.0[&tensor.identity()])
+        Ok(&self.memory[&tensor.identity()])
     }
 }
 
@@ -56,85 +119,62 @@ fn is_parted(node: Tensor, backend: &str) -> bool {
         && node.sources().any(|source| source.is_copy_for(backend))
 }
 
-/// Mends what concerns `split`, the nodes that the `backend` of this name is given from `graph`. A tensor that the
-/// host's CPU backend overwrites moves to host memory, where our devices [reach it](super::foreign).
-///
-/// # Safety
-/// The graph has been split, and not yet allocated. Nothing else reads its tensors meanwhile.
-pub unsafe fn mend(split: &[Tensor], graph: Uses, backend: &str, rehomed: &mut Rehomed) -> Result<(), Error> {
-    let mut parted: Vec<_> =
-        split.iter().filter(|&&node| is_parted(node, backend)).map(|&node| (node, backend)).collect();
-    let mut homes = Vec::new();
-    for node in graph.tensors().filter(|&node| is_parted(node, HOST_CPU) && node.buffer().is_none()) {
-        let owner = node.owner();
-        if split.iter().flat_map(|&ours| ours.sources().chain([ours])).any(|ours| ours.owner() == owner) {
-            let memory = rehomed.memory_for(owner)?;
-            homes.push((owner.as_ptr(), memory.buffer, memory.bytes.address()));
-            parted.push((node, HOST_CPU));
-        }
-    }
-    let mut sources = Vec::new();
-    for (node, backend) in parted {
-        for view in graph.tensors().filter(|&view| is_view_of(view, node)) {
-            let copied =
-                copied_reads(view, graph)?.into_iter().filter(|read| read.source.is_copy_for(backend));
-            sources.extend(copied.map(|read| (read.reader.as_ptr(), read.index, view.as_ptr())));
-        }
-    }
-    // SAFETY: the caller's promise, and no `Tensor` is used from here on. The allocator passes over a tensor that
-    // has memory, and lays its views there.
-    unsafe {
-        for (owner, buffer, address) in homes {
-            ((*owner).buffer, (*owner).data) = (buffer, std::ptr::with_exposed_provenance_mut(address));
-        }
-        for (reader, index, view) in sources {
-            (*reader).src[index] = view;
-        }
-    }
-    Ok(())
-}
-
-fn is_view_of<'a>(view: Tensor<'a>, node: Tensor<'a>) -> bool {
-    let viewed = |&view: &Tensor<'a>| view.source(0).filter(|_| view.is_leaf_or_view());
-    view.owner() == node.owner() && successors(Some(view), viewed).skip(1).any(|viewed| viewed == node)
-}
-
+#[derive(Clone, Copy)]
 struct Read<'a> {
     reader: Tensor<'a>,
     index: usize,
     source: Tensor<'a>,
 }
 
-/// Where nodes read a scheduler's copy of `view`.
-///
-/// A copy shows only the name and the layout of its original, and the layers of a model may repeat both. But a host
-/// builds each node after its sources, at rising addresses, so the copy is one that is first read between `view` and
-/// the next that looks the same.
-fn copied_reads<'a>(view: Tensor<'a>, graph: Uses<'a>) -> Result<Vec<Read<'a>>, Error> {
-    let reads_of = |reader: Tensor<'a>| {
-        (0..GGML_MAX_SRC).filter_map(move |index| Some(Read { reader, index, source: reader.source(index)? }))
-    };
-    let (direct, others): (Vec<_>, Vec<_>) =
-        graph.tensors().flat_map(reads_of).partition(|read| read.source == view);
-    let mut reads: Vec<_> = others.into_iter().filter(|read| read.source.may_be_copy_of(view)).collect();
-    let twins = graph
-        .tensors()
-        .filter(|&other| other != view && other.has_layout_of(view) && other.name() == view.name());
-    let twins: Vec<usize> = twins.map(Tensor::identity).collect();
-    if !twins.is_empty() {
-        let end = twins.into_iter().filter(|&twin| twin > view.identity()).min().unwrap_or(usize::MAX);
-        let mut first_readers = HashMap::new();
-        for read in &reads {
-            let first = first_readers.entry(read.source).or_insert(usize::MAX);
-            *first = read.reader.identity().min(*first);
+/// Where a split graph reads its scheduler's copies.
+struct Reads<'a> {
+    /// The reads of each copy.
+    copies: Vec<Vec<Read<'a>>>,
+    /// How many reads of each tensor go to copies, unless none does.
+    originals: HashMap<Tensor<'a>, usize>,
+}
+
+impl<'a> Reads<'a> {
+    fn of(graph: Uses<'a>) -> Self {
+        let mut by_source = HashMap::<Tensor, Vec<Read>>::new();
+        for (reader, index) in
+            graph.tensors().flat_map(|reader| (0..GGML_MAX_SRC).map(move |at| (reader, at)))
+        {
+            if let Some(source) = reader.source(index) {
+                by_source.entry(source).or_default().push(Read { reader, index, source });
+            }
         }
-        reads.retain(|read| (view.identity()..end).contains(&first_readers[&read.source]));
+        let mut lost_reads = |tensor| {
+            let lost =
+                graph.of(tensor)?.saturating_sub(by_source.remove(&tensor).map_or(0, |reads| reads.len()));
+            (lost > 0).then_some((tensor, lost))
+        };
+        let originals = graph.tensors().filter_map(&mut lost_reads).collect();
+        Self { originals, copies: by_source.into_values().collect() }
     }
-    if graph.of(view).is_some_and(|uses| uses != direct.len() + reads.len()) {
-        let name = view.name();
-        return Err(Error::Misuse(format!(
-            "the scheduler has parted an op in place from its tensor, and several of its views are named `{name}`"
-        )));
+
+    /// A copy shows only the name and the layout of its `original`, and the layers of a model may repeat both. But a
+    /// host builds each node after its sources, at rising addresses, so the copy is one that is first read between
+    /// the original and the next that looks the same.
+    fn of_copies(&self, original: Tensor<'a>) -> Result<Vec<Read<'a>>, Error> {
+        let Some(&count) = self.originals.get(&original) else { return Ok(Vec::new()) };
+        let is_twin = |other: &&Tensor| other.has_layout_of(original) && other.name() == original.name();
+        let twins: Vec<usize> = self.originals.keys().filter(is_twin).map(|twin| twin.identity()).collect();
+        let end =
+            twins.iter().copied().filter(|&twin| twin > original.identity()).min().unwrap_or(usize::MAX);
+        let is_its_copy = |reads: &&Vec<Read>| {
+            let first_reader = reads.iter().map(|read| read.reader.identity()).min().unwrap_or(0);
+            reads[0].source.may_be_copy_of(original)
+                && (twins.len() == 1 || (original.identity()..end).contains(&first_reader))
+        };
+        let reads: Vec<_> = self.copies.iter().filter(is_its_copy).flatten().copied().collect();
+        if reads.len() != count {
+            return Err(Error::Misuse(format!(
+                "the scheduler has parted an op in place from its tensor, and gyre cannot tell apart the copies of the \
+                 tensors named `{}`; give them names of their own",
+                original.name()
+            )));
+        }
+        Ok(reads)
     }
-    Ok(reads)
 }

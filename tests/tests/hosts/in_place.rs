@@ -44,12 +44,18 @@ fn is_right_when_parted(graphs: &[(&str, &str)]) -> Option<()> {
 
 #[test]
 fn a_card_overwrites_a_tensor_in_host_memory() {
-    is_right_when_parted(&[("input", "GYRE0"), ("up", "GYRE0"), ("up-lacking", "GYRE0")]);
+    is_right_when_parted(&[
+        ("input", "GYRE0"),
+        ("up", "GYRE0"),
+        ("up-lacking", "GYRE0"),
+        ("up-twice", "GYRE0"),
+        ("part-up", "GYRE0"),
+    ]);
 }
 
 #[test]
 fn the_host_overwrites_a_result_of_a_card() {
-    is_right_when_parted(&[("down", "CPU"), ("layers", "CPU"), ("part", "CPU")]);
+    is_right_when_parted(&[("down", "CPU"), ("down-twice", "CPU"), ("layers", "CPU"), ("part", "CPU")]);
 }
 
 #[test]

@@ -16,7 +16,7 @@ use super::tiled::{Dot, Panels, Patch, dot_panel, settle, vectors};
 use super::{BAND_ROWS, FEW_ROWS, Layout, Product, STREAMS, Tile, float_bands};
 use crate::get_rows::decode_row;
 use crate::scratch::CACHE_LINE;
-use crate::simd::{MAX_LANES, Segment, Simd, array};
+use crate::simd::{MAX_LANES, Segment, Simd, array, prefetch_far};
 
 /// The words that one pass covers. Each pass sums from zero, which keeps rounding errors small.
 pub(super) const PASS_WORDS: usize = 512;
@@ -255,7 +255,7 @@ impl<'a, S: Simd, W: Float> FloatProduct<'a, S, W> {
         let (done, mut rest) = (strides.len() * 4, strides.remainder());
         for (weights, words) in strides.zip(activations.as_chunks::<4>().0) {
             for line in (0..size_of_val(weights)).step_by(CACHE_LINE) {
-                simd.prefetch(weights.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES + line));
+                prefetch_far(weights.as_ptr().cast::<u8>().wrapping_add(4 * PREFETCH_BYTES + line));
             }
             for at in 0..4 {
                 sums[at] = W::Dot::dot(simd, sums[at], W::load(simd, &weights[at * step..]), words[at]);

@@ -17,7 +17,7 @@ use super::abi::{
 use super::device::Offer;
 use super::host::ggml;
 use super::host_cpu::HostCpu;
-use super::in_place::{self, Rehomed};
+use super::in_place::Mender;
 use super::needs::Uses;
 use super::object::{Object, fields};
 use super::signatures::{AbortCallback, BackendCallbacks, SplitCallbacks};
@@ -44,7 +44,7 @@ struct State {
     queue: Box<dyn Queue>,
     workspace: Workspace,
     input_copies: InputCopies,
-    rehomed: Rehomed,
+    mender: Mender,
     /// The last graph's key, kept for its capacity.
     key: Vec<usize>,
     /// Whether equal numbers have meant equal graphs so far, and the device gains by knowing it early.
@@ -69,7 +69,7 @@ pub fn create(owner: *mut abi::Device, offer: &'static Offer) -> Result<*mut abi
         queue,
         workspace: Workspace::default(),
         input_copies: InputCopies::default(),
-        rehomed: Rehomed::default(),
+        mender: Mender::default(),
         key: Vec::new(),
         trusts_serials: !offer.memory.is_host(),
         abort: (None, ptr::null_mut()),
@@ -246,9 +246,7 @@ unsafe extern "C" fn graph_optimize(backend: *mut abi::Backend, graph: *mut abi:
         let nodes = tensors((host.ggml_graph_nodes)(graph), (host.ggml_graph_n_nodes)(graph));
         let (state, name) = (&mut *backend.state(), &backend.offer.device.info().name);
         state.has_planned = true;
-        if let Err(error) = in_place::mend(&nodes, Uses::new(graph), name, &mut state.rehomed) {
-            state.unreported = Some(error);
-        }
+        state.mender.mend(&nodes, Uses::new(graph), name);
     });
 }
 
@@ -279,13 +277,19 @@ pub unsafe fn compute_nodes(
         // SAFETY: the caller's promise.
         let (backend, outcome) = unsafe {
             let backend = Object::<Backend>::state(backend);
-            let mut nodes = tensors(first, count);
+            let (mut nodes, mut state) = (tensors(first, count), backend.state());
+            let mended = state.mender.check(&nodes);
             if backend.offer.layout.marks_nodes() {
                 nodes.retain(|node| node.is_marked_for_computing());
             } else {
                 split::drop_unmarked(&mut nodes);
             }
-            (backend, backend.compute(&mut backend.state(), &nodes, Uses::new(graph), backend.serial(graph)))
+            (
+                backend,
+                mended.and_then(|()| {
+                    backend.compute(&mut state, &nodes, Uses::new(graph), backend.serial(graph))
+                }),
+            )
         };
         match outcome.inspect_err(|error| log::error!("{} failed: {error}", backend.offer)) {
             Ok(status) => status,
