@@ -18,13 +18,35 @@ const ZERO_POINT: &str = "weight_zero_point";
 /// The last part of the name of a tensor by which ComfyUI knows its earlier FP8 files. Its values are not set.
 const FP8_MARKER: &str = "scaled_fp8";
 
-/// Whether a tensor `LAYER.PART` may change what the layer's weight means.
-pub fn may_alter_weight(part: &str) -> bool {
+/// Words that mark a scale as a parameter of the model, as in `scale_shift_table` and `logit_scale`. A name that is
+/// not known stays in doubt, since to ignore a quantizer's scale would spoil the weight without a word.
+const MODEL_WORDS: [&str; 14] = [
+    "shift",
+    "table",
+    "layer",
+    "layerscale",
+    "logit",
+    "residual",
+    "skip",
+    "gate",
+    "attn",
+    "norm",
+    "emb",
+    "embed",
+    "lora",
+    "dora",
+];
+
+/// Whether a `tensor` beside `weight` may change what it means.
+fn may_alter(weight: &Tensor, tensor: &Tensor) -> bool {
+    let part = tensor.last_part();
     let is_of_activations =
         part.starts_with("input_") || INPUT_SCALES.contains(&part) || OUTPUT_SCALES.contains(&part);
-    ["scale", "zero", "g_idx"].iter().any(|word| part.contains(word))
-        && !part.contains('.')
-        && !is_of_activations
+    // A `scale` in the weight's own FP8 was cast with the whole model. A quantizer's has another type.
+    let was_cast = part == "scale" && tensor.is_fp8() && tensor.dtype == weight.dtype;
+    let is_of_model =
+        was_cast || !part.contains("weight") && part.split('_').any(|word| MODEL_WORDS.contains(&word));
+    ["scale", "zero", "g_idx"].iter().any(|word| part.contains(word)) && !is_of_activations && !is_of_model
 }
 
 impl<'a> Storage<'a> {
@@ -45,8 +67,8 @@ impl Reader<'_> {
     /// Refuses a layer with a scale or a zero point that `storage` does not apply.
     pub fn check_nothing_is_ignored(&self, storage: &Storage<'_>) -> Result<(), String> {
         let factors = storage.factors();
-        for part in self.checkpoint.parts(self.name).filter(|part| may_alter_weight(part)) {
-            let tensor = self.required(part)?;
+        for tensor in self.checkpoint.alterers(self.name, self.weight) {
+            let part = tensor.last_part();
             let is_applied = factors.iter().any(|it| it.tensor.name == tensor.name);
             if !(is_applied || part == ZERO_POINT && is_zero(tensor).map_err(|error| error.to_string())?) {
                 return Err(format!(
@@ -65,6 +87,12 @@ fn is_zero(tensor: &Tensor) -> Result<bool, Error> {
 }
 
 impl Checkpoint {
+    /// The tensors `LAYER.PART` that may change what the layer's `weight` means.
+    pub(crate) fn alterers(&self, layer: &str, weight: &Tensor) -> impl Iterator<Item = &Tensor> {
+        let parts = self.parts(layer).filter(|part| !part.contains('.'));
+        parts.filter_map(move |part| self.part(layer, part)).filter(move |tensor| may_alter(weight, tensor))
+    }
+
     /// The names of the tensors that have no use once `layers` are converted.
     pub(crate) fn replaced(&self, layers: &[Layer<'_>]) -> BTreeSet<&str> {
         let of_layer = |layer: &Layer<'_>| {
@@ -76,7 +104,7 @@ impl Checkpoint {
         layers.iter().flat_map(of_layer).chain(markers).map(|tensor| tensor.name.as_str()).collect()
     }
 
-    /// A fault for each tensor that holds NaN or infinity, where the sound layers are `layers`. It reads every
+    /// A fault for each tensor that holds NaN or a forbidden infinity, where the sound layers are `layers`. It reads every
     /// floating-point value, on the current rayon pool.
     pub fn check_values(&self, layers: &[Layer<'_>]) -> Vec<Error> {
         let replaced = self.replaced(layers);

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use gyre_ops::convrot::MAX_DEPTH;
 use safetensors::Dtype;
 
-use crate::companions::{INPUT_SCALES, may_alter_weight};
+use crate::companions::INPUT_SCALES;
 use crate::descriptor::{self, Descriptor, INT8_FORMAT};
 use crate::scaled::{EARLIER_SCALE, Format, Scaled};
 use crate::values::Floats;
@@ -183,9 +183,8 @@ impl<'a> Reader<'a> {
         };
         let descriptor = described.clone().unwrap_or_default();
         let has_scale = || {
-            self.checkpoint
-                .parts(self.name)
-                .any(|part| may_alter_weight(part) || INPUT_SCALES.contains(&part))
+            self.checkpoint.alterers(self.name, self.weight).next().is_some()
+                || INPUT_SCALES.iter().any(|part| self.optional(part).is_some())
         };
         // In ComfyUI's earlier files, every linear layer has its scale applied, whatever its type.
         let is_scaled = match dtype {

@@ -20,6 +20,7 @@ mod plan;
 mod scaled;
 mod select;
 mod shards;
+mod siblings;
 pub mod stable_diffusion;
 mod values;
 mod write;

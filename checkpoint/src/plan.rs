@@ -6,7 +6,6 @@ use std::fmt;
 use gyre_ops::Group;
 use gyre_ops::convrot::MAX_DEPTH;
 
-use crate::companions::may_alter_weight;
 use crate::descriptor::{Descriptor, TENSOR_PART};
 use crate::layer::{Integer, Layer, Rotation, Storage};
 use crate::scaled::Scaled;
@@ -170,7 +169,9 @@ impl<'a> Chooser<'a> {
             None if !tensor.is_float() && !tensor.is_fp8() => {
                 Action::Keep("only F32, F16, BF16 and FP8 are quantized")
             }
-            None if self.checkpoint.parts(name).any(|part| may_alter_weight(part) || part == TENSOR_PART) => {
+            None if self.checkpoint.alterers(name, tensor).next().is_some()
+                || self.checkpoint.part(name, TENSOR_PART).is_some() =>
+            {
                 Action::Keep("it has scales or a descriptor of its own")
             }
             None => {

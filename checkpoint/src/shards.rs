@@ -11,9 +11,9 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 
 use crate::file::{self, MAX_HEADER_BYTES};
-use crate::{Error, json, os};
+use crate::{Error, json, os, siblings};
 
-const EXTENSION: &str = ".safetensors";
+pub const EXTENSION: &str = ".safetensors";
 const INDEX_EXTENSION: &str = ".json";
 
 pub struct Shards {
@@ -61,17 +61,21 @@ impl Shards {
             let names = shard.whole_run(&neighbours).map_err(|problem| Error::file(file, problem))?;
             return Ok(Self { files: names.map(|name| file.with_file_name(name)).collect(), indexes });
         }
-        check_is_alone(file, &neighbours)?;
         // A link may lead to a shard. One step at a time, as a model cache's links lead on to nameless blobs.
-        match fs::read_link(file).map(|target| file.with_file_name(target)) {
-            Ok(target) if target.is_file() => Self::around(&target),
-            _ => Ok(Self { files: vec![file.to_owned()], indexes }),
+        let shards = match fs::read_link(file).map(|target| file.with_file_name(target)) {
+            Ok(target) if target.is_file() => Self::around(&target)?,
+            _ => Self { files: vec![file.to_owned()], indexes },
+        };
+        if shards.files.len() == 1 && shards.indexes.is_empty() {
+            let is_indexed = |other: &Path| indexes_of(other, &neighbours).is_ok_and(|it| !it.is_empty());
+            siblings::check_is_alone(file, &neighbours, is_indexed)?;
         }
+        Ok(shards)
     }
 }
 
 impl Index {
-    fn read(path: &Path) -> Result<Self, Error> {
+    fn text(path: &Path) -> Result<Vec<u8>, Error> {
         let (mut file, size) = file::open_regular(path)?;
         if size > MAX_HEADER_BYTES {
             return Err(Error::file(
@@ -81,7 +85,12 @@ impl Index {
         }
         let mut text = Vec::new();
         file.read_to_end(&mut text).map_err(Error::io(path))?;
-        let index: Self = json::parse(&text).map_err(|why| Error::file(path, format!("the index {why}")))?;
+        Ok(text)
+    }
+
+    fn read(path: &Path) -> Result<Self, Error> {
+        let index: Self =
+            json::parse(&Self::text(path)?).map_err(|why| Error::file(path, format!("the index {why}")))?;
         let is_inside = |shard: &Path| {
             shard.components().all(|it| matches!(it, Component::Normal(_) | Component::CurDir))
         };
@@ -106,16 +115,42 @@ fn is_usual_index(name: &str) -> bool {
     name.contains(".safetensors.index") && name.ends_with(INDEX_EXTENSION)
 }
 
-/// The indexes beside `file` that list it.
+/// The indexes that list `file`: those beside it, or else those of the nearest folder above that has any.
 fn indexes_of(file: &Path, neighbours: &[String]) -> Result<Vec<Index>, Error> {
-    let (mut indexes, listed) = (Vec::new(), file.with_file_name(file.file_name().unwrap_or_default()));
-    for name in neighbours.iter().filter(|name| name.contains("index") && name.ends_with(INDEX_EXTENSION)) {
-        match Index::read(&file.with_file_name(name)) {
+    let name = Path::new(file.file_name().unwrap_or_default());
+    let mut indexes = indexes_in(file.parent().unwrap_or(file), neighbours, name)?;
+    let whole = fs::canonicalize(os::folder_of(file)).map_err(Error::io(file))?.join(name);
+    let mut above = whole.ancestors().skip(2);
+    while let Some(folder) = above.next().filter(|_| indexes.is_empty()) {
+        if let (Ok(names), Ok(shard)) = (names_in(folder), whole.strip_prefix(folder)) {
+            indexes = indexes_in(folder, &names, shard)?;
+        }
+    }
+    Ok(indexes)
+}
+
+/// Whether a damaged `index` may have listed `shard`, a path from its folder: it still names it, or it lies beside
+/// it and is named after it or after no model in particular.
+fn may_list(index: &Path, shard: &Path) -> bool {
+    let (name, shard) = (name_of(index), shard.to_string_lossy());
+    let model = name.split(EXTENSION).next().unwrap_or_default();
+    let text = Index::text(index).unwrap_or_default();
+    let text = String::from_utf8_lossy(&text);
+    ["", "./"].iter().any(|start| text.contains(&format!("\"{start}{shard}\"")))
+        || !shard.contains('/') && (shard.starts_with(model) || model.ends_with("model"))
+}
+
+/// The indexes among the `names` in `folder` that list `shard`, a path from there.
+fn indexes_in(folder: &Path, names: &[String], shard: &Path) -> Result<Vec<Index>, Error> {
+    let (mut indexes, listed) = (Vec::new(), folder.join(shard));
+    for name in names.iter().filter(|name| name.contains("index") && name.ends_with(INDEX_EXTENSION)) {
+        let path = folder.join(name);
+        match Index::read(&path) {
             Ok(index) if index.files().contains(&listed) => indexes.push(index),
-            Err(error) if is_usual_index(name) => {
+            Err(error) if is_usual_index(name) && may_list(&path, shard) => {
                 return Err(Error::file(
-                    file,
-                    format!("it may be a shard, and the index beside it is bad: {error}"),
+                    &listed,
+                    format!("it may be a shard, and its index is bad: {error}"),
                 ));
             }
             // It is another model's, or no index of shards, as diffusers' `model_index.json` is not.
@@ -178,36 +213,6 @@ impl<'a> Numbered<'a> {
 
 fn is_digit(letter: char) -> bool {
     letter.is_ascii_digit()
-}
-
-/// Files whose names differ only in their numbers are versions of a model if they share a tensor's name. If they
-/// share none they may be its shards, and nothing says how many it has.
-fn check_is_alone(file: &Path, neighbours: &[String]) -> Result<(), Error> {
-    let name = name_of(file);
-    let letters = |name: &'_ str| {
-        let mut letters: Vec<_> = name.chars().map(|it| Some(it).filter(|&it| !is_digit(it))).collect();
-        letters.dedup_by(|a, b| a.is_none() && b.is_none());
-        letters
-    };
-    let pattern = letters(&name);
-    let is_alike = |other: &&String| other.contains('.') && **other != name && letters(other) == pattern;
-    let mut alike = neighbours.iter().filter(is_alike).peekable();
-    if alike.peek().is_none() {
-        return Ok(());
-    }
-    let own: BTreeSet<_> = file::read_header(file)?.tensors.into_iter().map(|tensor| tensor.name).collect();
-    let is_version = |other: &&String| {
-        let header = file::read_header(&file.with_file_name(other));
-        header.is_ok_and(|header| header.tensors.iter().any(|tensor| own.contains(&tensor.name)))
-    };
-    alike.find(|other| !is_version(other)).map_or(Ok(()), |other| {
-        let cure =
-            "put their .index.json beside them, or if this file is a whole model, move it to another folder";
-        Err(Error::file(
-            file,
-            format!("it and {other} may be shards of one model, and no index lists them; {cure}"),
-        ))
-    })
 }
 
 /// The folder's one index; or else its one file or run of numbered shards.

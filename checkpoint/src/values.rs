@@ -62,17 +62,24 @@ impl<'a> Floats<'a> {
     }
 }
 
-/// Refuses NaN and infinity among some `values` of `tensor`. A mask may hold infinity.
+/// Refuses NaN among some `values` of `tensor`, and infinity if it must be finite.
 pub fn check(tensor: &Tensor, values: &[f32]) -> Result<(), Error> {
     // With no early exit, this loop is vectorized.
     if values.iter().fold(true, |all, value| all & value.is_finite()) {
         return Ok(());
     }
-    let is_mask = tensor.is_mask();
-    match values.iter().find(|value| value.is_nan() || value.is_infinite() && !is_mask) {
+    let must_be_finite = must_be_finite(tensor);
+    match values.iter().find(|value| value.is_nan() || value.is_infinite() && must_be_finite) {
         Some(value) => Err(Error::file(&tensor.source.path, format!("{} holds {value}", tensor.name))),
         None => Ok(()),
     }
+}
+
+/// Weights, biases and scales must. Elsewhere infinity has a meaning, as in a mask or a clipping bound.
+fn must_be_finite(tensor: &Tensor) -> bool {
+    let part = tensor.last_part();
+    let is_bound = part.split('_').any(|word| matches!(word, "min" | "max"));
+    ["weight", "bias", "scale"].iter().any(|word| part.contains(word)) && !is_bound && !tensor.is_mask()
 }
 
 /// Values of one of the types of [`Floats`].

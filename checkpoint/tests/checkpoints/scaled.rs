@@ -166,6 +166,7 @@ fn scales_whose_meaning_is_in_doubt_are_refused() {
         (fp8("weight_scale", &[2, 1]), "a.weight_scale is F32 [2, 1], and must be"),
         (fp8("weight_scale", &[64]), "a.weight_scale is F32 [64]"),
         (fp8("weight_scale_inv", &[0, 1]), "a.weight_scale_inv is F32 [0, 1]"),
+        (fp8("scale", &[]), "a.scale has no place in its format"),
         (fp8("qscale", &[]), "a.qscale has no place in its format"),
         (with_scales(single(), "scale_weight", &[]), "a.scale_weight has no place"),
         (single().with("a.weight_scale", Dtype::U8, &[192, 2], &[127_u8; 384]), "a.weight_scale is U8"),
@@ -174,5 +175,18 @@ fn scales_whose_meaning_is_in_doubt_are_refused() {
         (single().with("a.weight", Dtype::F8_E4M3FNUZ, &[1, 16], &[1_u8; 16]), "it is F8_E4M3FNUZ"),
     ] {
         assert_refused(file.convert(&Options::default()), cause);
+    }
+}
+
+#[test]
+fn a_models_own_scales_are_copied_and_leave_the_weight_alone() {
+    let plain = codes(Dtype::F8_E4M3, &[4, 256]).0;
+    for file in [plain.clone(), with_scales(plain, "weight_scale", &[])] {
+        for part in ["scale_shift_table", "logit_scale", "layer_scale_1"] {
+            let with = |file| with_scales(file, part, &[2, 4]);
+            assert!(with(file.clone()).converted() == with(file.converted()), "{part}");
+        }
+        let with_cast = |file: Contents| file.with("a.scale", Dtype::F8_E4M3, &[4], &[0x38_u8; 4]);
+        assert!(with_cast(file.clone()).converted() == with_cast(file.converted()));
     }
 }

@@ -5,6 +5,7 @@ use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
 use gyre_checkpoint::{Checkpoint, Options, Plan};
+use safetensors::Dtype;
 use serde_json::{Map, json};
 use tempfile::TempDir;
 
@@ -21,6 +22,7 @@ impl Folder {
         let names = stems.split(' ').map(|stem| format!("{stem}.safetensors")).collect();
         let folder = Self(tempfile::tempdir().unwrap(), names);
         for (at, name) in folder.1.iter().enumerate() {
+            fs::create_dir_all(folder.path(name).parent().unwrap()).unwrap();
             fs::write(folder.path(name), Contents::default().float(&format!("l{at}"), [2, 64]).bytes())
                 .unwrap();
         }
@@ -29,6 +31,16 @@ impl Folder {
 
     fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
+    }
+
+    /// With these layers in its files instead, and a marker in each. For `-`, the file is empty.
+    fn holding(self, layers: &str) -> Self {
+        for (name, layer) in self.1.iter().zip(layers.split(' ')) {
+            let file =
+                Contents::default().float(layer, [2, 64]).with::<u8>("scaled_fp8", Dtype::F8_E4M3, &[0], &[]);
+            fs::write(self.path(name), if layer == "-" { Vec::new() } else { file.bytes() }).unwrap();
+        }
+        self
     }
 
     /// With an index of the first `count` files.
@@ -94,7 +106,7 @@ fn the_index_beside_a_shard_decides_whatever_the_shards_are_called() {
     let folder = folder.indexed("all.safetensors.index.json", 3);
     assert_refused(folder.convert("a.safetensors"), "both list it; name one of them");
     fs::write(folder.path(INDEX), "{").unwrap();
-    assert_refused(folder.convert("a.safetensors"), "the index beside it is bad");
+    assert_refused(folder.convert("a.safetensors"), "its index is bad");
 }
 
 #[test]
@@ -119,6 +131,65 @@ fn without_an_index_a_whole_run_is_joined_and_doubt_is_refused() {
     let versions = Folder::new("epoch-1");
     fs::copy(versions.path("epoch-1.safetensors"), versions.path("epoch-2.safetensors")).unwrap();
     assert_eq!(versions.layers(), [1]);
+}
+
+#[test]
+fn an_index_in_a_folder_above_decides_too() {
+    let folder = Folder::new("sub/a sub/deep/b c sub/other").indexed(INDEX, 3);
+    assert_eq!(folder.layers(), [3, 3, 3, 1]);
+    fs::write(folder.path(INDEX), r#"{"weight_map": {"l0.weight": "sub/a.safetensors", "#).unwrap();
+    assert_refused(folder.convert("sub/a.safetensors"), "its index is bad");
+    assert_eq!(folder.convert("sub/other.safetensors").unwrap().errors.len(), 1);
+}
+
+#[test]
+fn a_bad_index_counts_only_if_it_may_be_the_files() {
+    for (index, text, counts) in [
+        ("other", "version https://git-lfs", false),
+        ("other", r#"{"weight_map": {"a": "llm.safetensors""#, false),
+        ("other", r#"{"weight_map": {"a": "m.safetensors""#, true),
+        ("m", "", true),
+        ("model", "", true),
+    ] {
+        let folder = Folder::new("m");
+        fs::write(folder.path(&format!("{index}.safetensors.index.json")), text).unwrap();
+        assert_eq!(folder.convert("m.safetensors").is_err(), counts, "{index}: {text}");
+    }
+}
+
+#[test]
+fn a_file_that_may_be_part_of_its_neighbours_is_refused() {
+    for (stems, layers) in [
+        ("part0 part1", "a b"),
+        ("model-part-a model-part-b", "a b"),
+        ("m_shardA m_shardB", "a b"),
+        ("outside layers-0 layers-1", "head blocks.0.q blocks.1.q"),
+        ("first second", "blocks.0.q blocks.1.q"),
+        ("layers-0 layers-1", "a -"),
+        ("part0 part1", "a -"),
+    ] {
+        let folder = Folder::new(stems).holding(layers);
+        assert_refused(folder.convert(&folder.1[0]), "may be shards of one model");
+    }
+}
+
+#[test]
+fn whole_checkpoints_may_lie_side_by_side() {
+    for (stems, layers) in [
+        (
+            "flux1-dev ae t5xxl clip_l clip_g",
+            "blocks.0.q decoder.up.0.q encoder.block.0.q text.0.q resblocks.0.q",
+        ),
+        ("stage_a stage_b", "a b"),
+        ("wan2.1_14B wan2.2_5B", "blocks.0.q model.diffusion_model.blocks.0.q"),
+        ("flux1-dev flux2-dev", "a -"),
+        ("edit_2509 edit_2511", "a -"),
+        ("vae m-1-of-2 m-2-of-2", "a blocks.0.q blocks.1.q"),
+    ] {
+        let folder = Folder::new(stems).holding(layers);
+        assert_eq!(folder.convert(&folder.1[0]).unwrap().errors.len(), 1, "{stems}");
+    }
+    assert_eq!(Folder::new("layers-0 layers-1 vae").indexed(INDEX, 2).layers(), [2, 2, 1]);
 }
 
 #[test]

@@ -40,7 +40,8 @@ fn a_value_that_is_no_number_is_found_in_any_tensor() {
         (sound().with("a.bias", Dtype::F16, &[4], &[f16::INFINITY; 4]), "a.bias holds inf"),
         (sound().with("table", Dtype::BF16, &[long.len()], &long), "table holds NaN"),
         (sound().with("table", Dtype::F64, &[1], &[f64::NAN]), "table holds NaN"),
-        (sound().with("table", Dtype::F8_E5M2, &[1], &[0xfc_u8]), "table holds -inf"),
+        (sound().with("in_proj_weight", Dtype::F8_E5M2, &[1], &[0xfc_u8]), "in_proj_weight holds -inf"),
+        (sound().with("a.input_max", Dtype::F32, &[], &[f32::NAN]), "a.input_max holds NaN"),
         (sound().with("attn_mask", Dtype::F32, &[1], &[f32::NAN]), "attn_mask holds NaN"),
         (
             grouped(4, true).0.with("a.weight_s_rel", Dtype::U8, &[4, 16], &[0x7f_u8; 64]),
@@ -58,6 +59,14 @@ fn a_value_that_is_no_number_is_found_in_any_tensor() {
         &[1_u8, 0, 1, 1],
     );
     assert_eq!((faults(&masked), &masked.converted()), (vec![], &masked));
+}
+
+#[test]
+fn infinity_is_kept_outside_weights_biases_and_scales() {
+    for name in ["a.input_min", "a.output_max", "a.weight_max", "loss.best"] {
+        let file = sound().with(name, Dtype::F32, &[2], &[f32::NEG_INFINITY, f32::INFINITY]);
+        assert_eq!((faults(&file), &file.converted()), (vec![], &file));
+    }
 }
 
 #[test]
