@@ -77,10 +77,13 @@ impl Log for HostLogger {
     fn log(&self, record: &Record) {
         // A line may quote the name of a tensor, which comes from the model's file.
         let line = format!("gyre: {}\n", gyre::visible(&record.args().to_string()));
-        let is_direct = IS_ASKED_FOR.load(Ordering::Relaxed) || Ggml::found().is_none();
-        if is_direct {
+        let is_asked_for = IS_ASKED_FOR.load(Ordering::Relaxed);
+        let is_direct = is_asked_for || Ggml::found().is_none();
+        if is_asked_for {
             let level = record.level().as_str().to_lowercase();
             _ = std::io::stderr().write_all(format!("[{level}] {line}").as_bytes());
+        } else if is_direct {
+            _ = std::io::stderr().write_all(line.as_bytes());
         }
         if record.level() == Level::Error {
             send(GGML_LOG_LEVEL_ERROR, &line);

@@ -61,7 +61,7 @@ fn a_host_may_exit_with_work_in_flight() {
     assert_eq!(printed.lines(), ["leaving"]);
     assert!(printed.log().iter().all(|line| line.contains("compiling")), "{}", printed.stderr);
     let calls = machine.calls();
-    let last = calls.iter().rfind(|call| !call.contains("Current"));
+    let last = calls.iter().rfind(|call| !call.contains("Current") && !call.contains("CaptureMode"));
     assert_eq!(last.unwrap(), "cuGraphLaunch", "nothing waited for the last graph");
 }
 
