@@ -246,7 +246,11 @@ fn multiply(
         let tiled = run.len() > layout.few_rows;
         // Streaming kernels go by the height of their tile, which therefore must not depend on the threads.
         let height = if tiled { run.len().div_ceil(strips).next_multiple_of(BAND_ROWS) } else { run.len() };
-        let granule = if tiled { layout.panels.columns } else { STREAMS };
+        let granule = match run.len() {
+            _ if tiled => layout.panels.columns,
+            ..FEW_ROWS => STREAMS,
+            _ => MAX_LANES,
+        };
         let strips = run.chunks(height).zip(staged.chunks(height * staged_bytes));
         let later_strips = (0..strips.len()).rev();
         strips.zip(later_strips).flat_map(move |((rows, staged), later_strips)| {

@@ -35,6 +35,7 @@ fn add_products(list: &mut List) {
     for dtype in weight_types() {
         add(Small, dtype, [1, ragged(dtype, 1100), 13]);
         add(Small, dtype, [3, ragged(dtype, 96), 9]);
+        add(Small, dtype, [5, ragged(dtype, 160), 21]);
         add(Small, dtype, [19, ragged(dtype, 96), 37]);
         add(Medium, dtype, [1, 4096, 4096]);
         add(Medium, dtype, [130, 4096, 1024]);

@@ -1,8 +1,9 @@
 //! Matmuls whose weights have a scale per block of 32 inputs, by activations quantized the same way.
 //!
-//! A [`Source`] says how to read a block, and the two kernels serve every format, unless it brings its own for
+//! A [`Source`] says how to read a block, and the three kernels serve every format, unless it brings its own for
 //! few rows. Each block's sum is an exact integer, which is scaled and added in F32.
 
+mod bands;
 mod codes;
 mod gguf;
 mod stage;
@@ -153,7 +154,7 @@ impl<S: Simd, F: Source> Product for BlockProduct<S, F> {
             outputs: self.source.outputs(),
             staged_bytes: span_bytes(self.blocks()).next_multiple_of(CACHE_LINE),
             stage_scratch_bytes: 0,
-            few_rows: FEW_ROWS,
+            few_rows: bands::MOST_ROWS,
             panels: tiled::panels::<S, F::Codes>(self.blocks()),
         }
     }
@@ -170,7 +171,8 @@ impl<S: Simd, F: Source> Product for BlockProduct<S, F> {
     }
 
     fn multiply_streaming(&self, tile: &mut Tile) {
-        self.stream(tile);
+        let most_streamed = if S::VNNI { 2 } else { FEW_ROWS };
+        if tile.height() > most_streamed { self.multiply_in_bands(tile) } else { self.stream(tile) }
     }
 
     fn weights(&self, matrix: usize, column: usize) -> &[u8] {

@@ -16,7 +16,7 @@ const PASS_BLOCKS: usize = 64;
 const VECTORS: usize = 2;
 
 /// One block of a panel: eight words of codes, then the scales and the shifts of each part.
-pub(super) type PanelBlock<S> = [[<S as Simd>::Vector; VECTORS]; 12];
+pub(super) type PanelBlock<S, const WIDTH: usize = VECTORS> = [[<S as Simd>::Vector; WIDTH]; 12];
 const WORDS: usize = 8;
 const SCALES: usize = WORDS;
 const SHIFTS: usize = WORDS + 2;
@@ -58,34 +58,46 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
         panel: &mut [PanelBlock<S>],
         coming: Coming,
     ) {
-        let (simd, mut prefetcher) = (self.simd, coming.over(VECTORS * panel.len()));
+        let mut prefetcher = coming.over(VECTORS * panel.len());
         for vector in 0..VECTORS {
-            let rows: [F::Row; MAX_LANES] = array(|lane| {
-                self.source.row(matrix, (column + vector * S::LANES + lane).min(self.source.outputs() - 1))
-            });
+            let rows = self.rows_from(matrix, column + vector * S::LANES);
             for (block, packed) in (first_block..self.blocks()).zip(panel.iter_mut()) {
                 prefetcher.step();
                 // SAFETY: the loop ends with the row.
-                let place = |lane: usize| unsafe { Place::new(rows[lane], block) };
-                let mut codes = [[simd.zero(); 2]; 4];
-                for (lane, codes) in codes.iter_mut().enumerate() {
-                    *codes =
-                        F::Codes::prepare(simd, self.source.codes(simd, |segment| place(4 * segment + lane)));
-                }
-                for half in 0..2 {
-                    for (word, codes) in
-                        simd.transpose(array(|lane| codes[lane][half])).into_iter().enumerate()
-                    {
-                        packed[4 * half + word][vector] = codes;
-                    }
-                }
-                let factors = self.source.factors(simd, place);
-                for part in 0..F::Codes::PARTS {
-                    packed[SCALES + part][vector] = factors.scales[part];
-                    if F::Codes::zero::<S>().is_none() {
-                        packed[SHIFTS + part][vector] = factors.shifts[part];
-                    }
-                }
+                self.unpack_block(|lane| unsafe { Place::new(rows[lane], block) }, packed, vector);
+            }
+        }
+    }
+
+    /// The weights of the columns from `column` on. Those past the end repeat the last.
+    #[inline(always)]
+    pub(super) fn rows_from(&self, matrix: usize, column: usize) -> [F::Row; MAX_LANES] {
+        array(|lane| self.source.row(matrix, (column + lane).min(self.source.outputs() - 1)))
+    }
+
+    /// Fills one `vector` of a panel's block from the `place` of each lane.
+    #[inline(always)]
+    pub(super) fn unpack_block<const WIDTH: usize>(
+        &self,
+        place: impl Fn(usize) -> Place<F::Row>,
+        packed: &mut PanelBlock<S, WIDTH>,
+        vector: usize,
+    ) {
+        let simd = self.simd;
+        let mut codes = [[simd.zero(); 2]; 4];
+        for (lane, codes) in codes.iter_mut().enumerate() {
+            *codes = F::Codes::prepare(simd, self.source.codes(simd, |segment| place(4 * segment + lane)));
+        }
+        for half in 0..2 {
+            for (word, codes) in simd.transpose(array(|lane| codes[lane][half])).into_iter().enumerate() {
+                packed[4 * half + word][vector] = codes;
+            }
+        }
+        let factors = self.source.factors(simd, place);
+        for part in 0..F::Codes::PARTS {
+            packed[SCALES + part][vector] = factors.scales[part];
+            if F::Codes::zero::<S>().is_none() {
+                packed[SHIFTS + part][vector] = factors.shifts[part];
             }
         }
     }
@@ -127,7 +139,13 @@ fn multiply_rows<S: Simd, C: Codes, const ROWS: usize>(
                 // SAFETY: every row reaches to the end of the blocks.
                 let spans = array(|row| unsafe { rows[row].get_unchecked(index / SPAN_BLOCKS) });
                 for part in 0..C::PARTS {
-                    add_part::<S, C, ROWS>(simd, &mut totals, spans, [index % SPAN_BLOCKS, part], block);
+                    add_part::<S, C, ROWS, VECTORS>(
+                        simd,
+                        &mut totals,
+                        spans,
+                        [index % SPAN_BLOCKS, part],
+                        block,
+                    );
                 }
             }
             totals
@@ -137,15 +155,15 @@ fn multiply_rows<S: Simd, C: Codes, const ROWS: usize>(
 
 /// Multiplies a part of block `at` of each row's span by that part of one block of a panel.
 #[inline(always)]
-fn add_part<S: Simd, C: Codes, const ROWS: usize>(
+pub(super) fn add_part<S: Simd, C: Codes, const ROWS: usize, const WIDTH: usize>(
     simd: S,
-    totals: &mut Sums<S, VECTORS>,
+    totals: &mut [[S::Vector; WIDTH]],
     spans: [&Span; ROWS],
     [at, part]: [usize; 2],
-    block: &PanelBlock<S>,
+    block: &PanelBlock<S, WIDTH>,
 ) {
     let shifts = &block[SHIFTS + part];
-    let mut sums = [[simd.zero(); VECTORS]; ROWS];
+    let mut sums = [[simd.zero(); WIDTH]; ROWS];
     for (sums, span) in sums.iter_mut().zip(&spans) {
         for (sum, &shifts) in sums.iter_mut().zip(shifts) {
             *sum = C::zero_point_term(simd, simd.splat(span.sums[part][at]), shifts);
@@ -155,26 +173,26 @@ fn add_part<S: Simd, C: Codes, const ROWS: usize>(
     // With VNNI the sums are 32 bits wide throughout, so the zero points come free as their first value.
     let dots = if S::VNNI { words } else { words.min(C::DOTS) };
     for round in 0..words / dots {
-        let mut narrow = if S::VNNI { sums } else { [[simd.zero(); VECTORS]; ROWS] };
+        let mut narrow = if S::VNNI { sums } else { [[simd.zero(); WIDTH]; ROWS] };
         for quad in 0..dots.div_ceil(4) {
             // Written out, as the compiler would leave a loop that works out each word's place.
             let first = part * words + round * dots + 4 * quad;
-            add_word::<S, C, ROWS>(simd, &mut narrow, spans, [at, first], block);
-            add_word::<S, C, ROWS>(simd, &mut narrow, spans, [at, first + 1], block);
+            add_word::<S, C, ROWS, WIDTH>(simd, &mut narrow, spans, [at, first], block);
+            add_word::<S, C, ROWS, WIDTH>(simd, &mut narrow, spans, [at, first + 1], block);
             if dots > 2 {
-                add_word::<S, C, ROWS>(simd, &mut narrow, spans, [at, first + 2], block);
-                add_word::<S, C, ROWS>(simd, &mut narrow, spans, [at, first + 3], block);
+                add_word::<S, C, ROWS, WIDTH>(simd, &mut narrow, spans, [at, first + 2], block);
+                add_word::<S, C, ROWS, WIDTH>(simd, &mut narrow, spans, [at, first + 3], block);
             }
         }
         for row in 0..ROWS {
-            for vector in 0..VECTORS {
+            for vector in 0..WIDTH {
                 let (sum, narrow) = (&mut sums[row][vector], narrow[row][vector]);
                 *sum = if S::VNNI { narrow } else { simd.add_i32(C::widen(simd, narrow), *sum) };
             }
         }
     }
     for row in 0..ROWS {
-        for vector in 0..VECTORS {
+        for vector in 0..WIDTH {
             let scales = simd.mul_f32(block[SCALES + part][vector], simd.splat_f32(spans[row].scales[at]));
             let total = simd.mul_add_f32(simd.i32_to_f32(sums[row][vector]), scales, totals[row][vector]);
             totals[row][vector] =
@@ -185,16 +203,16 @@ fn add_part<S: Simd, C: Codes, const ROWS: usize>(
 }
 
 #[inline(always)]
-fn add_word<S: Simd, C: Codes, const ROWS: usize>(
+fn add_word<S: Simd, C: Codes, const ROWS: usize, const WIDTH: usize>(
     simd: S,
-    sums: &mut [[S::Vector; VECTORS]; ROWS],
+    sums: &mut [[S::Vector; WIDTH]; ROWS],
     spans: [&Span; ROWS],
     [at, word]: [usize; 2],
-    block: &PanelBlock<S>,
+    block: &PanelBlock<S, WIDTH>,
 ) {
     for row in 0..ROWS {
         let codes = simd.splat(spans[row].words[word / 4][at][word % 4]);
-        for vector in 0..VECTORS {
+        for vector in 0..WIDTH {
             sums[row][vector] = C::dot(simd, sums[row][vector], block[word][vector], codes);
         }
         keep_order(simd, &mut sums[row]);
@@ -203,7 +221,7 @@ fn add_word<S: Simd, C: Codes, const ROWS: usize>(
 
 /// Keeps the compiler from starting on later rows early, for which it would have to spill sums.
 #[inline(always)]
-fn keep_order<S: Simd>(simd: S, row: &mut [S::Vector; VECTORS]) {
+fn keep_order<S: Simd, const WIDTH: usize>(simd: S, row: &mut [S::Vector; WIDTH]) {
     if S::VNNI {
         for vector in row {
             simd.conceal(vector);
