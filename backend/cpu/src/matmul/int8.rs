@@ -339,7 +339,7 @@ fn dot_rows<S: Simd>(
     let mut sums = [simd.zero(); STREAMS];
     let whole = inputs / S::BYTES;
     for (chunk, codes) in (0..whole).zip(staged.chunks_exact(S::EXACT_PARTS)) {
-        ahead.advance(S::BYTES);
+        ahead.advance(simd, S::BYTES);
         for (sums, row) in sums.iter_mut().zip(&weights) {
             *sums = dot_chunk(simd, *sums, &row[chunk * S::BYTES..][..S::BYTES], codes);
         }

@@ -4,10 +4,14 @@ use std::slice;
 
 use super::STREAMS;
 use crate::scratch::CACHE_LINE;
-use crate::simd::prefetch_far;
+use crate::simd::{Simd, prefetch_far};
 
 /// How far beyond the weights in use the kernels for few rows ask for more.
 pub(super) const PREFETCH_BYTES: usize = 2048;
+
+/// How much earlier a line is asked into the second-level cache than into the first. On Intel's servers the two stages
+/// stream about a tenth faster than either alone.
+const LEAD_BYTES: usize = 8192;
 
 /// Asks for the weights of the columns after those that are being read, in the order of their addresses. Memory
 /// serves one such run a third faster than it does four side by side.
@@ -33,9 +37,11 @@ impl Ahead {
 
     /// Keeps pace with a kernel that reads so many `bytes` of each column.
     #[inline(always)]
-    pub(super) fn advance(&mut self, bytes: usize) {
+    pub(super) fn advance<S: Simd>(&mut self, simd: S, bytes: usize) {
         for line in 0..(STREAMS * bytes).div_ceil(CACHE_LINE) {
-            prefetch_far(self.next.wrapping_add(line * self.pace));
+            let address = self.next.wrapping_add(line * self.pace);
+            prefetch_far(address.wrapping_add(LEAD_BYTES));
+            simd.prefetch(address);
         }
         self.next = self.next.wrapping_add(STREAMS * bytes * self.pace / CACHE_LINE);
     }

@@ -41,7 +41,7 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
         let stride = if F::PAIRED_SPANS { 2 } else { 1 };
         for (index, spans) in spans[..whole].chunks_exact(stride).enumerate() {
             let first = index * stride * SPAN_BLOCKS;
-            ahead.advance(stride * F::SPAN_BYTES);
+            ahead.advance(simd, stride * F::SPAN_BYTES);
             // SAFETY: all of these spans' blocks are in the row.
             let place = |stream: usize, at| unsafe { Place::new(weights[stream], first + at) };
             totals = self.add_span(totals, &spans[0], place);
@@ -53,7 +53,7 @@ impl<S: Simd, F: Source> BlockProduct<S, F> {
         if const { !F::PAIRED_SPANS }
             && let Some(span) = spans.get(whole)
         {
-            ahead.advance(F::SPAN_BYTES);
+            ahead.advance(simd, F::SPAN_BYTES);
             // The blocks that pad this span are zero, so any weights serve for them.
             let block = |at| last.min(whole * SPAN_BLOCKS + at);
             // SAFETY: no block is past the last, and there is one, as there is a span.

@@ -25,7 +25,7 @@ pub(super) fn dot_rows<S: Simd>(
     debug_assert!(S::SEGMENTS == 2 && !S::VNNI);
     let mut totals = [simd.zero(); STREAMS];
     for (index, spans) in spans.as_chunks().0.iter().enumerate() {
-        ahead.advance(size_of::<BlockQ2K>());
+        ahead.advance(simd, size_of::<BlockQ2K>());
         let staged = Staged::new(simd, spans);
         // Written out, so that the totals stay in registers.
         totals[0] = staged.add(totals[0], &rows[0][index]);
