@@ -11,7 +11,8 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 
 use crate::file::{self, MAX_HEADER_BYTES};
-use crate::{Error, json, os, siblings};
+use crate::siblings::{self, PIECES};
+use crate::{Error, json, os};
 
 pub const EXTENSION: &str = ".safetensors";
 const INDEX_EXTENSION: &str = ".json";
@@ -179,7 +180,10 @@ impl<'a> Numbered<'a> {
             let count =
                 name[at + of.len()..].trim_start_matches(['-', '_']).split(|it| !is_digit(it)).next()?;
             let (number, end) = (&before[start.len()..], &name[before.len()..]);
-            Some(Self {
+            // An identifier such as `xk5OF6q` spells a count by chance, with nothing to set it off.
+            let word = lower[..start.len()].rsplit(|it: char| !it.is_ascii_alphanumeric()).next()?;
+            let is_set_off = before.len() < at || ["", "model"].contains(&word) || PIECES.contains(&word);
+            is_set_off.then_some(Self {
                 start,
                 digits: number.len(),
                 number: number.parse().ok()?,

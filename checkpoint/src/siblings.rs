@@ -9,7 +9,7 @@ use crate::shards::{EXTENSION, name_of};
 use crate::{Error, file};
 
 /// What writers call the pieces of a model.
-const PIECES: [&str; 4] = ["part", "shard", "split", "chunk"];
+pub const PIECES: [&str; 4] = ["part", "shard", "split", "chunk"];
 /// What they call a file of one block. The rest of such a model has any name, such as `outside`.
 const BLOCKS: [&str; 4] = ["layer", "layers", "block", "blocks"];
 

@@ -115,6 +115,7 @@ fn without_an_index_a_whole_run_is_joined_and_doubt_is_refused() {
         "m-00000-of-00002 m-00001-of-00002 m-00002-of-00002",
         "m-00001-of-00003-bf16 m-00002-of-00003-bf16 m-00003-of-00003-bf16",
         "proof_1_of_3 proof_2_of_3 proof_3_of_3",
+        "m.Part1of3 m.Part2of3 m.Part3of3",
     ] {
         let folder = Folder::new(stems);
         assert_eq!((folder.layers(), folder.convert("").unwrap().errors.len()), (vec![3; 3], 3), "{stems}");
@@ -122,6 +123,8 @@ fn without_an_index_a_whole_run_is_joined_and_doubt_is_refused() {
     for (stems, cause) in [
         ("m-00000-of-00002 m-00001-of-00002", "the shard m-00002-of-00002.safetensors is missing"),
         ("m-00002-of-00002-bf16", "the shard m-00001-of-00002-bf16.safetensors is missing"),
+        ("m_1of2", "the shard m_2of2.safetensors is missing"),
+        ("llm1of2 llm2of2", "may be shards of one model"),
         ("m-1-of-2 m-2-of-2 m-3-of-2", "m-3-of-2.safetensors does not fit a run of 2 shards"),
         ("layers-0 layers-10", "it and layers-10.safetensors may be shards of one model"),
     ] {
@@ -181,6 +184,7 @@ fn whole_checkpoints_may_lie_side_by_side() {
             "blocks.0.q decoder.up.0.q encoder.block.0.q text.0.q resblocks.0.q",
         ),
         ("stage_a stage_b", "a b"),
+        ("wy5OF6", "a"),
         ("wan2.1_14B wan2.2_5B", "blocks.0.q model.diffusion_model.blocks.0.q"),
         ("flux1-dev flux2-dev", "a -"),
         ("edit_2509 edit_2511", "a -"),

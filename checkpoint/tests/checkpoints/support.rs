@@ -139,9 +139,11 @@ pub fn decode(codes: &[i8], scales: &[f32], group: usize) -> Vec<f64> {
 }
 
 pub fn with_file<T>(bytes: &[u8], act: impl FnOnce(&Path) -> T) -> T {
-    let file = tempfile::NamedTempFile::new().unwrap();
+    // A file's name and its neighbours decide whether it is a shard.
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("model.safetensors");
     fs::write(&file, bytes).unwrap();
-    act(file.path())
+    act(&file)
 }
 
 #[derive(Debug, Default)]
