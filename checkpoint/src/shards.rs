@@ -177,12 +177,16 @@ impl<'a> Numbered<'a> {
         lower.rmatch_indices("of").find_map(|(at, of)| {
             let before = name[..at].trim_end_matches(['-', '_']);
             let start = before.trim_end_matches(is_digit);
-            let count =
-                name[at + of.len()..].trim_start_matches(['-', '_']).split(|it| !is_digit(it)).next()?;
+            let after = name[at + of.len()..].trim_start_matches(['-', '_']);
+            let rest = after.trim_start_matches(is_digit);
+            let count = &after[..after.len() - rest.len()];
             let (number, end) = (&before[start.len()..], &name[before.len()..]);
-            // An identifier such as `xk5OF6q` spells a count by chance, with nothing to set it off.
+            // An identifier such as `xk5OF6q` spells a count by chance, with nothing to set it off on any side.
             let word = lower[..start.len()].rsplit(|it: char| !it.is_ascii_alphanumeric()).next()?;
-            let is_set_off = before.len() < at || ["", "model"].contains(&word) || PIECES.contains(&word);
+            let is_set_off = before.len() < at
+                || rest.starts_with(['.', '-', '_'])
+                || ["", "model"].contains(&word)
+                || PIECES.contains(&word);
             is_set_off.then_some(Self {
                 start,
                 digits: number.len(),

@@ -115,6 +115,7 @@ fn without_an_index_a_whole_run_is_joined_and_doubt_is_refused() {
         "m-00000-of-00002 m-00001-of-00002 m-00002-of-00002",
         "m-00001-of-00003-bf16 m-00002-of-00003-bf16 m-00003-of-00003-bf16",
         "proof_1_of_3 proof_2_of_3 proof_3_of_3",
+        "llm1of3 llm2of3 llm3of3",
         "m.Part1of3 m.Part2of3 m.Part3of3",
     ] {
         let folder = Folder::new(stems);
@@ -124,7 +125,8 @@ fn without_an_index_a_whole_run_is_joined_and_doubt_is_refused() {
         ("m-00000-of-00002 m-00001-of-00002", "the shard m-00002-of-00002.safetensors is missing"),
         ("m-00002-of-00002-bf16", "the shard m-00001-of-00002-bf16.safetensors is missing"),
         ("m_1of2", "the shard m_2of2.safetensors is missing"),
-        ("llm1of2 llm2of2", "may be shards of one model"),
+        ("llm1of2", "the shard llm2of2.safetensors is missing"),
+        ("part1of2bf16", "the shard part2of2bf16.safetensors is missing"),
         ("m-1-of-2 m-2-of-2 m-3-of-2", "m-3-of-2.safetensors does not fit a run of 2 shards"),
         ("layers-0 layers-10", "it and layers-10.safetensors may be shards of one model"),
     ] {
@@ -184,7 +186,6 @@ fn whole_checkpoints_may_lie_side_by_side() {
             "blocks.0.q decoder.up.0.q encoder.block.0.q text.0.q resblocks.0.q",
         ),
         ("stage_a stage_b", "a b"),
-        ("wy5OF6", "a"),
         ("wan2.1_14B wan2.2_5B", "blocks.0.q model.diffusion_model.blocks.0.q"),
         ("flux1-dev flux2-dev", "a -"),
         ("edit_2509 edit_2511", "a -"),
@@ -194,6 +195,15 @@ fn whole_checkpoints_may_lie_side_by_side() {
         assert_eq!(folder.convert(&folder.1[0]).unwrap().errors.len(), 1, "{stems}");
     }
     assert_eq!(Folder::new("layers-0 layers-1 vae").indexed(INDEX, 2).layers(), [2, 2, 1]);
+}
+
+#[test]
+fn an_identifier_that_spells_a_count_names_no_shard() {
+    for name in [".tmpwy5OF6", "xk5OF6q.safetensors"] {
+        let folder = Folder::new("m");
+        fs::rename(folder.path("m.safetensors"), folder.path(name)).unwrap();
+        assert_eq!(folder.convert(name).unwrap().errors.len(), 1, "{name}");
+    }
 }
 
 #[test]
