@@ -34,7 +34,7 @@ typedef enum gyre_status {
     GYRE_STATUS_INTERNAL_ERROR = 5,
 } gyre_status;
 
-// How a tensor stores its values. GYRE_TYPE_Q8_0 to GYRE_TYPE_MXFP4 are GGUF's blocks. The numbers are not ggml's.
+// How a tensor stores its values: one by one, or in GGUF's blocks. The numbers are not ggml's.
 typedef enum gyre_type {
     GYRE_TYPE_F32 = 1,
     GYRE_TYPE_F16 = 2,

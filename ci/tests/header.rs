@@ -3,12 +3,27 @@
 use std::path::Path;
 use std::{env, fs};
 
+use gyre_ops::DType;
+
+/// `gyre_type`, as Rust source for cbindgen, which expands no macros.
+fn type_enum() -> String {
+    let mut types = DType::ALL.to_vec();
+    types.sort_by_key(|dtype| dtype.id());
+    assert!(types.windows(2).all(|pair| pair[0].id() < pair[1].id()), "two types have one ID");
+    let variants: String = types.iter().map(|dtype| format!("{dtype:?} = {},", dtype.id())).collect();
+    let doc = "How a tensor stores its values: one by one, or in GGUF's blocks. The numbers are not ggml's.";
+    format!("/// {doc}\n#[repr(C)] pub enum Type {{ {variants} }}")
+}
+
 #[test]
 fn the_header_has_not_drifted() {
     let repository = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    let types = tempfile::Builder::new().prefix("types").suffix(".rs").tempfile().unwrap();
+    fs::write(&types, type_enum()).unwrap();
     let bindings = cbindgen::Builder::new()
         .with_config(cbindgen::Config::from_file(repository.join("ffi/cbindgen.toml")).unwrap())
         .with_src(repository.join("ffi/src/api/mod.rs"))
+        .with_src(&types)
         .generate()
         .unwrap();
     let mut generated = Vec::new();

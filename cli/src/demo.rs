@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use gyre::profile::Cost;
 use gyre::{DType, DeviceKind, Function, Graph, Group, Op, Program, Settings, TensorDesc, Value};
-use gyre_harness::{judge_result, random};
+use gyre_conformance::{random, verify_result};
 
 use crate::devices;
 
@@ -90,7 +90,7 @@ impl Block {
         for (node, name) in self.graph.nodes().iter().zip(&self.names) {
             self.data.insert(node.output, program.read(node.output)?);
             let inputs: Vec<&[u8]> = node.inputs.iter().map(|input| self.data[input].as_slice()).collect();
-            judge_result(&node.signature, &inputs, &self.data[&node.output])
+            verify_result(&node.signature, &inputs, &self.data[&node.output])
                 .with_context(|| format!("{name} is wrong"))?;
         }
         Ok(())

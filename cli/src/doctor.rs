@@ -8,8 +8,8 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use gyre::{BadSetting, Device, Settings};
+use gyre_conformance::{Linear, Loaded};
 use gyre_gpu::survey::survey;
-use gyre_harness::{Linear, Loaded};
 
 use crate::devices::{self, print_detail};
 use crate::host::{Family, Host};

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gyre_ops::{Refusal, Signature};
+use gyre_ops::{DType, Refusal, Signature};
 
 use crate::{Error, Operand, Step};
 
@@ -116,6 +116,12 @@ pub trait Plan: Any + Send + Sync {
     /// The kernels that it runs, for logs and reports.
     fn route(&self) -> String;
 
+    /// The type to which it rounds values that the op computes in F32, as attention on tensor cores does.
+    #[doc(hidden)]
+    fn precision(&self) -> DType {
+        DType::F32
+    }
+
     /// Whether the simpler ops that compute the same would be faster on this device. No pass then makes the op.
     #[doc(hidden)]
     fn is_slower_than_its_parts(&self) -> bool {
@@ -146,7 +152,7 @@ pub trait Buffer: Any + Send + Sync {
 
 /// Waits for some steps, and gives the time that the device spent on each.
 #[doc(hidden)]
-pub type Laps = Box<dyn FnOnce() -> Result<Vec<Duration>, Error> + Send>;
+pub type Timings = Box<dyn FnOnce() -> Result<Vec<Duration>, Error> + Send>;
 
 /// Runs steps in order.
 pub trait Queue: Send {
@@ -169,7 +175,7 @@ pub trait Queue: Send {
 
     /// As [`Self::run`], timing each step. No step overlaps another.
     #[doc(hidden)]
-    fn run_timed(&mut self, steps: &[Step]) -> Result<Laps, Error> {
+    fn run_timed(&mut self, steps: &[Step]) -> Result<Timings, Error> {
         let times = steps.chunks(1).map(|step| self.time(step)).collect::<Result<Vec<_>, _>>()?;
         Ok(Box::new(|| Ok(times)))
     }

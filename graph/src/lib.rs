@@ -13,7 +13,7 @@ mod router;
 mod step;
 
 pub use device::{
-    BUFFER_ALIGNMENT, Buffer, Device, DeviceInfo, DeviceKind, Event, Laps, Memory, Plan, Queue,
+    BUFFER_ALIGNMENT, Buffer, Device, DeviceInfo, DeviceKind, Event, Memory, Plan, Queue, Timings,
 };
 pub use error::Error;
 pub use fuse::{Workspace, fuse};

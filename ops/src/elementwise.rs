@@ -1,181 +1,293 @@
-//! Ops that work value by value: their functions and shape rules.
+//! The one form in which devices run maps, copies, casts, repeats, concatenations and row updates.
+//!
+//! A sweep counts from zero, and for each number reads up to two values, applies a function and writes one.
+//! Each operand turns the number into an address by itself, so strides, broadcasts and reshapes are all alike.
 
-use crate::{DType, Refusal, TensorDesc};
+use crate::{DType, Function, Op, Signature, TensorDesc};
 
-/// Declares [`Unary`] and its list from one table.
-macro_rules! unary_functions {
-    ($(#[$doc:meta] $name:ident,)*) => {
-        /// A function of one value that has no parameters.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-        pub enum Unary {
-            $(#[$doc] $name,)*
+/// One for the words of a block, and two for each dimension that is tiled.
+pub const MAX_AXES: usize = 9;
+
+/// How a sweep reads or writes a value. Data that is only moved goes as words: `F32`, `U16` or `U8`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, non_camel_case_types, reason = "they are named for the types")]
+pub enum Element {
+    F32,
+    F16,
+    BF16,
+    I32,
+    I64,
+    U16,
+    U8,
+    F8_E4M3,
+    F8_E5M2,
+    Q8_0,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    IQ4_NL,
+}
+
+impl Element {
+    /// The element that holds the numbers of `dtype`.
+    ///
+    /// # Panics
+    ///
+    /// If the shape rules let no op convert that type.
+    pub fn of(dtype: DType) -> Self {
+        match dtype {
+            DType::F32 => Self::F32,
+            DType::F16 => Self::F16,
+            DType::BF16 => Self::BF16,
+            DType::I32 => Self::I32,
+            DType::I64 => Self::I64,
+            DType::F8_E4M3 => Self::F8_E4M3,
+            DType::F8_E5M2 => Self::F8_E5M2,
+            DType::Q8_0 => Self::Q8_0,
+            DType::Q4_0 => Self::Q4_0,
+            DType::Q4_1 => Self::Q4_1,
+            DType::Q5_0 => Self::Q5_0,
+            DType::Q5_1 => Self::Q5_1,
+            DType::IQ4_NL => Self::IQ4_NL,
+            other => unreachable!("no op converts {other}"),
         }
+    }
 
-        impl Unary {
-            /// Every function, in the order of its number.
-            pub const ALL: [Self; [$(Unary::$name,)*].len()] = [$(Self::$name,)*];
+    /// Values in one item, which is a block or a scalar.
+    #[inline]
+    pub fn values(self) -> usize {
+        if matches!(self, Self::Q8_0 | Self::Q4_0 | Self::Q4_1 | Self::Q5_0 | Self::Q5_1 | Self::IQ4_NL) {
+            32
+        } else {
+            1
         }
-    };
-}
+    }
 
-// GPU kernels know a function by its place here.
-unary_functions! {
-    /// `x`, bit for bit.
-    Identity,
-    /// `|x|`.
-    Abs,
-    /// -1, 0 or 1.
-    Sign,
-    /// `-x`.
-    Negate,
-    /// 1 above zero, else 0.
-    Step,
-    /// `x` above zero, else 0.
-    Relu,
-    /// `x` above zero, else `e^x - 1`.
-    Elu,
-    /// The hyperbolic tangent.
-    Tanh,
-    /// `1 / (1 + e^-x)`.
-    Sigmoid,
-    /// `x * sigmoid(x)`.
-    Silu,
-    /// GELU in its tanh form.
-    Gelu,
-    /// `x * sigmoid(1.702 x)`.
-    GeluQuick,
-    /// GELU in its exact form.
-    GeluErf,
-    /// `(x + 3) / 6`, held between 0 and 1.
-    HardSigmoid,
-    /// `x` times its hard sigmoid.
-    HardSwish,
-    /// `e^x`.
-    Exp,
-    /// `ln(1 + e^x)`.
-    Softplus,
-    /// The natural logarithm.
-    Log,
-    /// `x * x`.
-    Square,
-    /// The square root.
-    Sqrt,
-    /// Rounds down.
-    Floor,
-    /// Rounds up.
-    Ceil,
-    /// Rounds to the nearest integer, and ties away from zero.
-    Round,
-    /// Rounds toward zero.
-    Trunc,
-}
-
-/// A function of one value `x`, or of two values `x` and `y`.
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub enum Function {
-    /// `f(x)`.
-    Unary(Unary),
-    /// `x * factor + offset`, rounded twice.
-    Scale {
-        /// Multiplies each value.
-        factor: f32,
-        /// Is added to each product.
-        offset: f32,
-    },
-    /// `max(min(x, high), low)`.
-    Clamp {
-        /// The least result.
-        low: f32,
-        /// The greatest result.
-        high: f32,
-    },
-    /// This value, whatever `x` is.
-    Fill(f32),
-    /// `x + y`.
-    Add,
-    /// `x - y`.
-    Sub,
-    /// `x * y`.
-    Mul,
-    /// `x / y`.
-    Div,
-    /// `f(x) * y`: SwiGLU, GEGLU, ReGLU and their kin.
-    Gated(Unary),
-    /// `g * sigmoid(sharpness * g) * (u + offset)`, where `g` is `x` held below `limit`, and `u` is `y` held
-    /// within it on both sides. gpt-oss gates its experts so.
-    ClampedSwiGlu {
-        /// Scales the sigmoid's argument.
-        sharpness: f32,
-        /// Bounds both inputs.
-        limit: f32,
-        /// Is added to the gated input.
-        offset: f32,
-    },
-    /// SiTU: `softcap(x, gate_cap) * sigmoid(x) * softcap(y, cap)`, where `softcap(v, c)` is `c * tanh(v / c)`.
-    Situ {
-        /// Bounds the gate.
-        gate_cap: f32,
-        /// Bounds the gated input.
-        cap: f32,
-    },
-}
-
-impl Function {
-    /// `silu(x) * y`.
-    pub const SWIGLU: Self = Self::Gated(Unary::Silu);
-    /// `x`.
-    pub const IDENTITY: Self = Self::Unary(Unary::Identity);
-
-    /// How many values it takes.
-    pub fn arity(self) -> usize {
+    /// Bytes in one item.
+    #[inline]
+    pub fn bytes(self) -> usize {
         match self {
-            Self::Unary(_) | Self::Scale { .. } | Self::Clamp { .. } | Self::Fill(_) => 1,
-            _ => 2,
-        }
-    }
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Unary(_) => "unary",
-            Self::Scale { .. } => "scale",
-            Self::Clamp { .. } => "clamp",
-            Self::Fill(_) => "fill",
-            Self::Add => "add",
-            Self::Sub => "sub",
-            Self::Mul => "mul",
-            Self::Div => "div",
-            Self::SWIGLU => "swiglu",
-            Self::Gated(_) => "glu",
-            Self::ClampedSwiGlu { .. } => "clamped_swiglu",
-            Self::Situ { .. } => "situ",
+            Self::U8 | Self::F8_E4M3 | Self::F8_E5M2 => 1,
+            Self::F16 | Self::BF16 | Self::U16 => 2,
+            Self::F32 | Self::I32 => 4,
+            Self::I64 => 8,
+            Self::Q8_0 => DType::Q8_0.block_bytes(),
+            Self::Q4_0 => DType::Q4_0.block_bytes(),
+            Self::Q4_1 => DType::Q4_1.block_bytes(),
+            Self::Q5_0 => DType::Q5_0.block_bytes(),
+            Self::Q5_1 => DType::Q5_1.block_bytes(),
+            Self::IQ4_NL => DType::IQ4_NL.block_bytes(),
         }
     }
 }
 
-pub(crate) fn output(function: Function, inputs: &[TensorDesc]) -> Result<TensorDesc, Refusal> {
-    if inputs.len() != function.arity() {
-        return Err(Refusal::InputCount { expected: ["1", "2"][function.arity() - 1], found: inputs.len() });
-    }
-    for input in inputs {
-        input.operand("an input").typed(DType::FLOATS)?.tiling(inputs[0].shape())?;
-    }
-    inputs[0].compacted()
+/// A digit of an item's number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Axis {
+    /// The digit's base.
+    pub size: usize,
+    /// Bytes for each step of it. Zero repeats the data.
+    pub stride: usize,
 }
 
-pub(crate) fn halves_output(function: Function, [x]: &[TensorDesc; 1]) -> Result<TensorDesc, Refusal> {
-    if function.arity() != 2 {
-        let found = function.name().into();
-        return Err(Refusal::Parameter { name: "the function", allowed: "one of two values", found });
-    }
-    x.operand("the input").typed(DType::FLOATS)?;
-    let [width, rows, planes, volumes] = x.shape();
-    TensorDesc::contiguous(x.dtype(), &[width / 2, rows, planes, volumes])
+/// Where a sweep finds one operand's items.
+#[derive(Clone, Copy, Debug)]
+pub struct Access {
+    /// The position among the inputs; `None` for the output.
+    pub input: Option<usize>,
+    /// Bytes from that tensor's start to the first item.
+    pub offset: usize,
+    /// What an item is.
+    pub element: Element,
+    axes: [Axis; MAX_AXES],
+    depth: usize,
 }
 
-pub(crate) fn add_rows_output([x, table, ids]: &[TensorDesc; 3]) -> Result<TensorDesc, Refusal> {
-    let [width, rows, planes, _] = x.shape();
-    x.operand("the input").typed(DType::FLOATS)?;
-    table.operand("the table").typed(DType::FLOATS)?.shaped([width, table.shape()[1], 1, 1])?;
-    ids.operand("the row numbers").typed(&[DType::I32])?.shaped([rows, planes, 1, 1])?;
-    x.compacted()
+impl Access {
+    fn new(input: Option<usize>, element: Element) -> Self {
+        Self {
+            input,
+            offset: 0,
+            element,
+            axes: [Axis { size: 1, stride: element.bytes() }; MAX_AXES],
+            depth: 1,
+        }
+    }
+
+    /// Reads a block of `dtype` as numbers, or else as words.
+    fn of_block(input: Option<usize>, dtype: DType, as_words: bool) -> Self {
+        if !as_words {
+            return Self::new(input, Element::of(dtype));
+        }
+        let word = match dtype.alignment() {
+            1 => Element::U8,
+            2 => Element::U16,
+            _ => Element::F32,
+        };
+        Self::new(input, word).then(dtype.block_bytes() / word.bytes(), word.bytes())
+    }
+
+    /// Adds an outer axis, or extends the last one where that comes to the same.
+    fn then(mut self, size: usize, stride: usize) -> Self {
+        let last = &mut self.axes[self.depth - 1];
+        if size == 1 || last.size.checked_mul(last.stride) == Some(stride) {
+            last.size *= size;
+        } else if last.size == 1 {
+            *last = Axis { size, stride };
+        } else {
+            self.axes[self.depth] = Axis { size, stride };
+            self.depth += 1;
+        }
+        self
+    }
+
+    /// Adds the axes that fill `shape` with `desc`: repeated where it is smaller, and cut where it is larger.
+    fn over(self, desc: &TensorDesc, shape: [usize; 4]) -> Self {
+        (0..4).fold(self, |access, axis| {
+            let size = desc.shape()[axis].min(shape[axis]);
+            let blocks = if axis == 0 { size / desc.dtype().block_values() } else { size };
+            access.then(blocks, desc.strides()[axis]).then(shape[axis] / size, 0)
+        })
+    }
+
+    fn skipping(self, offset: usize) -> Self {
+        Self { offset, ..self }
+    }
+
+    /// Innermost first. There is at least one.
+    #[inline]
+    pub fn axes(&self) -> &[Axis] {
+        &self.axes[..self.depth]
+    }
+
+    /// The offset of the item that holds value `index`, and how many values from there on lie along the first
+    /// axis. `index` is the first of its item.
+    #[inline]
+    pub fn locate(&self, index: usize) -> (usize, usize) {
+        let values = self.element.values();
+        let (mut rest, mut offset, mut run) = (index >> values.trailing_zeros(), self.offset, 0);
+        for (level, axis) in self.axes().iter().enumerate() {
+            let digit;
+            (rest, digit) = if rest < axis.size { (0, rest) } else { (rest / axis.size, rest % axis.size) };
+            offset += digit * axis.stride;
+            if level == 0 {
+                run = (axis.size - digit) * values;
+            }
+        }
+        (offset, run)
+    }
+}
+
+/// Row numbers that move one operand's address. A number outside the table reads zero and writes nothing.
+#[derive(Clone, Copy, Debug)]
+pub struct Lookup {
+    /// The I32 or I64 number for each value.
+    pub numbers: Access,
+    /// Rows in the table.
+    pub rows: usize,
+    /// Bytes between them.
+    pub stride: usize,
+}
+
+/// See the module.
+#[derive(Clone, Copy, Debug)]
+pub struct Elementwise {
+    /// How many values there are; never zero.
+    pub count: usize,
+    /// The identity whenever an element is no floating-point type.
+    pub function: Function,
+    /// The function's first argument.
+    pub x: Access,
+    /// Its second.
+    pub y: Option<Access>,
+    /// Where results go.
+    pub target: Access,
+    /// Applies to `y` if there is one, and else to the target.
+    pub lookup: Option<Lookup>,
+}
+
+impl Elementwise {
+    /// The sweeps that compute `signature`. There are none if nothing is written, or if the op is of another kind.
+    pub fn all(signature: &Signature) -> Vec<Self> {
+        let (inputs, result) = (signature.inputs(), signature.output());
+        let parts = if let Op::Concat { .. } = signature.op() { 2 } else { 1 };
+        let written = (0..parts).filter(|&part| {
+            signature.op().is_elementwise() && !result.is_empty() && !inputs[part].is_empty()
+        });
+        written.map(|part| Self::of_input(signature, part)).collect()
+    }
+
+    /// The sweep whose `x` is input `part`.
+    fn of_input(signature: &Signature, part: usize) -> Self {
+        let (op, inputs, result) = (signature.op(), signature.inputs(), signature.output());
+        let (source, shape) = (&inputs[part], result.shape());
+        let as_words = op.is_move() && source.dtype() == result.dtype();
+        let read = |index: usize| Access::of_block(Some(index), inputs[index].dtype(), as_words);
+        let write = Access::of_block(None, result.dtype(), as_words);
+        let copy = |x: Access, target| {
+            let count = x.axes().iter().map(|axis| axis.size).product::<usize>() * x.element.values();
+            Self { count, function: Function::IDENTITY, x, y: None, target, lookup: None }
+        };
+        let plain = || copy(read(0).over(source, shape), write.over(result, shape));
+        let whole_source = read(part).over(source, source.shape());
+        let [width, rows, planes, volumes] = source.shape();
+
+        match op {
+            Op::Map(function) => {
+                Self { function, y: inputs.get(1).map(|y| read(1).over(y, shape)), ..plain() }
+            }
+            Op::MapHalves { function, swapped } => {
+                let (first, second) = (plain(), shape[0] * source.strides()[0]);
+                let [x, y] =
+                    if swapped { [second, 0] } else { [0, second] }.map(|skip| first.x.skipping(skip));
+                Self { function, x, y: Some(y), ..first }
+            }
+            Op::AddRows => {
+                let (table, [row_step, plane_step, ..]) = (&inputs[1], inputs[2].strides());
+                let numbers =
+                    read(2).then(width, 0).then(rows, row_step).then(planes, plane_step).then(volumes, 0);
+                Self {
+                    function: Function::Add,
+                    y: Some(read(1).then(width, table.strides()[0]).then(source.rows(), 0)),
+                    lookup: Some(Lookup { numbers, rows: table.shape()[1], stride: table.strides()[1] }),
+                    ..plain()
+                }
+            }
+            Op::Repeat { .. } => plain(),
+            Op::Concat { axis } => {
+                let before = part * inputs[0].shape()[axis]
+                    / if axis == 0 { result.dtype().block_values() } else { 1 };
+                copy(
+                    whole_source,
+                    write.over(result, source.shape()).skipping(before * result.strides()[axis]),
+                )
+            }
+            Op::SetRows | Op::SetDistinctRows => {
+                let (indices, strides) = (&inputs[1], result.strides());
+                let row = write.then(width / result.dtype().block_values(), strides[0]);
+                let sweep =
+                    copy(whole_source, row.then(rows, 0).then(planes, strides[2]).then(volumes, strides[3]));
+                let numbers = Access::of_block(Some(1), indices.dtype(), false)
+                    .then(sweep.count / source.rows(), 0)
+                    .over(indices, [rows, planes, volumes, 1]);
+                Self { lookup: Some(Lookup { numbers, rows: shape[1], stride: strides[1] }), ..sweep }
+            }
+            _ => copy(whole_source, write.over(result, shape)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn contiguous_operands_have_one_axis_and_a_repeated_row_has_two() {
+        let [x, y] = [&[8, 3, 2][..], &[8]].map(|shape| TensorDesc::contiguous(DType::F32, shape).unwrap());
+        let sweep = Elementwise::all(&Signature::new(Op::Map(Function::Mul), vec![x, y], x).unwrap())[0];
+        assert_eq!(sweep.x.axes(), [Axis { size: 48, stride: 4 }]);
+        assert_eq!(sweep.y.unwrap().axes(), [Axis { size: 8, stride: 4 }, Axis { size: 6, stride: 0 }]);
+        assert_eq!(sweep.y.unwrap().locate(19), (12, 5));
+    }
 }

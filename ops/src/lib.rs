@@ -2,31 +2,31 @@
 #![forbid(unsafe_code)]
 
 pub mod attention;
-pub mod blocks;
 pub mod convolution;
 pub mod convrot;
 mod dtype;
-mod elementwise;
-#[doc(hidden)]
-pub mod epilogue;
-#[doc(hidden)]
-pub mod formula;
+pub mod elementwise;
+pub mod formats;
 mod fp8;
 mod image;
 #[doc(hidden)]
+pub mod int8_epilogue;
+#[doc(hidden)]
 pub mod linear;
+mod map;
 pub mod matmul;
+mod moe_top_k;
 mod moves;
 mod op;
+#[doc(hidden)]
+pub mod pointwise;
 pub mod reference;
 mod refusal;
 mod rope;
 #[doc(hidden)]
 pub mod rope_cache;
-mod routing;
 mod rows;
 mod signature;
-pub mod sweep;
 mod tensor;
 pub mod w4a8;
 
@@ -34,21 +34,21 @@ pub use attention::Attention;
 pub use convolution::{Convolution, Space, Unfold, Window};
 pub use convrot::Group;
 pub use dtype::DType;
-pub use elementwise::{Function, Unary};
-#[doc(hidden)]
-pub use epilogue::Epilogue;
-#[doc(hidden)]
-pub use formula::Formula;
 pub use image::{GroupNorm, Resize, Sampling, Timesteps};
 #[doc(hidden)]
+pub use int8_epilogue::Int8Epilogue;
+#[doc(hidden)]
 pub use linear::Linear;
+pub use map::{Function, Unary};
+#[doc(hidden)]
+pub use moe_top_k::MoeTopK;
 pub use op::Op;
+#[doc(hidden)]
+pub use pointwise::Pointwise;
 pub use refusal::Refusal;
 pub use rope::{Rope, RopeMode, Yarn};
 #[doc(hidden)]
 pub use rope_cache::RopeCache;
-#[doc(hidden)]
-pub use routing::Routing;
 pub use rows::{Reduction, SoftMax, sort_key};
 pub use signature::Signature;
 pub use tensor::TensorDesc;

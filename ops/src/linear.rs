@@ -4,7 +4,7 @@ use crate::{DType, Op, Refusal, Signature, TensorDesc, Unary, matmul};
 
 /// What becomes of the products of a [`Linear`], which also says how many matrices it has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum Join {
+pub enum Epilogue {
     /// One matrix, giving `[N, R]`.
     Single,
     /// One matrix, to whose product an F32 `[N, R]` with contiguous rows is added. The output may be that input.
@@ -18,7 +18,7 @@ pub enum Join {
 /// One to three products of the same F32 activations `[K, R]`, each with weights `[K, Ni]` of its own type.
 ///
 /// It means what its parts mean, one after another: the RMS norm, the product with the norm's weights,
-/// [`Op::MatMul`] or [`Op::MatMulId`], the sum with the bias, and the [`Join`]. [`Inputs`] has the operands in order.
+/// [`Op::MatMul`] or [`Op::MatMulId`], the sum with the bias, and the [`Epilogue`]. [`Inputs`] has the operands in order.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Linear {
     /// The epsilon of an RMS norm that the activations get first. F32 weights `[K]` then multiply them.
@@ -26,7 +26,8 @@ pub struct Linear {
     /// Whether every matrix has F32 biases `[Ni]`.
     pub bias: bool,
     /// What becomes of the products.
-    pub join: Join,
+    #[serde(rename = "join")]
+    pub epilogue: Epilogue,
     /// Whether the products are those of [`Op::MatMulId`]: weights `[K, N, E]`, activations `[K, I, T]` and ids
     /// `[U, T]` give `[N, U, T]`. The join is then single or gated, and there are no biases.
     pub experts: bool,
@@ -43,7 +44,7 @@ pub struct Inputs<'a, T> {
     pub norm_weights: Option<&'a T>,
     /// One for each matrix, or none.
     pub biases: &'a [T],
-    /// With [`Join::Residual`].
+    /// With [`Epilogue::Residual`].
     pub residual: Option<&'a T>,
     /// In the expert form.
     pub expert_ids: Option<&'a T>,
@@ -53,20 +54,21 @@ impl Linear {
     /// The most matrices that a layer has.
     pub const MAX_MATRICES: usize = 3;
     /// The layer that is [`Op::MatMul`] of one matrix, with the same inputs.
-    pub const PLAIN: Self = Self { norm: None, bias: false, join: Join::Single, experts: false };
+    pub const PLAIN: Self = Self { norm: None, bias: false, epilogue: Epilogue::Single, experts: false };
 
     /// How many matrices it has.
     pub fn matrices(&self) -> usize {
-        match self.join {
-            Join::Single | Join::Residual => 1,
-            Join::Gated(_) => 2,
-            Join::Stacked(count) => count.into(),
+        match self.epilogue {
+            Epilogue::Single | Epilogue::Residual => 1,
+            Epilogue::Gated(_) => 2,
+            Epilogue::Stacked(count) => count.into(),
         }
     }
 
     /// Where the residual is among the inputs.
     pub(crate) fn residual_index(&self) -> Option<usize> {
-        (self.join == Join::Residual).then(|| 2 + usize::from(self.norm.is_some()) + usize::from(self.bias))
+        (self.epilogue == Epilogue::Residual)
+            .then(|| 2 + usize::from(self.norm.is_some()) + usize::from(self.bias))
     }
 
     /// Names descriptions, addresses or anything else that there is one of for each input.
@@ -80,7 +82,7 @@ impl Linear {
             activations: &take(1)?[0],
             norm_weights: take(self.norm.is_some().into())?.first(),
             biases: take(if self.bias { self.matrices() } else { 0 })?,
-            residual: take((self.join == Join::Residual).into())?.first(),
+            residual: take((self.epilogue == Epilogue::Residual).into())?.first(),
             expert_ids: take(self.experts.into())?.first(),
         };
         if rest.is_empty() { Ok(named) } else { Err(miscounted()) }
@@ -97,11 +99,11 @@ impl Linear {
     }
 
     pub(crate) fn output(&self, inputs: &[TensorDesc]) -> Result<TensorDesc, Refusal> {
-        let stacked = matches!(self.join, Join::Stacked(_));
+        let stacked = matches!(self.epilogue, Epilogue::Stacked(_));
         if stacked && !(2..=Self::MAX_MATRICES).contains(&self.matrices()) {
             return Err(Refusal::Layout { operand: "stacked weights", required: "two or three matrices" });
         }
-        if self.experts && (stacked || self.bias || self.join == Join::Residual) {
+        if self.experts && (stacked || self.bias || self.epilogue == Epilogue::Residual) {
             return Err(Refusal::Layout { operand: "experts", required: "single or gated, without biases" });
         }
         let Inputs { weights, activations, norm_weights, biases, residual, expert_ids } =
@@ -127,7 +129,7 @@ impl Linear {
             let rule = residual.operand("the residual").typed(&[DType::F32])?.contiguous_rows()?;
             rule.shaped(products[0].shape())?;
         }
-        if let Join::Gated(_) = self.join {
+        if let Epilogue::Gated(_) = self.epilogue {
             weights[1].operand("the second weights").shaped(weights[0].shape())?;
         }
         if !stacked {

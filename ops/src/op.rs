@@ -2,9 +2,9 @@
 
 use crate::convrot::Scales;
 use crate::{
-    Attention, Convolution, DType, Epilogue, Function, Group, GroupNorm, Linear, Reduction, Refusal, Resize,
-    Rope, RopeCache, Routing, TensorDesc, Timesteps, Unfold, W4a8, convrot, elementwise, matmul, moves,
-    routing, rows,
+    Attention, Convolution, DType, Function, Group, GroupNorm, Int8Epilogue, Linear, MoeTopK, Reduction,
+    Refusal, Resize, Rope, RopeCache, TensorDesc, Timesteps, Unfold, W4a8, convrot, map, matmul, moe_top_k,
+    moves, rows,
 };
 
 /// An operation with its parameters. Shapes are innermost first: K inputs, N outputs, R rows.
@@ -46,16 +46,18 @@ pub enum Op {
     Linear(Linear),
     /// The INT8 layer fused with the arithmetic after it. Only the graph passes make it.
     #[doc(hidden)]
-    Int8Epilogue(Epilogue),
+    Int8Epilogue(Int8Epilogue),
     /// RoPE fused with the writes to a KV cache. Only the graph passes make it.
     #[doc(hidden)]
     RopeCache(RopeCache),
     /// The ops that choose experts, fused. Only the graph passes make it.
     #[doc(hidden)]
-    Routing(Routing),
+    #[serde(rename = "Routing")]
+    MoeTopK(MoeTopK),
     /// A chain of light ops, which [`crate::Signature::formula`] holds. Only the graph passes make it.
     #[doc(hidden)]
-    Formula,
+    #[serde(rename = "Formula")]
+    Pointwise,
     /// Picks rows of a float, block or I32 table `[K, H, a, b]` by I32 indices `[R, a, b]`, giving `[K, R, a, b]`
     /// in F32, or in I32 from I32. An index that names no row gives zeros.
     GetRows,
@@ -142,8 +144,8 @@ impl Op {
             Self::Linear(_) => "linear",
             Self::Int8Epilogue(_) => "matmul_int8_epilogue",
             Self::RopeCache(_) => "rope_cache",
-            Self::Routing(_) => "routing",
-            Self::Formula => "formula",
+            Self::MoeTopK(_) => "routing",
+            Self::Pointwise => "formula",
             Self::GetRows => "get_rows",
             Self::W4a8(_) => "w4a8",
             Self::Attention(_) => "attention",
@@ -181,9 +183,9 @@ impl Op {
         matches!(self, Self::SetRows | Self::SetDistinctRows).then_some(2)
     }
 
-    /// Whether the op is one of those that [`crate::sweep`] describes.
+    /// Whether the op is one of those that [`crate::elementwise`] describes.
     #[doc(hidden)]
-    pub fn is_sweep(&self) -> bool {
+    pub fn is_elementwise(&self) -> bool {
         self.is_move() || matches!(self, Self::Map(_) | Self::MapHalves { .. } | Self::AddRows)
     }
 
@@ -215,14 +217,14 @@ impl Op {
             Self::Linear(layer) => layer.output(inputs),
             Self::Int8Epilogue(epilogue) => epilogue.output(inputs, unpacked),
             Self::RopeCache(op) => op.output(inputs),
-            Self::Routing(_) => routing::output(exactly(inputs, "2")?),
-            Self::Formula => Err(Refusal::Op { name: self.name().into() }),
+            Self::MoeTopK(_) => moe_top_k::output(exactly(inputs, "2")?),
+            Self::Pointwise => Err(Refusal::Op { name: self.name().into() }),
             Self::GetRows => matmul::rows_output(exactly(inputs, "2")?),
             Self::W4a8(layer) => layer.output(inputs),
             Self::Attention(op) => op.output(inputs),
-            Self::Map(function) => elementwise::output(function, inputs),
-            Self::MapHalves { function, .. } => elementwise::halves_output(function, exactly(inputs, "1")?),
-            Self::AddRows => elementwise::add_rows_output(exactly(inputs, "3")?),
+            Self::Map(function) => map::output(function, inputs),
+            Self::MapHalves { function, .. } => map::halves_output(function, exactly(inputs, "1")?),
+            Self::AddRows => map::add_rows_output(exactly(inputs, "3")?),
             Self::Reduce(reduction) => reduction.output(inputs),
             Self::Rope(rope) => rope.output(inputs),
             Self::ArgSort { count, .. } => rows::sort_output(count, exactly(inputs, "1")?),

@@ -4,17 +4,17 @@
 
 mod arithmetic;
 mod attention;
-mod formula;
 mod image;
 mod linear;
 mod moves;
+mod pointwise;
 
 use bytemuck::{Pod, pod_read_unaligned};
 
 #[doc(hidden)]
-pub use self::formula::run_formula;
-use crate::blocks::nibble;
+pub use self::pointwise::run_pointwise;
 use crate::convrot::{self, MatMulInputs, Packed, Scales};
+use crate::formats::nibble;
 use crate::{DType, Group, Op, Signature, TensorDesc, W4a8, matmul, w4a8};
 
 /// Computes `signature` from `inputs` into `output`.
@@ -69,7 +69,7 @@ pub fn row(signature: &Signature, inputs: &[&[u8]], row: usize) -> Vec<f32> {
         Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. } => {
             int8_row(&inputs, signature, row, group).collect()
         }
-        Op::MatMul => matmul_row(
+        Op::MatMul => matrix_times_row(
             inputs[0],
             matmul::batch_matrix(inputs[0].desc, inputs[1].desc, row),
             &inputs[1].row(row),
@@ -98,9 +98,9 @@ pub fn row(signature: &Signature, inputs: &[&[u8]], row: usize) -> Vec<f32> {
 ///
 /// As [`row`] does, and for another op.
 #[doc(hidden)]
-pub fn product_row(signature: &Signature, inputs: &[&[u8]], matrix: usize, row: usize) -> Vec<f32> {
+pub fn matmul_row(signature: &Signature, inputs: &[&[u8]], matrix: usize, row: usize) -> Vec<f32> {
     let Op::Linear(layer) = signature.op() else { panic!("{signature} is not a fused linear layer") };
-    linear::product_row(layer, &tensors(signature, inputs), matrix, row)
+    linear::matmul_row(layer, &tensors(signature, inputs), matrix, row)
 }
 
 fn tensors<'a>(signature: &'a Signature, inputs: &[&'a [u8]]) -> Vec<Tensor<'a>> {
@@ -176,7 +176,7 @@ fn int8_row<'a>(
     })
 }
 
-fn matmul_row(weights: Tensor<'_>, matrix: usize, x: &[f32]) -> Vec<f32> {
+fn matrix_times_row(weights: Tensor<'_>, matrix: usize, x: &[f32]) -> Vec<f32> {
     let columns = weights.desc.shape()[1];
     let dot = |w: Vec<f32>| w.iter().zip(x).map(|(&w, &x)| f64::from(w) * f64::from(x)).sum::<f64>() as f32;
     (0..columns).map(|column| dot(weights.row(matrix * columns + column))).collect()
@@ -186,7 +186,7 @@ fn expert_row(weights: Tensor<'_>, activations: Tensor<'_>, ids: Tensor<'_>, row
     let [_, columns, experts, _] = weights.desc.shape();
     let x = activations.row(matmul::expert_input(activations.desc, ids.desc, row));
     matmul::index_below(experts, ids.desc, ids.bytes, row)
-        .map_or_else(|| vec![0.0; columns], |expert| matmul_row(weights, expert, &x))
+        .map_or_else(|| vec![0.0; columns], |expert| matrix_times_row(weights, expert, &x))
 }
 
 fn w4a8_row<'a>(layer: W4a8, inputs: &[Tensor<'a>], row: usize) -> impl Iterator<Item = f32> + use<'a> {

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Formula, Op, Refusal, TensorDesc};
+use crate::{Op, Pointwise, Refusal, TensorDesc};
 
 /// An op with operands that obey its shape rules. It is all that a gate sees of a node.
 ///
-/// The operands of a [sweep](Op::is_sweep) have any strides, and those of a reduction or a rotation have
+/// The operands of a [sweep](Op::is_elementwise) have any strides, and those of a reduction or a rotation have
 /// contiguous rows. Other outputs are contiguous, and no output's values share memory. The inputs of the ConvRot
 /// ops, of W4A8, of a convolution and of a group norm are contiguous, and those of an unfolding or a resizing have
 /// any strides; those of other ops have contiguous rows.
@@ -16,7 +16,7 @@ pub struct Signature {
     op: Op,
     inputs: Vec<TensorDesc>,
     output: TensorDesc,
-    formula: Option<Arc<Formula>>,
+    formula: Option<Arc<Pointwise>>,
 }
 
 impl Signature {
@@ -26,7 +26,7 @@ impl Signature {
         let result = output.operand("the result").typed(&[expected.dtype()])?.shaped(expected.shape())?;
         match op {
             Op::Reduce(_) | Op::Rope(_) => result.contiguous_rows()?.distinct()?,
-            _ if op.is_sweep() => result.distinct()?,
+            _ if op.is_elementwise() => result.distinct()?,
             _ => result.contiguous()?,
         };
         Ok(Self { op, inputs, output, formula: None })
@@ -34,18 +34,18 @@ impl Signature {
 
     /// Checks the operands against `formula`.
     #[doc(hidden)]
-    pub fn of_formula(
-        formula: Formula,
+    pub fn of_pointwise(
+        formula: Pointwise,
         inputs: Vec<TensorDesc>,
         output: TensorDesc,
     ) -> Result<Self, Refusal> {
         formula.check(&inputs, &output)?;
-        Ok(Self { op: Op::Formula, inputs, output, formula: Some(Arc::new(formula)) })
+        Ok(Self { op: Op::Pointwise, inputs, output, formula: Some(Arc::new(formula)) })
     }
 
-    /// What an [`Op::Formula`] computes.
+    /// What an [`Op::Pointwise`] computes.
     #[doc(hidden)]
-    pub fn formula(&self) -> Option<&Formula> {
+    pub fn pointwise(&self) -> Option<&Pointwise> {
         self.formula.as_deref()
     }
 
@@ -54,8 +54,8 @@ impl Signature {
     pub fn extra_results(&self) -> usize {
         match self.op {
             Op::RopeCache(_) => 2,
-            Op::Routing(_) => 1,
-            _ => self.formula().map_or(0, |formula| formula.sinks.len() - 1),
+            Op::MoeTopK(_) => 1,
+            _ => self.pointwise().map_or(0, |formula| formula.outputs.len() - 1),
         }
     }
 

@@ -2,8 +2,8 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_ops::DType;
-use gyre_ops::blocks::{self, BlockQ4_0, BlockQ8_0};
-use gyre_ops::sweep::Element;
+use gyre_ops::elementwise::Element;
+use gyre_ops::formats::{self, BlockQ4_0, BlockQ8_0};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
@@ -40,7 +40,7 @@ fn decode_inlined(element: Element, bytes: &[u8], values: &mut [f32]) {
                 values.as_chunks_mut::<32>().0.iter_mut().zip(cast_slice::<_, BlockQ8_0>(bytes))
             {
                 let scale = block.scale.to_f32();
-                for (value, &code) in values.iter_mut().zip(&block.codes) {
+                for (value, &code) in values.iter_mut().zip(&block.quants) {
                     *value = scale * f32::from(code);
                 }
             }
@@ -50,7 +50,7 @@ fn decode_inlined(element: Element, bytes: &[u8], values: &mut [f32]) {
                 values.as_chunks_mut::<32>().0.iter_mut().zip(cast_slice::<_, BlockQ4_0>(bytes))
             {
                 let scale = block.scale.to_f32();
-                for (at, &pair) in block.codes.iter().enumerate() {
+                for (at, &pair) in block.quants.iter().enumerate() {
                     values[at] = scale * (f32::from(pair & 15) - 8.0);
                     values[at + 16] = scale * (f32::from(pair >> 4) - 8.0);
                 }
@@ -87,7 +87,7 @@ fn encode_inlined(element: Element, values: &[f32], bytes: &mut [u8]) {
             {
                 let largest = quantize::largest_magnitude(values);
                 block.scale = f16::from_f32(largest / 127.0);
-                quantize::encode(values, finite_or_zero(127.0 / largest), &mut block.codes);
+                quantize::encode(values, finite_or_zero(127.0 / largest), &mut block.quants);
             }
         }
         Element::Q4_0 => {
@@ -108,7 +108,7 @@ fn encode_inlined(element: Element, values: &[f32], bytes: &mut [u8]) {
 /// For the caches that are too rare to have vector code.
 fn encode_blocks(dtype: DType, values: &[f32], bytes: &mut [u8]) {
     for (values, block) in values.as_chunks().0.iter().zip(bytes.chunks_mut(dtype.block_bytes())) {
-        blocks::encode(dtype, values, block);
+        formats::encode(dtype, values, block);
     }
 }
 
@@ -133,5 +133,8 @@ fn quantize_q4_0(values: &[f32; 32]) -> BlockQ4_0 {
     for (code, value) in codes.iter_mut().zip(values) {
         *code = low_byte((value * factor + 8.5).trunc()).min(15);
     }
-    BlockQ4_0 { scale: f16::from_f32(scale), codes: crate::simd::array(|at| codes[at] | codes[at + 16] << 4) }
+    BlockQ4_0 {
+        scale: f16::from_f32(scale),
+        quants: crate::simd::array(|at| codes[at] | codes[at + 16] << 4),
+    }
 }

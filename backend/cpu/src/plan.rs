@@ -5,10 +5,10 @@ use std::array;
 use bytemuck::cast_slice_mut;
 use gyre_graph::{Error, Plan};
 use gyre_ops::convolution::Patches;
-use gyre_ops::formula::Formula;
-use gyre_ops::sweep::Sweep;
+use gyre_ops::elementwise::Elementwise;
+use gyre_ops::pointwise::Pointwise;
 use gyre_ops::{
-    Attention, Convolution, Epilogue, Group, GroupNorm, Op, Reduction, Refusal, Resize, Rope, Signature,
+    Attention, Convolution, Group, GroupNorm, Int8Epilogue, Op, Reduction, Refusal, Resize, Rope, Signature,
     TensorDesc, Timesteps, Unfold, W4a8,
 };
 
@@ -27,8 +27,8 @@ use crate::{attention, convrot, elementwise, get_rows, image, rope, rows, sweep,
 #[derive(Clone, Copy)]
 enum Kernel {
     Quantize(Group),
-    Int8(Epilogue),
-    Formula,
+    Int8(Int8Epilogue),
+    Pointwise,
     Batched,
     GetRows,
     W4a8(W4a8),
@@ -38,7 +38,7 @@ enum Kernel {
     Resize(Resize),
     GroupNorm(GroupNorm),
     Timesteps(Timesteps),
-    Sweep,
+    Elementwise,
     Reduce(Reduction),
     Rope(Rope),
     Sort { descending: bool },
@@ -48,7 +48,7 @@ pub(crate) struct CpuPlan {
     signature: Signature,
     tier: Tier,
     kernel: Kernel,
-    sweeps: Vec<Sweep>,
+    sweeps: Vec<Elementwise>,
     evaluation: Option<Evaluation>,
     /// Of the inputs, and last of the output.
     spans: Vec<usize>,
@@ -60,10 +60,10 @@ impl CpuPlan {
         let kernel = match signature.op() {
             Op::QuantizeConvRot { group } => Kernel::Quantize(group),
             Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. } => {
-                Kernel::Int8(Epilogue::none(group))
+                Kernel::Int8(Int8Epilogue::none(group))
             }
             Op::Int8Epilogue(epilogue) => Kernel::Int8(epilogue),
-            Op::Formula => Kernel::Formula,
+            Op::Pointwise => Kernel::Pointwise,
             Op::MatMul | Op::MatMulId => Kernel::Batched,
             Op::GetRows => Kernel::GetRows,
             Op::W4a8(layer) => Kernel::W4a8(layer),
@@ -76,15 +76,18 @@ impl CpuPlan {
             Op::Resize(op) => Kernel::Resize(op),
             Op::GroupNorm(op) => Kernel::GroupNorm(op),
             Op::Timesteps(op) => Kernel::Timesteps(op),
-            op if op.is_sweep() => Kernel::Sweep,
+            op if op.is_elementwise() => Kernel::Elementwise,
             op => return Err(Refusal::Op { name: op.name().into() }),
         };
         let mut plan = CpuPlan {
             signature: signature.clone(),
             tier,
             kernel,
-            sweeps: Sweep::all(signature),
-            evaluation: signature.formula().map(|formula| Evaluation::new(formula, signature)).transpose()?,
+            sweeps: Elementwise::all(signature),
+            evaluation: signature
+                .pointwise()
+                .map(|formula| Evaluation::new(formula, signature))
+                .transpose()?,
             spans: signature.inputs().iter().chain([signature.output()]).map(TensorDesc::span).collect(),
             work: 0,
         };
@@ -101,8 +104,8 @@ impl CpuPlan {
         self.work
     }
 
-    fn formula(&self) -> (&Evaluation, &Formula) {
-        self.evaluation.as_ref().zip(self.signature.formula()).expect("the op is a formula")
+    fn pointwise(&self) -> (&Evaluation, &Pointwise) {
+        self.evaluation.as_ref().zip(self.signature.pointwise()).expect("the op is a formula")
     }
 
     fn count_work(&self) -> usize {
@@ -110,12 +113,12 @@ impl CpuPlan {
         match self.kernel {
             Kernel::Attention(op) => attention::work(op, &self.signature),
             Kernel::Quantize(_) => convrot::work(inputs[0].values()),
-            Kernel::Sweep => self.sweeps.iter().map(sweep::work).max().unwrap_or(0),
+            Kernel::Elementwise => self.sweeps.iter().map(sweep::work).max().unwrap_or(0),
             Kernel::Reduce(_) | Kernel::Rope(_) | Kernel::Sort { .. } => rows::work(&self.signature),
             Kernel::GetRows | Kernel::Resize(_) | Kernel::GroupNorm(_) | Kernel::Timesteps(_) => {
                 elementwise::work(output.values())
             }
-            Kernel::Formula => self.formula().0.work(self.formula().1),
+            Kernel::Pointwise => self.pointwise().0.work(self.pointwise().1),
             Kernel::Unfold(_) => elementwise::work(output.span()),
             Kernel::Convolution(_) => elementwise::work(output.values()).saturating_mul(inputs[0].span()),
             Kernel::Int8(_) | Kernel::Batched | Kernel::W4a8(_) => {
@@ -162,7 +165,7 @@ impl CpuPlan {
             Kernel::Quantize(group) => {
                 return convrot::pack(simd.floats(), workers, group, &descs[0], inputs[0], output);
             }
-            Kernel::Sweep => {
+            Kernel::Elementwise => {
                 let memory = Shared::new(inputs, output);
                 return self.sweeps.iter().try_for_each(|each| sweep::run(self.tier, workers, each, &memory));
             }
@@ -176,9 +179,9 @@ impl CpuPlan {
                 return rows::sort(workers, descending, signature, inputs[0], output);
             }
             Kernel::Convolution(op) => &ConvolutionProduct::new(simd.floats(), op, signature, inputs)?,
-            Kernel::Formula => {
+            Kernel::Pointwise => {
                 let ((evaluation, formula), mut results) =
-                    (self.formula(), [output].into_iter().chain(further));
+                    (self.pointwise(), [output].into_iter().chain(further));
                 let results: [_; 1 + MAX_FURTHER_RESULTS] =
                     array::from_fn(|_| Shared::new(&[], results.next().unwrap_or_default()));
                 return evaluation.run(self.tier, workers, formula, inputs, &results);

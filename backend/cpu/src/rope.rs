@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_graph::Error;
-use gyre_ops::sweep::Element;
+use gyre_ops::elementwise::Element;
 use gyre_ops::{Rope, RopeMode, Signature};
 
 use crate::convert;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_graph::Error;
-use gyre_ops::sweep::Element;
+use gyre_ops::elementwise::Element;
 use gyre_ops::{Op, Reduction, Signature, TensorDesc, sort_key};
 
 use crate::convert;

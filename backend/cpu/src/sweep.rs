@@ -1,4 +1,4 @@
-//! Runs a [`Sweep`] in pieces that stay in the first-level cache.
+//! Runs a [`Elementwise`] in pieces that stay in the first-level cache.
 //!
 //! A piece lies along the first axis of every operand. Operands that are dense F32 are used where they are, and
 //! others are gathered and converted in scratch.
@@ -9,7 +9,7 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
 use gyre_graph::Error;
 use gyre_ops::Function;
-use gyre_ops::sweep::{Access, Element, Lookup, MAX_AXES, Sweep};
+use gyre_ops::elementwise::{Access, Element, Elementwise, Lookup, MAX_AXES};
 
 use crate::shared::Shared;
 use crate::simd::Tier;
@@ -23,7 +23,7 @@ const SHORTEST_RUN: usize = 16;
 const PIECE_BYTES: usize = PIECE * size_of::<f32>();
 
 /// The size of the job, as [`Workers`] count it.
-pub(crate) fn work(sweep: &Sweep) -> usize {
+pub(crate) fn work(sweep: &Elementwise) -> usize {
     if moves_singly(sweep) {
         return elementwise::work(sweep.count).saturating_mul(8);
     }
@@ -37,7 +37,7 @@ pub(crate) fn work(sweep: &Sweep) -> usize {
 
 /// Whether it only moves F32 values, in runs so short that finding each run would take longer than moving it. The
 /// windows that recurrent models keep are such.
-fn moves_singly(Sweep { function, x, target, lookup, count, .. }: &Sweep) -> bool {
+fn moves_singly(Elementwise { function, x, target, lookup, count, .. }: &Elementwise) -> bool {
     let is_move = *function == Function::IDENTITY && lookup.is_none();
     let shortest = x.axes()[0].size.min(target.axes()[0].size);
     is_move && [x.element, target.element] == [Element::F32; 2] && shortest < SHORTEST_RUN.min(*count)
@@ -63,7 +63,12 @@ fn offsets(access: &Access, mut index: usize) -> impl Iterator<Item = usize> {
     })
 }
 
-pub(crate) fn run(tier: Tier, workers: &mut Workers, sweep: &Sweep, memory: &Shared) -> Result<(), Error> {
+pub(crate) fn run(
+    tier: Tier,
+    workers: &mut Workers,
+    sweep: &Elementwise,
+    memory: &Shared,
+) -> Result<(), Error> {
     let (work, task) = (work(sweep), Task { tier, sweep, memory, owner: 0, owners: 1 });
     if task.scatters().is_some() {
         // Two numbers may name one row. So each thread reads them all, and writes the rows that it owns.
@@ -122,7 +127,7 @@ macro_rules! for_item_size {
 #[derive(Clone, Copy)]
 struct Task<'a> {
     tier: Tier,
-    sweep: &'a Sweep,
+    sweep: &'a Elementwise,
     memory: &'a Shared<'a>,
     owner: usize,
     owners: usize,
@@ -154,7 +159,7 @@ impl<'a> Task<'a> {
 
     /// Does up to `values` values from `index` on, and returns how many.
     fn piece(self, index: usize, mut values: usize, scratch: &mut [u8]) -> usize {
-        let Sweep { function, x, y, target, lookup, .. } = self.sweep;
+        let Elementwise { function, x, y, target, lookup, .. } = self.sweep;
         let mut locate = |access: &Access| {
             let (offset, run) = access.locate(index);
             values = values.min(run);
@@ -221,7 +226,7 @@ impl<'a> Task<'a> {
 
     /// Converts to or from a block whose values, on the scalar side, do not lie along one axis.
     fn convert_ragged_block(self, index: usize, packed: &mut [u8]) {
-        let Sweep { x, target, .. } = self.sweep;
+        let Elementwise { x, target, .. } = self.sweep;
         let item = |access: &Access, at: usize| {
             Run::new(access, access.locate(index + at).0, access.element.values())
         };

@@ -4,7 +4,7 @@ use bytemuck::{cast_slice_mut, pod_read_unaligned};
 use gyre_graph::Error;
 use gyre_ops::DType;
 use gyre_ops::convolution::Patches;
-use gyre_ops::sweep::Element;
+use gyre_ops::elementwise::Element;
 use half::f16;
 
 use crate::simd::Tier;

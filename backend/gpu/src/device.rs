@@ -231,7 +231,7 @@ impl Device for Gpu {
     }
 
     fn plan(&self, signature: &Signature) -> Result<Arc<dyn Plan>, Refusal> {
-        if signature.formula().is_some() && !self.functions.supplier.has_compiler() {
+        if signature.pointwise().is_some() && !self.functions.supplier.has_compiler() {
             return Err(Refusal::Layout { operand: "a generated kernel", required: "given a compiler" });
         }
         let launcher =

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use gyre_graph::{Error, Event, Laps, Step};
+use gyre_graph::{Error, Event, Step, Timings};
 
 use crate::context::Context;
 use crate::event::GpuEvent;
@@ -25,7 +25,7 @@ pub(crate) fn start(
     stream: &mut Stream,
     steps: &[Step],
     launch: impl Fn(&mut Stream, &[Step]) -> Result<(), Error>,
-) -> Result<Laps, Error> {
+) -> Result<Timings, Error> {
     let mut batches = Vec::new();
     for batch in steps.chunks(STEPS_AT_ONCE) {
         let events = (0..=batch.len()).map(|_| GpuEvent::timed(context)).collect::<Result<Vec<_>, _>>()?;

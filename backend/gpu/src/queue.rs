@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use gyre_graph::{Buffer, Error, Event, Laps, Operand, Plan, Queue, Step, check_range};
+use gyre_graph::{Buffer, Error, Event, Operand, Plan, Queue, Step, Timings, check_range};
 use gyre_ops::Signature;
 
 use crate::context::Context;
@@ -58,6 +58,10 @@ impl Plan for GpuPlan {
 
     fn route(&self) -> String {
         self.launcher.as_ref().map_or_else(|| "empty".into(), |launcher| launcher.route())
+    }
+
+    fn precision(&self) -> gyre_ops::DType {
+        self.launcher.as_ref().map_or(gyre_ops::DType::F32, |launcher| launcher.precision())
     }
 
     fn is_slower_than_its_parts(&self) -> bool {
@@ -208,7 +212,7 @@ impl Queue for GpuQueue {
         self.stream.time(|stream| launch(&self.context, stream, steps, scratch))
     }
 
-    fn run_timed(&mut self, steps: &[Step]) -> Result<Laps, Error> {
+    fn run_timed(&mut self, steps: &[Step]) -> Result<Timings, Error> {
         let (scratch, context) = (self.prepare(steps)?, &self.context);
         laps::start(context, &mut self.stream, steps, |stream, step| launch(context, stream, step, scratch))
     }

@@ -70,8 +70,8 @@ impl Cost {
                 moving(all - caches + (bytes(&inputs[1]) + bytes(&inputs[2])) / 2.0)
             }
             // An operand may be a whole tensor of which the formula reads a part.
-            Op::Formula => {
-                let points = signature.formula().map_or(0, |formula| formula.width() * formula.rows());
+            Op::Pointwise => {
+                let points = signature.pointwise().map_or(0, |formula| formula.width() * formula.rows());
                 let read = |desc: &TensorDesc| bytes(desc).min((points * desc.dtype().block_bytes()) as f64);
                 moving(inputs.iter().map(read).sum::<f64>() + bytes(output))
             }

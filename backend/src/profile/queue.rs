@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gyre_graph::{Device, Error, Event, Laps, Operand, Queue, Step};
+use gyre_graph::{Device, Error, Event, Operand, Queue, Step, Timings};
 
 use super::{Ceiling, Profiler};
 
@@ -25,7 +25,7 @@ struct Run {
     started: Duration,
     /// Of each step.
     rows: Vec<usize>,
-    laps: Laps,
+    laps: Timings,
 }
 
 impl TimedQueue {

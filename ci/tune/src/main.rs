@@ -10,11 +10,11 @@ use std::io;
 use anyhow::{Context, Result, anyhow};
 use fastrand::Rng;
 use gyre::Settings;
+use gyre_conformance::timing::{Contestant, load_copies, race};
+use gyre_conformance::{Experts, Linear, Loaded, Problem, W4a8Layer};
 use gyre_gpu::Gpu;
 use gyre_gpu::plan::Addresses;
 use gyre_graph::Device;
-use gyre_harness::timing::{Contestant, load_copies, race};
-use gyre_harness::{Experts, Linear, Loaded, Problem, W4a8Layer};
 use variant::{Variant, numbers};
 
 const ROUNDS: usize = 3;

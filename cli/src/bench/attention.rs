@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
 use gyre::{DType, Device};
-use gyre_harness::timing::{load_copies, race};
-use gyre_harness::{AttentionLayer, Loaded};
+use gyre_conformance::timing::{load_copies, race};
+use gyre_conformance::{AttentionLayer, Loaded};
 
 use super::card::{Bench, replayer};
 use super::table::Table;

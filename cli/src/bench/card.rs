@@ -6,11 +6,11 @@ use std::time::Instant;
 use anyhow::Result;
 use fastrand::Rng;
 use gyre::Device;
+use gyre_conformance::timing::{Contestant, contestant, load_copies, race};
+use gyre_conformance::{Loaded, Problem, random};
 use gyre_gpu::Gpu;
 use gyre_gpu::plan::read_memory;
 use gyre_graph::{Error, Step};
-use gyre_harness::timing::{Contestant, contestant, load_copies, race};
-use gyre_harness::{Loaded, Problem, random};
 
 const BANDWIDTH_BYTES: usize = 1 << 30;
 

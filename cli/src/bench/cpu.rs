@@ -3,9 +3,9 @@
 use anyhow::Result;
 use fastrand::Rng;
 use gyre::{CpuOptions, Isa};
+use gyre_conformance::timing::{Contestant, contestant, race};
+use gyre_conformance::{Linear, Loaded, Problem, W4a8Layer};
 use gyre_cpu::Cpu;
-use gyre_harness::timing::{Contestant, contestant, race};
-use gyre_harness::{Linear, Loaded, Problem, W4a8Layer};
 
 use super::table::Table;
 use super::{Args, Suite, label, operations, rotation, w4a8_groups};

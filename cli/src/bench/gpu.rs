@@ -5,10 +5,10 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use fastrand::Rng;
 use gyre::{Buffer, Device, GpuOptions, Int8Preference};
+use gyre_conformance::timing::{Contestant, copies};
+use gyre_conformance::{Linear, Problem, W4a8Layer, Z_IMAGE_SHAPES, random};
 use gyre_gpu::route::Int8Route;
 use gyre_gpu::{Gpu, VendorGemm};
-use gyre_harness::timing::{Contestant, copies};
-use gyre_harness::{Linear, Problem, W4a8Layer, Z_IMAGE_SHAPES, random};
 use half::bf16;
 
 use super::card::Bench;

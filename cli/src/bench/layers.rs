@@ -4,9 +4,9 @@ use anyhow::Result;
 use gyre::DType::{self, F16, Q4_0, Q4_K, Q6_K, Q8_0};
 use gyre::Device;
 use gyre::Unary::Silu;
-use gyre_harness::timing::{copies, race};
-use gyre_harness::{Experts, FusedLayer, Loaded, Problem};
-use gyre_ops::linear::Join::{Gated, Residual, Single, Stacked};
+use gyre_conformance::timing::{copies, race};
+use gyre_conformance::{Experts, FusedLayer, Loaded, Problem};
+use gyre_ops::linear::Epilogue::{Gated, Residual, Single, Stacked};
 
 use super::card::{Bench, replayer};
 use super::operations;

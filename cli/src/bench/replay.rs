@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 use gyre::profile::{self, Ceiling, Cost};
 use gyre::{Device, Signature, TensorDesc};
-use gyre_harness::Problem;
-use gyre_harness::timing::{contestant, load_copies};
+use gyre_conformance::Problem;
+use gyre_conformance::timing::{contestant, load_copies};
 
 use super::{MAX_VALUES, hipblaslt};
 

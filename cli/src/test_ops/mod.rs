@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use gyre::{Device, DeviceKind, Settings};
-use gyre_harness::{Case, Failure, cases, timing};
+use gyre_conformance::{Case, Failure, cases, timing};
 
 use self::report::{Outcome, Subject, Verdict};
 use crate::devices;
@@ -92,9 +92,9 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
 
 fn choose_cases(args: &Args) -> Result<Vec<Case>> {
     let largest = match args.size {
-        Size::Small => gyre_harness::Size::Small,
-        Size::Medium => gyre_harness::Size::Medium,
-        Size::Large => gyre_harness::Size::Large,
+        Size::Small => gyre_conformance::Size::Small,
+        Size::Medium => gyre_conformance::Size::Medium,
+        Size::Large => gyre_conformance::Size::Large,
     };
     let mut cases = cases();
     let is_of = |case: &Case, op: &String| case.op().eq_ignore_ascii_case(op);

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use gyre_harness::Case;
+use gyre_conformance::Case;
 use serde_json::{Value, json};
 
 use crate::tiers::Tier;

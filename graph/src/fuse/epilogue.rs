@@ -1,6 +1,6 @@
 //! Moves a scale, a bias, a gate and a residual into the INT8 product before them.
 
-use gyre_ops::{Epilogue, Function, Op};
+use gyre_ops::{Function, Int8Epilogue, Op};
 
 use super::flow::{Access, Flow, NodeId};
 use super::rewrite::Draft;
@@ -8,7 +8,7 @@ use super::rewrite::Draft;
 pub fn fuse(flow: &mut Flow, node: NodeId) -> Option<()> {
     let Op::MatMulInt8 { group } = flow[node].op() else { return None };
     let (mut epilogue, mut parts, mut inputs) =
-        (Epilogue::none(group), vec![node], flow[node].inputs.clone());
+        (Int8Epilogue::none(group), vec![node], flow[node].inputs.clone());
     let product = flow[node].output;
     if let Some(reader) = flow.sole_reader(node)
         && let Op::Map(Function::Scale { factor, offset: 0.0 }) = flow[reader].op()

@@ -1,6 +1,6 @@
 //! Joins the products that share their activations, with the norm before them and the sums or the GLU after them.
 
-use gyre_ops::linear::Join;
+use gyre_ops::linear::Epilogue;
 use gyre_ops::{DType, Function, Linear, Op, TensorDesc};
 
 use super::flow::{Access, Flow, NodeId};
@@ -28,8 +28,8 @@ impl Branch {
     }
 }
 
-/// What follows the branches of a layer: the join, its node and the residual.
-type Ending = (Join, Option<NodeId>, Option<Access>);
+/// What follows the branches of a layer: the epilogue, its node and the residual.
+type Ending = (Epilogue, Option<NodeId>, Option<Access>);
 
 pub fn fuse(flow: &mut Flow, node: NodeId) -> Option<()> {
     let op @ (Op::MatMul | Op::MatMulId) = flow[node].op() else { return None };
@@ -52,14 +52,14 @@ pub fn fuse(flow: &mut Flow, node: NodeId) -> Option<()> {
     }
     siblings.insert(0, first);
     for count in (2..=siblings.len().min(Linear::MAX_MATRICES)).rev() {
-        if join(flow, &siblings[..count], (Join::Stacked(count as u8), None, None)).is_some() {
+        if join(flow, &siblings[..count], (Epilogue::Stacked(count as u8), None, None)).is_some() {
             return Some(());
         }
     }
     let residual = flow.combined(first.last, Function::Add);
     let residual =
-        residual.and_then(|(sum, other)| join(flow, &[first], (Join::Residual, Some(sum), Some(other))));
-    residual.or_else(|| join(flow, &[first], (Join::Single, None, None)))
+        residual.and_then(|(sum, other)| join(flow, &[first], (Epilogue::Residual, Some(sum), Some(other))));
+    residual.or_else(|| join(flow, &[first], (Epilogue::Single, None, None)))
 }
 
 /// The two branches as gate and up, if one GLU takes them.
@@ -69,10 +69,10 @@ fn gated(flow: &Flow, a: Branch, b: Branch) -> Option<([Branch; 2], Ending)> {
     let feeds = |branches: &[Branch; 2]| {
         branches.iter().zip(&flow[glu].inputs).all(|(branch, input)| flow[branch.last].output.is_like(input))
     };
-    Some(([[a, b], [b, a]].into_iter().find(feeds)?, (Join::Gated(unary), Some(glu), None)))
+    Some(([[a, b], [b, a]].into_iter().find(feeds)?, (Epilogue::Gated(unary), Some(glu), None)))
 }
 
-fn join(flow: &mut Flow, branches: &[Branch], (join, last, residual): Ending) -> Option<()> {
+fn join(flow: &mut Flow, branches: &[Branch], (epilogue, last, residual): Ending) -> Option<()> {
     let first = branches[0].product;
     let (x, ids) = (flow[first].inputs[1], flow[first].inputs.get(2).copied());
     // A dense layer has rows alone, and one by experts keeps its axes.
@@ -87,7 +87,7 @@ fn join(flow: &mut Flow, branches: &[Branch], (join, last, residual): Ending) ->
     let mut parts: Vec<NodeId> =
         branches.iter().flat_map(|branch| [branch.product, branch.last]).chain(last).collect();
     let (mut at, mut moves) = (flow.last_of(&parts), Vec::new());
-    let output = if let Join::Stacked(_) = join {
+    let output = if let Epilogue::Stacked(_) = epilogue {
         let results: Vec<Access> = branches.iter().map(|branch| flow[branch.last].output).collect();
         let values = results.iter().map(|result| result.desc.values()).sum();
         let stack = flow.temporary(TensorDesc::contiguous(DType::F32, &[values]).ok()?);
@@ -114,7 +114,7 @@ fn join(flow: &mut Flow, branches: &[Branch], (join, last, residual): Ending) ->
         let layer = Linear {
             norm: norm.map(|it| it.epsilon),
             bias: branches[0].bias.is_some(),
-            join,
+            epilogue,
             experts: ids.is_some(),
         };
         if layer == (Linear { experts: layer.experts, ..Linear::PLAIN }) {

@@ -3,7 +3,7 @@
 
 use std::ops::{Bound, Range};
 
-use gyre_ops::{Formula, Op, Signature, TensorDesc};
+use gyre_ops::{Op, Pointwise, Signature, TensorDesc};
 
 use super::flow::{Access, Flow, Node, NodeId, ValueId};
 use crate::step::overlap;
@@ -25,8 +25,8 @@ impl Draft {
         Some(Self { signature, inputs, output })
     }
 
-    pub fn of_formula(formula: Formula, inputs: Vec<Access>, output: Access) -> Option<Self> {
-        let signature = Signature::of_formula(formula, descs(&inputs), output.desc).ok()?;
+    pub fn of_pointwise(formula: Pointwise, inputs: Vec<Access>, output: Access) -> Option<Self> {
+        let signature = Signature::of_pointwise(formula, descs(&inputs), output.desc).ok()?;
         Some(Self { signature, inputs, output })
     }
 }

@@ -1,6 +1,6 @@
 //! Joins the ops that choose each token's experts and weigh them.
 
-use gyre_ops::{Function, Op, Reduction, Routing, SoftMax, Unary};
+use gyre_ops::{Function, MoeTopK, Op, Reduction, SoftMax, Unary};
 
 use super::flow::{Flow, NodeId};
 use super::rewrite::{Draft, Rewrite};
@@ -43,7 +43,7 @@ pub fn fuse(flow: &mut Flow, pick: NodeId) -> Option<()> {
         bounds
     });
     let output = flow[flow.last_of(&parts)].output.reshaped(&[used, tokens])?;
-    let draft = Draft::new(Op::Routing(Routing { sigmoid, normalize }), vec![logits, ids], output)?;
+    let draft = Draft::new(Op::MoeTopK(MoeTopK { sigmoid, normalize }), vec![logits, ids], output)?;
     flow.rewrite(Rewrite { parts, at: sort, drafts: vec![draft], moves: Vec::new() })
 }
 

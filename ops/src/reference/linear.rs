@@ -1,11 +1,11 @@
 //! The fused linear layer, as its parts one after another.
 
-use super::{Tensor, arithmetic, matmul_row};
-use crate::linear::{Inputs, Join};
+use super::{Tensor, arithmetic, matrix_times_row};
+use crate::linear::{Epilogue, Inputs};
 use crate::{Function, Linear, Op, Reduction, matmul};
 
 /// Row `row` of one matrix's product, with its bias.
-pub(super) fn product_row(layer: Linear, inputs: &[Tensor<'_>], matrix: usize, row: usize) -> Vec<f32> {
+pub(super) fn matmul_row(layer: Linear, inputs: &[Tensor<'_>], matrix: usize, row: usize) -> Vec<f32> {
     let Inputs { weights, activations, norm_weights, biases, expert_ids, .. } =
         layer.inputs(inputs).expect("the signature is valid");
     let [_, columns, experts, _] = weights[matrix].desc.shape();
@@ -20,7 +20,7 @@ pub(super) fn product_row(layer: Linear, inputs: &[Tensor<'_>], matrix: usize, r
         }
         None => activations.row(source),
     };
-    let y = expert.map_or_else(|| vec![0.0; columns], |expert| matmul_row(weights[matrix], expert, &x));
+    let y = expert.map_or_else(|| vec![0.0; columns], |expert| matrix_times_row(weights[matrix], expert, &x));
     match biases.get(matrix) {
         Some(bias) => map(Function::Add, y, &bias.row(0)),
         None => y,
@@ -29,12 +29,12 @@ pub(super) fn product_row(layer: Linear, inputs: &[Tensor<'_>], matrix: usize, r
 
 pub(super) fn row(layer: Linear, inputs: &[Tensor<'_>], row: usize) -> Vec<f32> {
     let Inputs { activations, residual, .. } = layer.inputs(inputs).expect("the signature is valid");
-    let product = |matrix, row| product_row(layer, inputs, matrix, row);
-    match (layer.join, residual) {
-        (Join::Stacked(_), _) => (0..layer.matrices())
+    let product = |matrix, row| matmul_row(layer, inputs, matrix, row);
+    match (layer.epilogue, residual) {
+        (Epilogue::Stacked(_), _) => (0..layer.matrices())
             .flat_map(|matrix| (0..activations.desc.rows()).flat_map(move |row| product(matrix, row)))
             .collect(),
-        (Join::Gated(function), _) => map(Function::Gated(function), product(0, row), &product(1, row)),
+        (Epilogue::Gated(function), _) => map(Function::Gated(function), product(0, row), &product(1, row)),
         (_, Some(residual)) => map(Function::Add, product(0, row), &residual.row(row)),
         (_, None) => product(0, row),
     }

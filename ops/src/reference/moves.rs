@@ -6,7 +6,7 @@ use bytemuck::pod_read_unaligned;
 use half::{bf16, f16};
 
 use super::Tensor;
-use crate::{DType, Op, Signature, TensorDesc, blocks, sort_key};
+use crate::{DType, Op, Signature, TensorDesc, formats, sort_key};
 
 /// The indices of row `row` along the three outer axes.
 pub(super) fn coordinates(desc: &TensorDesc, row: usize) -> [usize; 3] {
@@ -72,7 +72,7 @@ pub(super) fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
         _ => {
             let mut bytes = vec![0; values.len() / dtype.block_values() * dtype.block_bytes()];
             let pairs = values.as_chunks().0.iter().zip(bytes.chunks_mut(dtype.block_bytes()));
-            pairs.for_each(|(values, block)| blocks::encode(dtype, values, block));
+            pairs.for_each(|(values, block)| formats::encode(dtype, values, block));
             bytes
         }
     }

@@ -32,7 +32,7 @@ pub struct W4a8 {
 /// dense layer).
 #[derive(Clone, Copy, Debug)]
 pub struct Inputs<T> {
-    /// U8 `[K / 2, N, E]`, in the order of [`crate::blocks::nibble`].
+    /// U8 `[K / 2, N, E]`, in the order of [`crate::formats::nibble`].
     pub codes: T,
     /// F32 `[K, ...]`. With experts `[K, 1, tokens]`, or `[K, used, tokens]` for a row of each choice's own.
     pub activations: T,

@@ -9,6 +9,7 @@ use std::panic::{self, AssertUnwindSafe};
 use fastrand::Rng;
 use gyre::profile::{self, Cost};
 use gyre::{Device, Op, Signature, TensorDesc};
+use gyre_conformance::Size;
 use gyre_cpu::{Cpu, CpuOptions};
 use gyre_gpu::GpuOptions;
 use gyre_gpu::code::bundle;
@@ -16,7 +17,6 @@ use gyre_gpu::code::compiler::Compiler;
 use gyre_gpu::code::sources::Sources;
 use gyre_gpu::target::Target;
 use gyre_gpu::vendor::search::Search;
-use gyre_harness::Size;
 use gyre_tests::sim::{Library, Simulator};
 use serde_json::json;
 
@@ -158,7 +158,7 @@ fn a_damaged_profile_is_refused_or_planned() {
     let cpu = Cpu::new(&CpuOptions::default());
     let (rng, mut planned, mut panics) = (&mut Rng::with_seed(1), 0, BTreeMap::new());
     let mut small_by_op = BTreeMap::<_, Vec<_>>::new();
-    for case in gyre_harness::cases().into_iter().filter(|case| case.size == Size::Small) {
+    for case in gyre_conformance::cases().into_iter().filter(|case| case.size == Size::Small) {
         small_by_op.entry(case.op().to_owned()).or_default().push(case);
     }
     let sample = small_by_op.values().flat_map(|cases| cases.iter().step_by(cases.len().div_ceil(6)));

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use gyre::{DType, Int8Preference};
-use gyre_harness::{Loaded, Problem, Size, View};
+use gyre_conformance::{Loaded, Problem, Size, View};
 use gyre_tests::sim::{Blas, Simulator};
 
 use crate::subjects::{self, Subject};
@@ -32,7 +32,7 @@ fn each_library_takes_large_products_of_each_type_and_nothing_overflows() {
     for (card, product) in LIBRARIES {
         let simulator = Simulator::new(card);
         let subject = subjects::simulated(&simulator, Int8Preference::Auto);
-        let mut cases = gyre_harness::cases();
+        let mut cases = gyre_conformance::cases();
         cases.retain(|case| case.size == Size::Small && case.name.starts_with("matmul for a library"));
         for case in &cases {
             case.run(&*subject.device, 7)

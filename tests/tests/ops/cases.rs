@@ -1,7 +1,7 @@
 //! The harness's cases and the fork's vectors, on each kind of device.
 
 use gyre::{DeviceKind, Int8Preference};
-use gyre_harness::{Failure, Size, cases};
+use gyre_conformance::{Failure, Size, cases};
 use gyre_tests::sim::{LaneOrder, Simulator};
 
 use crate::subjects::{self, Subject};

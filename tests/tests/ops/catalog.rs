@@ -11,8 +11,8 @@ use gyre_gpu::plan::{catalog, plan};
 use gyre_gpu::profile::Profile;
 use gyre_gpu::route::{self, BlasLibrary};
 use gyre_gpu::target::Target;
-use gyre_ops::linear::Join;
-use gyre_ops::{Linear, RopeCache, Routing, Unary};
+use gyre_ops::linear::Epilogue;
+use gyre_ops::{Linear, MoeTopK, RopeCache, Unary};
 
 const PREFERENCES: [Int8Preference; 4] =
     [Int8Preference::Auto, Int8Preference::Tensor, Int8Preference::Blas, Int8Preference::Dp4a];
@@ -72,7 +72,7 @@ fn odd_matmul(rows: usize) -> Signature {
 
 fn gated_halves(rows: usize) -> Signature {
     let weights: (DType, &[usize]) = (DType::F16, &[4096, 1024]);
-    let layer = Linear { join: Join::Gated(Unary::Silu), ..Linear::PLAIN };
+    let layer = Linear { epilogue: Epilogue::Gated(Unary::Silu), ..Linear::PLAIN };
     signature(Op::Linear(layer), &[weights, weights, (DType::F32, &[4096, rows])], rows)
 }
 
@@ -110,7 +110,7 @@ fn fused_ops() -> [Signature; 6] {
     let rope_cache = RopeCache { rope: Rope::new(RopeMode::Halves, 64, 1e4), divisors: false, norm: None };
     let (heads, values): ((_, &[usize]), (_, &[usize])) = ((DType::F32, &[128, 8]), (DType::F32, &[1024]));
     let (numbers, cache): ((_, &[usize]), (_, &[usize])) = ((DType::I32, &[1]), (DType::F16, &[1024, 512]));
-    let routing = Op::Routing(Routing { sigmoid: false, normalize: None });
+    let routing = Op::MoeTopK(MoeTopK { sigmoid: false, normalize: None });
     let masked = Op::Attention(Attention { mask: true, ..Attention::new(0.1) });
     let keys: (_, &[usize]) = (DType::F16, &[128, 512]);
     [
@@ -255,13 +255,18 @@ fn scratch_is_bounded_and_skinny_shapes_are_split() {
 #[test]
 fn the_layers_of_common_models_stream_their_weights_for_a_few_rows() {
     use DType::{F16, F32, Q4_0, Q4_K, Q6_K, Q8_0};
-    use gyre_ops::linear::{Join, Linear};
+    use gyre_ops::linear::{Epilogue, Linear};
 
-    let gated = Join::Gated(gyre::Unary::Silu);
+    let gated = Epilogue::Gated(gyre::Unary::Silu);
     for (target, most_rows) in [("sm_90a", 16), ("sm_80", 16), ("sm_86", 8)] {
         let profile = profile(&target.parse().unwrap(), 108, Int8Preference::Auto);
-        let route = |join, experts, inputs: &[(DType, &[usize])]| {
-            let layer = Linear { norm: (join != Join::Residual).then_some(1e-5), bias: false, join, experts };
+        let route = |epilogue, experts, inputs: &[(DType, &[usize])]| {
+            let layer = Linear {
+                norm: (epilogue != Epilogue::Residual).then_some(1e-5),
+                bias: false,
+                epilogue,
+                experts,
+            };
             let signature = signature(Op::Linear(layer), inputs, 0);
             plan(&profile, &signature).unwrap_or_else(|why| panic!("{signature} on {target}: {why}")).route()
         };
@@ -272,16 +277,18 @@ fn the_layers_of_common_models_stream_their_weights_for_a_few_rows() {
                 let heads =
                     [(dtype, &[4096, 4096][..]), (dtype, &[4096, 1024]), (finer, &[4096, 1024]), x, norm];
                 let down = [(finer, &[14336, 4096][..]), (F32, &[14336, rows]), x];
-                for (join, inputs) in
-                    [(Join::Stacked(3), &heads[..]), (gated, &[up, up, x, norm]), (Join::Residual, &down)]
-                {
-                    let route = route(join, false, inputs);
+                for (epilogue, inputs) in [
+                    (Epilogue::Stacked(3), &heads[..]),
+                    (gated, &[up, up, x, norm]),
+                    (Epilogue::Residual, &down),
+                ] {
+                    let route = route(epilogue, false, inputs);
                     assert!(route.contains("linear_stream") && (rows > 1 || !route.contains('+')), "{route}");
                 }
             }
         }
         let (up, x) = ((Q4_K, &[2048, 768, 128][..]), (F32, &[2048][..]));
         assert!(route(gated, true, &[up, up, x, x, (DType::I32, &[8])]).starts_with("linear_stream"));
-        assert_eq!(route(Join::Single, false, &[(F32, &[2048, 128]), x, x]), "linear_small");
+        assert_eq!(route(Epilogue::Single, false, &[(F32, &[2048, 128]), x, x]), "linear_small");
     }
 }

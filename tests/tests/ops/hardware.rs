@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use fastrand::Rng;
-use gyre_harness::{Linear, Loaded, Size, Z_IMAGE_SHAPES};
+use gyre_conformance::{Linear, Loaded, Size, Z_IMAGE_SHAPES};
 use gyre_tests::tools;
 
 use crate::subjects::{self, Subject};
@@ -46,7 +46,9 @@ fn every_route_is_right_past_two_billion_values() {
     let (_turn, routes) = routes();
     let routes: Vec<_> = routes.iter().take(4).filter(|route| is_large(route)).collect();
     let devices: Vec<_> = routes.iter().map(|route| &*route.device).collect();
-    for case in gyre_harness::cases().iter().filter(|case| case.size == Size::Large && !devices.is_empty()) {
+    for case in
+        gyre_conformance::cases().iter().filter(|case| case.size == Size::Large && !devices.is_empty())
+    {
         for (route, outcome) in routes.iter().zip(case.run_on_each(&devices, 7)) {
             outcome.unwrap_or_else(|failure| panic!("{} on {}: {failure}", case.name, route.name));
         }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use fastrand::Rng;
 use gyre::{DType, Device, DeviceInfo, Error, Function, Graph, Group, Int8Preference, Memory, Op, Program};
 use gyre::{Refusal, Signature, TensorDesc, Value};
+use gyre_conformance::{Linear, Loaded, random};
 use gyre_graph::{Buffer, Plan, Queue};
-use gyre_harness::{Linear, Loaded, random};
 use gyre_tests::sim::Simulator;
 
 use crate::subjects;

@@ -53,5 +53,5 @@ fn a_new_crate_gets_gyre_by_git_url_and_none_of_its_tools() {
     for ours in ["gyre", "gyre-cpu", "gyre-gpu"] {
         assert!(source_of(ours).is_some_and(|line| line.contains(&url)), "{tree}");
     }
-    assert_eq!(["bindgen", "cbindgen", "cc", "clap", "gyre-harness"].map(source_of), [None; 5]);
+    assert_eq!(["bindgen", "cbindgen", "cc", "clap", "gyre-conformance"].map(source_of), [None; 5]);
 }

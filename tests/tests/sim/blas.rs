@@ -2,9 +2,9 @@
 
 use std::fs;
 
+use gyre_conformance::{Loaded, Problem};
 use gyre_gpu::Int8Preference;
 use gyre_graph::Device;
-use gyre_harness::{Loaded, Problem};
 use gyre_ops::DType;
 use gyre_tests::sim::{Blas, Simulator};
 

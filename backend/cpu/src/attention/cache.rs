@@ -1,8 +1,8 @@
 //! Reads rows of keys and values as F32.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use gyre_ops::blocks::{
-    Block, BlockIq4Nl, BlockQ4_0, BlockQ4_1, BlockQ5_0, BlockQ5_1, BlockQ8_0, PART_VALUES,
+use gyre_ops::formats::{
+    Block, BlockIq4Nl, BlockQ4_0, BlockQ4_1, BlockQ5_0, BlockQ5_1, BlockQ8_0, SUB_BLOCK_VALUES,
 };
 use gyre_ops::{DType, TensorDesc};
 use half::f16;
@@ -86,8 +86,8 @@ pub(super) fn widen<S: Simd>(simd: S, halves: &[f16], values: &mut [f32]) {
 #[inline(always)]
 fn unpack<B: Block>(bytes: &[u8], values: &mut [f32]) {
     for (block, values) in cast_slice::<_, B>(bytes).iter().zip(values.chunks_exact_mut(B::VALUES)) {
-        for (part, values) in values.as_chunks_mut::<PART_VALUES>().0.iter_mut().enumerate() {
-            *values = block.part(part).values();
+        for (part, values) in values.as_chunks_mut::<SUB_BLOCK_VALUES>().0.iter_mut().enumerate() {
+            *values = block.sub_block(part).values();
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use gyre_ops::DType;
-use gyre_ops::formula::Walk;
-use gyre_ops::sweep::Element;
+use gyre_ops::elementwise::Element;
+use gyre_ops::pointwise::Indexer;
 
 use crate::convert;
 use crate::shared::Shared;
@@ -57,7 +57,7 @@ impl Pieces {
 
 /// A walk over a piece, as runs of points that are neighbours in memory or that all have one place.
 pub(super) struct Access {
-    pub(super) walk: Walk,
+    pub(super) walk: Indexer,
     element: Element,
     run: usize,
     is_constant: bool,
@@ -66,7 +66,7 @@ pub(super) struct Access {
 }
 
 impl Access {
-    pub(super) fn new(axes: &[usize], pieces: Pieces, walk: Walk, dtype: DType) -> Self {
+    pub(super) fn new(axes: &[usize], pieces: Pieces, walk: Indexer, dtype: DType) -> Self {
         let bytes = dtype.block_bytes();
         let steps = axes.iter().zip(walk.strides).take(pieces.whole_axes + 1).filter(|&(&size, _)| size > 1);
         let is_constant = steps.clone().next().is_some_and(|(_, stride)| stride == 0);

@@ -7,8 +7,8 @@ use std::mem;
 use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_graph::Error;
 use gyre_ops::convrot::Packed;
-use gyre_ops::formula::{Formula, Sink, Term};
-use gyre_ops::sweep::Element;
+use gyre_ops::elementwise::Element;
+use gyre_ops::pointwise::{Output, Pointwise, Term};
 use gyre_ops::{Group, Refusal, Signature};
 
 use self::access::{Access, Pieces};
@@ -45,25 +45,25 @@ pub(crate) struct Evaluation {
 }
 
 impl Evaluation {
-    pub(crate) fn new(formula: &Formula, signature: &Signature) -> Result<Self, Refusal> {
+    pub(crate) fn new(formula: &Pointwise, signature: &Signature) -> Result<Self, Refusal> {
         let needs_rows = formula.terms.iter().any(Term::is_statistic)
-            || formula.sinks.iter().any(|sink| matches!(sink, Sink::Pack { .. }));
+            || formula.outputs.iter().any(|sink| matches!(sink, Output::Pack { .. }));
         let whole_axes = if needs_rows { formula.row_axes } else { 0 };
         Refusal::check_limit("the row of a formula", formula.axes[..whole_axes].iter().product(), MAX_WIDTH)?;
         Refusal::check_limit("the number of a formula's operands", signature.inputs().len(), MAX_INPUTS)?;
         Refusal::check_limit(
             "the number of a formula's results",
-            formula.sinks.len(),
+            formula.outputs.len(),
             1 + MAX_FURTHER_RESULTS,
         )?;
         let pieces = Pieces::new(&formula.axes, whole_axes);
-        let stores = formula.sinks.iter().zip(signature.results()).map(|(sink, desc)| match sink {
-            Sink::Store { walk, .. } => Some(Access::new(&formula.axes, pieces, *walk, desc.dtype())),
-            Sink::Pack { .. } => None,
+        let stores = formula.outputs.iter().zip(signature.results()).map(|(sink, desc)| match sink {
+            Output::Store { walk, .. } => Some(Access::new(&formula.axes, pieces, *walk, desc.dtype())),
+            Output::Pack { .. } => None,
         });
         let stores: Vec<_> = stores.collect();
 
-        let sinks_of = |term| (0..stores.len()).filter(move |&sink| formula.sinks[sink].term() == term);
+        let sinks_of = |term| (0..stores.len()).filter(move |&sink| formula.outputs[sink].term() == term);
         let is_read_after = |term, number: usize| {
             formula.terms[number + 1..].iter().flat_map(Term::arguments).any(|x| x == term)
         };
@@ -95,7 +95,7 @@ impl Evaluation {
     }
 
     /// The size of the job, as [`Workers`] count it.
-    pub(crate) fn work(&self, formula: &Formula) -> usize {
+    pub(crate) fn work(&self, formula: &Pointwise) -> usize {
         elementwise::work(formula.width() * formula.rows()).saturating_mul(self.terms.len().div_ceil(3))
     }
 
@@ -104,11 +104,11 @@ impl Evaluation {
         &self,
         tier: Tier,
         workers: &mut Workers,
-        formula: &Formula,
+        formula: &Pointwise,
         inputs: &[&[u8]],
         results: &[Shared],
     ) -> Result<(), Error> {
-        if let Sink::Pack { .. } = formula.sinks[0] {
+        if let Output::Pack { .. } = formula.outputs[0] {
             let packed = Packed { depth: formula.width(), rows: formula.rows() };
             // SAFETY: no other thread is at work yet.
             unsafe { results[0].write(packed.depth * packed.rows..packed.scales_offset()) }.fill(0);
@@ -137,7 +137,7 @@ impl Evaluation {
 struct Piece<'a> {
     plan: &'a Evaluation,
     tier: Tier,
-    formula: &'a Formula,
+    formula: &'a Pointwise,
     inputs: &'a [&'a [u8]],
     results: &'a [Shared<'a>],
     first: usize,
@@ -164,15 +164,15 @@ impl Piece<'_> {
                 }
             }
         }
-        for ((sink, store), result) in self.formula.sinks.iter().zip(&self.plan.stores).zip(self.results) {
+        for ((sink, store), result) in self.formula.outputs.iter().zip(&self.plan.stores).zip(self.results) {
             match (*sink, store) {
                 (sink, _) if matches!(self.plan.terms[sink.term()].0, Home::Result(_)) => {}
-                (Sink::Pack { term, group }, _) => self.pack(self.values(term), group, spare),
-                (Sink::Store { term, .. }, Some(access)) => {
+                (Output::Pack { term, group }, _) => self.pack(self.values(term), group, spare),
+                (Output::Store { term, .. }, Some(access)) => {
                     // SAFETY: see the type.
                     unsafe { access.store(self.tier, self.values(term), result, self.start(store), spare) };
                 }
-                (Sink::Store { .. }, None) => unreachable!("every store has an access"),
+                (Output::Store { .. }, None) => unreachable!("every store has an access"),
             }
         }
     }

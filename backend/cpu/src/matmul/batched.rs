@@ -48,7 +48,7 @@ impl<'a> Batched<'a> {
     ) -> Result<(), Error> {
         macro_rules! blocks {
             ($block:ident) => {
-                &BlockProduct { simd, source: Gguf::<gyre_ops::blocks::$block>::new(self) }
+                &BlockProduct { simd, source: Gguf::<gyre_ops::formats::$block>::new(self) }
             };
         }
         let product: &dyn Product = match self.weights.0.dtype() {

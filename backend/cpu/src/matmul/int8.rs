@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
 use gyre_ops::convrot::{MatMulInputs, Packed, Scales, dequantize};
-use gyre_ops::{DType, Epilogue, Group, Refusal, Signature};
+use gyre_ops::{DType, Group, Int8Epilogue, Refusal, Signature};
 
 use super::prefetch::{Ahead, Coming};
 use super::tiled::{Dot, Panels, Patch, dot_panel, vectors};
@@ -49,7 +49,7 @@ pub(crate) struct Int8Product<'a, S> {
     /// One for each output.
     weight_scales: Cow<'a, [f32]>,
     bias: Option<&'a [f32]>,
-    /// The parts of the [`Epilogue`].
+    /// The parts of the [`Int8Epilogue`].
     factor: Option<f32>,
     shift: Option<&'a [f32]>,
     gate: Option<&'a [f32]>,
@@ -179,7 +179,7 @@ impl<'a, S: Simd> Int8Product<'a, S> {
 
     pub(crate) fn new(
         simd: S,
-        epilogue: Epilogue,
+        epilogue: Int8Epilogue,
         signature: &Signature,
         data: &[&'a [u8]],
     ) -> Result<Self, Refusal> {

@@ -1,10 +1,10 @@
 //! Products with GGUF's weights err only by F32 sums and by rounding each activation to the grid that its kernel has.
 
 use fastrand::Rng;
+use gyre_conformance::Problem;
 use gyre_cpu::Isa;
-use gyre_harness::{Problem, scale_offsets};
-use gyre_ops::blocks::{BlockMxfp4, BlockQ8_0};
 use gyre_ops::convrot::quantize;
+use gyre_ops::formats::{BlockMxfp4, BlockQ8_0};
 use gyre_ops::{DType, Op};
 use half::{bf16, f16};
 use proptest::prelude::*;
@@ -112,13 +112,13 @@ fn shapes_that_outgrow_a_pass_or_one_thread_are_right() {
 #[test]
 fn activations_beyond_f16_and_extreme_codes_are_right() {
     let scale = f16::ONE;
-    let q8_0 = [-128, 127].map(|code| BlockQ8_0 { scale, codes: [code; 32] });
+    let q8_0 = [-128, 127].map(|code| BlockQ8_0 { scale, quants: [code; 32] });
     let mut all =
         vec![Tensor::new(DType::Q8_0, &[32, 2], &q8_0), Tensor::new(DType::F16, &[32, 2], &[scale; 64])];
     for &dtype in DType::BLOCKS.iter().filter(|&&dtype| dtype != DType::MXFP4) {
         let (depth, size) = (dtype.block_values(), dtype.block_bytes());
         let mut bytes = [vec![0x00; size], vec![0xff; size]].concat();
-        for at in scale_offsets(dtype).iter().flat_map(|&at| [at, size + at]) {
+        for at in dtype.f16_scales().iter().flat_map(|&at| [at, size + at]) {
             bytes[at..][..2].copy_from_slice(&scale.to_ne_bytes());
         }
         all.push(Tensor::new(dtype, &[depth, 2], &bytes));
@@ -135,7 +135,7 @@ fn activations_beyond_f16_and_extreme_codes_are_right() {
 #[test]
 fn the_smallest_and_the_largest_mxfp4_scales_are_right() {
     for (exponent, value) in [(0, 1e30), (1, 1e30), (2, 1e30), (240, 1e-20)] {
-        let weights = Tensor::new(DType::MXFP4, &[32, 1], &[BlockMxfp4 { exponent, codes: [0x77; 16] }]);
+        let weights = Tensor::new(DType::MXFP4, &[32, 1], &[BlockMxfp4 { exponent, quants: [0x77; 16] }]);
         for rows in [1, 6] {
             check(weights.clone(), [32, rows, 1, 1], &vec![value; 32 * rows], false);
         }

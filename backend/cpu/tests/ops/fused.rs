@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use gyre_ops::convrot::Packed;
-use gyre_ops::formula::{Formula, Sink, Term, Walk};
-use gyre_ops::{DType, Epilogue, Function, Group, Op, Signature, TensorDesc};
+use gyre_ops::pointwise::{Indexer, Output, Pointwise, Term};
+use gyre_ops::{DType, Function, Group, Int8Epilogue, Op, Signature, TensorDesc};
 use half::f16;
 use proptest::prelude::*;
 
@@ -11,8 +11,8 @@ use crate::convrot::{linear, random_rows};
 use crate::harness::{Node, Tensor, activations, floats, seeded};
 
 /// The axes in order or shuffled. With `repeats`, some of them do not move. Also gives the values that it covers.
-fn random_walk(rng: &mut Rng, axes: &[usize], dtype: DType, repeats: bool) -> (Walk, usize) {
-    let (mut walk, mut order, mut values) = (Walk::default(), Vec::from_iter(0..axes.len()), 1);
+fn random_walk(rng: &mut Rng, axes: &[usize], dtype: DType, repeats: bool) -> (Indexer, usize) {
+    let (mut walk, mut order, mut values) = (Indexer::default(), Vec::from_iter(0..axes.len()), 1);
     if rng.bool() {
         rng.shuffle(&mut order);
     }
@@ -43,17 +43,17 @@ fn arithmetic(rng: &mut Rng, axes: &[usize]) -> (Vec<Term>, Vec<Tensor>) {
     )
 }
 
-fn node(formula: Formula, inputs: Vec<Tensor>, output: TensorDesc) -> Node {
+fn node(formula: Pointwise, inputs: Vec<Tensor>, output: TensorDesc) -> Node {
     let output = TensorDesc::strided(output.dtype(), output.shape(), output.strides(), 4).unwrap();
     let descs = inputs.iter().map(|input| input.desc).collect();
-    Node { signature: Signature::of_formula(formula, descs, output).unwrap(), inputs }
+    Node { signature: Signature::of_pointwise(formula, descs, output).unwrap(), inputs }
 }
 
 fn storing(rng: &mut Rng, axes: Vec<usize>, terms: Vec<Term>, inputs: Vec<Tensor>, dtype: DType) -> Node {
     let (walk, values) = random_walk(rng, &axes, dtype, false);
-    let sinks = vec![Sink::Store { term: terms.len() - 1, walk }];
+    let outputs = vec![Output::Store { term: terms.len() - 1, walk }];
     node(
-        Formula { axes, row_axes: 2, terms, sinks },
+        Pointwise { axes, row_axes: 2, terms, outputs },
         inputs,
         TensorDesc::contiguous(dtype, &[values]).unwrap(),
     )
@@ -79,7 +79,7 @@ proptest! {
         let (rng, group) = (&mut Rng::with_seed(seed), Group::ALL[1]);
         axes[0] = axes[0].next_multiple_of(group.size());
         let (terms, inputs) = arithmetic(rng, &axes);
-        let formula = Formula { axes, row_axes: 2, terms, sinks: vec![Sink::Pack { term: 4, group }] };
+        let formula = Pointwise { axes, row_axes: 2, terms, outputs: vec![Output::Pack { term: 4, group }] };
         let output = Packed { depth: formula.width(), rows: formula.rows() }.desc().unwrap();
         node(formula, inputs, output).assert_exact();
     }
@@ -116,7 +116,7 @@ proptest! {
             expected.iter_mut().zip(floats(&operand.bytes).into_iter().cycle()).for_each(|(y, x)| *y = step(*y, x));
             inputs.push(operand);
         }
-        let epilogue = Epilogue { group: None, factor: scaled.then_some(0.3), shift, gate, residual };
+        let epilogue = Int8Epilogue { group: None, factor: scaled.then_some(0.3), shift, gate, residual };
         for (isa, actual) in Node::new(Op::Int8Epilogue(epilogue), inputs).on_every_tier() {
             assert!(floats(&actual) == expected, "{isa}");
         }

@@ -97,7 +97,7 @@ impl Node {
         let inputs: Vec<&[u8]> = self.inputs.iter().map(|input| &input.bytes[..]).collect();
         let mut output = vec![POISON; self.signature.output().span()];
         match self.signature.op() {
-            Op::Formula => reference::run_formula(&self.signature, &inputs, &mut [&mut output]),
+            Op::Pointwise => reference::run_pointwise(&self.signature, &inputs, &mut [&mut output]),
             _ => reference::run(&self.signature, &inputs, &mut output),
         }
         output

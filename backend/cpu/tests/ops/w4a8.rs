@@ -1,8 +1,8 @@
 //! W4A8 keeps the tolerance that the manual states.
 
 use fastrand::Rng;
-use gyre_ops::blocks::nibble;
 use gyre_ops::convrot::quantize;
+use gyre_ops::formats::nibble;
 use gyre_ops::w4a8::{DEFAULT_ZERO_POINT, Inputs, MAX_ZERO_POINT};
 use gyre_ops::{DType, Op, W4a8};
 use half::f16;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
 use gyre_ops::convolution::Patches;
-use gyre_ops::sweep::Element;
+use gyre_ops::elementwise::Element;
 use gyre_ops::{Convolution, DType, Refusal, Signature, Space};
 
 use super::{Addresses, Launcher, Scratch, after, blocks, check_width, count, passes};

@@ -5,7 +5,7 @@ use std::array;
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
 use gyre_ops::convolution::Patches;
-use gyre_ops::sweep::Element;
+use gyre_ops::elementwise::Element;
 use gyre_ops::{GroupNorm, Refusal, Resize, Sampling, Signature, Timesteps, Unfold};
 
 use super::convolution::Slide;

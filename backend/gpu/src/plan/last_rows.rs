@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
-use gyre_ops::sweep::Axis;
+use gyre_ops::elementwise::Axis;
 use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc};
 
 use super::sweep::Sweeps;

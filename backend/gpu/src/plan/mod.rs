@@ -26,7 +26,7 @@ use std::ops::Range;
 
 pub use bandwidth::read_memory;
 use gyre_graph::{BUFFER_ALIGNMENT, Error};
-use gyre_ops::{Op, Refusal, Signature, TensorDesc};
+use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc};
 
 use crate::kernel::Kernel;
 use crate::profile::Profile;
@@ -62,6 +62,11 @@ pub trait Launcher: Send + Sync {
     /// If they are not, its last kernel must await its inputs before it releases the next.
     fn early_inputs(&self) -> &[usize] {
         &[]
+    }
+
+    /// As [`gyre_graph::Plan::precision`].
+    fn precision(&self) -> DType {
+        DType::F32
     }
 
     /// As [`gyre_graph::Plan::is_slower_than_its_parts`].
@@ -107,9 +112,9 @@ pub fn plan(profile: &Profile, signature: &Signature) -> Result<Box<dyn Launcher
             Box::new(int8::Linear::plan(profile, signature, group)?)
         }
         Op::Int8Epilogue(epilogue) => Box::new(int8::Linear::finished(profile, signature, epilogue)?),
-        Op::Formula => Box::new(formula::Generated::plan(&profile.target, signature)?),
+        Op::Pointwise => Box::new(formula::Generated::plan(&profile.target, signature)?),
         Op::RopeCache(op) => Box::new(rope_cache::Caching::plan(signature, op)?),
-        Op::Routing(op) => Box::new(routing::Choice::plan(signature, op)?),
+        Op::MoeTopK(op) => Box::new(routing::Choice::plan(signature, op)?),
         Op::Attention(op) => Box::new(attention::Flash::plan(profile, signature, op)?),
         Op::W4a8(layer) => Box::new(product::blocks::Layer::w4a8(signature, layer, None)?),
         Op::MatMul | Op::MatMulId | Op::Linear(_) => product::plan(profile, signature)?,
@@ -124,7 +129,7 @@ pub fn plan(profile: &Profile, signature: &Signature) -> Result<Box<dyn Launcher
         Op::Timesteps(op) => Box::new(image::Embedding::plan(signature, op)?),
         Op::LastRows => Box::new(last_rows::LastRows::plan(&signature.inputs()[0])?),
         Op::SetRows if signature.may_repeat_rows() => Box::new(last_rows::Update::plan(signature)?),
-        op if op.is_sweep() => Box::new(sweep::Sweeps::plan(signature)),
+        op if op.is_elementwise() => Box::new(sweep::Sweeps::plan(signature)),
         op => return Err(Refusal::Op { name: op.name().into() }),
     })
 }

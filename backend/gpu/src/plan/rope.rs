@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
-use gyre_ops::sweep::Element;
+use gyre_ops::elementwise::Element;
 use gyre_ops::{Refusal, Rope, RopeMode, Signature, TensorDesc};
 
 use super::walk::{Divisor, looping};

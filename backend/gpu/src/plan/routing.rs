@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
-use gyre_ops::{Refusal, Routing, Signature};
+use gyre_ops::{MoeTopK, Refusal, Signature};
 
 use super::{Addresses, Launcher, MAX_PASS_ROWS, TEAM, blocks, check_limits, count};
 use crate::kernel::Kernel;
@@ -43,7 +43,7 @@ impl Choice {
         kernel(HELD[usize::from(self.experts > HELD[0] * TEAM)])
     }
 
-    pub fn plan(signature: &Signature, op: Routing) -> Result<Self, Refusal> {
+    pub fn plan(signature: &Signature, op: MoeTopK) -> Result<Self, Refusal> {
         let (logits, ids) = (&signature.inputs()[0], &signature.inputs()[1]);
         check_limits([
             ("the number of experts", logits.width(), MAX_EXPERTS),

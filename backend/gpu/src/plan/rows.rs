@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
-use gyre_ops::sweep::{Axis, Element};
+use gyre_ops::elementwise::{Axis, Element};
 use gyre_ops::{Reduction, Refusal, Signature};
 
 use super::walk::{Divisor, Walk, looping};

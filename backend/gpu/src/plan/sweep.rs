@@ -1,8 +1,8 @@
-//! Maps, copies, casts, repeats, concatenations and row updates: a launch for each [`Sweep`].
+//! Maps, copies, casts, repeats, concatenations and row updates: a launch for each [`Elementwise`].
 
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
-use gyre_ops::sweep::{Access, Element, Sweep};
+use gyre_ops::elementwise::{Access, Element, Elementwise};
 use gyre_ops::{Function, Signature, Unary};
 
 use super::walk::Walk;
@@ -52,7 +52,7 @@ pub(super) fn catalog() -> Vec<Kernel> {
     vec![to_scalars(1), to_scalars(WIDE), to_blocks()]
 }
 
-fn accesses(sweep: &Sweep) -> [Option<&Access>; 4] {
+fn accesses(sweep: &Elementwise) -> [Option<&Access>; 4] {
     [
         Some(&sweep.x),
         sweep.y.as_ref(),
@@ -80,7 +80,7 @@ fn encode(function: Function) -> (u32, Unary, [f32; 4]) {
 }
 
 /// Whether each [`WIDE`] values can be moved in one aligned access.
-fn is_packed(signature: &Signature, sweep: &Sweep, access: &Access) -> bool {
+fn is_packed(signature: &Signature, sweep: &Elementwise, access: &Access) -> bool {
     let desc = access.input.map_or(signature.output(), |input| &signature.inputs()[input]);
     let (first, outer) = (access.axes()[0], &access.axes()[1..]);
     let mut steps = (outer.iter().map(|axis| axis.stride))
@@ -93,7 +93,7 @@ fn is_packed(signature: &Signature, sweep: &Sweep, access: &Access) -> bool {
 }
 
 struct Launch {
-    sweep: Sweep,
+    sweep: Elementwise,
     kernel: Kernel,
     width: usize,
     /// Complete but for its addresses.
@@ -101,7 +101,7 @@ struct Launch {
 }
 
 impl Launch {
-    fn plan(signature: &Signature, sweep: Sweep) -> Self {
+    fn plan(signature: &Signature, sweep: Elementwise) -> Self {
         let writes_blocks = sweep.target.element.values() > 1;
         let has_whole_fours =
             |access: &Access| (access.axes()[0].size * access.element.values()).is_multiple_of(WIDE);
@@ -134,7 +134,7 @@ pub(super) struct Sweeps(Vec<Launch>);
 
 impl Sweeps {
     pub fn plan(signature: &Signature) -> Self {
-        Self(Sweep::all(signature).into_iter().map(|sweep| Launch::plan(signature, sweep)).collect())
+        Self(Elementwise::all(signature).into_iter().map(|sweep| Launch::plan(signature, sweep)).collect())
     }
 }
 

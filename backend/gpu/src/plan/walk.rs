@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use gyre_ops::TensorDesc;
-use gyre_ops::sweep::{Axis, MAX_AXES};
+use gyre_ops::elementwise::{Axis, MAX_AXES};
 
 use super::blocks;
 use crate::stream::Geometry;

@@ -1,6 +1,6 @@
 //! Writes a set of nodes as one formula.
 
-use gyre_ops::formula::{Formula, Sink, Term, Walk};
+use gyre_ops::pointwise::{Indexer, Output, Pointwise, Term};
 use gyre_ops::{DType, Function, Op, Reduction};
 
 use super::grid::{Digit, Grid, Obstacle, digits, joined};
@@ -25,7 +25,7 @@ pub fn draft(flow: &Flow, members: &[NodeId]) -> Option<Draft> {
             results: Vec::new(),
         };
         match builder.build() {
-            Ok((formula, inputs)) => return Draft::of_formula(formula, inputs, root.output),
+            Ok((formula, inputs)) => return Draft::of_pointwise(formula, inputs, root.output),
             Err(obstacle) => grid.adapt(obstacle).then_some(())?,
         }
     }
@@ -38,22 +38,22 @@ struct Builder<'a> {
     terms: Vec<Term>,
     inputs: Vec<Access>,
     /// Which of a member's results each point has, and the term that they are.
-    results: Vec<(NodeId, Walk, usize)>,
+    results: Vec<(NodeId, Indexer, usize)>,
 }
 
 impl Builder<'_> {
-    fn build(mut self) -> Result<(Formula, Vec<Access>), Obstacle> {
+    fn build(mut self) -> Result<(Pointwise, Vec<Access>), Obstacle> {
         let (flow, grid, root) = (self.flow, self.grid, self.members[0]);
         let (output, points) = (flow[root].output.desc, grid.in_order());
-        let mut sinks = vec![match flow[root].op() {
+        let mut outputs = vec![match flow[root].op() {
             Op::QuantizeConvRot { group } => {
                 let x = &flow[root].inputs[0];
                 grid.row_axes(x.desc.width())?;
-                Sink::Pack { term: self.whole(x, &points)?, group }
+                Output::Pack { term: self.whole(x, &points)?, group }
             }
             _ => {
                 let walk = grid.follow(&points, &digits(&output, output.shape()))?;
-                Sink::Store { term: self.result(root, &points)?, walk }
+                Output::Store { term: self.result(root, &points)?, walk }
             }
         }];
 
@@ -65,7 +65,7 @@ impl Builder<'_> {
                 let mut evaluations = self.results.iter().filter(|(node, ..)| *node == member && is_whole);
                 let dense = evaluations.find(|(_, walk, _)| walk.covers_densely(&grid.axes, 1));
                 let &(_, walk, term) = dense.ok_or(Obstacle::Final)?;
-                sinks.push(Sink::Store {
+                outputs.push(Output::Store {
                     term,
                     walk: grid.follow(&walk, &digits(&access.desc, access.desc.shape()))?,
                 });
@@ -73,7 +73,7 @@ impl Builder<'_> {
             }
         }
         let row_axes = grid.width.map_or(Ok(0), |width| grid.row_axes(width))?;
-        let mut formula = Formula { axes: grid.axes.clone(), row_axes, terms: self.terms, sinks };
+        let mut formula = Pointwise { axes: grid.axes.clone(), row_axes, terms: self.terms, outputs };
         formula.merge_axes();
         Ok((formula, self.inputs))
     }
@@ -91,7 +91,7 @@ impl Builder<'_> {
     }
 
     /// The results of `node` that `results` numbers.
-    fn result(&mut self, node: NodeId, results: &Walk) -> Result<usize, Obstacle> {
+    fn result(&mut self, node: NodeId, results: &Indexer) -> Result<usize, Obstacle> {
         if let Some(&(.., term)) =
             self.results.iter().find(|(other, walk, _)| *other == node && walk == results)
         {
@@ -128,7 +128,7 @@ impl Builder<'_> {
         Ok(term)
     }
 
-    fn norm(&mut self, reduction: Reduction, x: &Access, results: &Walk) -> Result<usize, Obstacle> {
+    fn norm(&mut self, reduction: Reduction, x: &Access, results: &Indexer) -> Result<usize, Obstacle> {
         let row = self.grid.whole_row(results, x.desc.width())?;
         let (mut row, mut wanted) = (self.whole(x, &row)?, self.whole(x, results)?);
         let epsilon = match reduction {
@@ -145,7 +145,7 @@ impl Builder<'_> {
     }
 
     /// An input with one value for each result.
-    fn whole(&mut self, input: &Access, results: &Walk) -> Result<usize, Obstacle> {
+    fn whole(&mut self, input: &Access, results: &Indexer) -> Result<usize, Obstacle> {
         self.read(input, 0, &digits(&input.desc, input.desc.shape()), results)
     }
 
@@ -155,14 +155,14 @@ impl Builder<'_> {
         input: &Access,
         start: usize,
         digits: &[Digit],
-        results: &Walk,
+        results: &Indexer,
     ) -> Result<usize, Obstacle> {
         let mut walk = self.grid.follow(results, digits)?;
         walk.offset += start;
         let (value, bytes) = (&self.flow[input.value], input.desc.dtype().block_bytes());
         let is_as_written = value.desc.dtype() == input.desc.dtype() && input.offset.is_multiple_of(bytes);
         if let Some(member) = value.producer.filter(|maker| self.members.contains(maker)) {
-            let results = Walk {
+            let results = Indexer {
                 offset: (walk.offset + input.offset) / bytes,
                 strides: walk.strides.map(|it| it / bytes),
             };

@@ -5,7 +5,7 @@
 //! dimension of the node, so axes are split as the need shows.
 
 use gyre_ops::TensorDesc;
-use gyre_ops::formula::{MAX_AXES, Walk};
+use gyre_ops::pointwise::{Indexer, MAX_AXES};
 
 /// Why a formula cannot be built on the grid as it is.
 pub enum Obstacle {
@@ -62,13 +62,13 @@ impl Grid {
         true
     }
 
-    pub fn in_order(&self) -> Walk {
-        Walk::in_order(&self.axes, 1)
+    pub fn in_order(&self) -> Indexer {
+        Indexer::in_order(&self.axes, 1)
     }
 
     /// The walk over an operand whose `digits` say where it has what each result needs.
-    pub fn follow(&self, results: &Walk, digits: &[Digit]) -> Result<Walk, Obstacle> {
-        let (mut walk, mut unit) = (Walk::default(), 1);
+    pub fn follow(&self, results: &Indexer, digits: &[Digit]) -> Result<Indexer, Obstacle> {
+        let (mut walk, mut unit) = (Indexer::default(), 1);
         for &(size, bytes) in digits {
             let digit = |number: usize| number / unit % size;
             let mut highest = digit(results.offset);
@@ -110,14 +110,14 @@ impl Grid {
     }
 
     /// The walk along the whole of the row that `results` is in, if each of the grid's rows stays in one.
-    pub fn whole_row(&self, results: &Walk, width: usize) -> Result<Walk, Obstacle> {
+    pub fn whole_row(&self, results: &Indexer, width: usize) -> Result<Indexer, Obstacle> {
         let row_axes = self.row_axes(width)?;
         let last_in_row = results.last(&self.axes[..row_axes]).ok_or(Obstacle::Final)?;
         let moves_by_rows = results.strides[row_axes..].iter().all(|stride| stride.is_multiple_of(width));
         if !moves_by_rows || last_in_row / width != results.offset / width {
             return Err(Obstacle::Final);
         }
-        let mut walk = Walk { offset: results.offset / width * width, ..*results };
+        let mut walk = Indexer { offset: results.offset / width * width, ..*results };
         walk.strides[..row_axes].copy_from_slice(&self.in_order().strides[..row_axes]);
         Ok(walk)
     }

@@ -1,4 +1,4 @@
-//! Makes one [`gyre_ops::Formula`] of a chain of elementwise, broadcast, cast and layout ops, with the norms within it
+//! Makes one [`gyre_ops::Pointwise`] of a chain of elementwise, broadcast, cast and layout ops, with the norms within it
 //! and the rotate-and-quantize at its end.
 
 mod build;

@@ -3,7 +3,7 @@
 use bytemuck::{cast_slice, pod_collect_to_vec};
 
 use super::*;
-use crate::blocks::nibble;
+use crate::formats::nibble;
 use crate::w4a8::Inputs;
 use crate::{Op, Signature, reference};
 

@@ -19,7 +19,7 @@ fn generated(samples: &[Sample], target: &Target) -> HashSet<Kernel> {
     samples.iter().for_each(|sample| drop(Program::compile(&sample.graph, &devices).unwrap()));
     let (signatures, profile) =
         (device.signatures.lock().unwrap(), profile(target, 100, Int8Preference::Dp4a));
-    let formulas = signatures.iter().filter(|signature| signature.formula().is_some());
+    let formulas = signatures.iter().filter(|signature| signature.pointwise().is_some());
     formulas.flat_map(|signature| plan(&profile, signature).unwrap().kernels()).collect()
 }
 

@@ -43,7 +43,7 @@ impl Device for Scalar {
 
     fn plan(&self, signature: &Signature) -> Result<Arc<dyn Plan>, Refusal> {
         match signature.op() {
-            op @ (Op::RopeCache(_) | Op::Routing(_)) => Err(Refusal::Op { name: op.name().into() }),
+            op @ (Op::RopeCache(_) | Op::MoeTopK(_)) => Err(Refusal::Op { name: op.name().into() }),
             _ => Ok(Arc::new(Planned(signature.clone()))),
         }
     }
@@ -142,9 +142,9 @@ impl Queue for Runner {
                 [step.output()].into_iter().chain(&step.inputs()[inputs.len() - signature.extra_results()..]);
             let mut results: Vec<Vec<u8>> = places.clone().zip(signature.results()).map(contents).collect();
             match signature.op() {
-                Op::Formula => {
+                Op::Pointwise => {
                     let mut results: Vec<&mut [u8]> = results.iter_mut().map(Vec::as_mut_slice).collect();
-                    reference::run_formula(signature, &inputs, &mut results);
+                    reference::run_pointwise(signature, &inputs, &mut results);
                 }
                 Op::Int8Epilogue(_) => run_epilogue(signature, &inputs, &mut results[0]),
                 _ => reference::run(signature, &inputs, &mut results[0]),

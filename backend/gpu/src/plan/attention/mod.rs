@@ -94,14 +94,16 @@ fn on_matrix_cores(profile: &Profile, work: &Work) -> Option<Box<dyn Engine>> {
 }
 
 /// The main kernel, and the work as that sees it.
-fn choose(profile: &Profile, work: &Work) -> (Box<dyn Engine>, Work) {
+fn choose(profile: &Profile, work: &Work) -> (Box<dyn Engine>, Work, DType) {
     let narrowed = if work.has_float_mask() { float_mask::narrowed(work) } else { Some(*work) };
-    let fast = narrowed.and_then(|work| Some((on_matrix_cores(profile, &work)?, work)));
-    fast.unwrap_or_else(|| (Box::new(floats::Floats::plan(profile, work)), *work))
+    let fast =
+        narrowed.and_then(|work| Some((on_matrix_cores(profile, &work)?, work, work.inputs.keys.dtype())));
+    fast.unwrap_or_else(|| (Box::new(floats::Floats::plan(profile, work)), *work, DType::F32))
 }
 
 pub(super) struct Flash {
     op: Attention,
+    precision: DType,
     layer: Layer,
     float_mask: Option<FloatMask>,
     survey: Option<Survey>,
@@ -114,7 +116,7 @@ impl Flash {
     pub fn plan(profile: &Profile, signature: &Signature, op: Attention) -> Result<Self, Refusal> {
         let inputs = op.inputs(signature.inputs())?;
         let given = Work { op, inputs, output: *signature.output(), sizes: op.sizes(&inputs) };
-        let (engine, work) = choose(profile, &given);
+        let (engine, work, precision) = choose(profile, &given);
         let needs = engine.needs();
         let tiles = work.tiles(needs.tile_rows);
         for (what, found, limit) in [
@@ -132,6 +134,7 @@ impl Flash {
         let merge = (needs.splits > 1).then(|| Merge::plan(&work, needs, &mut scratch));
         Ok(Self {
             op,
+            precision,
             layer: Layer::new(&work, needs.tile_rows)?,
             float_mask,
             survey,
@@ -155,7 +158,11 @@ impl Launcher for Flash {
 
     /// Without the matrix cores, it loses to the BLAS's products.
     fn is_slower_than_its_parts(&self) -> bool {
-        self.engine.kernel().file == "attention"
+        self.precision == DType::F32
+    }
+
+    fn precision(&self) -> DType {
+        self.precision
     }
 
     fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {

@@ -1,13 +1,13 @@
 //! How a formula's points are dealt to threads.
 
-use gyre_ops::formula::{self, Formula, Sink, Term, Walk};
+use gyre_ops::pointwise::{self, Indexer, Output, Pointwise, Term};
 use gyre_ops::{Refusal, Signature, TensorDesc};
 
 use super::super::check_limits;
 use crate::target::Target;
 
 /// One of a formula's axes may be split, to make a run.
-pub const MAX_AXES: usize = formula::MAX_AXES + 1;
+pub const MAX_AXES: usize = pointwise::MAX_AXES + 1;
 /// Points that a thread loads and stores together.
 const RUN: usize = 4;
 /// Runs in a thread's part of a span.
@@ -50,10 +50,10 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn new(target: &Target, signature: &Signature, formula: &Formula) -> Result<Self, Refusal> {
+    pub fn new(target: &Target, signature: &Signature, formula: &Pointwise) -> Result<Self, Refusal> {
         let mut touches = touches(signature, formula);
         let (mut axes, mut row_axes) = (formula.axes.clone(), formula.row_axes);
-        let (width, packs) = (formula.width(), matches!(formula.sinks[0], Sink::Pack { .. }));
+        let (width, packs) = (formula.width(), matches!(formula.outputs[0], Output::Pack { .. }));
         let has_rows = packs || formula.terms.iter().any(Term::is_statistic);
         let run_axes = match axes[..] {
             _ if has_rows && !width.is_multiple_of(RUN) => 0,
@@ -120,8 +120,8 @@ impl Layout {
     }
 }
 
-fn touches(signature: &Signature, formula: &Formula) -> Vec<Option<Touch>> {
-    let touch = |input: Option<usize>, walk: &Walk| Touch {
+fn touches(signature: &Signature, formula: &Pointwise) -> Vec<Option<Touch>> {
+    let touch = |input: Option<usize>, walk: &Indexer| Touch {
         input,
         desc: input.map_or(*signature.output(), |input| signature.inputs()[input]),
         offset: walk.offset,
@@ -133,9 +133,9 @@ fn touches(signature: &Signature, formula: &Formula) -> Vec<Option<Touch>> {
     });
     let written = (signature.inputs().len() - signature.extra_results()..).map(Some);
     let stores =
-        formula.sinks.iter().zip([None].into_iter().chain(written)).map(|(sink, input)| match sink {
-            Sink::Store { walk, .. } => Some(touch(input, walk)),
-            Sink::Pack { .. } => None,
+        formula.outputs.iter().zip([None].into_iter().chain(written)).map(|(sink, input)| match sink {
+            Output::Store { walk, .. } => Some(touch(input, walk)),
+            Output::Pack { .. } => None,
         });
     loads.chain(stores).collect()
 }

@@ -1,4 +1,4 @@
-//! A generated kernel for each [`gyre_ops::Formula`].
+//! A generated kernel for each [`gyre_ops::Pointwise`].
 //!
 //! The source holds the expression and the form of a row. Addresses, constants, and the sizes and strides of all
 //! that lies between rows are arguments, so a new number of rows compiles nothing.
@@ -9,7 +9,7 @@ mod source;
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
 use gyre_ops::convrot::Packed;
-use gyre_ops::formula::Sink;
+use gyre_ops::pointwise::Output;
 use gyre_ops::{Refusal, Signature};
 
 use self::layout::{Layout, MAX_AXES};
@@ -51,12 +51,12 @@ pub(super) struct Generated {
 
 impl Generated {
     pub fn plan(target: &Target, signature: &Signature) -> Result<Self, Refusal> {
-        let formula = signature.formula().expect("the op is a formula");
+        let formula = signature.pointwise().expect("the op is a formula");
         let layout = Layout::new(target, signature, formula)?;
         let source::Source { text, streams, constants } = source::write(&layout, formula);
         let rows: usize = layout.outer.iter().product();
         let (mut padded_rows, mut scales) = (rows, 0);
-        if let Sink::Pack { .. } = formula.sinks[0] {
+        if let Output::Pack { .. } = formula.outputs[0] {
             check_packed(signature.output())?;
             let packed = Packed { depth: formula.width(), rows };
             (padded_rows, scales) = (packed.padded_rows(), packed.scales_offset());

@@ -1,7 +1,7 @@
 //! Writes the source of a formula's kernel, in terms of `common/formula.cuh`.
 
-use gyre_ops::formula::{Formula, Sink, Term};
-use gyre_ops::sweep::Element;
+use gyre_ops::elementwise::Element;
+use gyre_ops::pointwise::{Output, Pointwise, Term};
 use gyre_ops::{DType, Function};
 
 use super::layout::{Layout, Touch};
@@ -33,14 +33,14 @@ struct Reach {
 
 struct Writer<'a> {
     layout: &'a Layout,
-    formula: &'a Formula,
+    formula: &'a Pointwise,
     lines: Vec<String>,
     is_known: Vec<bool>,
     streams: Vec<Stream>,
     constants: Vec<f32>,
 }
 
-pub fn write(layout: &Layout, formula: &Formula) -> Source {
+pub fn write(layout: &Layout, formula: &Pointwise) -> Source {
     let (terms, is_known) = (&formula.terms, vec![false; formula.terms.len()]);
     let mut writer =
         Writer { layout, formula, lines: Vec::new(), is_known, streams: Vec::new(), constants: Vec::new() };
@@ -52,15 +52,15 @@ pub fn write(layout: &Layout, formula: &Formula) -> Source {
         writer.evaluate(&early);
     }
     let statistics = (0..terms.len()).filter(|&term| terms[term].is_statistic());
-    let mut unwritten: Vec<usize> = (0..formula.sinks.len()).rev().collect();
+    let mut unwritten: Vec<usize> = (0..formula.outputs.len()).rev().collect();
     for statistic in statistics {
         writer.evaluate(&terms[statistic].arguments().collect::<Vec<_>>());
         let ready: Vec<_> =
-            unwritten.extract_if(.., |sink| writer.is_known[formula.sinks[*sink].term()]).collect();
+            unwritten.extract_if(.., |sink| writer.is_known[formula.outputs[*sink].term()]).collect();
         ready.into_iter().for_each(|sink| writer.sink(sink));
         writer.statistic(statistic);
     }
-    writer.evaluate(&formula.sinks.iter().map(Sink::term).collect::<Vec<_>>());
+    writer.evaluate(&formula.outputs.iter().map(Output::term).collect::<Vec<_>>());
     unwritten.into_iter().for_each(|sink| writer.sink(sink));
 
     let Layout { lanes, runs, threads, blocks, .. } = layout;
@@ -172,8 +172,8 @@ impl Writer<'_> {
     }
 
     fn sink(&mut self, number: usize) {
-        let term = self.formula.sinks[number].term();
-        if let Sink::Pack { group, .. } = self.formula.sinks[number] {
+        let term = self.formula.outputs[number].term();
+        if let Output::Pack { group, .. } = self.formula.outputs[number] {
             return self.lines.push(format!(
                 "row.pack<{}>(p, t{term}, {:?}f);",
                 group.size(),

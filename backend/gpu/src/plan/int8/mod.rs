@@ -6,7 +6,7 @@ pub mod tiling;
 
 use gyre_graph::Error;
 use gyre_ops::convrot::{MatMulInputs, Packed, Scales};
-use gyre_ops::{DType, Epilogue, Group, Refusal, Signature};
+use gyre_ops::{DType, Group, Int8Epilogue, Refusal, Signature};
 
 use self::product::{Finish, Operands, Product, Shape};
 use super::quantize::{Quantizer, check_packed};
@@ -38,7 +38,7 @@ struct Quantizing {
 pub struct Linear {
     shape: Shape,
     scales: Scales,
-    epilogue: Epilogue,
+    epilogue: Int8Epilogue,
     pass_rows: usize,
     quantizing: Option<Quantizing>,
     /// Whether the vendor's BLAS is asked first.
@@ -62,7 +62,7 @@ impl Linear {
     pub(super) fn finished(
         profile: &Profile,
         signature: &Signature,
-        epilogue: Epilogue,
+        epilogue: Int8Epilogue,
     ) -> Result<Self, Refusal> {
         let (output, residual) = (signature.output(), epilogue.inputs(signature.inputs()).residual);
         if !output.width().is_multiple_of(2)
@@ -111,7 +111,7 @@ impl Linear {
         Ok(Self {
             shape,
             scales,
-            epilogue: Epilogue::none(group),
+            epilogue: Int8Epilogue::none(group),
             pass_rows,
             quantizing,
             tries_blas,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
-use gyre_ops::Epilogue;
+use gyre_ops::Int8Epilogue;
 
 use super::super::{after, blocks, count};
 use super::tiling::{Engine, Tiling, WGMMA_DEPTH};
@@ -55,12 +55,12 @@ pub(super) struct Finish {
 }
 
 impl Finish {
-    pub(super) fn new(epilogue: &Epilogue, inputs: &[u64]) -> Self {
+    pub(super) fn new(epilogue: &Int8Epilogue, inputs: &[u64]) -> Self {
         let named = epilogue.inputs(inputs);
         let [shift, gate, residual] =
             [named.shift, named.gate, named.residual].map(|it| it.copied().unwrap_or(0));
         let (factor, zero) = epilogue.factor.map_or((1.0, -0.0), |factor| (factor, 0.0));
-        let is_present = (*epilogue != Epilogue::none(epilogue.group)).into();
+        let is_present = (*epilogue != Int8Epilogue::none(epilogue.group)).into();
         Self { shift, gate, residual, factor, zero, is_present, unused: 0 }
     }
 }

@@ -5,7 +5,7 @@ use gyre_graph::Error;
 use gyre_ops::w4a8::Inputs;
 use gyre_ops::{DType, Refusal, Signature, TensorDesc, W4a8};
 
-use super::layout::{Layout, Product, Routing};
+use super::layout::{Layout, MoeTopK, Product};
 use super::schedule::{Engine, Height, Schedule};
 use crate::kernel::Kernel;
 use crate::plan::formats::{ANY_BLOCK, BLOCK_FORMATS, BlockFormat, FlatRows, W4A8};
@@ -116,7 +116,7 @@ impl Layer {
     pub fn w4a8(signature: &Signature, layer: W4a8, engine: Option<Engine>) -> Result<Self, Refusal> {
         let Inputs { codes, activations, scales, .. } = layer.inputs(signature.inputs())?;
         let slots = signature.output().rows() / activations.rows();
-        let routing = layer.experts.then(|| Routing::new(slots, 4 * slots, 1)).transpose()?;
+        let routing = layer.experts.then(|| MoeTopK::new(slots, 4 * slots, 1)).transpose()?;
         let layout = Layout::new(&codes, &activations, routing, scratch_row_bytes(&activations))?;
         let mut planned =
             Self::new(layout, W4A8.checked("the codes", &codes)?, Some(layer), &activations, engine)?;

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use gyre_ops::Unary;
-use gyre_ops::linear::Join;
+use gyre_ops::linear::Epilogue;
 
 /// The function `x * sigmoid(x * (linear + cubic * x * x))`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -13,11 +13,11 @@ pub(super) struct Gate {
 }
 
 impl Gate {
-    /// None if the join has a gate of another form.
-    pub fn of(join: Join) -> Option<Self> {
+    /// None if the epilogue has a gate of another form.
+    pub fn of(epilogue: Epilogue) -> Option<Self> {
         /// `2 sqrt(2 / pi)`, since `(1 + tanh(z)) / 2` is `sigmoid(2 z)`.
         const GELU_SLOPE: f32 = 1.595_769_2;
-        let Join::Gated(function) = join else { return Some(Self::zeroed()) };
+        let Epilogue::Gated(function) = epilogue else { return Some(Self::zeroed()) };
         let (linear, cubic) = match function {
             Unary::Silu => (1.0, 0.0),
             Unary::Gelu => (GELU_SLOPE, GELU_SLOPE * 0.044715),

@@ -1,8 +1,8 @@
-//! Fused layers of F16 or BF16 weights and many rows: one narrowing, the vendor's products, and one join.
+//! Fused layers of F16 or BF16 weights and many rows: one narrowing, the vendor's products, and one epilogue.
 
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
-use gyre_ops::linear::{Inputs, Join};
+use gyre_ops::linear::{Epilogue, Inputs};
 use gyre_ops::{DType, Linear, Refusal, Signature, TensorDesc};
 
 use super::floats;
@@ -49,7 +49,7 @@ pub(super) struct Layer {
     /// With offsets in place of the addresses in scratch.
     narrowing: NarrowParams,
     /// The sizes alone.
-    join: JoinParams,
+    epilogue: JoinParams,
     /// Where in scratch the last product goes, if the output is not free for it.
     spare: Option<u64>,
     scratch: Scratch,
@@ -63,11 +63,11 @@ impl Layer {
         let suits = !layer.experts
             && matches!(dtype, DType::F16 | DType::BF16)
             && weights.iter().all(|other| other.dtype() == dtype && !other.is_empty());
-        let Some(gate) = Gate::of(layer.join).filter(|_| suits) else { return Ok(None) };
+        let Some(gate) = Gate::of(layer.epilogue).filter(|_| suits) else { return Ok(None) };
         let narrowed = TensorDesc::contiguous(dtype, &[depth, rows])?;
         let plan_product = |&weights: &TensorDesc| floats::Layer::plan(target, &[weights, narrowed]);
         let products = weights.iter().map(plan_product).collect::<Result<Vec<_>, _>>()?;
-        let is_gated = matches!(layer.join, Join::Gated(_));
+        let is_gated = matches!(layer.epilogue, Epilogue::Gated(_));
         let spare_bytes = (is_gated || residual.is_some()).then(|| signature.output().span());
         if !products.iter().all(floats::Layer::needs_only_blas)
             || rows > MAX_PASS_ROWS
@@ -86,18 +86,18 @@ impl Layer {
             epsilon: layer.norm.unwrap_or(0.0),
             ..NarrowParams::zeroed()
         };
-        let mut join = JoinParams {
+        let mut epilogue = JoinParams {
             residual_stride: residual.map_or(0, |residual| residual.strides()[1] as u64 / 4),
             gate,
             is_gated: is_gated.into(),
             ..JoinParams::zeroed()
         };
-        for (part, weights) in join.parts.iter_mut().zip(weights) {
+        for (part, weights) in epilogue.parts.iter_mut().zip(weights) {
             part.columns = weights.rows() as u64;
-            join.row_blocks = join.row_blocks.max(count(weights.rows().div_ceil(BLOCK_COLUMNS)));
+            epilogue.row_blocks = epilogue.row_blocks.max(count(weights.rows().div_ceil(BLOCK_COLUMNS)));
         }
         let spare = spare_bytes.map(|bytes| scratch.reserve(bytes));
-        Ok(Some(Self { layer, rows, products, narrowing, join, spare, scratch }))
+        Ok(Some(Self { layer, rows, products, narrowing, epilogue, spare, scratch }))
     }
 }
 
@@ -126,9 +126,10 @@ impl Launcher for Layer {
         };
         stream.launch(&narrow_kernel(), blocks(self.rows, THREADS), &narrowing)?;
 
-        let mut join = JoinParams { factors, residual: inputs.residual.copied().unwrap_or(0), ..self.join };
+        let mut epilogue =
+            JoinParams { factors, residual: inputs.residual.copied().unwrap_or(0), ..self.epilogue };
         let mut results = at.output;
-        for (index, (product, part)) in self.products.iter().zip(&mut join.parts).enumerate() {
+        for (index, (product, part)) in self.products.iter().zip(&mut epilogue.parts).enumerate() {
             let spare = self.spare.filter(|_| index + 1 == self.products.len());
             let output = spare.map_or(results, |spare| at.scratch + spare);
             product.launch(
@@ -140,7 +141,7 @@ impl Launcher for Layer {
             results = after(results, 4 * self.rows * part.columns as usize);
         }
         let outputs = if self.spare.is_some() { 1 } else { self.products.len() };
-        let grid = [count(self.rows * join.row_blocks as usize), count(outputs), 1];
-        stream.launch(&join_kernel(), Geometry { grid, block: THREADS, shared_bytes: 0 }, &join)
+        let grid = [count(self.rows * epilogue.row_blocks as usize), count(outputs), 1];
+        stream.launch(&join_kernel(), Geometry { grid, block: THREADS, shared_bytes: 0 }, &epilogue)
     }
 }

@@ -16,14 +16,14 @@ const MAX_PASS_GROUPS: usize = 65535;
 /// As in `common/product.cuh`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Routing {
+pub(super) struct MoeTopK {
     ids: u64,
     token_stride: u64,
     pub slots: u32,
     pub inputs: u32,
 }
 
-impl Routing {
+impl MoeTopK {
     /// Each token has `slots` ids, `token_stride` bytes after the last token's, and `inputs` rows of activations.
     pub fn new(slots: usize, token_stride: usize, inputs: usize) -> Result<Self, Refusal> {
         check_experts("the number of experts in use", slots)?;
@@ -47,7 +47,7 @@ pub(super) struct Product {
     pub weights: u64,
     pub strides: [u64; 3],
     pub results: u64,
-    pub routing: Routing,
+    pub routing: MoeTopK,
     pub tile_experts: u64,
     pub tile_rows: u64,
     pub rows: u32,
@@ -93,19 +93,19 @@ impl Layout {
     /// For the inputs of `MatMul` and `MatMulId`, where a row of activations needs `row_bytes` of scratch.
     pub fn of(operands: &[TensorDesc], row_bytes: usize) -> Result<Self, Refusal> {
         let (weights, activations) = (&operands[0], &operands[1]);
-        let routing = |ids: &TensorDesc| Routing::new(ids.width(), ids.strides()[1], activations.shape()[1]);
+        let routing = |ids: &TensorDesc| MoeTopK::new(ids.width(), ids.strides()[1], activations.shape()[1]);
         Self::new(weights, activations, operands.get(2).map(routing).transpose()?, row_bytes)
     }
 
     pub fn new(
         weights: &TensorDesc,
         activations: &TensorDesc,
-        routing: Option<Routing>,
+        routing: Option<MoeTopK>,
         row_bytes: usize,
     ) -> Result<Self, Refusal> {
         let (depth, [_, columns, planes, volumes]) = (activations.width(), weights.shape());
         let has_experts = routing.is_some();
-        let routing = routing.unwrap_or(Routing { slots: 1, inputs: 1, ..Routing::zeroed() });
+        let routing = routing.unwrap_or(MoeTopK { slots: 1, inputs: 1, ..MoeTopK::zeroed() });
         let (slots, inputs) = (routing.slots as usize, routing.inputs as usize);
         check_width("the number of a token's inputs", inputs * depth)?;
         check_width("the number of outputs", columns)?;
@@ -141,7 +141,7 @@ impl Layout {
 
     /// A pass has several groups only if it has all of their rows, so that its rows follow each other.
     pub fn passes(&self, weights: u64, ids: Option<u64>, results: u64) -> impl Iterator<Item = Pass> {
-        let Routing { token_stride, slots, inputs, .. } = self.product.routing;
+        let MoeTopK { token_stride, slots, inputs, .. } = self.product.routing;
         let (slots, inputs) = (slots as usize, inputs as usize);
         passes(self.groups, self.pass_groups).flat_map(move |groups| {
             passes(self.tokens, self.pass_tokens).map(move |tokens| {
@@ -150,7 +150,7 @@ impl Layout {
                 let product = Product {
                     weights,
                     results: after(results, 4 * first * slots * self.product.columns as usize),
-                    routing: Routing { ids, ..self.product.routing },
+                    routing: MoeTopK { ids, ..self.product.routing },
                     rows: count(tokens.len() * slots),
                     first_group: count(groups.start),
                     ..self.product

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
 
-use super::layout::{Layout, MAX_EXPERTS, Pass, Product, Routing};
+use super::layout::{Layout, MAX_EXPERTS, MoeTopK, Pass, Product};
 use crate::kernel::Kernel;
 use crate::plan::int8::tiling::MATVEC_TEAMS;
 use crate::plan::{Scratch, TEAM, blocks, count};
@@ -77,7 +77,7 @@ pub(super) fn sort_kernel() -> Kernel {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct SortParams {
-    routing: Routing,
+    routing: MoeTopK,
     tile_experts: u64,
     tile_rows: u64,
     rows: u32,

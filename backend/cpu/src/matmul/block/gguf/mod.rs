@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 use std::ptr;
 
 use bytemuck::{cast, cast_slice};
-use gyre_ops::blocks::Block;
+use gyre_ops::formats::Block;
 
 use super::codes::Codes;
 use super::{BLOCK, Factors, Place, SPAN_BLOCKS, Source, Span};

@@ -3,9 +3,9 @@
 use std::mem::offset_of;
 
 use bytemuck::{bytes_of, cast, pod_read_unaligned};
-use gyre_ops::blocks::{
-    Block, BlockIq4Nl, BlockMxfp4, BlockQ4_0, BlockQ4_1, BlockQ5_0, BlockQ5_1, BlockQ8_0, IQ4_LEVELS,
-    MXFP4_LEVELS,
+use gyre_ops::formats::{
+    Block, BlockIq4Nl, BlockMxfp4, BlockQ4_0, BlockQ4_1, BlockQ5_0, BlockQ5_1, BlockQ8_0, IQ4_CODEBOOK,
+    MXFP4_CODEBOOK,
 };
 
 use super::{BlockType, Piece, look_up};
@@ -44,7 +44,7 @@ impl BlockType for BlockQ8_0 {
 
     #[inline(always)]
     fn codes<'a, S: Simd>(simd: S, piece: impl Fn(usize) -> Piece<'a, Self>) -> [S::Vector; 2] {
-        let half = |at: usize, half: usize| piece(at).segment(offset_of!(Self, codes) + 16 * half);
+        let half = |at: usize, half: usize| piece(at).segment(offset_of!(Self, quants) + 16 * half);
         [simd.gather_segments(|at| half(at, 0)), simd.gather_segments(|at| half(at, 1))]
     }
 
@@ -59,7 +59,7 @@ impl BlockType for BlockQ4_0 {
 
     #[inline(always)]
     fn codes<'a, S: Simd>(simd: S, piece: impl Fn(usize) -> Piece<'a, Self>) -> [S::Vector; 2] {
-        simd.nibbles(simd.gather_segments(|at| piece(at).block.codes))
+        simd.nibbles(simd.gather_segments(|at| piece(at).block.quants))
     }
 
     #[inline(always)]
@@ -73,7 +73,7 @@ impl BlockType for BlockQ4_1 {
 
     #[inline(always)]
     fn codes<'a, S: Simd>(simd: S, piece: impl Fn(usize) -> Piece<'a, Self>) -> [S::Vector; 2] {
-        simd.nibbles(simd.gather_segments(|at| piece(at).block.codes))
+        simd.nibbles(simd.gather_segments(|at| piece(at).block.quants))
     }
 
     #[inline(always)]
@@ -115,7 +115,7 @@ impl BlockType for BlockIq4Nl {
 
     #[inline(always)]
     fn codes<'a, S: Simd>(simd: S, piece: impl Fn(usize) -> Piece<'a, Self>) -> [S::Vector; 2] {
-        look_up(simd, IQ4_LEVELS, simd.gather_segments(|at| piece(at).block.codes))
+        look_up(simd, IQ4_CODEBOOK, simd.gather_segments(|at| piece(at).block.quants))
     }
 
     #[inline(always)]
@@ -129,7 +129,11 @@ impl BlockType for BlockMxfp4 {
 
     #[inline(always)]
     fn codes<'a, S: Simd>(simd: S, piece: impl Fn(usize) -> Piece<'a, Self>) -> [S::Vector; 2] {
-        look_up(simd, array(|code| MXFP4_LEVELS[code] + 16), simd.gather_segments(|at| piece(at).block.codes))
+        look_up(
+            simd,
+            array(|code| MXFP4_CODEBOOK[code] + 16),
+            simd.gather_segments(|at| piece(at).block.quants),
+        )
     }
 
     #[inline(always)]

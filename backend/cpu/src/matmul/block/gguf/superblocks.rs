@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use gyre_ops::blocks::{Block, BlockIq4Xs, BlockQ2K, BlockQ3K, BlockQ4K, BlockQ5K, BlockQ6K, IQ4_LEVELS};
+use gyre_ops::formats::{Block, BlockIq4Xs, BlockQ2K, BlockQ3K, BlockQ4K, BlockQ5K, BlockQ6K, IQ4_CODEBOOK};
 
 use super::{BlockType, Piece, look_up, two_bits};
 use crate::matmul::STREAMS;
@@ -127,7 +127,7 @@ impl BlockType for BlockQ2K {
 
     #[inline(always)]
     fn codes<'a, S: Simd>(simd: S, piece: impl Fn(usize) -> Piece<'a, Self>) -> [S::Vector; 2] {
-        fields::<2, 32, _, _>(simd, &piece, offset_of!(Self, codes))
+        fields::<2, 32, _, _>(simd, &piece, offset_of!(Self, quants))
     }
 
     #[inline(always)]
@@ -165,7 +165,7 @@ impl BlockType for BlockQ3K {
 
     #[inline(always)]
     fn codes<'a, S: Simd>(simd: S, piece: impl Fn(usize) -> Piece<'a, Self>) -> [S::Vector; 2] {
-        let low = fields::<2, 32, _, _>(simd, &piece, offset_of!(Self, codes));
+        let low = fields::<2, 32, _, _>(simd, &piece, offset_of!(Self, quants));
         join(simd, low, 2, fields::<1, 32, _, _>(simd, &piece, offset_of!(Self, high_bits)))
     }
 
@@ -190,7 +190,7 @@ impl BlockType for BlockQ4K {
 
     #[inline(always)]
     fn codes<'a, S: Simd>(simd: S, piece: impl Fn(usize) -> Piece<'a, Self>) -> [S::Vector; 2] {
-        fields::<4, 32, _, _>(simd, &piece, offset_of!(Self, codes))
+        fields::<4, 32, _, _>(simd, &piece, offset_of!(Self, quants))
     }
 
     #[inline(always)]
@@ -204,7 +204,7 @@ impl BlockType for BlockQ5K {
 
     #[inline(always)]
     fn codes<'a, S: Simd>(simd: S, piece: impl Fn(usize) -> Piece<'a, Self>) -> [S::Vector; 2] {
-        let low = fields::<4, 32, _, _>(simd, &piece, offset_of!(Self, codes));
+        let low = fields::<4, 32, _, _>(simd, &piece, offset_of!(Self, quants));
         join(simd, low, 4, fields::<1, 32, _, _>(simd, &piece, offset_of!(Self, high_bits)))
     }
 
@@ -219,7 +219,7 @@ impl BlockType for BlockQ6K {
 
     #[inline(always)]
     fn codes<'a, S: Simd>(simd: S, piece: impl Fn(usize) -> Piece<'a, Self>) -> [S::Vector; 2] {
-        let low = fields::<4, 64, _, _>(simd, &piece, offset_of!(Self, codes));
+        let low = fields::<4, 64, _, _>(simd, &piece, offset_of!(Self, quants));
         join(simd, low, 4, fields::<2, 32, _, _>(simd, &piece, offset_of!(Self, high_bits)))
     }
 
@@ -243,8 +243,8 @@ impl BlockType for BlockIq4Xs {
     #[inline(always)]
     fn codes<'a, S: Simd>(simd: S, piece: impl Fn(usize) -> Piece<'a, Self>) -> [S::Vector; 2] {
         let bytes =
-            simd.gather_segments(|at| piece(at).segment(offset_of!(Self, codes) + 16 * piece(at).index));
-        look_up(simd, IQ4_LEVELS, bytes)
+            simd.gather_segments(|at| piece(at).segment(offset_of!(Self, quants) + 16 * piece(at).index));
+        look_up(simd, IQ4_CODEBOOK, bytes)
     }
 
     #[inline(always)]

@@ -6,7 +6,7 @@
 use std::mem::offset_of;
 
 use bytemuck::{bytes_of, cast, cast_slice};
-use gyre_ops::blocks::BlockQ2K;
+use gyre_ops::formats::BlockQ2K;
 
 use super::Piece;
 use crate::matmul::STREAMS;
@@ -88,7 +88,7 @@ impl<'a, S: Simd> Staged<'a, S> {
         let picks = simd.spread(&[twice(2 * step), twice(2 * step + 1)]);
         let mut sums = simd.zero();
         for (half, factors) in factors.into_iter().enumerate() {
-            let offset = offset_of!(BlockQ2K, codes) + 32 * span + 16 * half;
+            let offset = offset_of!(BlockQ2K, quants) + 32 * span + 16 * half;
             let bytes = simd.gather_segments(|_| Piece { block, index: 0 }.segment(offset));
             let codes = simd.and(
                 simd.shift_right(bytes, simd.splat(2 * at as i32)),

@@ -1,4 +1,4 @@
-//! Products of a few rows, with their norm and their join, in kernels that start on the weights early.
+//! Products of a few rows, with their norm and their epilogue, in kernels that start on the weights early.
 
 mod cutting;
 mod small;

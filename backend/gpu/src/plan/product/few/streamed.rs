@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
-use gyre_ops::linear::{Inputs, Join};
+use gyre_ops::linear::{Epilogue, Inputs};
 use gyre_ops::{DType, Linear, TensorDesc};
 
 use super::address;
@@ -10,7 +10,7 @@ use super::cutting::{self, CELL, COPY_UNIT, Cuts, Cutting, Problem, SLAB, row_st
 use crate::kernel::Kernel;
 use crate::plan::formats::{BlockFormat, float_number};
 use crate::plan::product::gate::Gate;
-use crate::plan::product::layout::Routing;
+use crate::plan::product::layout::MoeTopK;
 use crate::plan::{Addresses, Launcher, MAX_WIDTH, Neighbours, count};
 use crate::profile::Profile;
 use crate::stream::{Geometry, Stream};
@@ -127,7 +127,7 @@ struct Weights {
 #[repr(C)]
 struct Params {
     matrices: [Weights; Linear::MAX_MATRICES],
-    routing: Routing,
+    routing: MoeTopK,
     results: u64,
     activations: u64,
     activation_stride: u64,
@@ -179,7 +179,7 @@ impl Layer {
         activation_stride: u64,
     ) -> Option<Self> {
         let &Inputs { weights, activations, residual, expert_ids, .. } = inputs;
-        let (first, is_gated) = (&weights[0], matches!(layer.join, Join::Gated(_)));
+        let (first, is_gated) = (&weights[0], matches!(layer.epilogue, Epilogue::Gated(_)));
         let (rows, products) = expert_ids.map_or((activations.rows(), 1), |ids| (1, ids.values()));
         let slots = expert_ids.map_or(1, TensorDesc::width);
         let variant =
@@ -216,19 +216,19 @@ impl Layer {
             (bands, results) = (bands + cuts.bands, results + columns * rows);
         }
         let routing =
-            |ids: &TensorDesc| Routing::new(ids.width(), ids.strides()[1], activations.shape()[1]).ok();
+            |ids: &TensorDesc| MoeTopK::new(ids.width(), ids.strides()[1], activations.shape()[1]).ok();
         let clocks_per_kib = ((cutting.blocks * products) << 10) * PREFETCH_MEGAHERTZ;
         let clocks_per_kib = clocks_per_kib.checked_div(profile.bytes_per_microsecond as usize);
         let params = Params {
             matrices,
-            routing: expert_ids.map_or(Some(Routing::zeroed()), routing)?,
+            routing: expert_ids.map_or(Some(MoeTopK::zeroed()), routing)?,
             activation_stride,
             residual_stride: residual.map_or(0, |residual| residual.strides()[1] as u64),
             experts: count(first.shape()[2]),
             cuts: cutting.cuts,
             clocks_per_kib: count(clocks_per_kib.unwrap_or(UNKNOWN_CLOCKS_PER_KIB)),
             epsilon: layer.norm.unwrap_or(0.0),
-            gate: Gate::of(layer.join)?,
+            gate: Gate::of(layer.epilogue)?,
             ..Params::zeroed()
         };
         // A layer with experts has no input between the norm's weights and the ids.
@@ -313,7 +313,7 @@ impl Launcher for Layer {
         for (index, (matrix, &data)) in params.matrices.iter_mut().zip(weights).enumerate() {
             (matrix.data, matrix.biases[0]) = ([data; 2], address(biases.get(index)));
         }
-        if let Join::Gated(_) = self.layer.join {
+        if let Epilogue::Gated(_) = self.layer.epilogue {
             (params.matrices[0].data[1], params.matrices[0].biases[1]) = (weights[1], address(biases.get(1)));
         }
         if let Some(kernel) = self.variant.cell_kernel() {

@@ -9,7 +9,7 @@ mod tiling;
 
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
-use gyre_ops::linear::{Inputs, Join};
+use gyre_ops::linear::{Epilogue, Inputs};
 use gyre_ops::{DType, Linear, Refusal, Signature, TensorDesc};
 
 use self::hopper::Bundling;
@@ -104,14 +104,14 @@ impl Layer {
     /// Returns None for a layer that is better left to other kernels, or that these cannot join.
     pub fn plan(profile: &Profile, signature: &Signature, layer: Linear) -> Result<Option<Self>, Refusal> {
         let Inputs { weights, activations, norm_weights, residual, .. } = layer.inputs(signature.inputs())?;
-        let is_gated = matches!(layer.join, Join::Gated(_));
+        let is_gated = matches!(layer.epilogue, Epilogue::Gated(_));
         let suits = profile.target.sm_level() >= OLDEST_LEVEL
             && activations.dtype() == DType::F32
             && activations.width() > 0
             && norm_weights.into_iter().chain([activations]).all(|desc| has_aligned_rows(desc, 16))
             && (!is_gated || weights[0].dtype() == weights[1].dtype())
             && weights.iter().all(|weights| weights.dtype().is_block() && is_one_matrix(weights));
-        let Some(gate) = Gate::of(layer.join).filter(|_| suits) else { return Ok(None) };
+        let Some(gate) = Gate::of(layer.epilogue).filter(|_| suits) else { return Ok(None) };
         let product = layer.product(signature.inputs(), 0)?;
         let rows = product.output().rows();
         if rows <= if layer.experts { FEW_EXPERT_ROWS } else { FEW_ROWS } {

@@ -7,7 +7,7 @@ use gyre_ops::{Refusal, TensorDesc};
 
 use crate::kernel::Kernel;
 use crate::plan::formats::FlatRows;
-use crate::plan::product::layout::{Layout, MAX_EXPERTS, Pass, Product, Routing};
+use crate::plan::product::layout::{Layout, MAX_EXPERTS, MoeTopK, Pass, Product};
 use crate::plan::{Scratch, TEAM, blocks, count};
 use crate::stream::Stream;
 
@@ -64,7 +64,7 @@ struct StageParams {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct SortParams {
-    routing: Routing,
+    routing: MoeTopK,
     row_places: u64,
     tiles: u64,
     tile_count: u64,

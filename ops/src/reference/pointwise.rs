@@ -1,8 +1,8 @@
-//! A [`Formula`], one row and one term at a time.
+//! A [`Pointwise`], one row and one term at a time.
 
 use super::{arithmetic, moves, quantized};
 use crate::convrot::Packed;
-use crate::formula::{Formula, Sink, Term};
+use crate::pointwise::{Output, Pointwise, Term};
 use crate::{DType, Signature};
 
 /// Evaluates the formula of `signature` on the inputs that it reads. `results` has the output first.
@@ -10,22 +10,22 @@ use crate::{DType, Signature};
 /// # Panics
 ///
 /// If the signature has no formula, an operand is missing, or a slice is shorter than its tensor's span.
-pub fn run_formula(signature: &Signature, inputs: &[&[u8]], results: &mut [&mut [u8]]) {
-    let formula = signature.formula().expect("the signature is a formula's");
+pub fn run_pointwise(signature: &Signature, inputs: &[&[u8]], results: &mut [&mut [u8]]) {
+    let formula = signature.pointwise().expect("the signature is a formula's");
     let (width, rows) = (formula.width(), formula.rows());
     for row in 0..rows {
         let terms = evaluate(formula, signature, inputs, row);
-        for ((sink, desc), bytes) in formula.sinks.iter().zip(signature.results()).zip(&mut *results) {
+        for ((sink, desc), bytes) in formula.outputs.iter().zip(signature.results()).zip(&mut *results) {
             let values = &terms[sink.term()];
             match *sink {
-                Sink::Store { walk, .. } => {
+                Output::Store { walk, .. } => {
                     let items = moves::encode(desc.dtype(), values);
                     for (column, item) in items.chunks(desc.dtype().block_bytes()).enumerate() {
                         bytes[walk.at(&formula.axes, row * width + column)..][..item.len()]
                             .copy_from_slice(item);
                     }
                 }
-                Sink::Pack { group, .. } => {
+                Output::Pack { group, .. } => {
                     let (codes, scale) = quantized(values.clone(), Some(group));
                     let scales = Packed { depth: width, rows }.scales_offset();
                     bytes[row * width..][..width].copy_from_slice(bytemuck::cast_slice(&codes));
@@ -37,7 +37,7 @@ pub fn run_formula(signature: &Signature, inputs: &[&[u8]], results: &mut [&mut 
     }
 }
 
-fn evaluate(formula: &Formula, signature: &Signature, inputs: &[&[u8]], row: usize) -> Vec<Vec<f32>> {
+fn evaluate(formula: &Pointwise, signature: &Signature, inputs: &[&[u8]], row: usize) -> Vec<Vec<f32>> {
     let width = formula.width();
     let decode = |dtype: DType, bytes: &[u8]| {
         let mut value = [0.0];

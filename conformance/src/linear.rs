@@ -1,7 +1,7 @@
 //! The maker of random fused linear layers.
 
 use fastrand::Rng;
-use gyre_ops::linear::Join;
+use gyre_ops::linear::Epilogue;
 use gyre_ops::{DType, Linear, Op, Refusal};
 
 use crate::matmul::{activations, indices, may_unpack, product_weights};
@@ -21,7 +21,7 @@ pub struct FusedLayer {
     /// The type and the outputs of each matrix.
     pub matrices: Vec<(DType, usize)>,
     /// What becomes of the products.
-    pub join: Join,
+    pub epilogue: Epilogue,
     /// Whether there is a norm.
     pub norm: bool,
     /// Whether there are biases.
@@ -32,14 +32,14 @@ pub struct FusedLayer {
 
 impl FusedLayer {
     /// As a transformer has it: without biases, and with a norm if there are several matrices.
-    pub fn new(rows: usize, depth: usize, matrices: &[(DType, usize)], join: Join) -> Self {
+    pub fn new(rows: usize, depth: usize, matrices: &[(DType, usize)], epilogue: Epilogue) -> Self {
         let norm = matrices.len() > 1;
-        Self { rows, depth, matrices: matrices.to_vec(), join, norm, bias: false, experts: None }
+        Self { rows, depth, matrices: matrices.to_vec(), epilogue, norm, bias: false, experts: None }
     }
 
     /// With random data, whose activations lose nothing to a device's rounding, whether before the norm or after.
     pub fn problem(&self, rng: &mut Rng) -> Result<Problem, Refusal> {
-        let &Self { rows, depth, join, bias, experts, .. } = self;
+        let &Self { rows, depth, epilogue, bias, experts, .. } = self;
         let floats = |rng: &mut Rng, shape: &[usize]| {
             input(DType::F32, shape, |count| random::activations(rng, count))
         };
@@ -66,13 +66,13 @@ impl FusedLayer {
         for &(_, columns) in self.matrices.iter().filter(|_| bias) {
             inputs.push(floats(rng, &[columns])?);
         }
-        if join == Join::Residual {
+        if epilogue == Epilogue::Residual {
             inputs.push(floats(rng, &[self.matrices[0].1, rows])?);
         }
         if let Some(Experts { count, used, .. }) = experts {
             inputs.push(indices(rng, count, &[used, rows])?);
         }
-        let layer = Linear { norm: self.norm.then_some(EPSILON), bias, join, experts: experts.is_some() };
+        let layer = Linear { norm: self.norm.then_some(EPSILON), bias, epilogue, experts: experts.is_some() };
         Problem::new(Op::Linear(layer), inputs, None)
     }
 }

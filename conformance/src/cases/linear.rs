@@ -3,7 +3,7 @@
 use gyre_graph::Step;
 use gyre_ops::DType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0};
 use gyre_ops::Unary::{Gelu, Silu};
-use gyre_ops::linear::Join::{self, Gated, Residual, Single, Stacked};
+use gyre_ops::linear::Epilogue::{self, Gated, Residual, Single, Stacked};
 use gyre_ops::{Op, Signature};
 
 use super::Size::{self, Medium, Small};
@@ -25,13 +25,13 @@ fn name(layer: &FusedLayer) -> String {
     let matrices: Vec<_> =
         layer.matrices.iter().map(|(dtype, columns)| format!("{dtype} {columns}")).collect();
     let mut name = format!("linear {}x{} by {}", layer.rows, layer.depth, matrices.join(" and "));
-    let join = match layer.join {
+    let epilogue = match layer.epilogue {
         Single | Stacked(_) => None,
         Residual => Some("residual".into()),
         Gated(function) => Some(format!("gated by {function:?}").to_lowercase()),
     };
     let experts = layer.experts.map(|Experts { count, used, .. }| format!("{used} of {count} experts"));
-    let parts = [layer.norm.then(|| "norm".into()), layer.bias.then(|| "bias".into()), join, experts];
+    let parts = [layer.norm.then(|| "norm".into()), layer.bias.then(|| "bias".into()), epilogue, experts];
     for part in parts.into_iter().flatten() {
         name = format!("{name}, {part}");
     }
@@ -51,8 +51,12 @@ fn add_joins(list: &mut List) {
         add_layer(list, Small, FusedLayer::new(1, depth, &[(dtype, 24)], Residual));
     }
     for rows in [1, 5, 13, 35] {
-        let mut add = |matrices: &[(DType, usize)], join: Join, norm, bias| {
-            add_layer(list, Small, FusedLayer { norm, bias, ..FusedLayer::new(rows, 512, matrices, join) });
+        let mut add = |matrices: &[(DType, usize)], epilogue: Epilogue, norm, bias| {
+            add_layer(
+                list,
+                Small,
+                FusedLayer { norm, bias, ..FusedLayer::new(rows, 512, matrices, epilogue) },
+            );
         };
         add(&[(Q4_K, 33), (Q5_K, 7), (Q6_K, 20)], Stacked(3), true, true);
         add(&[(F16, 17), (Q8_0, 9)], Stacked(2), false, false);
@@ -75,8 +79,8 @@ fn add_edges(list: &mut List) {
     add_layer(list, Small, FusedLayer { norm: true, ..FusedLayer::new(16, 2112, &[(F16, 18)], Single) });
     add_layer(list, Small, FusedLayer::new(9, 256, &[(Q8_0, 3000), (Q4_0, 40)], Stacked(2)));
     // Just large enough for a card to offer the products to its BLAS.
-    for (dtype, matrices, join) in [(F16, 3, Stacked(3)), (BF16, 2, Gated(Gelu)), (F16, 1, Residual)] {
-        let layer = FusedLayer::new(33, 264, &vec![(dtype, 124); matrices], join);
+    for (dtype, matrices, epilogue) in [(F16, 3, Stacked(3)), (BF16, 2, Gated(Gelu)), (F16, 1, Residual)] {
+        let layer = FusedLayer::new(33, 264, &vec![(dtype, 124); matrices], epilogue);
         add_layer(list, Small, FusedLayer { bias: dtype == F16, ..layer });
     }
     let layer = FusedLayer::new(33, 264, &[(F16, 124), (F16, 128)], Stacked(2));
@@ -182,8 +186,8 @@ fn add_models(list: &mut List) {
     ];
     for (dtype, finer, row_counts) in mixes {
         for &rows in row_counts {
-            let mut add = |depth, matrices: &[_], join| {
-                add_layer(list, Medium, FusedLayer::new(rows, depth, matrices, join));
+            let mut add = |depth, matrices: &[_], epilogue| {
+                add_layer(list, Medium, FusedLayer::new(rows, depth, matrices, epilogue));
             };
             add(4096, &[(dtype, 4096), (dtype, 1024), (finer, 1024)], Stacked(3));
             add(4096, &[(dtype, 4096)], Residual);

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use gyre_graph::{Device, DeviceKind};
 use gyre_ops::DType::{self, F32, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0};
-use gyre_ops::linear::Join;
+use gyre_ops::linear::Epilogue;
 use gyre_ops::{Op, Unary, reference};
 use half::f16;
 
@@ -13,7 +13,7 @@ use super::{List, label, litter, repeats, require, route, valid};
 use crate::View::Padded;
 use crate::matmul::weights;
 use crate::problem::input;
-use crate::{Experts, Failure, FusedLayer, Loaded, Problem, random, scale_offsets};
+use crate::{Experts, Failure, FusedLayer, Loaded, Problem, random};
 
 pub fn add(list: &mut List) {
     add_tiles(list);
@@ -45,7 +45,7 @@ fn add_tiles(list: &mut List) {
         });
     }
     list.problem(Small, "linear 21x256 by q6_K 24, norm, residual with gaps", |rng| {
-        let layer = FusedLayer { norm: true, ..FusedLayer::new(21, 256, &[(Q6_K, 24)], Join::Residual) };
+        let layer = FusedLayer { norm: true, ..FusedLayer::new(21, 256, &[(Q6_K, 24)], Epilogue::Residual) };
         layer.problem(rng)?.viewed(3, Padded(3))?.misaligned(3, 4)?.misaligned(4, 4)
     });
     for (size, shape, runs) in [(Small, [17, 2304, 9], 2), (Medium, [200, 8192, 1024], 100)] {
@@ -93,7 +93,7 @@ fn magnified(problem: Problem, input: usize, period: usize, power: i32) -> Probl
     let dtype = problem.signature.inputs()[input].dtype();
     problem.edited(input, |bytes: &mut [u8]| {
         for block in bytes.chunks_exact_mut(dtype.block_bytes()).step_by(period) {
-            for &at in scale_offsets(dtype) {
+            for &at in dtype.f16_scales() {
                 let scale = f16::from_ne_bytes([block[at], block[at + 1]]).to_f32() * 2.0_f32.powi(power);
                 block[at..][..2].copy_from_slice(&f16::from_f32(scale).to_ne_bytes());
             }
@@ -124,11 +124,11 @@ fn add_wide_ranges(list: &mut List) {
     for (size, rows) in [(Small, 17), (Medium, 600)] {
         list.problem(size, format!("linear {rows} rows by q4_K beyond F16, norm, residual"), move |rng| {
             let layer =
-                FusedLayer { norm: true, ..FusedLayer::new(rows, 256, &[(Q4_K, 24)], Join::Residual) };
+                FusedLayer { norm: true, ..FusedLayer::new(rows, 256, &[(Q4_K, 24)], Epilogue::Residual) };
             Ok(magnified(layer.problem(rng)?, 0, 2, 22))
         });
         list.problem(size, format!("linear {rows} rows by q8_0, gated, with up beyond F16"), move |rng| {
-            let layer = FusedLayer::new(rows, 256, &[(Q8_0, 24); 2], Join::Gated(Unary::Silu));
+            let layer = FusedLayer::new(rows, 256, &[(Q8_0, 24); 2], Epilogue::Gated(Unary::Silu));
             Ok(magnified(layer.problem(rng)?, 1, 11, 22))
         });
         list.problem(size, format!("matmul_id {rows} tokens by q6_K beyond F16"), move |rng| {
@@ -160,7 +160,7 @@ fn arbitrary(rng: &mut Rng, dtype: DType, [rows, depth, columns]: [usize; 3], su
     let make = |rng: &mut Rng| {
         let (desc, mut bytes) = weights(rng, dtype, &[depth, columns])?;
         for block in bytes.chunks_exact_mut(dtype.block_bytes()).filter(|_| subnormal) {
-            for &at in scale_offsets(dtype) {
+            for &at in dtype.f16_scales() {
                 block[at..][..2].copy_from_slice(&f16::from_bits(rng.u16(1..32)).to_ne_bytes());
             }
         }

@@ -5,21 +5,21 @@
 mod attention;
 mod cases;
 mod filled;
-mod judge;
 mod linear;
 mod loaded;
 mod matmul;
 mod problem;
 pub mod random;
 pub mod timing;
+mod verify;
 
 pub use attention::AttentionLayer;
 pub use cases::{Case, Size, cases};
-pub use judge::{Failure, judge_result};
 pub use linear::FusedLayer;
 pub use loaded::Loaded;
-pub use matmul::{View, scale_offsets};
+pub use matmul::View;
 pub use problem::{Experts, Linear, Problem, W4a8Layer};
+pub use verify::{Failure, verify_result};
 
 /// The linear layers of Z-Image at 8104 rows, as rows, inputs and outputs.
 pub const Z_IMAGE_SHAPES: [[usize; 3]; 4] =

@@ -6,7 +6,7 @@ use crate::{DType, Refusal, TensorDesc};
 /// [`crate::Op::ArgSort`] orders them. Their I32 ids are written to the second input, `[U, T]`, and their shares
 /// are the output.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub struct Routing {
+pub struct MoeTopK {
     /// Whether a share is its logit's sigmoid. Otherwise the shares are the softmax.
     pub sigmoid: bool,
     /// With this, the picked shares are divided by their sum, which is first held between these two.

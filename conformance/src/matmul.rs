@@ -1,10 +1,7 @@
 //! Makers of random problems over float and block weights.
 
-use std::mem::offset_of;
-
 use bytemuck::cast_slice;
 use fastrand::Rng;
-use gyre_ops::blocks::{BlockQ2K, BlockQ3K, BlockQ6K};
 use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc};
 use half::{bf16, f16};
 
@@ -29,23 +26,11 @@ pub(crate) fn floats(dtype: DType, values: &[f32]) -> Vec<u8> {
     }
 }
 
-/// Where a block of this type has its F16 scales and offsets, in bytes.
-pub fn scale_offsets(dtype: DType) -> &'static [usize] {
-    match dtype {
-        DType::MXFP4 => &[],
-        DType::Q4_1 | DType::Q5_1 | DType::Q4_K | DType::Q5_K => &[0, 2],
-        DType::Q2_K => &[offset_of!(BlockQ2K, scale), offset_of!(BlockQ2K, minimum_scale)],
-        DType::Q3_K => &[offset_of!(BlockQ3K, scale)],
-        DType::Q6_K => &[offset_of!(BlockQ6K, scale)],
-        _ => &[0],
-    }
-}
-
 /// Any codes and factors, with finite scales of either sign.
 pub(crate) fn blocks(rng: &mut Rng, dtype: DType, bytes: usize) -> Vec<u8> {
     let mut data = random::values(bytes, || rng.u8(..));
     for block in data.chunks_exact_mut(dtype.block_bytes()) {
-        for &at in scale_offsets(dtype) {
+        for &at in dtype.f16_scales() {
             block[at..][..2].copy_from_slice(&f16::from_f32(0.02 * (rng.f32() - 0.5)).to_ne_bytes());
         }
         if dtype == DType::MXFP4 {
@@ -58,7 +43,7 @@ pub(crate) fn blocks(rng: &mut Rng, dtype: DType, bytes: usize) -> Vec<u8> {
 /// Shortens the scales until each weight has no more than the 11 significant bits of an F16 number.
 fn fit_f16(dtype: DType, mut data: Vec<u8>) -> Vec<u8> {
     const SIGN: u16 = 0x8000;
-    let places = scale_offsets(dtype);
+    let places = dtype.f16_scales();
     let dropped_bits = if places.len() == 1 && dtype.block_values() == 32 { 7 } else { 10 };
     let (factors, mask) = match dtype {
         DType::Q6_K => (192..208, 0xfe),

@@ -5,7 +5,7 @@ use crate::{DType, Group, Op, Refusal, Signature, TensorDesc};
 /// Turns each result `y` of [`Op::MatMulInt8`] into `(y * factor + shift) * gate + residual`, rounded after each
 /// step as separate ops would round it. The operands that it has follow the product's, in that order.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub struct Epilogue {
+pub struct Int8Epilogue {
     /// The product's.
     pub group: Option<Group>,
     /// Multiplies every result. As a scale op does, it turns -0 into 0.
@@ -18,7 +18,7 @@ pub struct Epilogue {
     pub residual: bool,
 }
 
-/// The operands of an [`Epilogue`] by name.
+/// The operands of an [`Int8Epilogue`] by name.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "the epilogue documents them")]
 pub struct Inputs<'a, T> {
@@ -29,7 +29,7 @@ pub struct Inputs<'a, T> {
     pub residual: Option<&'a T>,
 }
 
-impl Epilogue {
+impl Int8Epilogue {
     /// The one that changes nothing.
     pub fn none(group: Option<Group>) -> Self {
         Self { group, factor: None, shift: false, gate: false, residual: false }

@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::IQ4_LEVELS;
+use super::IQ4_CODEBOOK;
 use crate::DType;
 
 /// Below this magnitude, a block of IQ4_NL is all zeros.
@@ -25,7 +25,7 @@ pub fn encode(dtype: DType, values: &[f32; 32], block: &mut [u8]) {
         let factor = finite_or_zero(1.0 / ((high - low) / last));
         ((high - low) / last, Some(low), values.map(|x| ((x - low) * factor + 0.5).min(last) as u8))
     };
-    let (scale, offset, codes) = match dtype {
+    let (scale, offset, quants) = match dtype {
         DType::Q8_0 => {
             let factor = finite_or_zero(127.0 / peak.abs());
             (peak.abs() / 127.0, None, values.map(|x| (x * factor).round_ties_even() as i8 as u8))
@@ -45,11 +45,11 @@ pub fn encode(dtype: DType, values: &[f32; 32], block: &mut [u8]) {
     };
     [Some(scale), offset].into_iter().flatten().for_each(|x| put(&f16::from_f32(x).to_ne_bytes()));
     if matches!(dtype, DType::Q5_0 | DType::Q5_1) {
-        put(&codes.iter().rfold(0_u32, |bits, code| bits << 1 | u32::from(code >> 4)).to_le_bytes());
+        put(&quants.iter().rfold(0_u32, |bits, quant| bits << 1 | u32::from(quant >> 4)).to_le_bytes());
     }
     match dtype {
-        DType::Q8_0 => put(&codes),
-        _ => put(&std::array::from_fn::<_, 16, _>(|at| codes[at] & 15 | codes[at + 16] << 4)),
+        DType::Q8_0 => put(&quants),
+        _ => put(&std::array::from_fn::<_, 16, _>(|at| quants[at] & 15 | quants[at + 16] << 4)),
     }
     assert_eq!(filled, block.len(), "the block has its type's size");
 }
@@ -60,14 +60,14 @@ fn finite_or_zero(factor: f32) -> f32 {
 
 /// Puts the peak on the lowest level, and then fits the scale by least squares, weighted by each value's square.
 fn fit_levels(values: &[f32; 32], peak: f32) -> (f32, Option<f32>, [u8; 32]) {
-    let factor = if peak.abs() < IQ4_FLOOR { 0.0 } else { 1.0 / (peak / f32::from(IQ4_LEVELS[0])) };
-    let middles = IQ4_LEVELS.windows(2).map(|pair| 0.5 * (f32::from(pair[0]) + f32::from(pair[1])));
-    let codes = values.map(|x| middles.clone().filter(|&middle| x * factor >= middle).count() as u8);
+    let factor = if peak.abs() < IQ4_FLOOR { 0.0 } else { 1.0 / (peak / f32::from(IQ4_CODEBOOK[0])) };
+    let middles = IQ4_CODEBOOK.windows(2).map(|pair| 0.5 * (f32::from(pair[0]) + f32::from(pair[1])));
+    let quants = values.map(|x| middles.clone().filter(|&middle| x * factor >= middle).count() as u8);
     let (mut products, mut squares) = (0.0, 0.0);
-    for (&x, code) in values.iter().zip(codes) {
-        let level = f32::from(IQ4_LEVELS[usize::from(code)]);
+    for (&x, quant) in values.iter().zip(quants) {
+        let level = f32::from(IQ4_CODEBOOK[usize::from(quant)]);
         products += x * x * level * x;
         squares += x * x * level * level;
     }
-    (if factor != 0.0 && squares > 0.0 { products / squares } else { 0.0 }, None, codes)
+    (if factor != 0.0 && squares > 0.0 { products / squares } else { 0.0 }, None, quants)
 }

@@ -1,7 +1,7 @@
 //! How close to the reference a result must be.
 
-use gyre_graph::Error;
-use gyre_ops::linear::Join;
+use gyre_graph::{Error, Plan};
+use gyre_ops::linear::Epilogue;
 use gyre_ops::{DType, Function, Op, Reduction, Refusal, Signature, reference};
 use half::{bf16, f16};
 
@@ -49,7 +49,7 @@ fn tolerance(op: Op) -> Option<f32> {
         // Only the F32 sum of exact terms differs from the reference.
         Op::W4a8(_) | Op::MatMul | Op::MatMulId => Some(1e-5),
         // The errors of gate and up meet in one value.
-        Op::Linear(layer) => Some(if matches!(layer.join, Join::Gated(_)) { 2e-5 } else { 1e-5 }),
+        Op::Linear(layer) => Some(if matches!(layer.epilogue, Epilogue::Gated(_)) { 2e-5 } else { 1e-5 }),
         // Likewise, but matrix cores cut each partial sum short, and do not round it.
         Op::Convolution(_) => Some(3e-5),
         // The exponential turns the rounding of an F32 score, which may be in the hundreds, into a relative error.
@@ -60,14 +60,13 @@ fn tolerance(op: Op) -> Option<f32> {
     }
 }
 
-/// The tolerance of `route`. Attention on matrix cores rounds its queries and its weights to the cache's type, and
-/// gets three of that type's last places.
-fn route_tolerance(signature: &Signature, route: &str) -> Option<f32> {
-    if !["attention_mma", "attention_step", "attention_wgmma"].iter().any(|kernel| route.contains(kernel)) {
-        return tolerance(signature.op());
+/// A plan that rounds to a 16-bit type gets three of that type's last places.
+fn plan_tolerance(plan: &dyn Plan) -> Option<f32> {
+    match plan.precision() {
+        DType::F16 => Some(3.0 * f16::EPSILON.to_f32()),
+        DType::BF16 => Some(3.0 * bf16::EPSILON.to_f32()),
+        _ => tolerance(plan.signature().op()),
     }
-    let is_bfloat = signature.inputs()[1].dtype() == DType::BF16;
-    Some(3.0 * if is_bfloat { bf16::EPSILON.to_f32() } else { f16::EPSILON.to_f32() })
 }
 
 /// Checks one row of an F32 result of `op`.
@@ -114,7 +113,7 @@ impl Loaded {
         }
         let (signature, inputs) = (&problem.signature, problem.input_slices());
         if is_judged_by_rows(signature) {
-            let tolerance = route_tolerance(signature, &self.step.plan().route());
+            let tolerance = plan_tolerance(self.step.plan());
             judge_rows(signature, tolerance, &inputs, exempt, |row| self.row(row))
         } else {
             judge_bytes(signature, &inputs, &self.result()?, vec![POISON; signature.output().span()])
@@ -123,7 +122,7 @@ impl Loaded {
 }
 
 /// Checks a result in host memory.
-pub fn judge_result(signature: &Signature, inputs: &[&[u8]], result: &[u8]) -> Result<(), Failure> {
+pub fn verify_result(signature: &Signature, inputs: &[&[u8]], result: &[u8]) -> Result<(), Failure> {
     let desc = signature.output();
     if is_judged_by_rows(signature) {
         let row = |row| Ok(bytemuck::pod_collect_to_vec(&result[desc.row_offset(row)..][..desc.row_bytes()]));
@@ -177,7 +176,7 @@ fn judge_rows(
 ) -> Result<(), Failure> {
     let result = signature.output();
     if let Op::Linear(layer) = signature.op()
-        && let Join::Stacked(_) = layer.join
+        && let Epilogue::Stacked(_) = layer.epilogue
         && !result.is_empty()
     {
         return judge_stack(signature, layer.matrices(), inputs, &found(0)?);
@@ -191,7 +190,7 @@ fn judge_rows(
         // Each value is gathered anew for each result, and each group measured anew for each row.
         Op::Convolution(_) => 16 * signature.inputs()[0].shape()[..3].iter().product::<usize>(),
         Op::GroupNorm(op) => 4 * op.sizes(result)[0] / result.width().max(1),
-        op if op.is_sweep() || matches!(op, Op::Reduce(_) | Op::Rope(_)) => 16,
+        op if op.is_elementwise() || matches!(op, Op::Reduce(_) | Op::Rope(_)) => 16,
         _ => signature.inputs().get(1).map_or(16, |activations| activations.width()),
     };
     samples(rows, result.width() * work_per_value).filter(|row| !exempt.contains(row)).try_for_each(|row| {
@@ -210,7 +209,7 @@ fn judge_stack(
     for (matrix, weights) in signature.inputs()[..matrices].iter().enumerate() {
         let columns = weights.rows();
         for row in samples(rows, weights.values() * matrices) {
-            let expected = reference::product_row(signature, inputs, matrix, row);
+            let expected = reference::matmul_row(signature, inputs, matrix, row);
             judge_row(signature.op(), matrix * rows + row, &found[row * columns..][..columns], &expected)?;
         }
         found = &found[rows * columns..];

@@ -10,14 +10,14 @@ pub const MAX_AXES: usize = 8;
 
 /// Where each point of a grid finds its value in an operand, in bytes from the operand's start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Walk {
+pub struct Indexer {
     /// At the first point.
     pub offset: usize,
     /// Along each axis.
     pub strides: [usize; MAX_AXES],
 }
 
-impl Walk {
+impl Indexer {
     /// The walk that numbers the points of a grid in order, in steps of `step`.
     pub fn in_order(axes: &[usize], mut step: usize) -> Self {
         let mut walk = Self::default();
@@ -69,7 +69,7 @@ impl Walk {
 #[allow(missing_docs, reason = "each variant explains its fields")]
 pub enum Term {
     /// A value of the F32, F16 or BF16 input number `input`.
-    Load { input: usize, walk: Walk },
+    Load { input: usize, walk: Indexer },
     /// As [`crate::Op::Map`] computes it. A function of one value has `y` equal to `x`.
     Map { function: Function, x: usize, y: usize },
     /// `x` as F16 or BF16 would hold it.
@@ -100,14 +100,14 @@ impl Term {
 /// How the values of term number `term` become a result.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs, reason = "each variant explains its fields")]
-pub enum Sink {
+pub enum Output {
     /// In the result's type, which is F32, F16 or BF16. No two points share a byte.
-    Store { term: usize, walk: Walk },
+    Store { term: usize, walk: Indexer },
     /// As [`crate::Op::QuantizeConvRot`] packs the grid's rows, in order.
     Pack { term: usize, group: Group },
 }
 
-impl Sink {
+impl Output {
     /// The term that it takes.
     pub fn term(&self) -> usize {
         let (Self::Store { term, .. } | Self::Pack { term, .. }) = *self;
@@ -115,9 +115,9 @@ impl Sink {
     }
 }
 
-/// What an [`crate::Op::Formula`] computes. No result overlaps another operand.
+/// What an [`crate::Op::Pointwise`] computes. No result overlaps another operand.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Formula {
+pub struct Pointwise {
     /// The size of each axis, innermost first. None is empty.
     pub axes: Vec<usize>,
     /// How many of the first axes make a row. It may be 0 where no term or sink works on rows.
@@ -125,10 +125,10 @@ pub struct Formula {
     /// In an order in which they can be evaluated.
     pub terms: Vec<Term>,
     /// The first makes the output. The others write the last inputs, in order, and do not pack.
-    pub sinks: Vec<Sink>,
+    pub outputs: Vec<Output>,
 }
 
-impl Formula {
+impl Pointwise {
     /// Points in a row.
     pub fn width(&self) -> usize {
         self.axes[..self.row_axes].iter().product()
@@ -140,14 +140,14 @@ impl Formula {
     }
 
     /// Every walk, for a change of axes.
-    pub(crate) fn walks_mut(&mut self) -> impl Iterator<Item = &mut Walk> {
+    pub(crate) fn walks_mut(&mut self) -> impl Iterator<Item = &mut Indexer> {
         let loads = self.terms.iter_mut().filter_map(|term| match term {
             Term::Load { walk, .. } => Some(walk),
             _ => None,
         });
-        loads.chain(self.sinks.iter_mut().filter_map(|sink| match sink {
-            Sink::Store { walk, .. } => Some(walk),
-            Sink::Pack { .. } => None,
+        loads.chain(self.outputs.iter_mut().filter_map(|sink| match sink {
+            Output::Store { walk, .. } => Some(walk),
+            Output::Pack { .. } => None,
         }))
     }
 
@@ -155,7 +155,7 @@ impl Formula {
     pub fn merge_axes(&mut self) {
         for outer in (1..self.axes.len()).rev() {
             let size = self.axes[outer - 1];
-            let follows = |walk: &mut Walk| walk.strides[outer] == walk.strides[outer - 1] * size;
+            let follows = |walk: &mut Indexer| walk.strides[outer] == walk.strides[outer - 1] * size;
             if outer != self.row_axes && self.walks_mut().all(follows) {
                 self.axes[outer - 1] *= self.axes.remove(outer);
                 self.row_axes -= usize::from(outer < self.row_axes);
@@ -176,9 +176,9 @@ impl Formula {
         let points = self.axes.iter().try_fold(1_usize, |points, &size| points.checked_mul(size));
         let is_grid = points.is_some_and(|points| points > 0) && self.axes.len() <= MAX_AXES;
         require(is_grid && self.row_axes <= self.axes.len(), "over a grid")?;
-        require((1..=inputs.len() + 1).contains(&self.sinks.len()), "given an operand for each result")?;
-        let (read, written) = inputs.split_at(inputs.len() + 1 - self.sinks.len());
-        let stays_within = |walk: &Walk, desc: &TensorDesc| {
+        require((1..=inputs.len() + 1).contains(&self.outputs.len()), "given an operand for each result")?;
+        let (read, written) = inputs.split_at(inputs.len() + 1 - self.outputs.len());
+        let stays_within = |walk: &Indexer, desc: &TensorDesc| {
             let bytes =
                 desc.operand("an operand").typed(DType::FLOATS).map(|_| desc.dtype().block_bytes())?;
             let is_aligned = walk.strides.iter().chain([&walk.offset]).all(|step| step.is_multiple_of(bytes));
@@ -191,17 +191,18 @@ impl Formula {
                 stays_within(walk, &read[*input])?;
             }
         }
-        for (number, (sink, desc)) in self.sinks.iter().zip([output].into_iter().chain(written)).enumerate() {
+        for (number, (sink, desc)) in self.outputs.iter().zip([output].into_iter().chain(written)).enumerate()
+        {
             require(sink.term() < self.terms.len(), "in order")?;
             match sink {
-                Sink::Store { walk, .. } => {
+                Output::Store { walk, .. } => {
                     stays_within(walk, desc)?;
                     require(
                         walk.is_distinct(&self.axes, desc.dtype().block_bytes()),
                         "free of shared stores",
                     )?;
                 }
-                Sink::Pack { group, .. } => {
+                Output::Pack { group, .. } => {
                     require(number == 0, "packed into its output alone")?;
                     convrot::check_group(self.width(), *group)?;
                     let packed = Packed { depth: self.width(), rows: self.rows() }.desc()?;

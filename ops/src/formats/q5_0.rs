@@ -1,0 +1,25 @@
+use super::*;
+
+/// Each value is `scale * (quant - 16)`.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct BlockQ5_0 {
+    /// Shared by the block.
+    pub scale: f16,
+    /// The fifth bit of each quant, from the lowest bit of the first byte on.
+    pub high_bits: [u8; 4],
+    /// The low four bits of each quant, in the order of [`nibble`].
+    pub quants: [u8; 16],
+}
+
+impl Block for BlockQ5_0 {
+    const VALUES: usize = 32;
+    const F16_SCALES: &[usize] = &[offset_of!(Self, scale)];
+
+    #[inline(always)]
+    fn sub_block(&self, index: usize) -> SubBlock {
+        SubBlock::new(self.scale.to_f32(), |at| {
+            five_bits(&self.quants, &self.high_bits, SUB_BLOCK_VALUES * index + at) - 16
+        })
+    }
+}
