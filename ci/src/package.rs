@@ -124,9 +124,13 @@ fn lay_out(build: &Path, prefix: &Path) -> Result<()> {
     for (name, folder) in BUILT {
         copy(&build.join(name), folder)?;
     }
-    for (source, folder) in [("include", "include"), ("docs", "share/doc/gyre/docs")] {
-        for entry in fs::read_dir(repository().join(source))? {
-            copy(&entry?.path(), folder)?;
+    for entry in fs::read_dir(repository().join("include"))? {
+        copy(&entry?.path(), "include")?;
+    }
+    for part in fs::read_dir(repository().join("docs"))? {
+        let part = part?;
+        for page in fs::read_dir(part.path())? {
+            copy(&page?.path(), &format!("share/doc/gyre/docs/{}", part.file_name().display()))?;
         }
     }
     for name in ["README.md", "CHANGELOG.md", "CONTRIBUTING.md", "LICENSE"] {

@@ -1,4 +1,4 @@
-//! The README's chart, `docs/speed.svg`, is drawn from the table of llama.cpp's speeds in `docs/performance.md`.
+//! The README's chart, `docs/reference/speed.svg`, is drawn from the table of llama.cpp's speeds in `docs/reference/performance.md`.
 
 use std::path::Path;
 use std::{env, fs};
@@ -70,7 +70,7 @@ fn draw(bars: &[Bar]) -> String {
 
 #[test]
 fn the_chart_shows_the_table() {
-    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs");
+    let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/reference");
     let bars = bars(&fs::read_to_string(docs.join("performance.md")).unwrap());
     assert!(!bars.is_empty());
     let (chart, drawn) = (docs.join("speed.svg"), draw(&bars));
@@ -79,6 +79,6 @@ fn the_chart_shows_the_table() {
     }
     assert!(
         fs::read_to_string(&chart).unwrap() == drawn,
-        "docs/speed.svg is outdated: run `GYRE_TEST_REWRITE=1 cargo test -p xtask --test chart`"
+        "docs/reference/speed.svg is outdated: run `GYRE_TEST_REWRITE=1 cargo test -p xtask --test chart`"
     );
 }

@@ -20,18 +20,22 @@ fn captures(pattern: &str, text: &str) -> BTreeSet<String> {
 }
 
 fn pages() -> Vec<PathBuf> {
-    let folders = [repository().to_owned(), repository().join("docs")];
-    let files = folders.iter().flat_map(|folder| fs::read_dir(folder).unwrap());
-    files.map(|file| file.unwrap().path()).filter(|path| path.extension() == Some("md".as_ref())).collect()
+    let top_level = fs::read_dir(repository()).unwrap().map(|entry| entry.unwrap().path());
+    let files = top_level.chain(files_below(&repository().join("docs")));
+    files.filter(|path| path.extension() == Some("md".as_ref())).collect()
+}
+
+fn files_below(path: &Path) -> Vec<PathBuf> {
+    match fs::read_dir(path) {
+        Ok(entries) => entries.flat_map(|entry| files_below(&entry.unwrap().path())).collect(),
+        Err(_) => vec![path.to_owned()],
+    }
 }
 
 /// All the Rust source below `path`.
 fn source(path: &Path) -> String {
-    match fs::read_dir(path) {
-        Ok(entries) => entries.map(|entry| source(&entry.unwrap().path())).collect(),
-        Err(_) if path.extension() == Some("rs".as_ref()) => read(path),
-        Err(_) => String::new(),
-    }
+    let files = files_below(path);
+    files.iter().filter(|file| file.extension() == Some("rs".as_ref())).map(|file| read(file)).collect()
 }
 
 /// A page without its fenced code.
@@ -54,7 +58,7 @@ fn every_relative_link_and_anchor_resolves() {
     for page in pages() {
         for link in captures(r"\]\(([^):\s]+)\)", &prose(&page)) {
             let (file, anchor) = link.split_once('#').unwrap_or((&link, ""));
-            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let target = if file.is_empty() { page.clone() } else { page.parent().unwrap().join(file) };
             if !target.exists() || !(anchor.is_empty() || anchors(&target).iter().any(|it| it == anchor)) {
                 broken.push(format!("{}: {link}", page.display()));
             }
@@ -73,6 +77,6 @@ fn the_settings_page_lists_exactly_the_variables_that_are_read() {
     for folder in ["ops", "graph", "backend", "checkpoint", "ffi", "cli"] {
         variables.extend(captures(r#"\bvar(?:_os)?\("(GYRE_\w+)""#, &source(&repository().join(folder))));
     }
-    let page = read(&repository().join("docs/settings.md"));
+    let page = read(&repository().join("docs/reference/settings.md"));
     assert_eq!(captures(r"(?m)^\| `((?:GYRE|GGML)_\w+)` \|", &page), variables);
 }

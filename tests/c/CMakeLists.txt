@@ -9,6 +9,6 @@ endif()
 find_package(gyre ${WANTED_VERSION} REQUIRED)
 
 foreach(library gyre static)
-    add_executable(with_${library} ../../docs/example.c)
+    add_executable(with_${library} ../../docs/reference/example.c)
     target_link_libraries(with_${library} PRIVATE gyre::${library} m)
 endforeach()

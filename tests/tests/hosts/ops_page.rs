@@ -1,4 +1,4 @@
-//! `docs/ops.md`, which is made from the gates' answers to ggml's own test cases.
+//! `docs/reference/ops.md`, which is made from the gates' answers to ggml's own test cases.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -50,7 +50,7 @@ fn page(rows: &BTreeMap<String, Row>) -> String {
     let mut page = format!(
         "# Ops\n\n\
          What each device's gate says to the cases of ggml 1.0's `test-backend-ops`; `GYRE0` is a simulated sm_86 card.\n\
-         The host's scheduler runs a refused node elsewhere, unless it is [staged](hosts.md#ops-in-place), and `GYRE_LOG=info` says why it was refused.\n\n\
+         The host's scheduler runs a refused node elsewhere, unless it is [staged](plugin.md#ops-in-place), and `GYRE_LOG=info` says why it was refused.\n\n\
          This page is generated, and a test fails when it is stale:\n\n    {REWRITE}\n\n\
          ## Types\n\n| Op | Operand | Types |\n|---|---|---|\n"
     );
@@ -79,11 +79,11 @@ fn page(rows: &BTreeMap<String, Row>) -> String {
 #[test]
 fn the_page_says_what_the_gates_accept() {
     let Some(rows) = ask_the_gates() else { return };
-    let (file, page) = (repository().join("docs/ops.md"), page(&rows));
+    let (file, page) = (repository().join("docs/reference/ops.md"), page(&rows));
     if env::var_os("GYRE_TEST_REWRITE").is_some() {
         fs::write(&file, &page).unwrap();
     }
-    assert!(fs::read_to_string(file).unwrap() == page, "docs/ops.md is stale; run {REWRITE}");
+    assert!(fs::read_to_string(file).unwrap() == page, "docs/reference/ops.md is stale; run {REWRITE}");
     let core: usize = ["MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT"].map(|op| rows[op].accepted[1]).iter().sum();
     assert!(core >= 4000, "GYRE0 accepts only {core} cases of products and attention");
 }

@@ -25,7 +25,7 @@ fn on_a_card(program: &Path, target: &str) -> String {
 }
 
 fn manual() -> String {
-    fs::read_to_string(repository().join("docs/c-api.md")).unwrap()
+    fs::read_to_string(repository().join("docs/reference/c-api.md")).unwrap()
 }
 
 #[track_caller]
@@ -37,7 +37,7 @@ fn assert_three_layers(printed: &str, device: &str) {
 #[test]
 fn the_example_is_right_and_clean_on_both_libraries_and_right_on_a_card() {
     for package in ["gyre", "gyre-static"] {
-        let Some(example) = build(&repository().join("docs/example.c"), package) else { return };
+        let Some(example) = build(&repository().join("docs/reference/example.c"), package) else { return };
         assert_eq!(needs_the_shared_library(&example), package == "gyre");
         let Some(on_the_cpu) = under_valgrind(&example) else { return };
         assert_three_layers(&on_the_cpu, "GYRE_CPU");
@@ -106,7 +106,7 @@ fn ops_compute_by_name_and_each_is_in_the_manual() {
     let Some(program) = build(&repository().join("tests/c/ops.c"), "gyre") else { return };
     let (names, manual) = (printed(&mut as_a_user(program)), manual());
     for name in names.trim().split(", ") {
-        assert!(manual.contains(&format!("`{name}`")), "docs/c-api.md lacks the op {name}");
+        assert!(manual.contains(&format!("`{name}`")), "docs/reference/c-api.md lacks the op {name}");
     }
 }
 
