@@ -1,6 +1,7 @@
 //! `cargo xtask kernel-diff`: whether the working tree's kernels compile to the machine code of a revision's.
 //!
 //! Each side is built by its own `gyre kernels build`, so a change to the options or the catalog counts too.
+//! The generated kernels are those that the plan snapshots keep. Code is matched by content, so renames are followed.
 //! Listings are compared and not files, since hiprtc does not repeat its bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -44,7 +45,7 @@ pub fn run(args: &Args) -> Result<()> {
     stage("the control", || {
         let (first, _) = old.keys().next().context("the revision has no kernels")?;
         let file = source_of(first);
-        plant(&old_tree.join(format!("backend/gpu/kernels/{file}.cu")), file)?;
+        plant(&old_tree.join("backend/gpu/kernels"), file)?;
         // One target of each vendor tries both compilers and both disassemblers.
         let by_toolchain: BTreeMap<_, _> =
             args.arch.iter().map(|target| (toolchain(target), target.clone())).collect();
@@ -93,6 +94,7 @@ fn build(tree: &Path, cargo_target: &Path, targets: &[String], out: &Path) -> Re
             .current_dir(tree),
     )?;
     make_empty(out)?;
+    let generated = sources(&tree.join("tests/snapshots"))?;
     let mut code = Code::new();
     for target in targets {
         let tools = tools::install(toolchain(target))?;
@@ -101,6 +103,8 @@ fn build(tree: &Path, cargo_target: &Path, targets: &[String], out: &Path) -> Re
             Command::new(cargo_target.join("debug/gyre"))
                 .args(["kernels", "build", "--arch", target, "--out"])
                 .arg(&folder)
+                .args(generated.first().map(|_| "--generated"))
+                .args(&generated)
                 .env("GYRE_GPU_LIBRARIES", tools.join("lib")),
         )?;
         for entry in fs::read_dir(&folder)? {
@@ -127,9 +131,17 @@ fn source_of(object: &str) -> &str {
     object.split(['-', '.']).next().unwrap_or_default()
 }
 
-/// Adds [`PLANTED`] at the start of the entry of `file`.
-fn plant(path: &Path, file: &str) -> Result<()> {
-    let mut text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+/// The `.cu` files at any depth of `folder`.
+fn sources(folder: &Path) -> Result<Vec<PathBuf>> {
+    let pattern = format!("{}/**/*.cu", glob::Pattern::escape(&folder.to_string_lossy()));
+    Ok(glob::glob(&pattern)?.collect::<Result<_, _>>()?)
+}
+
+/// Adds [`PLANTED`] at the start of the entry of `file`, which is somewhere in `folder`.
+fn plant(folder: &Path, file: &str) -> Result<()> {
+    let path = sources(folder)?.into_iter().find(|path| path.file_stem() == Some(file.as_ref()));
+    let path = &path.with_context(|| format!("there is no {file}.cu"))?;
+    let mut text = fs::read_to_string(path)?;
     let body =
         text.rfind(&format!("gyre_{file}")).and_then(|entry| Some(entry + text[entry..].find('{')? + 1));
     text.insert_str(body.with_context(|| format!("found no entry in {}", path.display()))?, PLANTED);
@@ -154,19 +166,32 @@ fn check_control(old: &Code, planted: &Code, file: &str) -> Result<()> {
     Ok(())
 }
 
-/// One line for each function that is not the same on both sides.
+/// One line for each function that is not the same on both sides. One that only has a new name is the same.
 fn compare(old: &Code, new: &Code) -> Vec<String> {
-    let keys: BTreeSet<_> = old.keys().chain(new.keys()).collect();
-    let describe = |key: &(String, String)| {
-        let change = match (old.get(key), new.get(key)) {
-            (Some(old), Some(new)) if old == new => return None,
-            (Some(old), Some(new)) => describe_change(old, new),
-            (Some(_), None) => "removed".into(),
-            (None, _) => "added".into(),
+    let mut added: Vec<_> = new.iter().filter(|(key, _)| !old.contains_key(key)).collect();
+    let mut changes = Vec::new();
+    for (key @ (object, name), function) in old {
+        let change = match new.get(key) {
+            Some(new) if new == function => continue,
+            Some(new) => describe_change(function, new),
+            None => match added.iter().position(|(_, new)| *new == function) {
+                Some(renamed) => {
+                    added.remove(renamed);
+                    continue;
+                }
+                None => format!("removed, {}", size(function)),
+            },
         };
-        Some(format!("{} {}: {change}", key.0, key.1))
-    };
-    keys.into_iter().filter_map(describe).collect()
+        changes.push(format!("{object} {name}: {change}"));
+    }
+    changes
+        .extend(added.iter().map(|((object, name), new)| format!("{object} {name}: added, {}", size(new))));
+    changes
+}
+
+fn size(function: &Function) -> String {
+    let registers = ["REG", "vgpr_count"].iter().find_map(|name| function.resources.get(*name));
+    format!("{} lines and {} registers", function.lines.len(), registers.unwrap_or(&0))
 }
 
 fn describe_change(old: &Function, new: &Function) -> String {
@@ -204,14 +229,16 @@ mod tests {
     }
 
     #[test]
-    fn every_kind_of_change_is_listed() {
-        let old = code(&[("a", "EXIT", 8), ("b", "EXIT", 8), ("c", "EXIT", 8), ("d", "EXIT", 8)]);
-        let new = code(&[("a", "EXIT", 8), ("b", "NOP", 8), ("c", "EXIT", 9), ("e", "EXIT", 8)]);
+    fn every_kind_of_change_is_listed_and_a_rename_is_none() {
+        let old =
+            code(&[("a", "EXIT", 8), ("b", "EXIT", 8), ("c", "EXIT", 8), ("d", "BRA", 8), ("f", "RET", 8)]);
+        let new =
+            code(&[("a", "EXIT", 8), ("b", "NOP", 8), ("c", "EXIT", 9), ("e", "BRA", 7), ("g", "RET", 8)]);
         let expected = [
             "b-4.sm_80.cubin gyre_b: 1 -> 1 lines, differing from line 1",
             "c-4.sm_80.cubin gyre_c: REG 8 -> 9",
-            "d-4.sm_80.cubin gyre_d: removed",
-            "e-4.sm_80.cubin gyre_e: added",
+            "d-4.sm_80.cubin gyre_d: removed, 1 lines and 8 registers",
+            "e-4.sm_80.cubin gyre_e: added, 1 lines and 7 registers",
         ];
         assert_eq!(compare(&old, &new), expected);
     }

@@ -1,5 +1,6 @@
 //! `gyre kernels`: compiling the GPU kernels ahead of time.
 
+use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
@@ -7,6 +8,7 @@ use gyre_gpu::GpuOptions;
 use gyre_gpu::code::bundle;
 use gyre_gpu::code::compiler::Compiler;
 use gyre_gpu::code::sources::Sources;
+use gyre_gpu::kernel::Kernel;
 use gyre_gpu::plan::catalog;
 use gyre_gpu::target::Target;
 use gyre_gpu::vendor::search::Search;
@@ -27,11 +29,16 @@ enum Action {
         /// The folder to write to, which may hold the bundles of other architectures
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
+        /// Sources of generated kernels to compile too, for `cargo xtask kernel-diff`
+        #[arg(long, hide = true, num_args = 0..)]
+        generated: Vec<PathBuf>,
     },
 }
 
 pub fn run(args: &Args, options: &GpuOptions) -> Result<()> {
-    let Action::Build { arch, out } = &args.action;
+    let Action::Build { arch, out, generated } = &args.action;
+    let read = |file| fs::read_to_string(file).map(|text| Kernel::generated("formula", text));
+    let generated = generated.iter().map(read).collect::<Result<Vec<_>, _>>()?;
     let find = |target: &Target| {
         let search = Search::new(target.vendor(), options.library_dir.as_deref());
         Compiler::find(&target.clone().capped(options.isa_cap), &search).map_err(|error| {
@@ -41,7 +48,12 @@ pub fn run(args: &Args, options: &GpuOptions) -> Result<()> {
     // A missing compiler is reported before any time is spent on the others.
     for compiler in arch.iter().map(find).collect::<Result<Vec<_>, _>>()? {
         let target = compiler.target();
-        let files = bundle::build(&compiler, Sources::embedded(), &catalog(target), out)?;
+        let files = bundle::build(
+            &compiler,
+            Sources::embedded(),
+            &[catalog(target), generated.clone()].concat(),
+            out,
+        )?;
         println!(
             "{target}: {} kernels in {}, compiled by {}",
             files.len(),

@@ -22,7 +22,7 @@ use crate::live_streams;
 use crate::target::Target;
 pub use crate::vendor::driver::TensorMap;
 use crate::vendor::driver::{self as api, DriverApi, HopperApi, LaunchAttribute, LaunchConfig};
-use crate::vendor::{Constant, Handle, Status};
+use crate::vendor::{Handle, Status};
 
 /// From this level on, a kernel may start before the one ahead of it ends, and waits for it by itself.
 const EARLY_LAUNCH_LEVEL: u32 = 90;
@@ -36,6 +36,21 @@ pub struct Geometry {
     pub block: u32,
     /// Dynamic shared memory for each block.
     pub shared_bytes: u32,
+}
+
+/// A tensor as TMA sees it, innermost axis first. Boxes read zeros past its edges.
+#[derive(Debug)]
+pub struct TmaLayout<'a> {
+    /// A multiple of 16.
+    pub address: u64,
+    /// Of up to five axes, in elements.
+    pub extents: &'a [u64],
+    /// In multiples of 16 bytes, for each axis but the innermost.
+    pub strides: &'a [u64],
+    /// Of the box that one copy moves, each at most 256.
+    pub box_extents: &'a [u32],
+    /// Elements are bytes and boxes land with the 128-byte swizzle, or else they are pairs of bytes and land as they are.
+    pub is_swizzled: bool,
 }
 
 /// All that it takes to start a kernel again.
@@ -124,18 +139,7 @@ impl Stream {
 
     /// Starts `kernel` with `args` as its one argument.
     pub fn launch<A: Pod>(&mut self, kernel: &Kernel, geometry: Geometry, args: &A) -> Result<(), Error> {
-        self.launch_in_clusters(kernel, geometry, None, args)
-    }
-
-    /// The same for a kernel whose source leaves its clusters open. Their extents, if any, divide the grid's.
-    pub(crate) fn launch_in_clusters<A: Pod>(
-        &mut self,
-        kernel: &Kernel,
-        geometry: Geometry,
-        cluster: Option<[u32; 3]>,
-        args: &A,
-    ) -> Result<(), Error> {
-        self.launch_bytes(kernel, geometry, cluster, bytemuck::bytes_of(args))
+        self.launch_bytes(kernel, geometry, None, bytemuck::bytes_of(args))
     }
 
     fn launch_bytes(
@@ -196,52 +200,13 @@ impl Stream {
         self.context.check(status, format_args!("launching kernel {} with {geometry:?}", function.name))
     }
 
-    /// Describes a dense matrix of bytes to Hopper's copy engine, which will fetch boxes of `box_rows` by
-    /// `box_bytes` with the 128-byte swizzle, and read zeros past its edges.
-    ///
-    /// `address` and `row_bytes` must be multiples of 16, `box_bytes` at most 128 and `box_rows` at most 256.
-    pub fn tensor_map(
-        &self,
-        address: u64,
-        row_bytes: u64,
-        rows: u64,
-        box_bytes: u32,
-        box_rows: u32,
-    ) -> Result<TensorMap, Error> {
-        self.strided_map(address, &[row_bytes, rows], &[row_bytes], &[box_bytes, box_rows])
-    }
-
-    /// The same for up to five axes, innermost first. `strides` leaves that one out, and has multiples of 16.
-    pub(crate) fn strided_map(
-        &self,
-        address: u64,
-        extents: &[u64],
-        strides: &[u64],
-        box_extents: &[u32],
-    ) -> Result<TensorMap, Error> {
-        self.encode_map([api::MAP_BYTES, api::MAP_SWIZZLE_128], address, extents, strides, box_extents)
-    }
-
-    /// The same for two axes and boxes that land as they are. Widths are even, and a box may have 512 bytes a row.
-    pub(crate) fn unswizzled_map(
-        &self,
-        address: u64,
-        [row_bytes, rows]: [u64; 2],
-        stride: u64,
-        [box_bytes, box_rows]: [u32; 2],
-    ) -> Result<TensorMap, Error> {
-        let kind = [api::MAP_PAIRS, api::MAP_NO_SWIZZLE];
-        self.encode_map(kind, address, &[row_bytes / 2, rows], &[stride], &[box_bytes / 2, box_rows])
-    }
-
-    fn encode_map(
-        &self,
-        [element, swizzle]: [Constant; 2],
-        address: u64,
-        extents: &[u64],
-        strides: &[u64],
-        box_extents: &[u32],
-    ) -> Result<TensorMap, Error> {
+    fn encode_map(&self, layout: &TmaLayout<'_>) -> Result<TensorMap, Error> {
+        let &TmaLayout { address, extents, strides, box_extents, is_swizzled } = layout;
+        let [element, swizzle] = if is_swizzled {
+            [api::MAP_BYTES, api::MAP_SWIZZLE_128]
+        } else {
+            [api::MAP_PAIRS, api::MAP_NO_SWIZZLE]
+        };
         const STEPS: [u32; 5] = [1; 5];
         let axes = extents.len();
         assert!(axes <= STEPS.len() && strides.len() + 1 == axes && box_extents.len() == axes);
@@ -407,6 +372,34 @@ impl Stream {
             attributes: attributes.as_ptr(),
             attribute_count: attributes.len() as u32,
         }
+    }
+}
+
+impl crate::plan::dispatch::Dispatch for Stream {
+    fn launch_bytes(
+        &mut self,
+        kernel: &Kernel,
+        geometry: Geometry,
+        cluster: Option<[u32; 3]>,
+        args: &[u8],
+    ) -> Result<(), Error> {
+        Self::launch_bytes(self, kernel, geometry, cluster, args)
+    }
+
+    fn encode_map(&mut self, layout: &TmaLayout<'_>) -> Result<TensorMap, Error> {
+        Self::encode_map(self, layout)
+    }
+
+    fn resident_clusters(&mut self, kernel: &Kernel, geometry: Geometry, size: u32) -> Result<u32, Error> {
+        Self::resident_clusters(self, kernel, geometry, size)
+    }
+
+    fn may_have_blas(&self, input: Element) -> bool {
+        Self::may_have_blas(self, input)
+    }
+
+    fn try_blas(&mut self, gemm: Gemm) -> Result<bool, Error> {
+        Self::try_blas(self, gemm)
     }
 }
 

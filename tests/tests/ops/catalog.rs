@@ -14,6 +14,23 @@ use gyre_gpu::target::Target;
 use gyre_ops::linear::Epilogue;
 use gyre_ops::{Linear, MoeTopK, RopeCache, Unary};
 
+/// A card of each target, with its SMs or CUs.
+pub const CARDS: [(&str, u32); 14] = [
+    ("sm_61", 28),
+    ("sm_75", 68),
+    ("sm_80", 108),
+    ("sm_86", 82),
+    ("sm_89", 128),
+    ("sm_90a", 132),
+    ("sm_120", 170),
+    ("sm_121", 48),
+    ("gfx906", 60),
+    ("gfx90a", 104),
+    ("gfx942", 304),
+    ("gfx1030", 40),
+    ("gfx1100", 48),
+    ("gfx1201", 32),
+];
 const PREFERENCES: [Int8Preference; 4] =
     [Int8Preference::Auto, Int8Preference::Tensor, Int8Preference::Blas, Int8Preference::Dp4a];
 
@@ -180,20 +197,8 @@ fn signatures() -> Vec<Signature> {
 
 #[test]
 fn the_shipped_kernels_are_exactly_those_that_some_shape_selects() {
-    let nvidia = [
-        ("sm_61", 28),
-        ("sm_75", 68),
-        ("sm_80", 108),
-        ("sm_86", 82),
-        ("sm_89", 128),
-        ("sm_90a", 132),
-        ("sm_120", 170),
-        ("sm_121", 48),
-    ];
-    let amd =
-        [("gfx906", 60), ("gfx90a", 104), ("gfx942", 304), ("gfx1030", 40), ("gfx1100", 48), ("gfx1201", 32)];
     let signatures = signatures();
-    for (name, multiprocessors) in nvidia.into_iter().chain(amd) {
+    for (name, multiprocessors) in CARDS {
         let target: Target = name.parse().unwrap();
         // No op selects the kernel with which `gyre bench` measures the bandwidth.
         let mut selected = BTreeSet::from(["read_memory".to_owned()]);

@@ -7,6 +7,7 @@ mod fusion;
 mod hardware;
 mod other_libraries;
 mod router;
+mod snapshots;
 mod subjects;
 #[path = "../vendors/toolchain.rs"]
 #[allow(dead_code, reason = "the vendors' tests use the rest")]

@@ -68,7 +68,8 @@ impl VendorGemm {
 
 /// The type of a matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Element {
+#[allow(missing_docs, reason = "they are named for the types")]
+pub enum Element {
     I8,
     I32,
     F16,
@@ -79,7 +80,7 @@ pub(crate) enum Element {
 impl Element {
     const COUNT: usize = Self::F32 as usize + 1;
 
-    pub fn bytes(self) -> usize {
+    pub(crate) fn bytes(self) -> usize {
         match self {
             Self::I8 => 1,
             Self::F16 | Self::Bf16 => 2,
@@ -136,9 +137,10 @@ impl Shape {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Gemm {
-    pub shape: Shape,
+/// One call of the library.
+#[derive(Clone, Copy, Debug)]
+pub struct Gemm {
+    pub(crate) shape: Shape,
     /// The weights, the activations and the output.
     pub operands: [Address; 3],
 }

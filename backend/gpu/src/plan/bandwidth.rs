@@ -5,7 +5,7 @@ use gyre_graph::Error;
 
 use super::blocks;
 use crate::kernel::Kernel;
-use crate::stream::Stream;
+use crate::plan::dispatch::Dispatch;
 
 const THREADS: u32 = 256;
 const BLOCK_CHUNKS: usize = 8 * THREADS as usize;
@@ -23,7 +23,7 @@ pub(super) fn kernel() -> Kernel {
 }
 
 /// Reads `bytes` bytes, a positive multiple of 16, from `address`. The first word may be overwritten.
-pub fn read_memory(stream: &mut Stream, address: u64, bytes: usize) -> Result<(), Error> {
+pub fn read_memory(stream: &mut dyn Dispatch, address: u64, bytes: usize) -> Result<(), Error> {
     let chunks = bytes / 16;
     let params = Params { chunks: address, count: chunks as u64, sink: address };
     stream.launch(&kernel(), blocks(chunks.div_ceil(BLOCK_CHUNKS), THREADS), &params)

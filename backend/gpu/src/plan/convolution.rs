@@ -10,8 +10,9 @@ use gyre_ops::{Convolution, DType, Refusal, Signature, Space};
 
 use super::{Addresses, Launcher, Scratch, after, blocks, check_width, count, passes};
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::profile::Profile;
-use crate::stream::{Geometry, Stream};
+use crate::stream::Geometry;
 use crate::target::Target;
 
 const THREADS: u32 = 256;
@@ -130,7 +131,7 @@ impl Launcher for Plain {
         true
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let bias = at.inputs.get(2).copied().unwrap_or(0);
         let params = Self { weights: at.inputs[0], x: at.inputs[1], bias, results: at.output, ..*self };
         let tiles =
@@ -210,7 +211,7 @@ impl Banded {
     /// `source` has its addresses, its element and its channel stride.
     fn pack(
         &self,
-        stream: &mut Stream,
+        stream: &mut dyn Dispatch,
         source: PackParams,
         [pixels, items]: [usize; 2],
     ) -> Result<(), Error> {
@@ -246,7 +247,7 @@ impl Launcher for Banded {
         self.is_small
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let Self { patches, outputs, .. } = *self;
         let source = |x, element: Element, plane: usize, packed| PackParams {
             x,

@@ -7,7 +7,8 @@ use gyre_ops::{Refusal, Signature};
 use super::formats::{RowFormat, check_rows, outer_strides};
 use super::{Addresses, Launcher, check_width, count};
 use crate::kernel::Kernel;
-use crate::stream::{Geometry, Stream};
+use crate::plan::dispatch::Dispatch;
+use crate::stream::Geometry;
 
 const THREADS: u32 = 128;
 const THREAD_VALUES: u32 = 4;
@@ -59,7 +60,7 @@ impl Launcher for Gather {
         vec![kernel()]
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let params = Self { table: at.inputs[0], ids: at.inputs[1], results: at.output, ..*self };
         let grid = [self.width.div_ceil(THREADS * THREAD_VALUES), self.count.min(MAX_GRID_ROWS), 1];
         stream.launch(&kernel(), Geometry { grid, block: THREADS, shared_bytes: 0 }, &params)

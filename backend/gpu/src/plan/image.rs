@@ -12,7 +12,7 @@ use super::convolution::Slide;
 use super::walk::Divisor;
 use super::{Addresses, Launcher, blocks, check_width, count, passes};
 use crate::kernel::Kernel;
-use crate::stream::Stream;
+use crate::plan::dispatch::Dispatch;
 
 const THREADS: u32 = 256;
 /// Threads in one launch, which keeps its grid within both vendors' limits.
@@ -39,7 +39,7 @@ macro_rules! launches_by_threads {
                 vec![$kernel]
             }
 
-            fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+            fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
                 passes(self.count as usize, PASS_THREADS).try_for_each(|threads| {
                     let params = Self { x: at.inputs[0], results: at.output, first: threads.start as u64, ..*self };
                     stream.launch(&$kernel, blocks(threads.len().div_ceil(THREADS as usize), THREADS), &params)
@@ -208,7 +208,7 @@ impl Launcher for Normalizing {
         self.phases[1] * size_of::<[f32; 2]>()
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let params = NormParams { x: at.inputs[0], results: at.output, moments: at.scratch, ..self.params };
         (0..).zip(self.phases).filter(|&(_, needed)| needed > 0).try_for_each(|(phase, needed)| {
             stream.launch(&GROUP_NORM, blocks(needed, THREADS), &NormParams { phase, ..params })

@@ -9,7 +9,7 @@ use super::sweep::Sweeps;
 use super::walk::Walk;
 use super::{Addresses, Launcher, Scratch, TEAM, blocks, check_limits, count};
 use crate::kernel::Kernel;
-use crate::stream::Stream;
+use crate::plan::dispatch::Dispatch;
 
 const THREADS: u32 = 1024;
 const PHASES: u32 = 3;
@@ -57,7 +57,7 @@ impl Launcher for LastRows {
         2 * size_of::<u32>() * self.count as usize
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let grid = self.count.div_ceil(THREADS) as usize;
         let at_once = if grid == 1 { PHASES } else { 1 };
         (0..PHASES).step_by(at_once as usize).try_for_each(|first| {
@@ -100,7 +100,7 @@ impl Launcher for Update {
         self.scratch.bytes
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let distinct = at.scratch + self.distinct;
         self.last_rows.launch(stream, &Addresses { inputs: &at.inputs[1..2], output: distinct, ..*at })?;
         self.sweeps.launch(stream, &Addresses { inputs: &[at.inputs[0], distinct, at.inputs[2]], ..*at })

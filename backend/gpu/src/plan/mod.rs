@@ -7,6 +7,7 @@
 mod attention;
 mod bandwidth;
 mod convolution;
+pub mod dispatch;
 mod formats;
 mod formula;
 mod get_rows;
@@ -29,8 +30,9 @@ use gyre_graph::{BUFFER_ALIGNMENT, Error};
 use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc};
 
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::profile::Profile;
-use crate::stream::{Geometry, Stream};
+use crate::stream::Geometry;
 use crate::target::Target;
 
 /// The most that one pass keeps of quantized activations. It holds a 1024 x 1024 diffusion step's widest.
@@ -80,7 +82,7 @@ pub trait Launcher: Send + Sync {
     }
 
     /// Starts the work.
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error>;
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error>;
 }
 
 /// Where a launch's tensors are.

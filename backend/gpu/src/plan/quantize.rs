@@ -9,8 +9,8 @@ use super::{
     Addresses, Launcher, MAX_PASS_ROWS, after, blocks, check_width, count, is_fully_aligned, passes,
 };
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::profile::Profile;
-use crate::stream::Stream;
 
 /// Values that a thread holds of each span.
 const THREAD_VALUES: usize = 16;
@@ -97,7 +97,7 @@ impl Quantizer {
     /// Quantizes `rows` rows, and writes rows of zeros after them up to `padded_rows`.
     pub(super) fn launch(
         &self,
-        stream: &mut Stream,
+        stream: &mut dyn Dispatch,
         [values, codes, scales]: [u64; 3],
         rows: usize,
         padded_rows: usize,
@@ -142,7 +142,7 @@ impl Launcher for Pack {
         vec![self.quantizer.kernel.clone()]
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let Packed { depth, rows } = self.packed;
         passes(self.packed.padded_rows(), MAX_PASS_ROWS).try_for_each(|pass| {
             let addresses = [

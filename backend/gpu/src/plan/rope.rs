@@ -8,7 +8,7 @@ use gyre_ops::{Refusal, Rope, RopeMode, Signature, TensorDesc};
 use super::walk::{Divisor, looping};
 use super::{Addresses, Launcher, check_width};
 use crate::kernel::Kernel;
-use crate::stream::Stream;
+use crate::plan::dispatch::Dispatch;
 
 const THREADS: u32 = 128;
 /// A thread takes several heads only while this many threads are left, enough to fill a large card.
@@ -120,7 +120,7 @@ impl Launcher for Rotation {
         vec![KERNEL]
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let angles = self.angles.at(at.inputs[1], at.inputs.get(2).copied());
         let params = Self { x: at.inputs[0], results: at.output, angles, ..*self };
         stream.launch(&KERNEL, looping(self.count as usize, THREADS as usize, THREADS), &params)

@@ -8,7 +8,7 @@ use gyre_ops::{DType, Refusal, RopeCache, Signature, TensorDesc};
 use super::rope::Angles;
 use super::{Addresses, Launcher, MAX_WIDTH, TEAM, blocks, check_limits, count};
 use crate::kernel::Kernel;
-use crate::stream::Stream;
+use crate::plan::dispatch::Dispatch;
 
 const THREADS: u32 = 128;
 const MAX_TEAM_HEADS: usize = 4;
@@ -124,7 +124,7 @@ impl Launcher for Caching {
         vec![KERNEL]
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let named = self.op.inputs(at.inputs)?;
         let angles = self.params.angles.at(named.positions, named.divisors);
         let mut params = Params { angles, values: named.values, results: at.output, ..self.params };

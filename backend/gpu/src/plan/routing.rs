@@ -6,7 +6,7 @@ use gyre_ops::{MoeTopK, Refusal, Signature};
 
 use super::{Addresses, Launcher, MAX_PASS_ROWS, TEAM, blocks, check_limits, count};
 use crate::kernel::Kernel;
-use crate::stream::Stream;
+use crate::plan::dispatch::Dispatch;
 
 const THREADS: u32 = 128;
 /// Experts that a lane holds, in each configuration.
@@ -68,7 +68,7 @@ impl Launcher for Choice {
         vec![self.kernel()]
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let params = Self { logits: at.inputs[0], ids: at.inputs[1], results: at.output, ..*self };
         stream.launch(&self.kernel(), blocks(self.tokens.div_ceil(THREADS / TEAM) as usize, THREADS), &params)
     }

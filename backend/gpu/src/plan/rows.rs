@@ -8,7 +8,7 @@ use gyre_ops::{Reduction, Refusal, Signature};
 use super::walk::{Divisor, Walk, looping};
 use super::{Addresses, Launcher, TEAM, check_width, count};
 use crate::kernel::Kernel;
-use crate::stream::Stream;
+use crate::plan::dispatch::Dispatch;
 
 const THREADS: u32 = 128;
 const MAX_THREADS: u32 = 1024;
@@ -100,7 +100,7 @@ impl Launcher for Reduce {
         vec![REDUCE]
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let [mask, sinks] = self.optional_inputs.map(|index| index.map_or(0, |index| at.inputs[index]));
         let params = ReduceParams { x: at.inputs[0], results: at.output, mask, sinks, ..self.params };
         let threads = if params.lanes == TEAM { THREADS } else { params.lanes };
@@ -154,7 +154,7 @@ impl Launcher for Rank {
         vec![RANK]
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let params = Self { x: at.inputs[0], results: at.output, ..*self };
         stream.launch(&RANK, looping(self.values as usize, THREADS as usize, THREADS), &params)
     }

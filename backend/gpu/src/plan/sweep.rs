@@ -8,7 +8,7 @@ use gyre_ops::{Function, Signature, Unary};
 use super::walk::Walk;
 use super::{Addresses, Launcher, after, blocks, passes};
 use crate::kernel::Kernel;
-use crate::stream::Stream;
+use crate::plan::dispatch::Dispatch;
 
 const THREADS: u32 = 256;
 /// Values in one launch, which keeps its grid within both vendors' limits. A loop in the kernel would make AMD's
@@ -143,7 +143,7 @@ impl Launcher for Sweeps {
         self.0.iter().map(|launch| launch.kernel.clone()).collect()
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         // An empty table may have a null address, which the kernel would take for an absent operand.
         let address = |access: &Access| {
             after(access.input.map_or(at.output, |input| at.inputs[input]), access.offset).max(1)

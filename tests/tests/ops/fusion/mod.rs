@@ -1,6 +1,6 @@
 //! Fused programs against the same graphs run node by node.
 
-mod blocks;
+pub mod blocks;
 mod compiled;
 mod random;
 mod scalar;
@@ -71,6 +71,10 @@ impl Sample {
 
     pub fn floats(&mut self, shape: &[usize]) -> Value {
         self.noise(DType::F32, shape, 1.0)
+    }
+
+    pub fn inputs(&self) -> impl Iterator<Item = Value> {
+        self.inputs.iter().map(|(input, _)| *input)
     }
 
     pub fn desc(&self, x: Value) -> TensorDesc {

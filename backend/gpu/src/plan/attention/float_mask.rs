@@ -11,8 +11,8 @@ use super::super::{Scratch, blocks, count};
 use super::floats::{Floats, Marks};
 use super::{Engine, Layer, MAX_BLOCKS, Work};
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::profile::Profile;
-use crate::stream::Stream;
 
 const THREADS: u32 = 128;
 
@@ -84,7 +84,7 @@ impl FloatMask {
     }
 
     /// Returns the address of the rounded mask.
-    pub fn narrow(&self, stream: &mut Stream, mask: u64, scratch: u64) -> Result<u64, Error> {
+    pub fn narrow(&self, stream: &mut dyn Dispatch, mask: u64, scratch: u64) -> Result<u64, Error> {
         let (narrowed, marks) = (scratch + self.params.narrowed, scratch + self.params.marks);
         let params = Params { mask, narrowed, marks, ..self.params };
         stream.launch(&KERNEL, blocks(self.blocks, THREADS), &params).map(|()| narrowed)
@@ -92,7 +92,7 @@ impl FloatMask {
 
     pub fn repair(
         &self,
-        stream: &mut Stream,
+        stream: &mut dyn Dispatch,
         inputs: Inputs<u64>,
         results: u64,
         scratch: u64,

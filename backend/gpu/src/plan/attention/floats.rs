@@ -6,8 +6,9 @@ use gyre_graph::Error;
 use super::super::count;
 use super::{Aids, Engine, Layer, MAX_SPLITS, Needs, Work};
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::profile::Profile;
-use crate::stream::{Geometry, Stream};
+use crate::stream::Geometry;
 
 const TILE_KEYS: usize = 64;
 /// Values of a result in a slice.
@@ -100,7 +101,7 @@ impl Floats {
         Self { tiling, grid: [tiles, splits, parts] }
     }
 
-    pub fn launch_marked(&self, stream: &mut Stream, layer: Layer, marks: Marks) -> Result<(), Error> {
+    pub fn launch_marked(&self, stream: &mut dyn Dispatch, layer: Layer, marks: Marks) -> Result<(), Error> {
         let geometry = Geometry { grid: self.grid.map(count), block: self.tiling.threads, shared_bytes: 0 };
         stream.launch(&self.kernel(), geometry, &Params { layer, marks })
     }
@@ -115,7 +116,7 @@ impl Engine for Floats {
         Needs { tile_rows: self.tiling.rows(), splits: self.grid[1], ..Needs::default() }
     }
 
-    fn launch(&self, stream: &mut Stream, layer: Layer, _: Aids) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, layer: Layer, _: Aids) -> Result<(), Error> {
         self.launch_marked(stream, layer, Marks::zeroed())
     }
 }

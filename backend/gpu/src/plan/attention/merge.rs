@@ -6,7 +6,8 @@ use gyre_graph::Error;
 use super::super::{Scratch, TEAM, count};
 use super::{Needs, Work};
 use crate::kernel::Kernel;
-use crate::stream::{Geometry, Stream};
+use crate::plan::dispatch::Dispatch;
+use crate::stream::Geometry;
 
 const TEAMS: u32 = 8;
 /// With more splits than a team loads at once, the teams of a block share a row, unless the rows fill the card.
@@ -52,7 +53,7 @@ impl Merge {
         Self { sums: scratch + self.sums, statistics: scratch + self.statistics, targets, results, ..self }
     }
 
-    pub fn launch(&self, stream: &mut Stream) -> Result<(), Error> {
+    pub fn launch(&self, stream: &mut dyn Dispatch) -> Result<(), Error> {
         let block_rows = if self.shares_rows == 0 { TEAMS } else { 1 };
         let grid = [self.rows.div_ceil(block_rows), self.width.div_ceil(4 * TEAM), 1];
         stream.launch(&kernel(), Geometry { grid, block: TEAMS * TEAM, shared_bytes: 0 }, self)

@@ -21,8 +21,8 @@ use self::survey::Survey;
 use super::formats::has_aligned_rows;
 use super::{Addresses, Launcher, Scratch, is_fully_aligned};
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::profile::Profile;
-use crate::stream::Stream;
 use crate::target::Target;
 
 /// AMD counts a grid's threads in 32 bits.
@@ -36,7 +36,7 @@ trait Engine: Send + Sync {
 
     fn needs(&self) -> Needs;
 
-    fn launch(&self, stream: &mut Stream, layer: Layer, aids: Aids) -> Result<(), Error>;
+    fn launch(&self, stream: &mut dyn Dispatch, layer: Layer, aids: Aids) -> Result<(), Error>;
 }
 
 /// What a main kernel asks of the launches around it.
@@ -165,7 +165,7 @@ impl Launcher for Flash {
         self.precision
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let inputs = self.op.inputs(at.inputs)?;
         let mask = match (&self.float_mask, inputs.mask) {
             (Some(float_mask), Some(mask)) => Some(float_mask.narrow(stream, mask, at.scratch)?),

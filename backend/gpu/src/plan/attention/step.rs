@@ -7,8 +7,9 @@ use super::super::formats::has_aligned_rows;
 use super::super::{TEAM, count};
 use super::{Aids, Engine, Layer, MAX_CLUSTER, Needs, Work};
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::profile::Profile;
-use crate::stream::{Geometry, Stream};
+use crate::stream::Geometry;
 use crate::target::Target;
 
 const HEADS: [usize; 2] = [64, 128];
@@ -64,7 +65,7 @@ impl Engine for Step {
         Needs { tile_rows: TILE_ROWS, splits: 1, ..Needs::default() }
     }
 
-    fn launch(&self, stream: &mut Stream, layer: Layer, _: Aids) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, layer: Layer, _: Aids) -> Result<(), Error> {
         // Two barriers, each row's sink and destination, and the parts from the blocks and from the warps.
         let parts = TILE_ROWS + MAX_CLUSTER + self.warps * TILE_ROWS;
         let geometry = Geometry {

@@ -7,7 +7,7 @@ use super::super::formats::has_aligned_rows;
 use super::super::{Scratch, blocks, count};
 use super::{Layer, Work};
 use crate::kernel::Kernel;
-use crate::stream::Stream;
+use crate::plan::dispatch::Dispatch;
 
 pub const PATCH_KEYS: usize = 128;
 /// Bounds the scratch. It is a mask of 8,192 queries in groups of 4 by 2 million keys.
@@ -57,7 +57,7 @@ impl Survey {
     }
 
     /// Returns the addresses of its findings.
-    pub fn launch(self, stream: &mut Stream, layer: Layer, scratch: u64) -> Result<[u64; 2], Error> {
+    pub fn launch(self, stream: &mut dyn Dispatch, layer: Layer, scratch: u64) -> Result<[u64; 2], Error> {
         let findings = self.offsets.map(|offset| scratch + offset);
         let params = Params { layer, findings, tile_rows: count(self.tile_rows), unused: 0 };
         stream.launch(&kernel(), blocks(self.patches, THREADS), &params).map(|()| findings)

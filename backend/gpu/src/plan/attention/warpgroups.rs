@@ -9,8 +9,9 @@ use super::survey::PATCH_KEYS;
 use super::warps::prefers_short_tiles;
 use super::{Aids, Engine, Layer, MAX_SPLITS, Needs, Survey, Work};
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::profile::Profile;
-use crate::stream::{Geometry, Stream, TensorMap};
+use crate::stream::{Geometry, TensorMap, TmaLayout};
 use crate::target::Target;
 
 const HEADS: [usize; 2] = [64, 128];
@@ -109,14 +110,20 @@ impl Warpgroups {
     }
 }
 
-fn map_cache(stream: &Stream, address: u64, cache: &TensorDesc) -> Result<TensorMap, Error> {
+fn map_cache(stream: &mut dyn Dispatch, address: u64, cache: &TensorDesc) -> Result<TensorMap, Error> {
     let [_, rows, planes, volumes] = cache.shape();
     let extents = [cache.row_bytes(), rows, planes, volumes];
     // An axis of one entry may have any stride, but the driver still checks it.
     let strides =
         [1, 2, 3].map(|axis| if extents[axis] > 1 { cache.strides()[axis] } else { cache.row_bytes() });
     let (extents, strides) = (extents.map(|size| size as u64), strides.map(|stride| stride as u64));
-    stream.strided_map(address, &extents, &strides, &[128, count(PATCH_KEYS), 1, 1])
+    stream.encode_map(&TmaLayout {
+        address,
+        extents: &extents,
+        strides: &strides,
+        box_extents: &[128, count(PATCH_KEYS), 1, 1],
+        is_swizzled: true,
+    })
 }
 
 impl Engine for Warpgroups {
@@ -130,7 +137,7 @@ impl Engine for Warpgroups {
         Needs { tile_rows: TILE_ROWS, has_survey: self.has_mask, splits: splits as usize, split_rows }
     }
 
-    fn launch(&self, stream: &mut Stream, layer: Layer, aids: Aids) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, layer: Layer, aids: Aids) -> Result<(), Error> {
         let params = Params {
             keys: map_cache(stream, layer.keys.data, &self.caches[0])?,
             values: map_cache(stream, layer.values.data, &self.caches[1])?,

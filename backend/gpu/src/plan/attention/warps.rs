@@ -7,8 +7,9 @@ use gyre_ops::DType;
 use super::super::{TEAM, count};
 use super::{Aids, Engine, Layer, MAX_CLUSTER, MAX_SPLITS, Needs, Survey, Work};
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::profile::Profile;
-use crate::stream::{Geometry, Stream};
+use crate::stream::Geometry;
 use crate::target::Target;
 
 pub const OLDEST_LEVEL: u32 = 75;
@@ -130,7 +131,7 @@ impl Engine for Warps {
         Needs { tile_rows: self.tiling.rows(), has_survey: self.has_survey, splits, split_rows: None }
     }
 
-    fn launch(&self, stream: &mut Stream, layer: Layer, aids: Aids) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, layer: Layer, aids: Aids) -> Result<(), Error> {
         let geometry = Geometry {
             grid: [self.tiles, self.splits, 1].map(count),
             block: count(self.tiling.row_warps * self.tiling.key_warps) * TEAM,

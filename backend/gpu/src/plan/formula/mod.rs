@@ -17,7 +17,8 @@ use super::quantize::check_packed;
 use super::walk::Divisor;
 use super::{Addresses, Launcher, after, blocks, check_limits, count};
 use crate::kernel::Kernel;
-use crate::stream::{Geometry, Stream};
+use crate::plan::dispatch::Dispatch;
+use crate::stream::Geometry;
 use crate::target::Target;
 
 const MAX_STREAMS: usize = 24;
@@ -92,7 +93,7 @@ impl Launcher for Generated {
         vec![self.kernel.clone()]
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let scales = after(at.output, self.params.scales as usize);
         let mut params = Params { codes: at.output, scales, ..*self.params };
         for (words, input) in params.streams.iter_mut().zip(&self.operands) {

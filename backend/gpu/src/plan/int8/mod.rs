@@ -13,9 +13,10 @@ use super::quantize::{Quantizer, check_packed};
 use super::{Addresses, Launcher, Scratch, after, check_width, is_fully_aligned, pass_rows, passes};
 use crate::blas::LARGEST_OPERAND_BYTES;
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::profile::Profile;
 use crate::route::Int8Route;
-use crate::stream::{Int8Gemm, Stream};
+use crate::stream::Int8Gemm;
 use crate::target::Target;
 
 /// The rows of one BLAS call: as many as keep each operand within its limit, and the next call's aligned.
@@ -121,7 +122,7 @@ impl Linear {
         })
     }
 
-    fn multiply(&self, stream: &mut Stream, rows: usize, operands: Operands) -> Result<(), Error> {
+    fn multiply(&self, stream: &mut dyn Dispatch, rows: usize, operands: Operands) -> Result<(), Error> {
         let Shape { depth, columns, .. } = self.shape;
         if !self.tries_blas {
             return self.product.launch(stream, Shape { rows, ..self.shape }, operands);
@@ -138,7 +139,7 @@ impl Linear {
                 depth,
                 columns,
             };
-            if stream.blas_int8(gemm)? {
+            if stream.try_blas(gemm.into())? {
                 product::finish(stream, shape, Operands { sums: at.results, ..at }, 1)
             } else {
                 self.product.launch(stream, shape, at)
@@ -166,7 +167,7 @@ impl Launcher for Linear {
         self.scratch.bytes
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
             self.scales.inputs(self.epilogue.inputs(at.inputs).product)?;
         let Shape { rows, depth, .. } = self.shape;

@@ -9,7 +9,8 @@ use gyre_ops::Int8Epilogue;
 use super::super::{after, blocks, count};
 use super::tiling::{Engine, Tiling, WGMMA_DEPTH};
 use crate::kernel::Kernel;
-use crate::stream::{Geometry, Stream, TensorMap};
+use crate::plan::dispatch::Dispatch;
+use crate::stream::{Geometry, TensorMap, TmaLayout};
 
 /// A split covers a multiple of this many inputs, which every kernel's step divides.
 pub(super) const SPLIT_GRANULE: usize = 128;
@@ -126,7 +127,7 @@ pub(super) fn finish_kernel() -> Kernel {
 
 /// Turns `splits` sets of sums into results.
 pub(super) fn finish(
-    stream: &mut Stream,
+    stream: &mut dyn Dispatch,
     shape: Shape,
     operands: Operands,
     splits: usize,
@@ -165,14 +166,25 @@ impl Product {
     }
 
     /// Starts the product.
-    pub(super) fn launch(&self, stream: &mut Stream, shape: Shape, operands: Operands) -> Result<(), Error> {
+    pub(super) fn launch(
+        &self,
+        stream: &mut dyn Dispatch,
+        shape: Shape,
+        operands: Operands,
+    ) -> Result<(), Error> {
         let Self { tiling, kernel, splits } = self;
         let gemm = Params::new(shape, operands, *splits);
         let tiles = tiling.tiles(shape.rows, shape.columns) * splits;
         let geometry = Geometry { shared_bytes: tiling.shared_bytes(), ..blocks(tiles, tiling.threads()) };
         if let Engine::Wgmma { cluster, .. } = tiling.engine {
-            let map = |address, rows: usize, box_rows| {
-                stream.tensor_map(address, shape.depth as u64, rows as u64, WGMMA_DEPTH, box_rows)
+            let mut map = |address, rows: usize, box_rows| {
+                stream.encode_map(&TmaLayout {
+                    address,
+                    extents: &[shape.depth as u64, rows as u64],
+                    strides: &[shape.depth as u64],
+                    box_extents: &[WGMMA_DEPTH, box_rows],
+                    is_swizzled: true,
+                })
             };
             let params = WgmmaParams {
                 codes: map(operands.codes, shape.rows, tiling.rows)?,

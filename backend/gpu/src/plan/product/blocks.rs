@@ -8,9 +8,9 @@ use gyre_ops::{DType, Refusal, Signature, TensorDesc, W4a8};
 use super::layout::{Layout, MoeTopK, Product};
 use super::schedule::{Engine, Height, Schedule};
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::plan::formats::{ANY_BLOCK, BLOCK_FORMATS, BlockFormat, FlatRows, W4A8};
 use crate::plan::{Addresses, Launcher, Scratch, after, blocks, count, is_fully_aligned};
-use crate::stream::Stream;
 
 /// Inputs that share a scale and a sum of codes, in scratch.
 const RUN: usize = 32;
@@ -166,7 +166,7 @@ impl Launcher for Layer {
         self.scratch.bytes
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let (codes, terms) = (at.scratch + self.params.codes, at.scratch + self.params.terms);
         let mut params = Params { codes, terms, ..self.params };
         let (weights, activations, ids) = match self.w4a8 {

@@ -8,9 +8,9 @@ use super::layout::{Layout, Product};
 use super::schedule::{Engine, Height, Schedule};
 use super::vendor::VendorProduct;
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::plan::formats::{FlatRows, RowFormat};
 use crate::plan::{Addresses, Launcher, Scratch};
-use crate::stream::Stream;
 use crate::target::Target;
 
 /// Loads of four weights that a lane has in flight.
@@ -90,7 +90,7 @@ impl Launcher for Layer {
         self.scratch.bytes
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         self.layout.passes(at.inputs[0], at.inputs.get(2).copied(), at.output).try_for_each(|pass| {
             if let Some(vendor) = &self.vendor
                 && vendor.launch(stream, &pass, at.inputs[1], at.scratch)?

@@ -9,9 +9,10 @@ use super::floats;
 use super::gate::Gate;
 use super::vendor::{NarrowParams, narrow_kernel};
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::plan::formats::{FlatRows, float_number};
 use crate::plan::{ACTIVATION_BYTES, Addresses, Launcher, MAX_PASS_ROWS, Scratch, after, blocks, count};
-use crate::stream::{Geometry, Stream};
+use crate::stream::Geometry;
 use crate::target::Target;
 
 const THREADS: u32 = 256;
@@ -114,7 +115,7 @@ impl Launcher for Layer {
         self.scratch.bytes
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let inputs = self.layer.inputs(at.inputs)?;
         let (narrowed, factors) = (at.scratch + self.narrowing.narrowed, at.scratch + self.narrowing.factors);
         let narrowing = NarrowParams {

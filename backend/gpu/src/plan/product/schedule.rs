@@ -5,9 +5,10 @@ use gyre_graph::Error;
 
 use super::layout::{Layout, MAX_EXPERTS, MoeTopK, Pass, Product};
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::plan::int8::tiling::MATVEC_TEAMS;
 use crate::plan::{Scratch, TEAM, blocks, count};
-use crate::stream::{Geometry, Stream};
+use crate::stream::Geometry;
 
 const TILE_THREADS: u32 = 256;
 const TILE_COLUMNS: u32 = 128;
@@ -117,7 +118,7 @@ impl Schedule {
     /// Starts the sort if there is one, and returns how to launch the product's kernel.
     pub fn start(
         &self,
-        stream: &mut Stream,
+        stream: &mut dyn Dispatch,
         pass: &Pass,
         scratch: u64,
     ) -> Result<(Geometry, Product), Error> {

@@ -7,9 +7,10 @@ use gyre_ops::{DType, Refusal, TensorDesc};
 use super::floats::Params;
 use super::layout::Layout;
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::plan::formats::{FlatRows, RowFormat, has_aligned_rows};
 use crate::plan::{Addresses, Launcher};
-use crate::stream::{Geometry, Stream};
+use crate::stream::Geometry;
 
 const THREADS: u32 = 512;
 /// A block's share of the results.
@@ -60,7 +61,7 @@ impl Launcher for Layer {
         vec![KERNEL]
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         self.layout.passes(at.inputs[0], None, at.output).try_for_each(|pass| {
             let (product, activations) = (pass.product, self.activations.at(at.inputs[1], pass.inputs.start));
             let grid = [product.rows.div_ceil(ROWS), product.columns.div_ceil(COLUMNS), 1];

@@ -8,10 +8,10 @@ use super::halves::join_kernel;
 use super::layout::{Layout, Pass};
 use crate::blas::{Element, Gemm, Shape};
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::plan::formats::{FlatRows, float_number, has_aligned_rows};
 use crate::plan::{Scratch, after, blocks, count, is_fully_aligned};
 use crate::route::BlasLibrary;
-use crate::stream::Stream;
 use crate::target::Target;
 
 const THREADS: u32 = 256;
@@ -133,7 +133,7 @@ impl VendorProduct {
     /// Starts one pass, and returns false if the library is missing or declines any of it.
     pub fn launch(
         &self,
-        stream: &mut Stream,
+        stream: &mut dyn Dispatch,
         pass: &Pass,
         activations: u64,
         scratch: u64,

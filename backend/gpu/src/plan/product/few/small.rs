@@ -7,9 +7,10 @@ use gyre_ops::{DType, Linear, TensorDesc};
 
 use super::address;
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::plan::formats::has_aligned_rows;
 use crate::plan::{Addresses, Launcher, MAX_WIDTH, count};
-use crate::stream::{Geometry, Stream};
+use crate::stream::Geometry;
 
 const THREADS: u32 = 256;
 /// Beyond a few waves of blocks, reading the activations again for each result costs more than it saves.
@@ -78,7 +79,7 @@ impl Launcher for Layer {
         &[0]
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let inputs = self.layer.inputs(at.inputs)?;
         let params = Params {
             weights: inputs.weights[0],

@@ -8,12 +8,13 @@ use gyre_ops::{DType, Linear, TensorDesc};
 use super::address;
 use super::cutting::{self, CELL, COPY_UNIT, Cuts, Cutting, Problem, SLAB, row_stride};
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::plan::formats::{BlockFormat, float_number};
 use crate::plan::product::gate::Gate;
 use crate::plan::product::layout::MoeTopK;
 use crate::plan::{Addresses, Launcher, MAX_WIDTH, Neighbours, count};
 use crate::profile::Profile;
-use crate::stream::{Geometry, Stream};
+use crate::stream::Geometry;
 use crate::target::Target;
 
 /// The first level with asynchronous copies.
@@ -251,7 +252,7 @@ impl Layer {
     /// Starts making the cells of the activations in `params`, and returns the product's arguments for them.
     fn make_cells(
         &self,
-        stream: &mut Stream,
+        stream: &mut dyn Dispatch,
         kernel: &Kernel,
         params: Params,
         cells: u64,
@@ -294,7 +295,7 @@ impl Launcher for Layer {
         (!self.layer.experts).then_some(0)
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let Inputs { weights, activations, norm_weights, biases, residual, expert_ids } =
             self.layer.inputs(at.inputs)?;
         let Neighbours { is_settled, next_weights: [next_weights, next_bytes] } = at.neighbours;

@@ -8,7 +8,8 @@ use super::tiling::{HALF, Tiling};
 use super::{BlockGemm, step_bytes};
 use crate::kernel::Kernel;
 use crate::plan::count;
-use crate::stream::{Geometry, Stream, TensorMap};
+use crate::plan::dispatch::Dispatch;
+use crate::stream::{Geometry, TensorMap, TmaLayout};
 
 /// Each row of a box starts at a multiple of this many bytes, and is such a multiple long.
 const COPY_GRANULE: usize = 16;
@@ -67,7 +68,7 @@ struct Params {
 }
 
 pub(super) fn launch(
-    stream: &mut Stream,
+    stream: &mut dyn Dispatch,
     kernel: &Kernel,
     geometry: Geometry,
     tiling: Tiling,
@@ -79,12 +80,13 @@ pub(super) fn launch(
         bundlings.iter().zip(gemm.matrices).enumerate()
     {
         let (members, pitch) = (count(members), count(pitch));
-        params.maps[index] = stream.unswizzled_map(
-            matrix.weights,
-            [bytes as u64, (gemm.experts * matrix.columns / members).into()],
-            u64::from(members) * matrix.row_stride,
-            [pitch, HALF / members],
-        )?;
+        params.maps[index] = stream.encode_map(&TmaLayout {
+            address: matrix.weights,
+            extents: &[bytes as u64 / 2, (gemm.experts * matrix.columns / members).into()],
+            strides: &[u64::from(members) * matrix.row_stride],
+            box_extents: &[pitch / 2, HALF / members],
+            is_swizzled: false,
+        })?;
         params.bundlings[index] = [members.ilog2(), pitch];
         params.weight_stage_bytes = params.weight_stage_bytes.max(2 * HALF * pitch);
     }

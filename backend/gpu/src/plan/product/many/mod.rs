@@ -18,10 +18,10 @@ use self::tiling::{Dealing, Tiling};
 use super::gate::Gate;
 use super::layout::{Layout, Pass};
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::plan::formats::{ANY_BLOCK, BlockFormat, has_aligned_rows};
 use crate::plan::{Addresses, Launcher, Scratch, after, blocks, check_width, count};
 use crate::profile::Profile;
-use crate::stream::Stream;
 use crate::target::Target;
 
 /// The first level with F16 matrix cores and `ldmatrix`.
@@ -180,7 +180,7 @@ impl Layer {
 
     fn launch_pass(
         &self,
-        stream: &mut Stream,
+        stream: &mut dyn Dispatch,
         at: &Addresses<'_>,
         pass: &Pass,
         first_row: usize,
@@ -232,7 +232,7 @@ impl Launcher for Layer {
         self.scratch.bytes
     }
 
-    fn launch(&self, stream: &mut Stream, at: &Addresses<'_>) -> Result<(), Error> {
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let ids = self.layer.inputs(at.inputs)?.expert_ids.copied();
         let mut first_row = 0;
         for pass in self.layout.passes(0, ids, 0) {

@@ -6,10 +6,10 @@ use gyre_ops::linear::Inputs;
 use gyre_ops::{Refusal, TensorDesc};
 
 use crate::kernel::Kernel;
+use crate::plan::dispatch::Dispatch;
 use crate::plan::formats::FlatRows;
 use crate::plan::product::layout::{Layout, MAX_EXPERTS, MoeTopK, Pass, Product};
 use crate::plan::{Scratch, TEAM, blocks, count};
-use crate::stream::Stream;
 
 /// Inputs that a product unpacks at once.
 pub(super) const STEP: usize = 256;
@@ -131,7 +131,7 @@ impl Staging {
     /// It also clears the product's flags, of which it gets the address and the count.
     pub fn launch(
         &self,
-        stream: &mut Stream,
+        stream: &mut dyn Dispatch,
         pass: &Pass,
         inputs: &Inputs<'_, u64>,
         scratch: u64,
