@@ -8,13 +8,15 @@ use std::thread::available_parallelism;
 use gyre_graph::{Buffer, Device, DeviceInfo, DeviceKind, Error, Memory, Plan, Queue};
 use gyre_ops::{Refusal, Signature};
 
+use crate::NAME;
 use crate::buffer::HostBuffer;
-use crate::plan::CpuPlan;
+use crate::ceiling;
+use crate::ops::plan::CpuPlan;
+use crate::os;
 use crate::queue::CpuQueue;
 use crate::simd::{Isa, Tier, with_simd};
-use crate::team::new_pool;
-use crate::workers::MAX_THREADS;
-use crate::{NAME, ceiling, os};
+use crate::threads::parallel::MAX_THREADS;
+use crate::threads::pool::new_pool;
 
 /// How to set up a [`Cpu`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

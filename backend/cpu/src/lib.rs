@@ -1,37 +1,22 @@
 //! gyre's CPU device: a team of threads, and SIMD tiers chosen at run time.
 
-mod attention;
 mod buffer;
 mod ceiling;
-mod convert;
-mod convrot;
 mod device;
-mod elementwise;
-mod formula;
-mod get_rows;
-mod image;
-mod matmul;
+mod formats;
+mod ops;
 mod os;
-mod plan;
-mod quantize;
 mod queue;
-mod rope;
-mod rows;
-mod scratch;
-mod shared;
 mod simd;
-mod sweep;
-mod team;
-mod unfold;
-mod workers;
+mod threads;
 
 use gyre_graph::Error;
 
 pub use buffer::borrow_memory;
 pub use device::{Cpu, CpuOptions};
 pub use simd::Isa;
-pub use team::{OpenMpParallel, borrow_threads};
-pub use workers::MAX_THREADS;
+pub use threads::parallel::MAX_THREADS;
+pub use threads::pool::{OpenMpParallel, borrow_threads};
 
 const NAME: &str = "GYRE_CPU";
 

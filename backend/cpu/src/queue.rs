@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use gyre_graph::{Error, Queue, Step};
 
 use crate::buffer::{Locks, Operands};
-use crate::matmul::Staging;
-use crate::plan::CpuPlan;
-use crate::team::Team;
-use crate::workers::{MAX_THREADS, PARALLEL_WORK, Seat, Workers};
+use crate::ops::matmul::Staging;
+use crate::ops::plan::CpuPlan;
+use crate::threads::parallel::{MAX_THREADS, PARALLEL_WORK, Seat, Workers};
+use crate::threads::pool::Team;
 
 pub(crate) struct CpuQueue {
     threads: usize,

@@ -1,0 +1,4 @@
+//! Conversions between types.
+
+pub(crate) mod convert;
+pub(crate) mod quantize;

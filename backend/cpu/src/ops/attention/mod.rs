@@ -1,0 +1,160 @@
+//! Attention. A task takes the query rows that share a cache head through a share of the keys.
+//!
+//! The cut into tasks follows from the shapes alone, so the thread count changes no bit of the result.
+
+mod cache;
+mod product;
+mod tile;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use gyre_graph::Error;
+use gyre_ops::attention::{Inputs, Sizes};
+use gyre_ops::{Attention, Signature, TensorDesc};
+
+use crate::simd::Simd;
+use crate::threads::parallel::Workers;
+use crate::threads::scratch::Scratch;
+use crate::threads::shared::Shared;
+use tile::{KEYS, Tile};
+
+/// Query rows in a task. Decoding a tile of the cache costs about as much as multiplying it by eight.
+const ROWS: usize = 64;
+/// Keys are split until there are about this many tasks, but no finer than this.
+const TASKS: usize = 64;
+const FEWEST_SPLIT_KEYS: usize = 4 * KEYS;
+/// A split's row holds its unnormalized result, then its largest score and its sum of weights.
+const STATISTICS: usize = 2;
+
+/// The size of the job, as [`Workers`] count it.
+pub(crate) fn work(op: Attention, signature: &Signature) -> usize {
+    op.inputs(signature.inputs()).map_or(0, |descs| {
+        let Sizes { key_width, value_width, positions, cache_heads, sequences, .. } = op.sizes(&descs);
+        // Reading a key, and multiplying it by each row.
+        let passes = 4 * cache_heads * sequences + signature.output().rows() / 2;
+        (positions * (key_width + value_width)).saturating_mul(passes)
+    })
+}
+
+struct Job<'a> {
+    op: Attention,
+    sizes: Sizes,
+    descs: Inputs<TensorDesc>,
+    data: Inputs<&'a [u8]>,
+    splits: usize,
+}
+
+impl Job<'_> {
+    /// The cache row at `position` of `sequence`, if there is one.
+    #[inline(always)]
+    fn cache_row(&self, sequence: usize, position: usize) -> Option<usize> {
+        if position >= self.sizes.positions {
+            return None;
+        }
+        let Some((table, size)) = self.data.page_table.zip(self.op.page_size) else { return Some(position) };
+        let page = cast_slice::<_, i32>(table)[(sequence * self.sizes.positions + position) / size];
+        let row = usize::try_from(page).ok()? * size.get() + position % size;
+        (row < self.sizes.rows).then_some(row)
+    }
+}
+
+/// Rows count through the heads of a cache head's group first, and then through the queries.
+#[derive(Clone, Copy)]
+struct Task {
+    sequence: usize,
+    cache_head: usize,
+    first_row: usize,
+    rows: usize,
+    split: usize,
+}
+
+impl Task {
+    /// The plane and the volume of its keys and values.
+    fn cache(&self, sizes: &Sizes) -> [usize; 2] {
+        [self.cache_head, self.sequence / (sizes.sequences / sizes.caches)]
+    }
+
+    /// The query and the head of the task's row `row`.
+    fn place(&self, sizes: &Sizes, row: usize) -> (usize, usize) {
+        let (row, group) = (self.first_row + row, sizes.group());
+        (row / group, self.cache_head * group + row % group)
+    }
+}
+
+pub(crate) fn run<S: Simd>(
+    simd: S,
+    workers: &mut Workers,
+    partials: &mut Scratch,
+    op: Attention,
+    signature: &Signature,
+    inputs: &[&[u8]],
+    output: &mut [f32],
+) -> Result<(), Error> {
+    let descs = op.inputs(signature.inputs())?;
+    let sizes = op.sizes(&descs);
+    let Sizes { value_width, queries, heads, sequences, cache_heads, positions, .. } = sizes;
+    let rows = queries * sizes.group();
+    let (tiles, caches) = (rows.div_ceil(ROWS), cache_heads * sequences);
+    let splits = (TASKS / (tiles * caches)).min(positions / FEWEST_SPLIT_KEYS).max(1);
+    let job = Job { op, sizes, descs, data: op.inputs(inputs)?, splits };
+
+    // Later queries see more keys, so they go first.
+    let tasks = (0..caches * tiles * splits).map(|index| {
+        let (cache, first_row) = (index / splits / tiles, (tiles - 1 - index / splits % tiles) * ROWS);
+        Task {
+            sequence: cache / cache_heads,
+            cache_head: cache % cache_heads,
+            first_row,
+            rows: ROWS.min(rows - first_row),
+            split: index % splits,
+        }
+    });
+    let partial_width = value_width + STATISTICS;
+    let partial_bytes = if splits > 1 { signature.output().rows() * splits * partial_width * 4 } else { 0 };
+    partials.reserve(partial_bytes)?;
+    let partials: &mut [f32] = cast_slice_mut(&mut partials.bytes()[..partial_bytes]);
+    let (results, width) =
+        if splits == 1 { (&mut *output, value_width) } else { (&mut *partials, partial_width) };
+    let (results, row_bytes) = (Shared::new(&[], cast_slice_mut(results)), width * size_of::<f32>());
+    workers.for_each(work(op, signature), Tile::<S>::scratch_bytes(&sizes), tasks, |task, scratch| {
+        let mut tile = Tile::new(simd, &job, task, scratch);
+        tile.attend();
+        for row in 0..task.rows {
+            let (query, head) = task.place(&sizes, row);
+            let index = (task.sequence * queries + query) * heads + head;
+            let start = (index * splits + task.split) * row_bytes;
+            // SAFETY: each split of each row belongs to one task.
+            let result: &mut [f32] = cast_slice_mut(unsafe { results.write(start..start + row_bytes) });
+            let (sums, [largest, total]) = tile.result(row);
+            let (result, statistics) = result.split_at_mut(value_width);
+            result.copy_from_slice(sums);
+            match statistics {
+                [] => normalize(result, total),
+                _ => statistics.copy_from_slice(&[largest, total]),
+            }
+        }
+    })?;
+    if splits == 1 {
+        return Ok(());
+    }
+    let rows = output.chunks_mut(value_width).zip(partials.chunks(splits * partial_width));
+    workers.for_each(partial_bytes, 0, rows, |(result, partials), _| merge(result, partials))
+}
+
+fn merge(result: &mut [f32], partials: &[f32]) {
+    let width = result.len();
+    let splits = partials.chunks_exact(width + STATISTICS);
+    let largest = splits.clone().fold(f32::MIN, |largest, split| largest.max(split[width]));
+    let mut total = 0.0;
+    result.fill(0.0);
+    for split in splits {
+        let weight = tile::weight(split[width] - largest, false);
+        total += weight * split[width + 1];
+        result.iter_mut().zip(split).for_each(|(sum, part)| *sum += weight * part);
+    }
+    normalize(result, total);
+}
+
+fn normalize(sums: &mut [f32], total: f32) {
+    let factor = if total == 0.0 { 0.0 } else { 1.0 / total };
+    sums.iter_mut().for_each(|sum| *sum *= factor);
+}
