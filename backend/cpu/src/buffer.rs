@@ -1,10 +1,13 @@
-//! Host memory, ours or borrowed, and the locks that make sharing ours safe.
+//! Host memory, owned or borrowed, and the locks that let queues share the owned buffers.
 
 use std::any::Any;
 use std::ptr::{self, NonNull};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use gyre_graph::{BUFFER_ALIGNMENT, Buffer, Error, Operand, Step, check_range};
+use gyre_ops::{Signature, TensorDesc};
+
+use crate::error::{out_of_memory, wrong_device};
 
 pub(crate) struct HostBuffer {
     start: *mut u8,
@@ -25,7 +28,7 @@ unsafe impl Sync for HostBuffer {}
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        // SAFETY: this is the box that `allocate` leaked, and its one buffer is going.
+        // SAFETY: this is the box that `allocate` leaked, and the only buffer that uses it is being dropped.
         drop(unsafe { Box::from_raw(self.allocation.as_ptr()) });
     }
 }
@@ -45,14 +48,14 @@ impl HostBuffer {
     pub(crate) fn allocate(size: usize) -> Result<Self, Error> {
         // Aligning by hand keeps the allocator's untouched zero pages, which it gives up for a large alignment.
         let zeroed = bytemuck::try_zeroed_slice_box::<u8>(size.saturating_add(BUFFER_ALIGNMENT));
-        let allocation = NonNull::from(Box::leak(zeroed.map_err(|()| crate::out_of_memory(size))?));
+        let allocation = NonNull::from(Box::leak(zeroed.map_err(|()| out_of_memory(size))?));
         let start =
             allocation.cast::<u8>().as_ptr().map_addr(|address| address.next_multiple_of(BUFFER_ALIGNMENT));
         Ok(HostBuffer { start, size, owned: Some(Owned { allocation, lock: RwLock::new(()) }) })
     }
 
     fn of(operand: &Operand) -> Result<&Self, Error> {
-        (&*operand.buffer as &dyn Any).downcast_ref().ok_or_else(crate::wrong_device)
+        (&*operand.buffer as &dyn Any).downcast_ref().ok_or_else(wrong_device)
     }
 
     fn lock(&self, write: bool) -> Option<Guard<'_>> {
@@ -109,7 +112,7 @@ enum Guard<'a> {
     Write { _held: RwLockWriteGuard<'a, ()> },
 }
 
-/// The locks on all that some steps touch.
+/// The locks on every buffer that some steps use.
 pub(crate) struct Locks<'a> {
     _guards: Vec<Guard<'a>>,
 }
@@ -131,37 +134,52 @@ impl<'a> Locks<'a> {
     }
 }
 
-/// The most inputs that the gate lets an op have.
+/// The most inputs that the planner accepts.
 pub(crate) const MAX_INPUTS: usize = 24;
 
-/// The most results beside its output that the gate lets a fused op have.
-pub(crate) const MAX_FURTHER_RESULTS: usize = 7;
+/// The most outputs beyond the first that the planner accepts of a fused op.
+pub(crate) const MAX_EXTRA_OUTPUTS: usize = 7;
+
+/// The bytes that each operand of a signature spans: the inputs, and then the output.
+pub(crate) struct Spans(Vec<usize>);
+
+impl Spans {
+    pub(crate) fn of(signature: &Signature) -> Self {
+        Spans(signature.inputs().iter().chain([signature.output()]).map(TensorDesc::span).collect())
+    }
+}
 
 /// A step's memory.
 pub(crate) struct Operands<'a> {
-    /// In the signature's order. An input that is written is empty, as are the unused places.
-    pub(crate) inputs: [&'a [u8]; MAX_INPUTS],
+    /// In the signature's order. An input that is also written is empty.
+    pub(crate) inputs: &'a [&'a [u8]],
     pub(crate) output: &'a mut [u8],
-    /// What a fused op writes besides.
-    pub(crate) further: [&'a mut [u8]; MAX_FURTHER_RESULTS],
+    /// The other outputs of a fused op. The unused entries are empty.
+    pub(crate) extra_outputs: [&'a mut [u8]; MAX_EXTRA_OUTPUTS],
 }
 
-impl<'a> Operands<'a> {
+impl Operands<'_> {
+    /// Calls `body` with the memory of `step`.
+    ///
     /// # Safety
     ///
-    /// [`Locks`] that cover `step` must outlive the result, and no other `Operands` under them may be alive. `spans`
-    /// has those of the step's inputs, and last that of its output.
-    pub(crate) unsafe fn of(step: &'a Step, spans: &[usize]) -> Result<Self, Error> {
+    /// [`Locks`] that cover `step` must be held throughout, and no other `Operands` under them may be alive. `spans`
+    /// must be those of the step's signature.
+    pub(crate) unsafe fn with(
+        step: &Step,
+        Spans(spans): &Spans,
+        body: impl FnOnce(Operands) -> Result<(), Error>,
+    ) -> Result<(), Error> {
         let range = |operand, bytes| HostBuffer::of(operand)?.range(operand.offset, bytes);
         let output = range(step.output(), spans[step.inputs().len()])?;
         let read = step.inputs().len() - step.plan().signature().extra_results();
         let mut inputs: [&[u8]; MAX_INPUTS] = Default::default();
-        let mut further: [&mut [u8]; MAX_FURTHER_RESULTS] = Default::default();
+        let mut extra_outputs: [&mut [u8]; MAX_EXTRA_OUTPUTS] = Default::default();
         for (index, (operand, &span)) in step.inputs().iter().zip(spans).enumerate() {
             let input = range(operand, span)?;
             if index >= read {
                 // SAFETY: the range is in bounds, the caller keeps others out, and it overlaps no other operand.
-                further[index - read] = unsafe { &mut *input };
+                extra_outputs[index - read] = unsafe { &mut *input };
             } else if !ptr::eq(input, output) {
                 // SAFETY: the range is in bounds, the caller keeps writers out, and a step's output overlaps
                 // an input only by being the same range.
@@ -169,6 +187,7 @@ impl<'a> Operands<'a> {
             }
         }
         // SAFETY: the range is in bounds, the caller keeps others out, and no slice above overlaps it.
-        Ok(Operands { inputs, output: unsafe { &mut *output }, further })
+        let output = unsafe { &mut *output };
+        body(Operands { inputs: &inputs[..step.inputs().len()], output, extra_outputs })
     }
 }

@@ -1,4 +1,4 @@
-//! `GYRE_CPU`.
+//! The device `GYRE_CPU` and its options.
 
 use std::num::NonZero;
 use std::sync::Arc;
@@ -8,27 +8,25 @@ use std::thread::available_parallelism;
 use gyre_graph::{Buffer, Device, DeviceInfo, DeviceKind, Error, Memory, Plan, Queue};
 use gyre_ops::{Refusal, Signature};
 
-use crate::NAME;
 use crate::buffer::HostBuffer;
-use crate::ceiling;
-use crate::ops::plan::CpuPlan;
-use crate::os;
+use crate::error::NAME;
+use crate::ops::CpuPlan;
 use crate::queue::CpuQueue;
-use crate::simd::{Isa, Tier, with_simd};
-use crate::threads::parallel::MAX_THREADS;
-use crate::threads::pool::new_pool;
+use crate::simd::{Isa, IsaLevel, with_simd};
+use crate::threads::{MAX_THREADS, new_rayon_pool};
+use crate::{os, roofline};
 
 /// How to set up a [`Cpu`].
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct CpuOptions {
-    /// The highest SIMD tier to use.
+    /// The highest ISA level to use.
     pub isa_cap: Option<Isa>,
     /// Threads for queues that are not told otherwise. The default is as many as this process may run at once.
     pub threads: Option<usize>,
 }
 
 impl CpuOptions {
-    /// The threads that these options come to.
+    /// The number of threads that these options give.
     #[doc(hidden)]
     pub fn thread_count(&self) -> usize {
         let threads = self.threads.and_then(NonZero::new).or_else(|| available_parallelism().ok());
@@ -40,19 +38,19 @@ impl CpuOptions {
 #[derive(Debug)]
 pub struct Cpu {
     info: DeviceInfo,
-    tier: Tier,
+    level: IsaLevel,
     threads: usize,
     fuses: AtomicBool,
 }
 
 impl Cpu {
-    /// Chooses the best SIMD tier that the processor and `options` allow.
+    /// Chooses the best ISA level that the processor and `options` allow.
     pub fn new(options: &CpuOptions) -> Cpu {
         let description =
             os::processor_name().unwrap_or_else(|| format!("{} processor", std::env::consts::ARCH));
         Cpu {
             info: DeviceInfo { name: NAME.into(), description, kind: DeviceKind::Cpu, pci_id: None },
-            tier: Tier::best(options.isa_cap),
+            level: IsaLevel::best(options.isa_cap),
             threads: options.thread_count(),
             fuses: AtomicBool::new(true),
         }
@@ -64,9 +62,9 @@ impl Cpu {
         self.fuses.store(false, Ordering::Relaxed);
     }
 
-    /// The tier in use.
+    /// The ISA level in use.
     pub fn isa(&self) -> Isa {
-        self.tier.isa()
+        self.level.isa()
     }
 
     /// The threads of a queue that is not told otherwise.
@@ -74,13 +72,13 @@ impl Cpu {
         self.threads
     }
 
-    /// Measures, in a second or so, how many exact INT8 operations per second the device's threads do
-    /// from registers with this tier's own instructions. A multiply-add counts as two.
+    /// Measures the peak rate of exact INT8 operations per second on the device's threads, from registers and with this
+    /// ISA level's own instructions. A multiply-add counts as two. It takes about a second.
     ///
-    /// The portable tier has no instructions of its own, so its figure is a guide and not a bound.
+    /// The portable level has no instructions of its own, so its figure is a guide and not a bound.
     pub fn int8_ceiling(&self) -> f64 {
-        let pool = if self.threads > 1 { new_pool(self.threads).ok() } else { None };
-        with_simd!(self.tier, |simd| ceiling::measure(simd, pool.as_ref()))
+        let pool = if self.threads > 1 { new_rayon_pool(self.threads).ok() } else { None };
+        with_simd!(self.level, |simd| roofline::measure(simd, pool.as_ref()))
     }
 }
 
@@ -102,7 +100,7 @@ impl Device for Cpu {
     }
 
     fn plan(&self, signature: &Signature) -> Result<Arc<dyn Plan>, Refusal> {
-        Ok(Arc::new(CpuPlan::new(self.tier, signature)?))
+        Ok(Arc::new(CpuPlan::new(self.level, signature)?))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>, Error> {

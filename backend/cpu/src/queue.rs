@@ -1,4 +1,4 @@
-//! Runs steps to their end with the help of a team.
+//! A synchronous queue: it runs steps to completion on the calling thread and a thread pool.
 
 use std::any::Any;
 use std::time::{Duration, Instant};
@@ -6,44 +6,51 @@ use std::time::{Duration, Instant};
 use gyre_graph::{Error, Queue, Step};
 
 use crate::buffer::{Locks, Operands};
-use crate::ops::matmul::Staging;
-use crate::ops::plan::CpuPlan;
-use crate::threads::parallel::{MAX_THREADS, PARALLEL_WORK, Seat, Workers};
-use crate::threads::pool::Team;
+use crate::error::wrong_device;
+use crate::ops::{CpuPlan, Workspace};
+use crate::threads::{MAX_THREADS, MIN_PARALLEL_COST, ThreadPool, ThreadScratch, Threads};
 
 pub(crate) struct CpuQueue {
     threads: usize,
-    team: Team,
+    pool: ThreadPool,
     /// One for each thread.
-    seats: Vec<Seat>,
-    staging: Staging,
+    scratch: Vec<ThreadScratch>,
+    workspace: Workspace,
 }
 
 impl CpuQueue {
     pub(crate) fn new(threads: usize) -> Self {
-        CpuQueue { threads, team: Team::default(), seats: Vec::new(), staging: Staging::default() }
+        CpuQueue {
+            threads,
+            pool: ThreadPool::default(),
+            scratch: Vec::new(),
+            workspace: Workspace::default(),
+        }
     }
 }
 
 fn plan_of(step: &Step) -> Result<&CpuPlan, Error> {
-    (step.plan() as &dyn Any).downcast_ref().ok_or_else(crate::wrong_device)
+    (step.plan() as &dyn Any).downcast_ref().ok_or_else(wrong_device)
 }
 
 impl Queue for CpuQueue {
     fn run(&mut self, steps: &[Step]) -> Result<(), Error> {
         let largest =
-            steps.iter().try_fold(0, |work, step| plan_of(step).map(|plan| plan.work().max(work)))?;
-        let threads = if largest < PARALLEL_WORK { 1 } else { self.threads };
-        self.seats.resize_with(self.seats.len().max(threads), Seat::default);
+            steps.iter().try_fold(0, |cost, step| plan_of(step).map(|plan| plan.cost().max(cost)))?;
+        let threads = if largest < MIN_PARALLEL_COST { 1 } else { self.threads };
+        self.scratch.resize_with(self.scratch.len().max(threads), ThreadScratch::default);
 
         let _locks = Locks::take(steps)?;
-        self.team.lead(threads, &mut |leader| {
-            let mut workers = Workers::new(leader, &self.seats[..threads]);
+        self.pool.run(threads, &mut |dispatcher| {
+            let mut threads = Threads::new(dispatcher, &self.scratch[..threads]);
             steps.iter().try_for_each(|step| {
                 let plan = plan_of(step)?;
-                // SAFETY: the locks are held until all steps end, one step runs at a time, and the plan is its own.
-                let operands = unsafe { Operands::of(step, plan.spans()) }?;
-                plan.run(operands, &mut workers, &mut self.staging)
+                // SAFETY: the locks are held until all steps end, one step runs at a time, and the plan is the step's.
+                unsafe {
+                    Operands::with(step, plan.spans(), |operands| {
+                        plan.run(operands, &mut threads, &mut self.workspace)
+                    })
+                }
             })
         })
     }

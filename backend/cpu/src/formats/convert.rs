@@ -1,27 +1,40 @@
-//! Runs of values between F32 and the types that activations and caches are stored in.
+//! Converts between F32 and the types that activations and KV caches are stored in.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_ops::DType;
 use gyre_ops::elementwise::Element;
-use gyre_ops::formats::{self, BlockQ4_0, BlockQ8_0};
+use gyre_ops::formats::{
+    self, Block, BlockIq4Nl, BlockQ4_0, BlockQ4_1, BlockQ5_0, BlockQ5_1, BlockQ8_0, SUB_BLOCK_VALUES,
+};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use crate::formats::quantize::{self, ROUNDER};
-use crate::simd::{Tier, vectorized};
+use super::quantize::{abs_max, finite_or_zero, quantize};
+use crate::simd::math::ROUNDER;
+use crate::simd::{IsaLevel, array, vectorized};
 
 /// `bytes` holds as many values as `values`, without gaps.
-pub(crate) fn decode(tier: Tier, element: Element, bytes: &[u8], values: &mut [f32]) {
-    vectorized!(tier, decode_inlined(element, bytes, values));
+pub(crate) fn decode(level: IsaLevel, element: Element, bytes: &[u8], values: &mut [f32]) {
+    vectorized!(level, decode_inlined(element, bytes, values));
 }
 
 /// The reverse of [`decode`].
-pub(crate) fn encode(tier: Tier, element: Element, values: &[f32], bytes: &mut [u8]) {
-    vectorized!(tier, encode_inlined(element, values, bytes));
+pub(crate) fn encode(level: IsaLevel, element: Element, values: &[f32], bytes: &mut [u8]) {
+    vectorized!(level, encode_inlined(element, values, bytes));
 }
 
+/// Decodes one aligned row of any type into as many `values`. I32 keeps its bits.
+pub(crate) fn decode_row(dtype: DType, bytes: &[u8], values: &mut [f32]) {
+    match dtype {
+        DType::F32 | DType::I32 => values.copy_from_slice(cast_slice(bytes)),
+        DType::F16 => cast_slice::<_, f16>(bytes).convert_to_f32_slice(values),
+        _ => dtype.decode(bytes, values),
+    }
+}
+
+/// [`decode`] for a kernel that already has the features of its ISA level.
 #[inline(always)]
-fn decode_inlined(element: Element, bytes: &[u8], values: &mut [f32]) {
+pub(crate) fn decode_inlined(element: Element, bytes: &[u8], values: &mut [f32]) {
     match element {
         Element::F32 => values.copy_from_slice(cast_slice(bytes)),
         Element::F16 => cast_slice::<_, f16>(bytes).convert_to_f32_slice(values),
@@ -35,34 +48,24 @@ fn decode_inlined(element: Element, bytes: &[u8], values: &mut [f32]) {
                 *value = integer as f32;
             }
         }
-        Element::Q8_0 => {
-            for (values, block) in
-                values.as_chunks_mut::<32>().0.iter_mut().zip(cast_slice::<_, BlockQ8_0>(bytes))
-            {
-                let scale = block.scale.to_f32();
-                for (value, &code) in values.iter_mut().zip(&block.quants) {
-                    *value = scale * f32::from(code);
-                }
-            }
-        }
-        Element::Q4_0 => {
-            for (values, block) in
-                values.as_chunks_mut::<32>().0.iter_mut().zip(cast_slice::<_, BlockQ4_0>(bytes))
-            {
-                let scale = block.scale.to_f32();
-                for (at, &pair) in block.quants.iter().enumerate() {
-                    values[at] = scale * (f32::from(pair & 15) - 8.0);
-                    values[at + 16] = scale * (f32::from(pair >> 4) - 8.0);
-                }
-            }
-        }
         Element::F8_E4M3 => DType::F8_E4M3.decode(bytes, values),
         Element::F8_E5M2 => DType::F8_E5M2.decode(bytes, values),
-        Element::Q4_1 => DType::Q4_1.decode(bytes, values),
-        Element::Q5_0 => DType::Q5_0.decode(bytes, values),
-        Element::Q5_1 => DType::Q5_1.decode(bytes, values),
-        Element::IQ4_NL => DType::IQ4_NL.decode(bytes, values),
+        Element::Q8_0 => dequantize::<BlockQ8_0>(bytes, values),
+        Element::Q4_0 => dequantize::<BlockQ4_0>(bytes, values),
+        Element::Q4_1 => dequantize::<BlockQ4_1>(bytes, values),
+        Element::Q5_0 => dequantize::<BlockQ5_0>(bytes, values),
+        Element::Q5_1 => dequantize::<BlockQ5_1>(bytes, values),
+        Element::IQ4_NL => dequantize::<BlockIq4Nl>(bytes, values),
         Element::I64 | Element::U16 | Element::U8 => unreachable!("{element:?} is only moved"),
+    }
+}
+
+#[inline(always)]
+fn dequantize<B: Block>(bytes: &[u8], values: &mut [f32]) {
+    for (block, values) in cast_slice::<_, B>(bytes).iter().zip(values.chunks_exact_mut(B::VALUES)) {
+        for (index, values) in values.as_chunks_mut::<SUB_BLOCK_VALUES>().0.iter_mut().enumerate() {
+            *values = block.sub_block(index).values();
+        }
     }
 }
 
@@ -85,9 +88,9 @@ fn encode_inlined(element: Element, values: &[f32], bytes: &mut [u8]) {
             for (block, values) in
                 cast_slice_mut::<_, BlockQ8_0>(bytes).iter_mut().zip(values.as_chunks::<32>().0)
             {
-                let largest = quantize::largest_magnitude(values);
+                let largest = abs_max(values);
                 block.scale = f16::from_f32(largest / 127.0);
-                quantize::encode(values, finite_or_zero(127.0 / largest), &mut block.quants);
+                quantize(values, finite_or_zero(127.0 / largest), &mut block.quants);
             }
         }
         Element::Q4_0 => {
@@ -105,19 +108,14 @@ fn encode_inlined(element: Element, values: &[f32], bytes: &mut [u8]) {
     }
 }
 
-/// For the caches that are too rare to have vector code.
+/// For the cache types that are too rare to have vector code.
 fn encode_blocks(dtype: DType, values: &[f32], bytes: &mut [u8]) {
     for (values, block) in values.as_chunks().0.iter().zip(bytes.chunks_mut(dtype.block_bytes())) {
         formats::encode(dtype, values, block);
     }
 }
 
-#[inline(always)]
-fn finite_or_zero(factor: f32) -> f32 {
-    if factor.is_finite() { factor } else { 0.0 }
-}
-
-/// Of a small whole number. A cast would saturate, which does not vectorize.
+/// The low byte of a small whole number. A cast would saturate, which does not vectorize.
 #[inline(always)]
 fn low_byte(whole: f32) -> u8 {
     (whole + ROUNDER).to_bits() as u8
@@ -128,13 +126,10 @@ fn quantize_q4_0(values: &[f32; 32]) -> BlockQ4_0 {
     let peak =
         values.iter().fold(0.0_f32, |peak, &value| if value.abs() > peak.abs() { value } else { peak });
     let scale = peak / -8.0;
-    let factor = finite_or_zero(1.0 / scale);
-    let mut codes = [0; 32];
-    for (code, value) in codes.iter_mut().zip(values) {
-        *code = low_byte((value * factor + 8.5).trunc()).min(15);
+    let inverse = finite_or_zero(1.0 / scale);
+    let mut quants = [0; 32];
+    for (quant, value) in quants.iter_mut().zip(values) {
+        *quant = low_byte((value * inverse + 8.5).trunc()).min(15);
     }
-    BlockQ4_0 {
-        scale: f16::from_f32(scale),
-        quants: crate::simd::array(|at| codes[at] | codes[at + 16] << 4),
-    }
+    BlockQ4_0 { scale: f16::from_f32(scale), quants: array(|at| quants[at] | quants[at + 16] << 4) }
 }

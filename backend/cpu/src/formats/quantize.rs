@@ -1,29 +1,32 @@
-//! F32 to INT8 codes with one scale. These are plain loops, which the compiler vectorizes for the tier
-//! whose kernel inlines them.
+//! Quantizes F32 to INT8 with one scale. These are plain loops, which the compiler vectorizes for the ISA level of the
+//! kernel that inlines them.
 
-/// F32 has no fraction bits at this size, so adding it rounds a small value to an integer, ties to even, and
-/// leaves that integer in the low bits.
-pub(crate) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+use crate::simd::math::ROUNDER;
 
 /// The largest magnitude, or a NaN if there is one.
 #[inline(always)]
-pub(crate) fn largest_magnitude(values: &[f32]) -> f32 {
+pub(crate) fn abs_max(values: &[f32]) -> f32 {
     // Magnitudes order as their bits do, and an integer maximum may be taken in any order.
     f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))
 }
 
-/// The scale that takes `values` to -127..=127, and the factor to multiply them by.
+/// The scale that maps `values` to -127..=127, and its inverse.
 #[inline(always)]
-pub(crate) fn scale_and_factor(values: &[f32]) -> (f32, f32) {
-    let scale = largest_magnitude(values) / 127.0;
-    let factor = 1.0 / scale;
-    (scale, if factor.is_finite() { factor } else { 0.0 })
+pub(crate) fn scale_and_inverse(values: &[f32]) -> (f32, f32) {
+    let scale = abs_max(values) / 127.0;
+    (scale, finite_or_zero(1.0 / scale))
 }
 
-/// Rounds each `value * factor` to the nearest code in -127..=127, ties to even.
+/// The inverse of a zero or tiny scale is not finite. Zero in its place makes every quant zero.
 #[inline(always)]
-pub(crate) fn encode(values: &[f32], factor: f32, codes: &mut [i8]) {
-    for (code, value) in codes.iter_mut().zip(values) {
-        *code = ((value * factor).clamp(-127.0, 127.0) + ROUNDER).to_bits() as i8;
+pub(super) fn finite_or_zero(inverse: f32) -> f32 {
+    if inverse.is_finite() { inverse } else { 0.0 }
+}
+
+/// Rounds each `value * inverse` to the nearest integer in -127..=127, ties to even.
+#[inline(always)]
+pub(crate) fn quantize(values: &[f32], inverse: f32, quants: &mut [i8]) {
+    for (quant, value) in quants.iter_mut().zip(values) {
+        *quant = ((value * inverse).clamp(-127.0, 127.0) + ROUNDER).to_bits() as i8;
     }
 }

@@ -1,14 +1,95 @@
-//! The ops.
+//! The planner, which is also the support check. Each op is a module whose `plan` refuses a signature or returns the
+//! [`Kernel`] for it, so an op that was accepted cannot be refused when it runs.
 
-pub(crate) mod attention;
-pub(crate) mod convrot;
-pub(crate) mod elementwise;
-pub(crate) mod get_rows;
-pub(crate) mod image;
-pub(crate) mod matmul;
-pub(crate) mod plan;
-pub(crate) mod pointwise;
-pub(crate) mod rope;
-pub(crate) mod rows;
-pub(crate) mod sweep;
-pub(crate) mod unfold;
+mod argsort;
+mod attention;
+mod conv;
+mod convrot;
+mod elementwise;
+mod get_rows;
+mod kernel;
+mod matmul;
+mod norm;
+mod pointwise;
+mod resize;
+mod rope;
+mod timesteps;
+
+use gyre_graph::{Error, Plan};
+use gyre_ops::{Int8Epilogue, Op, Refusal, Signature};
+
+pub(crate) use self::kernel::Workspace;
+use self::kernel::{Call, Kernel};
+use crate::buffer::{Operands, Spans};
+use crate::simd::IsaLevel;
+use crate::threads::Threads;
+
+fn plan(level: IsaLevel, signature: &Signature) -> Result<Kernel, Refusal> {
+    Ok(match signature.op() {
+        Op::ArgSort { descending, .. } => argsort::plan(descending, signature),
+        Op::Attention(op) => attention::plan(op, signature)?,
+        Op::Convolution(op) => conv::implicit_gemm::plan(op, signature)?,
+        Op::GetRows => get_rows::plan(signature),
+        Op::GroupNorm(op) => norm::group::plan(op, signature),
+        Op::Int8Epilogue(epilogue) => matmul::int8::plan(epilogue, signature),
+        Op::MatMul | Op::MatMulId => matmul::plan(level, signature)?,
+        Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. } => {
+            matmul::int8::plan(Int8Epilogue::none(group), signature)
+        }
+        Op::Pointwise => pointwise::plan(signature)?,
+        Op::QuantizeConvRot { group } => convrot::plan(group, signature),
+        Op::Reduce(reduction) => norm::rows::plan(reduction, signature),
+        Op::Resize(op) => resize::plan(op, signature),
+        Op::Rope(op) => rope::plan(op, signature),
+        Op::Timesteps(op) => timesteps::plan(op, signature),
+        Op::Unfold(op) => conv::im2col::plan(op, signature)?,
+        Op::W4a8(op) => matmul::w4a8::plan(op, signature),
+        op if op.is_elementwise() => elementwise::plan(signature),
+        op => return Err(Refusal::Op { name: op.name().into() }),
+    })
+}
+
+pub(crate) struct CpuPlan {
+    signature: Signature,
+    level: IsaLevel,
+    kernel: Kernel,
+    spans: Spans,
+}
+
+impl CpuPlan {
+    pub(crate) fn new(level: IsaLevel, signature: &Signature) -> Result<Self, Refusal> {
+        let kernel = plan(level, signature)?;
+        Ok(CpuPlan { signature: signature.clone(), level, kernel, spans: Spans::of(signature) })
+    }
+
+    pub(crate) fn spans(&self) -> &Spans {
+        &self.spans
+    }
+
+    pub(crate) fn cost(&self) -> usize {
+        self.kernel.cost
+    }
+
+    pub(crate) fn run(
+        &self,
+        operands: Operands,
+        threads: &mut Threads,
+        workspace: &mut Workspace,
+    ) -> Result<(), Error> {
+        let CpuPlan { signature, level, kernel, .. } = self;
+        if signature.output().is_empty() {
+            return Ok(());
+        }
+        (kernel.run)(Call { level: *level, signature, cost: kernel.cost, operands, threads, workspace })
+    }
+}
+
+impl Plan for CpuPlan {
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn route(&self) -> String {
+        format!("{} {}", self.level.isa(), self.kernel.name.unwrap_or(self.signature.op().name()))
+    }
+}

@@ -8,13 +8,16 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod level;
+pub(crate) mod math;
 mod portable;
-mod tier;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use tier::Isa;
-pub(crate) use tier::{Tier, vectorized, with_simd};
+pub use level::Isa;
+pub(crate) use level::{IsaLevel, vectorized, with_simd};
+
+pub(crate) const CACHE_LINE: usize = 64;
 
 /// The most 32-bit lanes that any tier has.
 pub(crate) const MAX_LANES: usize = 16;
@@ -71,7 +74,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const EXACT_PARTS: usize = if Self::VNNI { 1 } else { 2 };
 
     /// Whether [`f32::mul_add`] is one instruction.
-    const FUSES: bool = Self::BYTES > 16;
+    const HAS_FMA: bool = Self::BYTES > 16;
     /// Whether some of the tier's processors have [`Simd::dot_bf16`].
     const MAY_DOT_BF16: bool = false;
 

@@ -1,6 +1,15 @@
-//! Threads and their memory.
+//! The thread pool, the parallel-for that kernels run on it, and the memory that its threads use.
 
-pub(crate) mod parallel;
-pub(crate) mod pool;
-pub(crate) mod scratch;
-pub(crate) mod shared;
+mod job;
+mod openmp;
+mod parallel_for;
+mod pool;
+mod scratch;
+mod shared;
+
+pub use openmp::{OpenMpParallel, borrow_threads};
+pub use parallel_for::MAX_THREADS;
+pub(crate) use parallel_for::{MIN_PARALLEL_COST, MIN_TASK_COST, ThreadScratch, Threads};
+pub(crate) use pool::{ThreadPool, new_rayon_pool};
+pub(crate) use scratch::Scratch;
+pub(crate) use shared::SharedOperands;

@@ -3,14 +3,14 @@
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
 
-/// Scratch starts at a multiple of this, which suits every vector type.
-pub(crate) const CACHE_LINE: usize = size_of::<Line>();
+use crate::error::out_of_memory;
+use crate::simd::CACHE_LINE;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
-struct Line([u8; 64]);
+struct Line([u8; CACHE_LINE]);
 
-/// Aligned bytes that only grow.
+/// A buffer that only grows. It starts on a cache line, which suits every vector type.
 #[derive(Default)]
 pub(crate) struct Scratch(Vec<Line>);
 
@@ -20,7 +20,7 @@ impl Scratch {
         let lines = bytes.div_ceil(CACHE_LINE);
         if lines > self.0.len() {
             self.0 = Vec::new();
-            self.0 = bytemuck::try_zeroed_vec(lines).map_err(|()| crate::out_of_memory(bytes))?;
+            self.0 = bytemuck::try_zeroed_vec(lines).map_err(|()| out_of_memory(bytes))?;
         }
         Ok(())
     }

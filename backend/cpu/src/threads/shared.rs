@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::slice;
 
 /// Every access is checked against its tensor's span.
-pub(crate) struct Shared<'a> {
-    /// An empty one stands for the output.
+pub(crate) struct SharedOperands<'a> {
+    /// An input that is the output itself is empty here.
     inputs: &'a [&'a [u8]],
     output: *mut u8,
     output_bytes: usize,
@@ -14,11 +14,11 @@ pub(crate) struct Shared<'a> {
 }
 
 // SAFETY: the output is reached only through unsafe methods, whose callers keep the threads apart.
-unsafe impl Sync for Shared<'_> {}
+unsafe impl Sync for SharedOperands<'_> {}
 
-impl<'a> Shared<'a> {
+impl<'a> SharedOperands<'a> {
     pub(crate) fn new(inputs: &'a [&'a [u8]], output: &'a mut [u8]) -> Self {
-        Shared {
+        SharedOperands {
             inputs,
             output: output.as_mut_ptr(),
             output_bytes: output.len(),

@@ -1,14 +1,12 @@
 //! Reads rows of keys and values as F32.
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use gyre_ops::formats::{
-    Block, BlockIq4Nl, BlockQ4_0, BlockQ4_1, BlockQ5_0, BlockQ5_1, BlockQ8_0, SUB_BLOCK_VALUES,
-};
-use gyre_ops::{DType, TensorDesc};
+use bytemuck::cast_slice;
+use gyre_ops::TensorDesc;
+use gyre_ops::elementwise::Element;
 use half::f16;
 
-use crate::simd::Simd;
-use crate::threads::scratch::CACHE_LINE;
+use crate::formats::convert::decode_inlined;
+use crate::simd::{CACHE_LINE, Simd};
 
 /// How many rows ahead to ask for. A head's rows lie a page or so apart, which hardware does not foresee.
 const ROWS_AHEAD: usize = 8;
@@ -27,7 +25,8 @@ impl<'a> Cache<'a> {
 
     /// Fills `rows`, each of `width` values, from the first of `sources`. Where there is none, the row is zero.
     pub fn decode<S: Simd>(&self, simd: S, sources: &[Option<usize>], rows: &mut [f32], width: usize) {
-        let (dtype, stride, bytes) = (self.desc.dtype(), self.desc.strides()[1], self.desc.row_bytes());
+        let (stride, bytes) = (self.desc.strides()[1], self.desc.row_bytes());
+        let stored = (Element::of(self.desc.dtype()), self.desc.width());
         simd.enter(
             #[inline(always)]
             || {
@@ -38,7 +37,7 @@ impl<'a> Cache<'a> {
                     }
                     match sources[index] {
                         Some(at) => {
-                            decode_row(simd, dtype, &self.data[self.start + at * stride..][..bytes], row)
+                            decode_row(simd, stored, &self.data[self.start + at * stride..][..bytes], row)
                         }
                         None => row.fill(0.0),
                     }
@@ -49,26 +48,13 @@ impl<'a> Cache<'a> {
 }
 
 #[inline(always)]
-fn decode_row<S: Simd>(simd: S, dtype: DType, bytes: &[u8], values: &mut [f32]) {
-    match dtype {
-        DType::F16 => return widen(simd, cast_slice(bytes), values),
-        DType::BF16 => {
-            for (value, &bits) in values.iter_mut().zip(cast_slice::<_, u16>(bytes)) {
-                *value = f32::from_bits(u32::from(bits) << 16);
-            }
-        }
-        DType::F32 => cast_slice_mut(values)[..bytes.len()].copy_from_slice(bytes),
-        DType::Q8_0 => unpack::<BlockQ8_0>(bytes, values),
-        DType::Q4_0 => unpack::<BlockQ4_0>(bytes, values),
-        DType::Q4_1 => unpack::<BlockQ4_1>(bytes, values),
-        DType::Q5_0 => unpack::<BlockQ5_0>(bytes, values),
-        DType::Q5_1 => unpack::<BlockQ5_1>(bytes, values),
-        DType::IQ4_NL => unpack::<BlockIq4Nl>(bytes, values),
-        _ => dtype.decode(bytes, values),
+fn decode_row<S: Simd>(simd: S, (element, width): (Element, usize), bytes: &[u8], values: &mut [f32]) {
+    if element == Element::F16 {
+        return widen(simd, cast_slice(bytes), values);
     }
-    if !dtype.is_block() {
-        values[bytes.len() / dtype.block_bytes()..].fill(0.0);
-    }
+    let (values, padding) = values.split_at_mut(width);
+    decode_inlined(element, bytes, values);
+    padding.fill(0.0);
 }
 
 /// Converts `halves` into the start of `values`, which are whole vectors, and zeroes the rest.
@@ -80,14 +66,5 @@ pub(super) fn widen<S: Simd>(simd: S, halves: &[f16], values: &mut [f32]) {
     }
     for (at, value) in (whole.len()..).zip(rest) {
         *value = halves.get(at).map_or(0.0, |half| half.to_f32());
-    }
-}
-
-#[inline(always)]
-fn unpack<B: Block>(bytes: &[u8], values: &mut [f32]) {
-    for (block, values) in cast_slice::<_, B>(bytes).iter().zip(values.chunks_exact_mut(B::VALUES)) {
-        for (part, values) in values.as_chunks_mut::<SUB_BLOCK_VALUES>().0.iter_mut().enumerate() {
-            *values = block.sub_block(part).values();
-        }
     }
 }

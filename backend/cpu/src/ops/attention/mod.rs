@@ -9,12 +9,11 @@ mod tile;
 use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_graph::Error;
 use gyre_ops::attention::{Inputs, Sizes};
-use gyre_ops::{Attention, Signature, TensorDesc};
+use gyre_ops::{Attention, Refusal, Signature, TensorDesc};
 
-use crate::simd::Simd;
-use crate::threads::parallel::Workers;
-use crate::threads::scratch::Scratch;
-use crate::threads::shared::Shared;
+use super::kernel::{Call, Kernel};
+use crate::simd::{Simd, with_simd};
+use crate::threads::SharedOperands;
 use tile::{KEYS, Tile};
 
 /// Query rows in a task. Decoding a tile of the cache costs about as much as multiplying it by eight.
@@ -25,14 +24,14 @@ const FEWEST_SPLIT_KEYS: usize = 4 * KEYS;
 /// A split's row holds its unnormalized result, then its largest score and its sum of weights.
 const STATISTICS: usize = 2;
 
-/// The size of the job, as [`Workers`] count it.
-pub(crate) fn work(op: Attention, signature: &Signature) -> usize {
-    op.inputs(signature.inputs()).map_or(0, |descs| {
-        let Sizes { key_width, value_width, positions, cache_heads, sequences, .. } = op.sizes(&descs);
-        // Reading a key, and multiplying it by each row.
-        let passes = 4 * cache_heads * sequences + signature.output().rows() / 2;
-        (positions * (key_width + value_width)).saturating_mul(passes)
-    })
+pub(super) fn plan(op: Attention, signature: &Signature) -> Result<Kernel, Refusal> {
+    let sizes = op.sizes(&op.inputs(signature.inputs())?);
+    let Sizes { key_width, value_width, positions, cache_heads, sequences, .. } = sizes;
+    // Each key and value is read once, and multiplied by each query row.
+    let passes = 4 * cache_heads * sequences + signature.output().rows() / 2;
+    let cost = (positions * (key_width + value_width)).saturating_mul(passes);
+    let run = move |call: Call| with_simd!(call.level, |simd| run(simd.floats(), op, call));
+    Ok(Kernel::new(cost, run).named("attention"))
 }
 
 struct Job<'a> {
@@ -80,22 +79,16 @@ impl Task {
     }
 }
 
-pub(crate) fn run<S: Simd>(
-    simd: S,
-    workers: &mut Workers,
-    partials: &mut Scratch,
-    op: Attention,
-    signature: &Signature,
-    inputs: &[&[u8]],
-    output: &mut [f32],
-) -> Result<(), Error> {
+fn run<S: Simd>(simd: S, op: Attention, call: Call) -> Result<(), Error> {
+    let Call { signature, cost, operands, threads, workspace, .. } = call;
+    let output: &mut [f32] = cast_slice_mut(operands.output);
     let descs = op.inputs(signature.inputs())?;
     let sizes = op.sizes(&descs);
     let Sizes { value_width, queries, heads, sequences, cache_heads, positions, .. } = sizes;
     let rows = queries * sizes.group();
     let (tiles, caches) = (rows.div_ceil(ROWS), cache_heads * sequences);
     let splits = (TASKS / (tiles * caches)).min(positions / FEWEST_SPLIT_KEYS).max(1);
-    let job = Job { op, sizes, descs, data: op.inputs(inputs)?, splits };
+    let job = Job { op, sizes, descs, data: op.inputs(operands.inputs)?, splits };
 
     // Later queries see more keys, so they go first.
     let tasks = (0..caches * tiles * splits).map(|index| {
@@ -110,12 +103,12 @@ pub(crate) fn run<S: Simd>(
     });
     let partial_width = value_width + STATISTICS;
     let partial_bytes = if splits > 1 { signature.output().rows() * splits * partial_width * 4 } else { 0 };
-    partials.reserve(partial_bytes)?;
-    let partials: &mut [f32] = cast_slice_mut(&mut partials.bytes()[..partial_bytes]);
+    workspace.buffer.reserve(partial_bytes)?;
+    let partials: &mut [f32] = cast_slice_mut(&mut workspace.buffer.bytes()[..partial_bytes]);
     let (results, width) =
         if splits == 1 { (&mut *output, value_width) } else { (&mut *partials, partial_width) };
-    let (results, row_bytes) = (Shared::new(&[], cast_slice_mut(results)), width * size_of::<f32>());
-    workers.for_each(work(op, signature), Tile::<S>::scratch_bytes(&sizes), tasks, |task, scratch| {
+    let (results, row_bytes) = (SharedOperands::new(&[], cast_slice_mut(results)), width * size_of::<f32>());
+    threads.for_each(cost, Tile::<S>::scratch_bytes(&sizes), tasks, |task, scratch| {
         let mut tile = Tile::new(simd, &job, task, scratch);
         tile.attend();
         for row in 0..task.rows {
@@ -137,7 +130,7 @@ pub(crate) fn run<S: Simd>(
         return Ok(());
     }
     let rows = output.chunks_mut(value_width).zip(partials.chunks(splits * partial_width));
-    workers.for_each(partial_bytes, 0, rows, |(result, partials), _| merge(result, partials))
+    threads.for_each(partial_bytes, 0, rows, |(result, partials), _| merge(result, partials))
 }
 
 fn merge(result: &mut [f32], partials: &[f32]) {

@@ -9,7 +9,7 @@ use half::f16;
 
 use super::cache::{Cache, widen};
 use super::{Job, ROWS, Task, product};
-use crate::ops::elementwise::{exp, exp_with};
+use crate::simd::math::{exp, exp_with};
 use crate::simd::{MAX_LANES, Simd, array};
 
 /// Keys in a tile. At a head size of 128, its keys or its values fill most of the first-level cache.
@@ -292,13 +292,13 @@ impl<'a, S: Simd> Tile<'a, S> {
             }
             let largest: f32 = cast(ordered(largest));
             if largest != row.largest {
-                let shrink = weight(row.largest - largest, S::FUSES);
+                let shrink = weight(row.largest - largest, S::HAS_FMA);
                 sums.iter_mut().for_each(|sum| *sum *= shrink);
                 row.totals.iter_mut().for_each(|total| *total *= shrink);
                 row.largest = largest;
             }
             for score in scores.iter_mut() {
-                *score = weight(*score - largest, S::FUSES);
+                *score = weight(*score - largest, S::HAS_FMA);
             }
             for weights in scores.as_chunks::<MAX_LANES>().0 {
                 row.totals = array(|lane| row.totals[lane] + weights[lane]);

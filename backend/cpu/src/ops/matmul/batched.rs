@@ -3,14 +3,51 @@
 use bytemuck::{Pod, cast_slice};
 use gyre_graph::Error;
 use gyre_ops::matmul::{batch_matrix, expert_input, index_below};
-use gyre_ops::{DType, Refusal, TensorDesc};
+use gyre_ops::{DType, Refusal, Signature, TensorDesc, formats};
 use half::{bf16, f16};
 
-use super::block::{BlockProduct, Gguf};
-use super::float::{FloatProduct, PairedBf16};
-use super::{Product, Staging};
-use crate::simd::Simd;
-use crate::threads::parallel::Workers;
+use super::block::{BlockProduct, BlockType, Gguf};
+use super::float::{Float, FloatProduct, PairedBf16};
+use super::{cost, run};
+use crate::ops::kernel::{Call, Kernel};
+use crate::simd::{IsaLevel, Simd, with_simd};
+
+type Run = fn(Call) -> Result<(), Error>;
+
+/// Plans a matmul with float or GGUF weights, batched or by expert.
+pub(in crate::ops) fn plan(level: IsaLevel, signature: &Signature) -> Result<Kernel, Refusal> {
+    let dtype = signature.inputs()[0].dtype();
+    macro_rules! kernel_for_dtype {
+        ($($(#[$doc:meta])* $variant:ident($id:literal, $name:literal, $block:ident, $bytes:literal),)*) => {
+            match dtype {
+                DType::F32 => run_float::<f32> as Run,
+                DType::F16 => run_float::<f16>,
+                DType::BF16 if with_simd!(level, |simd| simd.dots_bf16()) => run_float::<PairedBf16>,
+                DType::BF16 => run_float::<bf16>,
+                $(DType::$variant => run_quantized::<formats::$block>,)*
+                found => return Err(Refusal::Type { operand: "the weights", found }),
+            }
+        };
+    }
+    Ok(Kernel::new(cost(signature), gyre_ops::block_formats!(kernel_for_dtype)).named(dtype.name()))
+}
+
+fn run_float<W: Float>(call: Call) -> Result<(), Error> {
+    fn run_on<S: Simd, W: Float>(simd: S, call: Call) -> Result<(), Error> {
+        // Being a constant, this keeps the BF16 kernels from being compiled for the levels that cannot run them.
+        if const { W::IN_WORD > 1 && !S::MAY_DOT_BF16 } {
+            unreachable!("the planner checked for the instruction");
+        } else {
+            run(&FloatProduct::<S, W>::new(simd, Batched::new(&call)), call)
+        }
+    }
+    with_simd!(call.level, |simd| run_on::<_, W>(simd.floats(), call))
+}
+
+fn run_quantized<B: BlockType>(call: Call) -> Result<(), Error> {
+    let source = Gguf::<B>::new(Batched::new(&call));
+    with_simd!(call.level, |simd| run(&BlockProduct { simd, source }, call))
+}
 
 type Operand<'a> = (&'a TensorDesc, &'a [u8]);
 
@@ -27,7 +64,8 @@ pub(crate) struct Batched<'a> {
 }
 
 impl<'a> Batched<'a> {
-    pub(crate) fn new(descs: &'a [TensorDesc], inputs: &[&'a [u8]]) -> Self {
+    fn new(call: &Call<'a, '_>) -> Self {
+        let (descs, inputs) = (call.signature.inputs(), call.operands.inputs);
         Batched {
             weights: (&descs[0], inputs[0]),
             activations: (&descs[1], inputs[1]),
@@ -36,44 +74,6 @@ impl<'a> Batched<'a> {
             outputs: descs[0].shape()[1],
             stride: descs[0].strides()[1],
         }
-    }
-
-    /// Computes the product, with the kernels for the weights' type.
-    pub(crate) fn run<S: Simd>(
-        self,
-        simd: S,
-        workers: &mut Workers,
-        staging: &mut Staging,
-        output: &mut [f32],
-    ) -> Result<(), Error> {
-        macro_rules! blocks {
-            ($block:ident) => {
-                &BlockProduct { simd, source: Gguf::<gyre_ops::formats::$block>::new(self) }
-            };
-        }
-        let product: &dyn Product = match self.weights.0.dtype() {
-            DType::F32 => &FloatProduct::<_, f32>::new(simd.floats(), self),
-            DType::F16 => &FloatProduct::<_, f16>::new(simd.floats(), self),
-            DType::BF16 if const { S::MAY_DOT_BF16 } && simd.dots_bf16() => {
-                &FloatProduct::<S, PairedBf16>::new(simd, self)
-            }
-            DType::BF16 => &FloatProduct::<_, bf16>::new(simd.floats(), self),
-            DType::Q8_0 => blocks!(BlockQ8_0),
-            DType::Q4_0 => blocks!(BlockQ4_0),
-            DType::Q4_1 => blocks!(BlockQ4_1),
-            DType::Q5_0 => blocks!(BlockQ5_0),
-            DType::Q5_1 => blocks!(BlockQ5_1),
-            DType::Q2_K => blocks!(BlockQ2K),
-            DType::Q3_K => blocks!(BlockQ3K),
-            DType::Q4_K => blocks!(BlockQ4K),
-            DType::Q5_K => blocks!(BlockQ5K),
-            DType::Q6_K => blocks!(BlockQ6K),
-            DType::IQ4_NL => blocks!(BlockIq4Nl),
-            DType::IQ4_XS => blocks!(BlockIq4Xs),
-            DType::MXFP4 => blocks!(BlockMxfp4),
-            found => return Err(Refusal::Type { operand: "the weights", found }.into()),
-        };
-        super::run(product, workers, staging, output)
     }
 
     #[inline(always)]

@@ -14,18 +14,18 @@ use super::batched::Batched;
 use super::prefetch::{Coming, PREFETCH_BYTES};
 use super::tiled::{Dot, Panels, Patch, dot_panel, settle, vectors};
 use super::{BAND_ROWS, FEW_ROWS, Layout, Product, STREAMS, Tile, float_bands};
-use crate::ops::get_rows::decode_row;
+use crate::formats::convert::decode_row;
+use crate::simd::CACHE_LINE;
 use crate::simd::{MAX_LANES, Segment, Simd, array, prefetch_far};
-use crate::threads::scratch::CACHE_LINE;
 
 /// The words that one pass covers. Each pass sums from zero, which keeps rounding errors small.
-pub(super) const PASS_WORDS: usize = 512;
+pub(crate) const PASS_WORDS: usize = 512;
 
 /// Without panels, each result ends in a sum across lanes. So it takes this many inputs to make one more row worth it.
 const INPUTS_FOR_EACH_STREAMED_ROW: usize = 16;
 
 /// A type of weight.
-pub(super) trait Float: Pod + Sync {
+pub(crate) trait Float: Pod + Sync {
     type Dot: Dot;
 
     /// How many inputs make a word.
@@ -40,7 +40,7 @@ pub(super) trait Float: Pod + Sync {
     fn split<S: Simd>(simd: S, lanes: S::Vector) -> [S::Vector; 2];
 }
 
-pub(super) struct Single;
+pub(crate) struct Single;
 
 impl Dot for Single {
     #[inline(always)]
@@ -94,7 +94,7 @@ impl Float for bf16 {
 /// BF16 weights by activations that are rounded to BF16, as in ggml's CPU backend. That doubles the rate.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub(super) struct PairedBf16(bf16);
+pub(crate) struct PairedBf16(bf16);
 
 impl Dot for PairedBf16 {
     #[inline(always)]
@@ -122,7 +122,7 @@ impl Float for PairedBf16 {
 
 /// The product of operands whose weights have the type `W`.
 pub(super) struct FloatProduct<'a, S, W> {
-    pub(super) simd: S,
+    pub(crate) simd: S,
     pub(super) operands: Batched<'a>,
     weight: PhantomData<W>,
 }
@@ -224,21 +224,21 @@ impl<S: Simd, W: Float> Product for FloatProduct<'_, S, W> {
 impl<'a, S: Simd, W: Float> FloatProduct<'a, S, W> {
     const VECTORS: usize = vectors::<S>();
     const STEP_WORDS: usize = 4 * W::IN_LANE;
-    pub(super) const VECTOR_INPUTS: usize = S::LANES * W::IN_WORD;
+    pub(crate) const VECTOR_INPUTS: usize = S::LANES * W::IN_WORD;
 
-    pub(super) fn new(simd: S, operands: Batched<'a>) -> Self {
+    pub(crate) fn new(simd: S, operands: Batched<'a>) -> Self {
         assert!(W::IN_WORD == 1 || simd.dots_bf16());
         FloatProduct { simd, operands, weight: PhantomData }
     }
 
     #[inline(always)]
-    pub(super) fn row(&self, matrix: usize, column: usize) -> &'a [W] {
+    pub(crate) fn row(&self, matrix: usize, column: usize) -> &'a [W] {
         self.operands.weights(matrix, column, self.operands.inputs())
     }
 
     /// The sum across the lanes of each.
     #[inline(always)]
-    pub(super) fn totals(&self, sums: [S::Vector; STREAMS]) -> [f32; STREAMS] {
+    pub(crate) fn totals(&self, sums: [S::Vector; STREAMS]) -> [f32; STREAMS] {
         let simd = self.simd;
         let [a, b, c, d] = simd.transpose(sums);
         let totals = simd.add_f32(simd.add_f32(a, b), simd.add_f32(c, d));
@@ -302,7 +302,7 @@ impl<'a, S: Simd, W: Float> FloatProduct<'a, S, W> {
 
 /// `values`, followed by zeros.
 #[inline(always)]
-pub(super) fn padded<T: Pod, const N: usize>(values: &[T]) -> [T; N] {
+pub(crate) fn padded<T: Pod, const N: usize>(values: &[T]) -> [T; N] {
     let mut all = [T::zeroed(); N];
     all[..values.len()].copy_from_slice(values);
     all

@@ -13,14 +13,23 @@ use gyre_ops::{DType, Group, Int8Epilogue, Refusal, Signature};
 
 use super::prefetch::{Ahead, Coming};
 use super::tiled::{Dot, Panels, Patch, dot_panel, vectors};
-use super::{BAND_ROWS, FEW_ROWS, Layout, Product, STREAMS, Tile};
+use super::{BAND_ROWS, FEW_ROWS, Layout, Product, STREAMS, Tile, cost, run};
 use crate::ops::convrot;
-use crate::simd::{MAX_LANES, Simd, array};
-use crate::threads::scratch::CACHE_LINE;
+use crate::ops::kernel::{Call, Kernel};
+use crate::simd::CACHE_LINE;
+use crate::simd::{MAX_LANES, Simd, array, with_simd};
 
 /// The words that one pass over a tile covers. Their panels take 256 KB, to stay in the second-level cache.
 /// Between passes the integer sums rest in the output.
 const PASS_WORDS: usize = 1024;
+
+pub(in crate::ops) fn plan(epilogue: Int8Epilogue, signature: &Signature) -> Kernel {
+    let run = move |call: Call| {
+        let (signature, inputs) = (call.signature, call.operands.inputs);
+        with_simd!(call.level, |simd| run(&Int8Product::new(simd, epilogue, signature, inputs)?, call))
+    };
+    Kernel::new(cost(signature), run).named("int8")
+}
 
 struct Exact;
 
@@ -284,7 +293,7 @@ impl<'a, S: Simd> Int8Product<'a, S> {
             #[inline(always)]
             || {
                 for row in rows {
-                    let start = tile.rows[row].index * self.weight_scales.len() + columns.start;
+                    let start = tile.rows[row].1 * self.weight_scales.len() + columns.start;
                     let results = &mut tile.output(row, columns.start)[..columns.len()];
                     if let Some(factor) = self.factor {
                         for result in &mut *results {

@@ -4,28 +4,30 @@
 //! which serves batches and experts alike, and staged a slab at a time. Each run of rows that share a
 //! matrix is then cut into tiles. A tile holds whole sums, so no result depends on the cut.
 
-pub(crate) mod batched;
-pub(crate) mod block;
-pub(crate) mod convolution;
-mod float;
+mod batched;
+mod block;
+pub(super) mod float;
 mod float_bands;
-pub(crate) mod int8;
-mod prefetch;
-mod tiled;
+pub(super) mod int8;
+pub(super) mod prefetch;
+pub(super) mod tiled;
 
 use std::iter;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::NonNull;
 
+use bytemuck::cast_slice_mut;
 use gyre_graph::Error;
+use gyre_ops::Signature;
 
+pub(super) use self::batched::plan;
+pub(super) use self::block::w4a8;
 use self::prefetch::Coming;
 use self::tiled::{Panels, Patch};
-use crate::ops::convrot;
+use super::kernel::{Call, Workspace, memory_cost};
 use crate::simd::{MAX_LANES, array};
-use crate::threads::parallel::{TASK_WORK, Workers};
-use crate::threads::scratch::Scratch;
+use crate::threads::{MIN_TASK_COST, Threads};
 
 /// Staged activations take at most this, or one row. Weights are unpacked once per slab, so it holds some
 /// hundreds of rows; they are read once per tile, so it should stay in the last-level cache.
@@ -38,14 +40,16 @@ const WINDOW_ROWS: usize = 1 << 16;
 const FEW_ROWS: usize = 3;
 
 /// The most output rows that a kernel holds in registers.
-const BAND_ROWS: usize = 6;
+pub(crate) const BAND_ROWS: usize = 6;
 
 /// Neighbouring columns that the kernels for few rows take together.
 const STREAMS: usize = 4;
 
-/// The work of a matmul's larger phase, for [`Workers`]. With few outputs that is the staging.
-pub(crate) fn work(matrices: usize, rows: usize, inputs: usize, outputs: usize) -> usize {
-    multiply_work(matrices, rows, inputs, outputs).max(convrot::work(rows.saturating_mul(inputs)))
+/// The work of a matmul's larger phase, for [`Threads`]. With few outputs that is the staging.
+fn cost(signature: &Signature) -> usize {
+    let (inputs, output) = (signature.inputs(), signature.output());
+    let ([_, _, planes, volumes], m, k) = (inputs[0].shape(), output.rows(), inputs[1].width());
+    multiply_work((planes * volumes).min(m), m, k, output.width()).max(memory_cost(m.saturating_mul(k)))
 }
 
 /// A multiply-add costs about a sixteenth of fetching its weight, and a vector costs the same however few of
@@ -57,15 +61,15 @@ fn multiply_work(matrices: usize, rows: usize, inputs: usize, outputs: usize) ->
 /// The sizes of a [`Product`]. None is zero.
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
-    inputs: usize,
-    outputs: usize,
+    pub(crate) inputs: usize,
+    pub(crate) outputs: usize,
     /// One staged row, in whole cache lines.
-    staged_bytes: usize,
+    pub(crate) staged_bytes: usize,
     /// The scratch for [`Product::stage`].
-    stage_scratch_bytes: usize,
+    pub(crate) stage_scratch_bytes: usize,
     /// Runs of at most this many rows go to [`Product::multiply_streaming`].
-    few_rows: usize,
-    panels: Panels,
+    pub(crate) few_rows: usize,
+    pub(crate) panels: Panels,
 }
 
 /// One matmul's operands and kernels.
@@ -92,18 +96,7 @@ pub(crate) trait Product: Sync {
     fn multiply_patch(&self, tile: &mut Tile, patch: &Patch);
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Row {
-    matrix: usize,
-    index: usize,
-}
-
-/// What a queue keeps between matmuls.
-#[derive(Default)]
-pub(crate) struct Staging {
-    rows: Vec<Row>,
-    pub(crate) slab: Scratch,
-}
+type Row = (usize, usize);
 
 /// An output that threads write through disjoint [`Tile`]s.
 struct SharedOutput<'a> {
@@ -121,13 +114,13 @@ pub(crate) struct Tile<'a> {
     rows: &'a [Row],
     columns: Range<usize>,
     staged: &'a [u8],
-    staged_bytes: usize,
+    pub(crate) staged_bytes: usize,
 }
 
 impl<'a> Tile<'a> {
     #[inline(always)]
     fn matrix(&self) -> usize {
-        self.rows[0].matrix
+        self.rows[0].0
     }
 
     #[inline(always)]
@@ -149,7 +142,7 @@ impl<'a> Tile<'a> {
     /// A row's results from `column` to the tile's edge.
     #[inline(always)]
     fn output(&mut self, row: usize, column: usize) -> &mut [f32] {
-        let start = self.rows[row].index * self.output.width + self.columns.start;
+        let start = self.rows[row].1 * self.output.width + self.columns.start;
         let width = self.columns.len();
         assert!(start + width <= self.output.values.len());
         // SAFETY: the range is in bounds and inside this tile, which `&mut self` holds alone.
@@ -177,20 +170,19 @@ impl<'a> Tile<'a> {
 }
 
 /// Computes every row of `output`.
-pub(crate) fn run(
+pub(super) fn run(
     product: &dyn Product,
-    workers: &mut Workers,
-    staging: &mut Staging,
-    output: &mut [f32],
+    Call { operands, threads, workspace, .. }: Call,
 ) -> Result<(), Error> {
+    let output: &mut [f32] = cast_slice_mut(operands.output);
     let layout = product.layout();
     let height = output.len() / layout.outputs;
     for first in (0..height).step_by(WINDOW_ROWS) {
-        let Staging { rows, slab } = staging;
+        let Workspace { sorted_rows: rows, buffer: slab } = workspace;
         rows.clear();
         for index in first..height.min(first + WINDOW_ROWS) {
             match product.matrix(index) {
-                Some(matrix) => rows.push(Row { matrix, index }),
+                Some(matrix) => rows.push((matrix, index)),
                 None => output[index * layout.outputs..][..layout.outputs].fill(0.0),
             }
         }
@@ -199,21 +191,21 @@ pub(crate) fn run(
         let slabs = rows.len().div_ceil((SLAB_BYTES / layout.staged_bytes).max(1)).max(1);
         for rows in rows.chunks(rows.len().div_ceil(slabs).max(1)) {
             slab.reserve(rows.len() * layout.staged_bytes)?;
-            stage(product, workers, rows, slab.bytes())?;
-            multiply(product, workers, rows, slab.bytes(), output)?;
+            stage(product, threads, rows, slab.bytes())?;
+            multiply(product, threads, rows, slab.bytes(), output)?;
         }
     }
     Ok(())
 }
 
-fn stage(product: &dyn Product, workers: &mut Workers, rows: &[Row], slab: &mut [u8]) -> Result<(), Error> {
+fn stage(product: &dyn Product, threads: &mut Threads, rows: &[Row], slab: &mut [u8]) -> Result<(), Error> {
     let layout = product.layout();
-    let work = convrot::work(rows.len() * layout.inputs);
-    let height = rows.len().div_ceil(workers.tasks(work));
+    let cost = memory_cost(rows.len() * layout.inputs);
+    let height = rows.len().div_ceil(threads.task_count(cost));
     let tasks = rows.chunks(height).zip(slab.chunks_mut(height * layout.staged_bytes));
-    workers.for_each(work, layout.stage_scratch_bytes, tasks, |(rows, staged), scratch| {
+    threads.for_each(cost, layout.stage_scratch_bytes, tasks, |(rows, staged), scratch| {
         for (row, staged) in rows.iter().zip(staged.chunks_mut(layout.staged_bytes)) {
-            product.stage(row.index, staged, scratch);
+            product.stage(row.1, staged, scratch);
         }
     })
 }
@@ -221,22 +213,23 @@ fn stage(product: &dyn Product, workers: &mut Workers, rows: &[Row], slab: &mut 
 /// `rows` are sorted and distinct, which makes the tiles disjoint.
 fn multiply(
     product: &dyn Product,
-    workers: &mut Workers,
+    threads: &mut Threads,
     rows: &[Row],
     slab: &[u8],
     output: &mut [f32],
 ) -> Result<(), Error> {
     let layout = product.layout();
     let Layout { inputs, outputs, staged_bytes, .. } = layout;
-    let runs = rows.chunk_by(|a, b| a.matrix == b.matrix);
+    let runs = rows.chunk_by(|a, b| a.0 == b.0);
     let matrices = runs.clone().count();
-    let work = multiply_work(matrices, rows.len(), inputs, outputs);
-    let threads = workers.threads(work);
+    let cost = multiply_work(matrices, rows.len(), inputs, outputs);
+    let thread_count = threads.thread_count(cost);
     let tiled = runs.clone().any(|run| run.len() > layout.few_rows);
     // Each cut across the rows unpacks the weights again, so it is made only for want of columns.
     let strips =
-        (workers.tasks(work) / 2).div_ceil(matrices * outputs.div_ceil(layout.panels.columns)).max(1);
-    let narrowest = (matrices * outputs).div_ceil(threads * (work / threads / TASK_WORK).max(1));
+        (threads.task_count(cost) / 2).div_ceil(matrices * outputs.div_ceil(layout.panels.columns)).max(1);
+    let narrowest =
+        (matrices * outputs).div_ceil(thread_count * (cost / thread_count / MIN_TASK_COST).max(1));
 
     let output = &SharedOutput { values: NonNull::from(output), width: outputs, borrow: PhantomData };
     let mut rest = slab;
@@ -256,13 +249,13 @@ fn multiply(
         strips.zip(later_strips).flat_map(move |((rows, staged), later_strips)| {
             let later = (later_runs + later_strips) * outputs;
             cut(outputs, move |left| {
-                ((left + later) / (2 * threads)).max(narrowest).next_multiple_of(granule)
+                ((left + later) / (2 * thread_count)).max(narrowest).next_multiple_of(granule)
             })
             .map(move |columns| (Tile { output, rows, columns, staged, staged_bytes }, tiled))
         })
     });
     let scratch_bytes = if tiled { layout.panels.scratch_bytes() } else { 0 };
-    workers.for_each(work, scratch_bytes, tasks, |(mut tile, tiled), scratch| match tiled {
+    threads.for_each(cost, scratch_bytes, tasks, |(mut tile, tiled), scratch| match tiled {
         true => tiled::multiply(product, layout, &mut tile, scratch),
         false => product.multiply_streaming(&mut tile),
     })

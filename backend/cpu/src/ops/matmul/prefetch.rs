@@ -3,8 +3,8 @@
 use std::slice;
 
 use super::STREAMS;
+use crate::simd::CACHE_LINE;
 use crate::simd::{Simd, prefetch_far};
-use crate::threads::scratch::CACHE_LINE;
 
 /// How far beyond the weights in use the kernels for few rows ask for more.
 pub(super) const PREFETCH_BYTES: usize = 2048;

@@ -16,46 +16,46 @@ use crate::simd::{Simd, array};
 const GROUP_COLUMNS: usize = 64;
 
 /// The most vectors across a panel.
-pub(super) const MAX_VECTORS: usize = 4;
+pub(crate) const MAX_VECTORS: usize = 4;
 
 /// The words of activations that [`dot_panel`] takes at a time.
-pub(super) const STEP_WORDS: usize = 4;
+pub(crate) const STEP_WORDS: usize = 4;
 
 /// A band's results for one panel.
-pub(super) type Sums<S, const VECTORS: usize = MAX_VECTORS> = [[<S as Simd>::Vector; VECTORS]; BAND_ROWS];
+pub(crate) type Sums<S, const VECTORS: usize = MAX_VECTORS> = [[<S as Simd>::Vector; VECTORS]; BAND_ROWS];
 
 /// How a product unpacks its weights.
 #[derive(Clone, Copy)]
-pub(super) struct Panels {
-    pub(super) columns: usize,
+pub(crate) struct Panels {
+    pub(crate) columns: usize,
     /// A row of weights is so many steps, which the product defines.
-    pub(super) steps: usize,
+    pub(crate) steps: usize,
     /// The most steps in a pass.
-    pub(super) pass_steps: usize,
+    pub(crate) pass_steps: usize,
     /// One step of one panel.
-    pub(super) step_bytes: usize,
-    pub(super) band_rows: usize,
+    pub(crate) step_bytes: usize,
+    pub(crate) band_rows: usize,
     /// Whether packing takes a share of the prefetches, as it should where it may take longer than the bands.
-    pub(super) packing_prefetches: bool,
+    pub(crate) packing_prefetches: bool,
 }
 
 impl Panels {
-    pub(super) fn scratch_bytes(&self) -> usize {
+    pub(crate) fn scratch_bytes(&self) -> usize {
         self.steps.min(self.pass_steps) * self.step_bytes * (GROUP_COLUMNS / self.columns)
     }
 }
 
 /// Where a band meets a panel.
 pub(crate) struct Patch<'a> {
-    pub(super) row: usize,
-    pub(super) column: usize,
+    pub(crate) row: usize,
+    pub(crate) column: usize,
     /// In steps.
-    pub(super) pass: Range<usize>,
-    pub(super) panel: &'a [u8],
-    pub(super) coming: Coming<'a>,
+    pub(crate) pass: Range<usize>,
+    pub(crate) panel: &'a [u8],
+    pub(crate) coming: Coming<'a>,
 }
 
-pub(super) fn multiply(
+pub(crate) fn multiply(
     product: &dyn Product,
     Layout { panels, .. }: Layout,
     tile: &mut Tile,
@@ -95,17 +95,17 @@ pub(super) fn multiply(
 }
 
 /// A multiply-add of lanes.
-pub(super) trait Dot {
+pub(crate) trait Dot {
     fn dot<S: Simd>(simd: S, sums: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector;
 }
 
 /// Vectors across a panel for [`dot_panel`]. With six rows, the sums take three quarters of the registers.
-pub(super) const fn vectors<S: Simd>() -> usize {
+pub(crate) const fn vectors<S: Simd>() -> usize {
     S::REGISTERS / 8
 }
 
 /// Multiplies a panel, which has [`vectors`] for each word, by the band's staged words from `first_word` on.
-pub(super) fn dot_panel<S: Simd, D: Dot>(simd: S, tile: &Tile, patch: &Patch, first_word: usize) -> Sums<S> {
+pub(crate) fn dot_panel<S: Simd, D: Dot>(simd: S, tile: &Tile, patch: &Patch, first_word: usize) -> Sums<S> {
     match tile.height() - patch.row {
         ..=2 => dot_rows::<S, D, 2>(simd, tile, patch, first_word),
         3..=4 => dot_rows::<S, D, 4>(simd, tile, patch, first_word),
@@ -152,7 +152,7 @@ fn dot_rows<S: Simd, D: Dot, const ROWS: usize>(
 }
 
 /// Adds the first `vectors` of each row of F32 `sums` to the output, or in the first pass to the matrix's `bias`.
-pub(super) fn settle<S: Simd, const VECTORS: usize>(
+pub(crate) fn settle<S: Simd, const VECTORS: usize>(
     simd: S,
     tile: &mut Tile,
     patch: &Patch,

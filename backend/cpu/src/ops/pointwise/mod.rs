@@ -1,8 +1,8 @@
-//! Fused chains of light ops. A piece of the grid goes through one term after another while it is in the cache.
+//! Fused pointwise ops. The expression is evaluated term by term over a chunk of the grid, while that is in the cache.
 
 mod access;
 
-use std::mem;
+use std::{array, mem};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_graph::Error;
@@ -11,168 +11,173 @@ use gyre_ops::elementwise::Element;
 use gyre_ops::pointwise::{Output, Pointwise, Term};
 use gyre_ops::{Group, Refusal, Signature};
 
-use self::access::{Access, Pieces};
-use crate::buffer::{MAX_FURTHER_RESULTS, MAX_INPUTS};
+use self::access::{Access, Chunks};
+use super::convrot;
+use super::elementwise::functions;
+use super::kernel::{Call, Kernel, memory_cost};
+use crate::buffer::{MAX_EXTRA_OUTPUTS, MAX_INPUTS};
 use crate::formats::convert;
-use crate::ops::convrot;
-use crate::ops::elementwise;
-use crate::ops::rows::sum;
-use crate::simd::{MAX_LANES, Simd, Tier, vectorized, with_simd};
-use crate::threads::parallel::Workers;
-use crate::threads::shared::Shared;
+use crate::simd::math::sum;
+use crate::simd::{IsaLevel, MAX_LANES, Simd, vectorized, with_simd};
+use crate::threads::SharedOperands;
 
-/// A piece holds whole rows, and so these two bound a thread's scratch.
+/// A chunk may have to hold a whole row, so these two limits bound a thread's scratch.
 const MAX_WIDTH: usize = 1 << 16;
 const MAX_SLOTS: usize = 16;
 
-/// Where a term has its values for a piece.
+/// Where a term's values for a chunk are kept.
 #[derive(Clone, Copy, PartialEq)]
-enum Home {
-    /// In a piece of scratch, until its last use.
+enum Location {
+    /// In a slot of the thread's scratch, until their last use.
     Slot(usize),
-    /// It loads dense F32, which are used where they lie.
+    /// The term loads contiguous F32 values, which are used in place.
     Input,
-    /// It is computed straight into the result of this sink, its only use.
-    Result(usize),
+    /// The term is computed straight into this output, which is its only use.
+    Output(usize),
 }
 
-/// How to evaluate a formula.
-pub(crate) struct Evaluation {
-    pieces: Pieces,
+pub(super) fn plan(signature: &Signature) -> Result<Kernel, Refusal> {
+    let expression = expression_of(signature);
+    let schedule = Schedule::new(expression, signature)?;
+    let cost = memory_cost(expression.width() * expression.rows())
+        .saturating_mul(expression.terms.len().div_ceil(3));
+    Ok(Kernel::new(cost, move |call| schedule.run(call)))
+}
+
+fn expression_of(signature: &Signature) -> &Pointwise {
+    signature.pointwise().expect("a fused pointwise op has an expression")
+}
+
+/// How to evaluate an expression.
+struct Schedule {
+    chunks: Chunks,
     /// For each term, with its access if it is a load.
-    terms: Vec<(Home, Option<Access>)>,
-    /// For each sink, its access unless it packs.
+    terms: Vec<(Location, Option<Access>)>,
+    /// For each output, its access unless it is quantized.
     stores: Vec<Option<Access>>,
     slots: usize,
 }
 
-impl Evaluation {
-    pub(crate) fn new(formula: &Pointwise, signature: &Signature) -> Result<Self, Refusal> {
-        let needs_rows = formula.terms.iter().any(Term::is_statistic)
-            || formula.outputs.iter().any(|sink| matches!(sink, Output::Pack { .. }));
-        let whole_axes = if needs_rows { formula.row_axes } else { 0 };
-        Refusal::check_limit("the row of a formula", formula.axes[..whole_axes].iter().product(), MAX_WIDTH)?;
-        Refusal::check_limit("the number of a formula's operands", signature.inputs().len(), MAX_INPUTS)?;
+impl Schedule {
+    fn new(expression: &Pointwise, signature: &Signature) -> Result<Self, Refusal> {
+        let needs_rows = expression.terms.iter().any(Term::is_statistic)
+            || expression.outputs.iter().any(|output| matches!(output, Output::Pack { .. }));
+        let whole_axes = if needs_rows { expression.row_axes } else { 0 };
+        let width = expression.axes[..whole_axes].iter().product();
+        Refusal::check_limit("the row of a fused pointwise op", width, MAX_WIDTH)?;
+        Refusal::check_limit("the number of pointwise operands", signature.inputs().len(), MAX_INPUTS)?;
         Refusal::check_limit(
-            "the number of a formula's results",
-            formula.outputs.len(),
-            1 + MAX_FURTHER_RESULTS,
+            "the number of pointwise outputs",
+            expression.outputs.len(),
+            1 + MAX_EXTRA_OUTPUTS,
         )?;
-        let pieces = Pieces::new(&formula.axes, whole_axes);
-        let stores = formula.outputs.iter().zip(signature.results()).map(|(sink, desc)| match sink {
-            Output::Store { walk, .. } => Some(Access::new(&formula.axes, pieces, *walk, desc.dtype())),
+        let chunks = Chunks::new(&expression.axes, whole_axes);
+        let stores = expression.outputs.iter().zip(signature.results()).map(|(output, desc)| match output {
+            Output::Store { walk, .. } => Some(Access::new(&expression.axes, chunks, *walk, desc.dtype())),
             Output::Pack { .. } => None,
         });
         let stores: Vec<_> = stores.collect();
 
-        let sinks_of = |term| (0..stores.len()).filter(move |&sink| formula.outputs[sink].term() == term);
-        let is_read_after = |term, number: usize| {
-            formula.terms[number + 1..].iter().flat_map(Term::arguments).any(|x| x == term)
+        let outputs_of =
+            |term| (0..stores.len()).filter(move |&output| expression.outputs[output].term() == term);
+        let is_read_after = |term, index: usize| {
+            expression.terms[index + 1..].iter().flat_map(Term::arguments).any(|x| x == term)
         };
-        let (mut terms, mut holders) = (Vec::new(), Vec::new());
-        for (number, term) in formula.terms.iter().enumerate() {
+        let (mut terms, mut slot_terms) = (Vec::new(), Vec::new());
+        for (index, term) in expression.terms.iter().enumerate() {
             let load = match *term {
                 Term::Load { input, walk } => {
-                    Some(Access::new(&formula.axes, pieces, walk, signature.inputs()[input].dtype()))
+                    Some(Access::new(&expression.axes, chunks, walk, signature.inputs()[input].dtype()))
                 }
                 _ => None,
             };
-            let is_plain = |access: &Option<Access>| access.as_ref().is_some_and(Access::is_plain);
-            let home = match sinks_of(number).collect::<Vec<_>>()[..] {
-                _ if is_plain(&load) => Home::Input,
-                [sink] if is_plain(&stores[sink]) && !is_read_after(number, number) => Home::Result(sink),
+            let is_dense_f32 = |access: &Option<Access>| access.as_ref().is_some_and(Access::is_dense_f32);
+            let location = match outputs_of(index).collect::<Vec<_>>()[..] {
+                _ if is_dense_f32(&load) => Location::Input,
+                [output] if is_dense_f32(&stores[output]) && !is_read_after(index, index) => {
+                    Location::Output(output)
+                }
                 _ => {
-                    let is_spent =
-                        |&term: &usize| sinks_of(term).count() == 0 && !is_read_after(term, number - 1);
-                    let slot = holders.iter().position(is_spent).unwrap_or(holders.len());
-                    holders.resize(holders.len().max(slot + 1), number);
-                    holders[slot] = number;
-                    Home::Slot(slot)
+                    let is_dead =
+                        |&term: &usize| outputs_of(term).count() == 0 && !is_read_after(term, index - 1);
+                    let slot = slot_terms.iter().position(is_dead).unwrap_or(slot_terms.len());
+                    slot_terms.resize(slot_terms.len().max(slot + 1), index);
+                    slot_terms[slot] = index;
+                    Location::Slot(slot)
                 }
             };
-            terms.push((home, load));
+            terms.push((location, load));
         }
-        Refusal::check_limit("the number of values that a formula holds at once", holders.len(), MAX_SLOTS)?;
-        Ok(Evaluation { pieces, terms, stores, slots: holders.len() })
+        Refusal::check_limit("the number of live pointwise values", slot_terms.len(), MAX_SLOTS)?;
+        Ok(Schedule { chunks, terms, stores, slots: slot_terms.len() })
     }
 
-    /// The size of the job, as [`Workers`] count it.
-    pub(crate) fn work(&self, formula: &Pointwise) -> usize {
-        elementwise::work(formula.width() * formula.rows()).saturating_mul(self.terms.len().div_ceil(3))
-    }
-
-    /// `results` has the output first.
-    pub(crate) fn run(
-        &self,
-        tier: Tier,
-        workers: &mut Workers,
-        formula: &Pointwise,
-        inputs: &[&[u8]],
-        results: &[Shared],
-    ) -> Result<(), Error> {
-        if let Output::Pack { .. } = formula.outputs[0] {
-            let packed = Packed { depth: formula.width(), rows: formula.rows() };
+    fn run(&self, Call { level, signature, cost, operands, threads, .. }: Call) -> Result<(), Error> {
+        let (expression, inputs) = (expression_of(signature), operands.inputs);
+        let mut outputs = [operands.output].into_iter().chain(operands.extra_outputs);
+        let outputs: &[_; 1 + MAX_EXTRA_OUTPUTS] =
+            &array::from_fn(|_| SharedOperands::new(&[], outputs.next().unwrap_or_default()));
+        if let Output::Pack { .. } = expression.outputs[0] {
+            let packed = Packed { depth: expression.width(), rows: expression.rows() };
             // SAFETY: no other thread is at work yet.
-            unsafe { results[0].write(packed.depth * packed.rows..packed.scales_offset()) }.fill(0);
+            unsafe { outputs[0].write(packed.depth * packed.rows..packed.scales_offset()) }.fill(0);
         }
-        let (work, points) = (self.work(formula), self.pieces.points().next_multiple_of(4 * MAX_LANES));
+        let points = self.chunks.points().next_multiple_of(4 * MAX_LANES);
         let scratch_bytes = (self.slots + 1) * points * size_of::<f32>();
-        workers.for_each(
-            work,
-            scratch_bytes,
-            workers.ranges(work, self.pieces.count(), 1),
-            |pieces, scratch| {
-                let (spare, slots) = scratch[..scratch_bytes].split_at_mut(points * size_of::<f32>());
-                for piece in pieces {
-                    let (first, count) = self.pieces.place(piece);
-                    let mut slots =
-                        cast_slice_mut(slots).chunks_exact_mut(points).map(|slot| &mut slot[..count]);
-                    let slots = std::array::from_fn(|_| slots.next().unwrap_or_default());
-                    Piece { plan: self, tier, formula, inputs, results, first, count, slots }.evaluate(spare);
-                }
-            },
-        )
+        let tasks = threads.ranges(cost, self.chunks.count(), 1);
+        threads.for_each(cost, scratch_bytes, tasks, |chunks, scratch| {
+            let (buffer, slots) = scratch[..scratch_bytes].split_at_mut(points * size_of::<f32>());
+            for chunk in chunks {
+                let (first, count) = self.chunks.locate(chunk);
+                let mut slots = cast_slice_mut(slots).chunks_exact_mut(points).map(|slot| &mut slot[..count]);
+                let slots = array::from_fn(|_| slots.next().unwrap_or_default());
+                Chunk { schedule: self, level, expression, inputs, outputs, first, count, slots }
+                    .evaluate(buffer);
+            }
+        })
     }
 }
 
-/// `count` points from number `first` on. No two points store to the same bytes, and each is in one piece.
-struct Piece<'a> {
-    plan: &'a Evaluation,
-    tier: Tier,
-    formula: &'a Pointwise,
+/// `count` points from index `first` on. No two points store to the same bytes, and each is in one chunk.
+struct Chunk<'a> {
+    schedule: &'a Schedule,
+    level: IsaLevel,
+    expression: &'a Pointwise,
     inputs: &'a [&'a [u8]],
-    results: &'a [Shared<'a>],
+    outputs: &'a [SharedOperands<'a>],
     first: usize,
     count: usize,
     slots: [&'a mut [f32]; MAX_SLOTS],
 }
 
-impl Piece<'_> {
-    fn evaluate(mut self, spare: &mut [u8]) {
-        for (number, &(home, _)) in self.plan.terms.iter().enumerate() {
-            match home {
-                Home::Input => {}
-                Home::Slot(slot) => {
+impl Chunk<'_> {
+    fn evaluate(mut self, buffer: &mut [u8]) {
+        for (index, &(location, _)) in self.schedule.terms.iter().enumerate() {
+            match location {
+                Location::Input => {}
+                Location::Slot(slot) => {
                     let values = mem::take(&mut self.slots[slot]);
-                    self.compute(number, values, spare);
+                    self.compute(index, values, buffer);
                     self.slots[slot] = values;
                 }
-                Home::Result(sink) => {
-                    let start = self.start(&self.plan.stores[sink]);
+                Location::Output(output) => {
+                    let start = self.start(&self.schedule.stores[output]);
                     // SAFETY: see the type.
                     let bytes =
-                        unsafe { self.results[sink].write(start..start + self.count * size_of::<f32>()) };
-                    self.compute(number, cast_slice_mut(bytes), spare);
+                        unsafe { self.outputs[output].write(start..start + self.count * size_of::<f32>()) };
+                    self.compute(index, cast_slice_mut(bytes), buffer);
                 }
             }
         }
-        for ((sink, store), result) in self.formula.outputs.iter().zip(&self.plan.stores).zip(self.results) {
-            match (*sink, store) {
-                (sink, _) if matches!(self.plan.terms[sink.term()].0, Home::Result(_)) => {}
-                (Output::Pack { term, group }, _) => self.pack(self.values(term), group, spare),
+        for ((output, store), memory) in
+            self.expression.outputs.iter().zip(&self.schedule.stores).zip(self.outputs)
+        {
+            match (*output, store) {
+                (output, _) if matches!(self.schedule.terms[output.term()].0, Location::Output(_)) => {}
+                (Output::Pack { term, group }, _) => self.pack(self.values(term), group, buffer),
                 (Output::Store { term, .. }, Some(access)) => {
                     // SAFETY: see the type.
-                    unsafe { access.store(self.tier, self.values(term), result, self.start(store), spare) };
+                    unsafe { access.store(self.level, self.values(term), memory, self.start(store), buffer) };
                 }
                 (Output::Store { .. }, None) => unreachable!("every store has an access"),
             }
@@ -180,65 +185,71 @@ impl Piece<'_> {
     }
 
     fn start(&self, access: &Option<Access>) -> usize {
-        access.as_ref().expect("the term or sink has a walk").walk.at(&self.formula.axes, self.first)
+        access
+            .as_ref()
+            .expect("loads and stores have an access")
+            .indexer
+            .at(&self.expression.axes, self.first)
     }
 
     fn values(&self, term: usize) -> &[f32] {
-        match (&self.plan.terms[term], self.formula.terms[term]) {
-            (&(Home::Slot(slot), _), _) => self.slots[slot],
-            ((Home::Input, load), Term::Load { input, .. }) => {
+        match (&self.schedule.terms[term], self.expression.terms[term]) {
+            (&(Location::Slot(slot), _), _) => self.slots[slot],
+            ((Location::Input, load), Term::Load { input, .. }) => {
                 cast_slice(&self.inputs[input][self.start(load)..][..self.count * size_of::<f32>()])
             }
-            _ => unreachable!("a term that lives in a result has no other use"),
+            _ => unreachable!("a term that is computed into an output has no other use"),
         }
     }
 
-    fn compute(&self, number: usize, values: &mut [f32], spare: &mut [u8]) {
-        let (tier, width) = (self.tier, self.formula.width());
+    fn compute(&self, index: usize, values: &mut [f32], buffer: &mut [u8]) {
+        let (level, width) = (self.level, self.expression.width());
         let mut by_rows = |x, statistic: &dyn Fn(&[f32]) -> f32| {
             for (x, values) in self.values(x).chunks(width).zip(values.chunks_mut(width)) {
                 let statistic = statistic(x);
-                vectorized!(tier, values.fill(statistic));
+                vectorized!(level, values.fill(statistic));
             }
         };
-        match (self.formula.terms[number], &self.plan.terms[number].1) {
+        match (self.expression.terms[index], &self.schedule.terms[index].1) {
             (Term::Load { input, .. }, load @ Some(access)) => {
-                access.load(tier, &self.inputs[input][self.start(load)..], values, spare);
+                access.load(level, &self.inputs[input][self.start(load)..], values, buffer);
             }
             (Term::Load { .. }, None) => unreachable!("every load has an access"),
             (Term::Map { function, x, y }, _) => {
-                elementwise::apply(tier, function, self.values(x), self.values(y), values);
+                functions::apply(level, function, self.values(x), self.values(y), values);
             }
             (Term::Round { to, x }, _) => {
-                let narrow = &mut spare[..self.count * to.block_bytes()];
-                convert::encode(tier, Element::of(to), self.values(x), narrow);
-                convert::decode(tier, Element::of(to), narrow, values);
+                let encoded = &mut buffer[..self.count * to.block_bytes()];
+                convert::encode(level, Element::of(to), self.values(x), encoded);
+                convert::decode(level, Element::of(to), encoded, values);
             }
-            (Term::Mean { x }, _) => by_rows(x, &|x| vectorized!(tier, sum(x, |x| x)) / width as f32),
+            (Term::Mean { x }, _) => by_rows(x, &|x| vectorized!(level, sum(x, |x| x)) / width as f32),
             (Term::InverseRms { x, epsilon }, _) => {
-                by_rows(x, &|x| 1.0 / (vectorized!(tier, sum(x, |x| x * x)) / width as f32 + epsilon).sqrt());
+                by_rows(x, &|x| {
+                    1.0 / (vectorized!(level, sum(x, |x| x * x)) / width as f32 + epsilon).sqrt()
+                });
             }
         }
     }
 
-    fn pack(&self, values: &[f32], group: Group, spare: &mut [u8]) {
-        let (width, output) = (self.formula.width(), &self.results[0]);
-        let scales = Packed { depth: width, rows: self.formula.rows() }.scales_offset();
+    fn pack(&self, values: &[f32], group: Group, buffer: &mut [u8]) {
+        let (width, output) = (self.expression.width(), &self.outputs[0]);
+        let scales = Packed { depth: width, rows: self.expression.rows() }.scales_offset();
         for (row, values) in (self.first / width..).zip(values.chunks(width)) {
-            // SAFETY: the row, with its codes and its scale, is this piece's.
-            let (codes, scale) = unsafe {
+            // SAFETY: the row, with its quants and its scale, belongs to this chunk.
+            let (quants, scale) = unsafe {
                 (
                     output.write(row * width..(row + 1) * width),
                     output.write(scales + 4 * row..scales + 4 * row + 4),
                 )
             };
-            let codes = cast_slice_mut(codes);
-            let found = with_simd!(self.tier, |simd| convrot::quantize_row(
+            let quants = cast_slice_mut(quants);
+            let found = with_simd!(self.level, |simd| convrot::quantize_row(
                 simd.floats(),
                 values,
                 Some(group),
-                codes,
-                spare
+                quants,
+                buffer
             ));
             scale.copy_from_slice(&found.to_ne_bytes());
         }

@@ -9,21 +9,21 @@ mod gguf;
 mod stage;
 mod streaming;
 mod tiled;
-mod w4a8;
+pub(in crate::ops) mod w4a8;
 
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 
 use self::codes::Codes;
-pub(crate) use self::gguf::Gguf;
+pub(crate) use self::gguf::{BlockType, Gguf};
 use self::stage::{Needs, stage};
-pub(crate) use self::w4a8::Grouped;
+
 use super::prefetch::{Ahead, Coming};
 use super::tiled::Patch;
 use super::{FEW_ROWS, Layout, Product, STREAMS, Tile};
+use crate::simd::CACHE_LINE;
 use crate::simd::Simd;
-use crate::threads::scratch::CACHE_LINE;
 
 /// Inputs in a block.
 const BLOCK: usize = 32;

@@ -3,7 +3,8 @@
 use bytemuck::{bytes_of, cast, cast_slice};
 
 use super::{BLOCK, SPAN_BLOCKS, Span};
-use crate::formats::quantize::{ROUNDER, largest_magnitude};
+use crate::formats::quantize::abs_max;
+use crate::simd::math::ROUNDER;
 use crate::simd::{Segment, Simd, array};
 
 const SPAN_VALUES: usize = SPAN_BLOCKS * BLOCK;
@@ -57,7 +58,7 @@ fn fill_blocks<S: Simd>(simd: S, values: &[f32; SPAN_VALUES], first: usize, need
     if needs.group > BLOCK {
         let mut of_blocks = [0; SPAN_BLOCKS];
         for (group, blocks) in values.chunks(needs.group).zip(of_blocks.chunks_mut(needs.group / BLOCK)) {
-            blocks.fill(cast(largest_magnitude(group)));
+            blocks.fill(cast(abs_max(group)));
         }
         largest = simd.spread(&of_blocks[first..]);
     }

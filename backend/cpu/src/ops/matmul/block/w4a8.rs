@@ -2,14 +2,24 @@
 
 use bytemuck::cast_slice;
 use gyre_ops::w4a8::{DEFAULT_ZERO_POINT, MAX_ZERO_POINT};
-use gyre_ops::{DType, Refusal, TensorDesc, W4a8};
+use gyre_ops::{DType, Refusal, Signature, TensorDesc, W4a8};
 use half::f16;
 
 use super::codes::NibblesWithZeros;
-use super::{BLOCK, Factors, Place, SPAN_BLOCKS, Source};
-use crate::simd::Simd;
+use super::{BLOCK, BlockProduct, Factors, Place, SPAN_BLOCKS, Source};
+use crate::ops::kernel::{Call, Kernel};
+use crate::ops::matmul::{cost, run};
+use crate::simd::{Simd, with_simd};
 
 const CODE_BYTES: usize = BLOCK / 2;
+
+pub(in crate::ops) fn plan(layer: W4a8, signature: &Signature) -> Kernel {
+    let run = move |call: Call| {
+        let source = Grouped::new(layer, call.signature.inputs(), call.operands.inputs)?;
+        with_simd!(call.level, |simd| run(&BlockProduct { simd, source }, call))
+    };
+    Kernel::new(cost(signature), run).named("w4a8")
+}
 
 /// The operands of [`gyre_ops::Op::W4a8`].
 pub(crate) struct Grouped<'a> {

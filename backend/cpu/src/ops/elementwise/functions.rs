@@ -1,23 +1,18 @@
-//! The functions of values, as plain loops that the compiler vectorizes for each tier.
+//! Activations and arithmetic, as plain loops that the compiler vectorizes for each ISA level.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use gyre_ops::{Function, Unary};
 
-use crate::formats::quantize::ROUNDER;
-use crate::simd::{Tier, vectorized};
+use crate::simd::math::exp;
+use crate::simd::{IsaLevel, vectorized};
 
-/// The work of reading and writing so many values, as [`Workers`](crate::threads::parallel::Workers) count it.
-pub(crate) fn work(values: usize) -> usize {
-    values.saturating_mul(8)
+/// Fills `results`. A unary function does not read `y`.
+pub(crate) fn apply(level: IsaLevel, function: Function, x: &[f32], y: &[f32], results: &mut [f32]) {
+    vectorized!(level, apply_inlined(function, x, y, results));
 }
 
-/// Fills `results`. A function of one value leaves `y` alone.
-pub(crate) fn apply(tier: Tier, function: Function, x: &[f32], y: &[f32], results: &mut [f32]) {
-    vectorized!(tier, apply_inlined(function, x, y, results));
-}
-
-/// A macro, because a closure that is not inlined would lack the tier's features.
+/// A macro, because a closure that is not inlined would lack the ISA level's target features.
 macro_rules! each {
     ($results:ident, |$x:ident| $value:expr) => {
         for (result, &$x) in $results.iter_mut().zip($x) {
@@ -49,10 +44,10 @@ fn apply_inlined(function: Function, x: &[f32], y: &[f32], results: &mut [f32]) 
         Function::Div => each!(results, |x, y| x / y),
         Function::ClampedSwiGlu { sharpness, limit, offset } => each!(results, |x, y| {
             let gate = x.min(limit);
-            damped(gate, sharpness * gate) * (y.min(limit).max(-limit) + offset)
+            times_sigmoid(gate, sharpness * gate) * (y.min(limit).max(-limit) + offset)
         }),
         Function::Situ { gate_cap, cap } => {
-            each!(results, |x, y| damped(gate_cap * tanh(x / gate_cap), x) * (cap * tanh(y / cap)))
+            each!(results, |x, y| times_sigmoid(gate_cap * tanh(x / gate_cap), x) * (cap * tanh(y / cap)))
         }
     }
 }
@@ -68,14 +63,17 @@ fn activate(function: Unary, x: &[f32], results: &mut [f32]) {
         Unary::Relu => each!(results, |x| if x > 0.0 { x } else { 0.0 }),
         Unary::Elu => each!(results, |x| if x > 0.0 { x } else { x.exp_m1() }),
         Unary::Tanh => each!(results, |x| tanh(x)),
-        Unary::Sigmoid => each!(results, |x| damped(1.0, x)),
-        Unary::Silu => each!(results, |x| damped(x, x)),
+        Unary::Sigmoid => each!(results, |x| times_sigmoid(1.0, x)),
+        Unary::Silu => each!(results, |x| times_sigmoid(x, x)),
         // (1 + tanh(z)) / 2 is sigmoid(2 z).
         Unary::Gelu => {
-            each!(results, |x| damped(x, 2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * x * (1.0 + 0.044715 * x * x)))
+            each!(results, |x| times_sigmoid(
+                x,
+                2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2 * x * (1.0 + 0.044715 * x * x)
+            ))
         }
-        Unary::GeluQuick => each!(results, |x| damped(x, 1.702 * x)),
-        Unary::GeluErf => each!(results, |x| x * normal_share(x)),
+        Unary::GeluQuick => each!(results, |x| times_sigmoid(x, 1.702 * x)),
+        Unary::GeluErf => each!(results, |x| x * normal_cdf(x)),
         Unary::HardSigmoid => each!(results, |x| ((x + 3.0) / 6.0).clamp(0.0, 1.0)),
         Unary::HardSwish => each!(results, |x| x * ((x + 3.0) / 6.0).clamp(0.0, 1.0)),
         Unary::Exp => each!(results, |x| x.exp()),
@@ -92,49 +90,26 @@ fn activate(function: Unary, x: &[f32], results: &mut [f32]) {
 
 /// `value * sigmoid(logit)`.
 #[inline(always)]
-fn damped(value: f32, logit: f32) -> f32 {
+fn times_sigmoid(value: f32, logit: f32) -> f32 {
     value / (1.0 + exp(-logit))
 }
 
 #[inline(always)]
 fn tanh(x: f32) -> f32 {
-    // Near zero the exponential form cancels, and Taylor's series is good to the last place.
+    // Near zero the exponential form cancels, and the Taylor series is accurate to one ulp.
     const TAYLOR: [f32; 4] = [-17.0 / 315.0, 2.0 / 15.0, -1.0 / 3.0, 1.0];
     let series = x * TAYLOR.into_iter().fold(62.0 / 2835.0, |sum, coefficient| sum * (x * x) + coefficient);
     let quotient = (1.0 - 2.0 / (exp(2.0 * x.abs()) + 1.0)).copysign(x);
     if x.abs() < 0.3 { series } else { quotient }
 }
 
-/// The share of the normal distribution below `x`, to about 1e-7: formula 7.1.26 of Abramowitz and Stegun.
+/// The standard normal CDF, to about 1e-7: formula 7.1.26 of Abramowitz and Stegun.
 #[inline(always)]
-fn normal_share(x: f32) -> f32 {
+fn normal_cdf(x: f32) -> f32 {
     const COEFFICIENTS: [f32; 5] = [1.061_405_4, -1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6];
     let t = 1.0 / (1.0 + 0.327_591_1 * FRAC_1_SQRT_2 * x.abs());
     let tail = 0.5
         * COEFFICIENTS.into_iter().fold(0.0, |sum, coefficient| (sum + coefficient) * t)
         * exp(-0.5 * x * x);
     if x < 0.0 { tail } else { 1.0 - tail }
-}
-
-/// `e^x` to about one unit in the last place, in a form that vectorizes. Results under 2^-125 are raised to
-/// about that, and those over 2^127.5 are infinite.
-#[inline(always)]
-pub(crate) fn exp(x: f32) -> f32 {
-    exp_with(x, |a, b, c| a * b + c)
-}
-
-/// The same with a multiply-add of the caller's choice.
-#[inline(always)]
-pub(crate) fn exp_with(x: f32, mul_add: impl Fn(f32, f32, f32) -> f32) -> f32 {
-    // ln 2 in two parts. The first has nine bits, so its product with the exponent is exact.
-    const LN_2_HIGH: f32 = 355.0 / 512.0;
-    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-    const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
-
-    let x = x.clamp(-86.5, 89.0);
-    let rounded = mul_add(x, LOG2_E, ROUNDER);
-    let exponent = rounded - ROUNDER;
-    let rest = mul_add(exponent, -LN_2_LOW, mul_add(exponent, -LN_2_HIGH, x));
-    let series = TAYLOR.into_iter().fold(1.0 / 5040.0, |sum, coefficient| mul_add(sum, rest, coefficient));
-    series * f32::from_bits(rounded.to_bits().wrapping_add(127) << 23)
 }

@@ -9,13 +9,14 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_ops::convolution::Patches;
 use gyre_ops::{Convolution, DType, Refusal, Signature, Space};
 
-use super::float::{PASS_WORDS, Single};
-use super::prefetch::Coming;
-use super::tiled::{MAX_VECTORS, Panels, Patch, STEP_WORDS, dot_panel, settle, vectors};
-use super::{BAND_ROWS, Layout, Product, Tile};
-use crate::ops::get_rows::decode_row;
-use crate::simd::{MAX_LANES, Simd};
-use crate::threads::scratch::CACHE_LINE;
+use crate::formats::convert::decode_row;
+use crate::ops::kernel::{Call, Kernel, memory_cost};
+use crate::ops::matmul::float::{PASS_WORDS, Single};
+use crate::ops::matmul::prefetch::Coming;
+use crate::ops::matmul::tiled::{MAX_VECTORS, Panels, Patch, STEP_WORDS, dot_panel, settle, vectors};
+use crate::ops::matmul::{BAND_ROWS, Layout, Product, Tile, run};
+use crate::simd::CACHE_LINE;
+use crate::simd::{MAX_LANES, Simd, with_simd};
 
 /// How many taps have their [`Reach`] worked out together.
 const TAPS: usize = 9;
@@ -26,7 +27,22 @@ const CHANNELS_AHEAD: usize = 4;
 /// Stands for the place of a lane that reads padding.
 const OUTSIDE: usize = usize::MAX;
 
-pub(crate) struct ConvolutionProduct<'a, S> {
+pub(in crate::ops) fn plan(op: Convolution, signature: &Signature) -> Result<Kernel, Refusal> {
+    let (inputs, output) = (signature.inputs(), signature.output());
+    let patches = Patches::new(op.window, Space::Plane, &inputs[1])?;
+    let (dtype, outputs) = (inputs[0].dtype(), output.shape()[2]);
+    Ok(Kernel::new(memory_cost(output.values()).saturating_mul(inputs[0].span()), move |call: Call| {
+        let data = call.operands.inputs;
+        let (weights, images) = ((dtype, data[0]), cast_slice(data[1]));
+        let biases = data.get(2).map(|bytes| cast_slice(bytes));
+        with_simd!(call.level, |simd| run(
+            &ConvolutionProduct { simd: simd.floats(), patches, outputs, weights, images, biases },
+            call
+        ))
+    }))
+}
+
+struct ConvolutionProduct<'a, S> {
     simd: S,
     patches: Patches,
     outputs: usize,
@@ -130,23 +146,7 @@ impl Reach {
     const NOTHING: Reach = Reach { places: [OUTSIDE; MAX_LANES], mask: [0; MAX_LANES], start: Some(0) };
 }
 
-impl<'a, S: Simd> ConvolutionProduct<'a, S> {
-    pub(crate) fn new(
-        simd: S,
-        op: Convolution,
-        signature: &Signature,
-        data: &[&'a [u8]],
-    ) -> Result<Self, Refusal> {
-        Ok(ConvolutionProduct {
-            simd,
-            patches: Patches::new(op.window, Space::Plane, &signature.inputs()[1])?,
-            outputs: signature.output().shape()[2],
-            weights: (signature.inputs()[0].dtype(), data[0]),
-            images: cast_slice(data[1]),
-            biases: data.get(2).map(|bytes| cast_slice(bytes)),
-        })
-    }
-
+impl<S: Simd> ConvolutionProduct<'_, S> {
     /// Fills in `vector` of each tap's reaches, for the pixels from `first` on.
     fn find_reaches(
         &self,

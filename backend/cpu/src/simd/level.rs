@@ -28,7 +28,7 @@ impl Isa {
 
     /// The tiers that this processor runs, slowest first.
     pub fn available() -> Vec<Isa> {
-        Isa::ALL.into_iter().filter(|&isa| Tier::detect(isa).is_some()).collect()
+        Isa::ALL.into_iter().filter(|&isa| IsaLevel::detect(isa).is_some()).collect()
     }
 
     fn name(self) -> &'static str {
@@ -60,7 +60,7 @@ impl FromStr for Isa {
 
 /// A tier that this processor was seen to have.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Tier {
+pub(crate) enum IsaLevel {
     Portable(Portable),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2<false>),
@@ -70,11 +70,11 @@ pub(crate) enum Tier {
     Avx512Vnni(Avx512),
 }
 
-impl Tier {
+impl IsaLevel {
     /// The fastest tier that is no greater than `cap`.
-    pub(crate) fn best(cap: Option<Isa>) -> Tier {
+    pub(crate) fn best(cap: Option<Isa>) -> IsaLevel {
         let allowed = Isa::ALL.into_iter().filter(|&isa| cap.is_none_or(|cap| isa <= cap));
-        allowed.rev().find_map(Tier::detect).unwrap_or(Tier::Portable(Portable))
+        allowed.rev().find_map(IsaLevel::detect).unwrap_or(IsaLevel::Portable(Portable))
     }
 
     pub(crate) fn isa(self) -> Isa {
@@ -87,42 +87,42 @@ impl Tier {
         with_simd!(self, |simd| simd.floats().enter(kernel))
     }
 
-    fn detect(isa: Isa) -> Option<Tier> {
+    fn detect(isa: Isa) -> Option<IsaLevel> {
         match isa {
-            Isa::Portable => Some(Tier::Portable(Portable)),
+            Isa::Portable => Some(IsaLevel::Portable(Portable)),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx2 => Avx2::detect().map(Tier::Avx2),
+            Isa::Avx2 => Avx2::detect().map(IsaLevel::Avx2),
             #[cfg(target_arch = "x86_64")]
-            Isa::AvxVnni => Avx2::detect().map(Tier::AvxVnni),
+            Isa::AvxVnni => Avx2::detect().map(IsaLevel::AvxVnni),
             #[cfg(target_arch = "x86_64")]
-            Isa::Avx512Vnni => Avx512::detect().map(Tier::Avx512Vnni),
+            Isa::Avx512Vnni => Avx512::detect().map(IsaLevel::Avx512Vnni),
             #[cfg(not(target_arch = "x86_64"))]
             _ => None,
         }
     }
 }
 
-/// Evaluates `$body` with `$simd` bound to the [`Simd`](super::Simd) value inside a [`Tier`].
+/// Evaluates `$body` with `$simd` bound to the [`Simd`](super::Simd) value inside a [`IsaLevel`].
 macro_rules! with_simd {
-    ($tier:expr, |$simd:ident| $body:expr) => {
-        match $tier {
-            $crate::simd::Tier::Portable($simd) => $body,
+    ($level:expr, |$simd:ident| $body:expr) => {
+        match $level {
+            $crate::simd::IsaLevel::Portable($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Tier::Avx2($simd) => $body,
+            $crate::simd::IsaLevel::Avx2($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Tier::AvxVnni($simd) => $body,
+            $crate::simd::IsaLevel::AvxVnni($simd) => $body,
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Tier::Avx512Vnni($simd) => $body,
+            $crate::simd::IsaLevel::Avx512Vnni($simd) => $body,
         }
     };
 }
 pub(crate) use with_simd;
 
-/// Evaluates `$body`, whose plain loops the compiler vectorizes, with the features of a [`Tier`].
+/// Evaluates `$body`, whose plain loops the compiler vectorizes, with the features of a [`IsaLevel`].
 macro_rules! vectorized {
-    ($tier:expr, $body:expr) => {
-        $crate::simd::Tier::enter(
-            $tier,
+    ($level:expr, $body:expr) => {
+        $crate::simd::IsaLevel::enter(
+            $level,
             #[inline(always)]
             || $body,
         )
