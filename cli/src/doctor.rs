@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use gyre::{BadSetting, Device, Settings};
 use gyre_conformance::{Linear, Loaded};
-use gyre_gpu::survey::survey;
+use gyre_gpu::device::diagnostics::survey;
 
 use crate::devices::{self, print_detail};
 use crate::host::{Family, Host};

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
 use gyre_gpu::GpuOptions;
-use gyre_gpu::code::bundle;
-use gyre_gpu::code::compiler::Compiler;
-use gyre_gpu::code::sources::Sources;
-use gyre_gpu::kernel::Kernel;
-use gyre_gpu::plan::catalog;
-use gyre_gpu::target::Target;
+use gyre_gpu::arch::Target;
+use gyre_gpu::jit::Kernel;
+use gyre_gpu::jit::bundle;
+use gyre_gpu::jit::compiler::Compiler;
+use gyre_gpu::jit::sources::Sources;
+use gyre_gpu::ops::catalog;
 use gyre_gpu::vendor::search::Search;
 
 #[derive(clap::Args)]
@@ -37,7 +37,7 @@ enum Action {
 
 pub fn run(args: &Args, options: &GpuOptions) -> Result<()> {
     let Action::Build { arch, out, generated } = &args.action;
-    let read = |file| fs::read_to_string(file).map(|text| Kernel::generated("formula", text));
+    let read = |file| fs::read_to_string(file).map(|text| Kernel::generated("pointwise", text));
     let generated = generated.iter().map(read).collect::<Result<Vec<_>, _>>()?;
     let find = |target: &Target| {
         let search = Search::new(target.vendor(), options.library_dir.as_deref());

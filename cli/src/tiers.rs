@@ -31,7 +31,7 @@ pub fn tiers(device: &dyn Device, settings: &Settings) -> Vec<Tier> {
     {
         let gpus = gyre_gpu::discover(&GpuOptions { int8_gemm, isa_cap, ..settings.gpu.clone() });
         let Some(gpu) = gpus.into_iter().find(|gpu| gpu.info() == device.info()) else { continue };
-        let profile = gpu.profile().clone();
+        let profile = gpu.props().clone();
         if !profiles.contains(&profile) {
             let held = isa_cap.map(|level| format!("@sm_{level}")).unwrap_or_default();
             tiers.push(Tier { name: format!("{}{held}", profile.int8_route), device: gpu });

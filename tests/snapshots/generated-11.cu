@@ -1,6 +1,6 @@
 constexpr int WIDTH = 4, LANES = 1, RUNS = 1, RUN = 4, THREADS = 256, OUTER_AXES = 3;
-#include "common/formula.cuh"
-GYRE_KERNEL(THREADS, 4) gyre_formula(const Params p) {
+#include "ops/pointwise/fused.cuh"
+GYRE_KERNEL(THREADS, 4) gyre_pointwise(const Params p) {
 const Row row(p);
 begin_kernel();
 Values t0;

@@ -1,6 +1,6 @@
 constexpr int WIDTH = 3840, LANES = 256, RUNS = 4, RUN = 4, THREADS = 256, OUTER_AXES = 1;
-#include "common/formula.cuh"
-GYRE_KERNEL(THREADS, 3) gyre_formula(const Params p) {
+#include "ops/pointwise/fused.cuh"
+GYRE_KERNEL(THREADS, 3) gyre_pointwise(const Params p) {
 const Row row(p);
 begin_kernel();
 Values t0;

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Once, OnceLock};
 
 use card::Card;
-use gyre_gpu::target::Vendor;
+use gyre_gpu::arch::Vendor;
 use gyre_gpu::vendor::driver::CudaApi;
 use gyre_gpu::{Gpu, GpuOptions};
 pub use libraries::Library;

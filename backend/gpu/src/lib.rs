@@ -1,56 +1,31 @@
 //! gyre's CUDA and HIP device.
 //!
-//! [`discover`] finds the cards. Planners in `plan` turn a node into launches of the kernels under `kernels/`,
-//! which `code` compiles for the card at hand and a `stream` starts. `vendor` declares what is taken from the
-//! vendors' libraries, all of which are loaded at run time.
+//! Each module imports only those before it. `arch` describes cards, and `os` and `vendor` bind the system and the
+//! vendors' libraries, which are all loaded at run time. `jit` compiles the kernels under `kernels/`, `runtime` drives
+//! a card, and `blas` calls the vendor's GEMMs. `ops` plans a node as launches, and `device` finds cards and runs plans.
 //!
 //! The hidden modules are public for the command, the tests and the tuning tool, and may change in any release.
 
+#[doc(hidden)]
+pub mod arch;
 mod blas;
 #[doc(hidden)]
-pub mod code;
-mod context;
-mod device;
-mod discover;
-mod driver;
-mod event;
-mod functions;
-mod hazards;
-mod host_memory;
+pub mod device;
 #[doc(hidden)]
-pub mod kernel;
-mod laps;
-mod live_streams;
+pub mod jit;
 #[doc(hidden)]
-pub mod machine;
-mod memory;
+pub mod ops;
 #[doc(hidden)]
 pub mod os;
-mod peers;
 #[doc(hidden)]
-pub mod plan;
-#[doc(hidden)]
-pub mod profile;
-mod queue;
-mod recording;
-mod replay;
-#[doc(hidden)]
-pub mod route;
-#[doc(hidden)]
-pub mod stream;
-#[doc(hidden)]
-pub mod survey;
-#[doc(hidden)]
-pub mod target;
-mod uploads;
+pub mod runtime;
 #[doc(hidden)]
 pub mod vendor;
 
+pub use arch::route::Int8Preference;
 pub use blas::VendorGemm;
-pub use device::Gpu;
 #[doc(hidden)]
-pub use discover::discover_divided;
-pub use discover::{GpuOptions, discover};
-pub use host_memory::borrow_host_memory;
-pub use memory::borrow_device_memory;
-pub use route::Int8Preference;
+pub use device::discover::discover_divided;
+pub use device::discover::{GpuOptions, discover};
+pub use device::{Gpu, borrow_device_memory};
+pub use runtime::host_memory::borrow_host_memory;

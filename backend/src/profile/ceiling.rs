@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{iter, thread};
 
 use gyre_cpu::{Cpu, CpuOptions};
-use gyre_gpu::plan::read_memory;
+use gyre_gpu::ops::read_memory;
 use gyre_gpu::{Gpu, VendorGemm};
 use gyre_graph::{Buffer, Device, Error};
 

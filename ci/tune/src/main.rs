@@ -13,7 +13,7 @@ use gyre::Settings;
 use gyre_conformance::timing::{Contestant, load_copies, race};
 use gyre_conformance::{Experts, Linear, Loaded, Problem, W4a8Layer};
 use gyre_gpu::Gpu;
-use gyre_gpu::plan::Addresses;
+use gyre_gpu::ops::Addresses;
 use gyre_graph::Device;
 use variant::{Variant, numbers};
 
@@ -59,7 +59,7 @@ fn sweep(gpu: &Gpu, shape: &str, variants: &str) -> Result<()> {
     let copies = load_copies(gpu, &problem)?;
     let variants: Vec<Variant> = variants
         .split(';')
-        .map(|text| Variant::parse(gpu.profile(), &problem.signature, text))
+        .map(|text| Variant::parse(gpu.props(), &problem.signature, text))
         .collect::<Result<_>>()?;
     let kernels: Vec<_> = variants.iter().flat_map(|variant| variant.launcher.kernels()).collect();
     gpu.open_stream()?.prepare(&kernels)?;

@@ -1,12 +1,13 @@
 //! From a variant's text to a launcher.
 
 use anyhow::{Context, Result, bail};
-use gyre_gpu::kernel::Kernel;
-use gyre_gpu::plan::int8::product::Product;
-use gyre_gpu::plan::int8::tiling::{Engine, Tiling};
-use gyre_gpu::plan::quantize::{self, Quantizer};
-use gyre_gpu::plan::{self, Launcher, int8, product};
-use gyre_gpu::profile::Profile;
+use gyre_gpu::arch::DeviceProps;
+use gyre_gpu::jit::Kernel;
+use gyre_gpu::ops::matmul::int8::product::Product;
+use gyre_gpu::ops::matmul::int8::quantize::{self, Quantizer};
+use gyre_gpu::ops::matmul::int8::tiling::{Engine, Tiling};
+use gyre_gpu::ops::matmul::{self, int8};
+use gyre_gpu::ops::{self, Launcher};
 use gyre_ops::{Op, Signature};
 
 pub struct Variant {
@@ -32,10 +33,10 @@ fn define(kernel: &mut Kernel, macros: &str) -> Result<()> {
 
 impl Variant {
     /// `text` is `KERNEL NUMBER... [, MACRO...]`, or `shipped` for what the planner chooses.
-    pub fn parse(profile: &Profile, signature: &Signature, text: &str) -> Result<Self> {
+    pub fn parse(profile: &DeviceProps, signature: &Signature, text: &str) -> Result<Self> {
         let text = text.trim();
         if text == "shipped" {
-            let launcher = plan::plan(profile, signature)?;
+            let launcher = ops::plan(profile, signature)?;
             return Ok(Self { text: format!("shipped: {}", launcher.route()), launcher });
         }
         let (config, macros) = text.split_once(',').unwrap_or((text, ""));
@@ -66,11 +67,11 @@ impl Variant {
             }
             (Op::W4a8(layer), _, _) => {
                 let engine = match (kernel, parameters.as_slice()) {
-                    ("matvec", &[rows, columns, loads]) => product::Engine::Matvec { rows, columns, loads },
-                    ("tiled", &[rows]) => product::Engine::Tiled { rows },
+                    ("matvec", &[rows, columns, loads]) => matmul::Engine::Matvec { rows, columns, loads },
+                    ("tiled", &[rows]) => matmul::Engine::Tiled { rows },
                     _ => bail!("`{text}` is no W4A8 variant"),
                 };
-                let mut layer = product::blocks::Layer::w4a8(signature, layer, Some(engine))?;
+                let mut layer = matmul::blocks::Layer::w4a8(signature, layer, Some(engine))?;
                 define(&mut layer.kernel, macros)?;
                 Box::new(layer)
             }

@@ -9,7 +9,7 @@ use gyre::Device;
 use gyre_conformance::timing::{Contestant, contestant, load_copies, race};
 use gyre_conformance::{Loaded, Problem, random};
 use gyre_gpu::Gpu;
-use gyre_gpu::plan::read_memory;
+use gyre_gpu::ops::read_memory;
 use gyre_graph::{Error, Step};
 
 const BANDWIDTH_BYTES: usize = 1 << 30;

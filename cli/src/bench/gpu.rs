@@ -7,7 +7,7 @@ use fastrand::Rng;
 use gyre::{Buffer, Device, GpuOptions, Int8Preference};
 use gyre_conformance::timing::{Contestant, copies};
 use gyre_conformance::{Linear, Problem, W4a8Layer, Z_IMAGE_SHAPES, random};
-use gyre_gpu::route::Int8Route;
+use gyre_gpu::arch::route::Int8Route;
 use gyre_gpu::{Gpu, VendorGemm};
 use half::bf16;
 
@@ -34,11 +34,11 @@ pub fn run(args: &Args, options: &GpuOptions, name: &str) -> Result<()> {
     let mut routes = vec![Arc::clone(&gpu)];
     if options.int8_gemm == Int8Preference::Auto {
         // Hopper runs the mma.sync kernel of older cards when it is held to their features.
-        let older = gpu.profile().target.has_wgmma().then_some((Int8Preference::Tensor, Some(80)));
+        let older = gpu.props().target.has_wgmma().then_some((Int8Preference::Tensor, Some(80)));
         let forced = [Int8Preference::Blas, Int8Preference::Dp4a].map(|route| (route, options.isa_cap));
         for (preference, isa_cap) in older.into_iter().chain(forced) {
             let other = open(preference, isa_cap)?;
-            if routes.iter().all(|known| known.profile().int8_route != other.profile().int8_route) {
+            if routes.iter().all(|known| known.props().int8_route != other.props().int8_route) {
                 routes.push(other);
             }
         }
@@ -67,7 +67,7 @@ type VendorOperands = Vec<[Arc<dyn Buffer>; 3]>;
 
 impl Bench {
     fn linear(&mut self, routes: &[Arc<Gpu>], shapes: &[[usize; 3]]) -> Result<()> {
-        let route = |gpu: &Arc<Gpu>| gpu.profile().int8_route;
+        let route = |gpu: &Arc<Gpu>| gpu.props().int8_route;
         let mut headings: Vec<String> =
             routes.iter().map(route).map(|route: Int8Route| route.to_string()).collect();
         headings.extend([format!("{} G64", headings[0]), "bare BF16".into(), "bare INT8".into()]);

@@ -89,7 +89,7 @@ int compile(Program& program, const Target& target) {
     const std::string models = setting("sources") + "/kernel/";
     files["abi.h"] = read_file(models + "abi.h");
     files["prelude.h"] = read_file(models + "prelude.h");
-    files["common/ptx.cuh"] = read_file(models + "ptx.cuh");
+    files["arch/ptx.cuh"] = read_file(models + "ptx.cuh");
     files["program.cpp"] = setting("planted") + "\n#line 1 \"" + program.name + "\"\n" + program.source +
                            entry_definition(program, target);
 

@@ -1,4 +1,4 @@
-// Takes the place of the kernels' common/ptx.cuh, with a model of each instruction as the PTX manual gives
+// Takes the place of the kernels' arch/ptx.cuh, with a model of each instruction as the PTX manual gives
 // it.
 #pragma once
 

@@ -1,6 +1,6 @@
 //! The simulated cards' limits, from the vendors' published tables.
 
-use gyre_gpu::target::Vendor;
+use gyre_gpu::arch::Vendor;
 
 const KIB: usize = 1024;
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use gyre_gpu::target::Vendor;
+use gyre_gpu::arch::Vendor;
 
 /// The simulator leans on GCC's instrumentation, so no other compiler will do.
 pub(super) const COMPILER: &str = "g++";

@@ -12,10 +12,10 @@ use gyre::{Device, Op, Signature, TensorDesc};
 use gyre_conformance::Size;
 use gyre_cpu::{Cpu, CpuOptions};
 use gyre_gpu::GpuOptions;
-use gyre_gpu::code::bundle;
-use gyre_gpu::code::compiler::Compiler;
-use gyre_gpu::code::sources::Sources;
-use gyre_gpu::target::Target;
+use gyre_gpu::arch::Target;
+use gyre_gpu::jit::bundle;
+use gyre_gpu::jit::compiler::Compiler;
+use gyre_gpu::jit::sources::Sources;
 use gyre_gpu::vendor::search::Search;
 use gyre_tests::sim::{Library, Simulator};
 use serde_json::json;
@@ -94,7 +94,7 @@ fn a_damaged_manifest_gives_its_own_code_or_an_error_that_names_it() {
     let (target, folder): (Target, _) = ("gfx1030".parse().unwrap(), tempfile::tempdir().unwrap());
     let compiler =
         Compiler::find(&target, &Search::new(target.vendor(), Some(builder.library_dir()))).unwrap();
-    let kernels = &gyre_gpu::plan::catalog(&target)[..1];
+    let kernels = &gyre_gpu::ops::catalog(&target)[..1];
     bundle::build(&compiler, Sources::embedded(), kernels, folder.path()).unwrap();
     let manifest = folder.path().join("gfx1030.manifest");
     let (sound, rng) = (fs::read_to_string(&manifest).unwrap(), &mut Rng::with_seed(1));

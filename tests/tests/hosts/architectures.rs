@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use gyre_gpu::code::bundle;
-use gyre_gpu::code::compiler::Compiler;
-use gyre_gpu::code::sources::Sources;
-use gyre_gpu::target::Target;
+use gyre_gpu::arch::Target;
+use gyre_gpu::jit::bundle;
+use gyre_gpu::jit::compiler::Compiler;
+use gyre_gpu::jit::sources::Sources;
 use gyre_gpu::vendor::search::Search;
 use gyre_tests::sim::{Library, Simulator};
 
@@ -95,7 +95,7 @@ fn gpt_oss_runs_from_a_bundle_with_no_compiler_and_no_blas() {
     let compiler =
         Compiler::find(&target, &Search::new(target.vendor(), Some(builder.library_dir()))).unwrap();
     let folder = models.folder().join("bundle");
-    bundle::build(&compiler, Sources::embedded(), &gyre_gpu::plan::catalog(&target), &folder).unwrap();
+    bundle::build(&compiler, Sources::embedded(), &gyre_gpu::ops::catalog(&target), &folder).unwrap();
     let bare = Simulator::new(card).without(Library::Compiler).without(Library::Comgr).without_blas();
     runs_whole(&models, "gpt-oss.mxfp4", "", &Subject::Gpu(bare), Some(&folder));
 }

@@ -24,7 +24,7 @@ pub fn beyond_f16() -> Problem {
 }
 
 fn ran_own_kernel(simulator: &Simulator) -> bool {
-    simulator.launches().iter().any(|kernel| kernel.contains("float_tiles"))
+    simulator.launches().iter().any(|kernel| kernel.contains("gemm_float"))
 }
 
 #[test]

@@ -7,10 +7,10 @@ use gyre::{
     W4a8, convrot,
 };
 use gyre::{Convolution, GroupNorm, Resize, Sampling, Space, Timesteps, Unfold, Window};
-use gyre_gpu::plan::{catalog, plan};
-use gyre_gpu::profile::Profile;
-use gyre_gpu::route::{self, BlasLibrary};
-use gyre_gpu::target::Target;
+use gyre_gpu::arch::DeviceProps;
+use gyre_gpu::arch::Target;
+use gyre_gpu::arch::route::{self, BlasLibrary};
+use gyre_gpu::ops::{catalog, plan};
 use gyre_ops::linear::Epilogue;
 use gyre_ops::{Linear, MoeTopK, RopeCache, Unary};
 
@@ -34,9 +34,9 @@ pub const CARDS: [(&str, u32); 14] = [
 const PREFERENCES: [Int8Preference; 4] =
     [Int8Preference::Auto, Int8Preference::Tensor, Int8Preference::Blas, Int8Preference::Dp4a];
 
-pub fn profile(target: &Target, multiprocessors: u32, preference: Int8Preference) -> Profile {
+pub fn profile(target: &Target, multiprocessors: u32, preference: Int8Preference) -> DeviceProps {
     let choice = route::choose(target, BlasLibrary::of(target).as_slice(), preference);
-    Profile {
+    DeviceProps {
         target: target.clone(),
         multiprocessors,
         bytes_per_microsecond: 0,
@@ -288,12 +288,12 @@ fn the_layers_of_common_models_stream_their_weights_for_a_few_rows() {
                     (Epilogue::Residual, &down),
                 ] {
                     let route = route(epilogue, false, inputs);
-                    assert!(route.contains("linear_stream") && (rows > 1 || !route.contains('+')), "{route}");
+                    assert!(route.contains("gemv_mma") && (rows > 1 || !route.contains('+')), "{route}");
                 }
             }
         }
         let (up, x) = ((Q4_K, &[2048, 768, 128][..]), (F32, &[2048][..]));
-        assert!(route(gated, true, &[up, up, x, x, (DType::I32, &[8])]).starts_with("linear_stream"));
-        assert_eq!(route(Epilogue::Single, false, &[(F32, &[2048, 128]), x, x]), "linear_small");
+        assert!(route(gated, true, &[up, up, x, x, (DType::I32, &[8])]).starts_with("gemv_mma"));
+        assert_eq!(route(Epilogue::Single, false, &[(F32, &[2048, 128]), x, x]), "gemv_small");
     }
 }

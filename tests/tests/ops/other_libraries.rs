@@ -7,8 +7,8 @@ use std::thread;
 
 use fastrand::Rng;
 use gyre_conformance::{Linear, Loaded, Problem};
+use gyre_gpu::arch::Vendor;
 use gyre_gpu::os::Library;
-use gyre_gpu::target::Vendor;
 use gyre_gpu::vendor::driver::{CudaApi, DriverApi, GraphApi};
 use gyre_gpu::vendor::{Handle, Status};
 use gyre_graph::{Device, Step};

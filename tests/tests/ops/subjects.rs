@@ -30,7 +30,7 @@ pub fn cpu_tiers() -> Vec<Subject> {
 pub fn simulated(simulator: &Simulator, int8_gemm: Int8Preference) -> Subject {
     let gpu = simulator.device(GpuOptions { int8_gemm, ..GpuOptions::default() });
     Subject {
-        name: format!("a simulated {} with {}", gpu.profile().target, gpu.profile().int8_route),
+        name: format!("a simulated {} with {}", gpu.props().target, gpu.props().int8_route),
         device: gpu,
     }
 }
@@ -49,7 +49,7 @@ pub fn real_routes() -> Vec<Subject> {
             tools::skip("there is no GPU");
             break;
         };
-        let profile = gpu.profile().clone();
+        let profile = gpu.props().clone();
         if !profiles.contains(&profile) {
             let name = format!(
                 "{} at level {} with {}",

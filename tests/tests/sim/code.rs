@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use gyre::{DType, Device, Function, Graph, Op, Program, TensorDesc, Unary};
 use gyre_gpu::GpuOptions;
-use gyre_gpu::code::compiler::Compiler;
-use gyre_gpu::code::sources::Sources;
-use gyre_gpu::target::Target;
+use gyre_gpu::arch::Target;
+use gyre_gpu::jit::compiler::Compiler;
+use gyre_gpu::jit::sources::Sources;
 use gyre_gpu::vendor::search::Search;
 use gyre_tests::sim::{Library, Simulator};
 
@@ -132,13 +132,13 @@ fn turing_cards_share_a_cache_and_a_bundle_and_each_takes_its_own_kernels() {
     let cached = || GpuOptions { cache_dir: Some(rtx.cache_dir()), ..GpuOptions::default() };
     assert_eq!([&gtx(), &rtx, &gtx()].map(|machine| runs_mma(machine, cached())), [false, true, false]);
 
-    let mut kernels = gyre_gpu::plan::catalog(&target);
-    let small = gyre_gpu::plan::catalog(&gtx().device(cached()).profile().target);
+    let mut kernels = gyre_gpu::ops::catalog(&target);
+    let small = gyre_gpu::ops::catalog(&gtx().device(cached()).props().target);
     assert!(small.iter().all(|kernel| kernels.contains(kernel) && !kernel.file.contains("mma")));
-    kernels.retain(|kernel| ["int8_dp4a", "int8_finish", "quantize_rows"].contains(&kernel.file));
+    kernels.retain(|kernel| ["int8_dp4a", "int8_epilogue", "convrot_quantize"].contains(&kernel.file));
     let compiler = Compiler::find(&target, &Search::new(target.vendor(), Some(rtx.library_dir()))).unwrap();
     let folder = rtx.library_dir().join("bundle");
-    gyre_gpu::code::bundle::build(&compiler, Sources::embedded(), &kernels, &folder).unwrap();
+    gyre_gpu::jit::bundle::build(&compiler, Sources::embedded(), &kernels, &folder).unwrap();
     let bundled = GpuOptions { bundle_dir: Some(folder), ..GpuOptions::default() };
     assert!(!runs_mma(&gtx().without(Library::Compiler), bundled));
 }
@@ -151,8 +151,8 @@ fn a_bundle_serves_a_machine_with_no_compiler() {
     let search = Search::new(target.vendor(), Some(builder.library_dir()));
     let compiler = Compiler::find(&target, &search).unwrap();
     let folder = builder.library_dir().join("bundle");
-    let kernels = gyre_gpu::plan::catalog(&target);
-    let objects = gyre_gpu::code::bundle::build(&compiler, Sources::embedded(), &kernels, &folder).unwrap();
+    let kernels = gyre_gpu::ops::catalog(&target);
+    let objects = gyre_gpu::jit::bundle::build(&compiler, Sources::embedded(), &kernels, &folder).unwrap();
     let options = || GpuOptions { bundle_dir: Some(folder.clone()), ..GpuOptions::default() };
 
     let bare = Simulator::new(card).without(Library::Compiler).without(Library::Comgr);

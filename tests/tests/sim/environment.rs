@@ -87,6 +87,6 @@ fn rdna2_multiplies_with_rocblas_by_default() {
 fn ggml_s_switch_forces_our_own_kernel() {
     let simulator = Simulator::new("gfx1030");
     run_in_child(&simulator, &[("GGML_CUDA_FORCE_I8_MMQ", "1")], "GYRE0,GYRE_CPU");
-    assert_eq!(simulator.launches(), ["gyre_quantize_rows", "gyre_int8_dp4a"]);
+    assert_eq!(simulator.launches(), ["gyre_convrot_quantize", "gyre_int8_dp4a"]);
     assert_eq!(simulator.count_calls("rocblas"), 0);
 }

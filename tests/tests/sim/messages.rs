@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use gyre_gpu::code::COMPILE_NOTICE;
+use gyre_gpu::jit::COMPILE_NOTICE;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 thread_local! {

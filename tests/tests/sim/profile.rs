@@ -59,7 +59,7 @@ fn a_program_leaves_a_table_a_trace_and_its_shapes() {
     assert!(said.contains(&table), "{said}");
     let has_line = |parts: &[&str]| table.lines().any(|line| parts.iter().all(|part| line.contains(part)));
     assert!(has_line(&["GYRE0 (Simulated sm_61): 6 steps"]) && has_line(&["GYRE_CPU", "3 steps"]), "{table}");
-    assert!(has_line(&["100.0%", "  6  ", PRODUCT, "int8_matvec"]), "{table}");
+    assert!(has_line(&["100.0%", "  6  ", PRODUCT, "int8_gemv"]), "{table}");
     assert!(has_line(&["GYRE0", "matmul_int8", "aligned", "i8[64, 5]"]), "{table}");
     assert!(has_line(&["Ceiling", "GB/s"]) && !has_line(&["- GB/s"]), "{table}");
 

@@ -3,8 +3,8 @@
 use std::ffi::{CString, c_char};
 use std::ptr::{null, null_mut};
 
+use gyre_gpu::arch::{Target, Vendor};
 use gyre_gpu::os::Library;
-use gyre_gpu::target::{Target, Vendor};
 use gyre_gpu::vendor::compiler::CompilerApi;
 use gyre_gpu::vendor::driver::{CudaApi, DriverApi};
 use gyre_gpu::vendor::{Address, Handle, Status};
@@ -15,7 +15,7 @@ const PREAMBLE: &str = r#"
 #if SIM_HIP
 #define shuffle_xor(value, mask) __shfl_xor(value, mask)
 #else
-#include "common/ptx.cuh"
+#include "arch/ptx.cuh"
 #define shuffle_xor(value, mask) __shfl_xor_sync(~0u, value, mask)
 #endif
 struct Arguments { int* data; };

@@ -3,8 +3,8 @@
 use std::fs;
 
 use gyre_gpu::GpuOptions;
-use gyre_gpu::machine::Machine;
-use gyre_gpu::survey::survey_of;
+use gyre_gpu::device::diagnostics::survey_of;
+use gyre_gpu::os::machine::Machine;
 use gyre_tests::sim::Simulator;
 
 use crate::messages::{assert_one_warning, with_warnings};

@@ -1,9 +1,9 @@
 //! What the real compilers make of our kernels.
 
-use gyre_gpu::code::sources::Sources;
-use gyre_gpu::kernel::Kernel;
-use gyre_gpu::plan::catalog;
-use gyre_gpu::target::{Target, Vendor};
+use gyre_gpu::arch::{Target, Vendor};
+use gyre_gpu::jit::Kernel;
+use gyre_gpu::jit::sources::Sources;
+use gyre_gpu::ops::catalog;
 
 use crate::toolchain::Toolchain;
 use crate::toolchain::kernel_code::{Function, TARGETS};
@@ -16,35 +16,35 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         Some(_) => &["v_dot4_i32_iu8"],
     };
     let mut instructions: Vec<&[&str]> = match kernel.file {
-        "int8_dp4a" | "int8_matvec" | "block_dp4a" | "block_matvec" => vec![dot4],
-        "float_matvec" | "float_tiles" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
-        "linear_stream" if kernel.defines.contains(&("HALF_WEIGHTS", 1)) => {
+        "int8_dp4a" | "int8_gemv" | "gemm_dp4a" | "gemv_dp4a" => vec![dot4],
+        "gemv_float" | "gemm_float" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
+        "gemv_mma" if kernel.defines.contains(&("HALF_WEIGHTS", 1)) => {
             vec![&["HMMA.16816"], &["UBLKCP", "LDGSTS"]]
         }
-        "linear_stream" => vec![&["IMMA.16832"], &["UBLKCP", "LDGSTS"]],
-        "linear_cells" | "linear_small" => vec![],
-        "get_rows" | "narrow_rows" | "rescale_rows" => vec![],
+        "gemv_mma" => vec![&["IMMA.16832"], &["UBLKCP", "LDGSTS"]],
+        "gemv_prologue" | "gemv_small" => vec![],
+        "get_rows" | "blas_prologue" | "blas_rescale" => vec![],
         // `mma.sync` and `ldmatrix`, and from Ampere on `cp.async` where the rows are aligned for it.
         "int8_mma" if target.sm_level() < 80 => vec![&["IMMA.8816"], &["LDSM"]],
         "int8_mma" if kernel.defines.contains(&("ALIGNED", 0)) => vec![&["IMMA.16832"], &["LDSM"]],
         "int8_mma" => vec![&["IMMA.16832"], &["LDSM"], &["LDGSTS"]],
-        "attention" | "attention_merge" | "float_skinny" => vec![&["FFMA", "v_fma", "v_pk_fma"]],
+        "attention_f32" | "attention_merge" | "gemm_skinny" => vec![&["FFMA", "v_fma", "v_pk_fma"]],
         "attention_mma" if target.sm_level() < 80 => vec![&["HMMA.1688.F32"], &["LDSM.16.MT88"]],
         "attention_mma" => vec![&["HMMA.16816.F32"], &["LDSM.16.MT88"], &["LDGSTS"]],
         "attention_wgmma" => vec![&["HGMMA"], &["UTMALDG.4D"]],
-        "attention_step" => vec![&["HMMA.16816.F32"], &["STAS"]],
-        "attention_survey" => vec![&["LDG.E.128"]],
-        "block_mma" => vec![&["HMMA"], &["LDSM"], &["HFMA2"]],
-        "block_wgmma" => vec![&["HGMMA"], &["UTMALDG"], &["UBLKCP"], &["HFMA2"]],
-        "expert_places" | "join_rows" | "stage_rows" => vec![],
+        "attention_decode" => vec![&["HMMA.16816.F32"], &["STAS"]],
+        "attention_mask_map" => vec![&["LDG.E.128"]],
+        "gemm_mma" => vec![&["HMMA"], &["LDSM"], &["HFMA2"]],
+        "gemm_wgmma" => vec![&["HGMMA"], &["UTMALDG"], &["UBLKCP"], &["HFMA2"]],
+        "moe_sort" | "blas_epilogue" | "gemm_prologue" => vec![],
         // `wgmma` and the tensor copy.
         "int8_wgmma" => vec![&["IGMMA"], &["UTMALDG"]],
-        "expert_tiles" | "int8_finish" | "quantize_groups" | "quantize_rows" | "read_memory" => vec![],
+        "expert_tiles" | "int8_epilogue" | "dp4a_prologue" | "convrot_quantize" | "read_memory" => vec![],
         "conv_mma" => vec![&["HMMA.16816.F32"], &["LDSM"], &["LDGSTS"]],
-        "conv_tiles" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
-        "conv_pack" | "group_norm" | "resize" | "timesteps" | "unfold" => vec![],
-        "rank_rows" | "reduce_rows" | "rope" | "sweep" | "sweep_to_blocks" => vec![],
-        "attention_mask" | "last_rows" | "rope_cache" | "routing" => vec![],
+        "conv_f32" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
+        "conv_pack" | "group_norm" | "resize" | "timesteps" | "im2col" => vec![],
+        "argsort" | "reduce_rows" | "rope" | "elementwise" | "elementwise_quantize" => vec![],
+        "attention_mask_f16" | "last_rows" | "rope_cache" | "moe_top_k" => vec![],
         other => panic!("say which instructions {other}.cu is meant to use"),
     };
     if target.sm_level() >= 90 {
@@ -61,9 +61,8 @@ pub fn uses(function: &Function, spellings: &[&str]) -> bool {
 impl Toolchain {
     /// Compiles `body` as a kernel with our primitives and `float* x` in scope.
     pub fn compile_body(&self, body: &str) -> Result<Function, String> {
-        let text = format!(
-            "#include \"common/primitives.cuh\"\nGYRE_KERNEL(64, 1) gyre_probe(float* x) {{ {body} }}"
-        );
+        let text =
+            format!("#include \"arch/primitives.cuh\"\nGYRE_KERNEL(64, 1) gyre_probe(float* x) {{ {body} }}");
         let sources = Sources::new(Sources::embedded().files().chain([("probe.cu", text.as_str())]));
         Ok(self.compile(&sources, &[Kernel::new("probe", Vec::new())])?.remove(0))
     }

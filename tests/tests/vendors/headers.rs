@@ -9,7 +9,7 @@ mod bindings;
 use std::fs;
 use std::mem::offset_of;
 
-use gyre_gpu::target::Vendor;
+use gyre_gpu::arch::Vendor;
 use gyre_gpu::vendor::blas::{Heuristic, LT_CONSTANTS, LtApi};
 use gyre_gpu::vendor::compiler::{ComgrApi, CompilerApi, NvrtcTargetApi};
 use gyre_gpu::vendor::driver::{

@@ -1,9 +1,9 @@
 //! Our kernels in NVRTC 12.0, which lacks some built-in functions and instructions, and every target after Hopper.
 
-use gyre_gpu::code::sources::Sources;
-use gyre_gpu::kernel::Kernel;
-use gyre_gpu::plan::catalog;
-use gyre_gpu::target::Target;
+use gyre_gpu::arch::Target;
+use gyre_gpu::jit::Kernel;
+use gyre_gpu::jit::sources::Sources;
+use gyre_gpu::ops::catalog;
 
 use crate::compiled::{intended, uses};
 use crate::toolchain::Toolchain;
@@ -20,7 +20,7 @@ fn sample(target: &Target) -> Vec<Kernel> {
         let (first, last) = (of_its_file.clone().next(), of_its_file.next_back());
         let uses_matrix_cores = intended(kernel, target).concat().iter().any(|it| it.contains("MMA"));
         let differs = uses_matrix_cores && target.sm_level() < 90
-            || ["int8_dp4a", "int8_mma", "quantize_rows"].contains(&kernel.file);
+            || ["int8_dp4a", "int8_mma", "convrot_quantize"].contains(&kernel.file);
         last == Some(kernel) && (differs || target.has_wgmma())
             || first == Some(kernel) && uses_matrix_cores && target.has_wgmma()
     };

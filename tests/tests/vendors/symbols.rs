@@ -3,10 +3,10 @@
 
 use std::path::Path;
 
-use gyre_gpu::code::compiler::Compiler;
+use gyre_gpu::arch::Target;
+use gyre_gpu::arch::Vendor::{Amd, Nvidia};
+use gyre_gpu::jit::compiler::Compiler;
 use gyre_gpu::os::Library;
-use gyre_gpu::target::Target;
-use gyre_gpu::target::Vendor::{Amd, Nvidia};
 use gyre_gpu::vendor::blas::LtApi;
 use gyre_gpu::vendor::driver::{CudaApi, DriverApi, EdgeApi, GraphApi, HipApi, HopperApi, ParameterApi};
 use gyre_gpu::vendor::search::Search;
@@ -42,7 +42,7 @@ fn hip_has_every_function_and_starts_without_a_card() {
     GraphApi::load(&runtime, Amd).unwrap();
     HipApi::load(&runtime, Amd).unwrap();
 
-    if gyre_gpu::machine::Machine::default().best_gpu(Amd).is_some() {
+    if gyre_gpu::os::machine::Machine::default().best_gpu(Amd).is_some() {
         return tools::skip("this machine has an AMD card");
     }
     assert!(

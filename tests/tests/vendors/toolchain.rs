@@ -7,12 +7,12 @@ use std::ffi::CStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use gyre_gpu::code::bundle;
-use gyre_gpu::code::compiler::Compiler;
-use gyre_gpu::code::sources::Sources;
-use gyre_gpu::kernel::Kernel;
+use gyre_gpu::arch::{Target, Vendor};
+use gyre_gpu::jit::Kernel;
+use gyre_gpu::jit::bundle;
+use gyre_gpu::jit::compiler::Compiler;
+use gyre_gpu::jit::sources::Sources;
 use gyre_gpu::os::Library;
-use gyre_gpu::target::{Target, Vendor};
 use gyre_gpu::vendor::search::Search;
 use gyre_tests::tools;
 

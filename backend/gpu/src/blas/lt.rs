@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use bytemuck::Zeroable;
 
 use super::{Element, Gemm, Shape, succeeded, untyped};
-use crate::context::{Context, Shared};
-use crate::memory::Allocation;
-use crate::target::Vendor;
+use crate::arch::Vendor;
+use crate::runtime::context::{Context, Shared};
+use crate::runtime::memory::Allocation;
 use crate::vendor::blas::{self as api, Heuristic, LtApi};
 use crate::vendor::{Constant, Handle, Status};
 

@@ -13,11 +13,11 @@ use std::ffi::c_void;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Once, OnceLock};
 
-use crate::context::{Context, Shared};
-use crate::memory::memory;
+use crate::arch::route::BlasLibrary;
+use crate::arch::{Target, Vendor};
 use crate::os::{self, Library};
-use crate::route::BlasLibrary;
-use crate::target::{Target, Vendor};
+use crate::runtime::context::{Context, Shared};
+use crate::runtime::memory::memory;
 use crate::vendor::blas::{LtApi, RocblasApi};
 use crate::vendor::search;
 use crate::vendor::{Address, Status};

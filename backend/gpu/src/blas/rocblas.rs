@@ -4,8 +4,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::{Element, Gemm, succeeded, untyped};
-use crate::context::{Context, Shared};
-use crate::driver::up_to_nul;
+use crate::runtime::context::{Context, Shared};
+use crate::runtime::driver::up_to_nul;
 use crate::vendor::blas::{self as api, RocblasApi};
 
 pub(crate) struct Session {

@@ -7,8 +7,8 @@ use gyre_graph::{Buffer, Error};
 use half::{bf16, f16};
 
 use super::{Element, Gemm, Session, Shape};
-use crate::context::{Context, Shared};
-use crate::memory::Allocation;
+use crate::runtime::context::{Context, Shared};
+use crate::runtime::memory::Allocation;
 use crate::vendor::Address;
 
 fn encode(element: Element, values: impl Iterator<Item = i32>) -> Vec<u8> {

@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use gyre::{Int8Preference, Program};
-use gyre_gpu::kernel::Kernel;
-use gyre_gpu::plan::plan;
-use gyre_gpu::target::Target;
+use gyre_gpu::arch::Target;
+use gyre_gpu::jit::Kernel;
+use gyre_gpu::ops::plan;
 
 use super::scalar::Scalar;
 use super::{Sample, blocks};
@@ -45,7 +45,7 @@ fn a_new_number_of_rows_needs_no_new_kernel() {
 fn the_formulas_of_real_models_compile_and_do_not_spill() {
     for toolchain in ["sm_90a", "gfx906"].into_iter().filter_map(Toolchain::find) {
         let kernels: Vec<Kernel> = generated(&models(2), &toolchain.target).into_iter().collect();
-        let functions = toolchain.compile(gyre_gpu::code::sources::Sources::embedded(), &kernels);
+        let functions = toolchain.compile(gyre_gpu::jit::sources::Sources::embedded(), &kernels);
         for (kernel, function) in kernels.iter().zip(functions.unwrap_or_else(|log| panic!("{log}"))) {
             let (spilled, text) = (toolchain.stack_bytes(&function), kernel.text().unwrap());
             assert_eq!(spilled, 0, "on {}, this spills:\n{text}", toolchain.target);
@@ -57,6 +57,6 @@ fn the_formulas_of_real_models_compile_and_do_not_spill() {
 fn the_formulas_of_real_models_compile_with_the_oldest_nvrtc() {
     let Some(toolchain) = Toolchain::oldest("sm_90a") else { return };
     let kernels: Vec<Kernel> = generated(&models(2), &toolchain.target).into_iter().collect();
-    let compiled = toolchain.compile(gyre_gpu::code::sources::Sources::embedded(), &kernels);
+    let compiled = toolchain.compile(gyre_gpu::jit::sources::Sources::embedded(), &kernels);
     assert_eq!(compiled.map(|functions| functions.len()), Ok(kernels.len()));
 }

@@ -10,8 +10,8 @@ use std::sync::Arc;
 use std::{env, fs};
 
 use gyre::{Int8Preference, Program};
-use gyre_gpu::profile::Profile;
-use gyre_gpu::target::Target;
+use gyre_gpu::arch::DeviceProps;
+use gyre_gpu::arch::Target;
 
 use self::recorder::Recorder;
 use crate::catalog::{CARDS, profile};
@@ -26,7 +26,7 @@ fn snapshots() -> BTreeMap<String, String> {
     for (name, target, multiprocessors) in cards.into_iter().chain([gtx]) {
         let bytes_per_microsecond = 25_000 * multiprocessors;
         let profile =
-            Profile { bytes_per_microsecond, ..profile(&target, multiprocessors, Int8Preference::Auto) };
+            DeviceProps { bytes_per_microsecond, ..profile(&target, multiprocessors, Int8Preference::Auto) };
         let (mut text, mut generated) = (LEGEND.to_owned(), Vec::new());
         for (title, sample) in &models {
             let device = Arc::new(Recorder::new(profile.clone()));

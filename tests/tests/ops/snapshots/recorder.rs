@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use gyre::{Buffer, DType, Device, DeviceInfo, DeviceKind, Error, Memory, Plan, Refusal, Signature};
-use gyre_gpu::kernel::Kernel;
-use gyre_gpu::plan::dispatch::{Dispatch, Element, Gemm, Geometry, TensorMap, TmaLayout};
-use gyre_gpu::plan::{Addresses, Launcher, Neighbours, plan};
-use gyre_gpu::profile::Profile;
+use gyre_gpu::arch::DeviceProps;
+use gyre_gpu::jit::Kernel;
+use gyre_gpu::ops::dispatch::{Dispatch, Element, Gemm, Geometry, TensorMap, TmaLayout};
+use gyre_gpu::ops::{Addresses, Launcher, Neighbours, plan};
 use gyre_graph::{Queue, Step};
 use sha2::{Digest, Sha256};
 
@@ -27,13 +27,13 @@ pub struct Record {
 
 pub struct Recorder {
     info: DeviceInfo,
-    profile: Profile,
+    profile: DeviceProps,
     allocations: AtomicUsize,
     pub record: Arc<Mutex<Record>>,
 }
 
 impl Recorder {
-    pub fn new(profile: Profile) -> Self {
+    pub fn new(profile: DeviceProps) -> Self {
         let info = DeviceInfo {
             name: "recorder".into(),
             description: String::new(),

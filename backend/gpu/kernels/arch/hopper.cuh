@@ -1,0 +1,312 @@
+// Hopper's own instructions: the tensor copy engine, memory barriers, clusters and warpgroup products.
+#pragma once
+#include "arch/primitives.cuh"
+
+namespace hopper {
+
+using u64 = unsigned long long;
+using ptx::shared_address;
+
+constexpr int WARPGROUP = 128;
+
+// Made by the driver. It must be read in place, from a __grid_constant__ argument.
+struct alignas(64) TensorMap {
+    u64 opaque[16];
+};
+
+GYRE_INLINE u32 cluster_rank() {
+    u32 rank;
+    asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+    return rank;
+}
+
+// True in one lane of a team that calls it together. The compiler then keeps that lane's values in uniform registers.
+GYRE_INLINE bool is_elected() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+GYRE_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Its two halves, which order no memory.
+GYRE_INLINE void enter_cluster_barrier() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+GYRE_INLINE void leave_cluster_barrier() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+GYRE_INLINE void meet_cluster() { enter_cluster_barrier(), leave_cluster_barrier(); }
+
+// The twin of `shared` in block `rank` of the cluster.
+template <class T>
+GYRE_INLINE const T& in_block(u32 rank, const T& shared) {
+    const T* twin;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(twin) : "l"(&shared), "r"(rank));
+    return *twin;
+}
+
+// Named barriers, of which 0 is __syncthreads. `threads` counts those that wait and those that only arrive.
+GYRE_INLINE void sync_named(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+GYRE_INLINE void arrive_named(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+
+template <int Count>
+GYRE_INLINE void shrink_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+GYRE_INLINE void grow_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// A barrier in shared memory. A phase ends when all its arrivals, and all the bytes that it expects, are in.
+struct Barrier {
+    u64 state;
+
+    GYRE_INLINE void init(int arrivals) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    }
+
+    // With a cluster barrier after it, lets other blocks and the copy engine use the barriers.
+    static GYRE_INLINE void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+    GYRE_INLINE void arrive_expecting(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    }
+
+    GYRE_INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+
+    // Arrives at this barrier's twin in block `rank` of the cluster.
+    GYRE_INLINE void arrive_in(u32 rank) {
+        asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
+                     ::"r"(shared_address(this)), "r"(rank) : "memory");
+    }
+
+    // Whether `wait` would return at once.
+    GYRE_INLINE bool has_ended(int parity) {
+        u32 ended;
+        asm volatile("{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+                     : "=r"(ended) : "r"(shared_address(this)), "r"(parity) : "memory");
+        return ended;
+    }
+
+    // Waits for the end of the latest phase with this parity. A new barrier has just ended an odd one.
+    GYRE_INLINE void wait(int parity) {
+        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+                     ::"r"(shared_address(this)), "r"(parity) : "memory");
+    }
+};
+
+// Writes `value` to the twin of `place` in block `rank` of the cluster, and counts its bytes on the twin of `barrier`.
+// NVRTC 12.0 has no instruction that does both.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0
+#define GYRE_STORE(vector, bytes, values) \
+    " st.shared::cluster." vector ".f32 [to], {" values "}; fence.acq_rel.cluster;" \
+    " mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [gate], " bytes ";"
+#else
+#define GYRE_STORE(vector, bytes, values) \
+    " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." vector ".f32 [to], {" values "}, [gate];"
+#endif
+#define GYRE_SEND(vector, bytes, values) \
+    "{ .reg .b32 to, gate; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 gate, %1, %2;" \
+    GYRE_STORE(vector, bytes, values) " }" \
+        ::"r"(shared_address(&place)), "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y)
+GYRE_INLINE void send_to_block(u32 rank, float2& place, const float2& value, Barrier& barrier) {
+    asm volatile(GYRE_SEND("v2", "8", "%3, %4") : "memory");
+}
+GYRE_INLINE void send_to_block(u32 rank, float4& place, const float4& value, Barrier& barrier) {
+    asm volatile(GYRE_SEND("v4", "16", "%3, %4, %5, %6"), "f"(value.z), "f"(value.w) : "memory");
+}
+#undef GYRE_SEND
+#undef GYRE_STORE
+
+// A place in a ring, with the parity of its lap.
+template <int Stages>
+struct RingCursor {
+    u32 stage = 0;
+    u32 parity = 0;
+
+    GYRE_INLINE void advance() {
+        if (++stage == Stages) stage = 0, parity ^= 1;
+    }
+
+    GYRE_INLINE void skip(u32 steps) {
+        parity ^= (stage + steps) / Stages % 2;
+        stage = (stage + steps) % Stages;
+    }
+};
+
+GYRE_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
+// Copies `bytes`, a multiple of 16 as both addresses are, and counts them on `barrier`.
+GYRE_INLINE void copy_bytes(void* shared, const void* global, int bytes, Barrier& barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
+}
+
+// As `copy_bytes`, for data that the L2 cache should drop first.
+GYRE_INLINE void copy_once(void* shared, const void* global, u32 bytes, Barrier& barrier) {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                 " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy; }"
+                 ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
+}
+
+// Copies the box at `byte`, `row` to `shared` and counts its bytes on `barrier`, in each of the `Blocks` blocks
+// of the cluster.
+template <int Blocks>
+GYRE_INLINE void copy_box(void* shared, const TensorMap& map, int byte, int row, Barrier& barrier) {
+    if constexpr (Blocks == 1) {
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                     ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)) : "memory");
+    } else {
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                     " [%0], [%1, {%2, %3}], [%4], %5;"
+                     ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)),
+                       "h"(u16((1 << Blocks) - 1)) : "memory");
+    }
+}
+
+// The same for one block, from a map with four axes.
+GYRE_INLINE void copy_box_of_plane(void* shared, const TensorMap& map, int byte, int row, int plane, int volume, Barrier& barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(plane), "r"(volume), "r"(shared_address(&barrier)) : "memory");
+}
+
+// Describes an operand that the copy engine wrote in swizzled rows of 128 bytes, so in blocks of eight rows that
+// lie 1024 bytes apart. Adding 1 moves it by 16 bytes.
+GYRE_INLINE u64 describe_operand(const void* shared) {
+    constexpr u64 SWIZZLE_128 = 1ull << 62, BLOCK_STRIDE = u64(1024 / 16) << 32, UNUSED_STRIDE = 1ull << 16;
+    return SWIZZLE_128 | BLOCK_STRIDE | UNUSED_STRIDE | (shared_address(shared) & 0x3ffff) / 16;
+}
+
+// The same for a right operand whose rows run along its columns. Each 64 columns are a box of `box_bytes`.
+GYRE_INLINE u64 describe_transposed_operand(const void* shared, u32 box_bytes) {
+    return describe_operand(shared) + (u64(box_bytes / 16 - 1) << 16);
+}
+
+// With a barrier after it, lets products read what this thread has written to shared memory.
+GYRE_INLINE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+GYRE_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+GYRE_INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int GroupsLeft>
+GYRE_INLINE void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(GroupsLeft) : "memory");
+}
+
+// The compiler does not know that products end at the wait, so this keeps reads of their sums after it.
+template <int Count>
+GYRE_INLINE void pin(int (&sums)[Count]) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+}
+
+template <int Count>
+GYRE_INLINE void pin(float (&sums)[Count]) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int Count>
+GYRE_INLINE void pin(u32 (&operands)[Count]) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(operands[i])::"memory");
+}
+
+#define GYRE_SUMS_4(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
+#define GYRE_SUMS_16(i) GYRE_SUMS_4(i), GYRE_SUMS_4(i + 4), GYRE_SUMS_4(i + 8), GYRE_SUMS_4(i + 12)
+#define GYRE_SUMS_32(i) GYRE_SUMS_16(i), GYRE_SUMS_16(i + 16)
+
+// Starts a product of 64 rows by twice as many columns as a thread has sums, over 32 bytes. Lane l of warp w
+// holds rows 16w + l / 4 and 8 below it; sums 4c to 4c + 3 are a pair of each, from column 8c + 2 (l % 4).
+GYRE_INLINE void multiply(int (&sums)[64], u64 a, u64 b, int accumulates) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+        "}, %64, %65, p; }"
+        : GYRE_SUMS_32(0), GYRE_SUMS_32(32)
+        : "l"(a), "l"(b), "r"(accumulates));
+}
+
+GYRE_INLINE void multiply(int (&sums)[96], u64 a, u64 b, int accumulates) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %98, 0; wgmma.mma_async.sync.aligned.m64n192k32.s32.s8.s8 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
+        "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
+        "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+        "}, %96, %97, p; }"
+        : GYRE_SUMS_32(0), GYRE_SUMS_32(32), GYRE_SUMS_32(64)
+        : "l"(a), "l"(b), "r"(accumulates));
+}
+
+#define GYRE_FLOATS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define GYRE_FLOATS_16(i) GYRE_FLOATS_4(i), GYRE_FLOATS_4(i + 4), GYRE_FLOATS_4(i + 8), GYRE_FLOATS_4(i + 12)
+
+// As `multiply`, for F16 values. Each warp brings its rows of `a` in registers, laid out as for `mma_16x8x16`.
+template <bool Transposed>
+GYRE_INLINE void multiply_halves(float (&sums)[8], const u32 (&a)[4], u64 b, int accumulates) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %13, 0; wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7"
+        "}, {%8, %9, %10, %11}, %12, p, 1, 1, %14; }"
+        : GYRE_FLOATS_4(0), GYRE_FLOATS_4(4)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulates), "n"(int(Transposed)));
+}
+
+template <bool Transposed>
+GYRE_INLINE void multiply_halves(float (&sums)[16], const u32 (&a)[4], u64 b, int accumulates) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %21, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+        "}, {%16, %17, %18, %19}, %20, p, 1, 1, %22; }"
+        : GYRE_FLOATS_16(0)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulates), "n"(int(Transposed)));
+}
+
+template <bool Transposed>
+GYRE_INLINE void multiply_halves(float (&sums)[32], const u32 (&a)[4], u64 b, int accumulates) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+        "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38; }"
+        : GYRE_FLOATS_16(0), GYRE_FLOATS_16(16)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulates), "n"(int(Transposed)));
+}
+
+template <bool Transposed>
+GYRE_INLINE void multiply_halves(float (&sums)[64], const u32 (&a)[4], u64 b, int accumulates) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+        "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70; }"
+        : GYRE_FLOATS_16(0), GYRE_FLOATS_16(16), GYRE_FLOATS_16(32), GYRE_FLOATS_16(48)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulates), "n"(int(Transposed)));
+}
+
+template <bool Transposed>
+GYRE_INLINE void multiply_halves(float (&sums)[128], const u32 (&a)[4], u64 b, int accumulates) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %133, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
+        "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
+        "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "
+        "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "
+        "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+        "}, {%128, %129, %130, %131}, %132, p, 1, 1, %134; }"
+        : GYRE_FLOATS_16(0), GYRE_FLOATS_16(16), GYRE_FLOATS_16(32), GYRE_FLOATS_16(48), GYRE_FLOATS_16(64), GYRE_FLOATS_16(80),
+          GYRE_FLOATS_16(96), GYRE_FLOATS_16(112)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulates), "n"(int(Transposed)));
+}
+
+}  // namespace hopper

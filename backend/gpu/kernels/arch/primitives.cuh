@@ -1,0 +1,165 @@
+// What kernels may use on every card, with each difference between vendors and generations.
+#pragma once
+
+#if !GYRE_HIP
+#include "arch/ptx.cuh"
+#endif
+
+using i8 = signed char;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+
+#define GYRE_INLINE __device__ __forceinline__
+#define GYRE_ASYNC_COPY (GYRE_SM >= 80)
+
+// Declares a kernel of at most `threads` threads. Cards that copy asynchronously need no registers to stage
+// loads, and are asked to fit `blocks` blocks on a multiprocessor.
+#if GYRE_ASYNC_COPY
+#define GYRE_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
+#else
+#define GYRE_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, 1)
+#endif
+
+// Lanes that work together by shuffles. A wave is one such team or two.
+constexpr int TEAM = 32;
+
+GYRE_INLINE int divide_up(int count, int size) { return (count + size - 1) / size; }
+
+// From Hopper on, a kernel starts while the one before it still runs. Until it has called `await_inputs`, it
+// may touch memory with `prefetch` alone. `release_next_kernel` lets the one after it start likewise.
+#if GYRE_SM >= 90
+GYRE_INLINE void await_inputs() { ptx::wait_for_prior_grids(); }
+GYRE_INLINE void release_next_kernel() { ptx::release_next_grid(); }
+GYRE_INLINE void prefetch(const void* address, u32 bytes) {
+    if (bytes >= 16) ptx::prefetch(reinterpret_cast<const void*>(reinterpret_cast<i64>(address) & ~15ll), bytes & ~15u);
+}
+#else
+GYRE_INLINE void await_inputs() {}
+GYRE_INLINE void release_next_kernel() {}
+GYRE_INLINE void prefetch(const void*, u32) {}
+#endif
+
+GYRE_INLINE void begin_kernel() {
+    await_inputs();
+    release_next_kernel();
+}
+
+// `load_once` is for data that this kernel will not come back to.
+#if GYRE_HIP
+template <class T>
+GYRE_INLINE T shuffle_xor(T value, int mask) {
+    return __shfl_xor(value, mask);
+}
+GYRE_INLINE float half_to_float(u16 bits) { return float(__builtin_bit_cast(_Float16, bits)); }
+GYRE_INLINE u16 float_to_half(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
+GYRE_INLINE float power_of_two(float exponent) { return exp2f(exponent); }
+GYRE_INLINE uint4 load_once(const void* from) { return *static_cast<const uint4*>(from); }
+#else
+template <class T>
+GYRE_INLINE T shuffle_xor(T value, int mask) {
+    return __shfl_xor_sync(0xffffffffu, value, mask);
+}
+GYRE_INLINE float half_to_float(u16 bits) { return ptx::half_to_float(bits); }
+GYRE_INLINE u16 float_to_half(float value) { return ptx::float_to_half(value); }
+using ptx::power_of_two;
+GYRE_INLINE uint4 load_once(const void* from) { return ptx::load_once(static_cast<const uint4*>(from)); }
+#endif
+
+// Rounds ties to even, as `float_to_half` does, and keeps a NaN.
+GYRE_INLINE u16 float_to_bfloat(float value) {
+    const u32 bits = __float_as_uint(value);
+    return u16(value != value ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+#ifdef __AMDGCN__
+// HIP's own `__byte_perm` indexes an array, which on gfx9 puts it in scratch memory. The instruction takes a byte
+// of selector where CUDA's takes a nibble, and has the low word second.
+GYRE_INLINE u32 permute_bytes(u32 low, u32 high, u32 nibbles) {
+    return __builtin_amdgcn_perm(high, low, (nibbles & 7) | (nibbles & 0x70) << 4 | (nibbles & 0x700) << 8 | (nibbles & 0x7000) << 12);
+}
+#define __byte_perm permute_bytes
+// Has `value` computed by this point. AMD's compiler otherwise sinks arithmetic past later branches, and spills
+// the operands that it loaded for it.
+template <class T>
+GYRE_INLINE void settle(T& value) { asm volatile("" : "+v"(value)); }
+#else
+template <class T>
+GYRE_INLINE void settle(T&) {}
+#endif
+
+#if !GYRE_HIP
+#if GYRE_SM >= 61
+#define GYRE_DOT4(a, b, sum) ptx::dot4(a, b, sum)
+#endif
+#elif __has_builtin(__builtin_amdgcn_sudot4)
+#define GYRE_DOT4(a, b, sum) __builtin_amdgcn_sudot4(true, a, true, b, sum, false)
+#elif __has_builtin(__builtin_amdgcn_sdot4)
+#define GYRE_DOT4(a, b, sum) __builtin_amdgcn_sdot4(a, b, sum, false)
+#endif
+
+// Adds the products of four pairs of signed bytes to `sum`.
+GYRE_INLINE int dot4(u32 a, u32 b, int sum) {
+#ifdef GYRE_DOT4
+    return GYRE_DOT4(int(a), int(b), sum);
+#else
+#pragma unroll
+    for (int shift = 0; shift < 32; shift += 8) sum += i8(a >> shift) * i8(b >> shift);
+    return sum;
+#endif
+}
+
+GYRE_INLINE int dot16(const uint4& a, const uint4& b, int sum) {
+    return dot4(a.w, b.w, dot4(a.z, b.z, dot4(a.y, b.y, dot4(a.x, b.x, sum))));
+}
+
+// Every lane of each aligned run of `lanes` lanes gets the run's result. The order is fixed.
+template <class T>
+GYRE_INLINE T lane_sum(T value, int lanes = TEAM) {
+#pragma unroll
+    for (int mask = lanes / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
+    return value;
+}
+
+GYRE_INLINE float lane_max(float value, int lanes = TEAM) {
+#pragma unroll
+    for (int mask = lanes / 2; mask > 0; mask /= 2) value = fmaxf(value, shuffle_xor(value, mask));
+    return value;
+}
+
+GYRE_INLINE u32 team_max(u32 value) {
+#if GYRE_SM >= 80
+    return ptx::warp_max(value);
+#else
+#pragma unroll
+    for (int mask = TEAM / 2; mask > 0; mask /= 2) value = max(value, shuffle_xor(value, mask));
+    return value;
+#endif
+}
+
+#if GYRE_SM >= 75
+// See `ptx::mma_16x8x32`, which Turing makes of four smaller products.
+GYRE_INLINE void mma_16x8x32(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#if GYRE_SM >= 80
+    ptx::mma_16x8x32(sums, a, b0, b1);
+#else
+    ptx::mma_8x8x16(sums[0], sums[1], a[0], b0);
+    ptx::mma_8x8x16(sums[2], sums[3], a[1], b0);
+    ptx::mma_8x8x16(sums[0], sums[1], a[2], b1);
+    ptx::mma_8x8x16(sums[2], sums[3], a[3], b1);
+#endif
+}
+
+// See `ptx::mma_16x8x16`, which Turing makes of two smaller products, and only for F16.
+template <bool Bfloat>
+GYRE_INLINE void mma_16x8x16(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+#if GYRE_SM >= 80
+    ptx::mma_16x8x16<Bfloat>(sums, a, b0, b1);
+#else
+    static_assert(!Bfloat, "Turing has no BF16");
+    ptx::mma_16x8x8(sums, a[0], a[1], b0);
+    ptx::mma_16x8x8(sums, a[2], a[3], b1);
+#endif
+}
+#endif

@@ -1,0 +1,70 @@
+// Reading rows of F32, F16 or BF16 values, however they are aligned.
+#pragma once
+#include "arch/primitives.cuh"
+
+// Numbered as in `plan/formats.rs`, after the block formats.
+enum { FORMAT_F32 = 14, FORMAT_F16, FORMAT_BF16 };
+
+GYRE_INLINE float widen_bits(int format, u32 bits) {
+    return format == FORMAT_F16 ? half_to_float(u16(bits)) : __uint_as_float(format == FORMAT_BF16 ? bits << 16 : bits);
+}
+
+// Four values as they are stored: in all four words for F32, and else in the first two.
+GYRE_INLINE uint4 load_quad(int format, const u8* row, u32 quad) {
+    if (format == FORMAT_F32) return reinterpret_cast<const uint4*>(row)[quad];
+    const uint2 pairs = reinterpret_cast<const uint2*>(row)[quad];
+    return make_uint4(pairs.x, pairs.y, 0, 0);
+}
+
+// The bits of the same values as F32.
+GYRE_INLINE uint4 widen_quad(int format, const uint4& stored) {
+    if (format == FORMAT_F32) return stored;
+    const auto widen = [&](u32 bits) { return __float_as_uint(widen_bits(format, bits)); };
+    return make_uint4(widen(stored.x), widen(stored.x >> 16), widen(stored.y), widen(stored.y >> 16));
+}
+
+// How the values of a row lie.
+struct RowFormat {
+    int format;
+    // Whether `load_quad` can read every row.
+    int has_quads;
+
+    GYRE_INLINE u32 bits(const u8* row, int at) const {
+        return format == FORMAT_F32 ? reinterpret_cast<const u32*>(row)[at] : reinterpret_cast<const u16*>(row)[at];
+    }
+
+    GYRE_INLINE float value(const u8* row, int at) const { return widen_bits(format, bits(row, at)); }
+
+    // As `load_quad`, for any row. The values from `width` on are zero.
+    GYRE_INLINE uint4 quad(const u8* row, int quad, int width) const {
+        if (has_quads && 4 * quad + 4 <= width) return load_quad(format, row, quad);
+        const auto single = [&](int i) { return 4 * quad + i < width ? bits(row, 4 * quad + i) : 0; };
+        const uint4 singles = make_uint4(single(0), single(1), single(2), single(3));
+        return format == FORMAT_F32 ? singles : make_uint4(singles.x | singles.y << 16, singles.z | singles.w << 16, 0, 0);
+    }
+};
+
+// A tensor's rows, counted over all its outer axes from `first`.
+struct FlatRows {
+    const u8* data;
+    RowFormat values;
+    i64 strides[3];
+    u32 first;
+    // Rows in a plane, and planes in a volume.
+    u32 rows;
+    u32 planes;
+    u32 unused;
+
+    GYRE_INLINE const u8* row(u32 index) const {
+        const u32 flat = first + index;
+        if (flat < rows) return data + flat * strides[0];
+        const u32 plane = flat / rows;
+        return data + flat % rows * strides[0] + plane % planes * strides[1] + plane / planes * strides[2];
+    }
+};
+
+// Adds the products of four pairs of F32 values to `sum`, as the other `dot16` does for 16 pairs of bytes.
+GYRE_INLINE float dot16(const uint4& a, const uint4& b, float sum) {
+    const auto add = [](u32 x, u32 y, float to) { return fmaf(__uint_as_float(x), __uint_as_float(y), to); };
+    return add(a.w, b.w, add(a.z, b.z, add(a.y, b.y, add(a.x, b.x, sum))));
+}

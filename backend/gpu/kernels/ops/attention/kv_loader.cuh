@@ -1,0 +1,104 @@
+// The way from a cache of any type into shared memory.
+#pragma once
+#include "ops/attention/problem.cuh"
+#include "formats/blocks.cuh"
+
+// A tile has this many keys, and is staged this many of their values at a time.
+constexpr int TILE_KEYS = 64;
+constexpr int SLICE = 64;
+constexpr int SLICE_QUADS = SLICE / 4;
+// The spare quad puts the rows in different banks.
+using SliceRow = float4[SLICE_QUADS + 1];
+
+// A key of the current tile that some query sees is marked with the tile's number.
+struct alignas(8) KeyMark {
+    int tile;
+    int cache_row;
+};
+
+// The rows of one cache head that a tile needs. Those of hidden keys are never read, and are staged as zeros.
+struct TileSource {
+    const u8* head;
+    const KeyMark* marks;
+    int tile;
+
+    GYRE_INLINE bool is_seen(int key) const { return marks[key].tile == tile; }
+    GYRE_INLINE const u8* row(const Heads& cache, int key) const { return head + marks[key].cache_row * cache.strides[0]; }
+};
+
+GYRE_INLINE float4 as_floats(const uint4& bits) {
+    return make_float4(__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z), __uint_as_float(bits.w));
+}
+
+// Aligned 16-bit floats, with all of a thread's loads in flight together.
+template <int Threads>
+GYRE_INLINE void stage_halves(SliceRow* slice, const Heads& cache, const TileSource& source, int first) {
+    constexpr int STEP = Threads / SLICE_QUADS, LOADS = TILE_KEYS / STEP;
+    const int quad = threadIdx.x % SLICE_QUADS, first_key = threadIdx.x / SLICE_QUADS;
+    uint4 stored[LOADS];
+#pragma unroll
+    for (int n = 0; n < LOADS; ++n) {
+        const int key = first_key + n * STEP;
+        stored[n] = make_uint4(0, 0, 0, 0);
+        if (source.is_seen(key) && first + 4 * quad < cache.width) stored[n] = load_quad(FORMAT_F16, source.row(cache, key), first / 4 + quad);
+    }
+#pragma unroll
+    for (int n = 0; n < LOADS; ++n) {
+        const uint4 bits = cache.values.format == FORMAT_F16 ? widen_quad(FORMAT_F16, stored[n]) : widen_quad(FORMAT_BF16, stored[n]);
+        slice[first_key + n * STEP][quad] = as_floats(bits);
+    }
+}
+
+template <int Threads>
+GYRE_INLINE void stage_floats(SliceRow* slice, const Heads& cache, const TileSource& source, int first) {
+    const int quad = threadIdx.x % SLICE_QUADS;
+#pragma unroll 1
+    for (int key = threadIdx.x / SLICE_QUADS; key < TILE_KEYS; key += Threads / SLICE_QUADS) {
+        uint4 stored = make_uint4(0, 0, 0, 0);
+        if (source.is_seen(key)) stored = cache.values.quad(source.row(cache, key), first / 4 + quad, cache.width);
+        slice[key][quad] = as_floats(widen_quad(cache.values.format, stored));
+    }
+}
+
+// Caches have only the formats whose block is one run.
+template <class Format>
+GYRE_INLINE void read_cache_run(Run& decoded, const u8* row, int run) {
+    if constexpr (Format::BLOCK_RUNS == 1) {
+        StoredRun stored{};
+        Format::load(stored, row + run * Format::BYTES, 0);
+        Format::decode(decoded, stored, 0);
+    }
+}
+
+// A thread takes a block.
+GYRE_INLINE void stage_blocks(SliceRow* slice, const Heads& cache, const TileSource& source, int first) {
+    const int key = threadIdx.x % TILE_KEYS, run = threadIdx.x / TILE_KEYS;
+    if (run >= SLICE / RUN) return;
+    Run decoded{};
+    if (source.is_seen(key) && first + run * RUN < cache.width) {
+#define GYRE_CASE(number, Format) \
+    case number: read_cache_run<Format>(decoded, source.row(cache, key), first / RUN + run); break;
+        switch (cache.values.format) { GYRE_BLOCK_FORMATS(GYRE_CASE) }
+#undef GYRE_CASE
+    }
+#pragma unroll
+    for (int word = 0; word < RUN_WORDS; ++word) {
+        const auto value = [&](int i) {
+            return fmaf(decoded.scales[0], float(i8(decoded.codes[word] >> 8 * i) - decoded.zero_point), decoded.offsets[0]);
+        };
+        slice[key][run * RUN_WORDS + word] = make_float4(value(0), value(1), value(2), value(3));
+    }
+}
+
+// Stages the tile's values from `first` on as F32. Those past the head's end are zero.
+template <int Threads>
+GYRE_INLINE void stage_slice(SliceRow* slice, const Heads& cache, const TileSource& source, int first) {
+    static_assert(Threads >= TILE_KEYS * SLICE / RUN, "each block has a thread");
+    if (cache.values.format < FORMAT_F32) {
+        stage_blocks(slice, cache, source, first);
+    } else if (cache.values.format != FORMAT_F32 && cache.values.has_quads && cache.width % 4 == 0) {
+        stage_halves<Threads>(slice, cache, source, first);
+    } else {
+        stage_floats<Threads>(slice, cache, source, first);
+    }
+}

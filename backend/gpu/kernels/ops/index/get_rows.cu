@@ -1,0 +1,58 @@
+// Gathers rows of any format as F32. A thread takes four values. An id that names no row gives zeros.
+#include "formats/blocks.cuh"
+#include "formats/floats.cuh"
+
+struct Params {
+    const u8* table;
+    RowFormat values;
+    // Of the table's rows, planes and volumes.
+    i64 strides[3];
+    const u8* ids;
+    i64 id_strides[2];
+    u32* results;
+    // Rows in a plane of the table.
+    i64 table_rows;
+    // Rows of results in all and in a plane, and planes in a volume.
+    u32 count;
+    u32 rows;
+    u32 planes;
+    int width;
+};
+
+constexpr int THREADS = 128;
+
+GYRE_INLINE uint4 decode_quad(int format, const u8* row, u32 quad) {
+    StoredRun stored{};
+    Run run{};
+    load_block_run(stored, format, row, quad / RUN_WORDS);
+    decode_block_run(run, format, stored, quad / RUN_WORDS);
+    const int word = quad % RUN_WORDS;
+    // Masks keep the compiler from indexing the codes, which would put them in memory.
+    u32 codes = 0;
+#pragma unroll
+    for (int i = 0; i < RUN_WORDS; ++i) codes |= run.codes[i] & -u32(word == i);
+    const auto value = [&](int i) { return __float_as_uint(run.value(codes, i, word >= RUN_WORDS / 2)); };
+    return make_uint4(value(0), value(1), value(2), value(3));
+}
+
+GYRE_KERNEL(THREADS, 4) gyre_get_rows(const Params p) {
+    begin_kernel();
+    const int quad = blockIdx.x * THREADS + threadIdx.x;
+    if (4 * quad >= p.width) return;
+    for (u32 index = blockIdx.y; index < p.count; index += gridDim.y) {
+        const u32 row = index % p.rows, plane = index / p.rows % p.planes, volume = index / p.rows / p.planes;
+        const int id = reinterpret_cast<const int*>(p.ids + plane * p.id_strides[0] + volume * p.id_strides[1])[row];
+        uint4 bits = make_uint4(0, 0, 0, 0);
+        if (id >= 0 && id < p.table_rows) {
+            const u8* const source = p.table + id * p.strides[0] + plane * p.strides[1] + volume * p.strides[2];
+            const int format = p.values.format;
+            bits = format < FORMAT_F32 ? decode_quad(format, source, quad) : widen_quad(format, p.values.quad(source, quad, p.width));
+        }
+        u32 words[4];
+        set_words(words, bits);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+            if (4 * quad + i < p.width) p.results[i64(index) * p.width + 4 * quad + i] = words[i];
+        }
+    }
+}

@@ -1,0 +1,70 @@
+// A small F32 matrix, such as an expert router's, times a few rows: bound by latency. A block makes one result, and
+// has its weights in registers before the kernel ahead has ended.
+#include "formats/int8.cuh"
+
+struct Params {
+    const u8* weights;
+    i64 weight_stride;
+    const u8* activations;
+    i64 activation_stride;
+    // These three may be null.
+    const float* norm_weights;
+    const float* bias;
+    const u8* residual;
+    i64 residual_stride;
+    float* results;
+    // Loads of four values in a row.
+    int quads;
+    // Whether the weights may be read before the kernel ahead has ended.
+    int loads_early;
+    float epsilon;
+    int unused;
+};
+
+constexpr int THREADS = 256;
+constexpr int TEAMS = THREADS / TEAM;
+constexpr int QUADS_IN_FLIGHT = 2;
+
+GYRE_INLINE void load_quads(float (&values)[QUADS_IN_FLIGHT][4], const void* row, int start, int quads) {
+#pragma unroll
+    for (int i = 0; i < QUADS_IN_FLIGHT; ++i) {
+        const int quad = start + i * THREADS;
+        unpack_floats(values[i], quad < quads ? static_cast<const uint4*>(row)[quad] : make_uint4(0, 0, 0, 0));
+    }
+}
+
+GYRE_KERNEL(THREADS, 4) gyre_gemv_small(const Params p) {
+    __shared__ float team_sums[2][TEAMS];
+    const int column = blockIdx.x, row = blockIdx.y;
+    const u8* const weight_row = p.weights + column * p.weight_stride;
+    if (p.norm_weights && column + row + threadIdx.x == 0) prefetch(p.norm_weights, 16 * p.quads);
+    float weights[QUADS_IN_FLIGHT][4];
+    if (!p.loads_early) await_inputs();
+    release_next_kernel();
+    load_quads(weights, weight_row, threadIdx.x, p.quads);
+    await_inputs();
+    const float bias = p.bias ? p.bias[column] : 0.0f;
+    const float addend = p.residual && threadIdx.x == 0 ? reinterpret_cast<const float*>(p.residual + row * p.residual_stride)[column] : 0.0f;
+    float sum = 0.0f, squares = 0.0f;
+#pragma unroll 1
+    for (int start = threadIdx.x; start < p.quads; start += QUADS_IN_FLIGHT * THREADS) {
+        float values[QUADS_IN_FLIGHT][4], factors[QUADS_IN_FLIGHT][4] = {};
+        if (start >= THREADS) load_quads(weights, weight_row, start, p.quads);
+        load_quads(values, p.activations + row * p.activation_stride, start, p.quads);
+        if (p.norm_weights) load_quads(factors, p.norm_weights, start, p.quads);
+#pragma unroll
+        for (int i = 0; i < 4 * QUADS_IN_FLIGHT; ++i) {
+            const float value = values[i / 4][i % 4];
+            squares = fmaf(value, value, squares);
+            sum = fmaf(p.norm_weights ? value * factors[i / 4][i % 4] : value, weights[i / 4][i % 4], sum);
+        }
+    }
+    sum = lane_sum(sum), squares = lane_sum(squares);
+    if (threadIdx.x % TEAM == 0) team_sums[0][threadIdx.x / TEAM] = sum, team_sums[1][threadIdx.x / TEAM] = squares;
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+#pragma unroll
+    for (int team = 1; team < TEAMS; ++team) sum += team_sums[0][team], squares += team_sums[1][team];
+    const float factor = p.norm_weights ? 1.0f / sqrtf(squares / float(4 * p.quads) + p.epsilon) : 1.0f;
+    p.results[i64(row) * gridDim.x + column] = fmaf(sum, factor, bias) + addend;
+}

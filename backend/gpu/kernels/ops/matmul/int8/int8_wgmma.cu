@@ -1,0 +1,161 @@
+// The INT8 product for Hopper: persistent blocks, tensor copies and warpgroup products.
+//
+// One thread feeds a ring of stages. Two warpgroups take the block's tiles in turn, so that one multiplies while
+// the other scales and stores its F32 results, which would otherwise idle the matrix cores. The blocks of a
+// cluster work on tiles above each other, and each fetches a part of their common weights for all.
+//
+// TILE_ROWS, TILE_COLUMNS, STAGES, CLUSTER. Rows of both operands are 16-byte aligned.
+#include "arch/hopper.cuh"
+#include "ops/matmul/int8/problem.cuh"
+
+using namespace hopper;
+
+struct Params {
+    TensorMap codes;
+    TensorMap weights;
+    Int8Gemm gemm;
+    // Tiles of a whole cluster, over all splits.
+    int tiles;
+};
+
+constexpr int DEPTH = 128;
+constexpr int CONSUMERS = 2;
+constexpr int SLABS = TILE_ROWS / 64;
+constexpr int OWN_COLUMNS = TILE_COLUMNS / CLUSTER;
+// Named barriers, one of each kind for each consumer.
+constexpr int TURN = 1, TERMS = TURN + CONSUMERS;
+
+struct Stage {
+    i8 codes[TILE_ROWS][DEPTH];
+    i8 weights[TILE_COLUMNS][DEPTH];
+};
+
+struct Shared {
+    Stage ring[STAGES];
+    ColumnTerms terms[CONSUMERS][TILE_COLUMNS];
+    Barrier filled[STAGES];
+    Barrier emptied[STAGES];
+};
+
+GYRE_INLINE Tile block_tile(const Int8Gemm& p, int index) {
+    Tile tile(p, index, CLUSTER * TILE_ROWS, TILE_COLUMNS);
+    tile.row += cluster_rank() * TILE_ROWS;
+    return tile;
+}
+
+GYRE_INLINE void produce(const Params& p, Shared& shared) {
+    const int own_start = cluster_rank() * OWN_COLUMNS;
+    RingCursor<STAGES> at;
+    for (int index = blockIdx.x / CLUSTER; index < p.tiles; index += gridDim.x / CLUSTER) {
+        const Tile tile = block_tile(p.gemm, index);
+        for (int start = tile.start; start < tile.end; start += DEPTH, at.advance()) {
+            Stage& stage = shared.ring[at.stage];
+            Barrier& filled = shared.filled[at.stage];
+            shared.emptied[at.stage].wait(at.parity ^ 1);
+            filled.arrive_expecting(sizeof(Stage));
+            copy_box<1>(stage.codes, p.codes, start, tile.row, filled);
+            copy_box<CLUSTER>(stage.weights[own_start], p.weights, start, tile.column + own_start, filled);
+        }
+    }
+}
+
+GYRE_INLINE void consume(const Int8Gemm& p, int tiles, Shared& shared, int consumer) {
+    const int thread = threadIdx.x % WARPGROUP, lane = thread % TEAM;
+    const int first = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER;
+    const auto release = [&](u32 stage) {
+        if (lane < CLUSTER) shared.emptied[stage].arrive_in(lane);
+    };
+
+    RingCursor<STAGES> at;
+    for (int index = first, owner = 0; index < tiles; index += stride, owner ^= 1) {
+        const Tile tile = block_tile(p, index);
+        const int steps = divide_up(tile.end - tile.start, DEPTH);
+        if (owner != consumer) {
+            at.skip(steps);
+            continue;
+        }
+
+        const int row = tile.row + thread / TEAM * 16 + lane / 4, column = lane % 4 * 2;
+        const auto row_of = [](int r) { return r / 2 * 64 + r % 2 * 8; };
+        float scales[2 * SLABS];
+#pragma unroll
+        for (int r = 0; r < 2 * SLABS; ++r) scales[r] = row_scale(p, row + row_of(r));
+        ColumnTerms* const terms = shared.terms[consumer];
+        constexpr int TERM_PASSES = (TILE_COLUMNS + WARPGROUP - 1) / WARPGROUP;
+        ColumnTerms held[TERM_PASSES];
+#pragma unroll
+        for (int i = 0; i < TERM_PASSES; ++i) held[i] = column_terms(p, tile.column + thread + i * WARPGROUP);
+
+        // Parity tells only two laps apart, so a consumer may not look at the ring before its turn.
+        if (index != first) sync_named(TURN + consumer, CONSUMERS * WARPGROUP);
+        if (p.residual && p.splits == 1 && thread < min(TILE_ROWS, p.rows - tile.row)) {
+            prefetch(p.residual + i64(tile.row + thread) * p.columns + tile.column, 4 * min(TILE_COLUMNS, p.columns - tile.column));
+        }
+        int sums[SLABS][TILE_COLUMNS / 2] = {};
+        u32 previous = 0;
+#pragma unroll 1
+        for (int step = 0; step < steps; ++step, at.advance()) {
+            const Stage& stage = shared.ring[at.stage];
+            const u64 codes = describe_operand(stage.codes), weights = describe_operand(stage.weights);
+            shared.filled[at.stage].wait(at.parity);
+            begin_products();
+#pragma unroll
+            for (int byte = 0; byte < DEPTH; byte += 32) {
+#pragma unroll
+                for (int slab = 0; slab < SLABS; ++slab) {
+                    multiply(sums[slab], codes + (slab * 64 * DEPTH + byte) / 16, weights + byte / 16, step > 0 || byte > 0);
+                }
+            }
+            commit_products();
+            wait_for_products<1>();
+            if (step > 0) release(previous);
+            previous = at.stage;
+        }
+        if (index + stride < tiles) arrive_named(TURN + (consumer ^ 1), CONSUMERS * WARPGROUP);
+
+        sync_named(TERMS + consumer, WARPGROUP);
+#pragma unroll
+        for (int i = 0; i < TERM_PASSES; ++i) {
+            if (thread + i * WARPGROUP < TILE_COLUMNS) terms[thread + i * WARPGROUP] = held[i];
+        }
+        sync_named(TERMS + consumer, WARPGROUP);
+        wait_for_products<0>();
+#pragma unroll
+        for (int slab = 0; slab < SLABS; ++slab) pin(sums[slab]);
+        release(previous);
+
+        store_fragments<2 * SLABS, TILE_COLUMNS / 8>(
+            p, tile.split, row, tile.column + column, scales,
+            [&](int r, int c) { return make_int2(sums[r / 2][4 * c + r % 2 * 2], sums[r / 2][4 * c + r % 2 * 2 + 1]); }, row_of,
+            [&](int offset) { return terms[column + offset]; });
+    }
+}
+
+GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) __cluster_dims__(CLUSTER, 1, 1) gyre_int8_wgmma(const __grid_constant__ Params p) {
+    Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
+    // The shuffle tells the compiler that a warp agrees on its role, which keeps operand descriptions in uniform registers.
+    const int role = __shfl_sync(0xffffffffu, threadIdx.x / WARPGROUP, 0);
+    if (threadIdx.x == 0) {
+        prefetch_map(p.codes);
+        prefetch_map(p.weights);
+        for (int stage = 0; stage < STAGES; ++stage) {
+            shared.filled[stage].init(1);
+            shared.emptied[stage].init(CLUSTER * WARPGROUP / TEAM);
+        }
+        Barrier::publish();
+    }
+    sync_cluster();
+    begin_kernel();
+
+    // No block may end while another can still write to its barriers, hence the last cluster barrier.
+    if (role == 0) {
+        shrink_registers<40>();
+        if (threadIdx.x == 0) produce(p, shared);
+        __syncwarp();
+        sync_cluster();
+    } else {
+        grow_registers<232>();
+        consume(p.gemm, p.tiles, shared, role - 1);
+        sync_cluster();
+    }
+}

@@ -1,0 +1,86 @@
+// Group norm. A block holds one part of a group in registers, so a few huge groups still fill the card.
+//
+// A group of one part takes one launch. Larger ones take three: each part is measured, the measures are merged in
+// a fixed order, and each part is normalized. The result may be the input.
+#include "arch/primitives.cuh"
+
+enum : u32 { WHOLE, MEASURE, MERGE, NORMALIZE };
+constexpr int THREADS = 256;
+constexpr int HELD = 32;
+constexpr int PART = THREADS * HELD;
+
+struct Moments {
+    float mean;
+    // The sum of the squared distances from it.
+    float squares;
+};
+
+struct Params {
+    const float* x;
+    float* results;
+    // One for each part of each group. Merging leaves the group's in its first.
+    Moments* moments;
+    i64 group_values, image_values;
+    // Groups in an image, and parts in a group. The last group may have empty parts.
+    u32 groups, parts;
+    u32 phase;
+    float epsilon;
+};
+
+GYRE_INLINE float block_sum(float value, float* partials) {
+    value = lane_sum(value);
+    if (threadIdx.x % TEAM == 0) partials[threadIdx.x / TEAM] = value;
+    __syncthreads();
+    return lane_sum(partials[threadIdx.x % (THREADS / TEAM)], THREADS / TEAM);
+}
+
+GYRE_INLINE int part_values(i64 values, u32 part) { return int(max(0ll, min(i64(PART), values - i64(part) * PART))); }
+
+GYRE_KERNEL(THREADS, 4) gyre_group_norm(const Params p) {
+    __shared__ float partials[2][THREADS / TEAM];
+    begin_kernel();
+    const u32 group = p.phase == MERGE ? blockIdx.x : blockIdx.x / p.parts, part = blockIdx.x % p.parts;
+    const i64 start = group % p.groups * p.group_values, values = min(p.group_values, p.image_values - start);
+    Moments* const moments = p.moments + i64(group) * p.parts;
+    float sum = 0.0f, squares = 0.0f;
+    if (p.phase == MERGE) {
+        for (u32 i = threadIdx.x; i < p.parts; i += THREADS) sum = fmaf(float(part_values(values, i)), moments[i].mean, sum);
+        const float mean = block_sum(sum, partials[0]) / float(values);
+        for (u32 i = threadIdx.x; i < p.parts; i += THREADS) {
+            const float distance = moments[i].mean - mean;
+            squares += fmaf(float(part_values(values, i)) * distance, distance, moments[i].squares);
+        }
+        squares = block_sum(squares, partials[1]);
+        if (threadIdx.x == 0) moments[0] = {mean, squares};
+        return;
+    }
+
+    const i64 first = group / p.groups * p.image_values + start + i64(part) * PART + threadIdx.x;
+    const int count = part_values(values, part), left = count - int(threadIdx.x);
+    float held[HELD];
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) held[i] = i * THREADS < left ? p.x[first + i * THREADS] : 0.0f;
+    Moments found;
+    if (p.phase == NORMALIZE) {
+        found = moments[0];
+    } else {
+#pragma unroll
+        for (int i = 0; i < HELD; ++i) sum += held[i];
+        found.mean = block_sum(sum, partials[0]) / float(max(count, 1));
+#pragma unroll
+        for (int i = 0; i < HELD; ++i) {
+            const float distance = i * THREADS < left ? held[i] - found.mean : 0.0f;
+            squares = fmaf(distance, distance, squares);
+        }
+        found.squares = block_sum(squares, partials[1]);
+    }
+    if (p.phase == MEASURE) {
+        if (threadIdx.x == 0) moments[part] = found;
+        return;
+    }
+    const float factor = 1.0f / sqrtf(found.squares / float(values) + p.epsilon);
+#pragma unroll
+    for (int i = 0; i < HELD; ++i) {
+        if (i * THREADS < left) p.results[first + i * THREADS] = (held[i] - found.mean) * factor;
+    }
+}

@@ -1,0 +1,96 @@
+// Maps, copies, casts and row updates, to any scalar type. The result may be an input.
+//
+// WIDTH: values for each thread. It is 4 where that divides the first axis of every operand, and else 1.
+#include "tile/activations.cuh"
+#include "ops/pointwise/elementwise.cuh"
+
+// As the planner numbers `gyre_ops::Function`.
+enum : u32 { UNARY, GATED, SCALE, CLAMP, FILL, ADD, SUB, MUL, DIV, CLAMPED_SWIGLU, SITU };
+
+template <class T>
+struct alignas(WIDTH * sizeof(T)) Pack {
+    T at[WIDTH];
+};
+using Values = Pack<float>;
+
+// One branch picks the function for all of a thread's values.
+#define RETURN_EACH(expression)                                 \
+    {                                                           \
+        _Pragma("unroll") for (int i = 0; i < WIDTH; ++i) {     \
+            const float x = xs.at[i];                           \
+            xs.at[i] = (expression);                            \
+        }                                                       \
+        return xs;                                              \
+    }
+
+GYRE_INLINE Values activate(u32 activation, Values xs) {
+#define CASE_FOR_EACH(name, expression) \
+    case name: RETURN_EACH(expression)
+    switch (activation) {
+        GYRE_ACTIVATIONS(CASE_FOR_EACH)
+    default: return xs;
+    }
+}
+
+GYRE_INLINE Values apply(const Params& p, Values xs, const Values& ys) {
+    const float a = p.constants[0], b = p.constants[1], c = p.constants[2];
+    if (p.activation != IDENTITY) xs = activate(p.activation, xs);
+    switch (p.function) {
+    case SCALE: RETURN_EACH(x * a + b)
+    case CLAMP: RETURN_EACH(fmaxf(fminf(x, b), a))
+    case FILL: RETURN_EACH(((void)x, a))
+    case ADD: RETURN_EACH(x + ys.at[i])
+    case SUB: RETURN_EACH(x - ys.at[i])
+    case GATED:
+    case MUL: RETURN_EACH(x * ys.at[i])
+    case DIV: RETURN_EACH(x / ys.at[i])
+    case CLAMPED_SWIGLU: RETURN_EACH(clamped_swiglu(x, ys.at[i], a, b, c))
+    case SITU: RETURN_EACH(situ(x, ys.at[i], a, b))
+    default: return xs;
+    }
+}
+
+GYRE_INLINE Values load(const Access& access, i64 index, i64 skip) {
+    const u8* item = access.item(index) + skip;
+    if (access.is_packed && access.type == element::F32) return *reinterpret_cast<const Values*>(item);
+    Values values;
+    if (access.is_packed && element::is_fp8(access.type)) {
+        const Pack<u8> pack = *reinterpret_cast<const Pack<u8>*>(item);
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::widen_fp8(access.type, pack.at[i]);
+    } else if (access.is_packed) {
+        const Pack<u16> pack = *reinterpret_cast<const Pack<u16>*>(item);
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::widen(access.type, pack.at[i]);
+    } else {
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i) values.at[i] = access.load(item, index, i);
+    }
+    return values;
+}
+
+GYRE_INLINE void store(const Access& access, i64 index, i64 skip, const Values& values) {
+    u8* item = access.data + access.walk.offset(index) + skip;
+    if (access.is_packed && access.type == element::F32) {
+        *reinterpret_cast<Values*>(item) = values;
+    } else if (access.is_packed) {
+        Pack<u16> pack;
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i) pack.at[i] = element::narrow(access.type, values.at[i]);
+        *reinterpret_cast<Pack<u16>*>(item) = pack;
+    } else {
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i) element::store(access.type, item + i * access.walk.stride, values.at[i]);
+    }
+}
+
+GYRE_KERNEL(THREADS, 4) gyre_elementwise(const Params p) {
+    begin_kernel();
+    const i64 index = p.first + (i64(blockIdx.x) * THREADS + threadIdx.x) * WIDTH;
+    if (index >= p.count) return;
+    const Values xs = load(p.x, index, 0);
+    const i64 row = p.row_offset(index);
+    Values ys = {};
+    if (p.y.data && row >= 0) ys = load(p.y, index, row);
+    if (p.y.data || row >= 0) store(p.target, index, p.y.data ? 0 : row, apply(p, xs, ys));
+}

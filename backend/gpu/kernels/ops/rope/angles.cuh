@@ -1,0 +1,74 @@
+// The angles of `gyre_ops::Rope`, which are reduced to less than a turn in F64.
+#pragma once
+#include "arch/primitives.cuh"
+
+enum : u32 { ADJACENT, HALVES, SECTIONS, INTERLEAVED, VISION };
+
+struct Angles {
+    const int* positions;
+    // May be null.
+    const float* divisors;
+    i64 tokens;
+    double ratio, frequency_scale, yarn_share, yarn_start, yarn_fall;
+    u32 sections[4];
+    u32 mode;
+    u32 first;
+    u32 pairs;
+    float magnitude;
+};
+
+GYRE_INLINE double turns_of(const Angles& p, u32 pair, i64 token) {
+    u32 section = 0, power = pair;
+    if (p.mode >= SECTIONS) {
+        const u32 second = p.sections[0], third = second + p.sections[1], fourth = third + p.sections[2];
+        const u32 rest = pair % (fourth + p.sections[3]);
+        if (p.mode == INTERLEAVED) {
+            section = rest % 3;
+            if (rest / 3 >= (section == 0 ? second : section == 1 ? third - second : fourth - third)) section = 3;
+        } else {
+            section = (rest >= second) + (rest >= third) + (rest >= fourth);
+            if (p.mode == VISION) power = rest - (rest >= fourth ? fourth : rest >= third ? third : rest >= second ? second : 0);
+        }
+    }
+    constexpr double TURNS_PER_RADIAN = 0.15915494309189533577;
+    double turns = double(p.positions[section * p.tokens + token]) * TURNS_PER_RADIAN;
+    for (double square = p.ratio; power > 0; power >>= 1, square *= square) {
+        if (power & 1) turns *= square;
+    }
+    if (p.divisors) turns /= double(p.divisors[pair]);
+    if (p.yarn_share == 0.0) return turns * p.frequency_scale;
+    const double fallen = (double(pair) - p.yarn_start) * p.yarn_fall;
+    const double unscaled = p.yarn_share * (fallen < 0.0 ? 1.0 : fallen > 1.0 ? 0.0 : 1.0 - fallen);
+    return turns * (p.frequency_scale * (1.0 - unscaled) + unscaled);
+}
+
+// One slot of a head: the pairs come first, and then each value that does not turn.
+struct Slot {
+    u32 column;
+    // Columns to the pair's second value, or 0 if there is none.
+    u32 partner = 0;
+
+    GYRE_INLINE Slot(const Angles& p, u32 slot) {
+        column = slot - p.pairs < p.first ? slot - p.pairs : slot + p.pairs;
+        if (slot >= p.pairs) return;
+        column = p.first + (p.mode == ADJACENT ? 2 * slot : slot);
+        partner = p.mode == ADJACENT ? 1 : p.pairs;
+    }
+};
+
+struct Turn {
+    float cosine = 1.0f, sine = 0.0f;
+
+    Turn() = default;
+
+    GYRE_INLINE Turn(const Angles& p, u32 slot, i64 token) {
+        if (slot >= p.pairs) return;
+        const double angle = turns_of(p, slot, token);
+        const float half_turns = 2.0f * float(angle - rint(angle));
+        cosine = cospif(half_turns) * p.magnitude;
+        sine = sinpif(half_turns) * p.magnitude;
+    }
+
+    GYRE_INLINE float first(float a, float b) const { return a * cosine - b * sine; }
+    GYRE_INLINE float second(float a, float b) const { return a * sine + b * cosine; }
+};

@@ -1,0 +1,42 @@
+// Sorts the columns of F32 rows by value. Each thread counts the values that precede its own, which needs no
+// barrier and suits rows as short as a model's list of experts.
+#include "tile/indexer.cuh"
+
+constexpr int THREADS = 128;
+
+struct Params {
+    const u8* x;
+    int* results;
+    Walk x_rows;
+    Divisor by_width;
+    i64 values;
+    u32 width;
+    // Results for each row.
+    u32 count;
+    // All ones to sort downward, and else zero.
+    u32 flip;
+    u32 unused;
+};
+
+// `gyre_ops::sort_key`
+GYRE_INLINE u32 sort_key(float value, u32 flip) {
+    const u32 bits = value == 0.0f ? 0 : __float_as_uint(value);
+    return (bits >> 31 ? ~bits : bits | 0x80000000u) ^ flip;
+}
+
+GYRE_KERNEL(THREADS, 4) gyre_argsort(const Params p) {
+    begin_kernel();
+    for (i64 index = i64(blockIdx.x) * THREADS + threadIdx.x; index < p.values; index += i64(gridDim.x) * THREADS) {
+        const i64 row = p.by_width.quotient(index);
+        const u32 column = u32(index - row * p.width);
+        const float* x = reinterpret_cast<const float*>(p.x + p.x_rows.offset(row));
+        const u32 own = sort_key(x[column], p.flip);
+        u32 rank = 0;
+#pragma unroll 8
+        for (u32 other = 0; other < p.width; ++other) {
+            const u32 key = sort_key(x[other], p.flip);
+            rank += other < column ? key <= own : key < own;
+        }
+        if (rank < p.count) p.results[row * p.count + rank] = int(column);
+    }
+}

@@ -1,0 +1,42 @@
+// Turns a running number into an address in a strided tensor, by multiplications alone.
+#pragma once
+#include "arch/primitives.cuh"
+
+// Divides any number below 2^63 by a fixed one.
+struct Divisor {
+    unsigned long long multiplier;
+    i64 shift;
+
+    GYRE_INLINE i64 quotient(i64 number) const { return i64(__umul64hi((unsigned long long)number << 1, multiplier) >> int(shift)); }
+
+    // Divides `number` and returns the remainder. `base` is the fixed number.
+    GYRE_INLINE int take_digit(i64& number, int base) const {
+        const u32 low = u32(number);
+        number = quotient(number);
+        return int(low - u32(number) * u32(base));
+    }
+};
+
+struct Walk {
+    static constexpr int MAX_CARRIES = 8;
+
+    // Bytes between neighbours along the first axis.
+    i64 stride;
+    i64 carry_count;
+    // For each axis but the last: its size, and the bytes to add each time that it wraps.
+    struct {
+        Divisor size;
+        i64 jump;
+    } carries[MAX_CARRIES];
+
+    GYRE_INLINE i64 offset(i64 number) const {
+        i64 bytes = number * stride;
+#pragma unroll
+        for (int axis = 0; axis < MAX_CARRIES; ++axis) {
+            if (axis >= int(carry_count)) break;
+            number = carries[axis].size.quotient(number);
+            bytes += number * carries[axis].jump;
+        }
+        return bytes;
+    }
+};

@@ -1,0 +1,112 @@
+// Moving tiles of bytes from global to shared memory, ahead of their use.
+#pragma once
+#include "arch/primitives.cuh"
+
+// Rows of `Depth` bytes, in chunks of 16. The chunks of a row are permuted so that one chunk of eight
+// consecutive rows covers all the banks.
+template <int Rows, int Depth>
+struct SharedTile {
+    static constexpr int CHUNKS = Depth / 16;
+    static_assert(CHUNKS == 4 || CHUNKS == 8, "the permutation is for rows of 64 or 128 bytes");
+
+    uint4 chunks[Rows * CHUNKS];
+
+    // Rows that are a multiple of eight apart share their permutation. Passing that part as `skipped_rows`
+    // makes it a constant offset.
+    GYRE_INLINE uint4& at(int row, int chunk, int skipped_rows = 0) {
+        uint4* const first = chunks + row * CHUNKS + (chunk ^ (u32(row) * CHUNKS / 8 % CHUNKS));
+        return first[skipped_rows * CHUNKS];
+    }
+};
+
+// Fills a SharedTile in two moves, between which the loads are in flight. With `Aligned`, each row starts and
+// ends at a multiple of 16 bytes.
+template <int Rows, int Depth, int Threads, bool Aligned>
+struct TileLoader {
+    using Shared = SharedTile<Rows, Depth>;
+    static constexpr int ROWS_AT_ONCE = Threads / Shared::CHUNKS;
+    static constexpr int PASSES = (Rows + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
+    static constexpr bool IS_ASYNC = GYRE_ASYNC_COPY && Aligned;
+    static_assert(ROWS_AT_ONCE % 8 == 0 && (PASSES == 1 || Rows % ROWS_AT_ONCE == 0), "passes must tile the rows");
+
+    const int row = threadIdx.x / Shared::CHUNKS;
+    const int chunk = threadIdx.x % Shared::CHUNKS;
+    const i8* sources[PASSES];
+    uint4 held[PASSES];
+
+    // `source(r)` is where row r of the tile starts.
+    template <class Source>
+    GYRE_INLINE explicit TileLoader(Source source) {
+#pragma unroll
+        for (int pass = 0; pass < PASSES; ++pass) sources[pass] = source(min(row + pass * ROWS_AT_ONCE, Rows - 1));
+    }
+
+    GYRE_INLINE bool is_idle() const { return Rows < ROWS_AT_ONCE && row >= Rows; }
+
+    // Starts to load the bytes from `start`. Those from `end` on are zero.
+    GYRE_INLINE void fetch(Shared& tile, int start, int end) {
+        if (is_idle()) return;
+        const int at = start + 16 * chunk;
+#pragma unroll
+        for (int pass = 0; pass < PASSES; ++pass) {
+            if constexpr (IS_ASYNC) {
+#if GYRE_ASYNC_COPY
+                const bool inside = at < end;
+                ptx::copy_async(&tile.at(row, chunk, pass * ROWS_AT_ONCE), sources[pass] + (inside ? at : 0), inside ? 16 : 0);
+#endif
+            } else if constexpr (Aligned) {
+                held[pass] = make_uint4(0, 0, 0, 0);
+                if (at < end) held[pass] = *reinterpret_cast<const uint4*>(sources[pass] + at);
+            } else {
+                u32 words[4] = {};
+#pragma unroll
+                for (int i = 0; i < 16; ++i) {
+                    if (at + i < end) words[i / 4] |= u32(u8(sources[pass][at + i])) << 8 * (i % 4);
+                }
+                held[pass] = make_uint4(words[0], words[1], words[2], words[3]);
+            }
+        }
+    }
+
+    GYRE_INLINE void deposit(Shared& tile) {
+        if constexpr (!IS_ASYNC) {
+            if (is_idle()) return;
+#pragma unroll
+            for (int pass = 0; pass < PASSES; ++pass) tile.at(row, chunk, pass * ROWS_AT_ONCE) = held[pass];
+        }
+    }
+};
+
+// Runs `steps` steps through a ring of `Stages` stages. `fetch(step, stage)` and `deposit(stage)` are the two
+// moves of the loaders, and `begin(stage)` and `compute(stage)` see what they brought. The next fetch comes
+// between those two, so `begin` is for reads that must not queue behind it. A few steps past the last are fetched
+// too, and must read nothing out of bounds: with no branch, the loads can be scheduled among the arithmetic.
+template <int Stages, class Fetch, class Deposit, class Begin, class Compute>
+GYRE_INLINE void run_pipeline(int steps, Fetch fetch, Deposit deposit, Begin begin, Compute compute) {
+    const auto start_loading = [&](int step, int stage) {
+        fetch(step, stage);
+#if GYRE_ASYNC_COPY
+        ptx::commit_copies();
+#endif
+    };
+#pragma unroll
+    for (int step = 0; step < Stages - 1; ++step) {
+        start_loading(step, step);
+        deposit(step);
+    }
+    int stage = 0, spare = Stages - 1;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+#if GYRE_ASYNC_COPY
+        ptx::wait_for_copies<Stages - 2>();
+#endif
+        // This stage is now whole, and every thread is done with the spare one.
+        __syncthreads();
+        begin(stage);
+        start_loading(step + Stages - 1, spare);
+        compute(stage);
+        deposit(spare);
+        spare = stage;
+        stage = stage + 1 == Stages ? 0 : stage + 1;
+    }
+}

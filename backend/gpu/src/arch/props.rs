@@ -1,0 +1,19 @@
+//! What planners know about a card.
+
+use crate::arch::Target;
+use crate::arch::route::Int8Route;
+
+/// All that a planner may know, so that a plan is a pure function of this and a signature.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceProps {
+    /// The instruction set.
+    pub target: Target,
+    /// How many multiprocessors, compute units or workgroup processors the card has.
+    pub multiprocessors: u32,
+    /// The peak rate of its memory, or 0 if that is not known.
+    pub bytes_per_microsecond: u32,
+    /// What runs INT8 GEMMs.
+    pub int8_route: Int8Route,
+    /// What runs them when the BLAS declines. Never [`Int8Route::Blas`].
+    pub own_route: Int8Route,
+}

@@ -1,0 +1,292 @@
+//! A card as a device.
+
+pub mod diagnostics;
+pub(crate) mod discover;
+mod hazards;
+mod queue;
+mod replay;
+mod stream;
+mod timing;
+
+use std::any::Any;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use gyre_graph::{
+    Buffer, Device, DeviceInfo, DeviceKind, Error, Event, Memory, Plan, Queue, Step, check_range,
+};
+use gyre_ops::{Refusal, Signature};
+
+pub use self::stream::GpuStream;
+use crate::arch::DeviceProps;
+use crate::arch::route::{self, BlasLibrary, Int8Preference, Int8Route};
+use crate::arch::{Target, Vendor};
+use crate::blas::{Blas, Gemm, VendorGemm};
+use crate::device::discover::GpuOptions;
+use crate::device::queue::{GpuPlan, GpuQueue};
+use crate::jit::Supplier;
+use crate::ops;
+use crate::os;
+use crate::runtime::context::Context;
+use crate::runtime::driver::{Card, Driver};
+use crate::runtime::event::GpuEvent;
+use crate::runtime::functions::Functions;
+use crate::runtime::host_memory::HostMemory;
+use crate::runtime::memory::{Allocation, memory};
+
+/// An NVIDIA or AMD card. It has no context, and takes none of the card's memory, until it is used.
+pub struct Gpu {
+    info: DeviceInfo,
+    pub(crate) target: Target,
+    is_integrated: bool,
+    multiprocessors: u32,
+    bytes_per_microsecond: u32,
+    shares: usize,
+    preference: Int8Preference,
+    records_graphs: AtomicBool,
+    /// Settled at first use, since it may load a BLAS.
+    props: OnceLock<DeviceProps>,
+    pub(crate) context: Arc<Context>,
+    functions: Arc<Functions>,
+    blas: Arc<Blas>,
+    fuses: AtomicBool,
+}
+
+impl Gpu {
+    pub(crate) fn new(
+        name: String,
+        driver: Arc<Driver>,
+        card: Card,
+        supplier: Supplier,
+        options: &GpuOptions,
+    ) -> Self {
+        let context = Arc::new(Context::new(driver, name.clone(), &card));
+        Self {
+            info: DeviceInfo {
+                name,
+                description: card.description,
+                kind: DeviceKind::Gpu,
+                pci_id: card.pci_id,
+            },
+            is_integrated: card.is_integrated,
+            multiprocessors: card.multiprocessors,
+            bytes_per_microsecond: card.bytes_per_microsecond,
+            shares: card.shares,
+            preference: options.int8_gemm,
+            fuses: AtomicBool::new(true),
+            records_graphs: AtomicBool::new(true),
+            props: OnceLock::new(),
+            functions: Arc::new(Functions::new(context.clone(), supplier)),
+            blas: Arc::new(Blas::new(context.clone(), card.target.clone())),
+            target: card.target,
+            context,
+        }
+    }
+
+    /// Graphs that are planned from now on run node by node.
+    #[doc(hidden)]
+    pub fn stop_fusing(&self) {
+        self.fuses.store(false, Ordering::Relaxed);
+    }
+
+    /// Queues that are opened from now on launch each kernel by itself.
+    #[doc(hidden)]
+    pub fn stop_recording_graphs(&self) {
+        self.records_graphs.store(false, Ordering::Relaxed);
+    }
+
+    /// Copies to another card from now on map its memory, where the two have a link.
+    #[doc(hidden)]
+    pub fn map_peers(&self) {
+        self.context.peers.are_mapped.store(true, Ordering::Relaxed);
+    }
+
+    /// Sets how many generated kernels may stay loaded.
+    #[doc(hidden)]
+    pub fn keep_generated_kernels(&self, most: usize) {
+        self.functions.most_generated.store(most, Ordering::Relaxed);
+    }
+
+    /// What the planners know about this card.
+    #[doc(hidden)]
+    pub fn props(&self) -> &DeviceProps {
+        self.props.get_or_init(|| {
+            let (name, target) = (&self.info.name, &self.target);
+            let choose =
+                |found: Option<BlasLibrary>| route::choose(target, found.as_slice(), self.preference);
+            let is_wanted = self.preference == Int8Preference::Blas
+                || choose(BlasLibrary::of(target)).route == Int8Route::Blas;
+            let found = is_wanted.then(|| self.blas.find()).transpose();
+            let choice = choose(found.clone().unwrap_or_default());
+
+            let route = self.describe_route(choice.route);
+            let why = found.err().map(|reason| format!(" ({reason})")).unwrap_or_default();
+            if choice.as_asked {
+                log::info!("{name}: INT8 GEMMs on {target} use {route}{why}");
+            } else {
+                let asked = format!("{:?}", self.preference).to_lowercase();
+                log::warn!(
+                    "{name}: the {asked} INT8 route is not available on {target}, so GEMMs use {route}{why}"
+                );
+            }
+            DeviceProps {
+                target: target.clone(),
+                multiprocessors: self.multiprocessors,
+                bytes_per_microsecond: self.bytes_per_microsecond,
+                int8_route: choice.route,
+                own_route: choice.own_route,
+            }
+        })
+    }
+
+    /// The card's BLAS, or why it cannot be used.
+    pub(crate) fn find_blas(&self) -> Result<BlasLibrary, String> {
+        self.blas.find()
+    }
+
+    fn describe_route(&self, route: Int8Route) -> String {
+        match (route == Int8Route::Blas).then(|| self.blas.find()) {
+            Some(Ok(library)) => format!("{route} ({library})"),
+            _ => route.to_string(),
+        }
+    }
+
+    /// A stream on which to launch and time any kernel.
+    #[doc(hidden)]
+    pub fn open_stream(&self) -> Result<GpuStream, Error> {
+        GpuStream::open(&self.context, &self.target, &self.functions, &self.blas)
+    }
+
+    /// The mean time of one bare GEMM in the vendor's library, over `repeats` of them after a warm-up.
+    ///
+    /// The GEMMs take `operands` in turn: each is `[weights[columns][depth], activations[rows][depth],
+    /// output[rows][columns]]`. The library picks its kernel, and the Lt libraries get 32 MiB of workspace.
+    pub fn time_vendor_gemm(
+        &self,
+        kind: VendorGemm,
+        rows: usize,
+        depth: usize,
+        columns: usize,
+        operands: &[[&dyn Buffer; 3]],
+        repeats: u32,
+    ) -> Result<Duration, Error> {
+        if operands.is_empty() || repeats == 0 {
+            return Err(Error::Misuse("timing a GEMM takes operands and at least one repeat".into()));
+        }
+        let shape = kind.shape(rows, depth, columns);
+        let mut gemms = Vec::new();
+        for buffers in operands {
+            for (&buffer, bytes) in buffers.iter().zip(shape.operand_bytes()) {
+                check_range(0, bytes, Allocation::of(buffer, &self.context)?.size())?;
+            }
+            gemms.push(Gemm { shape, operands: buffers.map(|buffer| buffer.address() as u64) });
+        }
+        let run = |stream: &mut GpuStream, count: usize| {
+            let mut gemms = gemms.iter().cycle().take(count);
+            gemms.try_for_each(|&gemm| stream.blas(gemm)?.map_err(|reason| self.context.error(reason)))
+        };
+        let mut stream = self.open_stream()?;
+        run(&mut stream, gemms.len().max(3))?;
+        Ok(stream.time(|stream| run(stream, repeats as usize))? / repeats)
+    }
+}
+
+impl Device for Gpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn details(&self) -> Vec<(&'static str, String)> {
+        let mut architecture = self.target.to_string();
+        if self.target.compute_capability().is_some_and(|own| own != self.target.compiled_level()) {
+            architecture += &format!(", held to sm_{}", self.target.compiled_level());
+        }
+        if self.target.lacks_tensor_cores() {
+            architecture += ", with no tensor cores";
+        }
+        if self.is_integrated {
+            architecture += ", integrated";
+        }
+        let mut details = vec![
+            ("architecture", architecture),
+            ("multiprocessors", self.multiprocessors.to_string()),
+            ("driver", self.context.driver.describe()),
+            ("kernels from", self.functions.supplier.describe()),
+            ("INT8 route", self.describe_route(self.props().int8_route)),
+        ];
+        let [ran, declined] = self.blas.outcomes.each_ref().map(|count| count.load(Ordering::Relaxed));
+        if ran + declined > 0 {
+            details.push(("BLAS products", format!("{ran} run, {declined} left to our kernels")));
+        }
+        details
+    }
+
+    fn memory(&self) -> Result<Memory, Error> {
+        let Memory { mut free, total } = memory(&self.context)?;
+        // CUDA counts the page cache as used, though the kernel gives it up. AMD's APUs have a pool of their own.
+        if self.is_integrated && self.target.vendor() == Vendor::Nvidia {
+            free = os::available_memory().map_or(free, |available| available.min(total));
+        }
+        Ok(Memory { free: free / self.shares, total: total / self.shares })
+    }
+
+    fn is_integrated(&self) -> bool {
+        self.is_integrated
+    }
+
+    fn fuses(&self) -> bool {
+        self.fuses.load(Ordering::Relaxed)
+    }
+
+    fn plan(&self, signature: &Signature) -> Result<Arc<dyn Plan>, Refusal> {
+        if signature.pointwise().is_some() && !self.functions.supplier.has_compiler() {
+            return Err(Refusal::Layout { operand: "a generated kernel", required: "given a compiler" });
+        }
+        let launcher =
+            (!signature.output().is_empty()).then(|| ops::plan(self.props(), signature)).transpose()?;
+        Ok(Arc::new(GpuPlan::new(self.context.clone(), signature.clone(), launcher)))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>, Error> {
+        Ok(Arc::new(Allocation::new(&self.context, bytes)?))
+    }
+
+    fn load(&self, steps: &[Step]) -> Result<(), Error> {
+        GpuPlan::load(steps, &self.context, &self.functions)
+    }
+
+    fn open_queue(&self) -> Result<Box<dyn Queue>, Error> {
+        Ok(Box::new(GpuQueue::new(
+            self.context.clone(),
+            self.open_stream()?,
+            self.records_graphs.load(Ordering::Relaxed),
+        )))
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<Arc<dyn Buffer>, Error> {
+        Ok(Arc::new(HostMemory::pin(&self.context, bytes)?))
+    }
+
+    fn create_event(&self) -> Result<Box<dyn Event>, Error> {
+        Ok(Box::new(GpuEvent::untimed(&self.context)?))
+    }
+}
+
+/// Presents memory that someone else allocated on a card as a buffer of `device`, which must be a GPU.
+///
+/// # Safety
+///
+/// While the buffer lives, the range and the rest of its last 4-byte word are memory of that card: from `cudaMalloc`,
+/// `hipMalloc` or the card's primary context. No other work on it is under way during a transfer or a run, unless
+/// both only read.
+pub unsafe fn borrow_device_memory(
+    device: &dyn Device,
+    address: usize,
+    bytes: usize,
+) -> Result<Arc<dyn Buffer>, Error> {
+    let gpu = (device as &dyn Any).downcast_ref::<Gpu>();
+    let gpu = gpu.ok_or_else(|| Error::Misuse(format!("{} is not a GPU", device.info().name)))?;
+    check_range(address, bytes, usize::MAX)?;
+    Ok(Arc::new(Allocation::borrowed(&gpu.context, address as u64, bytes)))
+}

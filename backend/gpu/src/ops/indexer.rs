@@ -1,0 +1,84 @@
+//! The host's side of `tile/indexer.cuh`, and the grids of kernels that loop over a running number.
+
+use bytemuck::{Pod, Zeroable};
+use gyre_ops::TensorDesc;
+use gyre_ops::elementwise::{Axis, MAX_AXES};
+
+use super::blocks;
+use crate::runtime::stream::Geometry;
+
+/// Each block loops over what this many do not cover.
+const MAX_BLOCKS: usize = 1 << 20;
+
+/// A grid for `items`, of which a block takes `block_items` at a time.
+pub(super) fn looping(items: usize, block_items: usize, threads: u32) -> Geometry {
+    blocks(items.div_ceil(block_items).min(MAX_BLOCKS), threads)
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Divisor {
+    multiplier: u64,
+    shift: u64,
+}
+
+impl Divisor {
+    /// The reciprocal is rounded up at 63 bits beyond the divisor's own, which no 63-bit number can notice.
+    pub fn new(divisor: usize) -> Self {
+        let shift = divisor.next_power_of_two().ilog2();
+        Self { multiplier: ((1_u128 << (63 + shift)) / divisor as u128) as u64 + 1, shift: shift.into() }
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Carry {
+    size: Divisor,
+    jump: u64,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Walk {
+    stride: u64,
+    carry_count: u64,
+    carries: [Carry; MAX_AXES - 1],
+}
+
+impl Walk {
+    /// No axis is empty. The last one does not wrap.
+    pub fn new(axes: &[Axis]) -> Self {
+        let mut walk =
+            Self { stride: axes[0].stride as u64, carry_count: axes.len() as u64 - 1, ..Self::zeroed() };
+        for (carry, pair) in walk.carries.iter_mut().zip(axes.windows(2)) {
+            let jump = pair[1].stride.wrapping_sub(pair[0].size.wrapping_mul(pair[0].stride));
+            *carry = Carry { size: Divisor::new(pair[0].size), jump: jump as u64 };
+        }
+        walk
+    }
+
+    /// From a row's number to its first byte.
+    pub fn rows(desc: &TensorDesc) -> Self {
+        if desc.is_contiguous() {
+            return Self::new(&[Axis { size: desc.rows(), stride: desc.row_bytes() }]);
+        }
+        Self::new(&[1, 2, 3].map(|axis| Axis { size: desc.shape()[axis], stride: desc.strides()[axis] }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quotients_are_exact_up_to_63_bits() {
+        let largest = i64::MAX as u128;
+        for divisor in [1, 2, 3, 7, 641, 4096, 151_936, (1 << 32) + 1, (1 << 62) + 1, largest] {
+            let Divisor { multiplier, shift } = Divisor::new(divisor as usize);
+            let last_multiple = largest / divisor * divisor;
+            for number in [0, divisor - 1, divisor, 1 << 32, last_multiple - 1, last_multiple, largest] {
+                assert_eq!((2 * number * u128::from(multiplier)) >> (64 + shift), number / divisor);
+            }
+        }
+    }
+}

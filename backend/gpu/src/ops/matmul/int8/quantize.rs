@@ -1,0 +1,156 @@
+//! ConvRot's rotate-and-quantize.
+
+use bytemuck::{Pod, Zeroable};
+use gyre_graph::Error;
+use gyre_ops::convrot::Packed;
+use gyre_ops::{Group, Refusal, Signature, TensorDesc};
+
+use crate::arch::DeviceProps;
+use crate::jit::Kernel;
+use crate::ops::dispatch::Dispatch;
+use crate::ops::{
+    Addresses, Launcher, MAX_PASS_ROWS, after, blocks, check_width, count, is_fully_aligned, passes,
+};
+
+/// Values that a thread holds of each span.
+const THREAD_VALUES: usize = 16;
+/// A narrower row leaves too much of one wave's registers empty with [`DEEP`].
+const DEEP_WIDTH: usize = 1536;
+
+/// One configuration of `convrot_quantize.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// Spans that each thread keeps in registers.
+    pub kept_spans: u32,
+    /// The largest block.
+    pub max_threads: u32,
+    /// Whether it loads and stores four values at a time.
+    pub aligned: bool,
+}
+
+/// Spreads a row over the most threads, which ends soonest when there are too few rows to fill the card.
+const SPREAD: Config = Config { kept_spans: 1, max_threads: 1024, aligned: true };
+/// Has the most loads in flight and the fewest threads at each barrier.
+const DEEP: Config = Config { kept_spans: 4, max_threads: 512, aligned: true };
+const UNALIGNED: Config = Config { kept_spans: 1, max_threads: 256, aligned: false };
+
+impl Config {
+    fn kernel(self) -> Kernel {
+        let defines = vec![
+            ("KEPT_SPANS", self.kept_spans),
+            ("MAX_THREADS", self.max_threads),
+            ("ALIGNED", self.aligned.into()),
+        ];
+        Kernel::new("convrot_quantize", defines)
+    }
+}
+
+pub(crate) fn catalog() -> Vec<Kernel> {
+    [SPREAD, DEEP, UNALIGNED].map(Config::kernel).into()
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Params {
+    values: u64,
+    codes: u64,
+    scales: u64,
+    rows: u32,
+    depth: u32,
+    group: u32,
+    normalizer: f32,
+}
+
+/// Quantizes rows of one width into codes and scales that are 4-byte aligned.
+pub struct Quantizer {
+    /// The kernel.
+    pub kernel: Kernel,
+    threads: u32,
+    depth: usize,
+    group: Option<Group>,
+}
+
+impl Quantizer {
+    pub(crate) fn choose(props: &DeviceProps, values: &TensorDesc, group: Option<Group>) -> Self {
+        let depth = values.width();
+        let config = match depth {
+            _ if !is_fully_aligned(values) || !depth.is_multiple_of(4) => UNALIGNED,
+            _ if depth < DEEP_WIDTH || values.rows() < props.multiprocessors as usize => SPREAD,
+            _ => DEEP,
+        };
+        Self::new(props, config, depth, group)
+    }
+
+    /// For rows of `depth` values.
+    pub fn new(props: &DeviceProps, config: Config, depth: usize, group: Option<Group>) -> Self {
+        let needed = depth
+            .div_ceil(THREAD_VALUES * config.kept_spans as usize)
+            .next_multiple_of(props.target.wave_size() as usize);
+        Self {
+            kernel: config.kernel(),
+            threads: count(needed.min(config.max_threads as usize)),
+            depth,
+            group,
+        }
+    }
+
+    /// Quantizes `rows` rows, and writes rows of zeros after them up to `padded_rows`.
+    pub(crate) fn launch(
+        &self,
+        stream: &mut dyn Dispatch,
+        [values, codes, scales]: [u64; 3],
+        rows: usize,
+        padded_rows: usize,
+    ) -> Result<(), Error> {
+        let (group, normalizer) =
+            self.group.map_or((1, 1.0), |group| (count(group.size()), group.normalizer()));
+        let params =
+            Params { values, codes, scales, rows: count(rows), depth: count(self.depth), group, normalizer };
+        stream.launch(&self.kernel, blocks(padded_rows, self.threads), &params)
+    }
+}
+
+/// Kernels read and write the scales of packed activations as whole words.
+pub(crate) fn check_packed(packed: &TensorDesc) -> Result<(), Refusal> {
+    let refusal = Refusal::Layout { operand: "packed activations", required: "aligned to 4 bytes" };
+    if packed.alignment() >= 4 { Ok(()) } else { Err(refusal) }
+}
+
+/// A planned packing.
+pub struct Pack {
+    quantizer: Quantizer,
+    packed: Packed,
+}
+
+impl Pack {
+    pub(crate) fn plan(props: &DeviceProps, signature: &Signature, group: Group) -> Result<Self, Refusal> {
+        Self::with_quantizer(signature, Quantizer::choose(props, &signature.inputs()[0], Some(group)))
+    }
+
+    /// `quantizer` must be for the signature's width and alignment.
+    pub fn with_quantizer(signature: &Signature, quantizer: Quantizer) -> Result<Self, Refusal> {
+        let values = &signature.inputs()[0];
+        check_width("the width of a row", values.width())?;
+        check_packed(signature.output())?;
+        let packed = Packed { depth: values.width(), rows: values.rows() };
+        Ok(Self { quantizer, packed })
+    }
+}
+
+impl Launcher for Pack {
+    fn kernels(&self) -> Vec<Kernel> {
+        vec![self.quantizer.kernel.clone()]
+    }
+
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
+        let Packed { depth, rows } = self.packed;
+        passes(self.packed.padded_rows(), MAX_PASS_ROWS).try_for_each(|pass| {
+            let addresses = [
+                after(at.inputs[0], 4 * pass.start * depth),
+                after(at.output, pass.start * depth),
+                after(at.output, self.packed.scales_offset() + 4 * pass.start),
+            ];
+            self.quantizer.launch(stream, addresses, rows.min(pass.end) - pass.start, pass.len())
+        })
+    }
+}

@@ -1,0 +1,3 @@
+//! What mixtures of experts need besides their matmuls.
+
+pub(super) mod top_k;

@@ -1,0 +1,223 @@
+//! One card's context: made on first use, and current only for the length of a call.
+
+use std::ffi::c_int;
+use std::fmt::Display;
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use gyre_graph::Error;
+
+use crate::runtime::driver::{Card, Driver, Platform};
+use crate::runtime::live_streams;
+use crate::runtime::peers::Peers;
+use crate::runtime::uploads::Uploads;
+use crate::vendor::driver::{
+    CAPTURE_RELAXED, CudaApi, DriverApi, SCHEDULE_MASK, SCHEDULE_SPIN, STREAM_NON_BLOCKING,
+};
+use crate::vendor::{Constant, Handle, Status};
+
+/// GB10's compute capability. Its driver's default way of waiting is slow to notice that a stream is done.
+const GB10: u32 = 121;
+
+/// A handle that may cross threads.
+#[derive(Clone, Copy)]
+pub(crate) struct Shared(pub Handle);
+
+// SAFETY: the vendors' objects belong to a context and not to a thread, and we never read through a handle.
+unsafe impl Send for Shared {}
+// SAFETY: the drivers lock what they share. BLAS handles, which do not, are used through `&mut` alone.
+unsafe impl Sync for Shared {}
+
+pub(crate) struct Context {
+    pub driver: Arc<Driver>,
+    /// The device's name, for errors.
+    pub name: String,
+    pub device: c_int,
+    pub peers: Peers,
+    should_spin: bool,
+    /// CUDA's primary context, which a host's own CUDA backend shares.
+    primary: OnceLock<Shared>,
+    /// The stream of every buffer's transfers.
+    transfers: OnceLock<Shared>,
+    uploads: Mutex<Uploads>,
+}
+
+impl Context {
+    pub fn new(driver: Arc<Driver>, name: String, card: &Card) -> Self {
+        Self {
+            driver,
+            name,
+            device: card.device,
+            peers: Peers::default(),
+            should_spin: card.target.compute_capability() == Some(GB10),
+            primary: OnceLock::new(),
+            transfers: OnceLock::new(),
+            uploads: Mutex::default(),
+        }
+    }
+
+    pub fn uploads(&self) -> MutexGuard<'_, Uploads> {
+        self.uploads.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Makes the card this thread's current one, until the guard puts back whatever the host had.
+    pub fn enter(&self) -> Result<Current<'_>, Error> {
+        let mut previous = self.device;
+        match &self.driver.platform {
+            Platform::Cuda { api, .. } => {
+                let context = self.primary(api)?;
+                // SAFETY: we hold a reference to the context.
+                self.check(unsafe { (api.context_push)(context) }, "entering the context")?;
+            }
+            Platform::Hip(api) => {
+                // SAFETY: the pointer is to a live integer.
+                self.check(unsafe { (api.get_device)(&mut previous) }, "asking for the current card")?;
+                // SAFETY: the driver listed this device.
+                self.check(unsafe { (api.set_device)(self.device) }, "selecting the card")?;
+            }
+        }
+        // In the default mode, an allocation, a free or a wait on this thread would fail while another library
+        // captures a stream, and spoil its capture.
+        let mut mode = self.constant(CAPTURE_RELAXED);
+        // SAFETY: the pointer is to a live integer.
+        let swapped = unsafe { (self.driver.api.swap_capture_mode)(&mut mode) };
+        let capture_mode = self.check(swapped, "relaxing the capture mode").ok().map(|()| mode);
+        Ok(Current { context: self, previous, capture_mode, _this_thread: PhantomData })
+    }
+
+    pub fn primary(&self, api: &CudaApi) -> Result<Handle, Error> {
+        if self.primary.get().is_none() {
+            if self.should_spin {
+                self.spin_while_waiting(api).unwrap_or_else(|error| log::debug!("{error}"));
+            }
+            let mut context = ptr::null_mut();
+            // SAFETY: the pointer is to a live handle.
+            self.check(unsafe { (api.context_retain)(&mut context, self.device) }, "making a context")?;
+            if self.primary.set(Shared(context)).is_err() {
+                // SAFETY: another thread came first, and this gives back only the reference just taken.
+                unsafe { (api.context_release)(self.device) };
+            }
+        }
+        Ok(self.primary.wait().0)
+    }
+
+    /// The host shares the primary context, so a way of waiting that it has chosen stands.
+    fn spin_while_waiting(&self, api: &CudaApi) -> Result<(), Error> {
+        let [mask, spin] = [SCHEDULE_MASK, SCHEDULE_SPIN].map(|flag| self.constant(flag).cast_unsigned());
+        let (mut flags, mut is_active) = (0, 0);
+        // SAFETY: both pointers are to live integers.
+        let status = unsafe { (api.context_state)(self.device, &mut flags, &mut is_active) };
+        self.check(status, "reading the context's flags")?;
+        if flags & mask != 0 {
+            return Ok(());
+        }
+        // SAFETY: the driver listed this device, and since CUDA 11 the context may be in use.
+        self.check(
+            unsafe { (api.context_set_flags)(self.device, flags | spin) },
+            "setting the context's flags",
+        )
+    }
+
+    /// Whether one driver runs both, so that each can copy to the other and wait for its events.
+    pub fn is_peer_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.driver, &other.driver)
+    }
+
+    pub fn constant(&self, constant: Constant) -> c_int {
+        constant.of(self.driver.vendor())
+    }
+
+    pub fn check(&self, status: Status, action: impl Display) -> Result<(), Error> {
+        self.driver.check(status, action).map_err(|message| self.error(message))
+    }
+
+    pub fn error(&self, message: impl Display) -> Error {
+        Error::Device { device: self.name.clone(), message: message.to_string() }
+    }
+
+    pub fn wrong_device(&self) -> Error {
+        Error::WrongDevice { device: self.name.clone() }
+    }
+
+    /// Frees something once no work of ours can still be using it. A failure means that the driver is lost or the
+    /// process is ending, and then there is nothing left to free.
+    pub fn release(&self, free: impl FnOnce(&DriverApi) -> Status) {
+        let released = self.enter().and_then(|current| {
+            // SAFETY: the context is current.
+            let idle = unsafe { live_streams::synchronize(self) };
+            self.check(free(current.api()), "freeing").and(self.check(idle, "waiting for the card"))
+        });
+        if let Err(error) = released {
+            log::debug!("{error}");
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if let Some(&stream) = self.transfers.get() {
+            self.release(|api| {
+                self.uploads().free(api);
+                // SAFETY: every buffer holds the context, so none is left to use the stream.
+                unsafe { live_streams::destroy(self, stream) }
+            });
+        }
+        if let (Platform::Cuda { api, .. }, Some(_)) = (&self.driver.platform, self.primary.get()) {
+            // SAFETY: this gives back our one reference.
+            unsafe { (api.context_release)(self.device) };
+        }
+    }
+}
+
+/// Proof that a card is current on this thread.
+pub(crate) struct Current<'a> {
+    context: &'a Context,
+    /// HIP's device before we came. CUDA keeps a stack instead.
+    previous: c_int,
+    /// The thread's before we came.
+    capture_mode: Option<c_int>,
+    _this_thread: PhantomData<Handle>,
+}
+
+impl Current<'_> {
+    pub fn api(&self) -> &DriverApi {
+        &self.context.driver.api
+    }
+
+    /// A stream that is not ordered against the host's default stream. The caller [destroys](live_streams::destroy) it.
+    pub fn create_stream(&self) -> Result<Shared, Error> {
+        let mut stream = ptr::null_mut();
+        let flags = self.context.constant(STREAM_NON_BLOCKING).cast_unsigned();
+        // SAFETY: the pointer is to a live handle.
+        self.context.check(unsafe { (self.api().stream_create)(&mut stream, flags) }, "making a stream")?;
+        live_streams::add(self.context, Shared(stream));
+        Ok(Shared(stream))
+    }
+
+    pub fn transfer_stream(&self) -> Result<Handle, Error> {
+        let slot = &self.context.transfers;
+        if slot.get().is_none()
+            && let Err(spare) = slot.set(self.create_stream()?)
+        {
+            // SAFETY: another thread came first, so nothing has used this one.
+            unsafe { live_streams::destroy(self.context, spare) };
+        }
+        Ok(slot.wait().0)
+    }
+}
+
+impl Drop for Current<'_> {
+    fn drop(&mut self) {
+        if let Some(mut mode) = self.capture_mode {
+            // SAFETY: the pointer is to a live integer.
+            unsafe { (self.api().swap_capture_mode)(&mut mode) };
+        }
+        match &self.context.driver.platform {
+            // SAFETY: `enter` pushed on this thread.
+            Platform::Cuda { api, .. } => unsafe { (api.context_pop)(&mut ptr::null_mut()) },
+            // SAFETY: the device was current before.
+            Platform::Hip(api) => unsafe { (api.set_device)(self.previous) },
+        };
+    }
+}

@@ -1,0 +1,76 @@
+//! Points in a stream, for timing it and for ordering others behind it.
+
+use std::any::Any;
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gyre_graph::{Error, Event};
+
+use crate::runtime::context::{Context, Shared};
+use crate::vendor::driver::EVENT_UNTIMED;
+
+pub(crate) struct GpuEvent {
+    context: Arc<Context>,
+    pub handle: Shared,
+}
+
+impl GpuEvent {
+    /// An event that keeps the time at which it is reached.
+    pub fn timed(context: &Arc<Context>) -> Result<Self, Error> {
+        Self::new(context, 0)
+    }
+
+    /// An event that only orders work, which is cheaper.
+    pub fn untimed(context: &Arc<Context>) -> Result<Self, Error> {
+        Self::new(context, context.constant(EVENT_UNTIMED).cast_unsigned())
+    }
+
+    fn new(context: &Arc<Context>, flags: u32) -> Result<Self, Error> {
+        let current = context.enter()?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the pointer is to a live handle.
+        context.check(unsafe { (current.api().event_create)(&mut handle, flags) }, "making an event")?;
+        Ok(Self { context: context.clone(), handle: Shared(handle) })
+    }
+
+    /// The time from `start` to this. Both are timed, and have been reached.
+    pub fn since(&self, start: &Self) -> Result<Duration, Error> {
+        let current = self.context.enter()?;
+        let mut milliseconds = 0.0;
+        // SAFETY: both events are live.
+        let status =
+            unsafe { (current.api().event_elapsed)(&mut milliseconds, start.handle.0, self.handle.0) };
+        self.context.check(status, "timing")?;
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+
+    /// `event`, if it was made in `context`.
+    pub fn of<'a>(event: &'a dyn Event, context: &Arc<Context>) -> Result<&'a Self, Error> {
+        let event = (event as &dyn Any).downcast_ref::<Self>();
+        event.filter(|it| Arc::ptr_eq(&it.context, context)).ok_or_else(|| context.wrong_device())
+    }
+
+    /// `event`, if it is of any card of `context`'s driver.
+    pub fn of_any_card<'a>(event: &'a dyn Event, context: &Context) -> Result<&'a Self, Error> {
+        let event = (event as &dyn Any).downcast_ref::<Self>();
+        event.filter(|it| it.context.is_peer_of(context)).ok_or_else(|| context.wrong_device())
+    }
+}
+
+impl Event for GpuEvent {
+    fn synchronize(&self) -> Result<(), Error> {
+        let current = self.context.enter()?;
+        // SAFETY: the event is live.
+        self.context.check(unsafe { (current.api().event_synchronize)(self.handle.0) }, "running kernels")
+    }
+}
+
+impl Drop for GpuEvent {
+    fn drop(&mut self) {
+        if let Ok(current) = self.context.enter() {
+            // SAFETY: the event is ours, and the driver defers this if it is still pending.
+            unsafe { (current.api().event_destroy)(self.handle.0) };
+        }
+    }
+}

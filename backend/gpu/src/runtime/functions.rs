@@ -1,0 +1,130 @@
+//! The kernels that are loaded on a card.
+
+use std::collections::HashMap;
+use std::ffi::{CString, c_int};
+use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use gyre_graph::Error;
+
+use crate::jit::Kernel;
+use crate::jit::Supplier;
+use crate::runtime::context::{Context, Current, Shared};
+use crate::runtime::driver::Platform;
+use crate::vendor::Handle;
+use crate::vendor::driver::DYNAMIC_SHARED_LIMIT;
+
+/// A model needs a few dozen generated kernels, but each new width of a row may bring more.
+const MOST_GENERATED: usize = 512;
+
+/// Loads each kernel once for all of a card's streams.
+pub(crate) struct Functions {
+    context: Arc<Context>,
+    pub supplier: Supplier,
+    loaded: Mutex<HashMap<Kernel, Arc<Function>>>,
+    /// Beyond this many generated kernels, those that no stream holds are unloaded.
+    pub most_generated: AtomicUsize,
+}
+
+impl Functions {
+    pub fn new(context: Arc<Context>, supplier: Supplier) -> Self {
+        Self { context, supplier, loaded: Mutex::default(), most_generated: MOST_GENERATED.into() }
+    }
+
+    pub fn are_too_many<'a>(&self, kernels: impl Iterator<Item = &'a Kernel>) -> bool {
+        kernels.filter(|kernel| kernel.text().is_some()).count() > self.most_generated.load(Ordering::Relaxed)
+    }
+
+    /// The function of each of `kernels`, in order.
+    pub fn get(&self, kernels: &[&Kernel]) -> Result<Vec<Arc<Function>>, Error> {
+        // Held while compiling, so that two streams do not compile one kernel twice.
+        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut missing = Vec::new();
+        for &kernel in kernels {
+            if !loaded.contains_key(kernel) && !missing.contains(&kernel) {
+                missing.push(kernel);
+            }
+        }
+        let codes = self.supplier.supply(&missing).map_err(|error| self.context.error(error))?;
+        for (kernel, code) in missing.into_iter().zip(codes) {
+            loaded.insert(kernel.clone(), Arc::new(Function::load(&self.context, kernel, code)?));
+        }
+        let functions = kernels.iter().map(|&kernel| loaded[kernel].clone()).collect();
+        if self.are_too_many(loaded.keys()) {
+            loaded.retain(|kernel, function| kernel.text().is_none() || Arc::strong_count(function) > 1);
+        }
+        Ok(functions)
+    }
+}
+
+/// A loaded kernel.
+pub(crate) struct Function {
+    context: Arc<Context>,
+    module: Shared,
+    entry: Shared,
+    pub name: String,
+    /// The size of its one argument, where the driver tells.
+    pub argument_bytes: Option<usize>,
+    /// The most dynamic shared memory that CUDA has been told to allow it.
+    shared_limit: Mutex<u32>,
+    /// HIP does not promise to copy the code that it loads.
+    code: Vec<u8>,
+}
+
+impl Function {
+    fn load(context: &Arc<Context>, kernel: &Kernel, code: Vec<u8>) -> Result<Self, Error> {
+        let name = kernel.name();
+        let symbol = CString::new(kernel.entry()).map_err(|error| context.error(error))?;
+        let current = context.enter()?;
+        let mut module = ptr::null_mut();
+        // SAFETY: the code is a whole code object: it came from the compiler, or matched its digest.
+        let status = unsafe { (current.api().module_load)(&mut module, code.as_ptr().cast()) };
+        context.check(status, format_args!("loading kernel {name}"))?;
+        let mut function = Self {
+            context: context.clone(),
+            module: Shared(module),
+            entry: Shared(ptr::null_mut()),
+            name,
+            argument_bytes: None,
+            shared_limit: Mutex::new(0),
+            code,
+        };
+        // SAFETY: the module is loaded, and the symbol is a C string.
+        let status =
+            unsafe { (current.api().module_function)(&mut function.entry.0, module, symbol.as_ptr()) };
+        context.check(status, format_args!("finding {symbol:?} in kernel {}", function.name))?;
+        if let Platform::Cuda { parameters: Some(api), .. } = &context.driver.platform {
+            let (mut offset, mut bytes) = (0, 0);
+            // SAFETY: the function is loaded, and both pointers are to live integers.
+            let status = unsafe { (api.parameter_info)(function.entry.0, 0, &mut offset, &mut bytes) };
+            function.argument_bytes = (status == 0).then_some(bytes);
+        }
+        log::debug!("{}: loaded kernel {}, {} bytes", context.name, function.name, function.code.len());
+        Ok(function)
+    }
+
+    /// The handle, ready for a launch with this much dynamic shared memory. HIP allows any amount unasked.
+    pub fn allowing(&self, _current: &Current<'_>, shared_bytes: u32) -> Result<Handle, Error> {
+        if let Platform::Cuda { api, .. } = &self.context.driver.platform {
+            let mut limit = self.shared_limit.lock().unwrap_or_else(PoisonError::into_inner);
+            if shared_bytes > *limit {
+                let attribute = self.context.constant(DYNAMIC_SHARED_LIMIT);
+                // SAFETY: the function is loaded in the current context.
+                let status = unsafe { (api.function_set)(self.entry.0, attribute, shared_bytes as c_int) };
+                let action =
+                    format_args!("giving kernel {} {shared_bytes} bytes of shared memory", self.name);
+                self.context.check(status, action)?;
+                *limit = shared_bytes;
+            }
+        }
+        Ok(self.entry.0)
+    }
+}
+
+impl Drop for Function {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours, and `release` waits for its launches.
+        self.context.release(|api| unsafe { (api.module_unload)(self.module.0) });
+    }
+}

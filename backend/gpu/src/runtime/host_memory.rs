@@ -1,0 +1,104 @@
+//! Host memory as one end of a queued copy.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::{Arc, Mutex};
+
+use gyre_graph::{Buffer, Error, check_range};
+
+use crate::runtime::context::Context;
+use crate::vendor::driver::{OUT_OF_MEMORY, PINNED_FOR_ALL_CARDS};
+
+/// As with a card's memory, whoever holds the buffer orders its uses.
+pub(crate) struct HostMemory {
+    start: *mut u8,
+    size: usize,
+    /// None for borrowed memory.
+    pinned_in: Option<Arc<Context>>,
+    lock: Mutex<()>,
+}
+
+// SAFETY: the bytes belong to no thread.
+unsafe impl Send for HostMemory {}
+// SAFETY: the processor touches the bytes only under the lock, and makes no reference to them.
+unsafe impl Sync for HostMemory {}
+
+/// Presents memory that someone else owns as one end of a GPU queue's copy. Unless it is pinned, the driver may
+/// finish the copy before it returns.
+///
+/// # Safety
+///
+/// The range stays valid for the access, and nothing else writes it, nor reads it while it is written, until
+/// every transfer and every queued copy that uses it has ended.
+pub unsafe fn borrow_host_memory(start: *mut u8, bytes: usize) -> Arc<dyn Buffer> {
+    Arc::new(HostMemory { start, size: bytes, pinned_in: None, lock: Mutex::new(()) })
+}
+
+impl HostMemory {
+    pub fn pin(context: &Arc<Context>, size: usize) -> Result<Self, Error> {
+        let current = context.enter()?;
+        let mut start = ptr::null_mut();
+        let flags = context.constant(PINNED_FOR_ALL_CARDS).cast_unsigned();
+        // SAFETY: the pointer is to a live address. Hosts want an address even for no bytes.
+        let status = unsafe { (current.api().allocate_pinned)(&mut start, size.max(1), flags) };
+        match context.check(status, format_args!("pinning {size} bytes")) {
+            Ok(()) => {
+                Ok(Self { start: start.cast(), size, pinned_in: Some(context.clone()), lock: Mutex::new(()) })
+            }
+            Err(_) if status == context.constant(OUT_OF_MEMORY) => {
+                Err(Error::OutOfMemory { device: format!("{}'s pinned pool", context.name), bytes: size })
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    pub fn of(buffer: &dyn Buffer) -> Option<&Self> {
+        (buffer as &dyn Any).downcast_ref()
+    }
+
+    /// The start of a checked range.
+    pub fn at(&self, offset: usize, bytes: usize) -> Result<*mut c_void, Error> {
+        check_range(offset, bytes, self.size).map(|()| self.start.wrapping_add(offset).cast())
+    }
+
+    fn touch(&self, offset: usize, bytes: usize, access: impl FnOnce(*mut u8)) -> Result<(), Error> {
+        let (start, _held) = (self.at(offset, bytes)?, self.lock.lock());
+        access(start.cast());
+        Ok(())
+    }
+}
+
+impl Buffer for HostMemory {
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn address(&self) -> usize {
+        self.start.expose_provenance()
+    }
+
+    fn write(&self, offset: usize, data: &[u8]) -> Result<(), Error> {
+        // SAFETY: `touch` checks the range.
+        self.touch(offset, data.len(), |to| unsafe { to.copy_from(data.as_ptr(), data.len()) })
+    }
+
+    fn read(&self, offset: usize, data: &mut [u8]) -> Result<(), Error> {
+        // SAFETY: `touch` checks the range.
+        self.touch(offset, data.len(), |from| unsafe { from.copy_to(data.as_mut_ptr(), data.len()) })
+    }
+
+    fn fill(&self, offset: usize, bytes: usize, value: u8) -> Result<(), Error> {
+        // SAFETY: `touch` checks the range.
+        self.touch(offset, bytes, |to| unsafe { to.write_bytes(value, bytes) })
+    }
+}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        if let Some(context) = &self.pinned_in {
+            // SAFETY: the memory is ours, and `release` waits for copies that may use it.
+            context.release(|api| unsafe { (api.free_pinned)(self.start.cast()) });
+        }
+    }
+}

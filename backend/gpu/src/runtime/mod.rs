@@ -1,0 +1,13 @@
+//! A card through its driver: its context, memory, loaded kernels, streams and graphs.
+
+pub(crate) mod context;
+pub(crate) mod driver;
+pub(crate) mod event;
+pub(crate) mod functions;
+pub(crate) mod graph;
+pub(crate) mod host_memory;
+pub(crate) mod live_streams;
+pub(crate) mod memory;
+pub(crate) mod peers;
+pub mod stream;
+mod uploads;
