@@ -1,5 +1,6 @@
 //! A problem in a device's memory.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use gyre_graph::{Device, Error, Operand, Step};
@@ -62,21 +63,20 @@ impl Loaded {
         self.step.plan().signature().output()
     }
 
+    pub(crate) fn read(&self, range: Range<usize>) -> Result<Vec<u8>, Error> {
+        let (output, mut bytes) = (self.step.output(), vec![0; range.len()]);
+        output.buffer.read(output.offset + range.start, &mut bytes).map(|()| bytes)
+    }
+
     /// The whole result.
     pub fn result(&self) -> Result<Vec<u8>, Error> {
-        let output = self.step.output();
-        let mut bytes = vec![0; self.desc().span()];
-        output.buffer.read(output.offset, &mut bytes).map(|()| bytes)
+        self.read(0..self.desc().span())
     }
 
     /// One row of an F32 result.
     pub fn row(&self, row: usize) -> Result<Vec<f32>, Error> {
-        let output = self.step.output();
-        let mut values = vec![0.0; self.desc().width()];
-        output
-            .buffer
-            .read(output.offset + self.desc().row_offset(row), bytemuck::cast_slice_mut(&mut values))?;
-        Ok(values)
+        let start = self.desc().row_offset(row);
+        Ok(bytemuck::pod_collect_to_vec(&self.read(start..start + self.desc().row_bytes())?))
     }
 
     pub(crate) fn guards_are_intact(&self) -> Result<bool, Error> {

@@ -35,7 +35,7 @@ fn experts_take_no_residual() {
 }
 
 #[test]
-fn the_norm_comes_first_and_the_join_last() {
+fn the_norm_comes_first_and_the_epilogue_last() {
     let run = |epilogue, extra: &[(&[usize], &[f32])], matrices: &[&[f32]]| {
         let mut operands: Vec<(&[usize], &[f32])> = matrices.iter().map(|&w| (&[2_usize][..], w)).collect();
         // The rows become (2, -3) and (2, 3).

@@ -11,10 +11,10 @@ fn output(op: Op, inputs: &[(DType, &[usize])]) -> Result<String, Refusal> {
 
 #[test]
 fn only_float_weights_take_f16_activations() {
-    let product = |weights| output(Op::MatMul, &[(weights, &[256, 5, 2]), (F16, &[256, 3, 4])]);
-    assert_eq!(product(F16).unwrap(), "f32[5, 3, 4]");
-    assert_eq!(product(Q4_K), Err(Refusal::Type { operand: "the activations", found: F16 }));
-    assert_eq!(product(I8), Err(Refusal::Type { operand: "the weights", found: I8 }));
+    let matmul = |weights| output(Op::MatMul, &[(weights, &[256, 5, 2]), (F16, &[256, 3, 4])]);
+    assert_eq!(matmul(F16).unwrap(), "f32[5, 3, 4]");
+    assert_eq!(matmul(Q4_K), Err(Refusal::Type { operand: "the activations", found: F16 }));
+    assert_eq!(matmul(I8), Err(Refusal::Type { operand: "the weights", found: I8 }));
 }
 
 #[test]

@@ -206,7 +206,7 @@ fn overflow(device: &dyn Device, rng: &mut Rng, rows: usize) -> Result<String, F
     });
     let loaded = Loaded::new(device, &problem)?;
     loaded.run(device)?;
-    loaded.judge_but(&problem, &[1, 2])?;
+    loaded.verify_except(&problem, &[1, 2])?;
     require(loaded.row(0)?.iter().all(|value| value.is_finite()), "the large row overflowed")?;
     Ok(route(&loaded))
 }

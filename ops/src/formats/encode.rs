@@ -1,12 +1,28 @@
-//! Making the blocks that a KV cache may have, as ggml's CPU backend makes them on x86.
+//! Encoders for the types that a KV cache may have. Blocks are quantized as ggml's CPU backend does on x86.
 
-use half::f16;
+use half::{bf16, f16};
 
-use super::IQ4_CODEBOOK;
-use crate::DType;
+use super::{DType, IQ4_CODEBOOK};
 
 /// Below this magnitude, a block of IQ4_NL is all zeros.
 const IQ4_FLOOR: f32 = 1e-15;
+
+/// Converts `values` to a float type, to I32 (rounding toward zero), or to blocks that [`encode`] writes.
+pub fn encode_values(dtype: DType, values: &[f32]) -> Vec<u8> {
+    let each = values.iter().copied();
+    match dtype {
+        DType::F32 => each.flat_map(f32::to_ne_bytes).collect(),
+        DType::F16 => each.flat_map(|value| f16::from_f32(value).to_ne_bytes()).collect(),
+        DType::BF16 => each.flat_map(|value| bf16::from_f32(value).to_ne_bytes()).collect(),
+        DType::I32 => each.flat_map(|value| (value as i32).to_ne_bytes()).collect(),
+        _ => {
+            let mut bytes = vec![0; values.len() / dtype.block_values() * dtype.block_bytes()];
+            let pairs = values.as_chunks().0.iter().zip(bytes.chunks_mut(dtype.block_bytes()));
+            pairs.for_each(|(values, block)| encode(dtype, values, block));
+            bytes
+        }
+    }
+}
 
 /// Writes `values` as one block of Q8_0, Q4_0, Q4_1, Q5_0, Q5_1 or IQ4_NL.
 ///

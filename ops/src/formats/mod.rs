@@ -1,6 +1,8 @@
 //! GGUF's block formats: one table, and a file with each format's layout and scalar decoder.
 
+mod dtype;
 mod encode;
+mod fp8;
 mod iq4_nl;
 mod iq4_xs;
 mod mxfp4;
@@ -20,7 +22,8 @@ use std::mem::offset_of;
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
-pub use self::encode::encode;
+pub use self::dtype::DType;
+pub use self::encode::{encode, encode_values};
 pub use self::iq4_nl::*;
 pub use self::iq4_xs::*;
 pub use self::mxfp4::*;
@@ -35,7 +38,7 @@ pub use self::q5_k::*;
 pub use self::q6_k::*;
 pub use self::q8_0::*;
 
-/// The table of block formats, which it passes to the macro `$then`. [`DType`](crate::DType), the C enum, the CPU's
+/// The table of block formats, which it passes to the macro `$then`. [`DType`], the C enum, the CPU's
 /// dispatch and the GPU kernels' list all come from it.
 ///
 /// A row is the variant, its ID, GGUF's name, the [`Block`] and its bytes. The C API publishes the ID, so it is final.

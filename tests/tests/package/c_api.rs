@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use gyre_ops::{Op, Params};
 use gyre_tests::sim::Simulator;
 use gyre_tests::tools::{self, repository};
 
@@ -110,12 +111,25 @@ fn ops_compute_by_name_and_each_is_in_the_manual() {
     }
 }
 
+/// The op of this name with the `given` parameters, and with 1 for each other that it requires.
+fn named(name: &str, given: &[(&str, f64)]) -> Option<Op> {
+    Op::named(name, Params::new(given.to_vec())).map_or_else(
+        |why| {
+            let missing = why.strip_prefix("the parameter `")?.strip_suffix("` is missing")?;
+            named(name, &[given, &[(missing, 1.0)]].concat())
+        },
+        Some,
+    )
+}
+
 /// `Op` cannot be matched exhaustively outside its crate, so the compiler would not notice.
 #[test]
 fn every_public_op_has_a_name() {
-    let table = fs::read_to_string(repository().join("ffi/src/api/op.rs")).unwrap();
+    let names = Op::names().into_iter().chain(["gated_silu".into()]);
+    let ops: Vec<_> = names.flat_map(|name| [named(&name, &[]), named(&name, &[("halves", 1.0)])]).collect();
+    let ops = format!("{ops:?}");
     let mut unseen = vec!["Op", "Function", "Reduction", "RopeMode", "Sampling", "Space"];
-    let sources = fs::read_dir(repository().join("ops/src")).unwrap().map(|entry| entry.unwrap().path());
+    let sources = fs::read_dir(repository().join("ops/src/op")).unwrap().map(|entry| entry.unwrap().path());
     for source in sources.filter(|path| path.is_file()) {
         for item in syn::parse_file(&fs::read_to_string(source).unwrap()).unwrap().items {
             let syn::Item::Enum(item) = item else { continue };
@@ -125,9 +139,12 @@ fn every_public_op_has_a_name() {
                 attribute.path().is_ident("doc") && attribute.meta.require_list().is_ok()
             };
             for variant in item.variants.iter().filter(|variant| !variant.attrs.iter().any(hides)) {
-                let path = format!("{name}::{}", variant.ident);
-                let mut uses = table.split(|letter: char| !letter.is_alphanumeric() && letter != ':');
-                assert!(uses.any(|word| word == path), "ffi/src/api/op.rs has no row for {path}");
+                let mut words = ops.split(|letter: char| !letter.is_alphanumeric());
+                assert!(
+                    words.any(|word| variant.ident == word),
+                    "no name of the C API gives {name}::{}",
+                    variant.ident
+                );
             }
         }
     }

@@ -114,22 +114,6 @@ fn contents((at, desc): (&Operand, &TensorDesc)) -> Vec<u8> {
     bytes.data.lock().unwrap()[at.offset..][..desc.span()].to_vec()
 }
 
-fn run_epilogue(signature: &Signature, inputs: &[&[u8]], output: &mut [u8]) {
-    let Op::Int8Epilogue(epilogue) = signature.op() else { unreachable!() };
-    let named = epilogue.inputs(inputs);
-    reference::run(&epilogue.product(signature).unwrap(), named.product, output);
-    let at = |bytes: &[u8], index: usize| {
-        bytemuck::pod_read_unaligned::<f32>(&bytes[4 * index % bytes.len()..][..4])
-    };
-    for index in 0..signature.output().values() {
-        let y = epilogue.factor.map_or(at(output, index), |factor| at(output, index) * factor);
-        let y = named.shift.map_or(y, |shift| y + at(shift, index));
-        let y = named.gate.map_or(y, |gate| y * at(gate, index));
-        let y = named.residual.map_or(y, |residual| y + at(residual, index));
-        output[4 * index..][..4].copy_from_slice(&y.to_ne_bytes());
-    }
-}
-
 struct Runner;
 
 impl Queue for Runner {
@@ -141,14 +125,11 @@ impl Queue for Runner {
             let places =
                 [step.output()].into_iter().chain(&step.inputs()[inputs.len() - signature.extra_results()..]);
             let mut results: Vec<Vec<u8>> = places.clone().zip(signature.results()).map(contents).collect();
-            match signature.op() {
-                Op::Pointwise => {
-                    let mut results: Vec<&mut [u8]> = results.iter_mut().map(Vec::as_mut_slice).collect();
-                    reference::run_pointwise(signature, &inputs, &mut results);
-                }
-                Op::Int8Epilogue(_) => run_epilogue(signature, &inputs, &mut results[0]),
-                _ => reference::run(signature, &inputs, &mut results[0]),
-            }
+            reference::run_all(
+                signature,
+                &inputs,
+                &mut results.iter_mut().map(Vec::as_mut_slice).collect::<Vec<_>>(),
+            );
             places.zip(results).try_for_each(|(at, bytes)| at.buffer.write(at.offset, &bytes))?;
         }
         Ok(())

@@ -1,0 +1,242 @@
+//! 2-D convolution, and the sliding window that it shares with im2col.
+
+use std::array;
+
+use super::*;
+
+/// No size, step or padding is larger, so that a coordinate fits an `i32`.
+pub(super) const MAX_EXTENT: usize = 1 << 28;
+
+/// How a kernel slides over the width, the height and the depth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Window {
+    /// The kernel's taps.
+    pub size: [u32; 3],
+    /// The step between outputs.
+    pub stride: [u32; 3],
+    /// The zeros on each side of the input.
+    pub padding: [u32; 3],
+    /// The step between taps.
+    pub dilation: [u32; 3],
+}
+
+impl Window {
+    /// Adjacent taps at every position where they fit.
+    pub fn new(size: [u32; 3]) -> Self {
+        Self { size, stride: [1; 3], padding: [0; 3], dilation: [1; 3] }
+    }
+
+    pub(super) fn read(params: &mut Params) -> Parsed<Self> {
+        Ok(Self {
+            size: params.list("size", 1)?,
+            stride: params.list("stride", 1)?,
+            padding: params.list("padding", 0)?,
+            dilation: params.list("dilation", 1)?,
+        })
+    }
+}
+
+/// Which axes of a tensor a window slides over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Space {
+    /// `[width, channels, images]`.
+    Line,
+    /// `[width, height, channels, images]`.
+    Plane,
+    /// `[width, height, depth, channels * images]`.
+    Volume {
+        /// How many of the last axis belong to one image.
+        channels: u32,
+    },
+}
+
+/// F32 or F16 weights `[width, height, channels, outputs]` slide over F32 images `[width, height, channels,
+/// images]`, giving F32 `[width, height, outputs, images]`. Devices may round the images to the weights' type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Convolution {
+    /// Its size is the weights', and one tap deep.
+    pub window: Window,
+    /// Whether a third input holds an F32 bias for each output.
+    pub bias: bool,
+}
+
+/// A window laid over one input. Each array has the width, the height and the depth.
+#[derive(Clone, Copy, Debug)]
+pub struct Patches {
+    /// How it slides.
+    pub window: Window,
+    /// The input's size.
+    pub input: [usize; 3],
+    /// The output's size: the positions that the window takes.
+    pub places: [usize; 3],
+    /// Channels in an image.
+    pub channels: usize,
+    /// How many images there are.
+    pub images: usize,
+    /// The input's strides for the three axes, the channels and the images.
+    pub strides: [usize; 5],
+}
+
+impl Patches {
+    /// Checks that the window fits the input.
+    pub fn new(window: Window, space: Space, x: &TensorDesc) -> Result<Self, Refusal> {
+        let ([a, b, c, d], [sa, sb, sc, sd]) = (x.shape(), x.strides());
+        let (axes, input, channels, images, strides) = match space {
+            Space::Line => {
+                x.operand("the input").shaped([a, b, c, 1])?;
+                (1, [a, 1, 1], b, c, [sa, 0, 0, sb, sc])
+            }
+            Space::Plane => (2, [a, b, 1], c, d, [sa, sb, 0, sc, sd]),
+            Space::Volume { channels } => {
+                let channels = channels as usize;
+                x.operand("the input").shaped([a, b, c, d.next_multiple_of(channels.max(1))])?;
+                (3, [a, b, c], channels, d / channels.max(1), [sa, sb, sc, sd, sd.saturating_mul(channels)])
+            }
+        };
+        let mut places = [1; 3];
+        for axis in 0..3 {
+            let settings @ [size, stride, padding, dilation] =
+                [window.size, window.stride, window.padding, window.dilation].map(|all| all[axis] as usize);
+            let found = settings.into_iter().fold(input[axis], usize::max);
+            Refusal::check_limit("an extent of a window or its input", found, MAX_EXTENT)?;
+            let is_valid = size * stride != 0 && dilation != 0 && (axis < axes || settings == [1, 1, 0, 1]);
+            let slack = is_valid.then(|| (input[axis] + 2 * padding).checked_sub((size - 1) * dilation + 1));
+            places[axis] =
+                slack.flatten().map(|slack| slack / stride + 1).ok_or_else(|| Refusal::Parameter {
+                    name: "the window",
+                    allowed: "one that moves, and fits the padded input",
+                    found: format!("{window:?}"),
+                })?;
+        }
+        if x.is_empty() || channels == 0 {
+            return Err(Refusal::Layout { operand: "the input", required: "an image of at least one value" });
+        }
+        let found = window.size.iter().fold(channels, |values, &size| values.saturating_mul(size as usize));
+        Refusal::check_limit("the size of a patch", found, MAX_EXTENT)?;
+        Ok(Self { window, input, places, channels, images, strides })
+    }
+
+    /// Values of one channel in a patch.
+    pub fn taps(&self) -> usize {
+        self.window.size.iter().map(|&size| size as usize).product()
+    }
+
+    /// Values in a patch.
+    pub fn depth(&self) -> usize {
+        self.taps() * self.channels
+    }
+
+    /// Patches in an image.
+    pub fn per_image(&self) -> usize {
+        self.places.iter().product()
+    }
+
+    /// For each tap of patch `patch`, the offset of its value in the first channel, unless that is padding.
+    pub fn tap_offsets(&self, patch: usize) -> impl Iterator<Item = Option<usize>> + use<> {
+        let Self { window, input, strides, .. } = *self;
+        let coordinates =
+            |number: usize, [a, b, c]: [usize; 3]| [number % a, number / a % b, number / (a * b) % c];
+        let (position, image) = (coordinates(patch, self.places), patch / self.per_image());
+        let start: [usize; 3] = array::from_fn(|axis| position[axis] * window.stride[axis] as usize);
+        (0..self.taps()).map(move |tap| {
+            let tap = coordinates(tap, window.size.map(|size| size as usize));
+            (0..3).try_fold(image * strides[4], |offset, axis| {
+                let padded = start[axis] + tap[axis] * window.dilation[axis] as usize;
+                let at = padded.checked_sub(window.padding[axis] as usize).filter(|&at| at < input[axis])?;
+                Some(offset + at * strides[axis])
+            })
+        })
+    }
+
+    /// The values of patch `patch` of `x`, channel by channel.
+    pub(super) fn values(&self, x: Tensor<'_>, patch: usize) -> Vec<f32> {
+        let mut values = vec![0.0; self.depth()];
+        for (tap, offset) in self.tap_offsets(patch).enumerate() {
+            let Some(offset) = offset else { continue };
+            for channel in 0..self.channels {
+                let value = &mut values[channel * self.taps() + tap..][..1];
+                x.desc.dtype().decode(&x.bytes[offset + channel * self.strides[3]..], value);
+            }
+        }
+        values
+    }
+}
+
+pub(super) const CONSTRUCTORS: &[Constructor] = &[("convolution", |p| {
+    Ok(Op::Convolution(Convolution { window: Window::read(p)?, bias: p.flag("bias")? }))
+})];
+
+impl Definition for Convolution {
+    fn name(&self) -> &'static str {
+        "convolution"
+    }
+
+    fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
+        let ([weights, images], [bias]) = with_optional(inputs, [self.bias])?;
+        images.operand("the images").typed(&[DType::F32])?.contiguous()?;
+        let patches = Patches::new(self.window, Space::Plane, &images)?;
+        let ([width, height, _], outputs) = (self.window.size, weights.shape()[3]);
+        let rule = weights.operand("the weights").typed(&[DType::F32, DType::F16])?.contiguous()?;
+        rule.shaped([width as usize, height as usize, patches.channels, outputs])?;
+        if let Some(bias) = bias {
+            bias.operand("the bias").f32_vector(outputs)?;
+        }
+        TensorDesc::contiguous(DType::F32, &[patches.places[0], patches.places[1], outputs, patches.images])
+    }
+
+    fn cost(&self, signature: &Signature) -> Cost {
+        Cost::matmul(
+            signature,
+            signature.output().values(),
+            signature.inputs()[0].shape()[..3].iter().product(),
+        )
+    }
+
+    fn tolerance(&self, _: usize) -> Option<f32> {
+        // Tensor cores truncate each partial sum instead of rounding it.
+        Some(3e-5)
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
+        let patches =
+            Patches::new(self.window, Space::Plane, inputs[1].desc).expect("the signature is valid");
+        let [width, height, outputs, _] = output.shape();
+        // Each patch is gathered anew for each output value.
+        Reference::rows(output, 16 * patches.depth(), move |row| {
+            let ([y, channel, image], rows) = (output.coordinates(row), inputs[0].desc.rows() / outputs);
+            let weights: Vec<f32> = (0..rows).flat_map(|row| inputs[0].row(channel * rows + row)).collect();
+            let bias = inputs.get(2).map_or(0.0, |bias| f64::from(bias.at::<f32>(channel)));
+            let patch = |x| patches.values(inputs[1], (image * height + y) * width + x);
+            (0..width).map(|x| (bias + matmul::dot(&patch(x), &weights)) as f32).collect()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn patches(window: Window, space: Space) -> Result<Patches, Refusal> {
+        Patches::new(window, space, &TensorDesc::contiguous(DType::F32, &[5, 4, 2, 3]).unwrap())
+    }
+
+    #[test]
+    fn a_corner_patch_starts_in_the_padding() {
+        let window = Window { stride: [2, 2, 1], padding: [1, 1, 0], ..Window::new([2, 2, 1]) };
+        let patches = patches(window, Space::Plane).unwrap();
+        assert_eq!((patches.places, patches.depth()), ([3, 3, 1], 8));
+        assert_eq!(patches.tap_offsets(9).collect::<Vec<_>>(), [None, None, None, Some(160)]);
+    }
+
+    #[test]
+    fn windows_that_do_not_fit_are_refused() {
+        let plain = Window::new([3, 3, 1]);
+        for window in [Window::new([6, 1, 1]), Window::new([1, 1, 2]), Window { stride: [0, 1, 1], ..plain }]
+        {
+            assert!(matches!(patches(window, Space::Plane), Err(Refusal::Parameter { .. })));
+        }
+        let far = Window { padding: [u32::MAX, 0, 0], ..plain };
+        assert!(matches!(patches(far, Space::Plane), Err(Refusal::TooLarge { .. })));
+        assert!([0, 2].iter().all(|&channels| patches(plain, Space::Volume { channels }).is_err()));
+    }
+}

@@ -1,0 +1,201 @@
+//! A linear layer fused with the norm before it and its epilogue, as a transformer block has them.
+
+use super::reference::Rows;
+use super::*;
+
+/// What a [`Linear`] does after its matmuls, which also says how many matrices it has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Epilogue {
+    /// One matrix, giving `[N, M]`.
+    Single,
+    /// One matrix, to whose result an F32 `[N, M]` with contiguous rows is added. The output may be that input.
+    Residual,
+    /// Two matrices of one shape, gate then up, giving `f(gate) * up` as `[N, M]`.
+    Gated(Unary),
+    /// Two or three matrices. The output is flat: each result is a contiguous `[Ni, M]` after the one before.
+    Stacked(u8),
+}
+
+/// One to three matmuls of the same F32 activations `[K, M]`, each with weights `[K, Ni]` of its own type.
+///
+/// It means what its parts mean, one after another: the RMS norm, multiplying by the norm's weights,
+/// [`Op::MatMul`] or [`Op::MatMulId`], adding the bias, and the [`Epilogue`]. [`Inputs`] has the operands in order.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct Linear {
+    /// The epsilon of an RMS norm that the activations get first. F32 weights `[K]` then multiply them.
+    pub norm: Option<f32>,
+    /// Whether every matrix has F32 biases `[Ni]`.
+    pub bias: bool,
+    /// What follows the matmuls.
+    #[serde(rename = "join")]
+    pub epilogue: Epilogue,
+    /// Whether the matmuls are those of [`Op::MatMulId`]: weights `[K, N, E]`, activations `[K, I, T]` and ids
+    /// `[U, T]` give `[N, U, T]`. The epilogue is then single or gated, and there are no biases.
+    pub experts: bool,
+}
+
+/// The operands of a [`Linear`] by name, in the order in which it takes them.
+#[derive(Clone, Copy, Debug)]
+pub struct Inputs<'a, T> {
+    /// One for each matrix.
+    pub weights: &'a [T],
+    /// What all the matrices multiply.
+    pub activations: &'a T,
+    /// With a norm.
+    pub norm_weights: Option<&'a T>,
+    /// One for each matrix, or none.
+    pub biases: &'a [T],
+    /// With [`Epilogue::Residual`].
+    pub residual: Option<&'a T>,
+    /// In the expert form.
+    pub expert_ids: Option<&'a T>,
+}
+
+impl Linear {
+    /// The most matrices that a layer has.
+    pub const MAX_MATRICES: usize = 3;
+    /// The layer that is [`Op::MatMul`] of one matrix, with the same inputs.
+    pub const PLAIN: Self = Self { norm: None, bias: false, epilogue: Epilogue::Single, experts: false };
+
+    /// How many matrices it has.
+    pub fn matrices(&self) -> usize {
+        match self.epilogue {
+            Epilogue::Single | Epilogue::Residual => 1,
+            Epilogue::Gated(_) => 2,
+            Epilogue::Stacked(count) => count.into(),
+        }
+    }
+
+    /// Names descriptions, addresses or anything else that there is one of for each input.
+    pub fn inputs<'a, T>(&self, inputs: &'a [T]) -> Result<Inputs<'a, T>, Refusal> {
+        let miscounted =
+            || Refusal::InputCount { expected: "as many as the layer has parts", found: inputs.len() };
+        let mut rest = inputs;
+        let mut take = |count: usize| rest.split_off(..count).ok_or_else(miscounted);
+        let named = Inputs {
+            weights: take(self.matrices())?,
+            activations: &take(1)?[0],
+            norm_weights: take(self.norm.is_some().into())?.first(),
+            biases: take(if self.bias { self.matrices() } else { 0 })?,
+            residual: take((self.epilogue == Epilogue::Residual).into())?.first(),
+            expert_ids: take(self.experts.into())?.first(),
+        };
+        if rest.is_empty() { Ok(named) } else { Err(miscounted()) }
+    }
+
+    /// The [`Op::MatMul`] or [`Op::MatMulId`] of matrix `matrix` alone.
+    pub fn product(&self, inputs: &[TensorDesc], matrix: usize) -> Result<Signature, Refusal> {
+        let Inputs { weights, activations, expert_ids, .. } = self.inputs(inputs)?;
+        let op = if self.experts { Op::MatMulId } else { Op::MatMul };
+        let operands: Vec<_> =
+            [&weights[matrix], activations].into_iter().chain(expert_ids).copied().collect();
+        let output = op.output(&operands, None)?;
+        Signature::new(op, operands, output)
+    }
+
+    /// Row `row` of the matmul with matrix `matrix`, after the norm and with the bias.
+    fn matmul_row(&self, inputs: &Inputs<'_, Tensor<'_>>, matrix: usize, row: usize) -> Vec<f32> {
+        let (weights, activations) = (inputs.weights[matrix], inputs.activations);
+        let (expert, source) = inputs.expert_ids.map_or((Some(0), row), |ids| {
+            let expert = matmul::index_below(weights.desc.shape()[2], ids.desc, ids.bytes, row);
+            (expert, matmul::expert_input(activations.desc, ids.desc, row))
+        });
+        let x =
+            reduce::weighted_rms_norm(activations.row(source), self.norm.zip(inputs.norm_weights.copied()));
+        let y = matmul::matvec(weights, expert, &x);
+        match inputs.biases.get(matrix) {
+            Some(bias) => Function::Add.apply_to_rows(&y, &bias.row(0)),
+            None => y,
+        }
+    }
+}
+
+impl Definition for Linear {
+    fn name(&self) -> &'static str {
+        "linear"
+    }
+
+    fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
+        let stacked = matches!(self.epilogue, Epilogue::Stacked(_));
+        if stacked && !(2..=Self::MAX_MATRICES).contains(&self.matrices()) {
+            return Err(Refusal::Layout { operand: "stacked weights", required: "two or three matrices" });
+        }
+        if self.experts && (stacked || self.bias || self.epilogue == Epilogue::Residual) {
+            return Err(Refusal::Layout { operand: "experts", required: "single or gated, without biases" });
+        }
+        let Inputs { weights, activations, norm_weights, biases, residual, expert_ids } =
+            self.inputs(inputs)?;
+        let [k, m, ..] = activations.shape();
+        let vector = |desc: &TensorDesc, name, width| {
+            desc.operand(name).typed(&[DType::F32])?.contiguous()?.shaped([width, 1, 1, 1]).map(drop)
+        };
+        norm_weights.map(|desc| vector(desc, "the norm's weights", k)).transpose()?;
+        let matmul = |&weights: &TensorDesc| match expert_ids {
+            Some(&ids) => Op::MatMulId.output(&[weights, *activations, ids], None),
+            None => {
+                activations.operand("the activations").typed(&[DType::F32])?.shaped([k, m, 1, 1])?;
+                weights.operand("the weights").shaped([k, weights.shape()[1], 1, 1])?;
+                Op::MatMul.output(&[weights, *activations], None)
+            }
+        };
+        let results = weights.iter().map(matmul).collect::<Result<Vec<_>, _>>()?;
+        for (bias, result) in biases.iter().zip(&results) {
+            vector(bias, "the biases", result.width())?;
+        }
+        if let Some(residual) = residual {
+            let rule = residual.operand("the residual").typed(&[DType::F32])?.contiguous_rows()?;
+            rule.shaped(results[0].shape())?;
+        }
+        if let Epilogue::Gated(_) = self.epilogue {
+            weights[1].operand("the second weights").shaped(weights[0].shape())?;
+        }
+        if !stacked {
+            return Ok(results[0]);
+        }
+        // Each result's bytes fit an `isize`, so the number of values in three of them fits too.
+        TensorDesc::contiguous(DType::F32, &[results.iter().map(TensorDesc::values).sum()])
+    }
+
+    fn role(&self, input: usize) -> Role {
+        let residual = 2 + usize::from(self.norm.is_some()) + usize::from(self.bias);
+        if self.epilogue == Epilogue::Residual && input == residual { Role::InPlace } else { Role::Read }
+    }
+
+    fn cost(&self, signature: &Signature) -> Cost {
+        let (weights, rest) = signature.inputs().split_at(self.matrices());
+        let m = if self.experts { signature.output().rows() } else { rest[0].rows() };
+        let n: usize = weights.iter().map(|it| it.shape()[1]).sum();
+        let dense = Cost::matmul(signature, m * n, weights[0].width());
+        if self.experts { dense.without_idle_experts(weights, m) } else { dense }
+    }
+
+    fn tolerance(&self, _: usize) -> Option<f32> {
+        // The errors of gate and up meet in one value.
+        Some(if let Epilogue::Gated(_) = self.epilogue { 2.0 * F32_ACCUMULATION } else { F32_ACCUMULATION })
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
+        let inputs = self.inputs(inputs).expect("the signature is valid");
+        let [k, m, ..] = inputs.activations.desc.shape();
+        let matmul = move |matrix, row| self.matmul_row(&inputs, matrix, row);
+        if let Epilogue::Stacked(_) = self.epilogue {
+            let mut offset = 0;
+            let parts = inputs.weights.iter().enumerate().map(|(matrix, weights)| {
+                let desc = TensorDesc::contiguous(DType::F32, &[weights.desc.rows(), m])
+                    .expect("it is a part of the output");
+                let work = weights.desc.values() * self.matrices();
+                let part = Rows { desc, offset, work, row: Box::new(move |row| matmul(matrix, row)) };
+                offset += desc.span();
+                part
+            });
+            return Reference::Rows(parts.filter(|part| !part.desc.is_empty()).collect());
+        }
+        Reference::rows(output, k, move |row| match (self.epilogue, inputs.residual) {
+            (Epilogue::Gated(function), _) => {
+                Function::Gated(function).apply_to_rows(&matmul(0, row), &matmul(1, row))
+            }
+            (_, Some(residual)) => Function::Add.apply_to_rows(&matmul(0, row), &residual.row(row)),
+            (_, None) => matmul(0, row),
+        })
+    }
+}

@@ -1,0 +1,173 @@
+//! The exact INT8 matmul of ConvRot.
+
+use super::convrot::{MAX_DEPTH, Packed, check_group, dequantize, quantized};
+use super::*;
+
+/// Which scales an INT8 layer takes as inputs. They follow its activations, in this order.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct Scales {
+    /// One for each row of activations, which are then plain I8 rows.
+    pub rows: bool,
+    /// One for each output. Without them, the weights count as they are.
+    pub weights: bool,
+}
+
+impl Scales {
+    /// Those of [`Op::MatMulInt8`].
+    pub const USUAL: Self = Self { rows: false, weights: true };
+
+    /// Those of an INT8 layer of any kind.
+    pub fn of(op: Op) -> Self {
+        if let Op::MatMulInt8With { scales, .. } = op { scales } else { Self::USUAL }
+    }
+
+    /// The INT8 layer that has them.
+    pub fn op(self, group: Option<Group>) -> Op {
+        if self == Self::USUAL {
+            Op::MatMulInt8 { group }
+        } else {
+            Op::MatMulInt8With { group, scales: self }
+        }
+    }
+
+    /// Names descriptions, addresses or data. This succeeds for the inputs of any [`Signature`] of the op.
+    pub fn inputs<T: Copy>(self, inputs: &[T]) -> Result<MatMulInputs<T>, Refusal> {
+        let count = usize::from(self.rows) + usize::from(self.weights);
+        if !(count + 2..=count + 3).contains(&inputs.len()) {
+            return Err(Refusal::InputCount {
+                expected: ["2 or 3", "3 or 4", "4 or 5"][count],
+                found: inputs.len(),
+            });
+        }
+        let mut rest = inputs[2..].iter().copied();
+        let [row_scales, weight_scales, bias] =
+            [self.rows, self.weights, true].map(|has| has.then(|| rest.next())?);
+        Ok(MatMulInputs { weights: inputs[0], activations: inputs[1], row_scales, weight_scales, bias })
+    }
+}
+
+/// The inputs of an INT8 layer by name.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the ops document them")]
+pub struct MatMulInputs<T> {
+    pub weights: T,
+    pub activations: T,
+    pub row_scales: Option<T>,
+    pub weight_scales: Option<T>,
+    pub bias: Option<T>,
+}
+
+pub(super) const CONSTRUCTORS: &[Constructor] =
+    &[("matmul_int8", |p| Ok(Op::MatMulInt8 { group: p.optional("group")? }))];
+
+pub(super) struct MatMulInt8 {
+    pub group: Option<Group>,
+    pub scales: Scales,
+}
+
+impl MatMulInt8 {
+    /// Row `row` of the `m` rows of the output.
+    pub fn reference_row(&self, inputs: &[Tensor<'_>], m: usize, row: usize) -> Vec<f32> {
+        let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
+            self.scales.inputs(inputs).expect("the signature is valid");
+        let (quants, row_scale) = if activations.desc.dtype() == DType::I8 {
+            let packed = Packed { depth: weights.desc.width(), rows: m };
+            let scales = row_scales.unwrap_or_else(|| Tensor {
+                bytes: &activations.bytes[packed.scales_offset()..],
+                ..activations
+            });
+            (bytemuck::cast_slice(activations.row_bytes(row)).to_vec(), scales.at(row))
+        } else {
+            quantized(activations.row(row), self.group)
+        };
+        let value = |column| {
+            let pairs = weights.row_bytes(column).iter().zip(&quants);
+            // The limit on K rules out overflow. Wrapping arithmetic lets builds with overflow checks vectorize.
+            let sum = pairs.fold(0_i32, |sum, (&w, &q)| sum.wrapping_add(i32::from(w as i8) * i32::from(q)));
+            let weight_scale = weight_scales.map_or(1.0, |scales| scales.at(column));
+            dequantize(sum, row_scale, weight_scale, bias.map(|bias| bias.at(column)))
+        };
+        (0..weights.desc.rows()).map(value).collect()
+    }
+}
+
+impl Definition for MatMulInt8 {
+    fn name(&self) -> &'static str {
+        "matmul_int8"
+    }
+
+    fn output(&self, inputs: &[TensorDesc], stated: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
+        let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
+            self.scales.inputs(inputs)?;
+        let [k, n, ..] = weights.shape();
+        weights.operand("the weights").typed(&[DType::I8])?.shaped([k, n, 1, 1])?.contiguous()?.wide()?;
+        Refusal::check_limit("the width of an INT8 row", k, MAX_DEPTH)?;
+        for (desc, name, count) in [
+            (row_scales, "the row scales", activations.rows()),
+            (weight_scales, "the weight scales", n),
+            (bias, "the bias", n),
+        ] {
+            if let Some(desc) = desc {
+                desc.operand(name).f32_vector(count)?;
+            }
+        }
+
+        let types: &[_] = if self.scales.rows { &[DType::I8] } else { &[DType::F32, DType::I8] };
+        let rule = activations.operand("the activations").typed(types)?.contiguous()?;
+        let is_packed = activations.dtype() == DType::I8 && !self.scales.rows;
+        let hidden_rows =
+            Refusal::Layout { operand: "packed activations", required: "given with their row count" };
+        let [_, rows, planes, volumes] =
+            if is_packed { stated.ok_or(hidden_rows)? } else { activations.shape() };
+        let output = TensorDesc::contiguous(DType::F32, &[n, rows, planes, volumes])?;
+        if is_packed {
+            rule.shaped(Packed { depth: k, rows: output.rows() }.desc()?.shape())?;
+        } else {
+            rule.shaped([k, rows, planes, volumes])?;
+            self.group.map_or(Ok(()), |group| check_group(k, group))?;
+        }
+        Ok(output)
+    }
+
+    fn cost(&self, signature: &Signature) -> Cost {
+        matmul::MatMul.cost(signature)
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
+        Reference::rows(output, inputs[0].desc.width(), move |row| {
+            self.reference_row(inputs, output.rows(), row)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_matmul_refuses_operands_that_do_not_fit() {
+        let desc = |dtype, shape: &[usize]| TensorDesc::contiguous(dtype, shape).unwrap();
+        let check = |group: usize, k: usize, activations: TensorDesc, scales: usize| {
+            let inputs = vec![desc(DType::I8, &[k, 5]), activations, desc(DType::F32, &[1, scales])];
+            let op = Op::MatMulInt8 { group: Group::new(group).ok() };
+            Signature::new(op, inputs, desc(DType::F32, &[5, 3])).map(drop).map_err(|why| why.to_string())
+        };
+        assert_eq!(check(16, 48, desc(DType::F32, &[48, 3]), 5), Ok(()));
+        assert_eq!(check(256, 48, desc(DType::I8, &[48, 5]), 5), Ok(()));
+        for (refused, cause) in [
+            (check(64, 48, desc(DType::F32, &[48, 3]), 5), "no multiple of the group size 64"),
+            (
+                check(16, 48, desc(DType::I8, &[48, 4]), 5),
+                "the activations must have the shape [48, 5, 1, 1]",
+            ),
+            (check(16, 48, desc(DType::F16, &[48, 3]), 5), "cannot have the type f16"),
+            (check(16, 48, desc(DType::F32, &[48, 4]), 5), "the result must have the shape"),
+            (check(16, 48, desc(DType::F32, &[48, 3]), 1), "the weight scales"),
+            (check(16, 1 << 17, desc(DType::F32, &[1 << 17, 3]), 5), "the limit is 131071"),
+        ] {
+            assert!(refused.as_ref().is_err_and(|why| why.contains(cause)), "{refused:?} lacks {cause}");
+        }
+    }
+}

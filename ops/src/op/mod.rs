@@ -1,0 +1,292 @@
+//! The list of ops. Each has a module that holds its [`Definition`], and imports what all of them share from here.
+
+// What all ops share.
+mod cost;
+mod definition;
+pub mod elementwise;
+mod params;
+pub mod reference;
+mod signature;
+
+// The ops.
+mod add_rows;
+mod argsort;
+pub mod attention;
+mod concat;
+pub mod convolution;
+pub mod convrot;
+mod copy;
+mod get_rows;
+mod group_norm;
+mod im2col;
+pub mod int8_epilogue;
+pub mod linear;
+mod map;
+pub mod matmul;
+mod matmul_int8;
+mod moe_top_k;
+pub mod pointwise;
+mod reduce;
+mod repeat;
+mod resize;
+mod rope;
+pub mod rope_cache;
+mod set_rows;
+mod timesteps;
+pub mod w4a8;
+
+pub use self::argsort::sort_key;
+pub use self::attention::Attention;
+pub use self::convolution::{Convolution, Space, Window};
+pub use self::convrot::Group;
+use self::convrot::Scales;
+pub use self::cost::Cost;
+pub use self::definition::Role;
+use self::definition::{
+    Definition, F32_ACCUMULATION, FEW_ROUNDINGS, Layout, MAX_INPUTS, exactly, with_optional,
+};
+pub use self::group_norm::GroupNorm;
+pub use self::im2col::Unfold;
+pub use self::int8_epilogue::Int8Epilogue;
+pub use self::linear::Linear;
+pub use self::map::{Function, Unary};
+pub use self::moe_top_k::MoeTopK;
+pub use self::params::Params;
+use self::params::{Constructor, Parsed};
+pub use self::pointwise::Pointwise;
+pub use self::reduce::{Reduction, SoftMax};
+use self::reference::Reference;
+pub use self::resize::{Resize, Sampling};
+pub use self::rope::{Rope, RopeMode, Yarn};
+pub use self::rope_cache::RopeCache;
+pub use self::signature::Signature;
+pub use self::timesteps::Timesteps;
+pub use self::w4a8::W4a8;
+use crate::formats::DType;
+use crate::tensor::{Refusal, Tensor, TensorDesc};
+
+/// An operation with its parameters. Shapes are innermost first: a matmul has M rows of activations, N outputs
+/// and K inputs.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub enum Op {
+    /// Rotates F32 rows `[K, ...]` and quantizes each with one scale, into the form that
+    /// [`convrot::Packed`] describes.
+    QuantizeConvRot {
+        /// The size of the rotation.
+        group: Group,
+    },
+    /// The exact INT8 linear layer. Its inputs are I8 weights `[K, N]`, already rotated; activations, either
+    /// F32 `[K, ...]` or packed; N F32 weight scales; and optionally N F32 biases. The result is F32 `[N, ...]`.
+    MatMulInt8 {
+        /// The rotation to give F32 activations before they are quantized. Packed ones already have theirs.
+        group: Option<Group>,
+    },
+    /// [`Op::MatMulInt8`] with other scales as inputs. Only the ggml plugin makes it.
+    #[doc(hidden)]
+    MatMulInt8With {
+        /// The rotation to give F32 activations.
+        group: Option<Group>,
+        /// Which follow the activations. The bias is still last, and optional.
+        scales: Scales,
+    },
+    /// Float or block weights `[K, N, a, b]` times activations `[K, M, c, d]`, giving F32 `[N, M, c, d]`.
+    /// Each weight matrix serves `c / a` and `d / b` consecutive batches.
+    ///
+    /// The activations are F32, or F16 beside float weights. Devices may round them to the type of float
+    /// weights, and for block weights may quantize each 32 of them to 8 bits with an F32 scale.
+    MatMul,
+    /// [`Op::MatMul`] for a mixture of experts. Weights `[K, N, E]`, F32 activations `[K, I, T]` and I32 ids `[U, T]` give F32
+    /// `[N, U, T]`, whose row `(u, t)` is the expert with id `(u, t)` times the activations `(u % I, t)`.
+    /// An id that names no expert gives zeros.
+    MatMulId,
+    /// Matmuls fused with the norm before them and with their epilogue. Only the fusion passes make it.
+    #[doc(hidden)]
+    Linear(Linear),
+    /// The INT8 layer fused with its epilogue. Only the fusion passes make it.
+    #[doc(hidden)]
+    Int8Epilogue(Int8Epilogue),
+    /// RoPE fused with the writes to a KV cache. Only the fusion passes make it.
+    #[doc(hidden)]
+    RopeCache(RopeCache),
+    /// MoE top-k: the ops that select and weigh experts, fused. Only the fusion passes make it.
+    #[doc(hidden)]
+    #[serde(rename = "Routing")]
+    MoeTopK(MoeTopK),
+    /// Fused pointwise ops, whose expression [`Signature::pointwise`] holds. Only the fusion passes make it.
+    #[doc(hidden)]
+    #[serde(rename = "Formula")]
+    Pointwise,
+    /// Picks rows of a float, block or I32 table `[K, H, a, b]` by I32 indices `[M, a, b]`, giving `[K, M, a, b]`
+    /// in F32, or in I32 from I32. An index that names no row gives zeros.
+    GetRows,
+    /// A linear or expert layer with grouped 4-bit weights.
+    W4a8(W4a8),
+    /// Attention over a plain or a paged cache, giving F32 `[value width, heads, queries, sequences]`.
+    Attention(Attention),
+    /// A function of one or two F32, F16 or BF16 inputs with any strides. The result has the first one's type
+    /// and shape, and the second is broadcast to that shape.
+    Map(Function),
+    /// [`Op::Map`] of the two halves of each row of one input, as in a split GLU. The last value of an odd row is unused.
+    MapHalves {
+        /// A function of two values.
+        function: Function,
+        /// Whether its first argument is the second half.
+        swapped: bool,
+    },
+    /// Adds to each row of `[K, U, T, b]` the row of a table `[K, E]` that I32 ids `[U, T]` name, as expert
+    /// biases need (ggml's `ADD_ID`). An id that names no row adds zeros.
+    AddRows,
+    /// A norm, the sum or the softmax of each F32 row.
+    Reduce(Reduction),
+    /// Rotary position embedding.
+    Rope(Rope),
+    /// The columns of each F32 row in the order of their values, as I32. Equal values keep their order.
+    ArgSort {
+        /// Whether the largest comes first.
+        descending: bool,
+        /// How many columns to give.
+        count: usize,
+    },
+    /// A 2-D convolution.
+    Convolution(Convolution),
+    /// The patches of images as rows, also known as im2col.
+    Unfold(Unfold),
+    /// Padding, or nearest-neighbour upscaling.
+    Resize(Resize),
+    /// Layer norm over groups of channels.
+    GroupNorm(GroupNorm),
+    /// The sinusoidal embedding of a diffusion model's timesteps.
+    Timesteps(Timesteps),
+    /// Copies values in order. A stated result may have any shape that holds as many.
+    ///
+    /// Any type is copied to itself bit for bit. I32 and the [cache types](crate::attention::CACHE_TYPES) convert
+    /// to each other through F32; I32 is rounded toward zero, and blocks are those of ggml's CPU backend on x86.
+    /// FP8 converts to any of them.
+    Copy {
+        /// The result's type.
+        to: DType,
+    },
+    /// Writes rows `[K, M, a, b]` at I32 or I64 row indices `[M, c, d]` of a table `[K, H, a, b]`, converting as
+    /// [`Op::Copy`] does. The table is the third input, and is itself the result.
+    ///
+    /// The indices are broadcast over `a` and `b`. One that names no row writes nothing, and a row that is named
+    /// twice gets the last of its rows.
+    SetRows,
+    /// Row indices, with -1 in place of each that is negative or comes again later in its list. Only the fusion
+    /// passes make it.
+    #[doc(hidden)]
+    LastRows,
+    /// [`Op::SetRows`] by indices that name no row twice. Only the fusion passes make it.
+    #[doc(hidden)]
+    SetDistinctRows,
+    /// Repeats a tensor along each axis.
+    Repeat {
+        /// The result's shape.
+        shape: [usize; 4],
+    },
+    /// Joins two tensors of one type.
+    Concat {
+        /// The only axis on which their sizes may differ.
+        axis: usize,
+    },
+}
+
+/// The names by which the C API builds ops. Those of [`Op::Map`] come from its functions.
+const CONSTRUCTORS: &[&[Constructor]] = &[
+    convrot::CONSTRUCTORS,
+    matmul_int8::CONSTRUCTORS,
+    matmul::CONSTRUCTORS,
+    w4a8::CONSTRUCTORS,
+    attention::CONSTRUCTORS,
+    reduce::CONSTRUCTORS,
+    rope::CONSTRUCTORS,
+    argsort::CONSTRUCTORS,
+    get_rows::CONSTRUCTORS,
+    add_rows::CONSTRUCTORS,
+    set_rows::CONSTRUCTORS,
+    copy::CONSTRUCTORS,
+    repeat::CONSTRUCTORS,
+    concat::CONSTRUCTORS,
+    convolution::CONSTRUCTORS,
+    im2col::CONSTRUCTORS,
+    resize::CONSTRUCTORS,
+    group_norm::CONSTRUCTORS,
+    timesteps::CONSTRUCTORS,
+];
+
+impl Op {
+    /// The only dispatch over the ops.
+    fn definition<T>(&self, then: impl FnOnce(&dyn Definition) -> T) -> T {
+        match *self {
+            Self::QuantizeConvRot { group } => then(&convrot::Quantize { group }),
+            Self::MatMulInt8 { group } => then(&matmul_int8::MatMulInt8 { group, scales: Scales::USUAL }),
+            Self::MatMulInt8With { group, scales } => then(&matmul_int8::MatMulInt8 { group, scales }),
+            Self::MatMul => then(&matmul::MatMul),
+            Self::MatMulId => then(&matmul::MatMulId),
+            Self::Linear(op) => then(&op),
+            Self::Int8Epilogue(op) => then(&op),
+            Self::RopeCache(op) => then(&op),
+            Self::MoeTopK(op) => then(&op),
+            Self::Pointwise => then(&Pointwise::default()),
+            Self::GetRows => then(&get_rows::GetRows),
+            Self::W4a8(op) => then(&op),
+            Self::Attention(op) => then(&op),
+            Self::Map(function) => then(&map::Map(function)),
+            Self::MapHalves { function, swapped } => then(&map::MapHalves { function, swapped }),
+            Self::AddRows => then(&add_rows::AddRows),
+            Self::Reduce(op) => then(&op),
+            Self::Rope(op) => then(&op),
+            Self::ArgSort { descending, count } => then(&argsort::ArgSort { descending, count }),
+            Self::Convolution(op) => then(&op),
+            Self::Unfold(op) => then(&op),
+            Self::Resize(op) => then(&op),
+            Self::GroupNorm(op) => then(&op),
+            Self::Timesteps(op) => then(&op),
+            Self::Copy { to } => then(&copy::CopyTo(to)),
+            Self::SetRows | Self::SetDistinctRows => then(&set_rows::SetRows),
+            Self::LastRows => then(&set_rows::LastRows),
+            Self::Repeat { shape } => then(&repeat::Repeat { shape }),
+            Self::Concat { axis } => then(&concat::Concat { axis }),
+        }
+    }
+
+    /// A name for logs and reports.
+    pub fn name(&self) -> &'static str {
+        self.definition(|op| op.name())
+    }
+
+    /// What the op does with the memory of input `index`.
+    #[doc(hidden)]
+    pub fn role(&self, index: usize) -> Role {
+        self.definition(|op| op.role(index))
+    }
+
+    /// Whether the first output may be the very memory of input `index`, if that has the same type and layout.
+    pub fn may_overwrite(&self, index: usize) -> bool {
+        matches!(self.role(index), Role::InPlace | Role::Update(0))
+    }
+
+    /// The input that the first output must be, because the op writes only a part of it.
+    pub fn updated_input(&self) -> Option<usize> {
+        (0..MAX_INPUTS).find(|&index| self.role(index) == Role::Update(0))
+    }
+
+    /// Checks `inputs`, and describes the first output, which for most ops is the only one.
+    ///
+    /// Packed activations hide their rows, so `unpacked` is the shape that they were made from. A copy takes
+    /// it as the shape of its result, if that holds as many values.
+    pub fn output(&self, inputs: &[TensorDesc], unpacked: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
+        self.definition(|op| op.output(inputs, unpacked))
+    }
+
+    /// As [`Self::output`], for every output.
+    pub fn outputs(
+        &self,
+        inputs: &[TensorDesc],
+        unpacked: Option<[usize; 4]>,
+    ) -> Result<Vec<TensorDesc>, Refusal> {
+        let first = self.output(inputs, unpacked)?;
+        Ok([first].into_iter().chain(self.definition(|op| op.other_outputs(inputs, &first))?).collect())
+    }
+}

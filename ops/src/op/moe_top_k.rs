@@ -1,0 +1,66 @@
+//! MoE top-k: selects each token's experts and computes their weights.
+
+use super::*;
+
+/// Turns contiguous F32 logits `[E, T]` into expert weights, and selects the largest U of each token in the order
+/// of a descending [`Op::ArgSort`]. The outputs are those weights and their I32 ids, both `[U, T]`.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct MoeTopK {
+    /// Whether a weight is the sigmoid of its logit. Otherwise the weights are the softmax.
+    pub sigmoid: bool,
+    /// With this, the selected weights are divided by their sum, which is first clamped to these bounds.
+    pub normalize: Option<[f32; 2]>,
+}
+
+impl Definition for MoeTopK {
+    fn name(&self) -> &'static str {
+        "routing"
+    }
+
+    fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
+        let [logits, ids] = exactly(inputs)?;
+        logits.operand("the logits").typed(&[DType::F32])?.contiguous()?;
+        ids.operand("the expert ids").typed(&[DType::I32])?.contiguous_rows()?.distinct()?.shaped([
+            ids.width(),
+            logits.rows(),
+            1,
+            1,
+        ])?;
+        let used = ids.width();
+        Refusal::check_limit("the number of experts used", used, logits.width())?;
+        TensorDesc::contiguous(DType::F32, &[used, logits.rows()])
+    }
+
+    fn other_outputs(&self, inputs: &[TensorDesc], _: &TensorDesc) -> Result<Vec<TensorDesc>, Refusal> {
+        Ok(vec![inputs[1]])
+    }
+
+    fn layout(&self, output: usize) -> Layout {
+        if output == 0 { Layout::Contiguous } else { Layout::ContiguousRows }
+    }
+
+    fn tolerance(&self, _: usize) -> Option<f32> {
+        Some(reduce::SOFTMAX_TOLERANCE)
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
+        Reference::whole(move |outputs| {
+            for token in 0..output.rows() {
+                let logits = inputs[0].row(token).into_iter().map(f64::from);
+                let all = if self.sigmoid {
+                    logits.map(|logit| map::sigmoid(logit) as f32).collect()
+                } else {
+                    reduce::softmax(logits.collect())
+                };
+                let ids = &argsort::order(&all, true)[..output.width()];
+                let mut weights: Vec<f32> = ids.iter().map(|&id| all[id]).collect();
+                if let Some([low, high]) = self.normalize {
+                    let divisor = (reduce::sum(&weights) as f32).min(high).max(low);
+                    weights.iter_mut().for_each(|weight| *weight /= divisor);
+                }
+                outputs[0].set_row(token, &weights);
+                outputs[1].scatter(token, &argsort::i32_bytes(ids));
+            }
+        })
+    }
+}

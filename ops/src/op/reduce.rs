@@ -1,0 +1,179 @@
+//! Reductions along each row: norms, the sum and softmax.
+
+use super::attention::alibi_slope;
+use super::*;
+
+/// What [`Op::Reduce`] makes of each row.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub enum Reduction {
+    /// `x / sqrt(mean(x^2) + epsilon)`.
+    RmsNorm {
+        /// Is added to the mean square.
+        epsilon: f32,
+    },
+    /// The same, after the row's mean is subtracted from each value.
+    LayerNorm {
+        /// Is added to the variance.
+        epsilon: f32,
+    },
+    /// One value, the sum.
+    Sum,
+    /// `softmax(x * scale + slope * mask)`. A row that is wholly masked gives zeros.
+    SoftMax(SoftMax),
+}
+
+/// The options of a softmax over `[keys, queries, heads, batches]`. The inputs that they add follow `x`.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct SoftMax {
+    /// Multiplies each value.
+    pub scale: f32,
+    /// Above zero, it gives each head an ALiBi slope. Otherwise the slopes are 1.
+    pub max_bias: f32,
+    /// Whether there is an F32 or F16 mask. It may have more rows than `x`, and is broadcast over heads and batches.
+    pub mask: bool,
+    /// Whether each head has one more F32 logit, which joins the denominator and has no output.
+    pub sinks: bool,
+}
+
+impl SoftMax {
+    /// What multiplies the mask for `head`, of `heads`.
+    #[doc(hidden)]
+    pub fn slope(self, head: usize, heads: usize) -> f32 {
+        if self.max_bias <= 0.0 { 1.0 } else { alibi_slope(self.max_bias, head, heads) }
+    }
+
+    fn reference_row(self, inputs: &[Tensor<'_>], row: usize) -> Vec<f32> {
+        let ([x], [mask, sinks]) =
+            with_optional(inputs, [self.mask, self.sinks]).expect("the signature is valid");
+        let ([width, _, heads, _], coordinates @ [_, head, _]) = (x.desc.shape(), x.desc.coordinates(row));
+        let mask = mask.map_or(vec![0.0; width], |mask| mask.row(mask.desc.broadcast_row(coordinates)));
+        let (scale, slope) = (f64::from(self.scale), f64::from(self.slope(head, heads)));
+        let logits =
+            x.row(row).into_iter().zip(mask).map(|(x, bias)| f64::from(x) * scale + slope * f64::from(bias));
+        softmax(logits.chain(sinks.map(|sinks| sinks.at::<f32>(head).into())).collect())[..width].to_vec()
+    }
+}
+
+impl Reduction {
+    /// The positions of the mask and of the sinks among the inputs.
+    #[doc(hidden)]
+    pub fn optional_inputs(self) -> [Option<usize>; 2] {
+        let Self::SoftMax(SoftMax { mask, sinks, .. }) = self else { return [None; 2] };
+        [mask.then_some(1), sinks.then_some(1 + usize::from(mask))]
+    }
+}
+
+/// Logits that are all minus infinity give zeros.
+pub(super) fn softmax(logits: Vec<f64>) -> Vec<f32> {
+    let largest = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+    if largest == f64::NEG_INFINITY {
+        return vec![0.0; logits.len()];
+    }
+    let total: f64 = logits.iter().map(|logit| (logit - largest).exp()).sum();
+    logits.iter().map(|logit| ((logit - largest).exp() / total) as f32).collect()
+}
+
+pub(super) fn sum(x: &[f32]) -> f64 {
+    x.iter().map(|&x| f64::from(x)).sum()
+}
+
+pub(super) fn mean(x: &[f32]) -> f64 {
+    sum(x) / x.len() as f64
+}
+
+/// The root of `epsilon` plus the mean square of `x` about `centre`.
+pub(super) fn deviation(x: &[f32], centre: f64, epsilon: f32) -> f64 {
+    (x.iter().map(|&x| (f64::from(x) - centre).powi(2)).sum::<f64>() / x.len() as f64 + f64::from(epsilon))
+        .sqrt()
+}
+
+/// Centres `x`, and divides it by the deviation of `group`.
+pub(super) fn normalize(x: &[f32], group: &[f32], centre: f64, epsilon: f32) -> Vec<f32> {
+    let deviation = deviation(group, centre, epsilon);
+    x.iter().map(|&x| ((f64::from(x) - centre) / deviation) as f32).collect()
+}
+
+/// `x` after the optional RMS norm of a fused op, which is an epsilon and a row of weights.
+pub(super) fn weighted_rms_norm(x: Vec<f32>, norm: Option<(f32, Tensor<'_>)>) -> Vec<f32> {
+    let Some((epsilon, weights)) = norm else { return x };
+    normalize(&x, &x, 0.0, epsilon)
+        .iter()
+        .enumerate()
+        .map(|(index, x)| x * weights.at::<f32>(index))
+        .collect()
+}
+
+pub(super) const CONSTRUCTORS: &[Constructor] = &[
+    ("rms_norm", |p| Ok(Op::Reduce(Reduction::RmsNorm { epsilon: p.required("epsilon")? }))),
+    ("layer_norm", |p| Ok(Op::Reduce(Reduction::LayerNorm { epsilon: p.required("epsilon")? }))),
+    ("sum_rows", |_| Ok(Op::Reduce(Reduction::Sum))),
+    ("softmax", |p| {
+        Ok(Op::Reduce(Reduction::SoftMax(SoftMax {
+            scale: p.or("scale", 1.0)?,
+            max_bias: p.or("max_bias", 0.0)?,
+            mask: p.flag("mask")?,
+            sinks: p.flag("sinks")?,
+        })))
+    }),
+];
+
+/// The rounding error of a logit is multiplied by its magnitude.
+pub(super) const SOFTMAX_TOLERANCE: f32 = 1e-5;
+
+impl Definition for Reduction {
+    fn name(&self) -> &'static str {
+        match self {
+            Self::RmsNorm { .. } => "rms_norm",
+            Self::LayerNorm { .. } => "layer_norm",
+            Self::Sum => "sum_rows",
+            Self::SoftMax(_) => "softmax",
+        }
+    }
+
+    fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
+        let ([x], [mask, sinks]) =
+            with_optional(inputs, self.optional_inputs().map(|index| index.is_some()))?;
+        x.operand("the input").typed(&[DType::F32])?.contiguous_rows()?;
+        let [width, rows, heads, batches] = x.shape();
+        if let Some(mask) = mask {
+            let [_, mask_rows, mask_heads, mask_batches] = mask.shape();
+            mask.operand("the mask")
+                .typed(&[DType::F32, DType::F16])?
+                .contiguous_rows()?
+                .shaped([width, mask_rows.max(rows), mask_heads, mask_batches])?
+                .tiling([width, mask_rows, heads, batches])?;
+        }
+        if let Some(sinks) = sinks {
+            sinks.operand("the sinks").f32_vector(heads)?;
+        }
+        TensorDesc::contiguous(
+            DType::F32,
+            &[if *self == Self::Sum { 1 } else { width }, rows, heads, batches],
+        )
+    }
+
+    fn layout(&self, _: usize) -> Layout {
+        Layout::ContiguousRows
+    }
+
+    fn role(&self, input: usize) -> Role {
+        let [_, sinks] = self.optional_inputs();
+        if sinks == Some(input) { Role::Read } else { Role::InPlace }
+    }
+
+    fn tolerance(&self, _: usize) -> Option<f32> {
+        Some(if let Self::SoftMax(_) = self { SOFTMAX_TOLERANCE } else { FEW_ROUNDINGS })
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
+        Reference::rows(output, Reference::MEMORY_BOUND, move |row| {
+            let x = inputs[0].row(row);
+            match *self {
+                Self::RmsNorm { epsilon } => normalize(&x, &x, 0.0, epsilon),
+                Self::LayerNorm { epsilon } => normalize(&x, &x, mean(&x), epsilon),
+                Self::Sum => vec![sum(&x) as f32],
+                Self::SoftMax(options) => options.reference_row(inputs, row),
+            }
+        })
+    }
+}
