@@ -43,7 +43,7 @@ fn plan(level: IsaLevel, signature: &Signature) -> Result<Kernel, Refusal> {
         Op::Rope(op) => rope::plan(op, signature),
         Op::Timesteps(op) => timesteps::plan(op, signature),
         Op::Unfold(op) => conv::im2col::plan(op, signature)?,
-        Op::W4a8(op) => matmul::w4a8::plan(op, signature),
+        Op::W4a8(op) => matmul::quantized::w4a8::plan(op, signature),
         op if op.is_elementwise() => elementwise::plan(signature),
         op => return Err(Refusal::Op { name: op.name().into() }),
     })

@@ -1,9 +1,9 @@
-//! Attention. A task takes the query rows that share a cache head through a share of the keys.
+//! Flash attention. A task takes the query rows that share a KV head through one split of the keys.
 //!
-//! The cut into tasks follows from the shapes alone, so the thread count changes no bit of the result.
+//! The split into tasks follows from the shapes alone, so the thread count changes no bit of the result.
 
-mod cache;
-mod product;
+mod kv_cache;
+mod matmul;
 mod tile;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -16,12 +16,12 @@ use crate::simd::{Simd, with_simd};
 use crate::threads::SharedOperands;
 use tile::{KEYS, Tile};
 
-/// Query rows in a task. Decoding a tile of the cache costs about as much as multiplying it by eight.
+/// Query rows in a task. Decoding a tile of the KV cache costs about as much as multiplying it by eight rows.
 const ROWS: usize = 64;
-/// Keys are split until there are about this many tasks, but no finer than this.
+/// Split-KV divides the keys until there are about this many tasks, but into no fewer than `MIN_SPLIT_KEYS` each.
 const TASKS: usize = 64;
-const FEWEST_SPLIT_KEYS: usize = 4 * KEYS;
-/// A split's row holds its unnormalized result, then its largest score and its sum of weights.
+const MIN_SPLIT_KEYS: usize = 4 * KEYS;
+/// A split's row holds its unnormalized result, then its maximum score and its softmax denominator.
 const STATISTICS: usize = 2;
 
 pub(super) fn plan(op: Attention, signature: &Signature) -> Result<Kernel, Refusal> {
@@ -56,7 +56,7 @@ impl Job<'_> {
     }
 }
 
-/// Rows count through the heads of a cache head's group first, and then through the queries.
+/// Rows count through the query heads of one KV head first, and then through the queries.
 #[derive(Clone, Copy)]
 struct Task {
     sequence: usize,
@@ -67,13 +67,13 @@ struct Task {
 }
 
 impl Task {
-    /// The plane and the volume of its keys and values.
+    /// The indices of its keys and values along the cache's axes 2 and 3.
     fn cache(&self, sizes: &Sizes) -> [usize; 2] {
         [self.cache_head, self.sequence / (sizes.sequences / sizes.caches)]
     }
 
     /// The query and the head of the task's row `row`.
-    fn place(&self, sizes: &Sizes, row: usize) -> (usize, usize) {
+    fn query_and_head(&self, sizes: &Sizes, row: usize) -> (usize, usize) {
         let (row, group) = (self.first_row + row, sizes.group());
         (row / group, self.cache_head * group + row % group)
     }
@@ -87,7 +87,7 @@ fn run<S: Simd>(simd: S, op: Attention, call: Call) -> Result<(), Error> {
     let Sizes { value_width, queries, heads, sequences, cache_heads, positions, .. } = sizes;
     let rows = queries * sizes.group();
     let (tiles, caches) = (rows.div_ceil(ROWS), cache_heads * sequences);
-    let splits = (TASKS / (tiles * caches)).min(positions / FEWEST_SPLIT_KEYS).max(1);
+    let splits = (TASKS / (tiles * caches)).min(positions / MIN_SPLIT_KEYS).max(1);
     let job = Job { op, sizes, descs, data: op.inputs(operands.inputs)?, splits };
 
     // Later queries see more keys, so they go first.
@@ -112,17 +112,17 @@ fn run<S: Simd>(simd: S, op: Attention, call: Call) -> Result<(), Error> {
         let mut tile = Tile::new(simd, &job, task, scratch);
         tile.attend();
         for row in 0..task.rows {
-            let (query, head) = task.place(&sizes, row);
+            let (query, head) = task.query_and_head(&sizes, row);
             let index = (task.sequence * queries + query) * heads + head;
             let start = (index * splits + task.split) * row_bytes;
             // SAFETY: each split of each row belongs to one task.
             let result: &mut [f32] = cast_slice_mut(unsafe { results.write(start..start + row_bytes) });
-            let (sums, [largest, total]) = tile.result(row);
+            let (acc, [max, denominator]) = tile.result(row);
             let (result, statistics) = result.split_at_mut(value_width);
-            result.copy_from_slice(sums);
+            result.copy_from_slice(acc);
             match statistics {
-                [] => normalize(result, total),
-                _ => statistics.copy_from_slice(&[largest, total]),
+                [] => normalize(result, denominator),
+                _ => statistics.copy_from_slice(&[max, denominator]),
             }
         }
     })?;
@@ -130,24 +130,24 @@ fn run<S: Simd>(simd: S, op: Attention, call: Call) -> Result<(), Error> {
         return Ok(());
     }
     let rows = output.chunks_mut(value_width).zip(partials.chunks(splits * partial_width));
-    threads.for_each(partial_bytes, 0, rows, |(result, partials), _| merge(result, partials))
+    threads.for_each(partial_bytes, 0, rows, |(result, partials), _| merge_splits(result, partials))
 }
 
-fn merge(result: &mut [f32], partials: &[f32]) {
+fn merge_splits(result: &mut [f32], partials: &[f32]) {
     let width = result.len();
     let splits = partials.chunks_exact(width + STATISTICS);
-    let largest = splits.clone().fold(f32::MIN, |largest, split| largest.max(split[width]));
-    let mut total = 0.0;
+    let max = splits.clone().fold(f32::MIN, |max, split| max.max(split[width]));
+    let mut denominator = 0.0;
     result.fill(0.0);
     for split in splits {
-        let weight = tile::weight(split[width] - largest, false);
-        total += weight * split[width + 1];
+        let weight = tile::weight(split[width] - max, false);
+        denominator += weight * split[width + 1];
         result.iter_mut().zip(split).for_each(|(sum, part)| *sum += weight * part);
     }
-    normalize(result, total);
+    normalize(result, denominator);
 }
 
-fn normalize(sums: &mut [f32], total: f32) {
-    let factor = if total == 0.0 { 0.0 } else { 1.0 / total };
-    sums.iter_mut().for_each(|sum| *sum *= factor);
+fn normalize(acc: &mut [f32], denominator: f32) {
+    let factor = if denominator == 0.0 { 0.0 } else { 1.0 / denominator };
+    acc.iter_mut().for_each(|sum| *sum *= factor);
 }

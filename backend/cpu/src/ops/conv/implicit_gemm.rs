@@ -1,7 +1,8 @@
-//! Convolution as a product whose panels are unpacked straight from the image, with a pixel in each lane.
+//! Convolution as an implicit GEMM, whose panels are packed straight from the image with a pixel in each lane.
 //!
-//! A row of the product is one output's plane of one image, and what it stages is that output's weights. The bias
-//! follows them, as the weight of one more input that is 1 everywhere.
+//! The matmul's roles are swapped: a row is one output channel of one image, its "activations" are that channel's
+//! filter, and its columns are the pixels. The bias follows the filter, as the weight of one more input that is 1
+//! everywhere.
 
 use std::ops::Range;
 
@@ -10,85 +11,86 @@ use gyre_ops::convolution::Patches;
 use gyre_ops::{Convolution, DType, Refusal, Signature, Space};
 
 use crate::formats::convert::decode_row;
+use crate::formats::prefetch::NextWeights;
 use crate::ops::kernel::{Call, Kernel, memory_cost};
-use crate::ops::matmul::float::{PASS_WORDS, Single};
-use crate::ops::matmul::prefetch::Coming;
-use crate::ops::matmul::tiled::{MAX_VECTORS, Panels, Patch, STEP_WORDS, dot_panel, settle, vectors};
-use crate::ops::matmul::{BAND_ROWS, Layout, Product, Tile, run};
-use crate::simd::CACHE_LINE;
-use crate::simd::{MAX_LANES, Simd, with_simd};
+use crate::ops::matmul::driver::{Layout, Matmul, Tile, run};
+use crate::ops::matmul::float::{DotF32, K_TILE_WORDS};
+use crate::ops::matmul::gemm::{
+    MAX_VECTORS, MR, MicroTile, Panels, SUBTILE_WORDS, dot_panel, vectors, write_back,
+};
+use crate::simd::{CACHE_LINE, MAX_LANES, Simd, with_simd};
 
-/// How many taps have their [`Reach`] worked out together.
+/// How many filter taps have their [`Gather`] computed together.
 const TAPS: usize = 9;
 
-/// How many channels ahead an image is asked for. They lie far apart, which hardware does not foresee.
+/// How many channels ahead the image is prefetched. They lie too far apart for the hardware prefetcher.
 const CHANNELS_AHEAD: usize = 4;
 
-/// Stands for the place of a lane that reads padding.
+/// The offset of a lane that reads padding.
 const OUTSIDE: usize = usize::MAX;
 
 pub(in crate::ops) fn plan(op: Convolution, signature: &Signature) -> Result<Kernel, Refusal> {
     let (inputs, output) = (signature.inputs(), signature.output());
     let patches = Patches::new(op.window, Space::Plane, &inputs[1])?;
-    let (dtype, outputs) = (inputs[0].dtype(), output.shape()[2]);
+    let (dtype, out_channels) = (inputs[0].dtype(), output.shape()[2]);
     Ok(Kernel::new(memory_cost(output.values()).saturating_mul(inputs[0].span()), move |call: Call| {
         let data = call.operands.inputs;
         let (weights, images) = ((dtype, data[0]), cast_slice(data[1]));
         let biases = data.get(2).map(|bytes| cast_slice(bytes));
         with_simd!(call.level, |simd| run(
-            &ConvolutionProduct { simd: simd.floats(), patches, outputs, weights, images, biases },
+            &ImplicitGemm { simd: simd.floats(), patches, out_channels, weights, images, biases },
             call
         ))
     }))
 }
 
-struct ConvolutionProduct<'a, S> {
+struct ImplicitGemm<'a, S> {
     simd: S,
     patches: Patches,
-    outputs: usize,
+    out_channels: usize,
     weights: (DType, &'a [u8]),
     images: &'a [f32],
     biases: Option<&'a [f32]>,
 }
 
-/// What one tap of a vector's pixels reads of each channel.
+/// Where one filter tap of a vector of pixels reads in each channel.
 #[derive(Clone, Copy)]
-struct Reach {
-    places: [usize; MAX_LANES],
+struct Gather {
+    offsets: [usize; MAX_LANES],
     /// All ones in the lanes that are not outside.
     mask: [i32; MAX_LANES],
-    /// The place of lane 0, perhaps wrapped below zero, if the lanes inside follow each other in memory.
+    /// The offset of lane 0, perhaps wrapped below zero, if the lanes inside the image are contiguous in memory.
     start: Option<usize>,
 }
 
-impl<S: Simd> Product for ConvolutionProduct<'_, S> {
+impl<S: Simd> Matmul for ImplicitGemm<'_, S> {
     fn layout(&self) -> Layout {
-        let inputs = self.patches.depth() + usize::from(self.biases.is_some());
+        let k = self.patches.depth() + usize::from(self.biases.is_some());
         Layout {
-            inputs,
-            outputs: self.patches.per_image(),
-            staged_bytes: ((inputs * size_of::<f32>()).div_ceil(CACHE_LINE) | 1) * CACHE_LINE,
-            stage_scratch_bytes: 0,
-            few_rows: 0,
+            k,
+            n: self.patches.per_image(),
+            packed_row_bytes: ((k * size_of::<f32>()).div_ceil(CACHE_LINE) | 1) * CACHE_LINE,
+            pack_scratch_bytes: 0,
+            max_gemv_rows: 0,
             panels: Panels {
-                columns: vectors::<S>() * S::LANES,
-                steps: inputs.div_ceil(STEP_WORDS),
-                pass_steps: PASS_WORDS / STEP_WORDS,
-                step_bytes: STEP_WORDS * vectors::<S>() * S::BYTES,
-                band_rows: BAND_ROWS,
+                nr: vectors::<S>() * S::LANES,
+                subtiles: k.div_ceil(SUBTILE_WORDS),
+                k_tile_subtiles: K_TILE_WORDS / SUBTILE_WORDS,
+                subtile_bytes: SUBTILE_WORDS * vectors::<S>() * S::BYTES,
+                mr: MR,
                 packing_prefetches: false,
             },
         }
     }
 
     fn matrix(&self, row: usize) -> Option<usize> {
-        Some(row / self.outputs)
+        Some(row / self.out_channels)
     }
 
-    fn stage(&self, row: usize, staged: &mut [u8], _scratch: &mut [u8]) {
-        let ((dtype, weights), output, depth) = (self.weights, row % self.outputs, self.patches.depth());
-        let (values, padding) = cast_slice_mut(staged).split_at_mut(depth);
-        let row_bytes = depth * dtype.block_bytes();
+    fn pack_activations(&self, row: usize, packed: &mut [u8], _scratch: &mut [u8]) {
+        let ((dtype, weights), output, k) = (self.weights, row % self.out_channels, self.patches.depth());
+        let (values, padding) = cast_slice_mut(packed).split_at_mut(k);
+        let row_bytes = k * dtype.block_bytes();
         decode_row(dtype, &weights[output * row_bytes..][..row_bytes], values);
         padding.fill(0.0);
         if let Some(biases) = self.biases {
@@ -96,37 +98,45 @@ impl<S: Simd> Product for ConvolutionProduct<'_, S> {
         }
     }
 
-    fn multiply_streaming(&self, _tile: &mut Tile) {
-        unreachable!("no number of rows counts as few");
+    fn gemv(&self, _tile: &mut Tile) {
+        unreachable!("`max_gemv_rows` is zero");
     }
 
-    fn weights(&self, _image: usize, _pixel: usize) -> &[u8] {
+    fn weight_bytes(&self, _image: usize, _pixel: usize) -> &[u8] {
         &[]
     }
 
-    fn pack(&self, image: usize, pixel: usize, pass: Range<usize>, panel: &mut [u8], _: Coming) {
+    fn pack_weights(
+        &self,
+        image: usize,
+        pixel: usize,
+        k_tile: Range<usize>,
+        panel: &mut [u8],
+        _: NextWeights,
+    ) {
         let (simd, Patches { input: [width, height, _], channels, .. }) = (self.simd, self.patches);
-        let (taps, depth, plane) = (self.patches.taps(), self.patches.depth(), width * height);
-        let (vectors, inputs) = (vectors::<S>(), pass.start * STEP_WORDS..depth.min(pass.end * STEP_WORDS));
-        let (panel, rest) = cast_slice_mut::<u8, S::Vector>(panel).split_at_mut(inputs.len() * vectors);
+        let (taps, k, plane) = (self.patches.taps(), self.patches.depth(), width * height);
+        let (vectors, k_range) =
+            (vectors::<S>(), k_tile.start * SUBTILE_WORDS..k.min(k_tile.end * SUBTILE_WORDS));
+        let (panel, rest) = cast_slice_mut::<u8, S::Vector>(panel).split_at_mut(k_range.len() * vectors);
         let rest = cast_slice_mut::<_, f32>(rest).chunks_mut(vectors * S::LANES);
         rest.enumerate().for_each(|(at, lanes)| lanes.fill(f32::from(at == 0)));
         for first_tap in (0..taps).step_by(TAPS) {
-            let mut reaches = [[Reach::NOTHING; MAX_VECTORS]; TAPS];
-            let reaches = &mut reaches[..TAPS.min(taps - first_tap)];
+            let mut gathers = [[Gather::PADDING; MAX_VECTORS]; TAPS];
+            let gathers = &mut gathers[..TAPS.min(taps - first_tap)];
             for vector in 0..vectors {
-                self.find_reaches(pixel + vector * S::LANES, first_tap, vector, reaches);
+                self.compute_gathers(pixel + vector * S::LANES, first_tap, vector, gathers);
             }
             simd.enter(
                 #[inline(always)]
                 || {
-                    for channel in inputs.start / taps..inputs.end.div_ceil(taps) {
+                    for channel in k_range.start / taps..k_range.end.div_ceil(taps) {
                         let origin = (image * channels + channel) * plane;
-                        for (input, reaches) in (channel * taps + first_tap..).zip(&*reaches) {
-                            if inputs.contains(&input) {
-                                let packed = &mut panel[(input - inputs.start) * vectors..][..vectors];
-                                for (packed, reach) in packed.iter_mut().zip(reaches) {
-                                    *packed = self.load(origin, plane, reach);
+                        for (index, gathers) in (channel * taps + first_tap..).zip(&*gathers) {
+                            if k_range.contains(&index) {
+                                let packed = &mut panel[(index - k_range.start) * vectors..][..vectors];
+                                for (packed, gather) in packed.iter_mut().zip(gathers) {
+                                    *packed = self.load(origin, plane, gather);
                                 }
                             }
                         }
@@ -136,61 +146,62 @@ impl<S: Simd> Product for ConvolutionProduct<'_, S> {
         }
     }
 
-    fn multiply_patch(&self, tile: &mut Tile, patch: &Patch) {
-        let sums = dot_panel::<S, Single>(self.simd, tile, patch, patch.pass.start * STEP_WORDS);
-        settle(self.simd, tile, patch, None, &sums, vectors::<S>());
+    fn microkernel(&self, tile: &mut Tile, micro: &MicroTile) {
+        let acc = dot_panel::<S, DotF32>(self.simd, tile, micro, micro.k_tile.start * SUBTILE_WORDS);
+        write_back(self.simd, tile, micro, None, &acc, vectors::<S>());
     }
 }
 
-impl Reach {
-    const NOTHING: Reach = Reach { places: [OUTSIDE; MAX_LANES], mask: [0; MAX_LANES], start: Some(0) };
+impl Gather {
+    const PADDING: Gather = Gather { offsets: [OUTSIDE; MAX_LANES], mask: [0; MAX_LANES], start: Some(0) };
 }
 
-impl<S: Simd> ConvolutionProduct<'_, S> {
-    /// Fills in `vector` of each tap's reaches, for the pixels from `first` on.
-    fn find_reaches(
+impl<S: Simd> ImplicitGemm<'_, S> {
+    /// Fills in `vector` of each tap's gathers, for the pixels from `first` on.
+    fn compute_gathers(
         &self,
         first: usize,
         first_tap: usize,
         vector: usize,
-        reaches: &mut [[Reach; MAX_VECTORS]],
+        gathers: &mut [[Gather; MAX_VECTORS]],
     ) {
         let Patches { window, input, places, .. } = self.patches;
         let [size, stride, padding, dilation] = [window.size, window.stride, window.padding, window.dilation]
-            .map(|[across, down, _]| [across as usize, down as usize]);
-        for (tap, reaches) in (first_tap..).zip(reaches) {
-            let (tap, reach) = ([tap % size[0], tap / size[0]], &mut reaches[vector]);
-            let (mut pixel, mut run_start, mut is_run) = ([first % places[0], first / places[0]], None, true);
+            .map(|[x, y, _]| [x as usize, y as usize]);
+        for (tap, gathers) in (first_tap..).zip(gathers) {
+            let (tap, gather) = ([tap % size[0], tap / size[0]], &mut gathers[vector]);
+            let (mut pixel, mut first_offset, mut is_contiguous) =
+                ([first % places[0], first / places[0]], None, true);
             for lane in 0..S::LANES {
                 let at = |axis: usize| {
                     (pixel[axis] * stride[axis] + tap[axis] * dilation[axis]).wrapping_sub(padding[axis])
                 };
                 if at(0) < input[0] && at(1) < input[1] {
-                    let place = at(1) * input[0] + at(0);
-                    (reach.places[lane], reach.mask[lane]) = (place, -1);
-                    let start = place.wrapping_sub(lane);
-                    is_run &= *run_start.get_or_insert(start) == start;
+                    let offset = at(1) * input[0] + at(0);
+                    (gather.offsets[lane], gather.mask[lane]) = (offset, -1);
+                    let start = offset.wrapping_sub(lane);
+                    is_contiguous &= *first_offset.get_or_insert(start) == start;
                 }
                 pixel = if pixel[0] + 1 < places[0] { [pixel[0] + 1, pixel[1]] } else { [0, pixel[1] + 1] };
             }
-            reach.start = is_run.then(|| run_start.unwrap_or(0));
+            gather.start = is_contiguous.then(|| first_offset.unwrap_or(0));
         }
     }
 
-    /// The values that a reach finds in the channel at `origin`.
+    /// The values that `gather` reads in the channel at `origin`.
     #[inline(always)]
-    fn load(&self, origin: usize, plane: usize, reach: &Reach) -> S::Vector {
+    fn load(&self, origin: usize, plane: usize, gather: &Gather) -> S::Vector {
         let simd = self.simd;
-        let run =
-            reach.start.and_then(|start| self.images.get(origin.wrapping_add(start)..)?.get(..S::LANES));
-        match run {
-            Some(run) => {
-                simd.prefetch(run.as_ptr().wrapping_add(CHANNELS_AHEAD * plane).cast());
-                simd.and(simd.load(run), simd.load(&reach.mask))
+        let slice =
+            gather.start.and_then(|start| self.images.get(origin.wrapping_add(start)..)?.get(..S::LANES));
+        match slice {
+            Some(slice) => {
+                simd.prefetch(slice.as_ptr().wrapping_add(CHANNELS_AHEAD * plane).cast());
+                simd.and(simd.load(slice), simd.load(&gather.mask))
             }
             None => {
                 let channel: &[i32] = cast_slice(&self.images[origin..][..plane]);
-                simd.gather(|lane| channel.get(reach.places[lane]).copied().unwrap_or(0))
+                simd.gather(|lane| channel.get(gather.offsets[lane]).copied().unwrap_or(0))
             }
         }
     }

@@ -1,0 +1,117 @@
+//! The kinds of quant. A weight is `(quant - zero_point) * scale + offset`.
+//!
+//! The GEMM microkernel is compiled once for each kind, however many formats unpack to it.
+
+use crate::simd::Simd;
+
+/// How a kind's quants are centred.
+#[derive(Clone, Copy)]
+pub(crate) enum Centering {
+    /// One zero point for all sub-blocks.
+    FixedZeroPoint(i32),
+    /// Each sub-block has an integer zero point.
+    ZeroPoints,
+    /// Each scale comes with an F32 offset.
+    Offsets,
+}
+
+pub(crate) trait QuantKind {
+    /// The width of unsigned quants, at most 6. With 8 they are signed bytes.
+    const BITS: u32;
+    const CENTERING: Centering;
+    /// How many scales a sub-block has: one, or one for each sixteen quants.
+    const SCALES: usize = 1;
+
+    const SIGNED: bool = Self::BITS == 8;
+    const HAS_OFFSETS: bool = matches!(Self::CENTERING, Centering::Offsets);
+    /// How often [`QuantKind::dot`] may add to an accumulator before [`QuantKind::widen`].
+    const MAX_DOTS: usize = if Self::SIGNED || Self::BITS <= 4 { 8 } else { 128 >> Self::BITS };
+
+    /// The zero point of the prepared quants, if all sub-blocks have the same.
+    #[inline(always)]
+    fn zero_point<S: Simd>() -> Option<i32> {
+        let Centering::FixedZeroPoint(zero) = Self::CENTERING else { return None };
+        Some(if Self::SIGNED { zero + S::WEIGHT_BIAS } else { zero })
+    }
+
+    /// Quants as [`QuantKind::dot`] takes them.
+    #[inline(always)]
+    fn prepare<S: Simd>(simd: S, [first, second]: [S::Vector; 2]) -> [S::Vector; 2] {
+        if Self::SIGNED { [simd.bias_weights(first), simd.bias_weights(second)] } else { [first, second] }
+    }
+
+    /// Adds each lane's four products.
+    #[inline(always)]
+    fn dot<S: Simd>(simd: S, acc: S::Vector, weights: S::Vector, activations: S::Vector) -> S::Vector {
+        if Self::SIGNED {
+            simd.dot_bytes(acc, weights, activations)
+        } else {
+            simd.dot_nibbles(acc, weights, activations)
+        }
+    }
+
+    #[inline(always)]
+    fn widen<S: Simd>(simd: S, acc: S::Vector) -> S::Vector {
+        if Self::SIGNED { acc } else { simd.widen_nibble_sums(acc) }
+    }
+
+    /// [`Simd::sum_segments_i32`] of widened accumulators, each of which covers the quants of one scale.
+    #[inline(always)]
+    fn reduce<S: Simd>(simd: S, [a, b, c, d]: [S::Vector; 4]) -> S::Vector {
+        // How many times over such a lane fits 16 bits.
+        match if Self::SIGNED { 0 } else { Self::MAX_DOTS * Self::SCALES / 4 } {
+            0 => simd.sum_segments_i32([a, b, c, d]),
+            1 => simd.add_pairs(simd.add_small_pairs(a, b), simd.add_small_pairs(c, d)),
+            _ => simd.add_small_pairs(simd.add_small_pairs(a, b), simd.add_small_pairs(c, d)),
+        }
+    }
+
+    /// What the zero points add to the integer dot products. `x_sums` are the activations' sums.
+    #[inline(always)]
+    fn zero_point_term<S: Simd>(simd: S, x_sums: S::Vector, offsets: S::Vector) -> S::Vector {
+        match Self::CENTERING {
+            // Both factors fit 16 bits, and the upper half of a zero point is empty.
+            Centering::ZeroPoints => simd.dot_i16(x_sums, offsets),
+            Centering::FixedZeroPoint(_) if Self::zero_point::<S>() != Some(0) => x_sums,
+            Centering::FixedZeroPoint(_) | Centering::Offsets => simd.zero(),
+        }
+    }
+
+    /// Adds the offsets' term to F32 accumulators.
+    #[inline(always)]
+    fn add_offsets<S: Simd>(simd: S, acc: S::Vector, x_sums: S::Vector, offsets: S::Vector) -> S::Vector {
+        if Self::HAS_OFFSETS { simd.mul_add_f32(x_sums, offsets, acc) } else { acc }
+    }
+}
+
+pub(crate) struct SignedBytes;
+
+impl QuantKind for SignedBytes {
+    const BITS: u32 = 8;
+    const CENTERING: Centering = Centering::FixedZeroPoint(0);
+}
+
+/// Unsigned quants whose zero point is the middle of their range.
+pub(crate) struct Symmetric<const BITS: u32, const SCALES: usize = 1>;
+
+impl<const BITS: u32, const SCALES: usize> QuantKind for Symmetric<BITS, SCALES> {
+    const BITS: u32 = BITS;
+    const CENTERING: Centering = Centering::FixedZeroPoint(1 << (BITS - 1));
+    const SCALES: usize = SCALES;
+}
+
+/// Unsigned quants with an offset for each scale.
+pub(crate) struct Affine<const BITS: u32, const SCALES: usize = 1>;
+
+impl<const BITS: u32, const SCALES: usize> QuantKind for Affine<BITS, SCALES> {
+    const BITS: u32 = BITS;
+    const CENTERING: Centering = Centering::Offsets;
+    const SCALES: usize = SCALES;
+}
+
+pub(crate) struct NibblesWithZeroPoints;
+
+impl QuantKind for NibblesWithZeroPoints {
+    const BITS: u32 = 4;
+    const CENTERING: Centering = Centering::ZeroPoints;
+}

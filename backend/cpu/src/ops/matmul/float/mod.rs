@@ -1,0 +1,319 @@
+//! Matmuls with float weights. Both operands are widened to F32, so only the accumulation rounds, unless the processor
+//! has a BF16 dot product.
+//!
+//! A *word* is one 32-bit lane of packed activations. A K subtile is one segment of a row of weights.
+
+mod small_m;
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, cast_slice_mut};
+use gyre_ops::DType;
+use half::{bf16, f16};
+
+use super::driver::{GEMV_ROWS, Layout, Matmul, Tile};
+use super::gemm::{Dot, MR, MicroTile, Panels, dot_panel, vectors, write_back};
+use super::operands::MatmulOperands;
+use crate::formats::GEMV_COLUMNS;
+use crate::formats::convert::decode_row;
+use crate::formats::prefetch::{NextWeights, PREFETCH_BYTES};
+use crate::simd::{CACHE_LINE, MAX_LANES, Segment, Simd, array, prefetch_far};
+
+/// The words in a K tile. Each tile accumulates from zero, which keeps rounding errors small.
+pub(crate) const K_TILE_WORDS: usize = 512;
+
+/// Without panels, each result ends in a horizontal sum. So the small-M kernel takes one more row for each so much of
+/// K.
+const K_PER_GEMV_ROW: usize = 16;
+
+/// A type of weight.
+pub(super) trait Float: Pod + Sync {
+    type Dot: Dot;
+
+    /// Activations in a word.
+    const PER_WORD: usize = 1;
+    /// The words of activations that one lane of stored weights is multiplied by.
+    const WORDS_PER_LANE: usize = 4 / size_of::<Self>() / Self::PER_WORD;
+
+    /// The weights for the first vector of words.
+    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector;
+
+    /// The weights in each lane, a word at a time. Only the first [`Float::WORDS_PER_LANE`] results count.
+    fn split<S: Simd>(simd: S, lanes: S::Vector) -> [S::Vector; 2];
+}
+
+pub(crate) struct DotF32;
+
+impl Dot for DotF32 {
+    #[inline(always)]
+    fn dot<S: Simd>(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector {
+        simd.mul_add_f32(weights, words, acc)
+    }
+}
+
+impl Float for f32 {
+    type Dot = DotF32;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
+        simd.load(values)
+    }
+
+    #[inline(always)]
+    fn split<S: Simd>(_: S, lanes: S::Vector) -> [S::Vector; 2] {
+        [lanes; 2]
+    }
+}
+
+impl Float for f16 {
+    type Dot = DotF32;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
+        simd.load_f16(values)
+    }
+
+    #[inline(always)]
+    fn split<S: Simd>(simd: S, lanes: S::Vector) -> [S::Vector; 2] {
+        simd.f16_pairs(lanes)
+    }
+}
+
+impl Float for bf16 {
+    type Dot = DotF32;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
+        simd.shift_left(simd.gather(|lane| values[lane].to_bits().into()), 16)
+    }
+
+    #[inline(always)]
+    fn split<S: Simd>(simd: S, lanes: S::Vector) -> [S::Vector; 2] {
+        [simd.shift_left(lanes, 16), simd.and(lanes, simd.splat(-1 << 16))]
+    }
+}
+
+/// BF16 weights by activations that are rounded to BF16, as in ggml's CPU backend. That doubles the rate.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct PairedBf16(bf16);
+
+impl Dot for PairedBf16 {
+    #[inline(always)]
+    fn dot<S: Simd>(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector {
+        // SAFETY: `FloatMatmul::new` checked for the instruction.
+        unsafe { simd.dot_bf16(acc, weights, words) }
+    }
+}
+
+impl Float for PairedBf16 {
+    type Dot = Self;
+
+    const PER_WORD: usize = 2;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
+        simd.load(values)
+    }
+
+    #[inline(always)]
+    fn split<S: Simd>(_: S, lanes: S::Vector) -> [S::Vector; 2] {
+        [lanes; 2]
+    }
+}
+
+/// A matmul whose weights have the type `W`.
+pub(super) struct FloatMatmul<'a, S, W> {
+    simd: S,
+    operands: MatmulOperands<'a>,
+    weight: PhantomData<W>,
+}
+
+impl<S: Simd, W: Float> Matmul for FloatMatmul<'_, S, W> {
+    fn layout(&self) -> Layout {
+        let k = self.operands.k();
+        let words = k.div_ceil(W::PER_WORD);
+        Layout {
+            k,
+            n: self.operands.n(),
+            // With an odd number of lines, rows do not compete for the same sets of the cache.
+            packed_row_bytes: ((words * 4).div_ceil(CACHE_LINE) | 1) * CACHE_LINE,
+            pack_scratch_bytes: if W::PER_WORD == 1 { 0 } else { k * size_of::<f32>() },
+            max_gemv_rows: (k / K_PER_GEMV_ROW).clamp(GEMV_ROWS, small_m::MAX_ROWS),
+            panels: Panels {
+                nr: Self::VECTORS * S::LANES,
+                subtiles: words.div_ceil(Self::SUBTILE_WORDS),
+                k_tile_subtiles: K_TILE_WORDS / Self::SUBTILE_WORDS,
+                subtile_bytes: Self::SUBTILE_WORDS * Self::VECTORS * S::BYTES,
+                mr: MR,
+                packing_prefetches: false,
+            },
+        }
+    }
+
+    fn matrix(&self, row: usize) -> Option<usize> {
+        self.operands.matrix(row)
+    }
+
+    fn pack_activations(&self, row: usize, packed: &mut [u8], scratch: &mut [u8]) {
+        let (k, dtype) = (self.operands.k(), self.operands.activation_type());
+        let (words, padding) = packed.split_at_mut(k * 4 / W::PER_WORD);
+        padding.fill(0);
+        let mut values = self.operands.activations(row);
+        if W::PER_WORD == 1 {
+            return decode_row(dtype, values, cast_slice_mut(words));
+        }
+        if dtype != DType::F32 {
+            let decoded = &mut scratch[..k * size_of::<f32>()];
+            decode_row(dtype, values, cast_slice_mut(decoded));
+            values = decoded;
+        }
+        self.simd.enter(
+            #[inline(always)]
+            || {
+                for (rounded, &value) in cast_slice_mut(words).iter_mut().zip(cast_slice(values)) {
+                    *rounded = bf16::from_f32(value);
+                }
+            },
+        );
+    }
+
+    fn gemv(&self, tile: &mut Tile) {
+        if tile.height() > 1 {
+            return self.gemm_small_m(tile);
+        }
+        self.simd.enter(
+            #[inline(always)]
+            || {
+                for columns in tile.column_groups() {
+                    let mut acc = [self.simd.zero(); GEMV_COLUMNS];
+                    for (acc, column) in acc.iter_mut().zip(columns) {
+                        *acc = self.dot_row(self.row(tile.matrix(), column), cast_slice(tile.activations(0)));
+                    }
+                    tile.store(0, columns, self.reduce(acc));
+                }
+            },
+        );
+    }
+
+    fn weight_bytes(&self, matrix: usize, column: usize) -> &[u8] {
+        cast_slice(self.row(matrix, column))
+    }
+
+    fn pack_weights(
+        &self,
+        matrix: usize,
+        column: usize,
+        k_tile: Range<usize>,
+        panel: &mut [u8],
+        _: NextWeights,
+    ) {
+        let (last, panel) = (self.operands.n() - 1, cast_slice_mut::<u8, S::Vector>(panel));
+        for vector in 0..Self::VECTORS {
+            let rows: [&[u8]; MAX_LANES] = array(|lane| {
+                let row = self.weight_bytes(matrix, (column + vector * S::LANES + lane).min(last));
+                &row[k_tile.start * size_of::<Segment>()..row.len().min(k_tile.end * size_of::<Segment>())]
+            });
+            let whole = rows[0].len() / size_of::<Segment>();
+            let (panel, rest) = panel.split_at_mut(whole * Self::SUBTILE_WORDS * Self::VECTORS);
+            self.pack_segments(array(|lane| rows[lane].as_chunks().0), vector, panel);
+            if !rest.is_empty() {
+                let ends: [[Segment; 1]; MAX_LANES] = array(|lane| [padded(rows[lane].as_chunks::<16>().1)]);
+                self.pack_segments(array(|lane| &ends[lane][..]), vector, rest);
+            }
+        }
+    }
+
+    fn microkernel(&self, tile: &mut Tile, micro: &MicroTile) {
+        let acc = dot_panel::<S, W::Dot>(self.simd, tile, micro, micro.k_tile.start * Self::SUBTILE_WORDS);
+        write_back(self.simd, tile, micro, None, &acc, Self::VECTORS);
+    }
+}
+
+impl<'a, S: Simd, W: Float> FloatMatmul<'a, S, W> {
+    const VECTORS: usize = vectors::<S>();
+    const SUBTILE_WORDS: usize = 4 * W::WORDS_PER_LANE;
+    const PER_VECTOR: usize = S::LANES * W::PER_WORD;
+
+    pub(super) fn new(simd: S, operands: MatmulOperands<'a>) -> Self {
+        assert!(W::PER_WORD == 1 || simd.dots_bf16());
+        FloatMatmul { simd, operands, weight: PhantomData }
+    }
+
+    #[inline(always)]
+    fn row(&self, matrix: usize, column: usize) -> &'a [W] {
+        self.operands.weights(matrix, column, self.operands.k())
+    }
+
+    /// The horizontal sum of each accumulator.
+    #[inline(always)]
+    fn reduce(&self, acc: [S::Vector; GEMV_COLUMNS]) -> [f32; GEMV_COLUMNS] {
+        let simd = self.simd;
+        let [a, b, c, d] = simd.transpose(acc);
+        let sums = simd.add_f32(simd.add_f32(a, b), simd.add_f32(c, d));
+        let segments: &[[f32; GEMV_COLUMNS]] = cast_slice(bytes_of(&sums));
+        array(|column| segments.iter().map(|segment| segment[column]).sum())
+    }
+
+    /// Reads one row from end to end, which is the fastest order for memory. The `activations` are padded with zeros to
+    /// a whole vector.
+    #[inline(always)]
+    fn dot_row(&self, weights: &[W], activations: &[S::Vector]) -> S::Vector {
+        let (simd, step) = (self.simd, Self::PER_VECTOR);
+        let (mut acc, chunks) = ([simd.zero(); 4], weights.chunks_exact(4 * step));
+        let (done, mut rest) = (chunks.len() * 4, chunks.remainder());
+        for (weights, words) in chunks.zip(activations.as_chunks::<4>().0) {
+            for line in (0..size_of_val(weights)).step_by(CACHE_LINE) {
+                prefetch_far(weights.as_ptr().cast::<u8>().wrapping_add(4 * PREFETCH_BYTES + line));
+            }
+            for at in 0..4 {
+                acc[at] = W::Dot::dot(simd, acc[at], W::load(simd, &weights[at * step..]), words[at]);
+            }
+        }
+        let mut total = simd.add_f32(simd.add_f32(acc[0], acc[1]), simd.add_f32(acc[2], acc[3]));
+        for &words in &activations[done..][..rest.len().div_ceil(step)] {
+            let weights = match rest.split_off(..step) {
+                Some(whole) => W::load(simd, whole),
+                None => W::load(simd, &padded::<W, { 2 * MAX_LANES }>(rest)),
+            };
+            total = W::Dot::dot(simd, total, weights, words);
+        }
+        total
+    }
+
+    /// Transposes each lane's segments into one vector of each of a panel's words.
+    fn pack_segments(&self, rows: [&[Segment]; MAX_LANES], vector: usize, panel: &mut [S::Vector]) {
+        let simd = self.simd;
+        simd.enter(
+            #[inline(always)]
+            || {
+                let subtiles = panel.chunks_exact_mut(Self::SUBTILE_WORDS * Self::VECTORS);
+                let count = subtiles.len();
+                let rows: [_; MAX_LANES] = array(|lane| &rows[lane][..count]);
+                for (step, packed) in (0..count).zip(subtiles) {
+                    let mut gathered = [simd.zero(); 4];
+                    for (lane, gathered) in gathered.iter_mut().enumerate() {
+                        *gathered = simd.gather_segments(|at| rows[4 * at + lane][step]);
+                    }
+                    let transposed = simd.transpose(gathered);
+                    for lane in 0..4 {
+                        let words = W::split(simd, transposed[lane]);
+                        for word in 0..W::WORDS_PER_LANE {
+                            packed[(lane * W::WORDS_PER_LANE + word) * Self::VECTORS
+                                + vector % Self::VECTORS] = words[word];
+                        }
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// `values`, followed by zeros.
+#[inline(always)]
+fn padded<T: Pod, const N: usize>(values: &[T]) -> [T; N] {
+    let mut all = [T::zeroed(); N];
+    all[..values.len()].copy_from_slice(values);
+    all
+}

@@ -1,0 +1,137 @@
+//! The quantized GEMV, which reads each weight in place.
+
+use bytemuck::{bytes_of, cast_slice};
+
+use super::{QuantizedMatmul, QuantizedOperands, SubBlockIndex, activation_blocks};
+use crate::formats::GEMV_COLUMNS;
+use crate::formats::activations::{ActivationBlock, SUB_BLOCKS};
+use crate::formats::prefetch::GemvPrefetcher;
+use crate::formats::quants::QuantKind;
+use crate::ops::matmul::driver::Tile;
+use crate::simd::{Simd, array};
+
+impl<S: Simd, F: QuantizedOperands> QuantizedMatmul<S, F> {
+    pub(super) fn gemv_by_row(&self, tile: &mut Tile) {
+        self.simd.enter(
+            #[inline(always)]
+            || {
+                let bias = self.operands.bias(tile.matrix());
+                for columns in tile.column_groups() {
+                    let weights = array(
+                        #[inline(always)]
+                        |column| self.operands.row(tile.matrix(), columns[column]),
+                    );
+                    for row in 0..tile.height() {
+                        let prefetcher =
+                            GemvPrefetcher::new(self.operands.bytes(weights[0]), row, tile.height());
+                        let acc = self.dot_rows(
+                            weights,
+                            activation_blocks(tile, row, self.sub_blocks()),
+                            prefetcher,
+                        );
+                        let acc = bias.map_or(acc, |bias| array(|at| acc[at] + bias[columns[at]]));
+                        tile.store(row, columns, acc);
+                    }
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn dot_rows(
+        &self,
+        weights: [F::Row; GEMV_COLUMNS],
+        x_blocks: &[ActivationBlock],
+        mut prefetcher: GemvPrefetcher,
+    ) -> [f32; GEMV_COLUMNS] {
+        let simd = self.simd;
+        if let Some(acc) = F::gemv(simd, weights, x_blocks, &mut prefetcher) {
+            return acc;
+        }
+        let (whole, last) = (self.sub_blocks() / SUB_BLOCKS, self.sub_blocks() - 1);
+        let mut acc = simd.zero();
+        let stride = if F::SUPER_BLOCKS { 2 } else { 1 };
+        for (index, x_blocks) in x_blocks[..whole].chunks_exact(stride).enumerate() {
+            let first = index * stride * SUB_BLOCKS;
+            prefetcher.advance(simd, stride * F::BYTES_PER_ACTIVATION_BLOCK);
+            // SAFETY: all sub-blocks of these activation blocks are in the row.
+            let position = |column: usize, at| unsafe { SubBlockIndex::new(weights[column], first + at) };
+            acc = self.add_block(acc, &x_blocks[0], position);
+            // Unrolled by hand, so that a sub-block's index in its super-block is a constant.
+            if F::SUPER_BLOCKS {
+                acc = self.add_block(acc, &x_blocks[1], |column, at| position(column, SUB_BLOCKS + at));
+            }
+        }
+        if const { !F::SUPER_BLOCKS }
+            && let Some(x_block) = x_blocks.get(whole)
+        {
+            prefetcher.advance(simd, F::BYTES_PER_ACTIVATION_BLOCK);
+            // The activations that pad this block are zero, so any weights serve for them.
+            let index = |at| last.min(whole * SUB_BLOCKS + at);
+            // SAFETY: no index is past the last sub-block, and there is one, as there is an activation block.
+            acc = self.add_block(acc, x_block, |column, at| unsafe {
+                SubBlockIndex::new(weights[column], index(at))
+            });
+        }
+        let segments: &[[f32; GEMV_COLUMNS]] = cast_slice(bytes_of(&acc));
+        array(|column| segments.iter().map(|segment| segment[column]).sum())
+    }
+
+    /// `position` takes a column and a sub-block of `x_block`.
+    #[inline(always)]
+    fn add_block(
+        &self,
+        mut acc: S::Vector,
+        x_block: &ActivationBlock,
+        position: impl Fn(usize, usize) -> SubBlockIndex<F::Row>,
+    ) -> S::Vector {
+        if const { F::SUPER_BLOCKS && S::SEGMENTS == 2 } {
+            return self.add_sub_blocks(
+                self.add_sub_blocks(acc, x_block, 0, &position),
+                x_block,
+                2,
+                &position,
+            );
+        }
+        for step in 0..SUB_BLOCKS / S::SEGMENTS {
+            acc = self.add_sub_blocks(acc, x_block, step * S::SEGMENTS, &position);
+        }
+        acc
+    }
+
+    /// Each segment of `acc` takes one of the sub-blocks from `at` on, with a lane for each column.
+    #[inline(always)]
+    fn add_sub_blocks(
+        &self,
+        mut acc: S::Vector,
+        x_block: &ActivationBlock,
+        at: usize,
+        position: &impl Fn(usize, usize) -> SubBlockIndex<F::Row>,
+    ) -> S::Vector {
+        let simd = self.simd;
+        let x_quants = [simd.load(&x_block.words[0][at..]), simd.load(&x_block.words[1][at..])];
+        let mut dots = [[simd.zero(); GEMV_COLUMNS]; 2];
+        for column in 0..GEMV_COLUMNS {
+            let quants =
+                F::Kind::prepare(simd, self.operands.quants(simd, |segment| position(column, at + segment)));
+            for half in 0..2 {
+                let dots = &mut dots[half % F::Kind::SCALES][column];
+                *dots = F::Kind::dot(simd, *dots, quants[half], x_quants[half]);
+            }
+            for dots in &mut dots {
+                dots[column] = F::Kind::widen(simd, dots[column]);
+            }
+        }
+        let scales =
+            self.operands.scales(simd, |lane| position(lane % GEMV_COLUMNS, at + lane / GEMV_COLUMNS));
+        let x_scales = simd.spread(cast_slice(&x_block.scales[at..]));
+        for (part, &dots) in dots[..F::Kind::SCALES].iter().enumerate() {
+            let (x_sums, offsets) = (simd.spread(&x_block.sums[part][at..]), scales.offsets[part]);
+            let term = F::Kind::zero_point_term(simd, x_sums, offsets);
+            let dots = simd.i32_to_f32(simd.add_i32(F::Kind::reduce(simd, dots), term));
+            acc = simd.mul_add_f32(dots, simd.mul_f32(scales.scales[part], x_scales), acc);
+            acc = F::Kind::add_offsets(simd, acc, x_sums, offsets);
+        }
+        acc
+    }
+}
