@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable, bytes_of, cast, cast_slice};
 use super::SUB_BLOCK_LEN;
 use super::quantize::abs_max;
 use crate::simd::math::ROUNDER;
-use crate::simd::{Segment, Simd, array};
+use crate::simd::{Int8Dot, Segment, array, vectorized};
 
 /// Sub-blocks in an [`ActivationBlock`]: one for each segment of the widest vector.
 pub(crate) const SUB_BLOCKS: usize = 4;
@@ -34,7 +34,7 @@ pub(crate) struct Packing {
     pub(crate) sum_factor: Option<i16>,
 }
 
-pub(crate) fn pack_activations<S: Simd>(
+pub(crate) fn pack_activations<S: Int8Dot>(
     simd: S,
     values: &[f32],
     packing: Packing,
@@ -49,27 +49,24 @@ pub(crate) fn pack_activations<S: Simd>(
     }
 }
 
-fn quantize_blocks<S: Simd>(
+fn quantize_blocks<S: Int8Dot>(
     simd: S,
     values: &[[f32; BLOCK_LEN]],
     packing: Packing,
     blocks: &mut [ActivationBlock],
 ) {
-    simd.enter(
-        #[inline(always)]
-        || {
-            for (values, block) in values.iter().zip(blocks) {
-                for step in 0..SUB_BLOCKS / S::SEGMENTS {
-                    quantize_sub_blocks(simd, values, step * S::SEGMENTS, packing, block);
-                }
+    vectorized!(simd, {
+        for (values, block) in values.iter().zip(blocks) {
+            for step in 0..SUB_BLOCKS / S::SEGMENTS {
+                quantize_sub_blocks(simd, values, step * S::SEGMENTS, packing, block);
             }
-        },
-    );
+        }
+    });
 }
 
 /// Quantizes a vector's worth of the block's sub-blocks, from `first` on.
 #[inline(always)]
-fn quantize_sub_blocks<S: Simd>(
+fn quantize_sub_blocks<S: Int8Dot>(
     simd: S,
     values: &[f32; BLOCK_LEN],
     first: usize,
@@ -92,7 +89,7 @@ fn quantize_sub_blocks<S: Simd>(
         {
             sub_blocks.fill(cast(abs_max(group)));
         }
-        max = simd.spread(&maxima[first..]);
+        max = simd.splat_segments(&maxima[first..]);
     }
     let scales = simd.div_f32(max, simd.splat_f32(127.0));
     let inverses = simd.div_f32(simd.splat_f32(1.0), scales);
@@ -106,9 +103,9 @@ fn quantize_sub_blocks<S: Simd>(
     }
     let mut sums = [simd.zero(); 2];
     for half in 0..2 {
-        let quants = simd.narrow(array(|index| vectors[4 * half + index]));
+        let quants = simd.pack_i8(array(|index| vectors[4 * half + index]));
         simd.store(quants, &mut block.words[half][first..]);
-        sums[half] = simd.widen_nibble_sums(simd.dot_nibbles(simd.zero(), simd.splat(0x0101_0101), quants));
+        sums[half] = simd.widen_unsigned(simd.dot_unsigned(simd.zero(), simd.splat(0x0101_0101), quants));
     }
     let [low, high] = sums;
     let sums = simd.sum_segments_i32([

@@ -9,7 +9,7 @@ use super::prefetch::GemvPrefetcher;
 use super::quants::{Affine, Symmetric};
 use super::unpack::{Lanes, bits, concat_bits, fields, scaled_by};
 use super::{BlockFormat, GEMV_COLUMNS, Scales, SubBlockRef, q2_k_gemv};
-use crate::simd::Simd;
+use crate::simd::{Int8Dot, Simd};
 
 /// The scales of Q4_K and Q5_K, whose blocks start alike.
 #[inline(always)]
@@ -66,14 +66,17 @@ impl BlockFormat for BlockQ2K {
     }
 
     #[inline(always)]
-    fn gemv<S: Simd>(
+    fn gemv<S: Int8Dot>(
         simd: S,
         rows: [&[Self]; GEMV_COLUMNS],
         x_blocks: &[ActivationBlock],
         prefetcher: &mut GemvPrefetcher,
     ) -> Option<[f32; GEMV_COLUMNS]> {
-        // Both 256-bit tiers have plain AVX2 as their `floats`.
-        if S::SEGMENTS == 2 { Some(q2_k_gemv::gemv(simd.floats(), rows, x_blocks, prefetcher)) } else { None }
+        if const { S::SEGMENTS == 2 && S::HAS_DOT_PAIRS } {
+            Some(q2_k_gemv::gemv(simd, rows, x_blocks, prefetcher))
+        } else {
+            None
+        }
     }
 }
 

@@ -21,7 +21,7 @@ use gyre_ops::formats::Block;
 use self::activations::ActivationBlock;
 use self::prefetch::GemvPrefetcher;
 use self::quants::QuantKind;
-use crate::simd::{Segment, Simd};
+use crate::simd::{Int8Dot, Segment, Simd};
 
 /// Values in a sub-block.
 pub(crate) const SUB_BLOCK_LEN: usize = 32;
@@ -60,7 +60,7 @@ pub(crate) trait BlockFormat: Block + Sync {
     /// The dot products of rows of weights with one row of activations, if the format has a faster way on this ISA
     /// level than the shared GEMV.
     #[inline(always)]
-    fn gemv<S: Simd>(
+    fn gemv<S: Int8Dot>(
         _simd: S,
         _rows: [&[Self]; GEMV_COLUMNS],
         _x_blocks: &[ActivationBlock],

@@ -3,7 +3,7 @@
 use std::slice;
 
 use super::GEMV_COLUMNS;
-use crate::simd::{CACHE_LINE, Simd, prefetch_far};
+use crate::simd::{CACHE_LINE, prefetch_l1, prefetch_l2};
 
 /// How far beyond the weights in use a GEMV prefetches.
 pub(crate) const PREFETCH_BYTES: usize = 2048;
@@ -37,11 +37,11 @@ impl GemvPrefetcher {
 
     /// Keeps pace with a kernel that reads so many `bytes` of each column.
     #[inline(always)]
-    pub(crate) fn advance<S: Simd>(&mut self, simd: S, bytes: usize) {
+    pub(crate) fn advance(&mut self, bytes: usize) {
         for line in 0..(GEMV_COLUMNS * bytes).div_ceil(CACHE_LINE) {
             let address = self.next.wrapping_add(line * self.stride);
-            prefetch_far(address.wrapping_add(LEAD_BYTES));
-            simd.prefetch(address);
+            prefetch_l2(address.wrapping_add(LEAD_BYTES));
+            prefetch_l1(address);
         }
         self.next = self.next.wrapping_add(GEMV_COLUMNS * bytes * self.stride / CACHE_LINE);
     }
@@ -74,7 +74,7 @@ impl GemmPrefetcher<'_> {
                 let Some(slice) = self.slices.next() else { return };
                 self.rest = slice;
             }
-            prefetch_far(self.rest.as_ptr());
+            prefetch_l2(self.rest.as_ptr());
             self.rest = self.rest.get(CACHE_LINE..).unwrap_or_default();
         }
     }

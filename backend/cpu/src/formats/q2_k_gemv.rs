@@ -11,20 +11,20 @@ use gyre_ops::formats::BlockQ2K;
 use super::activations::ActivationBlock;
 use super::prefetch::GemvPrefetcher;
 use super::{GEMV_COLUMNS, SubBlockRef};
-use crate::simd::{Simd, array};
+use crate::simd::{Int8Dot, array};
 
-/// The tier must have two segments and no VNNI, so that its products come as 16-bit sums of pairs.
+/// The ISA level must have two segments and [`Int8Dot::dot_pairs`].
 #[inline(always)]
-pub(super) fn gemv<S: Simd>(
+pub(super) fn gemv<S: Int8Dot>(
     simd: S,
     rows: [&[BlockQ2K]; GEMV_COLUMNS],
     x_blocks: &[ActivationBlock],
     prefetcher: &mut GemvPrefetcher,
 ) -> [f32; GEMV_COLUMNS] {
-    debug_assert!(S::SEGMENTS == 2 && !S::VNNI);
+    debug_assert!(S::SEGMENTS == 2 && S::HAS_DOT_PAIRS);
     let mut acc = [simd.zero(); GEMV_COLUMNS];
     for (index, x_blocks) in x_blocks.as_chunks().0.iter().enumerate() {
-        prefetcher.advance(simd, size_of::<BlockQ2K>());
+        prefetcher.advance(size_of::<BlockQ2K>());
         let activations = Activations::new(simd, x_blocks);
         // Unrolled by hand, so that the accumulators stay in registers.
         acc[0] = activations.add(acc[0], &rows[0][index]);
@@ -36,7 +36,7 @@ pub(super) fn gemv<S: Simd>(
 }
 
 /// The activations of one super-block. A step covers two of its eight sub-blocks, one in each segment.
-struct Activations<'a, S: Simd> {
+struct Activations<'a, S: Int8Dot> {
     simd: S,
     x_blocks: &'a [ActivationBlock; 2],
     /// By step. The second segment's quants are not shifted down their last two bits, so its scale is divided by four.
@@ -46,14 +46,16 @@ struct Activations<'a, S: Simd> {
     sums: [S::Vector; 2],
 }
 
-impl<'a, S: Simd> Activations<'a, S> {
+impl<'a, S: Int8Dot> Activations<'a, S> {
     #[inline(always)]
     fn new(simd: S, x_blocks: &'a [ActivationBlock; 2]) -> Self {
         let (mut scales, mut sums) =
-            ([simd.spread(&cast::<_, [i32; 2]>([1.0f32, 0.25])); 4], [simd.zero(); 2]);
+            ([simd.splat_segments(&cast::<_, [i32; 2]>([1.0f32, 0.25])); 4], [simd.zero(); 2]);
         for (step, scales) in scales.iter_mut().enumerate() {
-            *scales =
-                simd.mul_f32(*scales, simd.spread(cast_slice(&x_blocks[step / 2].scales[step % 2 * 2..])));
+            *scales = simd.mul_f32(
+                *scales,
+                simd.splat_segments(cast_slice(&x_blocks[step / 2].scales[step % 2 * 2..])),
+            );
         }
         for (half, factor) in [-1.0 / 16.0, -1.0 / 4096.0].into_iter().enumerate() {
             let of_sub_blocks = simd.gather_segments(|x_block| cast(x_blocks[x_block].sums[half]));
@@ -86,17 +88,16 @@ impl<'a, S: Simd> Activations<'a, S> {
     #[inline(always)]
     fn products(&self, block: &BlockQ2K, factors: [S::Vector; 2], step: usize) -> S::Vector {
         let (simd, x_block, at) = (self.simd, step / 2, step % 2 * 2);
-        let indices = simd.spread(&[broadcast_indices(2 * step), broadcast_indices(2 * step + 1)]);
+        let indices = simd.splat_segments(&[broadcast_indices(2 * step), broadcast_indices(2 * step + 1)]);
         let mut sums = simd.zero();
         for (half, factors) in factors.into_iter().enumerate() {
             let offset = offset_of!(BlockQ2K, quants) + 32 * x_block + 16 * half;
             let bytes = simd.gather_segments(|_| SubBlockRef { block, index: 0 }.segment(offset));
             let quants = simd.and(
                 simd.shift_right(bytes, simd.splat(2 * at as i32)),
-                simd.spread(&[0x0303_0303, 0x0c0c_0c0c]),
+                simd.splat_segments(&[0x0303_0303, 0x0c0c_0c0c]),
             );
-            let pairs =
-                simd.dot_nibbles(simd.zero(), quants, simd.load(&self.x_blocks[x_block].words[half][at..]));
+            let pairs = simd.dot_pairs(quants, simd.load(&self.x_blocks[x_block].words[half][at..]));
             sums = simd.add_i32(sums, simd.dot_i16(pairs, simd.shuffle_bytes(factors, indices)));
         }
         simd.i32_to_f32(sums)

@@ -2,7 +2,7 @@
 //!
 //! The GEMM microkernel is compiled once for each kind, however many formats unpack to it.
 
-use crate::simd::Simd;
+use crate::simd::Int8Dot;
 
 /// How a kind's quants are centred.
 #[derive(Clone, Copy)]
@@ -29,35 +29,35 @@ pub(crate) trait QuantKind {
 
     /// The zero point of the prepared quants, if all sub-blocks have the same.
     #[inline(always)]
-    fn zero_point<S: Simd>() -> Option<i32> {
+    fn zero_point<S: Int8Dot>() -> Option<i32> {
         let Centering::FixedZeroPoint(zero) = Self::CENTERING else { return None };
         Some(if Self::SIGNED { zero + S::WEIGHT_BIAS } else { zero })
     }
 
     /// Quants as [`QuantKind::dot`] takes them.
     #[inline(always)]
-    fn prepare<S: Simd>(simd: S, [first, second]: [S::Vector; 2]) -> [S::Vector; 2] {
+    fn prepare<S: Int8Dot>(simd: S, [first, second]: [S::Vector; 2]) -> [S::Vector; 2] {
         if Self::SIGNED { [simd.bias_weights(first), simd.bias_weights(second)] } else { [first, second] }
     }
 
     /// Adds each lane's four products.
     #[inline(always)]
-    fn dot<S: Simd>(simd: S, acc: S::Vector, weights: S::Vector, activations: S::Vector) -> S::Vector {
+    fn dot<S: Int8Dot>(simd: S, acc: S::Vector, weights: S::Vector, activations: S::Vector) -> S::Vector {
         if Self::SIGNED {
-            simd.dot_bytes(acc, weights, activations)
+            simd.dot_signed(acc, weights, activations)
         } else {
-            simd.dot_nibbles(acc, weights, activations)
+            simd.dot_unsigned(acc, weights, activations)
         }
     }
 
     #[inline(always)]
-    fn widen<S: Simd>(simd: S, acc: S::Vector) -> S::Vector {
-        if Self::SIGNED { acc } else { simd.widen_nibble_sums(acc) }
+    fn widen<S: Int8Dot>(simd: S, acc: S::Vector) -> S::Vector {
+        if Self::SIGNED { acc } else { simd.widen_unsigned(acc) }
     }
 
-    /// [`Simd::sum_segments_i32`] of widened accumulators, each of which covers the quants of one scale.
+    /// [`crate::simd::Simd::sum_segments_i32`] of widened accumulators, each of which covers the quants of one scale.
     #[inline(always)]
-    fn reduce<S: Simd>(simd: S, [a, b, c, d]: [S::Vector; 4]) -> S::Vector {
+    fn reduce<S: Int8Dot>(simd: S, [a, b, c, d]: [S::Vector; 4]) -> S::Vector {
         // How many times over such a lane fits 16 bits.
         match if Self::SIGNED { 0 } else { Self::MAX_DOTS * Self::SCALES / 4 } {
             0 => simd.sum_segments_i32([a, b, c, d]),
@@ -68,7 +68,7 @@ pub(crate) trait QuantKind {
 
     /// What the zero points add to the integer dot products. `x_sums` are the activations' sums.
     #[inline(always)]
-    fn zero_point_term<S: Simd>(simd: S, x_sums: S::Vector, offsets: S::Vector) -> S::Vector {
+    fn zero_point_term<S: Int8Dot>(simd: S, x_sums: S::Vector, offsets: S::Vector) -> S::Vector {
         match Self::CENTERING {
             // Both factors fit 16 bits, and the upper half of a zero point is empty.
             Centering::ZeroPoints => simd.dot_i16(x_sums, offsets),
@@ -79,7 +79,7 @@ pub(crate) trait QuantKind {
 
     /// Adds the offsets' term to F32 accumulators.
     #[inline(always)]
-    fn add_offsets<S: Simd>(simd: S, acc: S::Vector, x_sums: S::Vector, offsets: S::Vector) -> S::Vector {
+    fn add_offsets<S: Int8Dot>(simd: S, acc: S::Vector, x_sums: S::Vector, offsets: S::Vector) -> S::Vector {
         if Self::HAS_OFFSETS { simd.mul_add_f32(x_sums, offsets, acc) } else { acc }
     }
 }

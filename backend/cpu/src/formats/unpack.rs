@@ -46,7 +46,7 @@ pub(super) fn concat_bits<S: Simd>(
 /// Every lane of segment `i` is `value(i)`.
 #[inline(always)]
 fn by_segment<S: Simd>(simd: S, value: impl Fn(usize) -> usize) -> S::Vector {
-    simd.spread(&array::<_, 4>(|at| value(at % S::SEGMENTS) as i32))
+    simd.splat_segments(&array::<_, 4>(|at| value(at % S::SEGMENTS) as i32))
 }
 
 /// Unpacks the scales of a super-block of 256, with the sub-block of a different row in each lane.

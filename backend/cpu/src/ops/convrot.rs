@@ -7,7 +7,7 @@ use gyre_ops::{Group, Signature};
 
 use super::kernel::{Call, Kernel, memory_cost};
 use crate::formats::quantize::{quantize, scale_and_inverse};
-use crate::simd::{MAX_LANES, Simd, with_simd};
+use crate::simd::{MAX_LANES, Simd, vectorized, with_simd};
 
 pub(super) fn plan(group: Group, signature: &Signature) -> Kernel {
     let run = move |call: Call| with_simd!(call.level, |simd| run(simd.floats(), group, call));
@@ -48,18 +48,15 @@ pub(super) fn quantize_row<S: Simd>(
     quants: &mut [i8],
     scratch: &mut [u8],
 ) -> f32 {
-    simd.enter(
-        #[inline(always)]
-        || {
-            let values = match group.filter(|&group| group != Group::ONE) {
-                Some(group) => rotate(simd, values, group, &mut scratch[..scratch_bytes(values.len())]),
-                None => values,
-            };
-            let (scale, inverse) = scale_and_inverse(values);
-            quantize(values, inverse, quants);
-            scale
-        },
-    )
+    vectorized!(simd, {
+        let values = match group.filter(|&group| group != Group::ONE) {
+            Some(group) => rotate(simd, values, group, &mut scratch[..scratch_bytes(values.len())]),
+            None => values,
+        };
+        let (scale, inverse) = scale_and_inverse(values);
+        quantize(values, inverse, quants);
+        scale
+    })
 }
 
 /// `group` divides the row, so the padding never mixes with it.

@@ -1,4 +1,4 @@
-//! The tiers' names, and the choice among them.
+//! The names of the ISA levels, and the choice among them.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,9 +6,9 @@ use std::str::FromStr;
 use super::Simd;
 use super::portable::Portable;
 #[cfg(target_arch = "x86_64")]
-use super::{avx2::Avx2, avx512::Avx512};
+use super::x86::{Avx2, Avx512};
 
-/// A SIMD tier. Faster tiers compare greater.
+/// An ISA level, which the command line calls a SIMD tier. Faster levels compare greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Isa {
@@ -23,10 +23,10 @@ pub enum Isa {
 }
 
 impl Isa {
-    /// Every tier, slowest first.
+    /// Every level, slowest first.
     pub const ALL: [Isa; 4] = [Isa::Portable, Isa::Avx2, Isa::AvxVnni, Isa::Avx512Vnni];
 
-    /// The tiers that this processor runs, slowest first.
+    /// The levels that this processor runs, slowest first.
     pub fn available() -> Vec<Isa> {
         Isa::ALL.into_iter().filter(|&isa| IsaLevel::detect(isa).is_some()).collect()
     }
@@ -58,7 +58,7 @@ impl FromStr for Isa {
     }
 }
 
-/// A tier that this processor was seen to have.
+/// An ISA level that was detected on this processor.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum IsaLevel {
     Portable(Portable),
@@ -71,14 +71,22 @@ pub(crate) enum IsaLevel {
 }
 
 impl IsaLevel {
-    /// The fastest tier that is no greater than `cap`.
+    /// The fastest level that is no greater than `cap`.
     pub(crate) fn best(cap: Option<Isa>) -> IsaLevel {
         let allowed = Isa::ALL.into_iter().filter(|&isa| cap.is_none_or(|cap| isa <= cap));
         allowed.rev().find_map(IsaLevel::detect).unwrap_or(IsaLevel::Portable(Portable))
     }
 
     pub(crate) fn isa(self) -> Isa {
-        with_simd!(self, |simd| simd.isa())
+        match self {
+            IsaLevel::Portable(_) => Isa::Portable,
+            #[cfg(target_arch = "x86_64")]
+            IsaLevel::Avx2(_) => Isa::Avx2,
+            #[cfg(target_arch = "x86_64")]
+            IsaLevel::AvxVnni(_) => Isa::AvxVnni,
+            #[cfg(target_arch = "x86_64")]
+            IsaLevel::Avx512Vnni(_) => Isa::Avx512Vnni,
+        }
     }
 
     /// As [`Simd::enter`], for a kernel without dot products of bytes.
@@ -102,7 +110,7 @@ impl IsaLevel {
     }
 }
 
-/// Evaluates `$body` with `$simd` bound to the [`Simd`](super::Simd) value inside a [`IsaLevel`].
+/// Evaluates `$body` with `$simd` bound to the [`Int8Dot`](super::Int8Dot) value inside an [`IsaLevel`].
 macro_rules! with_simd {
     ($level:expr, |$simd:ident| $body:expr) => {
         match $level {
@@ -118,11 +126,11 @@ macro_rules! with_simd {
 }
 pub(crate) use with_simd;
 
-/// Evaluates `$body`, whose plain loops the compiler vectorizes, with the features of a [`IsaLevel`].
+/// Evaluates `$body` with the target features of an [`IsaLevel`] or of a [`Simd`] value, so that its intrinsics are
+/// inlined and its plain loops vectorized.
 macro_rules! vectorized {
     ($level:expr, $body:expr) => {
-        $crate::simd::IsaLevel::enter(
-            $level,
+        $level.enter(
             #[inline(always)]
             || $body,
         )

@@ -1,17 +1,22 @@
-//! The tier for any processor: four lanes of plain Rust, shaped so that the compiler can vectorize them.
+//! The ISA level for any processor: four lanes of plain Rust, shaped so that the compiler can vectorize them.
 
 use bytemuck::cast;
 use half::f16;
 
-use super::{Isa, Segment, Simd, array};
+use super::{Int8Dot, Segment, Simd, array};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
 
-/// A method of the kernel, so that it is compiled with the kernel's module, as on the other tiers.
+/// Stands in where no prefetch instruction is known.
+#[cfg(not(target_arch = "x86_64"))]
+#[inline(always)]
+pub(crate) fn prefetch(_address: *const u8) {}
+
+/// A method of the kernel's closure, so that it is compiled with the kernel's module, as on the other levels.
 trait Kernel<R>: FnOnce() -> R + Sized {
     #[inline(never)]
-    fn call_apart(self) -> R {
+    fn call_outlined(self) -> R {
         self()
     }
 }
@@ -44,19 +49,14 @@ impl Simd for Portable {
     type Floats = Self;
 
     const REGISTERS: usize = 16;
-    const VNNI: bool = false;
 
     fn floats(self) -> Self {
         self
     }
 
-    fn isa(self) -> Isa {
-        Isa::Portable
-    }
-
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
-        kernel.call_apart()
+        kernel.call_outlined()
     }
 
     #[inline(always)]
@@ -85,7 +85,7 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn spread(self, words: &[i32]) -> Lanes {
+    fn splat_segments(self, words: &[i32]) -> Lanes {
         [words[0]; 4]
     }
 
@@ -142,11 +142,6 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn nibbles(self, bytes: Lanes) -> [Lanes; 2] {
-        array(|half| array(|lane| (bytes[lane] >> (4 * half)) & 0x0f0f_0f0f))
-    }
-
-    #[inline(always)]
     fn add_i32(self, a: Lanes, b: Lanes) -> Lanes {
         array(|lane| a[lane].wrapping_add(b[lane]))
     }
@@ -162,7 +157,7 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn narrow(self, vectors: [Lanes; 4]) -> Lanes {
+    fn pack_i8(self, vectors: [Lanes; 4]) -> Lanes {
         cast::<[i8; 16], _>(array(|at| vectors[at / 4][at % 4].clamp(-128, 127) as i8))
     }
 
@@ -206,6 +201,11 @@ impl Simd for Portable {
     fn mul_add_f32(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes {
         self.add_f32(self.mul_f32(a, b), c)
     }
+}
+
+/// Signed by signed bytes with 32-bit accumulators, as a level for Arm would have them.
+impl Int8Dot for Portable {
+    const HAS_DOT_INSTRUCTION: bool = false;
 
     #[inline(always)]
     fn exact_parts(self, bytes: Lanes) -> [Lanes; 2] {
@@ -214,19 +214,9 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn dot_exact(self, sums: Lanes, weights: Lanes, codes: Lanes) -> Lanes {
-        self.add_i32(sums, self.dot_i16(weights, codes))
-    }
-
-    #[inline(always)]
-    fn dot_bytes(self, sums: Lanes, weights: Lanes, codes: Lanes) -> Lanes {
-        let (weights, codes) = (self.exact_parts(weights), self.exact_parts(codes));
-        self.dot_exact(self.dot_exact(sums, weights[0], codes[0]), weights[1], codes[1])
-    }
-
-    #[inline(always)]
-    fn dot_nibbles(self, sums: Lanes, weights: Lanes, codes: Lanes) -> Lanes {
-        self.dot_bytes(sums, weights, codes)
+    fn dot_signed(self, acc: Lanes, weights: Lanes, activations: Lanes) -> Lanes {
+        let (weights, activations) = (self.exact_parts(weights), self.exact_parts(activations));
+        self.dot_exact(self.dot_exact(acc, weights[0], activations[0]), weights[1], activations[1])
     }
 }
 

@@ -6,7 +6,7 @@ use gyre_ops::elementwise::Element;
 use half::f16;
 
 use crate::formats::convert::decode_inlined;
-use crate::simd::{CACHE_LINE, Simd};
+use crate::simd::{CACHE_LINE, Simd, prefetch_l1, vectorized};
 
 /// How many rows ahead to prefetch. A head's rows lie about a page apart, too far for the hardware prefetcher.
 const ROWS_AHEAD: usize = 8;
@@ -27,23 +27,20 @@ impl<'a> KvHead<'a> {
     pub fn decode<S: Simd>(&self, simd: S, cache_rows: &[Option<usize>], rows: &mut [f32], width: usize) {
         let (stride, bytes) = (self.desc.strides()[1], self.desc.row_bytes());
         let stored = (Element::of(self.desc.dtype()), self.desc.width());
-        simd.enter(
-            #[inline(always)]
-            || {
-                for (index, row) in rows.chunks_exact_mut(width).enumerate() {
-                    if let Some(Some(next)) = cache_rows.get(index + ROWS_AHEAD) {
-                        let next = &self.data[self.start + next * stride..][..bytes];
-                        next.chunks(CACHE_LINE).for_each(|line| simd.prefetch(line.as_ptr()));
-                    }
-                    match cache_rows[index] {
-                        Some(at) => {
-                            decode_row(simd, stored, &self.data[self.start + at * stride..][..bytes], row)
-                        }
-                        None => row.fill(0.0),
-                    }
+        vectorized!(simd, {
+            for (index, row) in rows.chunks_exact_mut(width).enumerate() {
+                if let Some(Some(next)) = cache_rows.get(index + ROWS_AHEAD) {
+                    let next = &self.data[self.start + next * stride..][..bytes];
+                    next.chunks(CACHE_LINE).for_each(|line| prefetch_l1(line.as_ptr()));
                 }
-            },
-        );
+                match cache_rows[index] {
+                    Some(at) => {
+                        decode_row(simd, stored, &self.data[self.start + at * stride..][..bytes], row)
+                    }
+                    None => row.fill(0.0),
+                }
+            }
+        });
     }
 }
 

@@ -2,7 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use crate::simd::{Simd, array};
+use crate::simd::{Simd, array, vectorized};
 
 /// Rows that share each load of the right matrix.
 const ROWS: usize = 4;
@@ -18,19 +18,16 @@ pub(super) fn add<S: Simd>(
     width: usize,
 ) {
     let (right, acc, width) = (cast_slice(right), cast_slice_mut(acc), width / S::LANES);
-    simd.enter(
-        #[inline(always)]
-        || {
-            let whole = acc.len() / width / ROWS * ROWS;
-            let (blocks, rest) = acc.split_at_mut(whole * width);
-            for (index, acc) in blocks.chunks_exact_mut(ROWS * width).enumerate() {
-                add_rows::<S, ROWS>(simd, &left[index * ROWS * stride..], stride, right, acc, width);
-            }
-            for (index, acc) in rest.chunks_exact_mut(width).enumerate() {
-                add_rows::<S, 1>(simd, &left[(whole + index) * stride..], stride, right, acc, width);
-            }
-        },
-    );
+    vectorized!(simd, {
+        let whole = acc.len() / width / ROWS * ROWS;
+        let (blocks, rest) = acc.split_at_mut(whole * width);
+        for (index, acc) in blocks.chunks_exact_mut(ROWS * width).enumerate() {
+            add_rows::<S, ROWS>(simd, &left[index * ROWS * stride..], stride, right, acc, width);
+        }
+        for (index, acc) in rest.chunks_exact_mut(width).enumerate() {
+            add_rows::<S, 1>(simd, &left[(whole + index) * stride..], stride, right, acc, width);
+        }
+    });
 }
 
 #[inline(always)]

@@ -10,7 +10,7 @@ use half::f16;
 use super::kv_cache::{KvHead, f16_to_f32};
 use super::{Job, ROWS, Task, matmul};
 use crate::simd::math::{exp, exp_with};
-use crate::simd::{MAX_LANES, Simd, array};
+use crate::simd::{MAX_LANES, Simd, array, vectorized};
 
 /// Keys in a tile. At a head size of 128, its keys or its values fill most of L1.
 pub(super) const KEYS: usize = 64;
@@ -151,15 +151,9 @@ impl<'a, S: Simd> Tile<'a, S> {
         let (simd, Job { sizes, descs, data, .. }) = (self.simd, self.job);
         let key_cache = KvHead::new(&descs.keys, data.keys, self.task.cache(sizes));
         let value_cache = KvHead::new(&descs.values, data.values, self.task.cache(sizes));
-        simd.enter(
-            #[inline(always)]
-            || self.trim_key_ranges(),
-        );
+        vectorized!(simd, self.trim_key_ranges());
         for first in self.tiles().map(|tile| tile * KEYS) {
-            let used = simd.enter(
-                #[inline(always)]
-                || self.compute_biases(first),
-            );
+            let used = vectorized!(simd, self.compute_biases(first));
             if used == 0 {
                 continue;
             }
@@ -167,10 +161,7 @@ impl<'a, S: Simd> Tile<'a, S> {
             self.scores.fill(0.0);
             let columns = &self.decoded[..sizes.key_width * KEYS];
             matmul::add(simd, self.queries, padded(sizes.key_width), columns, self.scores, KEYS);
-            simd.enter(
-                #[inline(always)]
-                || self.online_softmax(),
-            );
+            vectorized!(simd, self.online_softmax());
             let width = padded(sizes.value_width);
             let values = &mut self.decoded[..used * width];
             value_cache.decode(simd, &self.cache_rows, values, width);
@@ -265,10 +256,7 @@ impl<'a, S: Simd> Tile<'a, S> {
         let columns: &mut [S::Vector] = cast_slice_mut(&mut self.decoded[..width * KEYS]);
         for vector in 0..KEYS / S::LANES {
             cache.decode(simd, &self.cache_rows[vector * S::LANES..], keys, width);
-            simd.enter(
-                #[inline(always)]
-                || transpose(simd, keys, width, columns, vector),
-            );
+            vectorized!(simd, transpose(simd, keys, width, columns, vector));
         }
     }
 

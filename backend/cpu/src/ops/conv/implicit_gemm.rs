@@ -4,21 +4,19 @@
 //! filter, and its columns are the pixels. The bias follows the filter, as the weight of one more input that is 1
 //! everywhere.
 
-use std::ops::Range;
-
 use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_ops::convolution::Patches;
 use gyre_ops::{Convolution, DType, Refusal, Signature, Space};
 
 use crate::formats::convert::decode_row;
-use crate::formats::prefetch::NextWeights;
+
 use crate::ops::kernel::{Call, Kernel, memory_cost};
 use crate::ops::matmul::driver::{Layout, Matmul, Tile, run};
-use crate::ops::matmul::float::{DotF32, K_TILE_WORDS};
+use crate::ops::matmul::float::{K_TILE_WORDS, packed_row_bytes};
 use crate::ops::matmul::gemm::{
-    MAX_VECTORS, MR, MicroTile, Panels, SUBTILE_WORDS, dot_panel, vectors, write_back,
+    MAX_VECTORS, MicroTile, PanelSource, Panels, SUBTILE_WORDS, dot_panel, vectors, write_back,
 };
-use crate::simd::{CACHE_LINE, MAX_LANES, Simd, with_simd};
+use crate::simd::{MAX_LANES, Simd, prefetch_l1, vectorized, with_simd};
 
 /// How many filter taps have their [`Gather`] computed together.
 const TAPS: usize = 9;
@@ -69,17 +67,10 @@ impl<S: Simd> Matmul for ImplicitGemm<'_, S> {
         Layout {
             k,
             n: self.patches.per_image(),
-            packed_row_bytes: ((k * size_of::<f32>()).div_ceil(CACHE_LINE) | 1) * CACHE_LINE,
+            packed_row_bytes: packed_row_bytes(k),
             pack_scratch_bytes: 0,
             max_gemv_rows: 0,
-            panels: Panels {
-                nr: vectors::<S>() * S::LANES,
-                subtiles: k.div_ceil(SUBTILE_WORDS),
-                k_tile_subtiles: K_TILE_WORDS / SUBTILE_WORDS,
-                subtile_bytes: SUBTILE_WORDS * vectors::<S>() * S::BYTES,
-                mr: MR,
-                packing_prefetches: false,
-            },
+            panels: Panels::of_words::<S>(k, SUBTILE_WORDS, K_TILE_WORDS),
         }
     }
 
@@ -108,11 +99,8 @@ impl<S: Simd> Matmul for ImplicitGemm<'_, S> {
 
     fn pack_weights(
         &self,
-        image: usize,
-        pixel: usize,
-        k_tile: Range<usize>,
+        PanelSource { matrix: image, column: pixel, k_tile, .. }: PanelSource,
         panel: &mut [u8],
-        _: NextWeights,
     ) {
         let (simd, Patches { input: [width, height, _], channels, .. }) = (self.simd, self.patches);
         let (taps, k, plane) = (self.patches.taps(), self.patches.depth(), width * height);
@@ -127,27 +115,24 @@ impl<S: Simd> Matmul for ImplicitGemm<'_, S> {
             for vector in 0..vectors {
                 self.compute_gathers(pixel + vector * S::LANES, first_tap, vector, gathers);
             }
-            simd.enter(
-                #[inline(always)]
-                || {
-                    for channel in k_range.start / taps..k_range.end.div_ceil(taps) {
-                        let origin = (image * channels + channel) * plane;
-                        for (index, gathers) in (channel * taps + first_tap..).zip(&*gathers) {
-                            if k_range.contains(&index) {
-                                let packed = &mut panel[(index - k_range.start) * vectors..][..vectors];
-                                for (packed, gather) in packed.iter_mut().zip(gathers) {
-                                    *packed = self.load(origin, plane, gather);
-                                }
+            vectorized!(simd, {
+                for channel in k_range.start / taps..k_range.end.div_ceil(taps) {
+                    let origin = (image * channels + channel) * plane;
+                    for (index, gathers) in (channel * taps + first_tap..).zip(&*gathers) {
+                        if k_range.contains(&index) {
+                            let packed = &mut panel[(index - k_range.start) * vectors..][..vectors];
+                            for (packed, gather) in packed.iter_mut().zip(gathers) {
+                                *packed = self.load(origin, plane, gather);
                             }
                         }
                     }
-                },
-            );
+                }
+            });
         }
     }
 
     fn microkernel(&self, tile: &mut Tile, micro: &MicroTile) {
-        let acc = dot_panel::<S, DotF32>(self.simd, tile, micro, micro.k_tile.start * SUBTILE_WORDS);
+        let acc = dot_panel::<S, f32>(self.simd, tile, micro, micro.k_tile.start * SUBTILE_WORDS);
         write_back(self.simd, tile, micro, None, &acc, vectors::<S>());
     }
 }
@@ -196,7 +181,7 @@ impl<S: Simd> ImplicitGemm<'_, S> {
             gather.start.and_then(|start| self.images.get(origin.wrapping_add(start)..)?.get(..S::LANES));
         match slice {
             Some(slice) => {
-                simd.prefetch(slice.as_ptr().wrapping_add(CHANNELS_AHEAD * plane).cast());
+                prefetch_l1(slice.as_ptr().wrapping_add(CHANNELS_AHEAD * plane).cast());
                 simd.and(simd.load(slice), simd.load(&gather.mask))
             }
             None => {

@@ -5,20 +5,19 @@
 //! tile covers all of K, so no result depends on the split.
 
 use std::iter;
-use std::marker::PhantomData;
+
 use std::ops::Range;
-use std::ptr::NonNull;
 
 use bytemuck::cast_slice_mut;
 use gyre_graph::Error;
 use gyre_ops::Signature;
 
-use super::gemm::{self, MR, MicroTile, Panels};
+use super::gemm::{self, MR, MicroTile, PanelSource, Panels};
 use crate::formats::GEMV_COLUMNS;
-use crate::formats::prefetch::NextWeights;
+
 use crate::ops::kernel::{Call, Workspace, memory_cost};
 use crate::simd::{MAX_LANES, array};
-use crate::threads::{MIN_TASK_COST, Threads};
+use crate::threads::{MIN_TASK_COST, SharedOperands, Threads};
 
 /// Packed activations take at most this, or one row. Weights are packed once per bufferful, so it holds some hundreds
 /// of rows. It is read once per tile, so it should stay in the last-level cache.
@@ -73,16 +72,7 @@ pub(crate) trait Matmul: Sync {
     /// The bulk of one output column's weights, for prefetching.
     fn weight_bytes(&self, matrix: usize, column: usize) -> &[u8];
 
-    /// Fills the panel for a K tile of the columns from `column` on. Those past the end repeat the last. `next` is
-    /// empty unless [`Panels::packing_prefetches`] is set.
-    fn pack_weights(
-        &self,
-        matrix: usize,
-        column: usize,
-        k_tile: Range<usize>,
-        panel: &mut [u8],
-        next: NextWeights,
-    );
+    fn pack_weights(&self, source: PanelSource, panel: &mut [u8]);
 
     /// Adds the products of one K tile to a micro-tile of the output.
     fn microkernel(&self, tile: &mut Tile, micro: &MicroTile);
@@ -91,19 +81,10 @@ pub(crate) trait Matmul: Sync {
 /// A weight matrix and an output row.
 type Row = (usize, usize);
 
-/// An output that threads write through disjoint [`Tile`]s.
-struct SharedOutput<'a> {
-    values: NonNull<[f32]>,
-    width: usize,
-    borrow: PhantomData<&'a mut [f32]>,
-}
-
-// SAFETY: the values are reached only through tiles, and no two tiles overlap.
-unsafe impl Sync for SharedOutput<'_> {}
-
 /// One thread's rectangle of the output, with the packed activations of its rows.
 pub(crate) struct Tile<'a> {
-    output: &'a SharedOutput<'a>,
+    output: &'a SharedOperands<'a>,
+    n: usize,
     rows: &'a [Row],
     columns: Range<usize>,
     packed: &'a [u8],
@@ -141,13 +122,10 @@ impl<'a> Tile<'a> {
     /// A row's results from `column` to the tile's edge.
     #[inline(always)]
     pub(super) fn output(&mut self, row: usize, column: usize) -> &mut [f32] {
-        let start = self.row_index(row) * self.output.width + self.columns.start;
-        let width = self.columns.len();
-        assert!(start + width <= self.output.values.len());
-        // SAFETY: the range is in bounds and inside this tile, which `&mut self` holds alone.
-        let row =
-            unsafe { NonNull::slice_from_raw_parts(self.output.values.cast().add(start), width).as_mut() };
-        &mut row[(column - self.columns.start).min(width)..]
+        let (origin, Range { start, end }) = (self.row_index(row) * self.n, self.columns());
+        let (start, end) = (origin + column.max(start).min(end), origin + end);
+        // SAFETY: the range is inside this tile, which `&mut self` holds alone, and no two tiles overlap.
+        cast_slice_mut(unsafe { self.output.write(start * size_of::<f32>()..end * size_of::<f32>()) })
     }
 
     /// Every column, in groups of neighbours. The last column may repeat.
@@ -173,7 +151,7 @@ impl<'a> Tile<'a> {
     }
 }
 
-/// Computes every row of `output`.
+/// Computes the whole output.
 pub(in crate::ops) fn run(
     matmul: &dyn Matmul,
     Call { operands, threads, workspace, .. }: Call,
@@ -194,29 +172,21 @@ pub(in crate::ops) fn run(
 
         let batches = rows.len().div_ceil((MAX_PACKED_BYTES / layout.packed_row_bytes).max(1)).max(1);
         for rows in rows.chunks(rows.len().div_ceil(batches).max(1)) {
-            buffer.reserve(rows.len() * layout.packed_row_bytes)?;
-            pack_activations(matmul, threads, rows, buffer.bytes())?;
-            multiply(matmul, threads, rows, buffer.bytes(), output)?;
+            let bytes = rows.len() * layout.packed_row_bytes;
+            buffer.reserve(bytes)?;
+            let (packed, cost) = (&mut buffer.bytes()[..bytes], memory_cost(rows.len() * layout.k));
+            threads.for_each_row(
+                cost,
+                layout.pack_scratch_bytes,
+                (packed, layout.packed_row_bytes),
+                |at, packed, scratch| {
+                    matmul.pack_activations(rows[at].1, packed, scratch);
+                },
+            )?;
+            multiply(matmul, threads, rows, packed, output)?;
         }
     }
     Ok(())
-}
-
-fn pack_activations(
-    matmul: &dyn Matmul,
-    threads: &mut Threads,
-    rows: &[Row],
-    buffer: &mut [u8],
-) -> Result<(), Error> {
-    let layout = matmul.layout();
-    let cost = memory_cost(rows.len() * layout.k);
-    let height = rows.len().div_ceil(threads.task_count(cost));
-    let tasks = rows.chunks(height).zip(buffer.chunks_mut(height * layout.packed_row_bytes));
-    threads.for_each(cost, layout.pack_scratch_bytes, tasks, |(rows, packed), scratch| {
-        for (row, packed) in rows.iter().zip(packed.chunks_mut(layout.packed_row_bytes)) {
-            matmul.pack_activations(row.1, packed, scratch);
-        }
-    })
 }
 
 /// `rows` are sorted and distinct, which makes the tiles disjoint.
@@ -238,7 +208,7 @@ fn multiply(
     let strips = (threads.task_count(cost) / 2).div_ceil(matrices * n.div_ceil(layout.panels.nr)).max(1);
     let min_width = (matrices * n).div_ceil(thread_count * (cost / thread_count / MIN_TASK_COST).max(1));
 
-    let output = &SharedOutput { values: NonNull::from(output), width: n, borrow: PhantomData };
+    let output = &SharedOperands::new(&[], cast_slice_mut(output));
     let mut rest = buffer;
     let tasks = groups.zip((0..matrices).rev()).flat_map(move |(group, later_groups)| {
         let packed;
@@ -258,7 +228,7 @@ fn multiply(
             split(n, move |left| {
                 ((left + later) / (2 * thread_count)).max(min_width).next_multiple_of(multiple)
             })
-            .map(move |columns| (Tile { output, rows, columns, packed, packed_row_bytes }, is_gemm))
+            .map(move |columns| (Tile { output, n, rows, columns, packed, packed_row_bytes }, is_gemm))
         })
     });
     let scratch_bytes = if is_gemm { layout.panels.scratch_bytes() } else { 0 };

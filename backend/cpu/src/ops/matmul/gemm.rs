@@ -11,7 +11,7 @@ use bytemuck::cast_slice;
 
 use super::driver::{Layout, Matmul, Tile};
 use crate::formats::prefetch::NextWeights;
-use crate::simd::{Simd, array};
+use crate::simd::{Simd, array, prefetch_l1, vectorized};
 
 /// The most rows in a micro-tile.
 pub(crate) const MR: usize = 6;
@@ -46,9 +46,31 @@ pub(crate) struct Panels {
 }
 
 impl Panels {
+    /// The panels of [`dot_panel`], for rows of so many `words`.
+    pub(crate) fn of_words<S: Simd>(words: usize, subtile_words: usize, k_tile_words: usize) -> Self {
+        Panels {
+            nr: vectors::<S>() * S::LANES,
+            subtiles: words.div_ceil(subtile_words),
+            k_tile_subtiles: k_tile_words / subtile_words,
+            subtile_bytes: subtile_words * vectors::<S>() * S::BYTES,
+            mr: MR,
+            packing_prefetches: false,
+        }
+    }
+
     pub(crate) fn scratch_bytes(&self) -> usize {
         self.subtiles.min(self.k_tile_subtiles) * self.subtile_bytes * (NC / self.nr)
     }
+}
+
+/// The weights that go into a panel: a K tile of the columns from `column` on. Those past the end repeat the last.
+pub(crate) struct PanelSource<'a> {
+    pub(crate) matrix: usize,
+    pub(crate) column: usize,
+    /// In subtiles.
+    pub(crate) k_tile: Range<usize>,
+    /// Empty unless [`Panels::packing_prefetches`] is set.
+    pub(crate) next: NextWeights<'a>,
 }
 
 /// The arguments of a microkernel: the micro-tile's first row and column, and its panel.
@@ -89,7 +111,7 @@ pub(crate) fn multiply(
         let mut shares = next.iter().flat_map(|next| next.chunks(share).map(NextWeights));
         for (column, panel) in columns.clone().zip(scratch.chunks_exact_mut(panel_bytes)) {
             let next = panels.packing_prefetches.then(|| shares.next()).flatten().unwrap_or_default();
-            matmul.pack_weights(matrix, column, k_tile.clone(), panel, next);
+            matmul.pack_weights(PanelSource { matrix, column, k_tile: k_tile.clone(), next }, panel);
         }
         for row in micro_rows {
             for (column, panel) in columns.clone().zip(scratch.chunks_exact(panel_bytes)) {
@@ -101,8 +123,8 @@ pub(crate) fn multiply(
 }
 
 /// A multiply-add of 32-bit lanes.
-pub(crate) trait Dot {
-    fn dot<S: Simd>(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector;
+pub(crate) trait Dot<S: Simd> {
+    fn dot(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector;
 }
 
 /// Vectors across a panel for [`dot_panel`]. With six rows, the accumulators take three quarters of the registers.
@@ -111,7 +133,7 @@ pub(crate) const fn vectors<S: Simd>() -> usize {
 }
 
 /// Multiplies a panel, which has [`vectors`] for each word, by the rows' packed words from `first_word` on.
-pub(crate) fn dot_panel<S: Simd, D: Dot>(
+pub(crate) fn dot_panel<S: Simd, D: Dot<S>>(
     simd: S,
     tile: &Tile,
     micro: &MicroTile,
@@ -124,41 +146,38 @@ pub(crate) fn dot_panel<S: Simd, D: Dot>(
     }
 }
 
-fn dot_rows<S: Simd, D: Dot, const ROWS: usize>(
+fn dot_rows<S: Simd, D: Dot<S>, const ROWS: usize>(
     simd: S,
     tile: &Tile,
     micro: &MicroTile,
     first_word: usize,
 ) -> Accumulators<S> {
-    simd.enter(
-        #[inline(always)]
-        || {
-            let vectors = const { vectors::<S>() };
-            let subtiles = cast_slice::<_, S::Vector>(micro.panel).chunks_exact(SUBTILE_WORDS * vectors);
-            let (count, ahead) = (subtiles.len(), MR * tile.packed_row_bytes);
-            let rows: [&[[[u8; 4]; SUBTILE_WORDS]]; ROWS] = array(
-                #[inline(always)]
-                |row| &tile.activations(micro.row + row).as_chunks().0[first_word..].as_chunks().0[..count],
-            );
-            let mut acc = [[simd.zero(); MAX_VECTORS]; MR];
-            let mut prefetcher = micro.next.spread_over(count);
-            for (subtile, weights) in (0..count).zip(subtiles) {
-                prefetcher.step();
-                for row in &rows {
-                    simd.prefetch(row[subtile].as_ptr().cast::<u8>().wrapping_add(ahead));
-                }
-                for word in 0..SUBTILE_WORDS {
-                    for (acc, row) in acc.iter_mut().zip(&rows) {
-                        let words = simd.splat(i32::from_ne_bytes(row[subtile][word]));
-                        for vector in 0..vectors {
-                            acc[vector] = D::dot(simd, acc[vector], weights[word * vectors + vector], words);
-                        }
+    vectorized!(simd, {
+        let vectors = const { vectors::<S>() };
+        let subtiles = cast_slice::<_, S::Vector>(micro.panel).chunks_exact(SUBTILE_WORDS * vectors);
+        let (count, ahead) = (subtiles.len(), MR * tile.packed_row_bytes);
+        let rows: [&[[[u8; 4]; SUBTILE_WORDS]]; ROWS] = array(
+            #[inline(always)]
+            |row| &tile.activations(micro.row + row).as_chunks().0[first_word..].as_chunks().0[..count],
+        );
+        let mut acc = [[simd.zero(); MAX_VECTORS]; MR];
+        let mut prefetcher = micro.next.spread_over(count);
+        for (subtile, weights) in (0..count).zip(subtiles) {
+            prefetcher.step();
+            for row in &rows {
+                prefetch_l1(row[subtile].as_ptr().cast::<u8>().wrapping_add(ahead));
+            }
+            for word in 0..SUBTILE_WORDS {
+                for (acc, row) in acc.iter_mut().zip(&rows) {
+                    let words = simd.splat(i32::from_ne_bytes(row[subtile][word]));
+                    for vector in 0..vectors {
+                        acc[vector] = D::dot(simd, acc[vector], weights[word * vectors + vector], words);
                     }
                 }
             }
-            acc
-        },
-    )
+        }
+        acc
+    })
 }
 
 /// Adds the first `vectors` of each row of F32 `acc` to the output, or in the first K tile to the matrix's `bias`.
@@ -170,19 +189,16 @@ pub(crate) fn write_back<S: Simd, const VECTORS: usize>(
     acc: &[[S::Vector; VECTORS]],
     vectors: usize,
 ) {
-    simd.enter(
-        #[inline(always)]
-        || {
-            for (row, acc) in (micro.row..tile.height()).zip(acc) {
-                let (output, acc) = (tile.output(row, micro.column), cast_slice::<_, f32>(&acc[..vectors]));
-                match bias {
-                    _ if micro.k_tile.start > 0 => add_or_store(simd, output, acc, None),
-                    Some(bias) => add_or_store(simd, output, acc, Some(&bias[micro.column..])),
-                    None => add_or_store(simd, output, acc, Some(&[0.0; NC])),
-                }
+    vectorized!(simd, {
+        for (row, acc) in (micro.row..tile.height()).zip(acc) {
+            let (output, acc) = (tile.output(row, micro.column), cast_slice::<_, f32>(&acc[..vectors]));
+            match bias {
+                _ if micro.k_tile.start > 0 => add_or_store(simd, output, acc, None),
+                Some(bias) => add_or_store(simd, output, acc, Some(&bias[micro.column..])),
+                None => add_or_store(simd, output, acc, Some(&[0.0; NC])),
             }
-        },
-    );
+        }
+    });
 }
 
 /// Sets `output` to `acc + start`, or without a `start` adds `acc` to it.

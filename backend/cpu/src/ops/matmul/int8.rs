@@ -1,6 +1,6 @@
 //! The exact INT8 matmul with a scale per row of either operand.
 //!
-//! A K subtile is one vector of bytes. A packed row is the [`Simd::exact_parts`] of its subtiles and then a
+//! A K subtile is one vector of bytes. A packed row is the [`Int8Dot::exact_parts`] of its subtiles and then a
 //! [`RowTrailer`]. A *word* is one 32-bit lane of that. For each word, in the same order, a panel holds the matching
 //! weights of a few vectors of columns, so that the microkernel multiplies them by one broadcast word.
 
@@ -12,12 +12,12 @@ use gyre_ops::convrot::{MatMulInputs, Packed, Scales, dequantize};
 use gyre_ops::{DType, Group, Int8Epilogue, Refusal, Signature};
 
 use super::driver::{GEMV_ROWS, Layout, Matmul, Tile, cost, run};
-use super::gemm::{Dot, MR, MicroTile, Panels, dot_panel, vectors};
+use super::gemm::{Dot, MR, MicroTile, PanelSource, Panels, dot_panel, vectors};
 use crate::formats::GEMV_COLUMNS;
-use crate::formats::prefetch::{GemvPrefetcher, NextWeights};
+use crate::formats::prefetch::GemvPrefetcher;
 use crate::ops::convrot;
 use crate::ops::kernel::{Call, Kernel};
-use crate::simd::{CACHE_LINE, MAX_LANES, Simd, array, with_simd};
+use crate::simd::{CACHE_LINE, Int8Dot, MAX_LANES, array, vectorized, with_simd};
 
 /// The words in a K tile. Its panels take 256 KB, to stay in L2. Between K tiles the integer accumulators are kept in
 /// the output.
@@ -33,9 +33,9 @@ pub(in crate::ops) fn plan(epilogue: Int8Epilogue, signature: &Signature) -> Ker
 
 struct DotExact;
 
-impl Dot for DotExact {
+impl<S: Int8Dot> Dot<S> for DotExact {
     #[inline(always)]
-    fn dot<S: Simd>(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector {
+    fn dot(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector {
         simd.dot_exact(acc, weights, words)
     }
 }
@@ -69,11 +69,11 @@ struct Int8Matmul<'a, S> {
 #[repr(C)]
 struct RowTrailer {
     scale: f32,
-    /// Cancels what [`Simd::WEIGHT_BIAS`] adds to each of the row's dot products.
+    /// Cancels what [`Int8Dot::WEIGHT_BIAS`] adds to each of the row's dot products.
     correction: i32,
 }
 
-impl<S: Simd> Matmul for Int8Matmul<'_, S> {
+impl<S: Int8Dot> Matmul for Int8Matmul<'_, S> {
     fn layout(&self) -> Layout {
         let packed_row_bytes = (self.words() * 4).next_multiple_of(CACHE_LINE) + CACHE_LINE;
         Layout {
@@ -82,14 +82,7 @@ impl<S: Simd> Matmul for Int8Matmul<'_, S> {
             packed_row_bytes,
             pack_scratch_bytes: convrot::scratch_bytes(self.k) + self.k,
             max_gemv_rows: GEMV_ROWS,
-            panels: Panels {
-                nr: Self::VECTORS * S::LANES,
-                subtiles: self.k.div_ceil(S::BYTES),
-                k_tile_subtiles: K_TILE_WORDS / Self::SUBTILE_WORDS,
-                subtile_bytes: Self::SUBTILE_WORDS * Self::VECTORS * S::BYTES,
-                mr: MR,
-                packing_prefetches: false,
-            },
+            panels: Panels::of_words::<S>(self.words(), Self::SUBTILE_WORDS, K_TILE_WORDS),
         }
     }
 
@@ -109,48 +102,42 @@ impl<S: Simd> Matmul for Int8Matmul<'_, S> {
             }
         };
         let (words, trailer) = packed.split_at_mut(self.words() * 4);
-        simd.enter(
-            #[inline(always)]
-            || {
-                let packed = cast_slice_mut::<u8, S::Vector>(words).chunks_exact_mut(S::EXACT_PARTS);
-                for (packed, subtile) in packed.zip(quants.chunks(S::BYTES)) {
-                    packed.copy_from_slice(&simd.exact_parts(simd.load(subtile))[..S::EXACT_PARTS]);
-                }
-                let sum = quants.iter().fold(0i32, |sum, &quant| sum.wrapping_add(quant.into()));
-                let row = RowTrailer { scale, correction: sum.wrapping_mul(-S::WEIGHT_BIAS) };
-                trailer[..size_of::<RowTrailer>()].copy_from_slice(bytes_of(&row));
-            },
-        );
+        vectorized!(simd, {
+            let packed = cast_slice_mut::<u8, S::Vector>(words).chunks_exact_mut(S::EXACT_PARTS);
+            for (packed, subtile) in packed.zip(quants.chunks(S::BYTES)) {
+                packed.copy_from_slice(&simd.exact_parts(simd.load(subtile))[..S::EXACT_PARTS]);
+            }
+            let sum = quants.iter().fold(0i32, |sum, &quant| sum.wrapping_add(quant.into()));
+            let row = RowTrailer { scale, correction: sum.wrapping_mul(-S::WEIGHT_BIAS) };
+            trailer[..size_of::<RowTrailer>()].copy_from_slice(bytes_of(&row));
+        });
     }
 
     fn gemv(&self, tile: &mut Tile) {
-        self.simd.enter(
-            #[inline(always)]
-            || {
-                for columns in tile.column_groups() {
-                    let weights = array(|at| self.weight_row(columns[at]));
-                    for row in 0..tile.height() {
-                        let (words, trailer) = self.activations(tile, row);
-                        let acc = dot_rows(
-                            self.simd,
-                            weights,
-                            cast_slice(words),
-                            GemvPrefetcher::new(weights[0], row, tile.height()),
-                        );
-                        let results = array(|at| {
-                            let (sum, column) = (acc[at].wrapping_add(trailer.correction), columns[at]);
-                            dequantize(
-                                sum,
-                                trailer.scale,
-                                self.weight_scales[column],
-                                self.bias.map(|bias| bias[column]),
-                            )
-                        });
-                        tile.store(row, columns, results);
-                    }
+        vectorized!(self.simd, {
+            for columns in tile.column_groups() {
+                let weights = array(|at| self.weight_row(columns[at]));
+                for row in 0..tile.height() {
+                    let (words, trailer) = self.activations(tile, row);
+                    let acc = dot_rows(
+                        self.simd,
+                        weights,
+                        cast_slice(words),
+                        GemvPrefetcher::new(weights[0], row, tile.height()),
+                    );
+                    let results = array(|at| {
+                        let (sum, column) = (acc[at].wrapping_add(trailer.correction), columns[at]);
+                        dequantize(
+                            sum,
+                            trailer.scale,
+                            self.weight_scales[column],
+                            self.bias.map(|bias| bias[column]),
+                        )
+                    });
+                    tile.store(row, columns, results);
                 }
-            },
-        );
+            }
+        });
         self.apply_epilogue(tile, 0..tile.height(), tile.columns());
     }
 
@@ -158,30 +145,17 @@ impl<S: Simd> Matmul for Int8Matmul<'_, S> {
         self.weight_row(column)
     }
 
-    fn pack_weights(
-        &self,
-        _matrix: usize,
-        column: usize,
-        k_tile: Range<usize>,
-        panel: &mut [u8],
-        _: NextWeights,
-    ) {
-        self.simd.enter(
-            #[inline(always)]
-            || self.pack_from(column, k_tile.start * S::BYTES, cast_slice_mut(panel)),
-        );
+    fn pack_weights(&self, PanelSource { column, k_tile, .. }: PanelSource, panel: &mut [u8]) {
+        vectorized!(self.simd, self.pack_from(column, k_tile.start * S::BYTES, cast_slice_mut(panel)));
     }
 
     fn microkernel(&self, tile: &mut Tile, micro: &MicroTile) {
         let acc = dot_panel::<S, DotExact>(self.simd, tile, micro, micro.k_tile.start * Self::SUBTILE_WORDS);
-        self.simd.enter(
-            #[inline(always)]
-            || {
-                for (row, acc) in (micro.row..tile.height()).zip(&acc) {
-                    self.write_back(tile, row, micro.column, &micro.k_tile, &acc[..Self::VECTORS]);
-                }
-            },
-        );
+        vectorized!(self.simd, {
+            for (row, acc) in (micro.row..tile.height()).zip(&acc) {
+                self.write_back(tile, row, micro.column, &micro.k_tile, &acc[..Self::VECTORS]);
+            }
+        });
         if micro.k_tile.end * S::BYTES >= self.k {
             let end = tile.columns().end.min(micro.column + Self::VECTORS * S::LANES);
             self.apply_epilogue(tile, micro.row..tile.height().min(micro.row + MR), micro.column..end);
@@ -189,7 +163,7 @@ impl<S: Simd> Matmul for Int8Matmul<'_, S> {
     }
 }
 
-impl<'a, S: Simd> Int8Matmul<'a, S> {
+impl<'a, S: Int8Dot> Int8Matmul<'a, S> {
     const VECTORS: usize = vectors::<S>();
     const SUBTILE_WORDS: usize = S::EXACT_PARTS * S::LANES;
 
@@ -285,29 +259,26 @@ impl<'a, S: Simd> Int8Matmul<'a, S> {
             return;
         }
         let from = |values: Option<&'a [f32]>, start| values.map_or(&[][..], |all| &all[start..]);
-        self.simd.enter(
-            #[inline(always)]
-            || {
-                for row in rows {
-                    let start = tile.row_index(row) * self.weight_scales.len() + columns.start;
-                    let results = &mut tile.output(row, columns.start)[..columns.len()];
-                    if let Some(factor) = self.factor {
-                        for result in &mut *results {
-                            *result = *result * factor + 0.0;
-                        }
-                    }
-                    for (result, shift) in results.iter_mut().zip(from(self.shift, columns.start)) {
-                        *result += shift;
-                    }
-                    for (result, gate) in results.iter_mut().zip(from(self.gate, columns.start)) {
-                        *result *= gate;
-                    }
-                    for (result, residual) in results.iter_mut().zip(from(self.residual, start)) {
-                        *result += residual;
+        vectorized!(self.simd, {
+            for row in rows {
+                let start = tile.row_index(row) * self.weight_scales.len() + columns.start;
+                let results = &mut tile.output(row, columns.start)[..columns.len()];
+                if let Some(factor) = self.factor {
+                    for result in &mut *results {
+                        *result = *result * factor + 0.0;
                     }
                 }
-            },
-        );
+                for (result, shift) in results.iter_mut().zip(from(self.shift, columns.start)) {
+                    *result += shift;
+                }
+                for (result, gate) in results.iter_mut().zip(from(self.gate, columns.start)) {
+                    *result *= gate;
+                }
+                for (result, residual) in results.iter_mut().zip(from(self.residual, start)) {
+                    *result += residual;
+                }
+            }
+        });
     }
 
     /// Adds a K tile's accumulators to the earlier ones, and after the last K tile dequantizes them.
@@ -340,7 +311,7 @@ impl<'a, S: Simd> Int8Matmul<'a, S> {
 
 /// One packed row times a few rows of weights, read in place. The results still include the weight bias.
 #[inline(always)]
-fn dot_rows<S: Simd>(
+fn dot_rows<S: Int8Dot>(
     simd: S,
     weights: [&[u8]; GEMV_COLUMNS],
     packed: &[S::Vector],
@@ -351,7 +322,7 @@ fn dot_rows<S: Simd>(
     let mut acc = [simd.zero(); GEMV_COLUMNS];
     let whole = k / S::BYTES;
     for (subtile, quants) in (0..whole).zip(packed.chunks_exact(S::EXACT_PARTS)) {
-        prefetcher.advance(simd, S::BYTES);
+        prefetcher.advance(S::BYTES);
         for (acc, row) in acc.iter_mut().zip(&weights) {
             *acc = dot_subtile(simd, *acc, &row[subtile * S::BYTES..][..S::BYTES], quants);
         }
@@ -367,7 +338,7 @@ fn dot_rows<S: Simd>(
 }
 
 #[inline(always)]
-fn dot_subtile<S: Simd>(simd: S, mut acc: S::Vector, weights: &[u8], quants: &[S::Vector]) -> S::Vector {
+fn dot_subtile<S: Int8Dot>(simd: S, mut acc: S::Vector, weights: &[u8], quants: &[S::Vector]) -> S::Vector {
     let parts = simd.exact_parts(simd.bias_weights(simd.load(weights)));
     for part in 0..S::EXACT_PARTS {
         acc = simd.dot_exact(acc, parts[part], quants[part]);

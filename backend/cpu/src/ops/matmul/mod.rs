@@ -33,7 +33,7 @@ pub(super) fn plan(level: IsaLevel, signature: &Signature) -> Result<Kernel, Ref
             match dtype {
                 DType::F32 => run_float::<f32> as Run,
                 DType::F16 => run_float::<f16>,
-                DType::BF16 if with_simd!(level, |simd| simd.dots_bf16()) => run_float::<PairedBf16>,
+                DType::BF16 if with_simd!(level, |simd| simd.has_bf16_dot()) => run_float::<PairedBf16>,
                 DType::BF16 => run_float::<bf16>,
                 $(DType::$variant => run_quantized::<formats::$block>,)*
                 found => return Err(Refusal::Type { operand: "the weights", found }),
@@ -46,7 +46,7 @@ pub(super) fn plan(level: IsaLevel, signature: &Signature) -> Result<Kernel, Ref
 fn run_float<W: Float>(call: Call) -> Result<(), Error> {
     fn run_on<S: Simd, W: Float>(simd: S, call: Call) -> Result<(), Error> {
         // Being a constant, this keeps the BF16 kernels from being compiled for the levels that cannot run them.
-        if const { W::PER_WORD > 1 && !S::MAY_DOT_BF16 } {
+        if const { W::PER_WORD > 1 && !S::MAY_HAVE_BF16_DOT } {
             unreachable!("the planner checked for the instruction");
         } else {
             run(&FloatMatmul::<S, W>::new(simd, MatmulOperands::new(&call)), call)

@@ -6,19 +6,18 @@
 mod small_m;
 
 use std::marker::PhantomData;
-use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use gyre_ops::DType;
 use half::{bf16, f16};
 
 use super::driver::{GEMV_ROWS, Layout, Matmul, Tile};
-use super::gemm::{Dot, MR, MicroTile, Panels, dot_panel, vectors, write_back};
+use super::gemm::{Dot, MicroTile, PanelSource, Panels, dot_panel, vectors, write_back};
 use super::operands::MatmulOperands;
 use crate::formats::GEMV_COLUMNS;
 use crate::formats::convert::decode_row;
-use crate::formats::prefetch::{NextWeights, PREFETCH_BYTES};
-use crate::simd::{CACHE_LINE, MAX_LANES, Segment, Simd, array, prefetch_far};
+use crate::formats::prefetch::PREFETCH_BYTES;
+use crate::simd::{CACHE_LINE, MAX_LANES, Segment, Simd, array, prefetch_l2, vectorized};
 
 /// The words in a K tile. Each tile accumulates from zero, which keeps rounding errors small.
 pub(crate) const K_TILE_WORDS: usize = 512;
@@ -28,9 +27,7 @@ pub(crate) const K_TILE_WORDS: usize = 512;
 const K_PER_GEMV_ROW: usize = 16;
 
 /// A type of weight.
-pub(super) trait Float: Pod + Sync {
-    type Dot: Dot;
-
+pub(crate) trait Float: Pod + Sync {
     /// Activations in a word.
     const PER_WORD: usize = 1;
     /// The words of activations that one lane of stored weights is multiplied by.
@@ -41,20 +38,22 @@ pub(super) trait Float: Pod + Sync {
 
     /// The weights in each lane, a word at a time. Only the first [`Float::WORDS_PER_LANE`] results count.
     fn split<S: Simd>(simd: S, lanes: S::Vector) -> [S::Vector; 2];
-}
 
-pub(crate) struct DotF32;
-
-impl Dot for DotF32 {
+    /// Adds each lane's products of weights and activations.
     #[inline(always)]
-    fn dot<S: Simd>(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector {
+    fn multiply_add<S: Simd>(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector {
         simd.mul_add_f32(weights, words, acc)
     }
 }
 
-impl Float for f32 {
-    type Dot = DotF32;
+impl<S: Simd, W: Float> Dot<S> for W {
+    #[inline(always)]
+    fn dot(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector {
+        W::multiply_add(simd, acc, weights, words)
+    }
+}
 
+impl Float for f32 {
     #[inline(always)]
     fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
         simd.load(values)
@@ -67,8 +66,6 @@ impl Float for f32 {
 }
 
 impl Float for f16 {
-    type Dot = DotF32;
-
     #[inline(always)]
     fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
         simd.load_f16(values)
@@ -81,8 +78,6 @@ impl Float for f16 {
 }
 
 impl Float for bf16 {
-    type Dot = DotF32;
-
     #[inline(always)]
     fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
         simd.shift_left(simd.gather(|lane| values[lane].to_bits().into()), 16)
@@ -99,18 +94,14 @@ impl Float for bf16 {
 #[repr(transparent)]
 pub(super) struct PairedBf16(bf16);
 
-impl Dot for PairedBf16 {
+impl Float for PairedBf16 {
+    const PER_WORD: usize = 2;
+
     #[inline(always)]
-    fn dot<S: Simd>(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector {
+    fn multiply_add<S: Simd>(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector {
         // SAFETY: `FloatMatmul::new` checked for the instruction.
         unsafe { simd.dot_bf16(acc, weights, words) }
     }
-}
-
-impl Float for PairedBf16 {
-    type Dot = Self;
-
-    const PER_WORD: usize = 2;
 
     #[inline(always)]
     fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
@@ -137,18 +128,10 @@ impl<S: Simd, W: Float> Matmul for FloatMatmul<'_, S, W> {
         Layout {
             k,
             n: self.operands.n(),
-            // With an odd number of lines, rows do not compete for the same sets of the cache.
-            packed_row_bytes: ((words * 4).div_ceil(CACHE_LINE) | 1) * CACHE_LINE,
+            packed_row_bytes: packed_row_bytes(words),
             pack_scratch_bytes: if W::PER_WORD == 1 { 0 } else { k * size_of::<f32>() },
             max_gemv_rows: (k / K_PER_GEMV_ROW).clamp(GEMV_ROWS, small_m::MAX_ROWS),
-            panels: Panels {
-                nr: Self::VECTORS * S::LANES,
-                subtiles: words.div_ceil(Self::SUBTILE_WORDS),
-                k_tile_subtiles: K_TILE_WORDS / Self::SUBTILE_WORDS,
-                subtile_bytes: Self::SUBTILE_WORDS * Self::VECTORS * S::BYTES,
-                mr: MR,
-                packing_prefetches: false,
-            },
+            panels: Panels::of_words::<S>(words, Self::SUBTILE_WORDS, K_TILE_WORDS),
         }
     }
 
@@ -169,46 +152,33 @@ impl<S: Simd, W: Float> Matmul for FloatMatmul<'_, S, W> {
             decode_row(dtype, values, cast_slice_mut(decoded));
             values = decoded;
         }
-        self.simd.enter(
-            #[inline(always)]
-            || {
-                for (rounded, &value) in cast_slice_mut(words).iter_mut().zip(cast_slice(values)) {
-                    *rounded = bf16::from_f32(value);
-                }
-            },
-        );
+        vectorized!(self.simd, {
+            for (rounded, &value) in cast_slice_mut(words).iter_mut().zip(cast_slice(values)) {
+                *rounded = bf16::from_f32(value);
+            }
+        });
     }
 
     fn gemv(&self, tile: &mut Tile) {
         if tile.height() > 1 {
             return self.gemm_small_m(tile);
         }
-        self.simd.enter(
-            #[inline(always)]
-            || {
-                for columns in tile.column_groups() {
-                    let mut acc = [self.simd.zero(); GEMV_COLUMNS];
-                    for (acc, column) in acc.iter_mut().zip(columns) {
-                        *acc = self.dot_row(self.row(tile.matrix(), column), cast_slice(tile.activations(0)));
-                    }
-                    tile.store(0, columns, self.reduce(acc));
+        vectorized!(self.simd, {
+            for columns in tile.column_groups() {
+                let mut acc = [self.simd.zero(); GEMV_COLUMNS];
+                for (acc, column) in acc.iter_mut().zip(columns) {
+                    *acc = self.dot_row(self.row(tile.matrix(), column), cast_slice(tile.activations(0)));
                 }
-            },
-        );
+                tile.store(0, columns, self.reduce(acc));
+            }
+        });
     }
 
     fn weight_bytes(&self, matrix: usize, column: usize) -> &[u8] {
         cast_slice(self.row(matrix, column))
     }
 
-    fn pack_weights(
-        &self,
-        matrix: usize,
-        column: usize,
-        k_tile: Range<usize>,
-        panel: &mut [u8],
-        _: NextWeights,
-    ) {
+    fn pack_weights(&self, PanelSource { matrix, column, k_tile, .. }: PanelSource, panel: &mut [u8]) {
         let (last, panel) = (self.operands.n() - 1, cast_slice_mut::<u8, S::Vector>(panel));
         for vector in 0..Self::VECTORS {
             let rows: [&[u8]; MAX_LANES] = array(|lane| {
@@ -226,7 +196,13 @@ impl<S: Simd, W: Float> Matmul for FloatMatmul<'_, S, W> {
     }
 
     fn microkernel(&self, tile: &mut Tile, micro: &MicroTile) {
-        let acc = dot_panel::<S, W::Dot>(self.simd, tile, micro, micro.k_tile.start * Self::SUBTILE_WORDS);
+        let first_word = micro.k_tile.start * Self::SUBTILE_WORDS;
+        // The types that are widened to F32 share one copy of the microkernel.
+        let acc = if const { W::PER_WORD == 1 } {
+            dot_panel::<S, f32>(self.simd, tile, micro, first_word)
+        } else {
+            dot_panel::<S, W>(self.simd, tile, micro, first_word)
+        };
         write_back(self.simd, tile, micro, None, &acc, Self::VECTORS);
     }
 }
@@ -237,7 +213,7 @@ impl<'a, S: Simd, W: Float> FloatMatmul<'a, S, W> {
     const PER_VECTOR: usize = S::LANES * W::PER_WORD;
 
     pub(super) fn new(simd: S, operands: MatmulOperands<'a>) -> Self {
-        assert!(W::PER_WORD == 1 || simd.dots_bf16());
+        assert!(W::PER_WORD == 1 || simd.has_bf16_dot());
         FloatMatmul { simd, operands, weight: PhantomData }
     }
 
@@ -251,9 +227,7 @@ impl<'a, S: Simd, W: Float> FloatMatmul<'a, S, W> {
     fn reduce(&self, acc: [S::Vector; GEMV_COLUMNS]) -> [f32; GEMV_COLUMNS] {
         let simd = self.simd;
         let [a, b, c, d] = simd.transpose(acc);
-        let sums = simd.add_f32(simd.add_f32(a, b), simd.add_f32(c, d));
-        let segments: &[[f32; GEMV_COLUMNS]] = cast_slice(bytes_of(&sums));
-        array(|column| segments.iter().map(|segment| segment[column]).sum())
+        simd.sum_across_segments(simd.add_f32(simd.add_f32(a, b), simd.add_f32(c, d)))
     }
 
     /// Reads one row from end to end, which is the fastest order for memory. The `activations` are padded with zeros to
@@ -265,10 +239,10 @@ impl<'a, S: Simd, W: Float> FloatMatmul<'a, S, W> {
         let (done, mut rest) = (chunks.len() * 4, chunks.remainder());
         for (weights, words) in chunks.zip(activations.as_chunks::<4>().0) {
             for line in (0..size_of_val(weights)).step_by(CACHE_LINE) {
-                prefetch_far(weights.as_ptr().cast::<u8>().wrapping_add(4 * PREFETCH_BYTES + line));
+                prefetch_l2(weights.as_ptr().cast::<u8>().wrapping_add(4 * PREFETCH_BYTES + line));
             }
             for at in 0..4 {
-                acc[at] = W::Dot::dot(simd, acc[at], W::load(simd, &weights[at * step..]), words[at]);
+                acc[at] = W::multiply_add(simd, acc[at], W::load(simd, &weights[at * step..]), words[at]);
             }
         }
         let mut total = simd.add_f32(simd.add_f32(acc[0], acc[1]), simd.add_f32(acc[2], acc[3]));
@@ -277,7 +251,7 @@ impl<'a, S: Simd, W: Float> FloatMatmul<'a, S, W> {
                 Some(whole) => W::load(simd, whole),
                 None => W::load(simd, &padded::<W, { 2 * MAX_LANES }>(rest)),
             };
-            total = W::Dot::dot(simd, total, weights, words);
+            total = W::multiply_add(simd, total, weights, words);
         }
         total
     }
@@ -285,29 +259,31 @@ impl<'a, S: Simd, W: Float> FloatMatmul<'a, S, W> {
     /// Transposes each lane's segments into one vector of each of a panel's words.
     fn pack_segments(&self, rows: [&[Segment]; MAX_LANES], vector: usize, panel: &mut [S::Vector]) {
         let simd = self.simd;
-        simd.enter(
-            #[inline(always)]
-            || {
-                let subtiles = panel.chunks_exact_mut(Self::SUBTILE_WORDS * Self::VECTORS);
-                let count = subtiles.len();
-                let rows: [_; MAX_LANES] = array(|lane| &rows[lane][..count]);
-                for (step, packed) in (0..count).zip(subtiles) {
-                    let mut gathered = [simd.zero(); 4];
-                    for (lane, gathered) in gathered.iter_mut().enumerate() {
-                        *gathered = simd.gather_segments(|at| rows[4 * at + lane][step]);
-                    }
-                    let transposed = simd.transpose(gathered);
-                    for lane in 0..4 {
-                        let words = W::split(simd, transposed[lane]);
-                        for word in 0..W::WORDS_PER_LANE {
-                            packed[(lane * W::WORDS_PER_LANE + word) * Self::VECTORS
-                                + vector % Self::VECTORS] = words[word];
-                        }
+        vectorized!(simd, {
+            let subtiles = panel.chunks_exact_mut(Self::SUBTILE_WORDS * Self::VECTORS);
+            let count = subtiles.len();
+            let rows: [_; MAX_LANES] = array(|lane| &rows[lane][..count]);
+            for (step, packed) in (0..count).zip(subtiles) {
+                let mut gathered = [simd.zero(); 4];
+                for (lane, gathered) in gathered.iter_mut().enumerate() {
+                    *gathered = simd.gather_segments(|at| rows[4 * at + lane][step]);
+                }
+                let transposed = simd.transpose(gathered);
+                for lane in 0..4 {
+                    let words = W::split(simd, transposed[lane]);
+                    for word in 0..W::WORDS_PER_LANE {
+                        packed[(lane * W::WORDS_PER_LANE + word) * Self::VECTORS + vector % Self::VECTORS] =
+                            words[word];
                     }
                 }
-            },
-        );
+            }
+        });
     }
+}
+
+/// With an odd number of cache lines each, packed rows do not compete for the same cache sets.
+pub(crate) fn packed_row_bytes(words: usize) -> usize {
+    ((words * 4).div_ceil(CACHE_LINE) | 1) * CACHE_LINE
 }
 
 /// `values`, followed by zeros.

@@ -10,8 +10,8 @@ use bytemuck::cast_slice;
 use super::{Float, FloatMatmul, padded};
 use crate::formats::GEMV_COLUMNS;
 use crate::ops::matmul::driver::Tile;
-use crate::ops::matmul::gemm::Dot;
-use crate::simd::{MAX_LANES, Simd, array, prefetch_far};
+
+use crate::simd::{MAX_LANES, Simd, array, prefetch_l2, vectorized};
 
 /// Beyond this many rows, packing the weights pays.
 pub(super) const MAX_ROWS: usize = 32;
@@ -34,24 +34,21 @@ impl<S: Simd, W: Float> FloatMatmul<'_, S, W> {
 
     /// For a tile of 2 to [`MAX_ROWS`] rows.
     pub(super) fn gemm_small_m(&self, tile: &mut Tile) {
-        self.simd.enter(
-            #[inline(always)]
-            || {
-                let (height, last) = (tile.height(), self.operands.n() - 1);
-                let mut acc = [[self.simd.zero(); GEMV_COLUMNS]; MAX_ROWS];
-                for columns in tile.column_groups() {
-                    let [weights, next]: [[&[W]; GEMV_COLUMNS]; 2] = array(|set| {
-                        array(|at| self.row(tile.matrix(), last.min(columns[at] + set * GEMV_COLUMNS)))
-                    });
-                    acc[..height].fill([self.simd.zero(); GEMV_COLUMNS]);
-                    self.add_whole_vectors(tile, weights, next, &mut acc[..height]);
-                    for (row, &acc) in acc[..height].iter().enumerate() {
-                        let acc = self.add_remainder(acc, weights, cast_slice(tile.activations(row)));
-                        tile.store(row, columns, self.reduce(acc));
-                    }
+        vectorized!(self.simd, {
+            let (height, last) = (tile.height(), self.operands.n() - 1);
+            let mut acc = [[self.simd.zero(); GEMV_COLUMNS]; MAX_ROWS];
+            for columns in tile.column_groups() {
+                let [weights, next]: [[&[W]; GEMV_COLUMNS]; 2] = array(|set| {
+                    array(|at| self.row(tile.matrix(), last.min(columns[at] + set * GEMV_COLUMNS)))
+                });
+                acc[..height].fill([self.simd.zero(); GEMV_COLUMNS]);
+                self.add_whole_vectors(tile, weights, next, &mut acc[..height]);
+                for (row, &acc) in acc[..height].iter().enumerate() {
+                    let acc = self.add_remainder(acc, weights, cast_slice(tile.activations(row)));
+                    tile.store(row, columns, self.reduce(acc));
                 }
-            },
-        );
+            }
+        });
     }
 
     #[inline(always)]
@@ -105,12 +102,13 @@ impl<S: Simd, W: Float> FloatMatmul<'_, S, W> {
             // SAFETY: each row of activations was sliced to the K tile.
             let words: [_; ROWS] = array(|row| unsafe { *rows[row].get_unchecked(at) });
             for column in 0..GEMV_COLUMNS {
-                prefetch_far(block.next[column].wrapping_add(at * block.stride));
+                prefetch_l2(block.next[column].wrapping_add(at * block.stride));
                 // SAFETY: so was each row of weights.
                 let weights = unsafe { weights[column].get_unchecked(at * step..at * step + step) };
                 let weights = W::load(simd, weights);
                 for row in 0..ROWS {
-                    registers[row][column] = W::Dot::dot(simd, registers[row][column], weights, words[row]);
+                    registers[row][column] =
+                        W::multiply_add(simd, registers[row][column], weights, words[row]);
                 }
             }
         }
@@ -129,7 +127,7 @@ impl<S: Simd, W: Float> FloatMatmul<'_, S, W> {
         if whole * Self::PER_VECTOR < weights[0].len() {
             for (acc, weights) in acc.iter_mut().zip(weights) {
                 let rest = padded::<W, { 2 * MAX_LANES }>(&weights[whole * Self::PER_VECTOR..]);
-                *acc = W::Dot::dot(self.simd, *acc, W::load(self.simd, &rest), activations[whole]);
+                *acc = W::multiply_add(self.simd, *acc, W::load(self.simd, &rest), activations[whole]);
             }
         }
         acc

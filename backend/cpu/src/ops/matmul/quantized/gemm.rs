@@ -4,11 +4,11 @@ use bytemuck::cast_slice;
 
 use super::{QuantizedMatmul, QuantizedOperands, SubBlockIndex};
 use crate::formats::activations::{ActivationBlock, SUB_BLOCKS};
-use crate::formats::prefetch::NextWeights;
+
 use crate::formats::quants::QuantKind;
 use crate::ops::matmul::driver::Tile;
-use crate::ops::matmul::gemm::{Accumulators, MR, MicroTile, Panels, write_back};
-use crate::simd::{MAX_LANES, Simd, array};
+use crate::ops::matmul::gemm::{Accumulators, MR, MicroTile, PanelSource, Panels, write_back};
+use crate::simd::{Int8Dot, MAX_LANES, Simd, array, vectorized};
 
 /// The sub-blocks in a K tile. Its panels take 192 KB.
 const K_TILE_SUB_BLOCKS: usize = 64;
@@ -23,7 +23,7 @@ const SCALES_AT: usize = WORDS;
 const OFFSETS_AT: usize = WORDS + 2;
 
 /// A K subtile is a sub-block.
-pub(super) fn panels<S: Simd, C: QuantKind>(subtiles: usize) -> Panels {
+pub(super) fn panels<S: Int8Dot, C: QuantKind>(subtiles: usize) -> Panels {
     Panels {
         nr: VECTORS * S::LANES,
         subtiles,
@@ -34,35 +34,14 @@ pub(super) fn panels<S: Simd, C: QuantKind>(subtiles: usize) -> Panels {
     }
 }
 
-impl<S: Simd, F: QuantizedOperands> QuantizedMatmul<S, F> {
-    /// Fills `panel` with the weights from `column` and sub-block `first` on. Columns past the end repeat the last.
-    pub(super) fn pack_panel(
-        &self,
-        matrix: usize,
-        column: usize,
-        first: usize,
-        panel: &mut [PanelSubtile<S>],
-        next: NextWeights,
-    ) {
-        self.simd.enter(
-            #[inline(always)]
-            || self.pack_panel_inlined(matrix, column, first, panel, next),
-        );
-    }
-
+impl<S: Int8Dot, F: QuantizedOperands> QuantizedMatmul<S, F> {
     #[inline(always)]
-    fn pack_panel_inlined(
-        &self,
-        matrix: usize,
-        column: usize,
-        first: usize,
-        panel: &mut [PanelSubtile<S>],
-        next: NextWeights,
-    ) {
+    pub(super) fn pack_panel(&self, source: PanelSource, panel: &mut [PanelSubtile<S>]) {
+        let PanelSource { matrix, column, k_tile, next } = source;
         let mut prefetcher = next.spread_over(VECTORS * panel.len());
         for vector in 0..VECTORS {
             let rows = self.rows_from(matrix, column + vector * S::LANES);
-            for (index, packed) in (first..self.sub_blocks()).zip(panel.iter_mut()) {
+            for (index, packed) in (k_tile.start..self.sub_blocks()).zip(panel.iter_mut()) {
                 prefetcher.step();
                 // SAFETY: the loop ends with the row.
                 self.pack_subtile(|lane| unsafe { SubBlockIndex::new(rows[lane], index) }, packed, vector);
@@ -105,12 +84,12 @@ impl<S: Simd, F: QuantizedOperands> QuantizedMatmul<S, F> {
     }
 }
 
-/// Without VNNI, a product of more than nibbles needs registers of its own, which leaves room for four rows.
-const fn mr<S: Simd, C: QuantKind>() -> usize {
-    if !S::VNNI && C::BITS > 4 { 4 } else { MR }
+/// Without a dot instruction, multiplying more than nibbles needs spare registers, which leaves room for four rows.
+const fn mr<S: Int8Dot, C: QuantKind>() -> usize {
+    if !S::HAS_DOT_INSTRUCTION && C::BITS > 4 { 4 } else { MR }
 }
 
-pub(super) fn multiply<S: Simd, C: QuantKind>(
+pub(super) fn multiply<S: Int8Dot, C: QuantKind>(
     simd: S,
     tile: &mut Tile,
     micro: &MicroTile,
@@ -125,45 +104,42 @@ pub(super) fn multiply<S: Simd, C: QuantKind>(
     write_back(simd, tile, micro, bias, &acc[..mr::<S, C>()], VECTORS);
 }
 
-fn multiply_rows<S: Simd, C: QuantKind, const ROWS: usize>(
+fn multiply_rows<S: Int8Dot, C: QuantKind, const ROWS: usize>(
     simd: S,
     tile: &Tile,
     micro: &MicroTile,
 ) -> Accumulators<S, VECTORS> {
-    simd.enter(
-        #[inline(always)]
-        || {
-            let (subtiles, panel) = (micro.k_tile.clone(), cast_slice::<_, PanelSubtile<S>>(micro.panel));
-            let bytes = subtiles.end.div_ceil(SUB_BLOCKS) * size_of::<ActivationBlock>();
-            let rows: [&[ActivationBlock]; ROWS] = array(
-                #[inline(always)]
-                |row| cast_slice(&tile.activations(micro.row + row)[..bytes]),
-            );
-            let mut acc = [[simd.zero(); VECTORS]; MR];
-            let mut prefetcher = micro.next.spread_over(panel.len());
-            for (index, subtile) in subtiles.zip(panel) {
-                prefetcher.step();
-                // SAFETY: every row was sliced to the end of the K tile.
-                let x_blocks = array(|row| unsafe { rows[row].get_unchecked(index / SUB_BLOCKS) });
-                for part in 0..C::SCALES {
-                    add_part::<S, C, ROWS, VECTORS>(
-                        simd,
-                        &mut acc,
-                        x_blocks,
-                        [index % SUB_BLOCKS, part],
-                        subtile,
-                    );
-                }
+    vectorized!(simd, {
+        let (subtiles, panel) = (micro.k_tile.clone(), cast_slice::<_, PanelSubtile<S>>(micro.panel));
+        let bytes = subtiles.end.div_ceil(SUB_BLOCKS) * size_of::<ActivationBlock>();
+        let rows: [&[ActivationBlock]; ROWS] = array(
+            #[inline(always)]
+            |row| cast_slice(&tile.activations(micro.row + row)[..bytes]),
+        );
+        let mut acc = [[simd.zero(); VECTORS]; MR];
+        let mut prefetcher = micro.next.spread_over(panel.len());
+        for (index, subtile) in subtiles.zip(panel) {
+            prefetcher.step();
+            // SAFETY: every row was sliced to the end of the K tile.
+            let x_blocks = array(|row| unsafe { rows[row].get_unchecked(index / SUB_BLOCKS) });
+            for part in 0..C::SCALES {
+                add_part::<S, C, ROWS, VECTORS>(
+                    simd,
+                    &mut acc,
+                    x_blocks,
+                    [index % SUB_BLOCKS, part],
+                    subtile,
+                );
             }
-            acc
-        },
-    )
+        }
+        acc
+    })
 }
 
 /// Multiplies one `part` of sub-block `at` of each row's block by that part of a panel's subtile. A part is the quants
 /// that share a scale.
 #[inline(always)]
-pub(super) fn add_part<S: Simd, C: QuantKind, const ROWS: usize, const WIDTH: usize>(
+pub(super) fn add_part<S: Int8Dot, C: QuantKind, const ROWS: usize, const WIDTH: usize>(
     simd: S,
     acc: &mut [[S::Vector; WIDTH]],
     x_blocks: [&ActivationBlock; ROWS],
@@ -178,10 +154,10 @@ pub(super) fn add_part<S: Simd, C: QuantKind, const ROWS: usize, const WIDTH: us
         }
     }
     let words = WORDS / C::SCALES;
-    // With VNNI the dots are 32 bits wide throughout, so the zero points come free as their first value.
-    let round_words = if S::VNNI { words } else { words.min(C::MAX_DOTS) };
+    // Accumulators that are 32 bits wide throughout take the zero points' term for free, as their first value.
+    let round_words = if S::I16_ACCUMULATORS { words.min(C::MAX_DOTS) } else { words };
     for round in 0..words / round_words {
-        let mut partial = if S::VNNI { dots } else { [[simd.zero(); WIDTH]; ROWS] };
+        let mut partial = if S::I16_ACCUMULATORS { [[simd.zero(); WIDTH]; ROWS] } else { dots };
         for group in 0..round_words.div_ceil(4) {
             // Unrolled by hand, as the compiler would leave a loop that computes each word's address.
             let first = part * words + round * round_words + 4 * group;
@@ -195,7 +171,8 @@ pub(super) fn add_part<S: Simd, C: QuantKind, const ROWS: usize, const WIDTH: us
         for row in 0..ROWS {
             for vector in 0..WIDTH {
                 let (dot, partial) = (&mut dots[row][vector], partial[row][vector]);
-                *dot = if S::VNNI { partial } else { simd.add_i32(C::widen(simd, partial), *dot) };
+                *dot =
+                    if S::I16_ACCUMULATORS { simd.add_i32(C::widen(simd, partial), *dot) } else { partial };
             }
         }
     }
@@ -212,7 +189,7 @@ pub(super) fn add_part<S: Simd, C: QuantKind, const ROWS: usize, const WIDTH: us
 }
 
 #[inline(always)]
-fn add_word<S: Simd, C: QuantKind, const ROWS: usize, const WIDTH: usize>(
+fn add_word<S: Int8Dot, C: QuantKind, const ROWS: usize, const WIDTH: usize>(
     simd: S,
     dots: &mut [[S::Vector; WIDTH]; ROWS],
     x_blocks: [&ActivationBlock; ROWS],
@@ -230,10 +207,10 @@ fn add_word<S: Simd, C: QuantKind, const ROWS: usize, const WIDTH: usize>(
 
 /// Keeps the compiler from starting on later rows early, for which it would have to spill accumulators.
 #[inline(always)]
-fn keep_order<S: Simd, const WIDTH: usize>(simd: S, row: &mut [S::Vector; WIDTH]) {
-    if S::VNNI {
+fn keep_order<S: Int8Dot, const WIDTH: usize>(simd: S, row: &mut [S::Vector; WIDTH]) {
+    if S::HAS_DOT_INSTRUCTION {
         for vector in row {
-            simd.conceal(vector);
+            simd.black_box(vector);
         }
     }
 }

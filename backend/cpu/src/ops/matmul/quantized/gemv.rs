@@ -1,6 +1,6 @@
 //! The quantized GEMV, which reads each weight in place.
 
-use bytemuck::{bytes_of, cast_slice};
+use bytemuck::cast_slice;
 
 use super::{QuantizedMatmul, QuantizedOperands, SubBlockIndex, activation_blocks};
 use crate::formats::GEMV_COLUMNS;
@@ -8,33 +8,26 @@ use crate::formats::activations::{ActivationBlock, SUB_BLOCKS};
 use crate::formats::prefetch::GemvPrefetcher;
 use crate::formats::quants::QuantKind;
 use crate::ops::matmul::driver::Tile;
-use crate::simd::{Simd, array};
+use crate::simd::{Int8Dot, array, vectorized};
 
-impl<S: Simd, F: QuantizedOperands> QuantizedMatmul<S, F> {
+impl<S: Int8Dot, F: QuantizedOperands> QuantizedMatmul<S, F> {
     pub(super) fn gemv_by_row(&self, tile: &mut Tile) {
-        self.simd.enter(
-            #[inline(always)]
-            || {
-                let bias = self.operands.bias(tile.matrix());
-                for columns in tile.column_groups() {
-                    let weights = array(
-                        #[inline(always)]
-                        |column| self.operands.row(tile.matrix(), columns[column]),
-                    );
-                    for row in 0..tile.height() {
-                        let prefetcher =
-                            GemvPrefetcher::new(self.operands.bytes(weights[0]), row, tile.height());
-                        let acc = self.dot_rows(
-                            weights,
-                            activation_blocks(tile, row, self.sub_blocks()),
-                            prefetcher,
-                        );
-                        let acc = bias.map_or(acc, |bias| array(|at| acc[at] + bias[columns[at]]));
-                        tile.store(row, columns, acc);
-                    }
+        vectorized!(self.simd, {
+            let bias = self.operands.bias(tile.matrix());
+            for columns in tile.column_groups() {
+                let weights = array(
+                    #[inline(always)]
+                    |column| self.operands.row(tile.matrix(), columns[column]),
+                );
+                for row in 0..tile.height() {
+                    let prefetcher = GemvPrefetcher::new(self.operands.bytes(weights[0]), row, tile.height());
+                    let acc =
+                        self.dot_rows(weights, activation_blocks(tile, row, self.sub_blocks()), prefetcher);
+                    let acc = bias.map_or(acc, |bias| array(|at| acc[at] + bias[columns[at]]));
+                    tile.store(row, columns, acc);
                 }
-            },
-        );
+            }
+        });
     }
 
     #[inline(always)]
@@ -53,7 +46,7 @@ impl<S: Simd, F: QuantizedOperands> QuantizedMatmul<S, F> {
         let stride = if F::SUPER_BLOCKS { 2 } else { 1 };
         for (index, x_blocks) in x_blocks[..whole].chunks_exact(stride).enumerate() {
             let first = index * stride * SUB_BLOCKS;
-            prefetcher.advance(simd, stride * F::BYTES_PER_ACTIVATION_BLOCK);
+            prefetcher.advance(stride * F::BYTES_PER_ACTIVATION_BLOCK);
             // SAFETY: all sub-blocks of these activation blocks are in the row.
             let position = |column: usize, at| unsafe { SubBlockIndex::new(weights[column], first + at) };
             acc = self.add_block(acc, &x_blocks[0], position);
@@ -65,7 +58,7 @@ impl<S: Simd, F: QuantizedOperands> QuantizedMatmul<S, F> {
         if const { !F::SUPER_BLOCKS }
             && let Some(x_block) = x_blocks.get(whole)
         {
-            prefetcher.advance(simd, F::BYTES_PER_ACTIVATION_BLOCK);
+            prefetcher.advance(F::BYTES_PER_ACTIVATION_BLOCK);
             // The activations that pad this block are zero, so any weights serve for them.
             let index = |at| last.min(whole * SUB_BLOCKS + at);
             // SAFETY: no index is past the last sub-block, and there is one, as there is an activation block.
@@ -73,8 +66,7 @@ impl<S: Simd, F: QuantizedOperands> QuantizedMatmul<S, F> {
                 SubBlockIndex::new(weights[column], index(at))
             });
         }
-        let segments: &[[f32; GEMV_COLUMNS]] = cast_slice(bytes_of(&acc));
-        array(|column| segments.iter().map(|segment| segment[column]).sum())
+        simd.sum_across_segments(acc)
     }
 
     /// `position` takes a column and a sub-block of `x_block`.
@@ -124,9 +116,9 @@ impl<S: Simd, F: QuantizedOperands> QuantizedMatmul<S, F> {
         }
         let scales =
             self.operands.scales(simd, |lane| position(lane % GEMV_COLUMNS, at + lane / GEMV_COLUMNS));
-        let x_scales = simd.spread(cast_slice(&x_block.scales[at..]));
+        let x_scales = simd.splat_segments(cast_slice(&x_block.scales[at..]));
         for (part, &dots) in dots[..F::Kind::SCALES].iter().enumerate() {
-            let (x_sums, offsets) = (simd.spread(&x_block.sums[part][at..]), scales.offsets[part]);
+            let (x_sums, offsets) = (simd.splat_segments(&x_block.sums[part][at..]), scales.offsets[part]);
             let term = F::Kind::zero_point_term(simd, x_sums, offsets);
             let dots = simd.i32_to_f32(simd.add_i32(F::Kind::reduce(simd, dots), term));
             acc = simd.mul_add_f32(dots, simd.mul_f32(scales.scales[part], x_scales), acc);

@@ -9,7 +9,7 @@ use crate::formats::activations::{ActivationBlock, SUB_BLOCKS};
 use crate::formats::prefetch::GemvPrefetcher;
 use crate::formats::{BlockFormat, GEMV_COLUMNS, SUB_BLOCK_LEN, Scales, SubBlockRef};
 use crate::ops::matmul::operands::MatmulOperands;
-use crate::simd::Simd;
+use crate::simd::{Int8Dot, Simd};
 
 /// Operands whose weights are blocks of type `B`.
 pub(in crate::ops::matmul) struct GgufOperands<'a, B> {
@@ -78,7 +78,7 @@ impl<'a, B: BlockFormat> QuantizedOperands for GgufOperands<'a, B> {
     }
 
     #[inline(always)]
-    fn gemv<S: Simd>(
+    fn gemv<S: Int8Dot>(
         simd: S,
         rows: [&'a [B]; GEMV_COLUMNS],
         x_blocks: &[ActivationBlock],

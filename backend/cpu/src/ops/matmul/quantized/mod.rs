@@ -9,18 +9,16 @@ mod gguf;
 mod small_m;
 pub(in crate::ops) mod w4a8;
 
-use std::ops::Range;
-
 use bytemuck::{cast_slice, cast_slice_mut};
 
 pub(super) use self::gguf::GgufOperands;
 use super::driver::{GEMV_ROWS, Layout, Matmul, Tile};
-use super::gemm::MicroTile;
+use super::gemm::{MicroTile, PanelSource};
 use crate::formats::activations::{ActivationBlock, Packing, SUB_BLOCKS, pack_activations};
-use crate::formats::prefetch::{GemvPrefetcher, NextWeights};
+use crate::formats::prefetch::GemvPrefetcher;
 use crate::formats::quants::QuantKind;
 use crate::formats::{GEMV_COLUMNS, SUB_BLOCK_LEN, Scales};
-use crate::simd::{CACHE_LINE, Simd};
+use crate::simd::{CACHE_LINE, Int8Dot, Simd, vectorized};
 
 /// A sub-block of a row of weights. It is known to lie within the row, so it is read without a bounds check, which
 /// would cost a GEMV more than its arithmetic does.
@@ -94,7 +92,7 @@ pub(super) trait QuantizedOperands: Sync {
 
     /// As [`crate::formats::BlockFormat::gemv`].
     #[inline(always)]
-    fn gemv<S: Simd>(
+    fn gemv<S: Int8Dot>(
         _simd: S,
         _rows: [Self::Row; GEMV_COLUMNS],
         _x_blocks: &[ActivationBlock],
@@ -110,7 +108,7 @@ pub(super) struct QuantizedMatmul<S, F> {
     pub(super) operands: F,
 }
 
-impl<S: Simd, F: QuantizedOperands> Matmul for QuantizedMatmul<S, F> {
+impl<S: Int8Dot, F: QuantizedOperands> Matmul for QuantizedMatmul<S, F> {
     fn layout(&self) -> Layout {
         Layout {
             k: self.sub_blocks() * SUB_BLOCK_LEN,
@@ -134,7 +132,7 @@ impl<S: Simd, F: QuantizedOperands> Matmul for QuantizedMatmul<S, F> {
     }
 
     fn gemv(&self, tile: &mut Tile) {
-        let gemv_rows = if S::VNNI { 2 } else { GEMV_ROWS };
+        let gemv_rows = if S::HAS_DOT_INSTRUCTION { 2 } else { GEMV_ROWS };
         if tile.height() > gemv_rows { self.gemm_small_m(tile) } else { self.gemv_by_row(tile) }
     }
 
@@ -142,15 +140,9 @@ impl<S: Simd, F: QuantizedOperands> Matmul for QuantizedMatmul<S, F> {
         self.operands.bytes(self.operands.row(matrix, column))
     }
 
-    fn pack_weights(
-        &self,
-        matrix: usize,
-        column: usize,
-        k_tile: Range<usize>,
-        panel: &mut [u8],
-        next: NextWeights,
-    ) {
-        self.pack_panel(matrix, column, k_tile.start, cast_slice_mut(panel), next);
+    fn pack_weights(&self, source: PanelSource, panel: &mut [u8]) {
+        let panel = cast_slice_mut(panel);
+        vectorized!(self.simd, self.pack_panel(source, panel));
     }
 
     fn microkernel(&self, tile: &mut Tile, micro: &MicroTile) {
@@ -158,7 +150,7 @@ impl<S: Simd, F: QuantizedOperands> Matmul for QuantizedMatmul<S, F> {
     }
 }
 
-impl<S: Simd, F: QuantizedOperands> QuantizedMatmul<S, F> {
+impl<S: Int8Dot, F: QuantizedOperands> QuantizedMatmul<S, F> {
     #[inline(always)]
     fn sub_blocks(&self) -> usize {
         self.operands.sub_blocks()

@@ -6,7 +6,7 @@ use crate::formats::activations::{ActivationBlock, SUB_BLOCKS};
 use crate::formats::prefetch::NextWeights;
 use crate::formats::quants::QuantKind;
 use crate::ops::matmul::driver::Tile;
-use crate::simd::{MAX_LANES, Simd, array};
+use crate::simd::{Int8Dot, MAX_LANES, array, vectorized};
 
 /// Beyond this many rows, wider panels pay for their trip through the cache.
 pub(super) const MAX_ROWS: usize = 8;
@@ -14,28 +14,24 @@ pub(super) const MAX_ROWS: usize = 8;
 /// Rows are multiplied in pairs.
 const ROWS: usize = 2;
 
-impl<S: Simd, F: QuantizedOperands> QuantizedMatmul<S, F> {
+impl<S: Int8Dot, F: QuantizedOperands> QuantizedMatmul<S, F> {
     /// For a tile of at most [`MAX_ROWS`] rows.
     pub(super) fn gemm_small_m(&self, tile: &mut Tile) {
-        self.simd.enter(
-            #[inline(always)]
-            || {
-                let (simd, matrix, sub_blocks) = (self.simd, tile.matrix(), self.sub_blocks());
-                let packed: [[&[ActivationBlock]; ROWS]; MAX_ROWS / ROWS] =
-                    array(|pair| array(|row| activation_blocks(tile, pair * ROWS + row, sub_blocks)));
-                let pairs = &packed[..tile.height().div_ceil(ROWS)];
-                let mut acc = [[[simd.zero()]; ROWS]; MAX_ROWS / ROWS];
-                for column in tile.columns().step_by(S::LANES) {
-                    acc.fill([[simd.zero()]; ROWS]);
-                    self.add_columns(matrix, column, pairs, &mut acc);
-                    let bias =
-                        self.operands.bias(matrix).map_or(simd.zero(), |bias| simd.load(&bias[column..]));
-                    for (row, &[acc]) in acc.as_flattened()[..tile.height()].iter().enumerate() {
-                        simd.store(simd.add_f32(acc, bias), tile.output(row, column));
-                    }
+        vectorized!(self.simd, {
+            let (simd, matrix, sub_blocks) = (self.simd, tile.matrix(), self.sub_blocks());
+            let packed: [[&[ActivationBlock]; ROWS]; MAX_ROWS / ROWS] =
+                array(|pair| array(|row| activation_blocks(tile, pair * ROWS + row, sub_blocks)));
+            let pairs = &packed[..tile.height().div_ceil(ROWS)];
+            let mut acc = [[[simd.zero()]; ROWS]; MAX_ROWS / ROWS];
+            for column in tile.columns().step_by(S::LANES) {
+                acc.fill([[simd.zero()]; ROWS]);
+                self.add_columns(matrix, column, pairs, &mut acc);
+                let bias = self.operands.bias(matrix).map_or(simd.zero(), |bias| simd.load(&bias[column..]));
+                for (row, &[acc]) in acc.as_flattened()[..tile.height()].iter().enumerate() {
+                    simd.store(simd.add_f32(acc, bias), tile.output(row, column));
                 }
-            },
-        );
+            }
+        });
     }
 
     /// Adds the products of a vector of columns with each of the `pairs` of packed rows.
