@@ -26,7 +26,7 @@ impl Value {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Node {
-    /// The op and the form of its operands.
+    /// The op and the types, shapes and strides of its operands.
     pub signature: Signature,
     /// What it reads.
     pub inputs: Vec<Value>,
@@ -36,7 +36,7 @@ pub struct Node {
 
 /// Where a value's first byte is.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Place {
+pub(crate) struct Location {
     /// The value whose memory it is.
     pub owner: Value,
     pub offset: usize,
@@ -44,18 +44,18 @@ pub(crate) struct Place {
 
 /// The caller's memory that holds an input.
 #[derive(Clone)]
-pub(crate) struct Home {
+pub(crate) struct External {
     device: Arc<dyn Device>,
     pub operand: Operand,
 }
 
-impl Home {
+impl External {
     pub fn is_on(&self, device: &Arc<dyn Device>) -> bool {
         Arc::ptr_eq(&self.device, device)
     }
 }
 
-impl fmt::Debug for Home {
+impl fmt::Debug for External {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:#x} on {}", self.operand.address(), self.device.info().name)
     }
@@ -66,9 +66,9 @@ struct Tensor {
     desc: TensorDesc,
     producer: Option<usize>,
     /// `None` for a tensor with memory of its own.
-    within: Option<Place>,
+    within: Option<Location>,
     is_output: bool,
-    home: Option<Home>,
+    external: Option<External>,
 }
 
 /// Nodes in the order that they run. Each is checked as it is added, so a graph is always valid.
@@ -116,18 +116,18 @@ impl Graph {
         let operand = Operand { buffer: Arc::clone(buffer), offset };
         let desc = TensorDesc::strided(desc.dtype(), desc.shape(), desc.strides(), operand.address())?;
         let input = self.input(desc);
-        self.tensors[input.index].home = Some(Home { device: Arc::clone(device), operand });
+        self.tensors[input.index].external = Some(External { device: Arc::clone(device), operand });
         Ok(input)
     }
 
     /// Adds a tensor that is the memory of `source` from byte `offset` on, read as `desc` says.
     pub fn view(&mut self, source: Value, desc: TensorDesc, offset: usize) -> Result<Value, Error> {
         check_range(offset, desc.span(), self.desc(source)?.span())?;
-        let place = self.place(source);
-        let offset = place.offset + offset;
-        let misalignment = offset | self.desc(place.owner)?.alignment();
+        let location = self.location(source);
+        let offset = location.offset + offset;
+        let misalignment = offset | self.desc(location.owner)?.alignment();
         let desc = TensorDesc::strided(desc.dtype(), desc.shape(), desc.strides(), misalignment)?;
-        Ok(self.add_tensor(desc, None, Some(Place { offset, ..place })))
+        Ok(self.add_tensor(desc, None, Some(Location { offset, ..location })))
     }
 
     /// Adds a node, and infers its result. That of an op which updates an input is that input's memory.
@@ -159,7 +159,7 @@ impl Graph {
         Ok(())
     }
 
-    /// The form of `value`.
+    /// The type, shape and strides of `value`.
     pub fn desc(&self, value: Value) -> Result<TensorDesc, Error> {
         let tensor = self.tensors.get(value.index).filter(|_| value.graph == self.id);
         tensor
@@ -181,8 +181,8 @@ impl Graph {
         self.tensors[value.index].producer
     }
 
-    pub(crate) fn place(&self, value: Value) -> Place {
-        self.tensors[value.index].within.unwrap_or(Place { owner: value, offset: 0 })
+    pub(crate) fn location(&self, value: Value) -> Location {
+        self.tensors[value.index].within.unwrap_or(Location { owner: value, offset: 0 })
     }
 
     pub(crate) fn is_input(&self, value: Value) -> bool {
@@ -190,8 +190,8 @@ impl Graph {
     }
 
     /// The caller's memory, for a value of [`Self::input_in`].
-    pub(crate) fn home(&self, value: Value) -> Option<&Home> {
-        self.tensors[value.index].home.as_ref()
+    pub(crate) fn external(&self, value: Value) -> Option<&External> {
+        self.tensors[value.index].external.as_ref()
     }
 
     pub(crate) fn is_output(&self, value: Value) -> bool {
@@ -210,13 +210,14 @@ impl Graph {
         target: Option<Value>,
     ) -> Result<Value, Error> {
         let signature = Signature::new(op, self.descs(inputs)?, result)?;
-        let output = self.add_tensor(result, Some(self.nodes.len()), target.map(|target| self.place(target)));
+        let output =
+            self.add_tensor(result, Some(self.nodes.len()), target.map(|target| self.location(target)));
         self.nodes.push(Node { signature, inputs: inputs.to_vec(), output });
         Ok(output)
     }
 
-    fn add_tensor(&mut self, desc: TensorDesc, producer: Option<usize>, within: Option<Place>) -> Value {
-        self.tensors.push(Tensor { desc, producer, within, is_output: false, home: None });
+    fn add_tensor(&mut self, desc: TensorDesc, producer: Option<usize>, within: Option<Location>) -> Value {
+        self.tensors.push(Tensor { desc, producer, within, is_output: false, external: None });
         Value { graph: self.id, index: self.tensors.len() - 1 }
     }
 }

@@ -10,13 +10,13 @@ mod ir;
 pub mod observer;
 mod program;
 mod router;
-mod step;
 
 pub use device::{
-    BUFFER_ALIGNMENT, Buffer, Device, DeviceInfo, DeviceKind, Event, Memory, Plan, Queue, Timings,
+    BUFFER_ALIGNMENT, Buffer, Device, DeviceInfo, DeviceKind, Event, Memory, Operand, Plan, Queue, Step,
+    Timings, check_range,
 };
 pub use error::Error;
 pub use fuse::{Workspace, fuse};
 pub use ir::{Graph, Node, Value};
 pub use program::{Placement, Program};
-pub use step::{Operand, Step, check_range, lower};
+pub use router::lower;

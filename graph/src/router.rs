@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use crate::arena::Arena;
-use crate::{Device, Error, Graph, Node, Plan, Value};
+use crate::{Device, Error, Graph, Node, Operand, Plan, Step, Value};
 
 /// The copy on one device of a value that owns memory, by the device's position in the list.
 pub type Site = (Value, usize);
@@ -15,7 +15,7 @@ pub struct Routed {
     pub plan: Arc<dyn Plan>,
 }
 
-/// Gives `node` to the first of `devices` whose gate accepts it.
+/// Gives `node` to the first of `devices` whose planner accepts it.
 pub fn route(node: &Node, devices: &[Arc<dyn Device>]) -> Result<Routed, Error> {
     let mut refusals = Vec::new();
     for (index, device) in devices.iter().enumerate() {
@@ -33,6 +33,22 @@ pub fn route(node: &Node, devices: &[Arc<dyn Device>]) -> Result<Routed, Error> 
     Err(Error::NoDevice { node: node.signature.to_string(), refusals })
 }
 
+/// Plans every node on `device`, for a caller that has placed the tensors itself, as a ggml host does.
+pub fn lower(
+    graph: &Graph,
+    device: &dyn Device,
+    place: impl Fn(Value) -> Operand,
+) -> Result<Vec<Step>, Error> {
+    let steps = graph.nodes().iter().map(|node| {
+        let plan = device.plan(&node.signature).map_err(|why| Error::NoDevice {
+            node: node.signature.to_string(),
+            refusals: vec![(device.info().name.clone(), why)],
+        })?;
+        Step::new(plan, node.inputs.iter().map(|&input| place(input)).collect(), place(node.output))
+    });
+    steps.collect()
+}
+
 /// Where every copy of every value lives, and when it is brought up to date.
 #[derive(Default)]
 pub struct MemoryPlan {
@@ -45,12 +61,12 @@ pub struct MemoryPlan {
     /// The device of the last node that writes each owner's memory.
     pub last_writers: HashMap<Value, usize>,
     /// The last node that needs each site whose memory is then reused.
-    pub deaths: HashMap<Site, usize>,
+    pub last_uses: HashMap<Site, usize>,
 }
 
 /// Finds the copies between devices. A write leaves the other devices' copies stale, in the next run too.
 fn plan_fetches(graph: &Graph, routed: &[Routed], plan: &mut MemoryPlan) {
-    let owner = |value| graph.place(value).owner;
+    let owner = |value| graph.location(value).owner;
     let nodes = || graph.nodes().iter().zip(routed);
     plan.last_writers = nodes().map(|(node, run)| (owner(node.output), run.device)).collect();
     // The devices on which a value is current. An input that no node writes is so everywhere.
@@ -85,36 +101,36 @@ pub fn plan_memory(
     let mut plan = MemoryPlan::default();
     plan_fetches(graph, routed, &mut plan);
     let mut last_use: HashMap<Site, usize> = HashMap::new();
-    let mut births: Vec<Vec<Site>> = vec![Vec::new(); routed.len()];
+    let mut first_used: Vec<Vec<Site>> = vec![Vec::new(); routed.len()];
     let mut inputs = Vec::new();
     for (position, (node, run)) in graph.nodes().iter().zip(routed).enumerate() {
         let operands =
-            node.inputs.iter().chain([&node.output]).map(|&value| (graph.place(value).owner, run.device));
+            node.inputs.iter().chain([&node.output]).map(|&value| (graph.location(value).owner, run.device));
         for site in operands.chain(plan.fetches[position].iter().copied()) {
             if last_use.insert(site, position).is_none() {
-                if graph.is_input(site.0) { &mut inputs } else { &mut births[position] }.push(site);
+                if graph.is_input(site.0) { &mut inputs } else { &mut first_used[position] }.push(site);
             }
         }
     }
 
     let outputs = graph.values().filter(|&value| graph.is_output(value));
-    let kept: HashSet<Value> = outputs.map(|value| graph.place(value).owner).collect();
+    let kept: HashSet<Value> = outputs.map(|value| graph.location(value).owner).collect();
     let mut arenas: Vec<Arena> = devices.iter().map(|_| Arena::default()).collect();
     for (value, device) in inputs {
-        if !graph.home(value).is_some_and(|home| home.is_on(&devices[device])) {
+        if !graph.external(value).is_some_and(|external| external.is_on(&devices[device])) {
             plan.offsets.insert((value, device), arenas[device].take(graph.desc(value)?.span()));
         }
     }
-    let mut deaths: Vec<Vec<Site>> = vec![Vec::new(); routed.len()];
-    for (position, born) in births.into_iter().enumerate() {
-        for site @ (value, device) in born {
+    let mut released: Vec<Vec<Site>> = vec![Vec::new(); routed.len()];
+    for (position, sites) in first_used.into_iter().enumerate() {
+        for site @ (value, device) in sites {
             plan.offsets.insert(site, arenas[device].take(graph.desc(value)?.span()));
             if !kept.contains(&value) {
-                deaths[last_use[&site]].push(site);
-                plan.deaths.insert(site, last_use[&site]);
+                released[last_use[&site]].push(site);
+                plan.last_uses.insert(site, last_use[&site]);
             }
         }
-        for &site @ (value, device) in &deaths[position] {
+        for &site @ (value, device) in &released[position] {
             arenas[device].release(plan.offsets[&site], graph.desc(value)?.span());
         }
     }

@@ -1,19 +1,19 @@
-//! Makes attention of a product, a softmax and a product, with the scale and the mask between them.
+//! Fuses matmul, scale, mask, softmax and matmul into attention.
 
 use gyre_ops::{Attention, DType, Function, Op, Reduction, TensorDesc, Unary};
 
 use super::flow::{Access, Flow, NodeId};
-use super::rewrite::{Draft, Rewrite};
+use super::rewrite::{NewNode, Rewrite};
 
-/// Writing and reading this many scores takes about as long as the launches that narrowing adds.
-const FEWEST_SCORES_TO_NARROW: usize = 1 << 20;
-/// The magnitudes of a narrowed head sum to this, so none overflows F16.
-const NARROWED_SUM: f32 = 32768.0;
+/// Writing and reading this many scores takes about as long as the launches that downcasting to F16 adds.
+const MIN_SCORES_TO_DOWNCAST: usize = 1 << 20;
+/// The magnitudes of a downcast head sum to this, so none overflows F16.
+const DOWNCAST_SUM: f32 = 32768.0;
 /// Up to this many values in a head, their mean magnitude is then a normal number in F16.
-const MOST_NARROWED_VALUES: usize = 1 << 27;
+const MAX_DOWNCAST_VALUES: usize = 1 << 27;
 
-/// Attention as it is written out.
-struct Written {
+/// The nodes and operands of unfused attention.
+struct Unfused {
     parts: Vec<NodeId>,
     op: Attention,
     queries: Access,
@@ -27,23 +27,25 @@ struct Written {
 }
 
 pub fn fuse(flow: &mut Flow, softmax: NodeId) -> Option<()> {
-    let written = recognize(flow, softmax)?;
-    let Written { queries, keys, values, .. } = &written;
+    let unfused = recognize(flow, softmax)?;
+    let Unfused { queries, keys, values, .. } = &unfused;
     let scores = flow[softmax].output.desc.values();
     // Transposing the values costs more than the scores of a few queries do.
     if !values.desc.has_contiguous_rows() && scores < values.desc.values() {
         return None;
     }
-    let can_narrow = |cache: &Access| {
-        cache.desc.dtype() == DType::F32 && cache.desc.width() * cache.desc.shape()[1] <= MOST_NARROWED_VALUES
+    let can_downcast = |cache: &Access| {
+        cache.desc.dtype() == DType::F32 && cache.desc.width() * cache.desc.shape()[1] <= MAX_DOWNCAST_VALUES
     };
-    let pays = scores >= FEWEST_SCORES_TO_NARROW.max(2 * (queries.desc.values() + keys.desc.values()));
-    replace(flow, &written, false).or_else(|| {
-        (can_narrow(keys) && can_narrow(values) && pays).then(|| replace(flow, &written, true))?
+    let is_worthwhile =
+        scores >= MIN_SCORES_TO_DOWNCAST.max(2 * (queries.desc.values() + keys.desc.values()));
+    replace(flow, &unfused, false).or_else(|| {
+        (can_downcast(keys) && can_downcast(values) && is_worthwhile)
+            .then(|| replace(flow, &unfused, true))?
     })
 }
 
-fn recognize(flow: &Flow, softmax: NodeId) -> Option<Written> {
+fn recognize(flow: &Flow, softmax: NodeId) -> Option<Unfused> {
     let Op::Reduce(reduction @ Reduction::SoftMax(options)) = flow[softmax].op() else { return None };
     let [mut mask, sinks] = reduction.optional_inputs().map(|index| Some(flow[softmax].inputs[index?]));
     let max_bias = if options.mask { options.max_bias.max(0.0) } else { 0.0 };
@@ -55,7 +57,8 @@ fn recognize(flow: &Flow, softmax: NodeId) -> Option<Written> {
         let is_read_once = flow[output.value].readers.len() == 1 && flow.sole_reader(node) == Some(reader);
         is_read_once && output.is_like(read) && [output, read].iter().all(|it| it.desc.shape() == shape)
     };
-    let before = |node: NodeId| flow.maker(&flow[node].inputs[0]).filter(|&maker| feeds(maker, node, 0));
+    let before =
+        |node: NodeId| flow.producer_of(&flow[node].inputs[0]).filter(|&producer| feeds(producer, node, 0));
     let (mut parts, mut node) = (vec![softmax], before(softmax)?);
     if flow[node].op() == Op::Map(Function::Add) && mask.is_none() && op.scale == 1.0 {
         mask = Some(flow[node].inputs[1]);
@@ -67,71 +70,72 @@ fn recognize(flow: &Flow, softmax: NodeId) -> Option<Written> {
         parts.push(node);
         node = before(node)?;
     }
-    let mix =
-        flow.sole_reader(softmax).filter(|&mix| flow[mix].op() == Op::MatMul && feeds(softmax, mix, 1))?;
+    let value_matmul = flow
+        .sole_reader(softmax)
+        .filter(|&value_matmul| flow[value_matmul].op() == Op::MatMul && feeds(softmax, value_matmul, 1))?;
     let [keys, queries] = Some(&flow[node]).filter(|node| node.op() == Op::MatMul)?.inputs[..] else {
         return None;
     };
-    parts.extend([node, mix]);
+    parts.extend([node, value_matmul]);
     op.mask = mask.is_some();
 
-    let mut transposed = flow[mix].inputs[0];
-    if let Some(copy) = flow.maker(&transposed)
+    let mut transposed = flow[value_matmul].inputs[0];
+    if let Some(copy) = flow.producer_of(&transposed)
         && let (Op::Copy { to }, [source]) = (flow[copy].op(), &flow[copy].inputs[..])
         && (source.desc.dtype(), source.desc.shape()) == (to, transposed.desc.shape())
     {
         transposed = *source;
         parts.push(copy);
     }
-    let mut result = flow[mix].output.permuted([0, 2, 1, 3]);
-    if let Some(copy) = flow.copy_of(mix, &result) {
+    let mut result = flow[value_matmul].output.permuted([0, 2, 1, 3]);
+    if let Some(copy) = flow.copy_of(value_matmul, &result) {
         result = flow[copy].output.reshaped(&result.desc.shape())?;
         parts.push(copy);
     }
     let values = Some(transposed).filter(|it| !it.desc.dtype().is_block())?.permuted([1, 0, 2, 3]);
-    Some(Written { parts, op, queries, keys, values, mask, sinks, result })
+    Some(Unfused { parts, op, queries, keys, values, mask, sinks, result })
 }
 
-/// With `narrows`, each head's keys and values become F16 under a scale of their own. The keys' scale moves to the
+/// With `downcasts`, each head's keys and values become F16 under a scale of their own. The keys' scale moves to the
 /// queries, and that of the values to the result.
-fn replace(flow: &mut Flow, written: &Written, narrows: bool) -> Option<()> {
-    let Written { op, mut queries, mut keys, mut values, sinks, result, .. } = *written;
-    let mut new = Drafts { flow, drafts: Vec::new() };
+fn replace(flow: &mut Flow, unfused: &Unfused, downcasts: bool) -> Option<()> {
+    let Unfused { op, mut queries, mut keys, mut values, sinks, result, .. } = *unfused;
+    let mut new = Builder { flow, new_nodes: Vec::new() };
     let mut value_scales = None;
-    if narrows {
+    if downcasts {
         let [_, _, heads, sequences] = queries.desc.shape();
-        let (narrow_keys, key_scales) = new.narrowed(keys)?;
+        let (f16_keys, key_scales) = new.downcast(keys)?;
         let key_scales = new.for_each_head(key_scales, heads, sequences)?;
-        (keys, queries) = (narrow_keys, new.apply(Op::Map(Function::Mul), &[queries, key_scales])?);
-        let (narrow_values, scales) = new.narrowed(values)?;
+        (keys, queries) = (f16_keys, new.apply(Op::Map(Function::Mul), &[queries, key_scales])?);
+        let (f16_values, scales) = new.downcast(values)?;
         let scales = new.for_each_head(scales, heads, sequences)?.reshaped(&[1, heads, 1, sequences])?;
-        (values, value_scales) = (narrow_values, Some(scales));
+        (values, value_scales) = (f16_values, Some(scales));
     } else if !values.desc.has_contiguous_rows() {
         values = new.apply(Op::Copy { to: values.desc.dtype() }, &[values])?;
     }
     let mut inputs = vec![queries, keys, values];
-    if let Some(mask) = written.mask {
+    if let Some(mask) = unfused.mask {
         inputs.push(for_each_query(mask, queries.desc.shape()[1])?);
     }
     inputs.extend(sinks);
 
     let op = Op::Attention(op);
-    if !narrows && result.desc.is_contiguous() {
-        new.drafts.push(Draft::new(op, inputs, result)?);
+    if !downcasts && result.desc.is_contiguous() {
+        new.new_nodes.push(NewNode::new(op, inputs, result)?);
     } else {
         let attended = new.apply(op, &inputs)?;
         // A value is written in its own order, so the order changes where it is read.
         let order = if result.desc.is_contiguous() { [0, 1, 2, 3] } else { [0, 2, 1, 3] };
         let inputs = [attended].into_iter().chain(value_scales).map(|it| it.permuted(order)).collect();
-        let op = if narrows { Op::Map(Function::Mul) } else { Op::Copy { to: DType::F32 } };
-        new.drafts.push(Draft::new(op, inputs, result.permuted(order))?);
+        let op = if downcasts { Op::Map(Function::Mul) } else { Op::Copy { to: DType::F32 } };
+        new.new_nodes.push(NewNode::new(op, inputs, result.permuted(order))?);
     }
-    let (drafts, parts) = (new.drafts, written.parts.clone());
-    flow.rewrite(Rewrite { at: flow.last_of(&parts), parts, drafts, moves: Vec::new() })
+    let (new_nodes, parts) = (new.new_nodes, unfused.parts.clone());
+    flow.rewrite(Rewrite { at: flow.last_of(&parts), parts, new_nodes, moves: Vec::new() })
 }
 
-/// The mask with a row for each query. One with a plane for each head holds biases, which a card would have to add
-/// without its matrix cores.
+/// The mask with a row for each query. One with a plane for each head holds biases, which a GPU would have to add
+/// without its tensor cores.
 fn for_each_query(mask: Access, queries: usize) -> Option<Access> {
     let (mut shape, mut strides) = (mask.desc.shape(), mask.desc.strides());
     if shape[1] == 1 {
@@ -141,26 +145,26 @@ fn for_each_query(mask: Access, queries: usize) -> Option<Access> {
     (shape[2] == 1 || desc.dtype() == DType::F16).then_some(Access { desc, ..mask })
 }
 
-struct Drafts<'a, 'b> {
+struct Builder<'a, 'b> {
     flow: &'a mut Flow<'b>,
-    drafts: Vec<Draft>,
+    new_nodes: Vec<NewNode>,
 }
 
-impl Drafts<'_, '_> {
+impl Builder<'_, '_> {
     fn apply(&mut self, op: Op, inputs: &[Access]) -> Option<Access> {
         let descs: Vec<_> = inputs.iter().map(|input| input.desc).collect();
         let output = self.flow.temporary(op.output(&descs, None).ok()?);
-        self.drafts.push(Draft::new(op, inputs.to_vec(), output)?);
+        self.new_nodes.push(NewNode::new(op, inputs.to_vec(), output)?);
         Some(output)
     }
 
     /// An F16 cache, and for each of its heads the scale that it was divided by.
-    fn narrowed(&mut self, cache: Access) -> Option<(Access, Access)> {
+    fn downcast(&mut self, cache: Access) -> Option<(Access, Access)> {
         let [_, rows, heads, caches] = cache.desc.shape();
         let magnitudes = self.apply(Op::Map(Function::Unary(Unary::Abs)), &[cache])?;
         let by_row = self.apply(Op::Reduce(Reduction::Sum), &[magnitudes])?;
         let sums = self.apply(Op::Reduce(Reduction::Sum), &[by_row.reshaped(&[rows, 1, heads, caches])?])?;
-        let scale = Function::Scale { factor: NARROWED_SUM.recip(), offset: f32::MIN_POSITIVE };
+        let scale = Function::Scale { factor: DOWNCAST_SUM.recip(), offset: f32::MIN_POSITIVE };
         let scales = self.apply(Op::Map(scale), &[sums])?;
         let divided = self.apply(Op::Map(Function::Div), &[cache, scales])?;
         Some((self.apply(Op::Copy { to: DType::F16 }, &[divided])?, scales))

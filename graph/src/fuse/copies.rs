@@ -12,5 +12,5 @@ pub fn elide(flow: &mut Flow, node: NodeId) -> Option<()> {
         return None;
     }
     let moves = vec![(copy.value, source.value, source.offset)];
-    flow.rewrite(Rewrite { parts: vec![node], at: node, drafts: Vec::new(), moves })
+    flow.rewrite(Rewrite { parts: vec![node], at: node, new_nodes: Vec::new(), moves })
 }

@@ -1,33 +1,33 @@
-//! Moves a scale, a bias, a gate and a residual into the INT8 product before them.
+//! Moves a scale, a bias, a gate and a residual into the epilogue of the INT8 matmul before them.
 
 use gyre_ops::{Function, Int8Epilogue, Op};
 
 use super::flow::{Access, Flow, NodeId};
-use super::rewrite::Draft;
+use super::rewrite::NewNode;
 
 pub fn fuse(flow: &mut Flow, node: NodeId) -> Option<()> {
     let Op::MatMulInt8 { group } = flow[node].op() else { return None };
     let (mut epilogue, mut parts, mut inputs) =
         (Int8Epilogue::none(group), vec![node], flow[node].inputs.clone());
-    let product = flow[node].output;
+    let result = flow[node].output;
     if let Some(reader) = flow.sole_reader(node)
         && let Op::Map(Function::Scale { factor, offset: 0.0 }) = flow[reader].op()
-        && flow[reader].inputs[0].is_like(&product)
-        && flow[reader].output.desc.has_layout_of(&product.desc)
+        && flow[reader].inputs[0].is_like(&result)
+        && flow[reader].output.desc.has_layout_of(&result.desc)
     {
         epilogue.factor = Some(factor);
         parts.push(reader);
     }
     let mut take = |function, fits: &dyn Fn(&Access) -> bool| {
-        let found = flow.combined(flow.last_of(&parts), function).filter(|(_, other)| fits(other));
+        let found = flow.binary_consumer(flow.last_of(&parts), function).filter(|(_, other)| fits(other));
         found.map(|(reader, other)| (parts.push(reader), inputs.push(other))).is_some()
     };
-    let is_for_columns = |other: &Access| other.is_vector(product.desc.width());
-    let is_whole = |other: &Access| other.desc.has_layout_of(&product.desc);
+    let is_for_columns = |other: &Access| other.is_vector(result.desc.width());
+    let is_whole = |other: &Access| other.desc.has_layout_of(&result.desc);
     epilogue.shift = take(Function::Add, &is_for_columns);
     epilogue.gate = take(Function::Mul, &is_for_columns);
     epilogue.residual = take(Function::Add, &is_whole);
     let output =
-        flow[flow.last_of(&parts)].output.reshaped(&product.desc.shape()).filter(|_| parts.len() > 1)?;
-    flow.replace(parts, Draft::new(Op::Int8Epilogue(epilogue), inputs, output)?)
+        flow[flow.last_of(&parts)].output.reshaped(&result.desc.shape()).filter(|_| parts.len() > 1)?;
+    flow.replace(parts, NewNode::new(Op::Int8Epilogue(epilogue), inputs, output)?)
 }

@@ -1,4 +1,4 @@
-//! The form in which passes see a graph: nodes that read and write values.
+//! The dataflow graph that the passes work on: nodes that read and write values.
 
 use std::collections::BTreeMap;
 use std::ops::{Index, Range};
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use gyre_ops::{DType, Function, Op, Reduction, Signature, TensorDesc};
 
-use crate::step::overlap;
+use crate::device::overlap;
 use crate::{Device, Operand, Plan};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -15,15 +15,15 @@ pub struct NodeId(pub(super) usize);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ValueId(pub(super) usize);
 
-/// Bytes that one node writes whole, or memory whose history the flow does not follow: weights, inputs and caches.
+/// Bytes that one node writes whole, or memory whose writes the flow does not track: weights, inputs and caches.
 pub struct Value {
     pub desc: TensorDesc,
     pub producer: Option<NodeId>,
     /// Once for each input that reads it.
     pub readers: Vec<NodeId>,
-    /// Where the steps had it. None for one that a pass made.
-    pub home: Option<Operand>,
-    /// Whether it must lie at its home. If not, it may be moved or never stored.
+    /// Where the unfused steps had it. None for one that a pass made.
+    pub origin: Option<Operand>,
+    /// Whether it must stay at its origin. If not, it may be moved or never stored.
     pub is_pinned: bool,
 }
 
@@ -91,7 +91,7 @@ impl Node {
     }
 }
 
-/// An RMS norm and the product of its result with weights.
+/// An RMS norm and the multiplication of its result by weights.
 pub struct WeightedNorm {
     pub nodes: [NodeId; 2],
     pub x: Access,
@@ -147,12 +147,12 @@ impl Flow<'_> {
 
     /// A value for a new node to write.
     pub fn temporary(&mut self, desc: TensorDesc) -> Access {
-        self.values.push(Value { desc, producer: None, readers: Vec::new(), home: None, is_pinned: false });
+        self.values.push(Value { desc, producer: None, readers: Vec::new(), origin: None, is_pinned: false });
         Access { value: ValueId(self.values.len() - 1), offset: 0, desc }
     }
 
     /// The node whose whole output `access` reads in order, under any shape.
-    pub fn maker(&self, access: &Access) -> Option<NodeId> {
+    pub fn producer_of(&self, access: &Access) -> Option<NodeId> {
         self[access.value].producer.filter(|&node| self[node].output.is_like(access))
     }
 
@@ -185,9 +185,9 @@ impl Flow<'_> {
         (self[copy].inputs[0].is_like(view) && self[copy].output.desc.is_contiguous()).then_some(copy)
     }
 
-    /// The sole reader of `node` and its other operand, if that reader is the sum or the product `function` of
-    /// two F32 tensors, gives a contiguous result, and has the whole output of `node` unrepeated on one side.
-    pub fn combined(&self, node: NodeId, function: Function) -> Option<(NodeId, Access)> {
+    /// The sole reader of `node` and its other operand, if that reader applies the commutative `function` to
+    /// two F32 tensors, gives a contiguous result, and has the whole output of `node`, not broadcast, on one side.
+    pub fn binary_consumer(&self, node: NodeId, function: Function) -> Option<(NodeId, Access)> {
         let reader = self.sole_reader(node).filter(|&reader| self[reader].op() == Op::Map(function))?;
         let (ours, result, [x, y]) =
             (&self[node].output, &self[reader].output, self[reader].inputs[..].try_into().ok()?);
@@ -198,23 +198,23 @@ impl Flow<'_> {
 
     /// The norm that makes `access`, along rows as wide as those of `access`.
     pub fn weighted_norm(&self, access: &Access) -> Option<WeightedNorm> {
-        let product = self.maker(access).filter(|&node| self[node].op() == Op::Map(Function::Mul))?;
-        let [normed, weights]: [Access; 2] = self[product].inputs[..].try_into().ok()?;
-        let norm = self.maker(&normed)?;
+        let scaling = self.producer_of(access).filter(|&node| self[node].op() == Op::Map(Function::Mul))?;
+        let [normed, weights]: [Access; 2] = self[scaling].inputs[..].try_into().ok()?;
+        let norm = self.producer_of(&normed)?;
         let Op::Reduce(Reduction::RmsNorm { epsilon }) = self[norm].op() else { return None };
         let (x, width) = (self[norm].inputs[0], access.desc.width());
         let fits = x.desc.width() == width && normed.desc.width() == width && weights.is_vector(width);
-        fits.then_some(WeightedNorm { nodes: [norm, product], x, weights, epsilon })
+        fits.then_some(WeightedNorm { nodes: [norm, scaling], x, weights, epsilon })
     }
 
     /// The addresses of an access to a pinned value.
     pub(super) fn pinned_range(&self, access: &Access) -> Option<Range<usize>> {
         let value = &self[access.value];
-        let start = value.home.as_ref().filter(|_| value.is_pinned)?.address() + access.offset;
+        let start = value.origin.as_ref().filter(|_| value.is_pinned)?.address() + access.offset;
         Some(start..start + access.desc.span())
     }
 
-    /// Whether a write of `access` makes its value anew.
+    /// Whether a write of `access` defines its value, as opposed to updating it.
     pub(super) fn defines(&self, access: &Access) -> bool {
         !self[access.value].is_pinned || self[access.value].producer.is_some()
     }

@@ -1,6 +1,6 @@
 //! From steps and their addresses to a [`Flow`].
 //!
-//! Addresses alone say which result a step reads, so views, in-place ops and reused memory need no rules of
+//! Addresses alone determine which result a step reads, so views, in-place ops and reused memory need no rules of
 //! their own. Wherever they do not name one whole result, the memory is pinned, and stays as the steps have it.
 
 use std::collections::{BTreeMap, HashMap};
@@ -17,7 +17,7 @@ const SPACING: u64 = 1 << 32;
 pub fn lift<'a>(steps: &[Step], kept: &[Range<usize>], device: &'a dyn Device) -> Flow<'a> {
     let flow =
         Flow { device, nodes: Vec::new(), values: Vec::new(), live: BTreeMap::new(), is_rewritten: false };
-    let mut lifter = Lifter { flow, contents: BTreeMap::new(), outside: HashMap::new() };
+    let mut lifter = Lifter { flow, contents: BTreeMap::new(), external: HashMap::new() };
     steps
         .iter()
         .filter(|step| !step.plan().signature().output().is_empty())
@@ -31,10 +31,10 @@ pub fn lift<'a>(steps: &[Step], kept: &[Range<usize>], device: &'a dyn Device) -
 
 struct Lifter<'a> {
     flow: Flow<'a>,
-    /// What is left of each result so far: from a piece's first address to its end and its value.
+    /// What is left of each result so far: from a range's first address to its end and its value.
     contents: BTreeMap<usize, (usize, ValueId)>,
     /// Values with no producer, so that two reads of one tensor are seen as such.
-    outside: HashMap<Range<usize>, ValueId>,
+    external: HashMap<Range<usize>, ValueId>,
 }
 
 impl Lifter<'_> {
@@ -63,10 +63,10 @@ impl Lifter<'_> {
         let range = at.addresses(desc.span());
         match self.contents.range(..=range.start).next_back() {
             Some((_, &(end, value))) if range.end <= end && !range.is_empty() => {
-                let home = self.flow[value].home.as_ref().expect("a step's result has a home");
-                Access { value, offset: range.start - home.address(), desc }
+                let origin = self.flow[value].origin.as_ref().expect("a step's result has an origin");
+                Access { value, offset: range.start - origin.address(), desc }
             }
-            _ => self.unfollowed(at, desc),
+            _ => self.untracked(at, desc),
         }
     }
 
@@ -82,17 +82,17 @@ impl Lifter<'_> {
 
     /// A write that leaves some of its span as it was.
     fn in_place(&mut self, at: &Operand, desc: TensorDesc) -> Access {
-        let access = self.unfollowed(at, desc);
+        let access = self.untracked(at, desc);
         self.forget(&at.addresses(desc.span()));
         access
     }
 
-    fn unfollowed(&mut self, at: &Operand, desc: TensorDesc) -> Access {
+    fn untracked(&mut self, at: &Operand, desc: TensorDesc) -> Access {
         let range = at.addresses(desc.span());
         self.pin(&range);
-        let known = self.outside.get(&range).copied();
+        let known = self.external.get(&range).copied();
         let value = known.unwrap_or_else(|| self.add_value(at, desc, None, true));
-        self.outside.insert(range, value);
+        self.external.insert(range, value);
         Access { value, offset: 0, desc }
     }
 
@@ -107,26 +107,26 @@ impl Lifter<'_> {
             desc,
             producer,
             readers: Vec::new(),
-            home: Some(at.clone()),
+            origin: Some(at.clone()),
             is_pinned,
         });
         ValueId(self.flow.values.len() - 1)
     }
 
-    fn pieces_in(&self, range: &Range<usize>) -> Vec<(usize, usize, ValueId)> {
-        let pieces =
+    fn contents_in(&self, range: &Range<usize>) -> Vec<(usize, usize, ValueId)> {
+        let ranges =
             self.contents.range(..range.end).rev().map(|(&start, &(end, value))| (start, end, value));
-        pieces.take_while(|&(_, end, _)| end > range.start && !range.is_empty()).collect()
+        ranges.take_while(|&(_, end, _)| end > range.start && !range.is_empty()).collect()
     }
 
     fn pin(&mut self, range: &Range<usize>) {
-        for (_, _, value) in self.pieces_in(range) {
+        for (_, _, value) in self.contents_in(range) {
             self.flow.values[value.0].is_pinned = true;
         }
     }
 
     fn forget(&mut self, range: &Range<usize>) {
-        for (start, end, value) in self.pieces_in(range) {
+        for (start, end, value) in self.contents_in(range) {
             self.contents.remove(&start);
             for rest in [start..range.start, range.end..end].into_iter().filter(|rest| !rest.is_empty()) {
                 self.contents.insert(rest.start, (rest.end, value));

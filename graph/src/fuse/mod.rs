@@ -1,23 +1,23 @@
 //! Fusion: passes that turn a list of steps into fewer steps with the same results.
 //!
-//! Steps are lifted into a [`Flow`], in which every intermediate result is a value with no address. The passes
-//! rewrite that, and the values that are left get their memory anew. So the first allocator's reuse of memory,
-//! which assumed that nodes run one by one, neither breaks a fused op nor prevents one.
+//! Steps are lifted into a dataflow graph, the [`Flow`], in which every intermediate result is a value with no
+//! address. The passes rewrite that graph, and memory is then assigned again to the values that are left. So the
+//! original allocator's reuse of memory, which assumed that nodes run one by one, neither breaks nor prevents a fusion.
 
 mod attention;
 mod convolution;
 mod copies;
 mod epilogue;
 mod flow;
-mod formula;
 mod lift;
 mod linear;
 mod memory;
+mod moe_top_k;
 mod packing;
+mod pointwise;
 mod rewrite;
 mod rope_cache;
-mod routing;
-mod row_numbers;
+mod row_indices;
 
 use std::ops::Range;
 
@@ -33,12 +33,13 @@ const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 9] = [
     packing::share,
     epilogue::fuse,
     linear::fuse,
-    row_numbers::share,
+    row_indices::share,
     rope_cache::fuse,
-    routing::fuse,
+    moe_top_k::fuse,
 ];
 
-/// Steps for `device` that leave the addresses `kept` as `steps` would. So they do any result that no step reads.
+/// Fuses `steps` for `device`. The new steps leave the same values at the addresses `kept`, and in any result that
+/// no step reads.
 ///
 /// Whatever else `steps` write is scratch, and so is `workspace`: the new steps must not run at the same time as
 /// others that were made with it. Where fusing gains nothing, or lacks memory or a kernel, the steps stay as they are.
@@ -60,10 +61,10 @@ pub fn fuse(
             }
         }
     }
-    // A formula grows from its last node towards its inputs.
+    // A fused pointwise expression grows from its last node towards its inputs.
     for node in flow.order().into_iter().rev() {
         if flow.is_live(node) {
-            formula::fuse(&mut flow, node);
+            pointwise::fuse(&mut flow, node);
         }
     }
     if !flow.is_rewritten {

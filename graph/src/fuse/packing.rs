@@ -1,13 +1,13 @@
-//! Takes the rotate-and-quantize out of INT8 products. Those with one input then share it, and a formula can
-//! take it in.
+//! Splits the activation packing (rotate and quantize) out of INT8 matmuls. Matmuls with the same activations then
+//! share it, and it can be fused into a pointwise expression.
 
 use gyre_ops::convrot::Packed;
 use gyre_ops::{DType, Op};
 
 use super::flow::{Flow, NodeId};
-use super::rewrite::{Draft, Rewrite};
+use super::rewrite::{NewNode, Rewrite};
 
-/// Taller activations are left to the product, which works through them in bounded scratch.
+/// Larger activations are left to the matmul, which works through them in bounded scratch.
 const MAX_PACKED_BYTES: usize = 256 << 20;
 
 pub fn share(flow: &mut Flow, node: NodeId) -> Option<()> {
@@ -25,13 +25,13 @@ pub fn share(flow: &mut Flow, node: NodeId) -> Option<()> {
     let siblings: Vec<NodeId> = flow[x.value].readers.iter().copied().filter(is_sibling).collect();
     let packed = flow.temporary(Packed { depth: x.desc.width(), rows: x.desc.rows() }.desc().ok()?);
     let mut split = |parts: Vec<NodeId>| {
-        let mut drafts = vec![Draft::new(Op::QuantizeConvRot { group }, vec![x], packed)?];
+        let mut new_nodes = vec![NewNode::new(Op::QuantizeConvRot { group }, vec![x], packed)?];
         for &part in &parts {
             let mut inputs = flow[part].inputs.clone();
             inputs[1] = packed;
-            drafts.push(Draft::new(Op::MatMulInt8 { group: None }, inputs, flow[part].output)?);
+            new_nodes.push(NewNode::new(Op::MatMulInt8 { group: None }, inputs, flow[part].output)?);
         }
-        flow.rewrite(Rewrite { parts, at: node, drafts, moves: Vec::new() })
+        flow.rewrite(Rewrite { parts, at: node, new_nodes, moves: Vec::new() })
     };
     split(siblings).or_else(|| split(vec![node]))
 }

@@ -6,27 +6,27 @@ use std::ops::{Bound, Range};
 use gyre_ops::{Op, Pointwise, Signature, TensorDesc};
 
 use super::flow::{Access, Flow, Node, NodeId, ValueId};
-use crate::step::overlap;
+use crate::device::overlap;
 
 /// Work moves past at most this many nodes, which keeps planning linear in the size of a graph.
 const MAX_DISTANCE: usize = 256;
 
 /// A node that is not yet in the flow.
-pub struct Draft {
+pub struct NewNode {
     signature: Signature,
     inputs: Vec<Access>,
     output: Access,
 }
 
-impl Draft {
+impl NewNode {
     /// None if the operands break the op's rules.
     pub fn new(op: Op, inputs: Vec<Access>, output: Access) -> Option<Self> {
         let signature = Signature::new(op, descs(&inputs), output.desc).ok()?;
         Some(Self { signature, inputs, output })
     }
 
-    pub fn of_pointwise(formula: Pointwise, inputs: Vec<Access>, output: Access) -> Option<Self> {
-        let signature = Signature::of_pointwise(formula, descs(&inputs), output.desc).ok()?;
+    pub fn of_pointwise(expression: Pointwise, inputs: Vec<Access>, output: Access) -> Option<Self> {
+        let signature = Signature::of_pointwise(expression, descs(&inputs), output.desc).ok()?;
         Some(Self { signature, inputs, output })
     }
 }
@@ -43,37 +43,37 @@ pub struct Rewrite {
     /// The part in whose place the new nodes run.
     pub at: NodeId,
     /// In order. Each writes temporaries or results of the parts.
-    pub drafts: Vec<Draft>,
+    pub new_nodes: Vec<NewNode>,
     /// Unpinned results of parts that are from now on found in another value, from a byte offset on.
     pub moves: Vec<(ValueId, ValueId, usize)>,
 }
 
 impl Flow<'_> {
     /// Puts one node in the place of the last of `parts`.
-    pub fn replace(&mut self, parts: Vec<NodeId>, draft: Draft) -> Option<()> {
+    pub fn replace(&mut self, parts: Vec<NodeId>, new_node: NewNode) -> Option<()> {
         let at = self.last_of(&parts);
-        self.rewrite(Rewrite { parts, at, drafts: vec![draft], moves: Vec::new() })
+        self.rewrite(Rewrite { parts, at, new_nodes: vec![new_node], moves: Vec::new() })
     }
 
-    /// Changes nothing and gives none, unless the results stay the same and the gate accepts the new nodes.
-    pub fn rewrite(&mut self, Rewrite { mut parts, at, drafts, moves }: Rewrite) -> Option<()> {
+    /// Changes nothing and gives none, unless the results stay the same and the planner accepts the new nodes.
+    pub fn rewrite(&mut self, Rewrite { mut parts, at, new_nodes, moves }: Rewrite) -> Option<()> {
         parts.sort_unstable_by_key(|&part| std::cmp::Reverse(self[part].position));
         parts.dedup();
         let end = self[at].position;
         let start = self.live.range(..end).next_back().map_or(0, |(&position, _)| position);
-        let step = Some((end - start) / (drafts.len() as u64 + 1)).filter(|&step| step > 0)?;
-        let mut added = Vec::with_capacity(drafts.len());
-        for (Draft { signature, inputs, output }, number) in drafts.into_iter().zip(1..) {
+        let step = Some((end - start) / (new_nodes.len() as u64 + 1)).filter(|&step| step > 0)?;
+        let mut added = Vec::with_capacity(new_nodes.len());
+        for (NewNode { signature, inputs, output }, number) in new_nodes.into_iter().zip(1..) {
             let plan = self.device.plan(&signature).ok().filter(|plan| !plan.is_slower_than_its_parts())?;
             added.push(Node { plan, inputs, output, position: start + number * step });
         }
 
-        let removed = self.made_needless(&parts, &added, &moves);
+        let removed = self.made_dead(&parts, &added, &moves);
         let is_sound = !removed.is_empty()
             && parts.iter().all(|&part| self.can_move(part, at, &removed))
             && parts.iter().all(|part| removed.contains(part) || !self.overwrites_its_input(*part))
             && self.keeps_order(&added, &moves, &removed, end)
-            && self.has_no_clash(&added);
+            && self.has_no_conflict(&added);
         is_sound.then(|| self.commit(&removed, added, &moves))
     }
 
@@ -93,11 +93,11 @@ impl Flow<'_> {
         // The new nodes run just before `at`, so it is passed only on the way up.
         let passed = self.live.range((Bound::Included(to.min(from + 1)), Bound::Excluded(from.max(to))));
         passed.map(|(_, &other)| other).enumerate().all(|(distance, other)| {
-            let clashes = || {
+            let conflicts = || {
                 self[other].writes().any(|access| touches(access, &reads) || touches(access, &writes))
                     || self[other].reads().iter().any(|access| touches(access, &writes))
             };
-            distance < MAX_DISTANCE && (gone.contains(&other) || !clashes())
+            distance < MAX_DISTANCE && (gone.contains(&other) || !conflicts())
         })
     }
 
@@ -108,8 +108,8 @@ impl Flow<'_> {
         writes.any(|write| self[node].reads().iter().filter_map(pinned).any(|read| overlap(&read, &write)))
     }
 
-    /// `parts` has the last first, so that a part's readers are judged before it.
-    fn made_needless(
+    /// `parts` has the last first, so that a part's readers are decided before it.
+    fn made_dead(
         &self,
         parts: &[NodeId],
         added: &[Node],
@@ -117,7 +117,7 @@ impl Flow<'_> {
     ) -> Vec<NodeId> {
         let mut removed = Vec::new();
         for &part in parts {
-            let is_needless = |access: &Access| {
+            let is_dead = |access: &Access| {
                 let (id, value) = (access.value, &self[access.value]);
                 let is_unread = || {
                     value.readers.iter().all(|reader| removed.contains(reader))
@@ -126,7 +126,7 @@ impl Flow<'_> {
                 added.iter().flat_map(Node::writes).any(|write| write.value == id)
                     || !value.is_pinned && (moves.iter().any(|&(old, ..)| old == id) || is_unread())
             };
-            if self[part].writes().all(is_needless) {
+            if self[part].writes().all(is_dead) {
                 removed.push(part);
             }
         }
@@ -168,12 +168,12 @@ impl Flow<'_> {
     }
 
     /// Whether no pinned result of the new nodes lies over anything else that they touch.
-    fn has_no_clash(&self, added: &[Node]) -> bool {
+    fn has_no_conflict(&self, added: &[Node]) -> bool {
         let pinned = |access| Some((access, self.pinned_range(access)?));
         let mut written: Vec<Range<usize>> = Vec::new();
         for (index, node) in added.iter().enumerate() {
             for (result, range) in node.writes().filter_map(pinned) {
-                let clashes_with = |(reader_index, reader): (usize, &Node)| {
+                let conflicts_with = |(reader_index, reader): (usize, &Node)| {
                     reader.reads().iter().enumerate().any(|(input, read)| {
                         let Some(theirs) = self.pinned_range(read).filter(|theirs| overlap(theirs, &range))
                         else {
@@ -188,7 +188,7 @@ impl Flow<'_> {
                     })
                 };
                 if written.iter().any(|other| overlap(other, &range))
-                    || added.iter().enumerate().any(clashes_with)
+                    || added.iter().enumerate().any(conflicts_with)
                 {
                     return false;
                 }

@@ -1,9 +1,9 @@
-//! Joins the rotations of queries and keys, their norms, and the writes of keys and values to a cache.
+//! Fuses RoPE of queries and keys, their norms, and the writes of keys and values to a KV cache.
 
 use gyre_ops::{Op, RopeCache};
 
 use super::flow::{Access, Flow, NodeId};
-use super::rewrite::Draft;
+use super::rewrite::NewNode;
 
 /// The other parts lie within this many nodes of the keys' write.
 const REACH: usize = 16;
@@ -12,10 +12,10 @@ pub fn fuse(flow: &mut Flow, key_write: NodeId) -> Option<()> {
     let is_write = |node: NodeId| flow[node].op().updated_input().is_some();
     let is_distinct_write = |&node: &NodeId| is_write(node) && !flow[node].signature().may_repeat_rows();
     let key_rows = flow[Some(key_write).filter(is_distinct_write)?].inputs[0];
-    let key_rope = flow.maker(&key_rows).filter(|&rope| flow.sole_reader(rope) == Some(key_write))?;
+    let key_rope = flow.producer_of(&key_rows).filter(|&rope| flow.sole_reader(rope) == Some(key_write))?;
     let op @ Op::Rope(rope) = flow[key_rope].op() else { return None };
     let near = flow.around(key_write, REACH);
-    let turns_alike = |&other: &NodeId| {
+    let rotates_alike = |&other: &NodeId| {
         let is_cached = flow[flow[other].output.value].readers.iter().any(|&reader| is_write(reader));
         flow[other].op() == op && flow[other].inputs[1..] == flow[key_rope].inputs[1..] && !is_cached
     };
@@ -23,7 +23,7 @@ pub fn fuse(flow: &mut Flow, key_write: NodeId) -> Option<()> {
         .iter()
         .copied()
         .filter(|&other| flow[other].position < flow[key_write].position)
-        .find(turns_alike)?;
+        .find(rotates_alike)?;
     let value_write = near.iter().copied().find(|&other| is_write(other)).filter(is_distinct_write)?;
 
     let mut parts = vec![query_rope, key_rope, key_write, value_write];
@@ -49,5 +49,5 @@ pub fn fuse(flow: &mut Flow, key_write: NodeId) -> Option<()> {
         divisors: flow[key_rope].inputs.len() > 2,
         norm: norms.map(|(queries, _)| queries.epsilon),
     };
-    flow.replace(parts, Draft::new(Op::RopeCache(op), inputs, flow[query_rope].output)?)
+    flow.replace(parts, NewNode::new(Op::RopeCache(op), inputs, flow[query_rope].output)?)
 }

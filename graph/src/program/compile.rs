@@ -20,34 +20,41 @@ impl Program {
             }
         }
         let place = |(value, device): (Value, usize)| {
-            let place = graph.place(value);
-            if let Some(home) = graph.home(place.owner).filter(|home| home.is_on(&devices[device])) {
-                return Operand { offset: home.operand.offset + place.offset, ..home.operand.clone() };
+            let location = graph.location(value);
+            if let Some(external) =
+                graph.external(location.owner).filter(|external| external.is_on(&devices[device]))
+            {
+                return Operand {
+                    offset: external.operand.offset + location.offset,
+                    ..external.operand.clone()
+                };
             }
-            let offset = memory.offsets[&(place.owner, device)] + place.offset;
+            let offset = memory.offsets[&(location.owner, device)] + location.offset;
             Operand { buffer: Arc::clone(&buffers[&device]), offset }
         };
 
         let mut inputs = HashMap::new();
         let mut outputs = HashMap::new();
-        let (mut arrivals, mut departures) = (Vec::new(), Vec::new());
+        let (mut copies_in, mut copies_out) = (Vec::new(), Vec::new());
         for value in graph.values() {
             let desc = graph.desc(value)?;
             if graph.is_input(value) {
                 let sites = (0..devices.len()).map(|device| (value, device));
                 let mut copies: Vec<_> =
                     sites.filter(|site| memory.offsets.contains_key(site)).map(place).collect();
-                if let Some(home) = graph.home(value) {
+                if let Some(external) = graph.external(value) {
                     let transfer = |from, to| Transfer { from, to, bytes: desc.span() };
-                    arrivals.extend(copies.drain(..).map(|copy| transfer(home.operand.clone(), copy)));
-                    let away = memory.last_writers.get(&value).filter(|&&last| !home.is_on(&devices[last]));
-                    departures.extend(away.map(|&last| transfer(place((value, last)), home.operand.clone())));
-                    copies.push(home.operand.clone());
+                    copies_in.extend(copies.drain(..).map(|copy| transfer(external.operand.clone(), copy)));
+                    let away =
+                        memory.last_writers.get(&value).filter(|&&last| !external.is_on(&devices[last]));
+                    copies_out
+                        .extend(away.map(|&last| transfer(place((value, last)), external.operand.clone())));
+                    copies.push(external.operand.clone());
                 }
                 inputs.insert(value, Port { desc, copies });
             }
             if let Some(&device) =
-                memory.last_writers.get(&graph.place(value).owner).filter(|_| graph.is_output(value))
+                memory.last_writers.get(&graph.location(value).owner).filter(|_| graph.is_output(value))
             {
                 outputs.insert(value, Port { desc, copies: vec![place((value, device))] });
             }
@@ -56,8 +63,8 @@ impl Program {
         let mut segments: Vec<Segment> = Vec::new();
         for ((node, run), fetches) in graph.nodes().iter().zip(&routed).zip(&memory.fetches) {
             let mut transfers = Vec::new();
-            for &(value, home) in fetches {
-                let (from, to) = (place((value, home)), place((value, run.device)));
+            for &(value, source) in fetches {
+                let (from, to) = (place((value, source)), place((value, run.device)));
                 transfers.push(Transfer { from, to, bytes: graph.desc(value)?.span() });
             }
             let operands = node.inputs.iter().map(|&value| place((value, run.device))).collect();
@@ -80,12 +87,12 @@ impl Program {
             .collect();
         let needed = inputs.iter().filter(|(_, port)| !port.copies.is_empty() && !port.desc.is_empty());
         let unwritten =
-            needed.map(|(&value, _)| value).filter(|&value| graph.home(value).is_none()).collect();
+            needed.map(|(&value, _)| value).filter(|&value| graph.external(value).is_none()).collect();
         Ok(Self {
             queues,
-            arrivals,
+            copies_in,
             segments,
-            departures,
+            copies_out,
             placements,
             inputs,
             outputs,
@@ -102,11 +109,14 @@ fn fuse_segments(segments: &mut [Segment], graph: &Graph, memory: &MemoryPlan, d
     for Segment { device, unfused, steps, .. } in segments {
         let nodes = &graph.nodes()[end..][..unfused.len()];
         end += nodes.len();
-        let lives_on = |node: &Node| {
-            memory.deaths.get(&(graph.place(node.output).owner, *device)).is_none_or(|&death| death >= end)
+        let is_live_out = |node: &Node| {
+            memory
+                .last_uses
+                .get(&(graph.location(node.output).owner, *device))
+                .is_none_or(|&last| last >= end)
         };
-        let lasting = nodes.iter().zip(&*unfused).filter(|(node, _)| lives_on(node));
-        let kept: Vec<_> = lasting.flat_map(|(_, step)| step.written()).collect();
+        let live_out = nodes.iter().zip(&*unfused).filter(|(node, _)| is_live_out(node));
+        let kept: Vec<_> = live_out.flat_map(|(_, step)| step.written()).collect();
         *steps = fuse(unfused.clone(), &kept, &*devices[*device], &mut workspaces[*device]).into();
     }
 }

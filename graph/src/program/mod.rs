@@ -11,7 +11,7 @@ use gyre_ops::TensorDesc;
 
 use crate::{Error, Operand, Queue, Step, Value};
 
-/// Copies between devices pass through host memory in pieces of this size.
+/// Copies between devices pass through host memory in chunks of this size.
 const STAGING_BYTES: usize = 16 << 20;
 
 /// Where and how one node runs.
@@ -50,10 +50,10 @@ struct Port {
 pub struct Program {
     queues: HashMap<usize, Box<dyn Queue>>,
     /// From the caller's memory to the other devices that use it, before the segments.
-    arrivals: Vec<Transfer>,
+    copies_in: Vec<Transfer>,
     segments: Vec<Segment>,
     /// Back to the caller's memory, after the segments.
-    departures: Vec<Transfer>,
+    copies_out: Vec<Transfer>,
     placements: Vec<Placement>,
     inputs: HashMap<Value, Port>,
     outputs: HashMap<Value, Port>,
@@ -138,13 +138,13 @@ impl Program {
             )));
         }
         self.has_results = false;
-        self.arrivals.iter().try_for_each(Transfer::run)?;
+        self.copies_in.iter().try_for_each(Transfer::run)?;
         for segment in &self.segments {
             segment.transfers.iter().try_for_each(Transfer::run)?;
             let queue = self.queues.get_mut(&segment.device).expect("each device in use has a queue");
             finish(queue.as_mut(), segment)?;
         }
-        self.departures.iter().try_for_each(Transfer::run)?;
+        self.copies_out.iter().try_for_each(Transfer::run)?;
         self.has_results = true;
         Ok(())
     }
@@ -154,9 +154,9 @@ impl Transfer {
     fn run(&self) -> Result<(), Error> {
         let mut staging = vec![0; self.bytes.min(STAGING_BYTES)];
         for done in (0..self.bytes).step_by(STAGING_BYTES) {
-            let piece = &mut staging[..(self.bytes - done).min(STAGING_BYTES)];
-            self.from.buffer.read(self.from.offset + done, piece)?;
-            self.to.buffer.write(self.to.offset + done, piece)?;
+            let chunk = &mut staging[..(self.bytes - done).min(STAGING_BYTES)];
+            self.from.buffer.read(self.from.offset + done, chunk)?;
+            self.to.buffer.write(self.to.offset + done, chunk)?;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use gyre_tests::sim::Simulator;
 
 use crate::subjects;
 
-/// A device whose gate takes one op only.
+/// A device whose planner accepts one op only.
 pub struct Only(pub &'static str, pub Arc<dyn Device>);
 
 impl Device for Only {
@@ -96,8 +96,8 @@ fn a_node_goes_to_the_first_device_that_accepts_it() {
     let weights = graph.input(TensorDesc::contiguous(DType::Q8_0, &[32, 1]).unwrap());
     let x = graph.input(floats(&[32]));
     let doubled = graph.apply(scale(2.0), &[x]).unwrap();
-    let product = graph.apply(Op::MatMul, &[weights, doubled]).unwrap();
-    let y = graph.apply(scale(0.25), &[product]).unwrap();
+    let matmul = graph.apply(Op::MatMul, &[weights, doubled]).unwrap();
+    let y = graph.apply(scale(0.25), &[matmul]).unwrap();
     graph.mark_output(y).unwrap();
 
     let mut program = Program::compile(&graph, &devices).unwrap();

@@ -12,9 +12,9 @@ use crate::subjects;
 fn a_cache_keeps_its_rows_across_runs_and_devices() {
     let mut graph = Graph::new();
     let [cache, row] = [3, 1].map(|rows| graph.input(floats(&[2, rows])));
-    let number = graph.input(TensorDesc::contiguous(DType::I64, &[1]).unwrap());
+    let index = graph.input(TensorDesc::contiguous(DType::I64, &[1]).unwrap());
     let before = graph.apply(scale(1.0), &[cache]).unwrap();
-    let updated = graph.apply(Op::SetRows, &[row, number, cache]).unwrap();
+    let updated = graph.apply(Op::SetRows, &[row, index, cache]).unwrap();
     let after = graph.apply(scale(1.0), &[updated]).unwrap();
     [before, updated, after].into_iter().for_each(|value| graph.mark_output(value).unwrap());
 
@@ -25,7 +25,7 @@ fn a_cache_keeps_its_rows_across_runs_and_devices() {
         program.write(cache, &expected).unwrap();
         for (at, values) in [(2, [1.0, 2.0]), (0, [3.0, 4.0]), (2, [5.0, 6.0])] {
             program.write(row, &values).unwrap();
-            program.write(number, &[at as i64]).unwrap();
+            program.write(index, &[at as i64]).unwrap();
             program.run().unwrap();
             assert_eq!(program.read::<f32>(before).unwrap(), expected);
             expected[2 * at..][..2].copy_from_slice(&values);
@@ -75,8 +75,8 @@ fn a_row_update_must_be_given_its_table_as_its_result() {
     let (cpu, table) = (subjects::cpu(), floats(&[2, 3]));
     let inputs = vec![floats(&[2]), TensorDesc::contiguous(DType::I32, &[1]).unwrap(), table];
     let plan = cpu.plan(&Signature::new(Op::SetRows, inputs, table).unwrap()).unwrap();
-    let [row, number, table, other] =
+    let [row, index, table, other] =
         [(); 4].map(|()| Operand { buffer: cpu.allocate(24).unwrap(), offset: 0 });
-    let step = Step::new(plan, vec![row, number, table], other);
+    let step = Step::new(plan, vec![row, index, table], other);
     assert!(step.err().unwrap().to_string().contains("must be its input 2"));
 }

@@ -45,7 +45,7 @@ fn vectors() -> Vec<Vector> {
 }
 
 /// Runs each vector from F32 and through the packed form, as it is and with its rows repeated, which takes it
-/// from the kernels for few rows to the tiled ones.
+/// from the GEMV kernels to the GEMM kernels.
 pub fn check(subject: &Subject) {
     for vector in vectors() {
         for repeats in [1, 7] {
@@ -62,9 +62,8 @@ pub fn check(subject: &Subject) {
 fn check_one(device: &Arc<dyn Device>, vector: &Vector, repeats: usize, what: &str) {
     let mut data: Vec<(TensorDesc, Vec<u8>)> =
         vector.inputs.iter().map(|&(desc, bytes)| (desc, bytes.to_vec())).collect();
-    let [depth, rows, ..] = data[1].0.shape();
-    data[1] =
-        (TensorDesc::contiguous(DType::F32, &[depth, rows, repeats]).unwrap(), data[1].1.repeat(repeats));
+    let [k, rows, ..] = data[1].0.shape();
+    data[1] = (TensorDesc::contiguous(DType::F32, &[k, rows, repeats]).unwrap(), data[1].1.repeat(repeats));
 
     let mut graph = Graph::new();
     let inputs: Vec<_> = data.iter().map(|&(desc, _)| graph.input(desc)).collect();
@@ -83,7 +82,7 @@ fn check_one(device: &Arc<dyn Device>, vector: &Vector, repeats: usize, what: &s
         assert!(program.read::<u8>(result).unwrap() == vector.y.repeat(repeats), "the result of {what}");
     }
     if let (Some(packed), Some(expected), 1) = (packed, vector.packed, repeats) {
-        let written = convrot::Packed { depth, rows }.scales_offset() + 4 * rows;
+        let written = convrot::Packed { depth: k, rows }.scales_offset() + 4 * rows;
         assert!(
             program.read::<u8>(packed).unwrap()[..written] == expected[..written],
             "the packed form of {what}"

@@ -1,4 +1,4 @@
-//! Transformer blocks as the hosts write them, and the steps that each must come down to.
+//! Transformer blocks as the hosts write them, and the steps that each must fuse into.
 
 use gyre::{
     Attention, DType, Function, Group, Int8Preference, Op, Reduction, Rope, RopeMode, SoftMax, Unary, Value,
@@ -9,11 +9,11 @@ use super::Sample;
 use crate::subjects::{self, Subject};
 
 const HEAD: usize = 64;
-/// The last bit of a norm can turn an 8-bit code of the product after it.
+/// The last bit of a norm can flip an 8-bit quant of the matmul after it.
 const ONE_QUANTIZER: f32 = 2e-3;
-/// Once a code has turned, each later quantizer rounds that row anew. The two runs then differ by their noise: about
+/// Once a quant has flipped, each later quantizer rounds that row anew. The two runs then differ by their noise: about
 /// 1% for each of four, and five times that at the worst of millions of values, whose largest is itself four times
-/// a typical one. [`stages`] holds each formula to its own rounding.
+/// a typical one. [`stages`] holds each fused expression to its own rounding.
 const CHAINED_QUANTIZERS: f32 = 4e-2;
 
 impl Sample {
@@ -29,9 +29,9 @@ impl Sample {
     }
 
     fn int8(&mut self, x: Value, columns: usize) -> Value {
-        let depth = self.desc(x).width();
-        let weights = self.noise(DType::I8, &[depth, columns], 1.0);
-        let scales = self.noise(DType::F32, &[columns], 0.02 / (depth as f32).sqrt());
+        let k = self.desc(x).width();
+        let weights = self.noise(DType::I8, &[k, columns], 1.0);
+        let scales = self.noise(DType::F32, &[columns], 0.02 / (k as f32).sqrt());
         self.apply(Op::MatMulInt8 { group: Group::new(256).ok() }, &[weights, x, scales])
     }
 
@@ -47,7 +47,7 @@ impl Sample {
         self.map(Function::Add, &[gated, x])
     }
 
-    /// RoPE as stable-diffusion.cpp spells it, in copies and products with a table of matrices.
+    /// RoPE as stable-diffusion.cpp spells it, in copies and multiplications by a table of matrices.
     fn rotated_by_table(&mut self, x: Value, table: Value) -> Value {
         let [width, heads, tokens, _] = self.desc(x).shape();
         let by_head = self.permute(x, [0, 2, 1, 3]);
@@ -94,8 +94,8 @@ pub fn diffusion_block(width: usize, hidden: usize, tokens: usize) -> Sample {
     let x = s.gated_residual(y, x);
 
     let modulated = s.modulated(x);
-    let halves = [(); 2].map(|()| s.int8(modulated, hidden));
-    let y = s.map(Function::SWIGLU, &halves);
+    let gate_and_up = [(); 2].map(|()| s.int8(modulated, hidden));
+    let y = s.map(Function::SWIGLU, &gate_and_up);
     let y = s.scale(y, 1.0 / 128.0);
     let y = s.int8(y, width);
     let y = s.scale(y, 128.0);
@@ -105,7 +105,7 @@ pub fn diffusion_block(width: usize, hidden: usize, tokens: usize) -> Sample {
     s
 }
 
-/// Flux's MLP, with a layer norm before it, and a bias, a gate and a residual after each product.
+/// Flux's MLP, with a layer norm before it, and a bias, a gate and a residual after each matmul.
 pub fn gated_mlp(width: usize, tokens: usize) -> Sample {
     let mut s = Sample::new(2, CHAINED_QUANTIZERS);
     let x = s.floats(&[width, tokens]);
@@ -120,7 +120,7 @@ pub fn gated_mlp(width: usize, tokens: usize) -> Sample {
     s
 }
 
-/// The formulas of [`diffusion_block`], each straight from inputs.
+/// The fused pointwise expressions of [`diffusion_block`], each straight from inputs.
 fn stages(width: usize, hidden: usize, tokens: usize) -> [Sample; 3] {
     let mut rotation = Sample::new(5, 1e-5);
     let (x, table) =
@@ -139,8 +139,8 @@ fn stages(width: usize, hidden: usize, tokens: usize) -> [Sample; 3] {
     [x, y].into_iter().for_each(|value| residual.output(value));
 
     let mut exact = Sample::new(7, 0.0);
-    let halves = [(); 2].map(|()| exact.floats(&[hidden, tokens]));
-    let y = exact.map(Function::SWIGLU, &halves);
+    let gate_and_up = [(); 2].map(|()| exact.floats(&[hidden, tokens]));
+    let y = exact.map(Function::SWIGLU, &gate_and_up);
     let y = exact.scale(y, 1.0 / 128.0);
     let y = exact.int8(y, width);
     let (y, bias, x) = (exact.scale(y, 128.0), exact.floats(&[width]), exact.floats(&[width, tokens]));
@@ -153,11 +153,11 @@ fn stages(width: usize, hidden: usize, tokens: usize) -> [Sample; 3] {
 fn cache_write(mode: RopeMode, pairs: u32, has_norms: bool, tokens: usize) -> Sample {
     let mut s = Sample::new(3, 1e-3);
     // The last two tokens name one row.
-    let numbers: Vec<i64> = (0..tokens as i64)
+    let indices: Vec<i64> = (0..tokens as i64)
         .map(|token| if token == 2 { -1 } else { (tokens as i64 - token).max(2) })
         .collect();
     let positions: Vec<i32> = (0..tokens as i32).map(|token| 1000 * token + 7).collect();
-    let numbers = s.given(DType::I64, &[tokens], bytemuck::cast_slice(&numbers));
+    let indices = s.given(DType::I64, &[tokens], bytemuck::cast_slice(&indices));
     let positions = s.given(DType::I32, &[tokens], bytemuck::cast_slice(&positions));
     let [q, k] = [7, 3].map(|heads| {
         let x = s.floats(&[HEAD, heads, tokens]);
@@ -166,7 +166,7 @@ fn cache_write(mode: RopeMode, pairs: u32, has_norms: bool, tokens: usize) -> Sa
     });
     for rows in [s.reshape(k, &[3 * HEAD, tokens]), s.floats(&[300, tokens])] {
         let cache = s.noise(DType::F16, &[s.desc(rows).width(), tokens + 3], 1.0);
-        let cache = s.apply(Op::SetRows, &[rows, numbers, cache]);
+        let cache = s.apply(Op::SetRows, &[rows, indices, cache]);
         s.output(cache);
     }
     s.output(q);
@@ -178,10 +178,10 @@ pub fn routed_experts(experts: usize, used: usize, is_sigmoid: bool, tokens: usi
     let logits = s.noise(DType::F32, &[experts, tokens], 3.0);
     let softmax =
         Op::Reduce(Reduction::SoftMax(SoftMax { scale: 1.0, max_bias: 0.0, mask: false, sinks: false }));
-    let shares =
+    let probabilities =
         s.apply(if is_sigmoid { Op::Map(Function::Unary(Unary::Sigmoid)) } else { softmax }, &[logits]);
-    let order = s.apply(Op::ArgSort { descending: true, count: experts }, &[shares]);
-    let (ids, table) = (s.slice(order, 0, 0, used), s.reshape(shares, &[1, experts, tokens]));
+    let order = s.apply(Op::ArgSort { descending: true, count: experts }, &[probabilities]);
+    let (ids, table) = (s.slice(order, 0, 0, used), s.reshape(probabilities, &[1, experts, tokens]));
     let picked = s.apply(Op::GetRows, &[table, ids]);
     let picked = s.reshape(picked, &[used, tokens]);
     let sum = s.apply(Op::Reduce(Reduction::Sum), &[picked]);
@@ -202,22 +202,23 @@ pub fn routed_experts(experts: usize, used: usize, is_sigmoid: bool, tokens: usi
 }
 
 fn check_linear_blocks(card: &Subject, [width, hidden, tokens]: [usize; 3]) {
-    let (formula, product, epilogue) = ("formula", "matmul_int8", "matmul_int8_epilogue");
-    let attention = [formula, product, formula, formula, formula, "attention", formula, product];
-    let block = [&attention[..], &[formula, product, product, formula, epilogue, formula]].concat();
+    let (pointwise, matmul, epilogue) = ("formula", "matmul_int8", "matmul_int8_epilogue");
+    let attention = [pointwise, matmul, pointwise, pointwise, pointwise, "attention", pointwise, matmul];
+    let block = [&attention[..], &[pointwise, matmul, matmul, pointwise, epilogue, pointwise]].concat();
     assert_eq!(diffusion_block(width, hidden, tokens).check(card, "a diffusion block").0, block);
-    assert_eq!(gated_mlp(width, tokens).check(card, "an MLP").0, [formula, product, formula, epilogue]);
+    assert_eq!(gated_mlp(width, tokens).check(card, "an MLP").0, [pointwise, matmul, pointwise, epilogue]);
     let steps = stages(width, hidden, tokens).map(|stage| stage.check(card, "a stage").0);
-    assert_eq!(steps, [&[formula][..], &[formula, product], &[formula, epilogue]]);
+    assert_eq!(steps, [&[pointwise][..], &[pointwise, matmul], &[pointwise, epilogue]]);
 }
 
-/// Shares that are made in place, and are an output, must not be taken for logits.
-fn shares_in_place() -> Sample {
+/// Expert weights that are made in place, and are an output, must not be taken for logits.
+fn expert_weights_in_place() -> Sample {
     let mut s = Sample::new(8, 1e-5);
     let logits = s.floats(&[16, 3]);
-    let shares = s.graph.apply_over(Op::Map(Function::Unary(Unary::Sigmoid)), &[logits], logits).unwrap();
-    let order = s.apply(Op::ArgSort { descending: true, count: 16 }, &[shares]);
-    let (ids, table) = (s.slice(order, 0, 0, 4), s.reshape(shares, &[1, 16, 3]));
+    let probabilities =
+        s.graph.apply_over(Op::Map(Function::Unary(Unary::Sigmoid)), &[logits], logits).unwrap();
+    let order = s.apply(Op::ArgSort { descending: true, count: 16 }, &[probabilities]);
+    let (ids, table) = (s.slice(order, 0, 0, 4), s.reshape(probabilities, &[1, 16, 3]));
     let picked = s.apply(Op::GetRows, &[table, ids]);
     s.output(picked);
     s
@@ -226,23 +227,24 @@ fn shares_in_place() -> Sample {
 #[test]
 fn work_that_overwrote_its_input_is_not_done_again() {
     let card = Simulator::new("sm_86");
-    let steps =
-        shares_in_place().check(&subjects::simulated(&card, Int8Preference::Tensor), "shares in place").0;
+    let steps = expert_weights_in_place()
+        .check(&subjects::simulated(&card, Int8Preference::Tensor), "expert weights in place")
+        .0;
     assert_eq!(steps, ["unary", "argsort", "get_rows"]);
 }
 
-/// The second update may share the search of the first, and the third finds other numbers at the same address.
+/// The second update may share the search of the first, and the third finds other indices at the same address.
 #[test]
-fn updates_share_the_search_for_repeated_rows_until_the_numbers_change() {
+fn updates_share_the_search_for_repeated_rows_until_the_indices_change() {
     let mut s = Sample::new(9, 0.0);
-    let [mut numbers, others] = [[3, 0, 3, 1], [2, 2, 0, 2]]
+    let [mut indices, others] = [[3, 0, 3, 1], [2, 2, 0, 2]]
         .map(|list: [i32; 4]| s.given(DType::I32, &[4], bytemuck::cast_slice(&list)));
     for update in 0..3 {
         if update == 2 {
-            numbers = s.graph.apply_over(Op::Copy { to: DType::I32 }, &[others], numbers).unwrap();
+            indices = s.graph.apply_over(Op::Copy { to: DType::I32 }, &[others], indices).unwrap();
         }
         let (rows, table) = (s.floats(&[70, 4]), s.floats(&[70, 5]));
-        let table = s.apply(Op::SetRows, &[rows, numbers, table]);
+        let table = s.apply(Op::SetRows, &[rows, indices, table]);
         s.output(table);
     }
     let steps = s.check(&subjects::simulated(&Simulator::new("sm_86"), Int8Preference::Tensor), "updates").0;
@@ -264,17 +266,17 @@ fn check_blocks(card: &Subject, sizes @ [.., tokens]: [usize; 3]) {
 }
 
 #[test]
-fn blocks_come_down_to_few_steps_on_every_cpu_tier() {
+fn blocks_fuse_into_few_steps_on_every_cpu_tier() {
     subjects::cpu_tiers().iter().for_each(|tier| check_linear_blocks(tier, [256, 768, 21]));
 }
 
 #[test]
-fn blocks_come_down_to_few_steps_on_a_simulated_card() {
+fn blocks_fuse_into_few_steps_on_a_simulated_card() {
     check_blocks(&subjects::simulated(&Simulator::new("sm_86"), Int8Preference::Tensor), [256, 768, 5]);
 }
 
 #[test]
-fn blocks_come_down_to_few_steps_on_real_cards() {
+fn blocks_fuse_into_few_steps_on_real_cards() {
     for (route, card) in subjects::real_routes().iter().enumerate() {
         check_blocks(card, [256, 768, 133]);
         if route == 0 {

@@ -2,9 +2,9 @@
 
 pub mod blocks;
 mod compiled;
+mod decomposed;
 mod random;
 mod scalar;
-mod written_out;
 
 use std::cell::LazyCell;
 use std::sync::{Arc, Mutex};
@@ -24,7 +24,7 @@ use crate::subjects::{self, Subject};
 /// Made when a run first needs it.
 type Data = LazyCell<Vec<u8>, Box<dyn FnOnce() -> Vec<u8>>>;
 
-/// A graph with its data, and the error that fusing may add, as a share of each output's largest value.
+/// A graph with its data, and the error that fusing may add, relative to each output's largest value.
 pub struct Sample {
     pub graph: Graph,
     pub rng: Rng,
@@ -55,7 +55,7 @@ impl Sample {
         input
     }
 
-    /// Values below `size`, or any codes.
+    /// Values below `size`, or any quants.
     pub fn noise(&mut self, dtype: DType, shape: &[usize], size: f32) -> Value {
         let mut rng = self.rng.fork();
         let count = shape.iter().product();
@@ -208,13 +208,13 @@ impl Queue for Watched<Box<dyn Queue>> {
 }
 
 fn check_random(subject: &Subject, seeds: std::ops::Range<u64>) {
-    let (mut steps, mut nodes, mut formulas) = (0, 0, 0);
+    let (mut steps, mut nodes, mut expressions) = (0, 0, 0);
     for seed in seeds {
         let (ops, unfused) = random::sample(seed).check(subject, &format!("seed {seed}"));
         (steps, nodes) = (steps + ops.len(), nodes + unfused);
-        formulas += ops.iter().filter(|&&op| op == "formula").count();
+        expressions += ops.iter().filter(|&&op| op == "formula").count();
     }
-    assert!(formulas > 0 && 10 * steps < 9 * nodes, "{} fused {nodes} nodes into {steps}", subject.name);
+    assert!(expressions > 0 && 10 * steps < 9 * nodes, "{} fused {nodes} nodes into {steps}", subject.name);
 }
 
 #[test]

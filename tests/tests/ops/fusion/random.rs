@@ -6,7 +6,7 @@ use super::Sample;
 
 const NODES: usize = 24;
 
-/// Fusion may sum a norm or a float product in another order, and rounding to F16 or INT8 then makes a step of
+/// Fusion may sum a norm or a float matmul in another order, and rounding to F16 or INT8 then makes a step of
 /// that last bit. A graph with no such sums must keep every bit.
 #[derive(Clone, Copy, PartialEq)]
 enum Flavour {
@@ -15,10 +15,10 @@ enum Flavour {
     Coarse,
 }
 
-struct Grower {
+struct Generator {
     sample: Sample,
     flavour: Flavour,
-    /// Each with the number of the memory that it lies in.
+    /// Each with the index of the memory that it lies in.
     values: Vec<(Value, usize)>,
 }
 
@@ -29,11 +29,11 @@ pub fn sample(seed: u64) -> Sample {
     let width = sample.rng.choice([4, 6, 16, 48, 64, 320]).unwrap();
     let shape = [width, sample.rng.usize(1..5), sample.rng.usize(1..4)];
     let values = (0..2).map(|memory| (sample.floats(&shape), memory)).collect();
-    let mut grower = Grower { sample, flavour, values };
-    while grower.sample.graph.nodes().len() < NODES {
-        grower.grow();
+    let mut generator = Generator { sample, flavour, values };
+    while generator.sample.graph.nodes().len() < NODES {
+        generator.grow();
     }
-    let Grower { mut sample, values, .. } = grower;
+    let Generator { mut sample, values, .. } = generator;
     let last = sample.graph.nodes()[NODES - 1].output;
     for (value, _) in values {
         if value == last
@@ -47,13 +47,13 @@ pub fn sample(seed: u64) -> Sample {
     sample
 }
 
-impl Grower {
+impl Generator {
     fn pick(&mut self) -> (Value, usize) {
         let reach = self.sample.rng.choice([1, 1, 1, 2, 4, 100]).unwrap();
         self.values[self.sample.rng.usize(self.values.len().saturating_sub(reach)..self.values.len())]
     }
 
-    /// An older tensor that repeats to fill `shape`, or a new one.
+    /// An older tensor that broadcasts to `shape`, or a new one.
     fn partner(&mut self, shape: [usize; 4]) -> (Value, usize) {
         for _ in 0..3 {
             let found = self.pick();
@@ -101,7 +101,7 @@ impl Grower {
                 let norm = self.sample.rng.choice(norms).unwrap();
                 self.sample.apply(Op::Reduce(norm), &[x])
             }
-            13 if has_float_rows && desc.is_contiguous() && desc.width() <= 320 => return self.products(x),
+            13 if has_float_rows && desc.is_contiguous() && desc.width() <= 320 => return self.matmuls(x),
             14 if has_float_rows => return self.update(x, memory),
             _ => return,
         };
@@ -159,18 +159,18 @@ impl Grower {
     }
 
     /// Up to three layers on one input.
-    fn products(&mut self, x: Value) {
-        let depth = self.sample.desc(x).width();
-        let columns = self.sample.rng.choice([depth, 16]).unwrap();
+    fn matmuls(&mut self, x: Value) {
+        let k = self.sample.desc(x).width();
+        let n = self.sample.rng.choice([k, 16]).unwrap();
         let groups = Group::ALL.into_iter().chain([Group::ONE]);
-        let groups: Vec<_> = groups.filter(|group| depth.is_multiple_of(group.size())).collect();
+        let groups: Vec<_> = groups.filter(|group| k.is_multiple_of(group.size())).collect();
         for _ in 0..self.sample.rng.usize(1..4) {
             let made = if self.flavour == Flavour::Smooth {
-                let weights = self.sample.noise(DType::F32, &[depth, columns], (depth as f32).sqrt().recip());
+                let weights = self.sample.noise(DType::F32, &[k, n], (k as f32).sqrt().recip());
                 self.sample.apply(Op::MatMul, &[weights, x])
             } else {
-                let weights = self.sample.noise(DType::I8, &[depth, columns], 1.0);
-                let scales = self.sample.noise(DType::F32, &[columns], 0.01 / (depth as f32).sqrt());
+                let weights = self.sample.noise(DType::I8, &[k, n], 1.0);
+                let scales = self.sample.noise(DType::F32, &[n], 0.01 / (k as f32).sqrt());
                 let group = self.sample.rng.choice(&groups).copied();
                 self.sample.apply(Op::MatMulInt8 { group }, &[weights, x, scales])
             };
@@ -185,13 +185,13 @@ impl Grower {
         if table_memory == memory || from.shape()[0] != width || from.shape()[2..] != [planes, volumes] {
             return;
         }
-        let number = self.sample.rng.usize(..height);
-        let (row, numbers) = (
+        let index = self.sample.rng.usize(..height);
+        let (row, indices) = (
             self.sample.slice(x, 1, 0, 1),
-            self.sample.given(DType::I32, &[1], &(number as i32).to_ne_bytes()),
+            self.sample.given(DType::I32, &[1], &(index as i32).to_ne_bytes()),
         );
         if self.sample.desc(table).dtype() == DType::F32 {
-            let updated = self.sample.apply(Op::SetRows, &[row, numbers, table]);
+            let updated = self.sample.apply(Op::SetRows, &[row, indices, table]);
             self.values.push((updated, table_memory));
         }
     }

@@ -1,4 +1,4 @@
-//! A device that runs the scalar reference, so that the passes can be judged apart from any kernel.
+//! A device that runs the scalar reference, so that the passes can be tested apart from any kernel.
 
 use std::any::Any;
 use std::sync::atomic::{AtomicUsize, Ordering};

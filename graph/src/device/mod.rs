@@ -1,4 +1,6 @@
-//! What a device must do: judge a node, hold memory and run steps.
+//! What a device must do: plan a node, hold memory and run steps.
+
+mod step;
 
 use std::any::Any;
 use std::sync::Arc;
@@ -6,7 +8,9 @@ use std::time::Duration;
 
 use gyre_ops::{DType, Refusal, Signature};
 
-use crate::{Error, Operand, Step};
+pub(crate) use self::step::overlap;
+pub use self::step::{Operand, Step, check_range};
+use crate::Error;
 
 /// Every buffer starts at a multiple of this many bytes.
 pub const BUFFER_ALIGNMENT: usize = 256;
@@ -48,24 +52,24 @@ pub trait Device: Any + Send + Sync {
     /// Who this is.
     fn info(&self) -> &DeviceInfo;
 
-    /// Labelled facts for people, such as the instruction set and the INT8 route.
+    /// Labelled facts for people, such as the instruction set and the INT8 kernel choice.
     fn details(&self) -> Vec<(&'static str, String)>;
 
     /// The memory as it stands now.
     fn memory(&self) -> Result<Memory, Error>;
 
-    /// Whether it is a GPU that shares the processor's memory, and so is slower than a discrete card beside it.
+    /// Whether it is a GPU that shares the processor's memory, and so is slower than a discrete GPU beside it.
     #[doc(hidden)]
     fn is_integrated(&self) -> bool {
         false
     }
 
-    /// The gate. Whatever it accepts runs, and runs right, with the plan that it returns.
+    /// The planner, which is also the support check: whatever it accepts runs correctly with the plan it returns.
     ///
     /// Hosts ask about every node of every graph, so this neither compiles nor touches the hardware.
     fn plan(&self, signature: &Signature) -> Result<Arc<dyn Plan>, Refusal>;
 
-    /// Whether nodes are fused before they run here. The gate is then asked about fused ops, and may refuse them.
+    /// Whether nodes are fused before they run here. The planner is then asked about fused ops, and may refuse them.
     #[doc(hidden)]
     fn fuses(&self) -> bool {
         false
@@ -74,7 +78,7 @@ pub trait Device: Any + Send + Sync {
     /// Allocates `bytes`, which may be zero. The contents are unspecified.
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>, Error>;
 
-    /// Makes the kernels of `steps` ready ahead of their first run, so that fusion can back out if one fails to build.
+    /// Loads the kernels of `steps` before their first run, so that fusion can fall back if one fails to compile.
     #[doc(hidden)]
     fn load(&self, _steps: &[Step]) -> Result<(), Error> {
         Ok(())
@@ -161,8 +165,8 @@ pub trait Queue: Send {
     /// A plan or a buffer of another device is an [`Error::WrongDevice`].
     fn run(&mut self, steps: &[Step]) -> Result<(), Error>;
 
-    /// As [`Self::run`], for a list that will come again as the same `Arc`. A GPU records its launches the second
-    /// time, and from then on starts them all with one call. The queue does not keep the list alive.
+    /// As [`Self::run`], for a list that will come again as the same `Arc`. A GPU captures its launches as a graph
+    /// the second time, and from then on launches that. The queue does not keep the list alive.
     fn replay(&mut self, steps: &Arc<[Step]>) -> Result<(), Error> {
         self.run(steps)
     }

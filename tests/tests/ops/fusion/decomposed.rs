@@ -1,4 +1,4 @@
-//! Convolution and attention as the hosts write them out.
+//! Convolution and attention as the hosts decompose them into simpler ops.
 
 use gyre::{DType, Function, Int8Preference, Op, Reduction, SoftMax, Space, Unfold, Value, Window};
 use gyre_tests::sim::Simulator;
@@ -6,7 +6,7 @@ use gyre_tests::sim::Simulator;
 use super::Sample;
 use crate::subjects::{self, Subject};
 
-/// Three of the last places of F16.
+/// Three units in the last place of F16.
 const ROUNDED: f32 = 3e-3;
 
 fn cpu() -> Subject {
@@ -39,7 +39,7 @@ fn convolution([width, height, channels, images]: [usize; 4], outputs: usize, pa
 }
 
 #[test]
-fn unfolding_a_product_a_copy_and_a_bias_become_one_convolution() {
+fn im2col_a_matmul_a_copy_and_a_bias_become_one_convolution() {
     for subject in [cpu(), simulated("sm_86")] {
         for images in [1, 2] {
             assert_eq!(
@@ -52,7 +52,7 @@ fn unfolding_a_product_a_copy_and_a_bias_become_one_convolution() {
 }
 
 #[test]
-fn a_convolution_stays_a_product_where_that_is_faster() {
+fn a_convolution_stays_a_matmul_where_that_is_faster() {
     assert!(!has(&convolution([4, 4, 5, 1], 7, DType::F16), &simulated("sm_86"), "convolution"));
     assert!(!has(&convolution([15, 9, 5, 1], 7, DType::F16), &simulated("gfx1030"), "convolution"));
 }
@@ -84,10 +84,10 @@ impl Sample {
     fn mixed_by_token(
         &mut self,
         values: Value,
-        shares: Value,
+        probabilities: Value,
         Heads { width, queries, heads, batch, .. }: Heads,
     ) {
-        let mixed = self.apply(Op::MatMul, &[values, shares]);
+        let mixed = self.apply(Op::MatMul, &[values, probabilities]);
         let mixed = self.reshape(mixed, &[width, queries, heads, batch]);
         let mixed = self.permute(mixed, [0, 2, 1, 3]);
         let mixed = self.copy(mixed);
@@ -112,8 +112,8 @@ fn diffusion(sizes: Heads, size: f32, mask: Option<[usize; 2]>) -> Sample {
         scores = s.map(Function::Add, &[scores, mask]);
     }
     let softmax = SoftMax { scale: 1.0, max_bias: 0.0, mask: false, sinks: false };
-    let shares = s.apply(Op::Reduce(Reduction::SoftMax(softmax)), &[scores]);
-    s.mixed_by_token(v, shares, sizes);
+    let probabilities = s.apply(Op::Reduce(Reduction::SoftMax(softmax)), &[scores]);
+    s.mixed_by_token(v, probabilities, sizes);
     s
 }
 
@@ -128,8 +128,8 @@ fn language(sizes: Heads) -> Sample {
     let (scores, mask, sinks) =
         (s.apply(Op::MatMul, &[k, q]), s.hiding(keys, queries + 3), s.floats(&[heads]));
     let softmax = SoftMax { scale: 0.3, max_bias: 0.0, mask: true, sinks: true };
-    let shares = s.apply(Op::Reduce(Reduction::SoftMax(softmax)), &[scores, mask, sinks]);
-    s.mixed_by_token(v, shares, sizes);
+    let probabilities = s.apply(Op::Reduce(Reduction::SoftMax(softmax)), &[scores, mask, sinks]);
+    s.mixed_by_token(v, probabilities, sizes);
     s
 }
 
@@ -151,28 +151,28 @@ fn attention_in_f32_is_fused_as_it_is_on_the_cpu() {
 }
 
 #[test]
-fn a_prompt_over_a_transposed_cache_is_fused_and_one_token_is_not() {
+fn prefill_over_a_transposed_cache_is_fused_and_decode_is_not() {
     for subject in [cpu(), simulated("sm_86")] {
         assert!(has(&language(SMALL), &subject, "attention"));
         assert!(!has(&language(Heads { queries: 1, ..SMALL }), &subject, "attention"));
     }
 }
 
-fn check_narrowing(card: &Subject, sizes: Heads) {
+fn check_downcast(card: &Subject, sizes: Heads) {
     assert!(has(&diffusion(sizes, 1e7, None), card, "attention"));
     assert!(!has(&diffusion(SMALL, 1.0, None), card, "attention"));
 }
 
 #[test]
-fn large_f32_keys_and_values_are_narrowed_without_overflow_on_a_simulated_card() {
-    check_narrowing(&simulated("sm_86"), Heads { width: 8, queries: 512, keys: 256, batch: 2, ..SMALL });
+fn large_f32_keys_and_values_are_downcast_without_overflow_on_a_simulated_card() {
+    check_downcast(&simulated("sm_86"), Heads { width: 8, queries: 512, keys: 256, batch: 2, ..SMALL });
 }
 
 #[test]
 fn convolution_and_attention_are_fused_on_real_cards() {
     for card in subjects::real_routes().iter().take(1) {
         let sizes = Heads { width: 128, queries: 1035, keys: 1035, heads: 8, cache_heads: 8, batch: 1 };
-        check_narrowing(card, sizes);
+        check_downcast(card, sizes);
         assert!(has(&diffusion(sizes, 1e-7, Some([1, 1])), card, "attention"));
         assert!(has(&language(Heads { keys: 1280, cache_heads: 2, ..sizes }), card, "attention"));
         assert!(has(&convolution([130, 100, 128, 2], 256, DType::F16), card, "convolution"));

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use gyre_ops::TensorDesc;
 
-use crate::{Buffer, Device, Error, Graph, Plan, Value};
+use super::{Buffer, Plan};
+use crate::Error;
 
 /// Where a tensor's first byte is.
 #[derive(Clone)]
@@ -118,20 +119,4 @@ impl Step {
     pub fn output(&self) -> &Operand {
         &self.output
     }
-}
-
-/// Plans every node on `device`, for a caller that has placed the tensors itself, as a ggml host does.
-pub fn lower(
-    graph: &Graph,
-    device: &dyn Device,
-    place: impl Fn(Value) -> Operand,
-) -> Result<Vec<Step>, Error> {
-    let steps = graph.nodes().iter().map(|node| {
-        let plan = device.plan(&node.signature).map_err(|why| Error::NoDevice {
-            node: node.signature.to_string(),
-            refusals: vec![(device.info().name.clone(), why)],
-        })?;
-        Step::new(plan, node.inputs.iter().map(|&input| place(input)).collect(), place(node.output))
-    });
-    steps.collect()
 }

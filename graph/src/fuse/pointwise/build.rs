@@ -1,17 +1,17 @@
-//! Writes a set of nodes as one formula.
+//! Writes a set of nodes as one fused pointwise expression.
 
 use gyre_ops::pointwise::{Indexer, Output, Pointwise, Term};
 use gyre_ops::{DType, Function, Op, Reduction};
 
-use super::grid::{Digit, Grid, Obstacle, digits, joined};
+use super::grid::{Digit, Grid, Obstacle, digits, merged};
 use crate::fuse::flow::{Access, Flow, NodeId};
-use crate::fuse::rewrite::Draft;
+use crate::fuse::rewrite::NewNode;
 
 /// Each way in which a node is read makes terms of its own, which a graph could compound without end.
 const MAX_TERMS: usize = 96;
 
 /// The node that does the work of `members`, of which the first runs last.
-pub fn draft(flow: &Flow, members: &[NodeId]) -> Option<Draft> {
+pub fn fused_node(flow: &Flow, members: &[NodeId]) -> Option<NewNode> {
     let root = &flow[members[0]];
     let shaping = if let Op::QuantizeConvRot { .. } = root.op() { &root.inputs[0] } else { &root.output };
     let mut grid = Grid::new(shaping.desc.values());
@@ -25,7 +25,7 @@ pub fn draft(flow: &Flow, members: &[NodeId]) -> Option<Draft> {
             results: Vec::new(),
         };
         match builder.build() {
-            Ok((formula, inputs)) => return Draft::of_pointwise(formula, inputs, root.output),
+            Ok((expression, inputs)) => return NewNode::of_pointwise(expression, inputs, root.output),
             Err(obstacle) => grid.adapt(obstacle).then_some(())?,
         }
     }
@@ -52,8 +52,8 @@ impl Builder<'_> {
                 Output::Pack { term: self.whole(x, &points)?, group }
             }
             _ => {
-                let walk = grid.follow(&points, &digits(&output, output.shape()))?;
-                Output::Store { term: self.result(root, &points)?, walk }
+                let indexer = grid.follow(&points, &digits(&output, output.shape()))?;
+                Output::Store { term: self.result(root, &points)?, walk: indexer }
             }
         }];
 
@@ -63,19 +63,19 @@ impl Builder<'_> {
             if value.is_pinned || !value.readers.iter().all(|reader| self.members.contains(reader)) {
                 let is_whole = access.desc.values() == grid.axes.iter().product();
                 let mut evaluations = self.results.iter().filter(|(node, ..)| *node == member && is_whole);
-                let dense = evaluations.find(|(_, walk, _)| walk.covers_densely(&grid.axes, 1));
-                let &(_, walk, term) = dense.ok_or(Obstacle::Final)?;
+                let dense = evaluations.find(|(_, indexer, _)| indexer.covers_densely(&grid.axes, 1));
+                let &(_, indexer, term) = dense.ok_or(Obstacle::Final)?;
                 outputs.push(Output::Store {
                     term,
-                    walk: grid.follow(&walk, &digits(&access.desc, access.desc.shape()))?,
+                    walk: grid.follow(&indexer, &digits(&access.desc, access.desc.shape()))?,
                 });
                 self.inputs.push(access);
             }
         }
         let row_axes = grid.width.map_or(Ok(0), |width| grid.row_axes(width))?;
-        let mut formula = Pointwise { axes: grid.axes.clone(), row_axes, terms: self.terms, outputs };
-        formula.merge_axes();
-        Ok((formula, self.inputs))
+        let mut expression = Pointwise { axes: grid.axes.clone(), row_axes, terms: self.terms, outputs };
+        expression.merge_axes();
+        Ok((expression, self.inputs))
     }
 
     fn term(&mut self, term: Term) -> Result<usize, Obstacle> {
@@ -93,7 +93,7 @@ impl Builder<'_> {
     /// The results of `node` that `results` numbers.
     fn result(&mut self, node: NodeId, results: &Indexer) -> Result<usize, Obstacle> {
         if let Some(&(.., term)) =
-            self.results.iter().find(|(other, walk, _)| *other == node && walk == results)
+            self.results.iter().find(|(other, indexer, _)| *other == node && indexer == results)
         {
             return Ok(term);
         }
@@ -110,7 +110,7 @@ impl Builder<'_> {
                 self.map(function, x, y)?
             }
             Op::MapHalves { function, swapped } => {
-                let half = joined(output.shape().into_iter().zip(x.desc.strides()));
+                let half = merged(output.shape().into_iter().zip(x.desc.strides()));
                 let second = output.width() * x.desc.strides()[0];
                 let [x_start, y_start] = if swapped { [second, 0] } else { [0, second] };
                 let (x, y) = (self.read(x, x_start, &half, results)?, self.read(x, y_start, &half, results)?);
@@ -157,21 +157,21 @@ impl Builder<'_> {
         digits: &[Digit],
         results: &Indexer,
     ) -> Result<usize, Obstacle> {
-        let mut walk = self.grid.follow(results, digits)?;
-        walk.offset += start;
+        let mut indexer = self.grid.follow(results, digits)?;
+        indexer.offset += start;
         let (value, bytes) = (&self.flow[input.value], input.desc.dtype().block_bytes());
         let is_as_written = value.desc.dtype() == input.desc.dtype() && input.offset.is_multiple_of(bytes);
-        if let Some(member) = value.producer.filter(|maker| self.members.contains(maker)) {
+        if let Some(member) = value.producer.filter(|producer| self.members.contains(producer)) {
             let results = Indexer {
-                offset: (walk.offset + input.offset) / bytes,
-                strides: walk.strides.map(|it| it / bytes),
+                offset: (indexer.offset + input.offset) / bytes,
+                strides: indexer.strides.map(|it| it / bytes),
             };
             return if is_as_written { self.result(member, &results) } else { Err(Obstacle::Final) };
         }
         // Views of one value become one operand, whose loads a kernel can then share.
         let mut operand = *input;
         if is_as_written && !value.is_pinned {
-            walk.offset += input.offset;
+            indexer.offset += input.offset;
             operand = Access { value: input.value, offset: 0, desc: value.desc };
         }
         let known = self.inputs.iter().position(|other| *other == operand);
@@ -179,6 +179,6 @@ impl Builder<'_> {
             self.inputs.push(operand);
             self.inputs.len() - 1
         });
-        self.term(Term::Load { input, walk })
+        self.term(Term::Load { input, walk: indexer })
     }
 }

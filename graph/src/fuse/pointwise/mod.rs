@@ -1,5 +1,5 @@
-//! Makes one [`gyre_ops::Pointwise`] of a chain of elementwise, broadcast, cast and layout ops, with the norms within it
-//! and the rotate-and-quantize at its end.
+//! Fuses a chain of elementwise, broadcast, cast and layout ops into one [`gyre_ops::Pointwise`], with the norms
+//! within it and the activation packing at its end.
 
 mod build;
 mod grid;
@@ -12,7 +12,7 @@ use super::flow::{Flow, Node, NodeId};
 const MAX_MEMBERS: usize = 32;
 
 fn is_expressible(node: &Node) -> bool {
-    let is_light = matches!(
+    let is_pointwise = matches!(
         node.op(),
         Op::Map(_)
             | Op::MapHalves { .. }
@@ -20,46 +20,46 @@ fn is_expressible(node: &Node) -> bool {
             | Op::Repeat { .. }
             | Op::Reduce(Reduction::RmsNorm { .. } | Reduction::LayerNorm { .. })
     );
-    is_light
+    is_pointwise
         && node.inputs.iter().chain([&node.output]).all(|access| DType::FLOATS.contains(&access.desc.dtype()))
 }
 
-/// Takes in the makers of what `root` reads, the latest first, so that a node's readers are decided before it.
+/// Absorbs the producers of what `root` reads, the latest first, so that a node's readers are decided before it.
 pub fn fuse(flow: &mut Flow, root: NodeId) -> Option<()> {
     let points = match flow[root].op() {
         Op::QuantizeConvRot { .. } => flow[root].inputs[0].desc.values(),
         _ if is_expressible(&flow[root]) => flow[root].output.desc.values(),
         _ => return None,
     };
-    let (mut members, mut drafts, mut before) = (vec![root], Vec::new(), flow[root].position);
+    let (mut members, mut candidates, mut before) = (vec![root], Vec::new(), flow[root].position);
     while members.len() < MAX_MEMBERS {
-        let makers = members
+        let producers = members
             .iter()
             .flat_map(|&member| &flow[member].inputs)
             .filter_map(|input| flow[input.value].producer);
-        let unjudged = makers.filter(|&maker| flow[maker].position < before);
-        let Some(maker) = unjudged.max_by_key(|&maker| flow[maker].position) else { break };
-        before = flow[maker].position;
-        if is_worth_taking(flow, maker, &members, points) {
-            members.push(maker);
-            match build::draft(flow, &members) {
-                Some(draft) => drafts.push(draft),
+        let undecided = producers.filter(|&producer| flow[producer].position < before);
+        let Some(producer) = undecided.max_by_key(|&producer| flow[producer].position) else { break };
+        before = flow[producer].position;
+        if is_worth_absorbing(flow, producer, &members, points) {
+            members.push(producer);
+            match build::fused_node(flow, &members) {
+                Some(new_node) => candidates.push(new_node),
                 None => drop(members.pop()),
             }
         }
     }
-    // The gate may take a smaller formula where it refuses the largest.
-    let mut largest_first = drafts.into_iter().enumerate().rev();
-    largest_first.find_map(|(index, draft)| flow.replace(members[..index + 2].to_vec(), draft))
+    // The planner may accept a smaller expression where it refuses the largest.
+    let mut largest_first = candidates.into_iter().enumerate().rev();
+    largest_first.find_map(|(index, new_node)| flow.replace(members[..index + 2].to_vec(), new_node))
 }
 
-fn is_worth_taking(flow: &Flow, maker: NodeId, members: &[NodeId], points: usize) -> bool {
-    let (node, root) = (&flow[maker], members[0]);
+fn is_worth_absorbing(flow: &Flow, producer: NodeId, members: &[NodeId], points: usize) -> bool {
+    let (node, root) = (&flow[producer], members[0]);
     let can_wait = |reader: &NodeId| members.contains(reader) || flow[*reader].position > flow[root].position;
     // Arithmetic whose result is broadcast would be repeated at every point.
     let is_cheap = node.op().is_move() || 2 * node.output.desc.values() >= points;
     is_expressible(node)
         && is_cheap
         && flow[node.output.value].readers.iter().all(can_wait)
-        && flow.can_move(maker, root, members)
+        && flow.can_move(producer, root, members)
 }

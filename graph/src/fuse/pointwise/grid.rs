@@ -1,13 +1,13 @@
-//! The index algebra of formulas.
+//! The index algebra of fused pointwise expressions.
 //!
-//! A walk in values says which result of a node each point of the grid needs. Following it through that node gives
-//! a walk over each of the node's inputs. That stays a matter of strides only while no axis of the grid crosses a
-//! dimension of the node, so axes are split as the need shows.
+//! An indexer in units of values says which result of a node each point of the grid needs. Composing it with that
+//! node's layout gives an indexer over each of the node's inputs. The composition is affine only while no axis of the
+//! grid crosses a dimension of the node, so axes are split on demand.
 
 use gyre_ops::TensorDesc;
 use gyre_ops::pointwise::{Indexer, MAX_AXES};
 
-/// Why a formula cannot be built on the grid as it is.
+/// Why an expression cannot be built on the grid as it is.
 pub enum Obstacle {
     /// It can once this axis is two, the inner one of this size.
     Split(usize, usize),
@@ -16,26 +16,25 @@ pub enum Obstacle {
     Final,
 }
 
-/// One digit of the number of a node's result: how many values it takes, and the bytes that each step of it moves
-/// in an operand.
+/// One mixed-radix digit of the linear index of a node's result: its radix, and its stride in an operand in bytes.
 pub type Digit = (usize, usize);
 
-/// The digits of a tensor that repeats along each axis to fill `shape`.
+/// The digits of a tensor that is broadcast to `shape`.
 pub fn digits(desc: &TensorDesc, shape: [usize; 4]) -> Vec<Digit> {
     let axes = desc.shape().into_iter().zip(desc.strides()).zip(shape);
-    joined(axes.flat_map(|((size, stride), whole)| [(size, stride), (whole / size, 0)]))
+    merged(axes.flat_map(|((size, stride), whole)| [(size, stride), (whole / size, 0)]))
 }
 
-/// As few digits as say the same.
-pub fn joined(digits: impl IntoIterator<Item = Digit>) -> Vec<Digit> {
-    let mut joined: Vec<Digit> = Vec::new();
+/// The same mapping with contiguous digits merged.
+pub fn merged(digits: impl IntoIterator<Item = Digit>) -> Vec<Digit> {
+    let mut merged: Vec<Digit> = Vec::new();
     for (size, stride) in digits.into_iter().filter(|&(size, _)| size > 1) {
-        match joined.last_mut() {
+        match merged.last_mut() {
             Some((inner, step)) if *inner * *step == stride => *inner *= size,
-            _ => joined.push((size, stride)),
+            _ => merged.push((size, stride)),
         }
     }
-    joined
+    merged
 }
 
 pub struct Grid {
@@ -66,13 +65,13 @@ impl Grid {
         Indexer::in_order(&self.axes, 1)
     }
 
-    /// The walk over an operand whose `digits` say where it has what each result needs.
+    /// The indexer over an operand whose `digits` say where it has what each result needs.
     pub fn follow(&self, results: &Indexer, digits: &[Digit]) -> Result<Indexer, Obstacle> {
-        let (mut walk, mut unit) = (Indexer::default(), 1);
+        let (mut indexer, mut unit) = (Indexer::default(), 1);
         for &(size, bytes) in digits {
             let digit = |number: usize| number / unit % size;
             let mut highest = digit(results.offset);
-            walk.offset += highest * bytes;
+            indexer.offset += highest * bytes;
             for (axis, (&count, stride)) in self.axes.iter().zip(results.strides).enumerate() {
                 let step = digit(stride);
                 if step * (count - 1) >= size {
@@ -80,14 +79,14 @@ impl Grid {
                     return Err(if splits { Obstacle::Split(axis, size / step) } else { Obstacle::Final });
                 }
                 highest += step * (count - 1);
-                walk.strides[axis] += step * bytes;
+                indexer.strides[axis] += step * bytes;
             }
             if highest >= size {
                 return Err(Obstacle::Final);
             }
             unit *= size;
         }
-        Ok(walk)
+        Ok(indexer)
     }
 
     /// How many axes make a row of `width` points.
@@ -109,7 +108,7 @@ impl Grid {
         if covered == width { Ok(self.axes.len()) } else { Err(Obstacle::Final) }
     }
 
-    /// The walk along the whole of the row that `results` is in, if each of the grid's rows stays in one.
+    /// The indexer along the whole of the row that `results` is in, if each of the grid's rows stays in one.
     pub fn whole_row(&self, results: &Indexer, width: usize) -> Result<Indexer, Obstacle> {
         let row_axes = self.row_axes(width)?;
         let last_in_row = results.last(&self.axes[..row_axes]).ok_or(Obstacle::Final)?;
@@ -117,8 +116,8 @@ impl Grid {
         if !moves_by_rows || last_in_row / width != results.offset / width {
             return Err(Obstacle::Final);
         }
-        let mut walk = Indexer { offset: results.offset / width * width, ..*results };
-        walk.strides[..row_axes].copy_from_slice(&self.in_order().strides[..row_axes]);
-        Ok(walk)
+        let mut indexer = Indexer { offset: results.offset / width * width, ..*results };
+        indexer.strides[..row_axes].copy_from_slice(&self.in_order().strides[..row_axes]);
+        Ok(indexer)
     }
 }
