@@ -6,10 +6,9 @@ use std::sync::Arc;
 use gyre_graph::{Device, Error, Operand, Step};
 use gyre_ops::TensorDesc;
 
-use crate::Problem;
+use crate::problem::Problem;
+use crate::problem::data::POISON;
 
-/// Fills outputs before a run. Four of them are a NaN.
-pub(crate) const POISON: u8 = 0xff;
 /// Poisoned bytes on each side of an output.
 const GUARD_BYTES: usize = 256;
 
@@ -28,7 +27,7 @@ fn place(device: &dyn Device, desc: &TensorDesc, guard: usize) -> Result<Operand
 }
 
 impl Loaded {
-    /// Asks the gate, uploads the inputs and poisons the output, even where that is a table to update.
+    /// Plans it, uploads the inputs and poisons the output, even where that is a table to update.
     pub fn new(device: &dyn Device, problem: &Problem) -> Result<Self, Error> {
         let plan = device.plan(&problem.signature)?;
         let mut inputs = Vec::new();

@@ -1,4 +1,4 @@
-//! Timing contestants side by side.
+//! Benchmarks several candidates side by side.
 
 use std::time::Duration;
 
@@ -6,20 +6,20 @@ use gyre_graph::{Device, Error, Step};
 
 use crate::{Loaded, Problem};
 
-/// Operands in turn add up to at least this, several times any cache, so that no run finds them there.
+/// The copies of the operands add up to at least this, several times any cache, so that no run finds them there.
 const COLD_BYTES: usize = 256 << 20;
-const MOST_COPIES: usize = 64;
-/// One timing lasts about this long, and so does an untimed run before it. A card's clock takes hundreds of
-/// milliseconds to follow its power, and would otherwise be the one that the previous contestant left behind.
+const MAX_COPIES: usize = 64;
+/// One timing lasts about this long, and so does an untimed run before it. A GPU's clock takes hundreds of
+/// milliseconds to follow its power, and would otherwise be the one that the previous candidate left behind.
 const BATCH: Duration = Duration::from_millis(400);
-const MOST_RUNS: u32 = 4000;
+const MAX_RUNS: u32 = 4000;
 
 /// Takes a number of runs, and returns the time of one.
 pub type Contestant<'a> = Box<dyn FnMut(u32) -> Result<Duration, Error> + 'a>;
 
 /// How many copies of operands that take `bytes` keep the caches cold.
 pub fn copies(bytes: usize) -> usize {
-    COLD_BYTES.div_ceil(bytes.max(1)).clamp(2, MOST_COPIES)
+    COLD_BYTES.div_ceil(bytes.max(1)).clamp(2, MAX_COPIES)
 }
 
 /// Enough copies of `problem` to keep the caches cold.
@@ -37,14 +37,14 @@ pub fn contestant<'a>(device: &dyn Device, copies: &'a [Loaded]) -> Result<Conte
     }))
 }
 
-/// The median time of each contestant. They alternate for `rounds` rounds, so that all meet the same clocks,
+/// The median time of each candidate. They alternate for `rounds` rounds, so that all meet the same clocks,
 /// heat and neighbours.
 pub fn race(contestants: &mut [Contestant<'_>], rounds: usize) -> Result<Vec<Duration>, Error> {
     let mut batches = Vec::new();
     for contestant in contestants.iter_mut() {
         contestant(1)?;
         let runs = BATCH.div_duration_f64(contestant(2)?.max(Duration::from_micros(1))).ceil() as u32;
-        batches.push((runs.clamp(1, MOST_RUNS), Vec::new()));
+        batches.push((runs.clamp(1, MAX_RUNS), Vec::new()));
     }
     for _ in 0..rounds.max(1) {
         for (contestant, (runs, times)) in contestants.iter_mut().zip(&mut batches) {

@@ -7,8 +7,9 @@ use gyre_ops::reference::{self, Rows};
 use gyre_ops::{DType, Refusal, Signature, TensorDesc};
 use half::{bf16, f16};
 
-use crate::loaded::{Loaded, POISON};
+use crate::loaded::Loaded;
 use crate::problem::Problem;
+use crate::problem::data::POISON;
 
 /// The reference gets about this many multiply-adds for one output. A larger output is verified by sampling rows.
 const REFERENCE_WORK: usize = 1 << 27;

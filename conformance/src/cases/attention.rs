@@ -9,12 +9,12 @@ use gyre_ops::{Attention, TensorDesc};
 use half::f16;
 
 use super::Size::{self, Large, Medium, Small};
-use super::{List, litter, repeats, require, route, solve, valid};
+use super::{List, require, route, valid, verified};
 use crate::View::{Padded, Permuted};
 use crate::{AttentionLayer as Layer, Problem};
 
 pub fn add(list: &mut List) {
-    // One query is decoding, and eleven of each of four heads are a prompt.
+    // One query is decode, and eleven for each of four heads are prefill.
     for queries in [1, 11] {
         add_shapes(list, queries);
         add_options(list, queries);
@@ -22,8 +22,8 @@ pub fn add(list: &mut List) {
     }
     add_float_masks(list);
     add_pages(list);
-    add_prompts(list);
-    add_steps(list);
+    add_prefill(list);
+    add_decode(list);
     add_long_caches(list);
     add_models(list);
 }
@@ -102,15 +102,15 @@ fn add_large_queries(list: &mut List, size: Size, layer: Layer) {
 }
 
 /// Keys and values that no query sees hold NaN: every fifth, and those of several whole tiles.
-fn add_spoiled_keys(list: &mut List, size: Size, layer: Layer) {
+fn add_poisoned_keys(list: &mut List, size: Size, layer: Layer) {
     let Layer { keys, widths: [width, _], .. } = layer;
     list.problem(size, name(&layer, "masked keys and whole tiles hold NaN"), move |rng| {
         let is_hidden = |key: usize| key.is_multiple_of(5) || (50..400).contains(&key);
-        let spoil = |cache: &mut [f16]| {
+        let poison = |cache: &mut [f16]| {
             let rows = cache.chunks_exact_mut(width).enumerate();
             rows.filter(|(row, _)| is_hidden(row % keys)).for_each(|(_, row)| row.fill(f16::NAN));
         };
-        let problem = layer.problem(rng)?.edited(Layer::KEYS, spoil).edited(Layer::VALUES, spoil);
+        let problem = layer.problem(rng)?.edited(Layer::KEYS, poison).edited(Layer::VALUES, poison);
         Ok(problem.edited(Layer::MASK, |mask: &mut [f16]| {
             (0..mask.len()).filter(|at| is_hidden(at % keys)).for_each(|at| mask[at] = f16::NEG_INFINITY);
         }))
@@ -126,12 +126,12 @@ fn add_hidden_keys(list: &mut List, queries: usize) {
         let name = name(&layer, &format!("a fully masked row, sinks {sinks}"));
         list.check(size, name, move |device, rng| {
             let hide = |mask: &mut [f16]| mask[..KEYS].fill(f16::NEG_INFINITY);
-            let loaded = solve(device, &valid(layer.problem(rng)).edited(Layer::MASK, hide))?;
+            let loaded = verified(device, &valid(layer.problem(rng)).edited(Layer::MASK, hide))?;
             require(loaded.row(0)? == vec![0.0; width], "the masked row is not zero")?;
             Ok(route(&loaded))
         });
     }
-    add_spoiled_keys(list, Small, masked(16, [4, 1], queries, KEYS));
+    add_poisoned_keys(list, Small, masked(16, [4, 1], queries, KEYS));
 }
 
 /// Masks as graphs without flash attention have them. Some rows hold what F16 cannot, or what leaves little of a score.
@@ -150,8 +150,8 @@ fn add_float_masks(list: &mut List) {
         let what = format!("an F32 mask, causal {}, sinks {}", layer.op.causal, layer.op.sinks);
         list.problem(size, name(&layer, &what), move |rng| {
             let Problem { signature, mut inputs, .. } = layer.problem(rng)?;
-            let halves: Vec<f16> = bytemuck::pod_collect_to_vec(&inputs[Layer::MASK]);
-            let mut entries: Vec<f32> = halves.iter().map(|half| half.to_f32().max(-1e9)).collect();
+            let f16_mask: Vec<f16> = bytemuck::pod_collect_to_vec(&inputs[Layer::MASK]);
+            let mut entries: Vec<f32> = f16_mask.iter().map(|entry| entry.to_f32().max(-1e9)).collect();
             for (row, entries) in entries.chunks_exact_mut(layer.keys).enumerate() {
                 match row % 97 {
                     1 => entries.fill(-1e12),
@@ -175,40 +175,40 @@ fn hosted(list: &mut List, size: Size, what: &str, layer: Layer, padding: usize)
 }
 
 /// A few tokens over a short cache, with the head sizes that have a kernel for that.
-fn add_steps(list: &mut List) {
+fn add_decode(list: &mut List) {
     for (width, heads, queries, keys) in
         [(128, [4, 4], 1, 5), (128, [21, 3], 3, 333), (64, [8, 1], 2, 1500), (128, [2, 1], 1, 2048)]
     {
         let layer = Layer { sequences: 2, masks: [heads[0], 2], ..masked(width, heads, queries, keys) };
-        plain(list, Medium, "a decoding step with sinks", layer.with(|op| op.sinks = true));
+        plain(list, Medium, "decode with sinks", layer.with(|op| op.sinks = true));
     }
-    add_spoiled_keys(list, Medium, masked(128, [8, 2], 2, 512));
+    add_poisoned_keys(list, Medium, masked(128, [8, 2], 2, 512));
     add_large_queries(list, Medium, Layer::new(64, [8, 2], 1, 100));
 }
 
 /// Enough rows for the kernels that take tall tiles: small ones on a simulated card, medium ones on a real one.
-fn add_prompts(list: &mut List) {
+fn add_prefill(list: &mut List) {
     let causal = |op: &mut Attention| op.causal = true;
     let tall = Layer { sequences: 2, masks: [1, 2], ..masked(24, [6, 1], 23, 424) };
-    hosted(list, Small, "hidden, zero and mixed patches of a mask", tall, 140);
-    add_spoiled_keys(list, Small, tall);
+    hosted(list, Small, "hidden, zero and mixed blocks of a mask", tall, 140);
+    add_poisoned_keys(list, Small, tall);
     let everything = |op: &mut Attention| (op.sinks, op.max_bias, op.softcap) = (true, 8.0, 2.0);
     plain(list, Small, "a tall tile with every option", masked(72, [12, 4], 43, 45).with(everything));
-    let prompt = Layer { types: [BF16; 2], ..Layer::new(128, [8, 4], 65, 70) };
-    plain(list, Small, "a causal prompt", prompt.with(causal));
+    let prefill = Layer { types: [BF16; 2], ..Layer::new(128, [8, 4], 65, 70) };
+    plain(list, Small, "causal prefill", prefill.with(causal));
     plain(
         list,
         Small,
-        "a causal prompt",
-        Layer { types: [F16; 2], widths: [136, 16], ..prompt }.with(causal),
+        "causal prefill",
+        Layer { types: [F16; 2], widths: [136, 16], ..prefill }.with(causal),
     );
 
     for width in [40, 64, 80, 128] {
-        let picture = Layer { sequences: 2, ..Layer::new(width, [5, 5], 2001, 2101) };
-        hosted(list, Medium, "a picture whose last round of tiles is split", picture, 0);
-        let prompt = Layer { sequences: 2, masks: [1, 2], ..masked(width, [21, 3], 333, 1000) };
-        plain(list, Medium, "a prompt with sinks", prompt.with(|op| op.sinks = true));
-        plain(list, Medium, "a causal prompt", Layer::new(width, [12, 2], 777, 700).with(causal));
+        let image = Layer { sequences: 2, ..Layer::new(width, [5, 5], 2001, 2101) };
+        hosted(list, Medium, "an image whose last wave of tiles uses split-KV", image, 0);
+        let prefill = Layer { sequences: 2, masks: [1, 2], ..masked(width, [21, 3], 333, 1000) };
+        plain(list, Medium, "prefill with sinks", prefill.with(|op| op.sinks = true));
+        plain(list, Medium, "causal prefill", Layer::new(width, [12, 2], 777, 700).with(causal));
     }
     hosted(list, Large, "Z-Image", Layer::new(128, [30, 30], 4224, 4224), 0);
     hosted(list, Medium, "cross-attention", Layer::new(64, [10, 10], 4096, 77), 0);
@@ -224,8 +224,8 @@ fn add_prompts(list: &mut List) {
         );
     }
     let deep = masked(128, [16, 2], 40, 8192).with(|op| op.sinks = true);
-    plain(list, Medium, "split keys with sinks", deep);
-    add_spoiled_keys(list, Medium, masked(128, [32, 8], 512, 1024));
+    plain(list, Medium, "split-KV with sinks", deep);
+    add_poisoned_keys(list, Medium, masked(128, [32, 8], 512, 1024));
     hosted(list, Medium, "whole tiles of queries that see no key", masked(64, [32, 8], 512, 512), 100);
     add_large_queries(list, Medium, Layer::new(128, [8, 8], 1024, 300));
 }
@@ -236,9 +236,9 @@ fn add_pages(list: &mut List) {
         let what = format!("pages of {page_size}, a window across splits, one query a sequence");
         plain(list, Small, &what, paged(layer, page_size, 300));
     }
-    let prompt = Layer { sequences: 2, ..Layer::new(32, [3, 1], 70, 100) };
-    plain(list, Small, "pages of 7, and more queries than keys", paged(prompt, 7, 0));
-    plain(list, Small, "pages of 7 and a window", paged(prompt, 7, 9));
+    let prefill = Layer { sequences: 2, ..Layer::new(32, [3, 1], 70, 100) };
+    plain(list, Small, "pages of 7, and more queries than keys", paged(prefill, 7, 0));
+    plain(list, Small, "pages of 7 and a window", paged(prefill, 7, 9));
     let listed = Layer { sequences: 2, masks: [1, 2], ..masked(32, [4, 2], 3, 77) };
     plain(list, Small, "a list of rows", listed.with(|op| op.page_size = NonZeroUsize::new(1)));
     for queries in [1, 11] {
@@ -268,19 +268,16 @@ fn add_long_caches(list: &mut List) {
             let problem = valid(layer.problem(rng))
                 .edited(Layer::QUERIES, |x: &mut [f32]| x.fill(0.0))
                 .edited(Layer::VALUES, |values: &mut [f16]| values.fill(f16::from_f32(100.0)));
-            let loaded = solve(device, &problem)?;
+            let loaded = verified(device, &problem)?;
             let results: Vec<f32> = bytemuck::pod_collect_to_vec(&loaded.result()?);
             require(results.iter().all(|result| (result - 100.0).abs() < 1e-4), "a result is not 100")?;
             Ok(route(&loaded))
         });
     }
-    for (size, layer, runs) in
-        [(Small, masked(16, [4, 1], 1, 600), 2), (Medium, masked(128, [32, 8], 1, 4096), 100)]
+    for (size, layer, scratch) in
+        [(Small, masked(16, [4, 1], 1, 600), 1 << 14), (Medium, masked(128, [32, 8], 1, 4096), 1 << 21)]
     {
-        list.check(size, name(&layer, "the same bits over NaN scratch"), move |device, rng| {
-            let litter = litter(rng, if size == Small { 1 << 14 } else { 1 << 21 });
-            repeats(device, &valid(layer.problem(rng)), &litter, runs)
-        });
+        list.deterministic(size, &name(&layer, "split-KV"), scratch, move |rng| layer.problem(rng));
     }
 }
 

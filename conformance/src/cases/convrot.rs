@@ -6,14 +6,14 @@ use gyre_ops::convrot::Scales;
 use gyre_ops::{Group, convrot};
 
 use super::Size::{Large, Medium, Small};
-use super::{List, label, litter, repeats, require, route, solve, valid};
+use super::{List, label, require, route, valid, verified};
 use crate::{Failure, Linear, Loaded, Problem};
 
 pub fn add(list: &mut List) {
     add_quantize(list);
     add_shapes(list);
     add_other_scales(list);
-    // One row count for the matrix-vector kernels, and one for the tiled ones.
+    // One row count for the GEMV kernels, and one for the GEMM kernels.
     for rows in [4, 21] {
         list.check(Small, format!("matmul_int8 {rows} rows: zero, tiny and huge"), move |device, rng| {
             magnitudes(device, rng, rows)
@@ -36,23 +36,17 @@ pub fn add(list: &mut List) {
             .edited(Linear::WEIGHTS, |w| w.fill(-128_i8))
             .edited(Linear::ACTIVATIONS, |x| x.fill(1.0_f32)))
     });
-    for (size, shape, runs) in [(Small, [9, 8192, 24], 2), (Medium, [48, 14336, 1024], 100)] {
-        list.check(
-            size,
-            format!("matmul_int8 {}: the same bits over NaN scratch", label(shape)),
-            move |device, rng| {
-                let [rows, depth, columns] = shape;
-                let litter = litter(rng, rows * (depth + 64 * columns));
-                repeats(device, &valid(Linear::new(shape, 256).problem(rng)), &litter, runs)
-            },
-        );
+    for (size, shape @ [m, k, n]) in [(Small, [9, 8192, 24]), (Medium, [48, 14336, 1024])] {
+        list.deterministic(size, &format!("matmul_int8 {}", label(shape)), m * (k + 64 * n), move |rng| {
+            Linear::new(shape, 256).problem(rng)
+        });
     }
     list.check(Medium, "matmul_int8: every row count to 260, 2048 by 2048", |device, rng| {
         let mut routes = Vec::new();
         for rows in 1..=260 {
             let problem =
                 Linear { packed: rows % 2 == 0, ..Linear::new([rows, 2048, 2048], 256) }.problem(rng);
-            routes.push(route(&solve(device, &valid(problem))?));
+            routes.push(route(&verified(device, &valid(problem))?));
         }
         routes.sort();
         routes.dedup();
@@ -73,13 +67,12 @@ fn add_quantize(list: &mut List) {
         (0, 64, 64),
     ];
     // Past what registers and shared memory hold.
-    let wide = [10240, 16384, 16640, 33024, 70400].map(|depth| (2, depth, 256));
+    let wide = [10240, 16384, 16640, 33024, 70400].map(|k| (2, k, 256));
     let sized = small.into_iter().chain(wide).map(|case| (Small, case));
-    for (size, (rows, depth, group)) in
-        sized.chain([(Medium, (65536, 64, 64)), (Medium, ((1 << 20) + 3, 4, 4))])
+    for (size, (rows, k, group)) in sized.chain([(Medium, (65536, 64, 64)), (Medium, ((1 << 20) + 3, 4, 4))])
     {
-        list.problem(size, format!("quantize_convrot {rows}x{depth} G{group}"), move |rng| {
-            Problem::quantize(rng, rows, depth, group)
+        list.problem(size, format!("quantize_convrot {rows}x{k} G{group}"), move |rng| {
+            Problem::quantize(rng, rows, k, group)
         });
     }
     for (operand, offset) in [(0, 4), (1, 4), (1, 1)] {
@@ -91,7 +84,7 @@ fn add_quantize(list: &mut List) {
     }
     list.check(Small, "quantize_convrot: ones rotate to ones", |device, rng| {
         let loaded =
-            solve(device, &valid(Problem::quantize(rng, 1, 256, 256)).edited(0, |x| x.fill(1.0_f32)))?;
+            verified(device, &valid(Problem::quantize(rng, 1, 256, 256)).edited(0, |x| x.fill(1.0_f32)))?;
         let packed = loaded.result()?;
         require(
             packed[..256] == [127; 256] && packed[1024..1028] == (1.0_f32 / 127.0).to_ne_bytes(),
@@ -188,7 +181,7 @@ fn magnitudes(device: &dyn Device, rng: &mut Rng, rows: usize) -> Result<String,
         // Its scale is subnormal, but has a finite reciprocal.
         x[3] = x[3].map(|value| value * 3e-37);
     });
-    let loaded = solve(device, &problem)?;
+    let loaded = verified(device, &problem)?;
     require(loaded.row(0)? == problem.values::<f32>(Linear::BIAS), "the zero row does not give the bias")?;
     for row in 0..rows {
         require(loaded.row(row)?.iter().all(|value| value.is_finite()), "a result is not finite")?;
@@ -212,20 +205,20 @@ fn overflow(device: &dyn Device, rng: &mut Rng, rows: usize) -> Result<String, F
 }
 
 fn saturation(device: &dyn Device, rng: &mut Rng, rows: usize) -> Result<String, Failure> {
-    const DEPTH: usize = 1024;
+    const K: usize = 1024;
     let alternate = |index: usize, even: i8, odd: i8| if index.is_multiple_of(2) { even } else { odd };
-    let problem = valid(Linear { bias: false, ..Linear::new([rows, DEPTH, 18], 0) }.problem(rng))
+    let problem = valid(Linear { bias: false, ..Linear::new([rows, K, 18], 0) }.problem(rng))
         .edited(Linear::WEIGHTS, |w: &mut [i8]| {
-            (0..w.len()).for_each(|at| w[at] = alternate(at / DEPTH, 127, -128))
+            (0..w.len()).for_each(|at| w[at] = alternate(at / K, 127, -128))
         })
         .edited(Linear::ACTIVATIONS, |x: &mut [f32]| {
-            (0..x.len()).for_each(|at| x[at] = alternate(at / DEPTH, 127, -127).into())
+            (0..x.len()).for_each(|at| x[at] = alternate(at / K, 127, -127).into())
         })
         .edited(2, |scales| scales.fill(1.0_f32));
-    let loaded = solve(device, &problem)?;
+    let loaded = verified(device, &problem)?;
     for row in 0..rows {
         let exact = |column| {
-            DEPTH as i64 * i64::from(alternate(row, 127, -127)) * i64::from(alternate(column, 127, -128))
+            K as i64 * i64::from(alternate(row, 127, -127)) * i64::from(alternate(column, 127, -128))
         };
         require(
             loaded.row(row)?.iter().enumerate().all(|(column, &y)| y as i64 == exact(column)),

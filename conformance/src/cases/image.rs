@@ -1,4 +1,4 @@
-//! Cases for convolution, unfolding, resizing, group norm and the timestep's waves.
+//! Cases for convolution, im2col, resizing, group norm and the timestep embedding.
 
 use gyre_ops::DType::{F16, F32};
 use gyre_ops::{Convolution, GroupNorm, Op, Resize, Sampling, Space, TensorDesc, Timesteps, Unfold, Window};
@@ -6,9 +6,8 @@ use half::f16;
 
 use super::List;
 use super::Size::{Large, Medium, Small};
-use super::strided::Layout::{Dense, Gaps, Permuted, Transposed};
-use super::strided::{filled, holding};
-use crate::problem::input;
+use crate::problem::data::Layout::{Dense, Gaps, Permuted, Transposed};
+use crate::problem::data::{filled, holding, input};
 use crate::{Problem, random};
 
 const SAME_SIZE: Window = Window { size: [3, 3, 1], stride: [1; 3], padding: [1, 1, 0], dilation: [1; 3] };
@@ -80,16 +79,16 @@ fn convolutions(list: &mut List) {
         (Small, Window::new([1; 3]), F16, [24, 2, 40, 1], 131, true),
         (Medium, SAME_SIZE, F16, [64, 64, 512, 1], 512, true),
         (Medium, halving, F16, [257, 129, 128, 2], 128, true),
-        // Several bands.
+        // Several image strips.
         (Medium, SAME_SIZE, F16, [1023, 1100, 3, 1], 3, false),
         (Large, SAME_SIZE, F16, [1024, 1024, 256, 1], 128, true),
     ] {
         let name = format!("convolution {dtype} {:?} of {shape:?} to {outputs}", &window.size[..2]);
         list.problem(size, name, move |rng| {
             // Values that F16 holds, as a device may round them.
-            let mut halves = |count| random::activations(rng, count).into_iter().map(f16::from_f32);
+            let mut rounded = |count| random::activations(rng, count).into_iter().map(f16::from_f32);
             let mut floats =
-                |shape: &[usize]| input(F32, shape, |count| halves(count).map(f32::from).collect());
+                |shape: &[usize]| input(F32, shape, |count| rounded(count).map(f32::from).collect());
             let kernel = [window.size[0] as usize, window.size[1] as usize, shape[2], outputs];
             let weights: Vec<f32> = bytemuck::pod_collect_to_vec(&floats(&kernel)?.1);
             let mut inputs = vec![holding(Dense.of(dtype, kernel), &weights), floats(&shape)?];

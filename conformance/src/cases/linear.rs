@@ -8,13 +8,13 @@ use gyre_ops::{Op, Signature};
 
 use super::Size::{self, Medium, Small};
 use super::matmul::{ragged, weight_types};
-use super::{List, litter, repeats, route, valid};
+use super::{List, in_place_too, route, valid};
 use crate::View::Padded;
-use crate::loaded::POISON;
+use crate::problem::data::POISON;
 use crate::{Experts, Failure, FusedLayer, Loaded};
 
 pub fn add(list: &mut List) {
-    add_joins(list);
+    add_epilogues(list);
     add_edges(list);
     add_written_weights(list);
     add_experts(list);
@@ -22,8 +22,7 @@ pub fn add(list: &mut List) {
 }
 
 fn name(layer: &FusedLayer) -> String {
-    let matrices: Vec<_> =
-        layer.matrices.iter().map(|(dtype, columns)| format!("{dtype} {columns}")).collect();
+    let matrices: Vec<_> = layer.matrices.iter().map(|(dtype, n)| format!("{dtype} {n}")).collect();
     let mut name = format!("linear {}x{} by {}", layer.rows, layer.depth, matrices.join(" and "));
     let epilogue = match layer.epilogue {
         Single | Stacked(_) => None,
@@ -42,11 +41,11 @@ fn add_layer(list: &mut List, size: Size, layer: FusedLayer) {
     list.problem(size, name(&layer), move |rng| layer.problem(rng));
 }
 
-fn add_joins(list: &mut List) {
+fn add_epilogues(list: &mut List) {
     for (index, dtype) in weight_types().enumerate() {
         let rows = [1, 3, 19][index % 3];
         add_layer(list, Small, FusedLayer::new(rows, ragged(dtype, 96), &[(dtype, 21); 2], Gated(Silu)));
-        // Rows that end within a stage of shared memory, and whose starts are not aligned alike.
+        // Rows that end within a pipeline stage, and whose starts are not aligned alike.
         let depth = 2100_usize.next_multiple_of(dtype.block_values().max(64));
         add_layer(list, Small, FusedLayer::new(1, depth, &[(dtype, 24)], Residual));
     }
@@ -74,11 +73,11 @@ fn enlarge(factors: &mut [f32]) {
 }
 
 fn add_edges(list: &mut List) {
-    // More activations than shared memory holds at once, and more results than a block has threads.
+    // More activations than shared memory holds at once, and more results than a CTA has threads.
     add_layer(list, Small, FusedLayer { bias: true, ..FusedLayer::new(12, 4352, &[(Q6_K, 24)], Residual) });
     add_layer(list, Small, FusedLayer { norm: true, ..FusedLayer::new(16, 2112, &[(F16, 18)], Single) });
     add_layer(list, Small, FusedLayer::new(9, 256, &[(Q8_0, 3000), (Q4_0, 40)], Stacked(2)));
-    // Just large enough for a card to offer the products to its BLAS.
+    // Just large enough for a card to offer the matmuls to its BLAS.
     for (dtype, matrices, epilogue) in [(F16, 3, Stacked(3)), (BF16, 2, Gated(Gelu)), (F16, 1, Residual)] {
         let layer = FusedLayer::new(33, 264, &vec![(dtype, 124); matrices], epilogue);
         add_layer(list, Small, FusedLayer { bias: dtype == F16, ..layer });
@@ -89,17 +88,7 @@ fn add_edges(list: &mut List) {
     });
     for rows in [1, 6, 33] {
         let layer = FusedLayer::new(rows, 256, &[(Q4_K, 40)], Residual);
-        list.check(Small, format!("{}, in place", name(&layer)), move |device, rng| {
-            let problem = valid(layer.problem(rng));
-            let apart = Loaded::new(device, &problem)?.step;
-            let (mut inputs, output) = (apart.inputs().to_vec(), apart.output().clone());
-            output.buffer.write(output.offset, &problem.inputs[2])?;
-            inputs[2] = output.clone();
-            let plan = device.plan(&problem.signature).map_err(Failure::Refused)?;
-            let loaded = Loaded { step: Step::new(plan, inputs, output)? };
-            loaded.run(device)?;
-            loaded.judge(&problem).map(|()| route(&loaded))
-        });
+        list.add(Small, format!("{}, in place", name(&layer)), move |rng| layer.problem(rng), in_place_too);
         let layer =
             FusedLayer { norm: true, bias: true, ..FusedLayer::new(rows, 256, &[(Q8_0, 9)], Residual) };
         list.problem(Small, format!("{}, padded and misaligned", name(&layer)), move |rng| {
@@ -114,18 +103,14 @@ fn add_edges(list: &mut List) {
     }
     for rows in [1, 16, 64] {
         let layer = FusedLayer::new(rows, 4096, &[(Q4_K, 1024); 2], Gated(Silu));
-        list.check(
-            Medium,
-            format!("{}: the same bits over NaN scratch", name(&layer)),
-            move |device, rng| repeats(device, &valid(layer.problem(rng)), &litter(rng, 1 << 21), 100),
-        );
+        list.deterministic(Medium, &name(&layer), 1 << 21, move |rng| layer.problem(rng));
     }
 }
 
-/// A cache, or any result, can be a product's first operand, which a card must then not start on early.
+/// A cache, or any result, can be a matmul's first operand, which a GPU must then not prefetch under PDL.
 fn add_written_weights(list: &mut List) {
-    for (dtype, rows, columns) in [(Q4_K, 1, 8192), (F16, 4, 4096), (F32, 1, 2048)] {
-        let layer = FusedLayer::new(rows, 4096, &[(dtype, columns)], Residual);
+    for (dtype, rows, n) in [(Q4_K, 1, 8192), (F16, 4, 4096), (F32, 1, 2048)] {
+        let layer = FusedLayer::new(rows, 4096, &[(dtype, n)], Residual);
         list.check(
             Medium,
             format!("{}, whose weights the step before writes", name(&layer)),
@@ -195,7 +180,7 @@ fn add_models(list: &mut List) {
             add(14336, &[(finer, 4096)], Residual);
         }
     }
-    // More results than a block finishes at once.
+    // More results than a CTA's epilogue handles at once.
     add_layer(
         list,
         Medium,

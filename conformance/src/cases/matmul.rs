@@ -3,18 +3,18 @@
 use gyre_ops::DType::{self, BF16, F16, F32, I32, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0};
 
 use super::Size::{Medium, Small};
-use super::{List, label, litter, repeats, valid};
+use super::{List, label};
 use crate::View::{Padded, Permuted};
 use crate::{Experts, Problem};
 
 pub fn add(list: &mut List) {
-    add_products(list);
+    add_shapes(list);
     add_views(list);
     add_large_values(list);
-    add_library_sized(list);
+    add_blas_sized(list);
     add_several_passes(list);
     add_experts(list);
-    add_rows(list);
+    add_get_rows(list);
 }
 
 pub(super) fn weight_types() -> impl Iterator<Item = DType> {
@@ -26,29 +26,24 @@ pub(super) fn ragged(dtype: DType, values: usize) -> usize {
     (values.div_ceil(dtype.block_values()) | 1) * dtype.block_values()
 }
 
-fn add_products(list: &mut List) {
-    let mut add = |size, dtype, shape| {
-        list.problem(size, format!("matmul {dtype} {}", label(shape)), move |rng| {
-            Problem::matmul(rng, dtype, shape)
-        });
-    };
+fn add_shapes(list: &mut List) {
     for dtype in weight_types() {
-        add(Small, dtype, [1, ragged(dtype, 1100), 13]);
-        add(Small, dtype, [3, ragged(dtype, 96), 9]);
-        add(Small, dtype, [5, ragged(dtype, 160), 21]);
-        add(Small, dtype, [19, ragged(dtype, 96), 37]);
-        add(Medium, dtype, [1, 4096, 4096]);
-        add(Medium, dtype, [130, 4096, 1024]);
+        list.matmul(Small, dtype, [1, ragged(dtype, 1100), 13]);
+        list.matmul(Small, dtype, [3, ragged(dtype, 96), 9]);
+        list.matmul(Small, dtype, [5, ragged(dtype, 160), 21]);
+        list.matmul(Small, dtype, [19, ragged(dtype, 96), 37]);
+        list.matmul(Medium, dtype, [1, 4096, 4096]);
+        list.matmul(Medium, dtype, [130, 4096, 1024]);
     }
     for dtype in [F16, Q4_0, Q4_K] {
-        add(Small, dtype, [7, 512, 10]);
-        add(Small, dtype, [70, ragged(dtype, 32), 131]);
+        list.matmul(Small, dtype, [7, 512, 10]);
+        list.matmul(Small, dtype, [70, ragged(dtype, 32), 131]);
     }
     // Llama-3-8B's feed-forward layers.
-    add(Medium, Q4_K, [1, 4096, 14336]);
-    add(Medium, Q6_K, [1, 14336, 4096]);
-    add(Medium, Q4_K, [512, 14336, 1024]);
-    add(Medium, F16, [512, 14336, 1024]);
+    list.matmul(Medium, Q4_K, [1, 4096, 14336]);
+    list.matmul(Medium, Q6_K, [1, 14336, 4096]);
+    list.matmul(Medium, Q4_K, [512, 14336, 1024]);
+    list.matmul(Medium, F16, [512, 14336, 1024]);
 }
 
 fn add_views(list: &mut List) {
@@ -117,8 +112,8 @@ fn add_large_values(list: &mut List) {
     }
 }
 
-/// Floating-point products that are just large enough for a card to offer them to its BLAS.
-fn add_library_sized(list: &mut List) {
+/// Floating-point matmuls that are just large enough for a card to offer them to its BLAS.
+fn add_blas_sized(list: &mut List) {
     const SHAPE: [usize; 3] = [33, 264, 124];
     for types @ [dtype, activations] in [[F32, F32], [F32, F16], [F16, F32], [F16, F16], [BF16, F32]] {
         list.problem(Small, format!("matmul for a library: {dtype} by {activations}"), move |rng| {
@@ -130,16 +125,16 @@ fn add_library_sized(list: &mut List) {
             .viewed(0, Padded(8))?
             .viewed(1, Permuted)
     });
-    // Routers' matrices are left to a kernel of our own.
+    // The skinny matrices of MoE routers are left to a kernel of our own.
     for (size, shape) in [(Small, [19, 1028, 35]), (Medium, [333, 2880, 32]), (Medium, [512, 2048, 511])] {
-        list.problem(size, format!("matmul f32 {}: few, long rows, padded", label(shape)), move |rng| {
+        list.problem(size, format!("matmul f32 {}: skinny, padded", label(shape)), move |rng| {
             Problem::matmul(rng, F32, shape)?.viewed(0, Padded(4))?.viewed(1, Padded(8))
         });
     }
     for (size, dtype, shape) in
         [(Small, F16, [17, 4136, 16]), (Small, BF16, [17, 4136, 16]), (Medium, F16, [100, 14336, 64])]
     {
-        let name = format!("matmul for a library: {dtype} {}, narrowed in rounds", label(shape));
+        let name = format!("matmul for a library: {dtype} {}, downcast in several passes", label(shape));
         list.problem(size, name, move |rng| Problem::matmul(rng, dtype, shape));
     }
     list.problem(Medium, "matmul for a library: bf16 in batches", |rng| {
@@ -200,16 +195,15 @@ fn add_experts(list: &mut List) {
             }))
         });
     }
-    for (size, shape, count, runs) in [(Small, [12, 256, 9], 4, 2), (Medium, [96, 512, 256], 32, 100)] {
-        let name = format!("matmul_id {}, {count} experts: the same bits over NaN scratch", label(shape));
-        list.check(size, name, move |device, rng| {
-            let litter = litter(rng, 4 * shape[0] * shape[1] + (1 << 15));
-            repeats(device, &valid(Problem::matmul_id(rng, Q4_K, shape, experts(count, 4))), &litter, runs)
+    for (size, shape @ [m, k, _], count) in [(Small, [12, 256, 9], 4), (Medium, [96, 512, 256], 32)] {
+        let name = format!("matmul_id {}, {count} experts", label(shape));
+        list.deterministic(size, &name, 4 * m * k + (1 << 15), move |rng| {
+            Problem::matmul_id(rng, Q4_K, shape, experts(count, 4))
         });
     }
 }
 
-fn add_rows(list: &mut List) {
+fn add_get_rows(list: &mut List) {
     for dtype in weight_types().chain([I32]) {
         list.problem(Small, format!("get_rows {dtype}, batched, padded and out of range"), move |rng| {
             Problem::get_rows(rng, dtype, [ragged(dtype, 290), 5, 2, 2], 3)?

@@ -2,22 +2,22 @@
 
 mod attention;
 mod convrot;
+mod copy;
+mod elementwise;
+mod gemm;
 mod image;
 mod linear;
-mod many_rows;
-mod maps;
 mod matmul;
-mod moves;
-mod rows;
+mod reduce;
 mod seeded;
-mod strided;
 mod w4a8;
 
 use fastrand::Rng;
-use gyre_graph::Device;
-use gyre_ops::Refusal;
+use gyre_graph::{Device, Step};
+use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc};
 
-use crate::{Failure, Loaded, Problem};
+use crate::problem::data::Input;
+use crate::{Failure, Linear, Loaded, Problem};
 
 /// What a case needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,12 +30,16 @@ pub enum Size {
     Large,
 }
 
-type Make = Box<dyn Fn(&mut Rng) -> Result<Problem, Refusal> + Send + Sync>;
+/// Makes a problem from random numbers.
+trait Generate: Fn(&mut Rng) -> Result<Problem, Refusal> + Send + Sync + 'static {}
+
+impl<F: Fn(&mut Rng) -> Result<Problem, Refusal> + Send + Sync + 'static> Generate for F {}
+
 type Check = Box<dyn Fn(&dyn Device, &mut Rng) -> Result<String, Failure> + Send + Sync>;
-type Solve = fn(&dyn Device, &Problem) -> Result<String, Failure>;
+type Test = fn(&dyn Device, &Problem) -> Result<String, Failure>;
 
 enum Body {
-    Problem(Make, Solve),
+    Problem(Box<dyn Generate>, Test),
     Check(Check),
 }
 
@@ -54,7 +58,7 @@ impl Case {
         self.name.split([' ', ':']).next().unwrap_or_default()
     }
 
-    /// The node that it runs with `seed`, unless it is a story of several runs.
+    /// The node that it runs with `seed`, unless it is a scenario with checks of its own.
     pub fn problem(&self, seed: u64) -> Option<Problem> {
         match &self.body {
             Body::Problem(make, _) => Some(valid(make(&mut Rng::with_seed(seed)))),
@@ -62,7 +66,7 @@ impl Case {
         }
     }
 
-    /// Runs with data made from `seed`, and returns the route that the device took.
+    /// Runs with data made from `seed`, and returns the kernels that the device chose.
     pub fn run(&self, device: &dyn Device, seed: u64) -> Result<String, Failure> {
         self.run_on_each(&[device], seed).remove(0)
     }
@@ -70,9 +74,9 @@ impl Case {
     /// The same for several devices. They share the data, which for a large case takes longest to make.
     pub fn run_on_each(&self, devices: &[&dyn Device], seed: u64) -> Vec<Result<String, Failure>> {
         match &self.body {
-            Body::Problem(make, solve) => {
+            Body::Problem(make, test) => {
                 let problem = valid(make(&mut Rng::with_seed(seed)));
-                devices.iter().map(|&device| solve(device, &problem)).collect()
+                devices.iter().map(|&device| test(device, &problem)).collect()
             }
             Body::Check(check) => {
                 devices.iter().map(|&device| check(device, &mut Rng::with_seed(seed))).collect()
@@ -89,10 +93,10 @@ pub fn cases() -> Vec<Case> {
     attention::add(&mut list);
     matmul::add(&mut list);
     linear::add(&mut list);
-    many_rows::add(&mut list);
-    maps::add(&mut list);
-    moves::add(&mut list);
-    rows::add(&mut list);
+    gemm::add(&mut list);
+    elementwise::add(&mut list);
+    copy::add(&mut list);
+    reduce::add(&mut list);
     image::add(&mut list);
     seeded::add(&mut list);
     list.cases
@@ -114,14 +118,53 @@ impl List {
     }
 
     /// A case that asks only for agreement with the reference.
-    fn problem(
+    fn problem(&mut self, size: Size, name: impl Into<String>, make: impl Generate) {
+        self.add(size, name, make, |device, problem| Ok(route(&verified(device, problem)?)));
+    }
+
+    fn add(&mut self, size: Size, name: impl Into<String>, make: impl Generate, test: Test) {
+        self.cases.push(Case { name: name.into(), size, body: Body::Problem(Box::new(make), test) });
+    }
+
+    /// A case with a stated result, which also runs in place over each input that the op may overwrite.
+    fn strided(
         &mut self,
         size: Size,
-        name: impl Into<String>,
-        make: impl Fn(&mut Rng) -> Result<Problem, Refusal> + Send + Sync + 'static,
+        label: impl std::fmt::Display,
+        (op, result): (Op, TensorDesc),
+        inputs: impl Fn(&mut Rng) -> Vec<Input> + Send + Sync + 'static,
     ) {
-        let body = Body::Problem(Box::new(make), |device, problem| Ok(route(&solve(device, problem)?)));
-        self.cases.push(Case { name: name.into(), size, body });
+        let make = move |rng: &mut Rng| {
+            let (descs, inputs) = inputs(rng).into_iter().unzip();
+            Ok(Problem { signature: Signature::new(op, descs, result)?, inputs })
+        };
+        self.add(size, format!("{} {label} to {result}", op.name()), make, in_place_too);
+    }
+
+    /// A plain matmul. `shape` is M, K and N.
+    fn matmul(&mut self, size: Size, dtype: DType, shape: [usize; 3]) {
+        self.problem(size, format!("matmul {dtype} {}", label(shape)), move |rng| {
+            Problem::matmul(rng, dtype, shape)
+        });
+    }
+
+    /// A case that runs again and again on one queue, and must give the same bits each time. Before each run, another
+    /// op fills about `scratch_bytes` of that queue's scratch with NaN.
+    fn deterministic(&mut self, size: Size, name: &str, scratch_bytes: usize, make: impl Generate) {
+        self.check(size, format!("{name}: the same bits over NaN scratch"), move |device, rng| {
+            let loaded = verified(device, &valid(make(rng)))?;
+            let first = loaded.result()?;
+            let steps =
+                [Loaded::new(device, &scratch_poisoner(rng, scratch_bytes))?.step, loaded.step.clone()];
+            let mut queue = device.open_queue()?;
+            for _ in 0..if size == Size::Small { 2 } else { 100 } {
+                loaded.poison()?;
+                queue.run(&steps)?;
+                queue.synchronize()?;
+                require(loaded.result()? == first, "a later run gave other bits")?;
+            }
+            Ok(route(&loaded))
+        });
     }
 }
 
@@ -129,11 +172,33 @@ fn valid(problem: Result<Problem, Refusal>) -> Problem {
     problem.expect("a case obeys its op's rules")
 }
 
-fn solve(device: &dyn Device, problem: &Problem) -> Result<Loaded, Failure> {
+fn verified(device: &dyn Device, problem: &Problem) -> Result<Loaded, Failure> {
     let loaded = Loaded::new(device, problem)?;
     loaded.run(device)?;
     loaded.judge(problem)?;
     Ok(loaded)
+}
+
+fn in_place_too(device: &dyn Device, problem: &Problem) -> Result<String, Failure> {
+    let signature = &problem.signature;
+    let mut loaded = verified(device, problem)?;
+    let (apart, expected) = (loaded.step.clone(), loaded.result()?);
+    for (index, desc) in signature.inputs().iter().enumerate() {
+        let result = signature.output();
+        if signature.op().may_overwrite(index)
+            && desc.has_layout_of(result)
+            && desc.alignment() == result.alignment()
+        {
+            let (mut inputs, output) = (apart.inputs().to_vec(), apart.output());
+            output.buffer.write(output.offset, &problem.inputs[index])?;
+            inputs[index] = output.clone();
+            loaded.step =
+                Step::new(device.plan(signature).map_err(Failure::Refused)?, inputs, output.clone())?;
+            loaded.run(device)?;
+            require(loaded.result()? == expected, &format!("the result over input {index} differs"))?;
+        }
+    }
+    Ok(route(&loaded))
 }
 
 fn route(loaded: &Loaded) -> String {
@@ -144,31 +209,15 @@ fn require(holds: bool, otherwise: &str) -> Result<(), Failure> {
     if holds { Ok(()) } else { Err(Failure::Wrong(otherwise.into())) }
 }
 
-fn label([rows, depth, columns]: [usize; 3]) -> String {
-    format!("{rows}x{depth}x{columns}")
-}
-
-/// Runs `problem` again and again on one queue, and asks for the same bits each time. Before each run, `litter`
-/// leaves that queue's scratch full of other data.
-fn repeats(device: &dyn Device, problem: &Problem, litter: &Problem, runs: usize) -> Result<String, Failure> {
-    let loaded = solve(device, problem)?;
-    let first = loaded.result()?;
-    let steps = [Loaded::new(device, litter)?.step, loaded.step.clone()];
-    let mut queue = device.open_queue()?;
-    for _ in 0..runs {
-        loaded.poison()?;
-        queue.run(&steps)?;
-        queue.synchronize()?;
-        require(loaded.result()? == first, "a later run gave other bits")?;
-    }
-    Ok(route(&loaded))
+fn label([rows, k, n]: [usize; 3]) -> String {
+    format!("{rows}x{k}x{n}")
 }
 
 /// A linear layer whose quantized activations, `bytes` of them, are NaN when they are read as floats.
-fn litter(rng: &mut Rng, bytes: usize) -> Problem {
-    const DEPTH: usize = 4096;
-    let problem = valid(crate::Linear::new([bytes.div_ceil(DEPTH), DEPTH, 1], 0).problem(rng));
-    problem.edited(crate::Linear::ACTIVATIONS, |x: &mut [f32]| {
+fn scratch_poisoner(rng: &mut Rng, bytes: usize) -> Problem {
+    const K: usize = 4096;
+    let problem = valid(Linear::new([bytes.div_ceil(K), K, 1], 0).problem(rng));
+    problem.edited(Linear::ACTIVATIONS, |x: &mut [f32]| {
         for word in x.chunks_exact_mut(4) {
             word.copy_from_slice(&[-1.0, -1.0, -1.0, 127.0]);
         }

@@ -8,7 +8,7 @@ use super::Size::{Medium, Small};
 use super::matmul::ragged;
 use crate::{AttentionLayer, Linear, Problem, W4a8Layer};
 
-/// An inexact result is judged by the largest of its row, which among fewer may be a sum that cancels.
+/// An inexact result is verified relative to the largest of its row, which among fewer may be a sum that cancels.
 const FEWEST_OUTPUTS: usize = 9;
 
 /// From 1 to below `2^bits`. Every order of magnitude is as likely, since each has kernels of its own.
@@ -24,18 +24,18 @@ fn group(rng: &mut Rng) -> usize {
 pub fn add(list: &mut List) {
     for (size, label, bits) in [(Small, "small", 6), (Medium, "medium", 10)] {
         let name = |start: &str| format!("{start} in a {label} shape from the seed");
-        // Rows, inputs that `unit` divides, and outputs.
+        // M, a K that `unit` divides, and N.
         let shape = move |rng: &mut Rng, unit: usize| {
             [extent(rng, bits), (8 * extent(rng, bits)).next_multiple_of(unit), extent(rng, bits)]
         };
         let wide_shape = move |rng: &mut Rng, unit: usize| {
-            let [rows, depth, columns] = shape(rng, unit);
-            [rows, depth, columns + FEWEST_OUTPUTS - 1]
+            let [rows, k, n] = shape(rng, unit);
+            [rows, k, n + FEWEST_OUTPUTS - 1]
         };
         list.problem(size, name("quantize_convrot"), move |rng| {
             let group = group(rng);
-            let [rows, depth, _] = shape(rng, group);
-            Problem::quantize(rng, rows, depth, group)
+            let [rows, k, _] = shape(rng, group);
+            Problem::quantize(rng, rows, k, group)
         });
         list.problem(size, name("matmul_int8"), move |rng| {
             let group = group(rng);
@@ -49,8 +49,8 @@ pub fn add(list: &mut List) {
         });
         for dtype in [DType::F16, DType::Q4_0, DType::Q8_0, DType::Q4_K, DType::Q6_K] {
             list.problem(size, name(&format!("matmul {dtype}")), move |rng| {
-                let [rows, depth, columns] = wide_shape(rng, 1);
-                Problem::matmul(rng, dtype, [rows, ragged(dtype, depth), columns])
+                let [rows, k, n] = wide_shape(rng, 1);
+                Problem::matmul(rng, dtype, [rows, ragged(dtype, k), n])
             });
         }
         list.problem(size, name("attention"), move |rng| {

@@ -5,7 +5,7 @@ use gyre_graph::Device;
 use gyre_ops::{DType, W4a8};
 
 use super::Size::{Large, Medium, Small};
-use super::{List, label, litter, repeats, require, route, solve, valid};
+use super::{List, label, require, route, valid, verified};
 use crate::{Experts, Failure, Problem, W4a8Layer};
 
 pub fn add(list: &mut List) {
@@ -20,7 +20,7 @@ pub fn add(list: &mut List) {
         }
     }
     for rows in [1, 4, 20] {
-        list.problem(Small, format!("w4a8 {rows} rows of three runs"), move |rng| {
+        list.problem(Small, format!("w4a8 {rows} rows of three sub-blocks"), move |rng| {
             symmetric(W4a8Layer::new([rows, 96, 35], 32)).problem(rng)
         });
         list.check(Small, format!("w4a8 {rows} rows: the sign of a scale counts"), move |device, rng| {
@@ -70,7 +70,7 @@ fn add_experts(list: &mut List) {
             );
         }
     }
-    // Few enough rows for the matrix-vector kernel, and enough for the sorted tiles.
+    // Few enough rows for the GEMV kernel, and enough for the grouped GEMM.
     for tokens in [1, 100] {
         list.problem(
             Small,
@@ -83,26 +83,22 @@ fn add_experts(list: &mut List) {
             },
         );
     }
-    for (size, shape, count, runs) in [(Small, [20, 64, 20], 4, 2), (Medium, [96, 512, 256], 32, 100)] {
-        list.check(
-            size,
-            format!("w4a8 {}, {count} experts: the same bits over NaN scratch", label(shape)),
-            move |device, rng| {
-                let litter = litter(rng, 4 * shape[0] * shape[1] + (1 << 15));
-                repeats(device, &valid(experts(shape, 32, count, 4, true).problem(rng)), &litter, runs)
-            },
-        );
+    for (size, shape @ [m, k, _], count) in [(Small, [20, 64, 20], 4), (Medium, [96, 512, 256], 32)] {
+        let name = format!("w4a8 {}, {count} experts", label(shape));
+        list.deterministic(size, &name, 4 * m * k + (1 << 15), move |rng| {
+            experts(shape, 32, count, 4, true).problem(rng)
+        });
     }
 }
 
-/// Two outputs have the same codes, and scales of +0.01 and -0.01.
+/// Two outputs have the same quants, and scales of +0.01 and -0.01.
 fn signs(device: &dyn Device, rng: &mut Rng, rows: usize) -> Result<String, Failure> {
     let layer = W4a8Layer { bias: false, ..symmetric(W4a8Layer::new([rows, 64, 2], 32)) };
     let problem = valid(layer.problem(rng))
-        .edited(0, |codes| codes.fill(0xbb_u8))
+        .edited(0, |quants| quants.fill(0xbb_u8))
         .edited(1, |x| x.fill(127.0_f32))
         .edited(2, |scales| scales.copy_from_slice(&[0.01_f32, 0.01, -0.01, -0.01]));
-    let loaded = solve(device, &problem)?;
+    let loaded = verified(device, &problem)?;
     let y = loaded.row(rows - 1)?;
     require(
         (y[0] - 64.0 * 127.0 * 3.0 * 0.01).abs() < 1e-3 && y[1] == -y[0],

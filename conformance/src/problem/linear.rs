@@ -1,12 +1,13 @@
-//! The maker of random fused linear layers.
+//! Random problems for fused linear layers.
 
 use fastrand::Rng;
 use gyre_ops::linear::Epilogue;
 use gyre_ops::{DType, Linear, Op, Refusal};
 
-use crate::matmul::{activations, indices, may_unpack, product_weights};
-use crate::problem::input;
-use crate::{Experts, Problem, random};
+use super::data::{floats, indices, input, weights};
+use super::matmul::{activations, may_dequantize};
+use super::{Experts, Problem};
+use crate::random;
 
 /// Large enough to change every result.
 const EPSILON: f32 = 0.01;
@@ -14,13 +15,13 @@ const EPSILON: f32 = 0.01;
 /// One use of [`Op::Linear`].
 #[derive(Clone, Debug)]
 pub struct FusedLayer {
-    /// Rows, or tokens with experts.
+    /// M, or tokens with experts.
     pub rows: usize,
-    /// Inputs.
+    /// K.
     pub depth: usize,
-    /// The type and the outputs of each matrix.
+    /// The type and N of each matrix.
     pub matrices: Vec<(DType, usize)>,
-    /// What becomes of the products.
+    /// What follows the matmuls.
     pub epilogue: Epilogue,
     /// Whether there is a norm.
     pub norm: bool,
@@ -40,38 +41,24 @@ impl FusedLayer {
     /// With random data, whose activations lose nothing to a device's rounding, whether before the norm or after.
     pub fn problem(&self, rng: &mut Rng) -> Result<Problem, Refusal> {
         let &Self { rows, depth, epilogue, bias, experts, .. } = self;
-        let floats = |rng: &mut Rng, shape: &[usize]| {
-            input(DType::F32, shape, |count| random::activations(rng, count))
-        };
-        let mut inputs = Vec::new();
-        for &(dtype, columns) in &self.matrices {
-            let (count, used) = experts.map_or((1, 1), |experts| (experts.count, experts.used));
-            inputs.push(product_weights(
-                rng,
-                dtype,
-                &[depth, columns, count],
-                may_unpack(dtype, rows * used),
-            )?);
-        }
-        let shape = match experts {
-            Some(Experts { used, share_input, .. }) => [depth, if share_input { 1 } else { used }, rows],
-            None => [depth, rows, 1],
-        };
+        let (count, used) = experts.map_or((1, 1), |experts| (experts.count, experts.used));
+        let matrix =
+            |&(dtype, n)| weights(rng, dtype, &[depth, n, count], may_dequantize(dtype, rows * used));
+        let mut inputs = self.matrices.iter().map(matrix).collect::<Result<Vec<_>, _>>()?;
         // Activations that suit 16-bit weights suit every type.
-        let (desc, bytes) = activations(rng, DType::F32, DType::F16, &shape)?;
+        let (desc, bytes) =
+            activations(rng, DType::F32, DType::F16, &Experts::activations(experts, rows, depth))?;
         let mut x: Vec<f32> = bytemuck::pod_collect_to_vec(&bytes);
         let factors = self.norm.then(|| prepare_for_norm(rng, &mut x, depth));
         inputs.push((desc, bytemuck::cast_slice(&x).to_vec()));
         inputs.extend(factors.map(|factors| input(DType::F32, &[depth], |_| factors)).transpose()?);
-        for &(_, columns) in self.matrices.iter().filter(|_| bias) {
-            inputs.push(floats(rng, &[columns])?);
+        for &(_, n) in self.matrices.iter().filter(|_| bias) {
+            inputs.push(floats(rng, &[n])?);
         }
         if epilogue == Epilogue::Residual {
             inputs.push(floats(rng, &[self.matrices[0].1, rows])?);
         }
-        if let Some(Experts { count, used, .. }) = experts {
-            inputs.push(indices(rng, count, &[used, rows])?);
-        }
+        inputs.extend(experts.map(|_| indices(rng, count, &[used, rows])).transpose()?);
         let layer = Linear { norm: self.norm.then_some(EPSILON), bias, epilogue, experts: experts.is_some() };
         Problem::new(Op::Linear(layer), inputs, None)
     }
@@ -82,7 +69,7 @@ impl FusedLayer {
 fn prepare_for_norm(rng: &mut Rng, x: &mut [f32], depth: usize) -> Vec<f32> {
     let mut factors = random::values(depth, || [0.5, 1.0, 2.0, -1.0][rng.usize(..4)]);
     for row in x.chunks_exact_mut(depth) {
-        // The first block must still reach its largest code.
+        // The first block must still reach its largest quant.
         row[1] = row[..32.min(depth)].iter().fold(0.0, |largest, value| value.abs().max(largest));
         row.iter_mut().zip(&factors).for_each(|(value, factor)| *value /= factor);
         let squares: f64 = row[1..].iter().map(|&value| f64::from(value).powi(2)).sum();

@@ -1,14 +1,13 @@
-//! The maker of random attention problems.
+//! Random problems for attention.
 
 use fastrand::Rng;
 use gyre_ops::attention::Inputs;
 use gyre_ops::{Attention, DType, Op, Refusal};
 use half::f16;
 
-use crate::View::Permuted;
-use crate::matmul::weights;
-use crate::problem::input;
-use crate::{Problem, random};
+use super::Problem;
+use super::View::Permuted;
+use super::data::{floats, input, weights};
 
 /// An attention layer.
 #[derive(Clone, Copy, Debug)]
@@ -70,11 +69,9 @@ impl AttentionLayer {
         let page_size = op.page_size.map_or(1, usize::from);
         let keys = self.keys.next_multiple_of(page_size);
         let (rows, caches) = if op.page_size.is_some() { (keys * sequences, 1) } else { (keys, sequences) };
-        let mut cache =
-            |index: usize| weights(rng, types[index], &[widths[index], rows, cache_heads, caches]);
-        let (key_cache, value_cache) = (cache(0)?, cache(1)?);
-        let mut floats = |shape: &[usize]| input(DType::F32, shape, |count| random::activations(rng, count));
-        let (x, sinks) = (floats(&[widths[0], queries, heads, sequences])?, floats(&[heads])?);
+        let [key_cache, value_cache] =
+            [0, 1].map(|side| weights(rng, types[side], &[widths[side], rows, cache_heads, caches], false));
+        let (x, sinks) = (floats(rng, &[widths[0], queries, heads, sequences])?, floats(rng, &[heads])?);
         let mask = op.mask.then(|| {
             input(DType::F16, &[keys, queries + 1, masks[0], masks[1]], |count| {
                 let entry = |at: usize| {
@@ -95,8 +92,8 @@ impl AttentionLayer {
         })?;
         let inputs = Inputs {
             queries: x,
-            keys: key_cache,
-            values: value_cache,
+            keys: key_cache?,
+            values: value_cache?,
             mask: mask.transpose()?,
             sinks: op.sinks.then_some(sinks),
             page_table: op.page_size.map(|_| page_table),

@@ -4,8 +4,9 @@ use bytemuck::cast_slice;
 use fastrand::Rng;
 use gyre_ops::{DType, Op, Signature, TensorDesc};
 
-use crate::matmul::{blocks, floats};
-use crate::{Problem, random};
+use super::Problem;
+use super::data::weights;
+use crate::random;
 
 impl Problem {
     /// `signature` with random inputs. Indices name rows, pages or experts that exist, and no key is hidden.
@@ -36,8 +37,11 @@ fn data(rng: &mut Rng, signature: &Signature, index: usize) -> Vec<u8> {
         (DType::I8 | DType::U8, _) => cast_slice(&random::codes(rng, count)).to_vec(),
         // Without the exponent's second bit, no byte is infinite or NaN.
         (DType::F8_E4M3 | DType::F8_E5M2, _) => random::values(count, || rng.u8(..) & !0x20),
-        _ if dtype.is_block() => blocks(rng, dtype, count * dtype.block_bytes()),
-        _ => floats(dtype, &random::activations(rng, count)),
+        _ => {
+            weights(rng, dtype, &[count * dtype.block_values()], false)
+                .expect("they are as large as the span")
+                .1
+        }
     };
     bytes.truncate(desc.span());
     bytes

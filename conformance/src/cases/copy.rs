@@ -1,13 +1,12 @@
-//! Cases for copies, casts, repeats, concatenations and row updates. All are judged bit for bit.
+//! Cases for copies, casts, repeats, concatenations and row updates. All are verified bit for bit.
 
 use gyre_ops::DType::{BF16, F8_E4M3, F8_E5M2, F16, F32, I32, I64, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 use gyre_ops::{Op, TensorDesc, reference};
 
 use super::Size::{Medium, Small};
-use super::strided::Layout::{Dense, Gaps, Permuted, Transposed};
-use super::strided::{filled, holding};
 use super::{List, require, route, valid};
-use crate::loaded::POISON;
+use crate::problem::data::Layout::{Dense, Gaps, Permuted, Transposed};
+use crate::problem::data::{POISON, filled, holding};
 use crate::{Loaded, Problem};
 
 pub fn add(list: &mut List) {
@@ -122,7 +121,7 @@ fn row_updates(list: &mut List) {
         let table = Gaps(if width == 96 { 4 } else { 0 }).of(to, [width, height, planes, volumes]);
         let indices = Dense.of(index_type, [rows, planes.min(2), 1, 1]);
         list.strided(size, format!("of {from} by {index_type}"), (Op::SetRows, table), move |rng| {
-            let mut numbers = Vec::new();
+            let mut all_indices = Vec::new();
             for _ in 0..indices.rows() {
                 let mut all: Vec<f32> = (0..height).map(|row| row as f32).collect();
                 rng.shuffle(&mut all);
@@ -132,10 +131,10 @@ fn row_updates(list: &mut List) {
                 for _ in 0..rows.div_ceil(4) {
                     all[rng.usize(4..rows)] = all[if rng.bool() { 0 } else { rng.usize(..rows) }];
                 }
-                numbers.extend(&all[..rows]);
+                all_indices.extend(&all[..rows]);
             }
             let source = filled(rng, Dense.of(from, shape));
-            vec![source, holding(indices, &numbers), (table, vec![POISON; table.span()])]
+            vec![source, holding(indices, &all_indices), (table, vec![POISON; table.span()])]
         });
     }
 }

@@ -5,8 +5,8 @@ use gyre_ops::{Op, Reduction, Rope, RopeMode, SoftMax, Yarn};
 
 use super::List;
 use super::Size::{Medium, Small};
-use super::strided::Layout::{Dense, Gaps, Permuted};
-use super::strided::{filled, holding};
+use crate::problem::data::Layout::{Dense, Gaps, Permuted};
+use crate::problem::data::{filled, holding};
 use crate::random;
 
 pub fn add(list: &mut List) {
@@ -47,7 +47,7 @@ fn norms(list: &mut List) {
     }
     for width in [0, 8, 700] {
         let (x, sums) = (Gaps(2).of(F32, [width, 3, 2, 1]), Dense.of(F32, [1, 3, 2, 1]));
-        // Positive, as a sum that cancels has no size to judge its error by.
+        // Positive, as a sum that cancels has no magnitude to measure its error against.
         list.strided(Small, format!("of {width}"), (Op::Reduce(Reduction::Sum), sums), move |rng| {
             vec![holding(x, &random::scales(rng, x.values()))]
         });
@@ -105,7 +105,7 @@ fn rotations(list: &mut List) {
         let x = layout.of(dtype, shape);
         list.strided(size, format!("{:?}, {layout:?}", rope.mode), (Op::Rope(rope), x), move |rng| {
             let count = shape[2] * if rope.mode.sections().is_some() { 4 } else { 1 };
-            // A context shift turns backward. In F32, an angle at the far end would be off by a radian.
+            // A context shift rotates backward. In F32, an angle at the far end would be off by a radian.
             let positions = random::values(count, || (rng.i32(-1 << 20..1 << 24) >> rng.u8(..16)) as f32);
             let mut inputs = vec![filled(rng, x), holding(Dense.of(I32, [count, 1, 1, 1]), &positions)];
             let divisors = random::values(rope.pairs as usize, || 1.0 + 7.0 * rng.f32());

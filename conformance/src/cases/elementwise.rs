@@ -1,12 +1,12 @@
-//! Cases for the ops that work value by value.
+//! Cases for the elementwise ops.
 
 use gyre_ops::DType::{BF16, F16, F32, I32};
 use gyre_ops::{Function, Op, Unary};
 
 use super::List;
 use super::Size::{Medium, Small};
-use super::strided::Layout::{Dense, Gaps, Permuted, Transposed};
-use super::strided::{filled, holding};
+use crate::problem::data::Layout::{Dense, Gaps, Permuted, Transposed};
+use crate::problem::data::{filled, holding};
 use crate::random;
 
 const CLAMPED: Function = Function::ClampedSwiGlu { sharpness: 1.702, limit: 2.0, offset: 1.0 };
@@ -19,10 +19,10 @@ pub fn add(list: &mut List) {
         [(Small, [36, 4, 3], 8), (Small, [1, 4, 2], 3), (Medium, [2880, 4, 128], 32)]
     {
         let x = Dense.of(F32, [width, used, tokens, 1]);
-        list.strided(size, "with bad numbers", (Op::AddRows, x), move |rng| {
-            let numbers = random::values(used * tokens, || rng.i32(-1..=experts) as f32);
+        list.strided(size, "with bad ids", (Op::AddRows, x), move |rng| {
+            let ids = random::values(used * tokens, || rng.i32(-1..=experts) as f32);
             let table = filled(rng, Dense.of(F32, [width, experts as usize, 1, 1]));
-            vec![filled(rng, x), table, holding(Gaps(5).of(I32, [used, tokens, 1, 1]), &numbers)]
+            vec![filled(rng, x), table, holding(Gaps(5).of(I32, [used, tokens, 1, 1]), &ids)]
         });
     }
 }
@@ -40,7 +40,7 @@ fn functions(list: &mut List) {
         CLAMPED,
         Function::Situ { gate_cap: 4.0, cap: 1.5 },
     ];
-    // Rows of very different sizes, since each is judged by its largest value.
+    // Rows of very different sizes, since each is verified relative to its largest value.
     const ROW_SCALES: [f32; 4] = [1e-4, 0.2, 1.0, 3.0];
     for function in Unary::ALL.map(Function::Unary).into_iter().chain(others) {
         let desc = Dense.of(F32, [68, ROW_SCALES.len(), 1, 1]);
@@ -76,7 +76,7 @@ fn layouts(list: &mut List) {
         }
         let (swapped, whole) = (shape[1] == 4, [2 * shape[0] + shape[0] % 2, shape[1], shape[2], shape[3]]);
         let op = Op::MapHalves { function: CLAMPED, swapped };
-        list.strided(size, format!("of halves, {label}"), (op, result), move |rng| {
+        list.strided(size, format!("split, {label}"), (op, result), move |rng| {
             vec![filled(rng, from.of(dtype, whole))]
         });
     }

@@ -1,4 +1,4 @@
-//! Cases for block weights and many rows, which cards unpack to F16 for their matrix cores.
+//! Cases for GEMM with block weights, which GPUs dequantize to F16 for their tensor cores.
 
 use fastrand::Rng;
 use gyre_graph::{Device, DeviceKind};
@@ -9,10 +9,9 @@ use half::f16;
 
 use super::Size::{Medium, Small};
 use super::matmul::ragged;
-use super::{List, label, litter, repeats, require, route, valid};
+use super::{List, label, require, route, valid};
 use crate::View::Padded;
-use crate::matmul::weights;
-use crate::problem::input;
+use crate::problem::data::{input, map_scales, weights};
 use crate::{Experts, Failure, FusedLayer, Loaded, Problem, random};
 
 pub fn add(list: &mut List) {
@@ -22,23 +21,18 @@ pub fn add(list: &mut List) {
 }
 
 fn add_tiles(list: &mut List) {
-    let mut add = |dtype, shape| {
-        list.problem(Medium, format!("matmul {dtype} {}", label(shape)), move |rng| {
-            Problem::matmul(rng, dtype, shape)
-        });
-    };
     // Rows that start at every offset from a multiple of 16 bytes, and short tiles that are full to each degree.
     for &dtype in DType::BLOCKS {
-        add(dtype, [75, ragged(dtype, 700), 136]);
-        add(dtype, [90, ragged(dtype, 1500), 264]);
+        list.matmul(Medium, dtype, [75, ragged(dtype, 700), 136]);
+        list.matmul(Medium, dtype, [90, ragged(dtype, 1500), 264]);
     }
     // An H100 takes these in its two taller tiles.
     for dtype in [Q4_K, Q6_K, Q8_0] {
-        add(dtype, [410, 768, 4096]);
-        add(dtype, [1000, 2048, 4200]);
+        list.matmul(Medium, dtype, [410, 768, 4096]);
+        list.matmul(Medium, dtype, [1000, 2048, 4200]);
     }
     // Qwen3-30B-A3B's router.
-    add(F32, [512, 2048, 128]);
+    list.matmul(Medium, F32, [512, 2048, 128]);
     for (size, dtype, shape) in [(Small, Q8_0, [17, 288, 8]), (Medium, Q6_K, [300, 1280, 1000])] {
         list.problem(size, format!("matmul {dtype} {}, padded", label(shape)), move |rng| {
             Problem::matmul(rng, dtype, shape)?.viewed(0, Padded(2))?.viewed(1, Padded(4))
@@ -48,18 +42,16 @@ fn add_tiles(list: &mut List) {
         let layer = FusedLayer { norm: true, ..FusedLayer::new(21, 256, &[(Q6_K, 24)], Epilogue::Residual) };
         layer.problem(rng)?.viewed(3, Padded(3))?.misaligned(3, 4)?.misaligned(4, 4)
     });
-    for (size, shape, runs) in [(Small, [17, 2304, 9], 2), (Medium, [200, 8192, 1024], 100)] {
-        let name = format!("matmul q4_K {}, split: the same bits over NaN scratch", label(shape));
-        list.check(size, name, move |device, rng| {
-            let litter = litter(rng, if size == Small { 1 << 17 } else { 1 << 25 });
-            repeats(device, &valid(Problem::matmul(rng, Q4_K, shape)), &litter, runs)
+    for (size, shape, scratch) in [(Small, [17, 2304, 9], 1 << 17), (Medium, [200, 8192, 1024], 1 << 25)] {
+        list.deterministic(size, &format!("matmul q4_K {}, split-K", label(shape)), scratch, move |rng| {
+            Problem::matmul(rng, Q4_K, shape)
         });
     }
-    list.problem(Medium, "matmul q4_0: rows longer than a block of threads", |rng| {
+    list.problem(Medium, "matmul q4_0: rows longer than a thread block", |rng| {
         Problem::matmul(rng, Q4_0, [33, 33056, 64])
     });
-    // Neither experts nor tiles that fill the card are split, so one block sums a whole row.
-    list.problem(Small, "matmul_id q6_K: long sums do not drift", |rng| {
+    // Neither experts nor tiles that fill the card use split-K, so one CTA accumulates a whole row.
+    list.problem(Small, "matmul_id q6_K: long accumulations do not drift", |rng| {
         Problem::matmul_id(rng, Q6_K, [65, 28672, 32], Experts { count: 1, used: 1, share_input: true })
     });
     for (dtype, shape) in
@@ -67,7 +59,7 @@ fn add_tiles(list: &mut List) {
     {
         list.problem(
             Medium,
-            format!("matmul {dtype} {}: long sums do not drift", label(shape)),
+            format!("matmul {dtype} {}: long accumulations do not drift", label(shape)),
             move |rng| Problem::matmul(rng, dtype, shape),
         );
     }
@@ -93,10 +85,7 @@ fn magnified(problem: Problem, input: usize, period: usize, power: i32) -> Probl
     let dtype = problem.signature.inputs()[input].dtype();
     problem.edited(input, |bytes: &mut [u8]| {
         for block in bytes.chunks_exact_mut(dtype.block_bytes()).step_by(period) {
-            for &at in dtype.f16_scales() {
-                let scale = f16::from_ne_bytes([block[at], block[at + 1]]).to_f32() * 2.0_f32.powi(power);
-                block[at..][..2].copy_from_slice(&f16::from_f32(scale).to_ne_bytes());
-            }
+            map_scales(dtype, block, |scale| f16::from_f32(scale.to_f32() * 2.0_f32.powi(power)));
             if dtype == MXFP4 {
                 block[0] = (i32::from(block[0]) + power) as u8;
             }
@@ -111,7 +100,7 @@ fn add_wide_ranges(list: &mut List) {
             Ok(magnified(Problem::matmul(rng, dtype, shape)?, 0, period, power))
         });
     };
-    // The scales are still F16 numbers, but not their products with the codes.
+    // The scales are still F16 numbers, but not their products with the quants.
     for &dtype in DType::BLOCKS {
         add(Small, dtype, [17, 512, 9], 3, 22);
         add(Medium, dtype, [300, 2048, 264], 43, 22);
@@ -156,19 +145,14 @@ fn add_rounding(list: &mut List) {
 }
 
 /// Data that no device holds exactly, with a channel near 1e7 in every fourth row.
-fn arbitrary(rng: &mut Rng, dtype: DType, [rows, depth, columns]: [usize; 3], subnormal: bool) -> Problem {
-    let make = |rng: &mut Rng| {
-        let (desc, mut bytes) = weights(rng, dtype, &[depth, columns])?;
-        for block in bytes.chunks_exact_mut(dtype.block_bytes()).filter(|_| subnormal) {
-            for &at in dtype.f16_scales() {
-                block[at..][..2].copy_from_slice(&f16::from_bits(rng.u16(1..32)).to_ne_bytes());
-            }
-        }
-        let mut x = random::activations(rng, rows * depth);
-        x.iter_mut().skip(77).step_by(4 * depth).for_each(|value| *value *= 1e7);
-        Problem::new(Op::MatMul, vec![(desc, bytes), input(F32, &[depth, rows], |_| x)?], None)
-    };
-    valid(make(rng))
+fn arbitrary(rng: &mut Rng, dtype: DType, [rows, k, n]: [usize; 3], subnormal: bool) -> Problem {
+    let (desc, mut bytes) = weights(rng, dtype, &[k, n], false).expect("the shape is valid");
+    for block in bytes.chunks_exact_mut(dtype.block_bytes()).filter(|_| subnormal) {
+        map_scales(dtype, block, |_| f16::from_bits(rng.u16(1..32)));
+    }
+    let mut x = random::activations(rng, rows * k);
+    x.iter_mut().skip(77).step_by(4 * k).for_each(|value| *value *= 1e7);
+    valid(input(F32, &[k, rows], |_| x).and_then(|x| Problem::new(Op::MatMul, vec![(desc, bytes), x], None)))
 }
 
 /// Asks that the error be no larger than that of ggml's backend for such a device, which rounds the activations to

@@ -1,0 +1,105 @@
+//! A node with its data, and the generators of random ones.
+
+mod attention;
+pub(crate) mod data;
+mod filled;
+mod int8;
+mod linear;
+mod matmul;
+mod w4a8;
+
+use bytemuck::Pod;
+use gyre_ops::{Op, Refusal, Signature, TensorDesc};
+
+pub use self::attention::AttentionLayer;
+use self::data::{Input, Layout, POISON};
+pub use self::int8::Linear;
+pub use self::linear::FusedLayer;
+pub use self::w4a8::W4a8Layer;
+
+/// A signature, and the bytes of each input.
+#[derive(Clone)]
+pub struct Problem {
+    /// What to compute.
+    pub signature: Signature,
+    /// In the signature's order.
+    pub inputs: Vec<Vec<u8>>,
+}
+
+/// How an input lies in memory.
+#[derive(Clone, Copy, Debug)]
+pub enum View {
+    /// With this many unused blocks after each row.
+    Padded(usize),
+    /// With axes 1 and 2 exchanged, as the heads of a cache are.
+    Permuted,
+}
+
+impl Problem {
+    pub(crate) fn new(op: Op, inputs: Vec<Input>, unpacked: Option<[usize; 4]>) -> Result<Self, Refusal> {
+        let (descs, inputs): (Vec<_>, _) = inputs.into_iter().unzip();
+        let output = op.output(&descs, unpacked)?;
+        Ok(Self { signature: Signature::new(op, descs, output)?, inputs })
+    }
+
+    /// Input `index` as values.
+    pub fn values<T: Pod>(&self, index: usize) -> Vec<T> {
+        bytemuck::pod_collect_to_vec(&self.inputs[index])
+    }
+
+    /// Changes the values of input `index`.
+    pub fn edited<T: Pod>(mut self, index: usize, edit: impl FnOnce(&mut [T])) -> Self {
+        let mut values = self.values(index);
+        edit(&mut values);
+        self.inputs[index].copy_from_slice(bytemuck::cast_slice(&values));
+        self
+    }
+
+    /// Moves an operand `offset` bytes off its alignment. The output counts as the one after the last input.
+    pub fn misaligned(self, operand: usize, offset: usize) -> Result<Self, Refusal> {
+        let mut descs = [self.signature.inputs(), &[*self.signature.output()]].concat();
+        let moved = descs[operand];
+        descs[operand] = TensorDesc::strided(moved.dtype(), moved.shape(), moved.strides(), offset)?;
+        let output = descs.pop().expect("the output was added");
+        Ok(Self { signature: Signature::new(self.signature.op(), descs, output)?, ..self })
+    }
+
+    /// Lays input `index` out anew, with the same values and with NaN in the gaps.
+    pub fn viewed(mut self, index: usize, view: View) -> Result<Self, Refusal> {
+        let mut descs = self.signature.inputs().to_vec();
+        let old = descs[index];
+        let layout = if let View::Padded(gap) = view { Layout::Gaps(gap) } else { Layout::Permuted };
+        let new =
+            TensorDesc::strided(old.dtype(), old.shape(), layout.of(old.dtype(), old.shape()).strides(), 0)?;
+        let mut bytes = vec![POISON; new.span()];
+        for row in 0..old.rows() {
+            let values = &self.inputs[index][old.row_offset(row)..][..old.row_bytes()];
+            bytes[new.row_offset(row)..][..values.len()].copy_from_slice(values);
+        }
+        (descs[index], self.inputs[index]) = (new, bytes);
+        Ok(Self { signature: Signature::new(self.signature.op(), descs, *self.signature.output())?, ..self })
+    }
+
+    /// The inputs, as the reference takes them.
+    pub fn input_slices(&self) -> Vec<&[u8]> {
+        self.inputs.iter().map(Vec::as_slice).collect()
+    }
+}
+
+/// How the tokens of an MoE layer choose experts.
+#[derive(Clone, Copy, Debug)]
+pub struct Experts {
+    /// How many there are.
+    pub count: usize,
+    /// How many each token uses.
+    pub used: usize,
+    /// Whether a token's experts all read one row.
+    pub share_input: bool,
+}
+
+impl Experts {
+    /// The shape of the activations of `m` rows or tokens, in a dense layer or one with `experts`.
+    fn activations(experts: Option<Self>, m: usize, k: usize) -> [usize; 3] {
+        experts.map_or([k, m, 1], |it| [k, if it.share_input { 1 } else { it.used }, m])
+    }
+}
