@@ -25,6 +25,9 @@ pub struct Args {
     /// The architectures to compare, with commas between
     #[arg(long, value_delimiter = ',', default_values = TARGETS)]
     arch: Vec<String>,
+    /// Compare only the kernels whose names contain one of these
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<String>,
 }
 
 /// By code object and function.
@@ -35,11 +38,12 @@ pub fn run(args: &Args) -> Result<()> {
     let work = repository().join("target/kernel-diff");
     let old_tree = work.join("source");
     let commit = export(&args.revision, &old_tree)?;
-    let build_old =
-        |targets: &[String], out| build(&old_tree, &work.join("target"), targets, &work.join(out));
+    let build_old = |targets: &[String], out| {
+        build(&old_tree, &work.join("target"), targets, &args.only, &work.join(out))
+    };
     let old = stage(&format!("compiling the kernels of {commit}"), || build_old(&args.arch, "old"))?;
     let new = stage("compiling the working tree's kernels", || {
-        build(repository(), &repository().join("target"), &args.arch, &work.join("new"))
+        build(repository(), &repository().join("target"), &args.arch, &args.only, &work.join("new"))
     })?;
 
     stage("the control", || {
@@ -85,7 +89,7 @@ fn export(revision: &str, folder: &Path) -> Result<String> {
     Ok(commit)
 }
 
-fn build(tree: &Path, cargo_target: &Path, targets: &[String], out: &Path) -> Result<Code> {
+fn build(tree: &Path, cargo_target: &Path, targets: &[String], only: &[String], out: &Path) -> Result<Code> {
     let cargo = env::var_os("CARGO").map_or_else(|| "cargo".into(), PathBuf::from);
     capture(
         Command::new(cargo)
@@ -105,6 +109,7 @@ fn build(tree: &Path, cargo_target: &Path, targets: &[String], out: &Path) -> Re
                 .arg(&folder)
                 .args(generated.first().map(|_| "--generated"))
                 .args(&generated)
+                .args(only.iter().flat_map(|part| ["--only", part]))
                 .env("GYRE_GPU_LIBRARIES", tools.join("lib")),
         )?;
         for entry in fs::read_dir(&folder)? {

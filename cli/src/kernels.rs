@@ -32,11 +32,14 @@ enum Action {
         /// Sources of generated kernels to compile too, for `cargo xtask kernel-diff`
         #[arg(long, hide = true, num_args = 0..)]
         generated: Vec<PathBuf>,
+        /// Only the kernels whose names contain one of these, for the same
+        #[arg(long, hide = true, num_args = 1..)]
+        only: Vec<String>,
     },
 }
 
 pub fn run(args: &Args, options: &GpuOptions) -> Result<()> {
-    let Action::Build { arch, out, generated } = &args.action;
+    let Action::Build { arch, out, generated, only } = &args.action;
     let read = |file| fs::read_to_string(file).map(|text| Kernel::generated("pointwise", text));
     let generated = generated.iter().map(read).collect::<Result<Vec<_>, _>>()?;
     let find = |target: &Target| {
@@ -48,12 +51,9 @@ pub fn run(args: &Args, options: &GpuOptions) -> Result<()> {
     // A missing compiler is reported before any time is spent on the others.
     for compiler in arch.iter().map(find).collect::<Result<Vec<_>, _>>()? {
         let target = compiler.target();
-        let files = bundle::build(
-            &compiler,
-            Sources::embedded(),
-            &[catalog(target), generated.clone()].concat(),
-            out,
-        )?;
+        let mut kernels = [catalog(target), generated.clone()].concat();
+        kernels.retain(|kernel| only.is_empty() || only.iter().any(|part| kernel.name().contains(part)));
+        let files = bundle::build(&compiler, Sources::embedded(), &kernels, out)?;
         println!(
             "{target}: {} kernels in {}, compiled by {}",
             files.len(),

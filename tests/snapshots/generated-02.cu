@@ -1,6 +1,6 @@
 constexpr int WIDTH = 2048, LANES = 128, RUNS = 4, RUN = 4, THREADS = 128, OUTER_AXES = 1;
 #include "ops/pointwise/fused.cuh"
-GYRE_KERNEL(THREADS, 6) gyre_pointwise(const Params p) {
+GYRE_KERNEL(THREADS, 6) gyre_pointwise(const PointwiseParams p) {
 const Row row(p);
 begin_kernel();
 Values t0;

@@ -1,6 +1,6 @@
 constexpr int WIDTH = 4, LANES = 1, RUNS = 1, RUN = 4, THREADS = 256, OUTER_AXES = 2;
 #include "ops/pointwise/fused.cuh"
-GYRE_KERNEL(THREADS, 4) gyre_pointwise(const Params p) {
+GYRE_KERNEL(THREADS, 4) gyre_pointwise(const PointwiseParams p) {
 const Row row(p);
 begin_kernel();
 Values t0;

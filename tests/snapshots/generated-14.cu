@@ -1,6 +1,6 @@
 constexpr int WIDTH = 10240, LANES = 320, RUNS = 8, RUN = 4, THREADS = 320, OUTER_AXES = 1;
 #include "ops/pointwise/fused.cuh"
-GYRE_KERNEL(THREADS, 2) gyre_pointwise(const Params p) {
+GYRE_KERNEL(THREADS, 2) gyre_pointwise(const PointwiseParams p) {
 const Row row(p);
 begin_kernel();
 Values t0;

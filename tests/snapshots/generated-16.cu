@@ -1,6 +1,6 @@
 constexpr int WIDTH = 3072, LANES = 192, RUNS = 4, RUN = 4, THREADS = 192, OUTER_AXES = 1;
 #include "ops/pointwise/fused.cuh"
-GYRE_KERNEL(THREADS, 4) gyre_pointwise(const Params p) {
+GYRE_KERNEL(THREADS, 4) gyre_pointwise(const PointwiseParams p) {
 const Row row(p);
 begin_kernel();
 Values t0;

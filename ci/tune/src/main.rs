@@ -102,7 +102,7 @@ fn contestant<'a>(
             batch.iter().try_for_each(|(inputs, output)| {
                 variant.launcher.launch(
                     stream,
-                    &Addresses { inputs, output: *output, scratch, neighbours: Default::default() },
+                    &Addresses { inputs, outputs: &[*output], scratch, neighbours: Default::default() },
                 )
             })
         })?;

@@ -34,7 +34,7 @@ pub fn run(args: &Args, options: &GpuOptions, name: &str) -> Result<()> {
     let mut routes = vec![Arc::clone(&gpu)];
     if options.int8_gemm == Int8Preference::Auto {
         // Hopper runs the mma.sync kernel of older cards when it is held to their features.
-        let older = gpu.props().target.has_wgmma().then_some((Int8Preference::Tensor, Some(80)));
+        let older = gpu.props().target.caps().wgmma.then_some((Int8Preference::Tensor, Some(80)));
         let forced = [Int8Preference::Blas, Int8Preference::Dp4a].map(|route| (route, options.isa_cap));
         for (preference, isa_cap) in older.into_iter().chain(forced) {
             let other = open(preference, isa_cap)?;

@@ -151,7 +151,7 @@ __forceinline__ unsigned mask_and_flip(unsigned word, unsigned mask, unsigned fl
 __forceinline__ unsigned repeat_half(unsigned pair, int which) { return (pair >> 16 * which & 0xffff) * 0x10001; }
 
 // A double holds these results well enough to round them once.
-SIM_UNCHECKED inline unsigned multiply_add_halves(unsigned a, unsigned b, unsigned c) {
+SIM_UNCHECKED inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
     const auto result = [&](int which) {
         const auto part = [&](unsigned pair) { return double(sim::FloatProduct<false>::widen(pair, which)); };
         return unsigned(__builtin_bit_cast(unsigned short, _Float16(part(a) * part(b) + part(c))));
@@ -159,7 +159,7 @@ SIM_UNCHECKED inline unsigned multiply_add_halves(unsigned a, unsigned b, unsign
     return result(0) | result(1) << 16;
 }
 
-__forceinline__ unsigned subtract_halves(unsigned a, unsigned b) { return multiply_add_halves(b, 0xbc00bc00, a); }
+__forceinline__ unsigned sub_f16x2(unsigned a, unsigned b) { return fma_f16x2(b, 0xbc00bc00, a); }
 
 // Blocks run one after another, so only an earlier one can have raised a flag.
 __forceinline__ void raise_flag(unsigned* flag) { *flag = 1; }
@@ -178,23 +178,23 @@ __forceinline__ void prefetch_line(const void*) {}
 __forceinline__ void wait_for_prior_grids() { sim::require_level(90); }
 __forceinline__ void release_next_grid() { sim::require_level(90); }
 
-__forceinline__ void copy_async(void* shared, const void* global, int bytes) {
+__forceinline__ void cp_async(void* shared, const void* global, int bytes) {
     sim::require_level(80);
     sim_copy_async(shared, global, 16, bytes);
 }
 
-__forceinline__ void commit_copies() {
+__forceinline__ void cp_async_commit() {
     sim::require_level(80);
     sim_commit_copies();
 }
 
 template <int GroupsLeft>
-__forceinline__ void wait_for_copies() {
+__forceinline__ void cp_async_wait() {
     sim::require_level(80);
     sim_wait_copies(GroupsLeft);
 }
 
-__forceinline__ void load_matrices(unsigned (&words)[4], const void* row) {
+__forceinline__ void ldmatrix(unsigned (&words)[4], const void* row) {
     sim::require_level(75);
     sim_check_shared(row, 16);
     sim::MatrixLoad mine{static_cast<const unsigned*>(row)};
@@ -210,7 +210,7 @@ SIM_UNCHECKED inline void mma_8x8x16(int& even, int& odd, unsigned a, unsigned b
     odd = mine.sums[1];
 }
 
-SIM_UNCHECKED inline void mma_16x8x32(int (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+SIM_UNCHECKED inline void mma_16x8x32(int* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
     sim::require_level(80);
     sim::MatrixProduct<2> mine{{a[0], a[1], a[2], a[3]}, {b0, b1}, {sums[0], sums[1], sums[2], sums[3]}};
     sim_meet_wave(sim::whole_warp, mine.run, &mine);
@@ -233,7 +233,7 @@ SIM_UNCHECKED inline void mma_16x8x8(float* sums, unsigned upper, unsigned lower
     __builtin_memcpy(sums, mine.sums, sizeof mine.sums);
 }
 
-__forceinline__ void load_transposed_matrices(unsigned (&words)[4], const void* row) {
+__forceinline__ void ldmatrix_trans(unsigned (&words)[4], const void* row) {
     sim::require_level(75);
     sim_check_shared(row, 16);
     sim::TransposedMatrixLoad mine{static_cast<const unsigned short*>(row)};

@@ -9,7 +9,7 @@ use gyre::{
 use gyre::{Convolution, GroupNorm, Resize, Sampling, Space, Timesteps, Unfold, Window};
 use gyre_gpu::arch::DeviceProps;
 use gyre_gpu::arch::Target;
-use gyre_gpu::arch::route::{self, BlasLibrary};
+use gyre_gpu::arch::route;
 use gyre_gpu::ops::{catalog, plan};
 use gyre_ops::linear::Epilogue;
 use gyre_ops::{Linear, MoeTopK, RopeCache, Unary};
@@ -34,11 +34,11 @@ pub const CARDS: [(&str, u32); 14] = [
 const PREFERENCES: [Int8Preference; 4] =
     [Int8Preference::Auto, Int8Preference::Tensor, Int8Preference::Blas, Int8Preference::Dp4a];
 
-pub fn profile(target: &Target, multiprocessors: u32, preference: Int8Preference) -> DeviceProps {
-    let choice = route::choose(target, BlasLibrary::of(target).as_slice(), preference);
+pub fn profile(target: &Target, sm_count: u32, preference: Int8Preference) -> DeviceProps {
+    let choice = route::choose(target, target.caps().blas.first().copied().as_slice(), preference);
     DeviceProps {
         target: target.clone(),
-        multiprocessors,
+        sm_count,
         bytes_per_microsecond: 0,
         int8_route: choice.route,
         own_route: choice.own_route,
@@ -198,18 +198,18 @@ fn signatures() -> Vec<Signature> {
 #[test]
 fn the_shipped_kernels_are_exactly_those_that_some_shape_selects() {
     let signatures = signatures();
-    for (name, multiprocessors) in CARDS {
+    for (name, sm_count) in CARDS {
         let target: Target = name.parse().unwrap();
         // No op selects the kernel with which `gyre bench` measures the bandwidth.
         let mut selected = BTreeSet::from(["read_memory".to_owned()]);
         for preference in PREFERENCES {
-            let profile = profile(&target, multiprocessors, preference);
+            let profile = profile(&target, sm_count, preference);
             let kernels =
                 signatures.iter().flat_map(|signature| plan(&profile, signature).unwrap().kernels());
             selected.extend(kernels.map(|kernel| kernel.name()));
         }
         // A card with no BLAS refuses this one.
-        let fused = plan(&profile(&target, multiprocessors, Int8Preference::Auto), &gated_halves(512));
+        let fused = plan(&profile(&target, sm_count, Int8Preference::Auto), &gated_halves(512));
         selected.extend(fused.iter().flat_map(|launcher| launcher.kernels()).map(|kernel| kernel.name()));
         assert_eq!(selected, catalog(&target).iter().map(|kernel| kernel.name()).collect(), "for {name}");
     }

@@ -54,7 +54,7 @@ pub fn real_routes() -> Vec<Subject> {
             let name = format!(
                 "{} at level {} with {}",
                 profile.target,
-                profile.target.sm_level(),
+                profile.target.compiled_level(),
                 profile.int8_route
             );
             subjects.push(Subject { name, device: gpu });

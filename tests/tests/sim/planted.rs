@@ -117,12 +117,12 @@ fn a_shuffle_that_some_lanes_miss_fails_the_launch() {
 #[test]
 fn an_asynchronous_copy_lands_only_at_its_wait() {
     let kernel = "int* const tile = reinterpret_cast<int*>(ptx::dynamic_shared());
-        if (lane < 32) ptx::copy_async(tile + 4 * lane, data + 4 * lane, 16);
-        ptx::commit_copies();
-        ptx::wait_for_copies<0>();
+        if (lane < 32) ptx::cp_async(tile + 4 * lane, data + 4 * lane, 16);
+        ptx::cp_async_commit();
+        ptx::cp_async_wait<0>();
         __syncthreads();
         data[lane] = tile[127 - lane];";
-    for (right, wrong) in [("<0>", "<1>"), ("ptx::commit_copies();", "")] {
+    for (right, wrong) in [("<0>", "<1>"), ("ptx::cp_async_commit();", "")] {
         assert_eq!(plant("sm_86", kernel, &reversed(), right, wrong), Ok(vec![-1; 128]));
     }
     assert_fails(

@@ -25,11 +25,11 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         "gemv_prologue" | "gemv_small" => vec![],
         "get_rows" | "blas_prologue" | "blas_rescale" => vec![],
         // `mma.sync` and `ldmatrix`, and from Ampere on `cp.async` where the rows are aligned for it.
-        "int8_mma" if target.sm_level() < 80 => vec![&["IMMA.8816"], &["LDSM"]],
+        "int8_mma" if target.compiled_level() < 80 => vec![&["IMMA.8816"], &["LDSM"]],
         "int8_mma" if kernel.defines.contains(&("ALIGNED", 0)) => vec![&["IMMA.16832"], &["LDSM"]],
         "int8_mma" => vec![&["IMMA.16832"], &["LDSM"], &["LDGSTS"]],
         "attention_f32" | "attention_merge" | "gemm_skinny" => vec![&["FFMA", "v_fma", "v_pk_fma"]],
-        "attention_mma" if target.sm_level() < 80 => vec![&["HMMA.1688.F32"], &["LDSM.16.MT88"]],
+        "attention_mma" if target.compiled_level() < 80 => vec![&["HMMA.1688.F32"], &["LDSM.16.MT88"]],
         "attention_mma" => vec![&["HMMA.16816.F32"], &["LDSM.16.MT88"], &["LDGSTS"]],
         "attention_wgmma" => vec![&["HGMMA"], &["UTMALDG.4D"]],
         "attention_decode" => vec![&["HMMA.16816.F32"], &["STAS"]],
@@ -47,7 +47,7 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         "attention_mask_f16" | "last_rows" | "rope_cache" | "moe_top_k" => vec![],
         other => panic!("say which instructions {other}.cu is meant to use"),
     };
-    if target.sm_level() >= 90 {
+    if target.compiled_level() >= 90 {
         // `griddepcontrol.wait`, without which a kernel races with the one launched ahead of it.
         instructions.push(&["ACQBULK"]);
     }
@@ -127,7 +127,7 @@ fn check_catalogs(vendor: Vendor, kernels_to_check: fn(&Target) -> Vec<Kernel>) 
             if function
                 .resources
                 .get("wavefront_size")
-                .is_some_and(|&lanes| lanes != u64::from(target.wave_size()))
+                .is_some_and(|&lanes| lanes != u64::from(target.caps().wave_size))
             {
                 fault("has another wave size than GYRE_WAVE".into());
             }

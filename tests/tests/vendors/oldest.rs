@@ -19,10 +19,10 @@ fn sample(target: &Target) -> Vec<Kernel> {
         let mut of_its_file = all.iter().filter(|other| other.file == kernel.file);
         let (first, last) = (of_its_file.clone().next(), of_its_file.next_back());
         let uses_matrix_cores = intended(kernel, target).concat().iter().any(|it| it.contains("MMA"));
-        let differs = uses_matrix_cores && target.sm_level() < 90
+        let differs = uses_matrix_cores && target.compiled_level() < 90
             || ["int8_dp4a", "int8_mma", "convrot_quantize"].contains(&kernel.file);
-        last == Some(kernel) && (differs || target.has_wgmma())
-            || first == Some(kernel) && uses_matrix_cores && target.has_wgmma()
+        last == Some(kernel) && (differs || target.caps().wgmma)
+            || first == Some(kernel) && uses_matrix_cores && target.caps().wgmma
     };
     all.iter().filter(is_checked).cloned().collect()
 }
@@ -35,7 +35,7 @@ fn check(kernels_to_check: fn(&Target) -> Vec<Kernel>) {
         let functions =
             toolchain.compile(Sources::embedded(), &kernels).unwrap_or_else(|log| panic!("{log}"));
         for (kernel, function) in kernels.iter().zip(functions) {
-            let wanted = match target.sm_level() {
+            let wanted = match target.compiled_level() {
                 ..61 => vec![&["EXIT"][..]],
                 61..=90 => intended(kernel, target),
                 _ => vec![&[".target sm_90"][..], &["griddepcontrol.wait"]],

@@ -4,7 +4,6 @@
 
 namespace hopper {
 
-using u64 = unsigned long long;
 using ptx::shared_address;
 
 constexpr int WARPGROUP = 128;
@@ -20,7 +19,7 @@ GYRE_INLINE u32 cluster_rank() {
     return rank;
 }
 
-// True in one lane of a team that calls it together. The compiler then keeps that lane's values in uniform registers.
+// True in one lane of a warp that calls it together. The compiler then keeps that lane's values in uniform registers.
 GYRE_INLINE bool is_elected() {
     u32 elected;
     asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
@@ -57,7 +56,7 @@ GYRE_INLINE void grow_registers() {
 }
 
 // A barrier in shared memory. A phase ends when all its arrivals, and all the bytes that it expects, are in.
-struct Barrier {
+struct MBarrier {
     u64 state;
 
     GYRE_INLINE void init(int arrivals) {
@@ -108,10 +107,10 @@ struct Barrier {
     "{ .reg .b32 to, gate; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 gate, %1, %2;" \
     GYRE_STORE(vector, bytes, values) " }" \
         ::"r"(shared_address(&place)), "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y)
-GYRE_INLINE void send_to_block(u32 rank, float2& place, const float2& value, Barrier& barrier) {
+GYRE_INLINE void send_to_block(u32 rank, float2& place, const float2& value, MBarrier& barrier) {
     asm volatile(GYRE_SEND("v2", "8", "%3, %4") : "memory");
 }
-GYRE_INLINE void send_to_block(u32 rank, float4& place, const float4& value, Barrier& barrier) {
+GYRE_INLINE void send_to_block(u32 rank, float4& place, const float4& value, MBarrier& barrier) {
     asm volatile(GYRE_SEND("v4", "16", "%3, %4, %5, %6"), "f"(value.z), "f"(value.w) : "memory");
 }
 #undef GYRE_SEND
@@ -119,7 +118,7 @@ GYRE_INLINE void send_to_block(u32 rank, float4& place, const float4& value, Bar
 
 // A place in a ring, with the parity of its lap.
 template <int Stages>
-struct RingCursor {
+struct PipelineState {
     u32 stage = 0;
     u32 parity = 0;
 
@@ -136,13 +135,13 @@ struct RingCursor {
 GYRE_INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
 // Copies `bytes`, a multiple of 16 as both addresses are, and counts them on `barrier`.
-GYRE_INLINE void copy_bytes(void* shared, const void* global, int bytes, Barrier& barrier) {
+GYRE_INLINE void bulk_copy(void* shared, const void* global, int bytes, MBarrier& barrier) {
     asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                  ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
 }
 
-// As `copy_bytes`, for data that the L2 cache should drop first.
-GYRE_INLINE void copy_once(void* shared, const void* global, u32 bytes, Barrier& barrier) {
+// As `bulk_copy`, for data that the L2 cache should drop first.
+GYRE_INLINE void bulk_copy_evict_first(void* shared, const void* global, u32 bytes, MBarrier& barrier) {
     asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
                  " cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy; }"
                  ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
@@ -151,7 +150,7 @@ GYRE_INLINE void copy_once(void* shared, const void* global, u32 bytes, Barrier&
 // Copies the box at `byte`, `row` to `shared` and counts its bytes on `barrier`, in each of the `Blocks` blocks
 // of the cluster.
 template <int Blocks>
-GYRE_INLINE void copy_box(void* shared, const TensorMap& map, int byte, int row, Barrier& barrier) {
+GYRE_INLINE void tma_load(void* shared, const TensorMap& map, int byte, int row, MBarrier& barrier) {
     if constexpr (Blocks == 1) {
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                      ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)) : "memory");
@@ -164,31 +163,31 @@ GYRE_INLINE void copy_box(void* shared, const TensorMap& map, int byte, int row,
 }
 
 // The same for one block, from a map with four axes.
-GYRE_INLINE void copy_box_of_plane(void* shared, const TensorMap& map, int byte, int row, int plane, int volume, Barrier& barrier) {
+GYRE_INLINE void tma_load_4d(void* shared, const TensorMap& map, int byte, int row, int plane, int volume, MBarrier& barrier) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
                  ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(plane), "r"(volume), "r"(shared_address(&barrier)) : "memory");
 }
 
 // Describes an operand that the copy engine wrote in swizzled rows of 128 bytes, so in blocks of eight rows that
 // lie 1024 bytes apart. Adding 1 moves it by 16 bytes.
-GYRE_INLINE u64 describe_operand(const void* shared) {
+GYRE_INLINE u64 smem_descriptor(const void* shared) {
     constexpr u64 SWIZZLE_128 = 1ull << 62, BLOCK_STRIDE = u64(1024 / 16) << 32, UNUSED_STRIDE = 1ull << 16;
     return SWIZZLE_128 | BLOCK_STRIDE | UNUSED_STRIDE | (shared_address(shared) & 0x3ffff) / 16;
 }
 
 // The same for a right operand whose rows run along its columns. Each 64 columns are a box of `box_bytes`.
-GYRE_INLINE u64 describe_transposed_operand(const void* shared, u32 box_bytes) {
-    return describe_operand(shared) + (u64(box_bytes / 16 - 1) << 16);
+GYRE_INLINE u64 transposed_smem_descriptor(const void* shared, u32 box_bytes) {
+    return smem_descriptor(shared) + (u64(box_bytes / 16 - 1) << 16);
 }
 
 // With a barrier after it, lets products read what this thread has written to shared memory.
-GYRE_INLINE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+GYRE_INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-GYRE_INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-GYRE_INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+GYRE_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+GYRE_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int GroupsLeft>
-GYRE_INLINE void wait_for_products() {
+GYRE_INLINE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(GroupsLeft) : "memory");
 }
 
@@ -217,7 +216,7 @@ GYRE_INLINE void pin(u32 (&operands)[Count]) {
 
 // Starts a product of 64 rows by twice as many columns as a thread has sums, over 32 bytes. Lane l of warp w
 // holds rows 16w + l / 4 and 8 below it; sums 4c to 4c + 3 are a pair of each, from column 8c + 2 (l % 4).
-GYRE_INLINE void multiply(int (&sums)[64], u64 a, u64 b, int accumulates) {
+GYRE_INLINE void wgmma_s8(int (&sums)[64], u64 a, u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -229,7 +228,7 @@ GYRE_INLINE void multiply(int (&sums)[64], u64 a, u64 b, int accumulates) {
         : "l"(a), "l"(b), "r"(accumulates));
 }
 
-GYRE_INLINE void multiply(int (&sums)[96], u64 a, u64 b, int accumulates) {
+GYRE_INLINE void wgmma_s8(int (&sums)[96], u64 a, u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %98, 0; wgmma.mma_async.sync.aligned.m64n192k32.s32.s8.s8 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -246,9 +245,9 @@ GYRE_INLINE void multiply(int (&sums)[96], u64 a, u64 b, int accumulates) {
 #define GYRE_FLOATS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define GYRE_FLOATS_16(i) GYRE_FLOATS_4(i), GYRE_FLOATS_4(i + 4), GYRE_FLOATS_4(i + 8), GYRE_FLOATS_4(i + 12)
 
-// As `multiply`, for F16 values. Each warp brings its rows of `a` in registers, laid out as for `mma_16x8x16`.
+// As `wgmma_s8`, for F16 values. Each warp brings its rows of `a` in registers, laid out as for `mma_16x8x16`.
 template <bool Transposed>
-GYRE_INLINE void multiply_halves(float (&sums)[8], const u32 (&a)[4], u64 b, int accumulates) {
+GYRE_INLINE void wgmma_f16(float (&sums)[8], const u32 (&a)[4], u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %13, 0; wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {"
         "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -258,7 +257,7 @@ GYRE_INLINE void multiply_halves(float (&sums)[8], const u32 (&a)[4], u64 b, int
 }
 
 template <bool Transposed>
-GYRE_INLINE void multiply_halves(float (&sums)[16], const u32 (&a)[4], u64 b, int accumulates) {
+GYRE_INLINE void wgmma_f16(float (&sums)[16], const u32 (&a)[4], u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %21, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
@@ -268,7 +267,7 @@ GYRE_INLINE void multiply_halves(float (&sums)[16], const u32 (&a)[4], u64 b, in
 }
 
 template <bool Transposed>
-GYRE_INLINE void multiply_halves(float (&sums)[32], const u32 (&a)[4], u64 b, int accumulates) {
+GYRE_INLINE void wgmma_f16(float (&sums)[32], const u32 (&a)[4], u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -279,7 +278,7 @@ GYRE_INLINE void multiply_halves(float (&sums)[32], const u32 (&a)[4], u64 b, in
 }
 
 template <bool Transposed>
-GYRE_INLINE void multiply_halves(float (&sums)[64], const u32 (&a)[4], u64 b, int accumulates) {
+GYRE_INLINE void wgmma_f16(float (&sums)[64], const u32 (&a)[4], u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -292,7 +291,7 @@ GYRE_INLINE void multiply_halves(float (&sums)[64], const u32 (&a)[4], u64 b, in
 }
 
 template <bool Transposed>
-GYRE_INLINE void multiply_halves(float (&sums)[128], const u32 (&a)[4], u64 b, int accumulates) {
+GYRE_INLINE void wgmma_f16(float (&sums)[128], const u32 (&a)[4], u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %133, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "

@@ -10,40 +10,47 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using i64 = long long;
+using u64 = unsigned long long;
 
 #define GYRE_INLINE __device__ __forceinline__
-#define GYRE_ASYNC_COPY (GYRE_SM >= 80)
+
+// For the checks that the build appends to each file that declares an argument. NVRTC has no `offsetof`.
+#ifdef __CUDACC_VER_MAJOR__
+#define GYRE_OFFSET(Struct, field) __INTADDR__(&((Struct*)0)->field)
+#else
+#define GYRE_OFFSET(Struct, field) __builtin_offsetof(Struct, field)
+#endif
 
 // Declares a kernel of at most `threads` threads. Cards that copy asynchronously need no registers to stage
 // loads, and are asked to fit `blocks` blocks on a multiprocessor.
-#if GYRE_ASYNC_COPY
+#if GYRE_CP_ASYNC
 #define GYRE_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #else
 #define GYRE_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, 1)
 #endif
 
-// Lanes that work together by shuffles. A wave is one such team or two.
-constexpr int TEAM = 32;
+// Lanes that work together by shuffles. A wave is one such warp or two.
+constexpr int WARP = 32;
 
 GYRE_INLINE int divide_up(int count, int size) { return (count + size - 1) / size; }
 
-// From Hopper on, a kernel starts while the one before it still runs. Until it has called `await_inputs`, it
-// may touch memory with `prefetch` alone. `release_next_kernel` lets the one after it start likewise.
-#if GYRE_SM >= 90
-GYRE_INLINE void await_inputs() { ptx::wait_for_prior_grids(); }
-GYRE_INLINE void release_next_kernel() { ptx::release_next_grid(); }
+// From Hopper on, a kernel starts while the one before it still runs. Until it has called `pdl_wait`, it
+// may touch memory with `prefetch` alone. `pdl_launch_dependents` lets the one after it start likewise.
+#if GYRE_PDL
+GYRE_INLINE void pdl_wait() { ptx::wait_for_prior_grids(); }
+GYRE_INLINE void pdl_launch_dependents() { ptx::release_next_grid(); }
 GYRE_INLINE void prefetch(const void* address, u32 bytes) {
     if (bytes >= 16) ptx::prefetch(reinterpret_cast<const void*>(reinterpret_cast<i64>(address) & ~15ll), bytes & ~15u);
 }
 #else
-GYRE_INLINE void await_inputs() {}
-GYRE_INLINE void release_next_kernel() {}
+GYRE_INLINE void pdl_wait() {}
+GYRE_INLINE void pdl_launch_dependents() {}
 GYRE_INLINE void prefetch(const void*, u32) {}
 #endif
 
 GYRE_INLINE void begin_kernel() {
-    await_inputs();
-    release_next_kernel();
+    pdl_wait();
+    pdl_launch_dependents();
 }
 
 // `load_once` is for data that this kernel will not come back to.
@@ -83,10 +90,10 @@ GYRE_INLINE u32 permute_bytes(u32 low, u32 high, u32 nibbles) {
 // Has `value` computed by this point. AMD's compiler otherwise sinks arithmetic past later branches, and spills
 // the operands that it loaded for it.
 template <class T>
-GYRE_INLINE void settle(T& value) { asm volatile("" : "+v"(value)); }
+GYRE_INLINE void pin_register(T& value) { asm volatile("" : "+v"(value)); }
 #else
 template <class T>
-GYRE_INLINE void settle(T&) {}
+GYRE_INLINE void pin_register(T&) {}
 #endif
 
 #if !GYRE_HIP
@@ -116,24 +123,24 @@ GYRE_INLINE int dot16(const uint4& a, const uint4& b, int sum) {
 
 // Every lane of each aligned run of `lanes` lanes gets the run's result. The order is fixed.
 template <class T>
-GYRE_INLINE T lane_sum(T value, int lanes = TEAM) {
+GYRE_INLINE T lane_sum(T value, int lanes = WARP) {
 #pragma unroll
     for (int mask = lanes / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
     return value;
 }
 
-GYRE_INLINE float lane_max(float value, int lanes = TEAM) {
+GYRE_INLINE float lane_max(float value, int lanes = WARP) {
 #pragma unroll
     for (int mask = lanes / 2; mask > 0; mask /= 2) value = fmaxf(value, shuffle_xor(value, mask));
     return value;
 }
 
-GYRE_INLINE u32 team_max(u32 value) {
+GYRE_INLINE u32 warp_max(u32 value) {
 #if GYRE_SM >= 80
     return ptx::warp_max(value);
 #else
 #pragma unroll
-    for (int mask = TEAM / 2; mask > 0; mask /= 2) value = max(value, shuffle_xor(value, mask));
+    for (int mask = WARP / 2; mask > 0; mask /= 2) value = max(value, shuffle_xor(value, mask));
     return value;
 #endif
 }

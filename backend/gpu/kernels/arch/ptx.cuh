@@ -45,13 +45,13 @@ __device__ __forceinline__ unsigned repeat_half(unsigned pair, int which) {
     return both;
 }
 
-__device__ __forceinline__ unsigned subtract_halves(unsigned a, unsigned b) {
+__device__ __forceinline__ unsigned sub_f16x2(unsigned a, unsigned b) {
     unsigned difference;
     asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
     return difference;
 }
 
-__device__ __forceinline__ unsigned multiply_add_halves(unsigned a, unsigned b, unsigned c) {
+__device__ __forceinline__ unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
     unsigned sum;
     asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
     return sum;
@@ -85,20 +85,20 @@ __device__ __forceinline__ void wait_for_prior_grids() { asm volatile("griddepco
 __device__ __forceinline__ void release_next_grid() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // From sm_80. Writes 16 bytes, of which those past `bytes` are zero.
-__device__ __forceinline__ void copy_async(void* shared, const void* global, int bytes) {
+__device__ __forceinline__ void cp_async(void* shared, const void* global, int bytes) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(bytes)
                  : "memory");
 }
 
-__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int GroupsLeft>
-__device__ __forceinline__ void wait_for_copies() {
+__device__ __forceinline__ void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" ::"n"(GroupsLeft) : "memory");
 }
 
 // From sm_75. Lane 8m + r names row r of matrix m, 16 bytes long. Lane 4r + w gets word w of row r of each.
-__device__ __forceinline__ void load_matrices(unsigned (&words)[4], const void* row) {
+__device__ __forceinline__ void ldmatrix(unsigned (&words)[4], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "r"(shared_address(row))
@@ -111,14 +111,14 @@ __device__ __forceinline__ void mma_8x8x16(int& even, int& odd, unsigned a, unsi
 }
 
 // From sm_80. `a` holds the upper and lower eight rows of the first 16 bytes, then of the second.
-__device__ __forceinline__ void mma_16x8x32(int (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+__device__ __forceinline__ void mma_16x8x32(int* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// From sm_75. As `load_matrices`, but lane 4c + w gets rows 2w and 2w + 1 of 16-bit column c.
-__device__ __forceinline__ void load_transposed_matrices(unsigned (&words)[4], const void* row) {
+// From sm_75. As `ldmatrix`, but lane 4c + w gets rows 2w and 2w + 1 of 16-bit column c.
+__device__ __forceinline__ void ldmatrix_trans(unsigned (&words)[4], const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "r"(shared_address(row))
@@ -135,12 +135,12 @@ __device__ __forceinline__ void mma_16x8x8(float* sums, unsigned upper, unsigned
 // From sm_80. As `mma_16x8x32`, for F16 or BF16 values and four F32 sums.
 template <bool Bfloat>
 __device__ __forceinline__ void mma_16x8x16(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
-#define GYRE_MMA(type)                                                                                                     \
+#define GYRE_MMA_SYNC(type)                                                                                                     \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                       \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (Bfloat) GYRE_MMA("bf16"); else GYRE_MMA("f16");
-#undef GYRE_MMA
+    if constexpr (Bfloat) GYRE_MMA_SYNC("bf16"); else GYRE_MMA_SYNC("f16");
+#undef GYRE_MMA_SYNC
 }
 
 // Rounds two values to F16, or from sm_80 to BF16.

@@ -3,42 +3,42 @@
 #pragma once
 #include "arch/primitives.cuh"
 
-constexpr int RUN = 32;
-constexpr int RUN_WORDS = RUN / 4;
+constexpr int SUB_BLOCK = 32;
+constexpr int SUB_BLOCK_WORDS = SUB_BLOCK / 4;
 
 // A run as it is stored. The words that a format leaves alone cost no registers.
-struct StoredRun {
+struct StoredSubBlock {
     u32 head[4];
-    u32 low[RUN_WORDS + 1];
-    u32 high[RUN_WORDS + 1];
+    u32 low[SUB_BLOCK_WORDS + 1];
+    u32 high[SUB_BLOCK_WORDS + 1];
     // How far past a multiple of four bytes the block starts.
-    u32 skew;
+    u32 misalignment;
 
     // For blocks that are not aligned to words. It loads the words that cover the bytes at `from`, and so up to
     // three bytes on either side of a tensor. Allocations are whole words.
     template <int Words>
     GYRE_INLINE void cover(u32* words, const u8* from) {
-        skew = u32(reinterpret_cast<unsigned long long>(from)) % 4;
+        misalignment = u32(reinterpret_cast<unsigned long long>(from)) % 4;
 #pragma unroll
-        for (int i = 0; i < Words; ++i) words[i] = reinterpret_cast<const u32*>(from - skew)[i];
+        for (int i = 0; i < Words; ++i) words[i] = reinterpret_cast<const u32*>(from - misalignment)[i];
     }
 
-    // The four bytes from `byte` of what `cover` loaded. `byte % 4 + skew` is at most 4.
+    // The four bytes from `byte` of what `cover` loaded. `byte % 4 + misalignment` is at most 4.
     GYRE_INLINE u32 covered(const u32* words, int byte) const {
-        return __byte_perm(words[byte / 4], words[byte / 4 + 1], 0x3210 + 0x1111 * (byte % 4 + skew));
+        return __byte_perm(words[byte / 4], words[byte / 4 + 1], 0x3210 + 0x1111 * (byte % 4 + misalignment));
     }
 };
 
 // Value i is `scales[i / 16] * (code i - zero_point) + offsets[i / 16]`, and each code is a byte.
-struct Run {
-    u32 codes[RUN_WORDS];
+struct SubBlock {
+    u32 quants[SUB_BLOCK_WORDS];
     int zero_point = 0;
     float scales[2];
     // Adding -0 changes no bit.
     float offsets[2] = {-0.0f, -0.0f};
 
-    GYRE_INLINE uint4 half(int which) const { return make_uint4(codes[4 * which], codes[4 * which + 1], codes[4 * which + 2], codes[4 * which + 3]); }
-    // The value of a byte of `four` codes, which lie in the half `which`.
+    GYRE_INLINE uint4 half(int which) const { return make_uint4(quants[4 * which], quants[4 * which + 1], quants[4 * which + 2], quants[4 * which + 3]); }
+    // The value of a byte of `four` quants, which lie in the half `which`.
     GYRE_INLINE float value(u32 four, int byte, bool which) const {
         return (which ? scales[1] : scales[0]) * float(i8(four >> 8 * byte) - zero_point) + (which ? offsets[1] : offsets[0]);
     }
@@ -47,8 +47,8 @@ struct Run {
 
     // Word `i` of 16 bytes, of which byte j has code j low and code j + 16 high.
     GYRE_INLINE void set_nibbles(int i, u32 word) {
-        codes[i] = word & 0x0f0f0f0fu;
-        codes[i + 4] = word >> 4 & 0x0f0f0f0fu;
+        quants[i] = word & 0x0f0f0f0fu;
+        quants[i + 4] = word >> 4 & 0x0f0f0f0fu;
     }
 
     // The same, where a nibble picks one of the 16 bytes of `table`.
@@ -58,23 +58,23 @@ struct Run {
             return __byte_perm(lower, upper, 0x3210 | (four & 0x8888) >> 1);
         };
         const u32 first = look_up(word), second = look_up(word >> 16);
-        codes[i] = __byte_perm(first, second, 0x6420);
-        codes[i + 4] = __byte_perm(first, second, 0x7531);
+        quants[i] = __byte_perm(first, second, 0x6420);
+        quants[i + 4] = __byte_perm(first, second, 0x7531);
     }
 
     // Bit j of `bits` is the fifth bit of code j.
     GYRE_INLINE void add_fifth_bits(u32 bits) {
 #pragma unroll
-        for (int i = 0; i < RUN_WORDS; ++i) codes[i] |= (bits >> 4 * i & 15) * 0x02040810u & 0x10101010u;
+        for (int i = 0; i < SUB_BLOCK_WORDS; ++i) quants[i] |= (bits >> 4 * i & 15) * 0x02040810u & 0x10101010u;
     }
 };
 
-// What a format's runs have. Signed codes have no zero point. Without halves, both share their scale and offset.
-enum : u32 { SIGNED_CODES = 1, HAS_OFFSETS = 2, HAS_HALVES = 4 };
+// What a format's runs have. Signed quants have no zero point. Without halves, both share their scale and offset.
+enum : u32 { SIGNED_QUANTS = 1, HAS_OFFSETS = 2, HAS_HALF_SCALES = 4 };
 
 template <int Bytes, int Runs, u32 Features>
 struct Block {
-    static constexpr int BYTES = Bytes, BLOCK_RUNS = Runs;
+    static constexpr int BYTES = Bytes, SUB_BLOCKS = Runs;
     static constexpr u32 FEATURES = Features;
 };
 
@@ -102,19 +102,19 @@ GYRE_INLINE u32 byte_fields(u32 word, int shift, int width) { return word >> shi
 // In each format, `run` counts within the block.
 
 // An F16 scale and 32 bytes.
-struct Q8_0 : Block<34, 1, SIGNED_CODES> {
-    static GYRE_INLINE void load(StoredRun& s, const u8* block, int) { s.cover<9>(s.low, block); }
-    static GYRE_INLINE void decode(Run& out, const StoredRun& s, int) {
+struct Q8_0 : Block<34, 1, SIGNED_QUANTS> {
+    static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int) { s.cover<9>(s.low, block); }
+    static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int) {
         out.set_scale(low_half(s.covered(s.low, 0)));
 #pragma unroll
-        for (int i = 0; i < RUN_WORDS; ++i) out.codes[i] = s.covered(s.low, 2 + 4 * i);
+        for (int i = 0; i < SUB_BLOCK_WORDS; ++i) out.quants[i] = s.covered(s.low, 2 + 4 * i);
     }
 };
 
 // An F16 scale and the nibbles.
 struct Q4_0 : Block<18, 1, 0> {
-    static GYRE_INLINE void load(StoredRun& s, const u8* block, int) { s.cover<5>(s.low, block); }
-    static GYRE_INLINE void decode(Run& out, const StoredRun& s, int) {
+    static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int) { s.cover<5>(s.low, block); }
+    static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int) {
         out.set_scale(low_half(s.covered(s.low, 0)));
         out.zero_point = 8;
 #pragma unroll
@@ -124,8 +124,8 @@ struct Q4_0 : Block<18, 1, 0> {
 
 // An F16 scale and offset, and the nibbles.
 struct Q4_1 : Block<20, 1, HAS_OFFSETS> {
-    static GYRE_INLINE void load(StoredRun& s, const u8* block, int) { load_words<5>(s.low, block); }
-    static GYRE_INLINE void decode(Run& out, const StoredRun& s, int) {
+    static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int) { load_words<5>(s.low, block); }
+    static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int) {
         out.set_scale(low_half(s.low[0]));
         out.set_offset(high_half(s.low[0]));
 #pragma unroll
@@ -135,8 +135,8 @@ struct Q4_1 : Block<20, 1, HAS_OFFSETS> {
 
 // An F16 scale, the fifth bits and the nibbles.
 struct Q5_0 : Block<22, 1, 0> {
-    static GYRE_INLINE void load(StoredRun& s, const u8* block, int) { s.cover<6>(s.low, block); }
-    static GYRE_INLINE void decode(Run& out, const StoredRun& s, int) {
+    static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int) { s.cover<6>(s.low, block); }
+    static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int) {
         out.set_scale(low_half(s.covered(s.low, 0)));
         out.zero_point = 16;
 #pragma unroll
@@ -147,8 +147,8 @@ struct Q5_0 : Block<22, 1, 0> {
 
 // An F16 scale and offset, the fifth bits and the nibbles.
 struct Q5_1 : Block<24, 1, HAS_OFFSETS> {
-    static GYRE_INLINE void load(StoredRun& s, const u8* block, int) { load_words<6>(s.low, block); }
-    static GYRE_INLINE void decode(Run& out, const StoredRun& s, int) {
+    static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int) { load_words<6>(s.low, block); }
+    static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int) {
         out.set_scale(low_half(s.low[0]));
         out.set_offset(high_half(s.low[0]));
 #pragma unroll
@@ -158,42 +158,42 @@ struct Q5_1 : Block<24, 1, HAS_OFFSETS> {
 };
 
 // For each half run a byte with a 4-bit scale and minimum; two planes of 32 bytes, each with four runs of 2-bit
-// codes; and the F16 units of the scales and the minimums.
-struct Q2_K : Block<84, 8, HAS_OFFSETS | HAS_HALVES> {
-    static GYRE_INLINE void load(StoredRun& s, const u8* block, int run) {
-        load_words<RUN_WORDS>(s.low, block + 16 + run / 4 * 32);
+// quants; and the F16 units of the scales and the minimums.
+struct Q2_K : Block<84, 8, HAS_OFFSETS | HAS_HALF_SCALES> {
+    static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int run) {
+        load_words<SUB_BLOCK_WORDS>(s.low, block + 16 + run / 4 * 32);
         load_words<1>(s.head, block + 80);
         s.head[1] = load_pair(block + 2 * run);
     }
-    static GYRE_INLINE void decode(Run& out, const StoredRun& s, int run) {
+    static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int run) {
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
             out.scales[h] = low_half(s.head[0]) * float(s.head[1] >> 8 * h & 15);
             out.offsets[h] = -(high_half(s.head[0]) * float(s.head[1] >> (8 * h + 4) & 15));
         }
 #pragma unroll
-        for (int i = 0; i < RUN_WORDS; ++i) out.codes[i] = byte_fields(s.low[i], run % 4 * 2, 2);
+        for (int i = 0; i < SUB_BLOCK_WORDS; ++i) out.quants[i] = byte_fields(s.low[i], run % 4 * 2, 2);
     }
 };
 
 // A plane with the third bits of all runs; two planes of low bits; the low four and the high two bits of each half
 // run's scale; and their F16 unit.
-struct Q3_K : Block<110, 8, HAS_HALVES> {
-    static GYRE_INLINE void load(StoredRun& s, const u8* block, int run) {
+struct Q3_K : Block<110, 8, HAS_HALF_SCALES> {
+    static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int run) {
         s.cover<9>(s.high, block);
         s.cover<9>(s.low, block + 32 + run / 4 * 32);
         s.head[0] = load_pair(block + 108);
         s.head[1] = load_pair(block + 96 + run % 4 * 2);
         s.head[2] = load_pair(block + 104 + run % 2 * 2);
     }
-    static GYRE_INLINE void decode(Run& out, const StoredRun& s, int run) {
+    static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int run) {
         const u32 scales = byte_fields(s.head[1], run / 4 * 4, 4) | byte_fields(s.head[2], run / 2 * 2, 2) << 4;
 #pragma unroll
         for (int h = 0; h < 2; ++h) out.scales[h] = low_half(s.head[0]) * float(int(u8(scales >> 8 * h)) - 32);
         out.zero_point = 4;
 #pragma unroll
-        for (int i = 0; i < RUN_WORDS; ++i) {
-            out.codes[i] = byte_fields(s.covered(s.low, 4 * i), run % 4 * 2, 2) | byte_fields(s.covered(s.high, 4 * i), run, 1) << 2;
+        for (int i = 0; i < SUB_BLOCK_WORDS; ++i) {
+            out.quants[i] = byte_fields(s.covered(s.low, 4 * i), run % 4 * 2, 2) | byte_fields(s.covered(s.high, 4 * i), run, 1) << 2;
         }
     }
 };
@@ -201,11 +201,11 @@ struct Q3_K : Block<110, 8, HAS_HALVES> {
 // The F16 units of the scales and the minimums; 12 bytes with six bits of both for each run; and four planes, each
 // with two runs of nibbles.
 struct Q4_K : Block<144, 8, HAS_OFFSETS> {
-    static GYRE_INLINE void load(StoredRun& s, const u8* block, int run) {
+    static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int run) {
         load_wide<4>(s.head, block);
-        load_wide<RUN_WORDS>(s.low, block + 16 + run / 2 * 32);
+        load_wide<SUB_BLOCK_WORDS>(s.low, block + 16 + run / 2 * 32);
     }
-    static GYRE_INLINE void decode(Run& out, const StoredRun& s, int run) {
+    static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int run) {
         // The last four runs have their low bits in the third word, and their high bits above the first four's.
         const auto six_bits = [&](u32 word, int nibble) {
             const u32 first = word >> run % 4 * 8, last = s.head[3] >> (run % 4 * 8 + 4 * nibble);
@@ -214,40 +214,40 @@ struct Q4_K : Block<144, 8, HAS_OFFSETS> {
         out.set_scale(low_half(s.head[0]) * six_bits(s.head[1], 0));
         out.set_offset(-(high_half(s.head[0]) * six_bits(s.head[2], 1)));
 #pragma unroll
-        for (int i = 0; i < RUN_WORDS; ++i) out.codes[i] = byte_fields(s.low[i], run % 2 * 4, 4);
+        for (int i = 0; i < SUB_BLOCK_WORDS; ++i) out.quants[i] = byte_fields(s.low[i], run % 2 * 4, 4);
     }
 };
 
 // Q4_K with a plane of fifth bits before the nibbles.
 struct Q5_K : Block<176, 8, HAS_OFFSETS> {
-    static GYRE_INLINE void load(StoredRun& s, const u8* block, int run) {
+    static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int run) {
         load_wide<4>(s.head, block);
-        load_wide<RUN_WORDS>(s.high, block + 16);
-        load_wide<RUN_WORDS>(s.low, block + 48 + run / 2 * 32);
+        load_wide<SUB_BLOCK_WORDS>(s.high, block + 16);
+        load_wide<SUB_BLOCK_WORDS>(s.low, block + 48 + run / 2 * 32);
     }
-    static GYRE_INLINE void decode(Run& out, const StoredRun& s, int run) {
+    static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int run) {
         Q4_K::decode(out, s, run);
 #pragma unroll
-        for (int i = 0; i < RUN_WORDS; ++i) out.codes[i] |= byte_fields(s.high[i], run, 1) << 4;
+        for (int i = 0; i < SUB_BLOCK_WORDS; ++i) out.quants[i] |= byte_fields(s.high[i], run, 1) << 4;
     }
 };
 
 // Four planes of nibbles, where runs 0 and 2 share one, as do 1 and 3; two planes of high bits; a signed scale for
 // each half run; and their F16 unit.
-struct Q6_K : Block<210, 8, HAS_HALVES> {
-    static GYRE_INLINE void load(StoredRun& s, const u8* block, int run) {
+struct Q6_K : Block<210, 8, HAS_HALF_SCALES> {
+    static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int run) {
         s.cover<9>(s.low, block + run / 4 * 64 + run % 2 * 32);
         s.cover<9>(s.high, block + 128 + run / 4 * 32);
         s.head[0] = load_pair(block + 208);
         s.head[1] = load_pair(block + 192 + 2 * run);
     }
-    static GYRE_INLINE void decode(Run& out, const StoredRun& s, int run) {
+    static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int run) {
 #pragma unroll
         for (int h = 0; h < 2; ++h) out.scales[h] = low_half(s.head[0]) * float(i8(s.head[1] >> 8 * h));
         out.zero_point = 32;
 #pragma unroll
-        for (int i = 0; i < RUN_WORDS; ++i) {
-            out.codes[i] = byte_fields(s.covered(s.low, 4 * i), (run & 2) * 2, 4) | byte_fields(s.covered(s.high, 4 * i), run % 4 * 2, 2) << 4;
+        for (int i = 0; i < SUB_BLOCK_WORDS; ++i) {
+            out.quants[i] = byte_fields(s.covered(s.low, 4 * i), (run & 2) * 2, 4) | byte_fields(s.covered(s.high, 4 * i), run % 4 * 2, 2) << 4;
         }
     }
 };
@@ -259,9 +259,9 @@ GYRE_INLINE uint4 iq4_levels() {
 }
 
 // An F16 scale, and nibbles that pick a level.
-struct IQ4_NL : Block<18, 1, SIGNED_CODES> {
-    static GYRE_INLINE void load(StoredRun& s, const u8* block, int) { s.cover<5>(s.low, block); }
-    static GYRE_INLINE void decode(Run& out, const StoredRun& s, int) {
+struct IQ4_NL : Block<18, 1, SIGNED_QUANTS> {
+    static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int) { s.cover<5>(s.low, block); }
+    static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int) {
         out.set_scale(low_half(s.covered(s.low, 0)));
 #pragma unroll
         for (int i = 0; i < 4; ++i) out.look_up_nibbles(i, s.covered(s.low, 2 + 4 * i), iq4_levels());
@@ -269,12 +269,12 @@ struct IQ4_NL : Block<18, 1, SIGNED_CODES> {
 };
 
 // An F16 unit; the high two and the low four bits of each run's scale; and each run's nibbles as in IQ4_NL.
-struct IQ4_XS : Block<136, 8, SIGNED_CODES> {
-    static GYRE_INLINE void load(StoredRun& s, const u8* block, int run) {
+struct IQ4_XS : Block<136, 8, SIGNED_QUANTS> {
+    static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int run) {
         load_words<2>(s.head, block);
         load_words<4>(s.low, block + 8 + 16 * run);
     }
-    static GYRE_INLINE void decode(Run& out, const StoredRun& s, int run) {
+    static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int run) {
         const int scale = (s.head[1] >> 4 * run & 15) | (s.head[0] >> (16 + 2 * run) & 3) << 4;
         out.set_scale(low_half(s.head[0]) * float(scale - 32));
 #pragma unroll
@@ -283,11 +283,11 @@ struct IQ4_XS : Block<136, 8, SIGNED_CODES> {
 };
 
 // An exponent, and nibbles that are 4-bit floats. Doubling those makes them integers, so the scale is halved.
-struct MXFP4 : Block<17, 1, SIGNED_CODES> {
-    static GYRE_INLINE u32 exponent(const StoredRun& s) { return u8(s.covered(s.low, 0)); }
+struct MXFP4 : Block<17, 1, SIGNED_QUANTS> {
+    static GYRE_INLINE u32 exponent(const StoredSubBlock& s) { return u8(s.covered(s.low, 0)); }
     static GYRE_INLINE float scale_of(u32 exponent) { return __uint_as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23); }
-    static GYRE_INLINE void load(StoredRun& s, const u8* block, int) { s.cover<5>(s.low, block); }
-    static GYRE_INLINE void decode(Run& out, const StoredRun& s, int) {
+    static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int) { s.cover<5>(s.low, block); }
+    static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int) {
         out.set_scale(scale_of(exponent(s)));
         const uint4 doubled = make_uint4(four_bytes(0, 1, 2, 3), four_bytes(4, 6, 8, 12), four_bytes(0, -1, -2, -3), four_bytes(-4, -6, -8, -12));
 #pragma unroll
@@ -309,22 +309,22 @@ constexpr GYRE_INLINE u32 block_features(int format) {
 // Here `run` counts within the row. Every word is set: where formats set different ones, AMD's compiler merges their
 // stores into one with a varying address, which moves the run out of registers.
 template <class Format>
-GYRE_INLINE void load_row_run(StoredRun& stored, const u8* row, u32 run) {
-    StoredRun loaded{};
-    Format::load(loaded, row + run / Format::BLOCK_RUNS * Format::BYTES, run % Format::BLOCK_RUNS);
+GYRE_INLINE void load_row_sub_block(StoredSubBlock& stored, const u8* row, u32 run) {
+    StoredSubBlock loaded{};
+    Format::load(loaded, row + run / Format::SUB_BLOCKS * Format::BYTES, run % Format::SUB_BLOCKS);
     stored = loaded;
 }
 
-GYRE_INLINE void load_block_run(StoredRun& stored, int format, const u8* row, u32 run) {
+GYRE_INLINE void load_sub_block(StoredSubBlock& stored, int format, const u8* row, u32 run) {
 #define GYRE_CASE(number, Format) \
-    case number: return load_row_run<Format>(stored, row, run);
+    case number: return load_row_sub_block<Format>(stored, row, run);
     switch (format) { GYRE_BLOCK_FORMATS(GYRE_CASE) }
 #undef GYRE_CASE
 }
 
-GYRE_INLINE void decode_block_run(Run& decoded, int format, const StoredRun& stored, u32 run) {
+GYRE_INLINE void decode_sub_block(SubBlock& decoded, int format, const StoredSubBlock& stored, u32 run) {
 #define GYRE_CASE(number, Format) \
-    case number: return Format::decode(decoded, stored, run % Format::BLOCK_RUNS);
+    case number: return Format::decode(decoded, stored, run % Format::SUB_BLOCKS);
     switch (format) { GYRE_BLOCK_FORMATS(GYRE_CASE) }
 #undef GYRE_CASE
 }

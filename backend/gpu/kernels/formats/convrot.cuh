@@ -1,4 +1,4 @@
-// ConvRot's rotation in registers, and the way from there to codes in memory.
+// ConvRot's rotation in registers, and the way from there to quants in memory.
 //
 // Sixteen lanes share a span of 256 values. Write a value's place in the span as four base-4 digits. Two of
 // them choose the lane and two the register, and a butterfly pass needs its digit among the registers, so the
@@ -66,14 +66,14 @@ GYRE_INLINE float largest_in(const Span& v, float largest) {
     return largest;
 }
 
-// `Aligned`: the row of codes is 4-byte aligned, and `width` a multiple of 4.
+// `Aligned`: the row of quants is 4-byte aligned, and `width` a multiple of 4.
 template <bool Aligned>
-GYRE_INLINE void store_codes(const Span& v, const Quantizer& quantizer, i8* row, int start, int width) {
+GYRE_INLINE void store_quants(const Span& v, const Quantizer& quantizer, i8* row, int start, int width) {
     const int lane = threadIdx.x % SPAN_LANES;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
         // A last trade, on bytes, makes a word of four neighbours.
-        u32 word = quantizer.codes(v[j]);
+        u32 word = quantizer.quants(v[j]);
         word = __byte_perm(word, shuffle_xor(word, 1), lane & 1 ? 0x3715 : 0x6240);
         word = __byte_perm(word, shuffle_xor(word, 2), lane & 2 ? 0x3276 : 0x5410);
         const int at = start + 64 * j + 16 * (lane % 4) + 4 * (lane / 4);

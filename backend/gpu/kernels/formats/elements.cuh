@@ -44,7 +44,7 @@ GYRE_INLINE void store(u32 type, u8* item, float value) {
     }
 }
 
-// A block is its scale, its offset and its fifth bits if it has them, and its codes.
+// A block is its scale, its offset and its fifth bits if it has them, and its quants.
 GYRE_INLINE bool has_offset(u32 type) { return type == Q4_1 || type == Q5_1; }
 GYRE_INLINE bool has_fifth_bits(u32 type) { return type == Q5_0 || type == Q5_1; }
 GYRE_INLINE int codes_offset(u32 type) { return 2 + 2 * has_offset(type) + 4 * has_fifth_bits(type); }
@@ -55,11 +55,11 @@ GYRE_INLINE int iq4_level(int code) { return i8((code < 8 ? 0xf6eaddcfbfad9881ul
 // Value `at` of a block.
 GYRE_INLINE float load_from_block(u32 type, const u8* block, int at) {
     const u16* const header = reinterpret_cast<const u16*>(block);
-    const u8* const codes = block + codes_offset(type);
+    const u8* const quants = block + codes_offset(type);
     const float scale = half_to_float(header[0]);
-    if (type == Q8_0) return scale * float(i8(codes[at]));
-    int code = codes[at % 16] >> at / 16 * 4 & 15;
-    if (has_fifth_bits(type)) code |= (codes[at / 8 - 4] >> at % 8 & 1) << 4;
+    if (type == Q8_0) return scale * float(i8(quants[at]));
+    int code = quants[at % 16] >> at / 16 * 4 & 15;
+    if (has_fifth_bits(type)) code |= (quants[at / 8 - 4] >> at % 8 & 1) << 4;
     if (has_offset(type)) return scale * float(code) + half_to_float(header[1]);
     return scale * float(type == IQ4_NL ? iq4_level(code) : code - (type == Q5_0 ? 16 : 8));
 }

@@ -10,14 +10,14 @@ GYRE_INLINE float widen_bits(int format, u32 bits) {
 }
 
 // Four values as they are stored: in all four words for F32, and else in the first two.
-GYRE_INLINE uint4 load_quad(int format, const u8* row, u32 quad) {
+GYRE_INLINE uint4 load_vec4(int format, const u8* row, u32 quad) {
     if (format == FORMAT_F32) return reinterpret_cast<const uint4*>(row)[quad];
     const uint2 pairs = reinterpret_cast<const uint2*>(row)[quad];
     return make_uint4(pairs.x, pairs.y, 0, 0);
 }
 
 // The bits of the same values as F32.
-GYRE_INLINE uint4 widen_quad(int format, const uint4& stored) {
+GYRE_INLINE uint4 widen_vec4(int format, const uint4& stored) {
     if (format == FORMAT_F32) return stored;
     const auto widen = [&](u32 bits) { return __float_as_uint(widen_bits(format, bits)); };
     return make_uint4(widen(stored.x), widen(stored.x >> 16), widen(stored.y), widen(stored.y >> 16));
@@ -26,8 +26,8 @@ GYRE_INLINE uint4 widen_quad(int format, const uint4& stored) {
 // How the values of a row lie.
 struct RowFormat {
     int format;
-    // Whether `load_quad` can read every row.
-    int has_quads;
+    // Whether `load_vec4` can read every row.
+    int has_vec4;
 
     GYRE_INLINE u32 bits(const u8* row, int at) const {
         return format == FORMAT_F32 ? reinterpret_cast<const u32*>(row)[at] : reinterpret_cast<const u16*>(row)[at];
@@ -35,9 +35,9 @@ struct RowFormat {
 
     GYRE_INLINE float value(const u8* row, int at) const { return widen_bits(format, bits(row, at)); }
 
-    // As `load_quad`, for any row. The values from `width` on are zero.
+    // As `load_vec4`, for any row. The values from `width` on are zero.
     GYRE_INLINE uint4 quad(const u8* row, int quad, int width) const {
-        if (has_quads && 4 * quad + 4 <= width) return load_quad(format, row, quad);
+        if (has_vec4 && 4 * quad + 4 <= width) return load_vec4(format, row, quad);
         const auto single = [&](int i) { return 4 * quad + i < width ? bits(row, 4 * quad + i) : 0; };
         const uint4 singles = make_uint4(single(0), single(1), single(2), single(3));
         return format == FORMAT_F32 ? singles : make_uint4(singles.x | singles.y << 16, singles.z | singles.w << 16, 0, 0);
@@ -53,7 +53,6 @@ struct FlatRows {
     // Rows in a plane, and planes in a volume.
     u32 rows;
     u32 planes;
-    u32 unused;
 
     GYRE_INLINE const u8* row(u32 index) const {
         const u32 flat = first + index;

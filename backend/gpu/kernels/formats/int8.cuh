@@ -34,8 +34,8 @@ struct Quantizer {
     GYRE_INLINE Quantizer(float scale, float reciprocal) : scale(scale), reciprocal(reciprocal) {}
 #endif
 
-    // The codes of four values, the first in the lowest byte.
-    GYRE_INLINE u32 codes(const float (&values)[4]) const {
+    // The quants of four values, the first in the lowest byte.
+    GYRE_INLINE u32 quants(const float (&values)[4]) const {
         // Adding 1.5 * 2^23 rounds ties to even and leaves the integer in the low bits. No clamp is needed: a
         // scale with a finite reciprocal has 21 good bits, so no product reaches 127.5.
         u32 bits[4];

@@ -13,11 +13,11 @@ GYRE_INLINE int dot_column(int c) { return threadIdx.x % DOT_SIDE + DOT_SIDE * c
 
 // Adds the products of one 16-byte chunk of both tiles, which hold bytes for integer sums and else F32.
 template <class Sum, int Rows, int Columns>
-GYRE_INLINE void dot_chunk(Sum (&sums)[Rows][Columns], SharedTile<DOT_SIDE * Rows, DOT_DEPTH>& codes,
+GYRE_INLINE void dot_chunk(Sum (&sums)[Rows][Columns], SharedTile<DOT_SIDE * Rows, DOT_DEPTH>& quants,
                            SharedTile<DOT_SIDE * Columns, DOT_DEPTH>& weights, int chunk) {
     uint4 rows[Rows];
 #pragma unroll
-    for (int r = 0; r < Rows; ++r) rows[r] = codes.at(dot_row(0), chunk, DOT_SIDE * r);
+    for (int r = 0; r < Rows; ++r) rows[r] = quants.at(dot_row(0), chunk, DOT_SIDE * r);
 #pragma unroll
     for (int c = 0; c < Columns; ++c) {
         const uint4 column = weights.at(dot_column(0), chunk, DOT_SIDE * c);
@@ -25,5 +25,5 @@ GYRE_INLINE void dot_chunk(Sum (&sums)[Rows][Columns], SharedTile<DOT_SIDE * Row
         for (int r = 0; r < Rows; ++r) sums[r][c] = dot16(rows[r], column, sums[r][c]);
     }
 #pragma unroll
-    for (int i = 0; i < Rows * Columns; ++i) settle(sums[i / Columns][i % Columns]);
+    for (int i = 0; i < Rows * Columns; ++i) pin_register(sums[i / Columns][i % Columns]);
 }

@@ -3,7 +3,7 @@
 #include "arch/primitives.cuh"
 
 // x * sigmoid(x * (linear + cubic * x * x))
-struct Gate {
+struct Glu {
     float linear;
     float cubic;
 

@@ -4,7 +4,7 @@
 
 // Divides any number below 2^63 by a fixed one.
 struct Divisor {
-    unsigned long long multiplier;
+    u64 multiplier;
     i64 shift;
 
     GYRE_INLINE i64 quotient(i64 number) const { return i64(__umul64hi((unsigned long long)number << 1, multiplier) >> int(shift)); }
@@ -17,17 +17,20 @@ struct Divisor {
     }
 };
 
-struct Walk {
-    static constexpr int MAX_CARRIES = 8;
+constexpr int MAX_CARRIES = 8;
 
+// An axis's size, and the bytes to add each time that it wraps.
+struct Carry {
+    Divisor size;
+    i64 jump;
+};
+
+struct Indexer {
     // Bytes between neighbours along the first axis.
     i64 stride;
     i64 carry_count;
-    // For each axis but the last: its size, and the bytes to add each time that it wraps.
-    struct {
-        Divisor size;
-        i64 jump;
-    } carries[MAX_CARRIES];
+    // For each axis but the last.
+    Carry carries[MAX_CARRIES];
 
     GYRE_INLINE i64 offset(i64 number) const {
         i64 bytes = number * stride;

@@ -26,7 +26,7 @@ struct TileLoader {
     using Shared = SharedTile<Rows, Depth>;
     static constexpr int ROWS_AT_ONCE = Threads / Shared::CHUNKS;
     static constexpr int PASSES = (Rows + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
-    static constexpr bool IS_ASYNC = GYRE_ASYNC_COPY && Aligned;
+    static constexpr bool IS_ASYNC = GYRE_CP_ASYNC && Aligned;
     static_assert(ROWS_AT_ONCE % 8 == 0 && (PASSES == 1 || Rows % ROWS_AT_ONCE == 0), "passes must tile the rows");
 
     const int row = threadIdx.x / Shared::CHUNKS;
@@ -50,9 +50,9 @@ struct TileLoader {
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
             if constexpr (IS_ASYNC) {
-#if GYRE_ASYNC_COPY
+#if GYRE_CP_ASYNC
                 const bool inside = at < end;
-                ptx::copy_async(&tile.at(row, chunk, pass * ROWS_AT_ONCE), sources[pass] + (inside ? at : 0), inside ? 16 : 0);
+                ptx::cp_async(&tile.at(row, chunk, pass * ROWS_AT_ONCE), sources[pass] + (inside ? at : 0), inside ? 16 : 0);
 #endif
             } else if constexpr (Aligned) {
                 held[pass] = make_uint4(0, 0, 0, 0);
@@ -85,8 +85,8 @@ template <int Stages, class Fetch, class Deposit, class Begin, class Compute>
 GYRE_INLINE void run_pipeline(int steps, Fetch fetch, Deposit deposit, Begin begin, Compute compute) {
     const auto start_loading = [&](int step, int stage) {
         fetch(step, stage);
-#if GYRE_ASYNC_COPY
-        ptx::commit_copies();
+#if GYRE_CP_ASYNC
+        ptx::cp_async_commit();
 #endif
     };
 #pragma unroll
@@ -97,8 +97,8 @@ GYRE_INLINE void run_pipeline(int steps, Fetch fetch, Deposit deposit, Begin beg
     int stage = 0, spare = Stages - 1;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
-#if GYRE_ASYNC_COPY
-        ptx::wait_for_copies<Stages - 2>();
+#if GYRE_CP_ASYNC
+        ptx::cp_async_wait<Stages - 2>();
 #endif
         // This stage is now whole, and every thread is done with the spare one.
         __syncthreads();

@@ -4,9 +4,6 @@ use std::fmt;
 
 use crate::arch::{Target, Vendor};
 
-/// The first NVIDIA level with INT8 tensor cores.
-const TURING: u32 = 75;
-
 /// Which INT8 GEMM the user asks for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Int8Preference {
@@ -52,29 +49,8 @@ pub enum BlasLibrary {
     CublasLt,
     /// For AMD cards with matrix cores.
     HipblasLt,
-    /// For RDNA2, on which hipBLASLt has no kernels and has been seen to crash, and for RDNA3, of whose
-    /// targets hipBLASLt has only some.
+    /// For RDNA2 and RDNA3.
     Rocblas,
-}
-
-impl BlasLibrary {
-    /// The libraries that may be called for `target`, best first. Cards that are not listed get none.
-    pub fn all_for(target: &Target) -> &'static [Self] {
-        match target.gfx_version() {
-            None => &[Self::CublasLt],
-            Some((10, 3, 0..=6)) => &[Self::Rocblas],
-            // RDNA3 and RDNA3.5.
-            Some((11, 0 | 5, _)) => &[Self::HipblasLt, Self::Rocblas],
-            // CDNA 1 to 4, and RDNA4.
-            Some((9, 0, 0x8 | 0xa) | (9, 4 | 5, _) | (12, 0, _)) => &[Self::HipblasLt],
-            Some(_) => &[],
-        }
-    }
-
-    /// The best library for `target`.
-    pub fn of(target: &Target) -> Option<Self> {
-        Self::all_for(target).first().copied()
-    }
 }
 
 impl fmt::Display for BlasLibrary {
@@ -100,13 +76,9 @@ pub struct Choice {
 
 /// Chooses the route. `found` lists the libraries that loaded and have kernels for the card.
 pub fn choose(target: &Target, found: &[BlasLibrary], preference: Int8Preference) -> Choice {
-    let tensor = match target.sm_level() {
-        _ if target.has_wgmma() => Some(Int8Route::Wgmma),
-        TURING.. => Some(Int8Route::Mma),
-        _ => None,
-    };
-    let blas =
-        BlasLibrary::all_for(target).iter().any(|library| found.contains(library)).then_some(Int8Route::Blas);
+    let caps = target.caps();
+    let tensor = if caps.wgmma { Some(Int8Route::Wgmma) } else { caps.mma.map(|_| Int8Route::Mma) };
+    let blas = caps.blas.iter().any(|library| found.contains(library)).then_some(Int8Route::Blas);
     let automatic = match target.vendor() {
         // Our kernels apply the scales in their epilogue, where cuBLASLt needs a pass over its sums.
         Vendor::Nvidia => tensor,

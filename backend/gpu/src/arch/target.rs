@@ -3,11 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::caps::{self, Caps};
+
 /// Maxwell, the oldest that CUDA 12 serves.
 const OLDEST_SM_LEVEL: u32 = 50;
-const VOLTA: u32 = 70;
 const TURING: u32 = 75;
-const HOPPER: u32 = 90;
 
 /// Who makes a card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -76,31 +76,30 @@ impl Target {
         }
     }
 
-    /// The lanes in a warp or wavefront. The code object fixes it, so this is the compiler's default.
-    pub fn wave_size(&self) -> u32 {
+    /// What planners may use. A cap lowers the features, but leaves the card its shared memory.
+    pub fn caps(&self) -> Caps {
+        let caps = self.compiled_caps();
+        Caps { mma: caps.mma.filter(|_| !self.lacks_tensor_cores()), ..caps }
+    }
+
+    /// What kernels are compiled for. A card with no tensor cores runs some of sm_75's kernels, as they are, so it
+    /// shares that target's bundle and cache.
+    pub(crate) fn compiled_caps(&self) -> Caps {
         match self.0 {
-            Architecture::Gfx { major: ..=9, .. } => 64,
-            _ => 32,
+            Architecture::Sm { capability, specific, level, .. } => Caps {
+                shared_bytes: caps::nvidia(capability, specific).shared_bytes,
+                ..caps::nvidia(level, specific && capability == level)
+            },
+            Architecture::Gfx { major, minor, stepping } => caps::amd((major, minor, stepping)),
         }
     }
 
-    /// The NVIDIA feature level by which kernels are chosen, such as 75. It is 0 on AMD.
-    pub fn sm_level(&self) -> u32 {
-        if self.lacks_tensor_cores() { self.compiled_level().min(VOLTA) } else { self.compiled_level() }
-    }
-
-    /// The level that kernels are compiled for. A card with no tensor cores runs some of sm_75's kernels, as they
-    /// are, so it shares that target's bundle and cache.
-    pub(crate) fn compiled_level(&self) -> u32 {
+    /// The NVIDIA feature level that kernels are compiled for, such as 75. It is 0 on AMD.
+    pub fn compiled_level(&self) -> u32 {
         match self.0 {
             Architecture::Sm { level, .. } => level,
             Architecture::Gfx { .. } => 0,
         }
-    }
-
-    /// Whether kernels may use wgmma, which Hopper alone has.
-    pub fn has_wgmma(&self) -> bool {
-        matches!(self.0, Architecture::Sm { capability: HOPPER, specific: true, level: HOPPER, .. })
     }
 
     /// An NVIDIA card's own level, whatever the cap.
@@ -202,7 +201,10 @@ mod tests {
         ] {
             let target: Target = text.parse().unwrap();
             assert_eq!(target.to_string(), name);
-            assert_eq!((target.wave_size(), target.sm_level(), target.has_wgmma()), (wave, level, wgmma));
+            assert_eq!(
+                (target.caps().wave_size, target.compiled_level(), target.caps().wgmma),
+                (wave, level, wgmma)
+            );
         }
     }
 
@@ -220,7 +222,7 @@ mod tests {
         let hopper = Target::of_compute_capability(9, 0).unwrap();
         let capped = hopper.clone().capped(Some(75));
         assert_eq!(
-            (capped.to_string().as_str(), capped.sm_level(), capped.has_wgmma()),
+            (capped.to_string().as_str(), capped.compiled_level(), capped.caps().wgmma),
             ("sm_90a", 75, false)
         );
         assert_eq!(hopper.clone().capped(Some(120)), hopper);

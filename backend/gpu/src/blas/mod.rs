@@ -223,7 +223,7 @@ impl Blas {
 
     fn load_first(&self) -> Result<(BlasLibrary, Api), String> {
         let mut reasons = Vec::new();
-        for &kind in BlasLibrary::all_for(&self.target) {
+        for &kind in self.target.caps().blas {
             match self.load(kind) {
                 Ok(api) => return Ok((kind, api)),
                 Err(reason) => reasons.push(reason),

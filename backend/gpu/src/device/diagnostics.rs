@@ -3,7 +3,6 @@
 use gyre_graph::Device;
 
 use crate::arch::Vendor;
-use crate::arch::route::BlasLibrary;
 use crate::device::Gpu;
 use crate::device::discover::{Cause, GpuOptions, Obstacle, open_card, start_driver};
 use crate::os;
@@ -112,7 +111,7 @@ pub fn survey_of(machine: &Machine, options: &GpuOptions) -> Vec<Finding> {
 }
 
 fn card(gpu: &Gpu, cures: &Cures) -> impl Iterator<Item = Finding> {
-    let blas = BlasLibrary::of(&gpu.target).map(|library| match gpu.find_blas() {
+    let blas = gpu.target.caps().blas.first().copied().map(|library| match gpu.find_blas() {
         Ok(found) => Finding::fine(found.to_string(), "found".into()),
         Err(reason) => Finding::lacking(library.to_string(), reason, cures.blas, false),
     });

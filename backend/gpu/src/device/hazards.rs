@@ -50,14 +50,15 @@ impl Hazards {
         mut read: impl Iterator<Item = Range<usize>>,
         writes: impl Iterator<Item = Range<usize>>,
     ) -> bool {
-        let is_settled = read.all(|read| self.written.as_ref().is_some_and(|written| !written.meet(&read)));
-        if !is_settled {
+        let is_hazard_free =
+            read.all(|read| self.written.as_ref().is_some_and(|written| !written.meet(&read)));
+        if !is_hazard_free {
             self.written = Some(Ranges::default());
         }
         if let Some(written) = &mut self.written {
             writes.for_each(|range| written.add(range));
         }
-        is_settled
+        is_hazard_free
     }
 }
 

@@ -40,7 +40,7 @@ pub struct Gpu {
     info: DeviceInfo,
     pub(crate) target: Target,
     is_integrated: bool,
-    multiprocessors: u32,
+    sm_count: u32,
     bytes_per_microsecond: u32,
     shares: usize,
     preference: Int8Preference,
@@ -70,7 +70,7 @@ impl Gpu {
                 pci_id: card.pci_id,
             },
             is_integrated: card.is_integrated,
-            multiprocessors: card.multiprocessors,
+            sm_count: card.sm_count,
             bytes_per_microsecond: card.bytes_per_microsecond,
             shares: card.shares,
             preference: options.int8_gemm,
@@ -116,7 +116,7 @@ impl Gpu {
             let choose =
                 |found: Option<BlasLibrary>| route::choose(target, found.as_slice(), self.preference);
             let is_wanted = self.preference == Int8Preference::Blas
-                || choose(BlasLibrary::of(target)).route == Int8Route::Blas;
+                || choose(target.caps().blas.first().copied()).route == Int8Route::Blas;
             let found = is_wanted.then(|| self.blas.find()).transpose();
             let choice = choose(found.clone().unwrap_or_default());
 
@@ -132,7 +132,7 @@ impl Gpu {
             }
             DeviceProps {
                 target: target.clone(),
-                multiprocessors: self.multiprocessors,
+                sm_count: self.sm_count,
                 bytes_per_microsecond: self.bytes_per_microsecond,
                 int8_route: choice.route,
                 own_route: choice.own_route,
@@ -210,7 +210,7 @@ impl Device for Gpu {
         }
         let mut details = vec![
             ("architecture", architecture),
-            ("multiprocessors", self.multiprocessors.to_string()),
+            ("multiprocessors", self.sm_count.to_string()),
             ("driver", self.context.driver.describe()),
             ("kernels from", self.functions.supplier.describe()),
             ("INT8 route", self.describe_route(self.props().int8_route)),

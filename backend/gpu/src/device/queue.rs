@@ -155,8 +155,8 @@ fn for_each_step(
         inputs.clear();
         inputs.extend(step.inputs().iter().map(address));
         let neighbours =
-            Neighbours { is_settled: hazards.admit(step, launcher.early_inputs()), next_weights };
-        let at = Addresses { inputs: &inputs, output: address(step.output()), scratch, neighbours };
+            Neighbours { is_hazard_free: hazards.admit(step, launcher.pdl_inputs()), next_weights };
+        let at = Addresses { inputs: &inputs, outputs: &[address(step.output())], scratch, neighbours };
         start(&|stream| launcher.launch(stream, &at))?;
     }
     Ok(())

@@ -164,15 +164,17 @@ pub(super) fn options(target: &Target, defines: &[(&str, u32)]) -> Vec<String> {
             ],
         ),
     };
-    let features = [
-        ("GYRE_HIP", u32::from(target.vendor() == Vendor::Amd)),
-        ("GYRE_WAVE", target.wave_size()),
-        ("GYRE_SM", target.compiled_level()),
-        ("GYRE_WGMMA", u32::from(target.has_wgmma())),
-    ];
+    let features =
+        [("GYRE_HIP", u32::from(target.vendor() == Vendor::Amd)), ("GYRE_SM", target.compiled_level())];
     let mut options = vec![format!("{architecture}={target}")];
     options.extend(flags.iter().map(ToString::to_string));
-    options.extend(features.iter().chain(defines).map(|(name, value)| format!("-D{name}={value}")));
+    options.extend(
+        features
+            .iter()
+            .chain(&target.compiled_caps().macros())
+            .chain(defines)
+            .map(|(name, value)| format!("-D{name}={value}")),
+    );
     options
 }
 

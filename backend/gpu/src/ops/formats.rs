@@ -80,17 +80,17 @@ pub(super) fn float_number(operand: &'static str, found: DType) -> Result<u32, R
 #[repr(C)]
 pub(super) struct RowFormat {
     format: u32,
-    has_quads: u32,
+    has_vec4: u32,
 }
 
 impl RowFormat {
     pub fn of(operand: &'static str, desc: &TensorDesc) -> Result<Self, Refusal> {
         let dtype = desc.dtype();
         Ok(if dtype.is_block() {
-            Self { format: BlockFormat::of(operand, desc)?.number, has_quads: 0 }
+            Self { format: BlockFormat::of(operand, desc)?.number, has_vec4: 0 }
         } else {
-            let has_quads = has_aligned_rows(desc, 4 * dtype.block_bytes()).into();
-            Self { format: float_number(operand, dtype)?, has_quads }
+            let has_vec4 = has_aligned_rows(desc, 4 * dtype.block_bytes()).into();
+            Self { format: float_number(operand, dtype)?, has_vec4 }
         })
     }
 }

@@ -39,13 +39,13 @@ struct Carry {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Walk {
+pub(super) struct Indexer {
     stride: u64,
     carry_count: u64,
     carries: [Carry; MAX_AXES - 1],
 }
 
-impl Walk {
+impl Indexer {
     /// No axis is empty. The last one does not wrap.
     pub fn new(axes: &[Axis]) -> Self {
         let mut walk =

@@ -38,7 +38,7 @@ pub(crate) struct Card {
     pub pci_id: Option<String>,
     pub target: Target,
     pub is_integrated: bool,
-    pub multiprocessors: u32,
+    pub sm_count: u32,
     pub bytes_per_microsecond: u32,
     /// How many devices it is offered as.
     pub shares: usize,
@@ -135,7 +135,7 @@ impl Driver {
             // Not every release of HIP 6 sets the attribute.
             is_integrated: self.attribute(api::INTEGRATED, device)? != 0 || target.is_apu(),
             target,
-            multiprocessors: self.attribute(api::MULTIPROCESSORS, device)?.max(1).cast_unsigned(),
+            sm_count: self.attribute(api::MULTIPROCESSORS, device)?.max(1).cast_unsigned(),
             bytes_per_microsecond: self.memory_rate(device).unwrap_or(0),
         })
     }

@@ -62,7 +62,7 @@ fn add_node(
     launch: &Launch,
 ) -> Result<Handle, Error> {
     let (hopper, early_edges) = match &context.driver.platform {
-        Platform::Cuda { hopper, edges, .. } => (*hopper, edges.filter(|_| launch.is_early)),
+        Platform::Cuda { hopper, edges, .. } => (*hopper, edges.filter(|_| launch.uses_pdl)),
         Platform::Hip(_) => (None, None),
     };
     let (Geometry { grid, block, shared_bytes }, function) = (launch.geometry, launch.entry.0);

@@ -20,9 +20,6 @@ pub use crate::vendor::driver::TensorMap;
 use crate::vendor::driver::{self as api, DriverApi, HopperApi, LaunchAttribute, LaunchConfig};
 use crate::vendor::{Handle, Status};
 
-/// From this level on, a kernel may start before the one ahead of it ends, and waits for it by itself.
-const EARLY_LAUNCH_LEVEL: u32 = 90;
-
 /// The shape of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Geometry {
@@ -54,7 +51,7 @@ pub(crate) struct Launch {
     pub entry: Shared,
     pub geometry: Geometry,
     pub cluster: Option<[u32; 3]>,
-    pub is_early: bool,
+    pub uses_pdl: bool,
     pub args: Box<[u8]>,
 }
 
@@ -62,7 +59,7 @@ pub(crate) struct Launch {
 pub struct Stream {
     pub(crate) context: Arc<Context>,
     pub(crate) handle: Shared,
-    launches_early: bool,
+    uses_pdl: bool,
     functions: Arc<Functions>,
     /// The functions that this stream has used, so that a launch never waits for another stream's compile.
     ready: HashMap<Kernel, Arc<Function>>,
@@ -83,7 +80,7 @@ impl Stream {
         Ok(Self {
             context: context.clone(),
             handle: context.enter()?.create_stream()?,
-            launches_early: target.sm_level() >= EARLY_LAUNCH_LEVEL,
+            uses_pdl: target.caps().pdl,
             functions: functions.clone(),
             ready: HashMap::new(),
             residency: HashMap::new(),
@@ -133,7 +130,7 @@ impl Stream {
         args: &[u8],
     ) -> Result<(), Error> {
         let function = self.function(kernel)?;
-        if let Some(wanted) = function.argument_bytes.filter(|&wanted| wanted > args.len()) {
+        if let Some(wanted) = function.argument_bytes.filter(|&wanted| wanted != args.len()) {
             let message =
                 format!("kernel {} takes {wanted} bytes and was given {}", function.name, args.len());
             return Err(self.context.error(message));
@@ -142,12 +139,12 @@ impl Stream {
         let current = self.context.enter()?;
         let entry = function.allowing(&current, geometry.shared_bytes)?;
         if let Some(log) = &mut self.log {
-            let is_early = self.launches_early;
-            log.push(Launch { entry: Shared(entry), geometry, cluster, is_early, args: args.into() });
+            let uses_pdl = self.uses_pdl;
+            log.push(Launch { entry: Shared(entry), geometry, cluster, uses_pdl, args: args.into() });
         }
         let mut parameters = [args.as_ptr().cast_mut().cast::<c_void>()];
         let (parameters, extra) = (parameters.as_mut_ptr(), ptr::null_mut());
-        let status = if self.launches_early {
+        let status = if self.uses_pdl {
             let attributes = [
                 LaunchAttribute::new(api::LAUNCH_EARLY, &[1]),
                 LaunchAttribute::new(api::LAUNCH_CLUSTER_EXTENTS, &cluster.unwrap_or_default()),

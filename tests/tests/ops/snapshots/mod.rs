@@ -20,13 +20,13 @@ const LEGEND: &str = "Each line is a step: its op, then kernel<grid/cluster,thre
 
 /// The text of each file, by its name.
 fn snapshots() -> BTreeMap<String, String> {
-    let cards = CARDS.map(|(name, multiprocessors)| (name, name.parse::<Target>().unwrap(), multiprocessors));
+    let cards = CARDS.map(|(name, sm_count)| (name, name.parse::<Target>().unwrap(), sm_count));
     let gtx = ("sm_75-gtx1660", cards[1].1.clone().named("GTX 1660"), 22);
     let (models, mut files) = (models::all(), BTreeMap::new());
-    for (name, target, multiprocessors) in cards.into_iter().chain([gtx]) {
-        let bytes_per_microsecond = 25_000 * multiprocessors;
+    for (name, target, sm_count) in cards.into_iter().chain([gtx]) {
+        let bytes_per_microsecond = 25_000 * sm_count;
         let profile =
-            DeviceProps { bytes_per_microsecond, ..profile(&target, multiprocessors, Int8Preference::Auto) };
+            DeviceProps { bytes_per_microsecond, ..profile(&target, sm_count, Int8Preference::Auto) };
         let (mut text, mut generated) = (LEGEND.to_owned(), Vec::new());
         for (title, sample) in &models {
             let device = Arc::new(Recorder::new(profile.clone()));

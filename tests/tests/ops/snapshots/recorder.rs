@@ -70,7 +70,7 @@ impl Device for Recorder {
     }
 
     fn open_queue(&self) -> Result<Box<dyn Queue>, Error> {
-        Ok(Box::new(Launches { record: self.record.clone(), multiprocessors: self.profile.multiprocessors }))
+        Ok(Box::new(Launches { record: self.record.clone(), sm_count: self.profile.sm_count }))
     }
 }
 
@@ -124,7 +124,7 @@ impl Buffer for Unbacked {
 
 struct Launches {
     record: Arc<Mutex<Record>>,
-    multiprocessors: u32,
+    sm_count: u32,
 }
 
 impl Launches {
@@ -142,10 +142,10 @@ impl Queue for Launches {
         for step in steps {
             let Planned(signature, launcher) = (step.plan() as &dyn Any).downcast_ref().unwrap();
             let inputs: Vec<_> = step.inputs().iter().map(|input| input.address() as u64).collect();
-            let neighbours = Neighbours { is_settled: true, next_weights: [SCRATCH / 2, 1 << 20] };
+            let neighbours = Neighbours { is_hazard_free: true, next_weights: [SCRATCH / 2, 1 << 20] };
             let at = Addresses {
                 inputs: &inputs,
-                output: step.output().address() as u64,
+                outputs: &[step.output().address() as u64],
                 scratch: SCRATCH,
                 neighbours,
             };
@@ -197,7 +197,7 @@ impl Dispatch for Launches {
     }
 
     fn resident_clusters(&mut self, _: &Kernel, _: Geometry, size: u32) -> Result<u32, Error> {
-        Ok(self.multiprocessors / size)
+        Ok(self.sm_count / size)
     }
 
     fn may_have_blas(&self, _: Element) -> bool {

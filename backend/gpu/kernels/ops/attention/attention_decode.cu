@@ -34,8 +34,8 @@ struct alignas(16) Destination {
 };
 
 struct Shared {
-    Barrier received;
-    Barrier open;
+    MBarrier received;
+    MBarrier open;
     float sinks[ROWS];
     Destination destinations[ROWS];
     Part from_blocks[ROWS + MAX_CLUSTER];
@@ -63,7 +63,7 @@ GYRE_INLINE float narrow_query(const float4 (&wide)[HEAD / 16], float scale, u32
 // The values are the left operand, so a lane sums the columns that it loaded, for rows 2 (lane % 4) and the next.
 // A weight of zero does not cancel a NaN, so only the `kept` keys' values count.
 GYRE_INLINE void store_sums(Part (&parts)[ROWS], const float (&weights)[4], const uint4 (&values)[HEAD / 64][4], const u32 (&kept)[2]) {
-    const u32 lane = threadIdx.x % TEAM;
+    const u32 lane = threadIdx.x % WARP;
     const u32 narrow[2] = {ptx::pack_pair<false>(weights[0], weights[1]), ptx::pack_pair<false>(weights[2], weights[3])};
 #pragma unroll
     for (int half = 0; half < HEAD / 64; ++half) {
@@ -84,7 +84,7 @@ GYRE_INLINE void store_sums(Part (&parts)[ROWS], const float (&weights)[4], cons
 
 // Joins the warps' parts of each row, and then the blocks'.
 GYRE_INLINE void conclude(Shared& shared, u32 rows) {
-    const u32 lane = threadIdx.x % TEAM, warp = threadIdx.x / TEAM, warps = blockDim.x / TEAM, quad = lane % QUADS;
+    const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, warps = blockDim.x / WARP, quad = lane % QUADS;
 #pragma unroll 1
     for (u32 row = warp; row < rows; row += warps) {
         const Destination to = shared.destinations[row];
@@ -117,21 +117,21 @@ GYRE_INLINE void conclude(Shared& shared, u32 rows) {
     }
 }
 
-GYRE_KERNEL(MAX_WARPS * TEAM, 1) gyre_attention_decode(const Layer p) {
+GYRE_KERNEL(MAX_WARPS * WARP, 1) gyre_attention_decode(const AttentionParams p) {
     Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
-    const u32 lane = threadIdx.x % TEAM, warp = threadIdx.x / TEAM, row = lane / 4, blocks = gridDim.y, rank = blockIdx.y;
+    const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, row = lane / 4, blocks = gridDim.y, rank = blockIdx.y;
     const Place place(p, blockIdx.x / u32(p.row_tiles), blockIdx.x % u32(p.row_tiles), ROWS);
     if (threadIdx.x == 0) {
         shared.open.init(1);
         shared.received.init(1);
         shared.received.arrive_expecting((place.rows + blocks - 1 - rank) / blocks * blocks * (QUADS * sizeof(float4) + sizeof(float2)));
-        Barrier::publish();
+        MBarrier::publish();
     }
     enter_cluster_barrier();
 
-    const int first_key = (rank * (blockDim.x / TEAM) + warp) * 16;
+    const int first_key = (rank * (blockDim.x / WARP) + warp) * 16;
     const auto own_key = [&](int i) { return first_key + int(lane % 4) * 2 + i / 2 * 8 + i % 2; };
-    const auto cache_row = [&](const Heads& cache, int key) {
+    const auto cache_row = [&](const AttentionTensor& cache, int key) {
         return reinterpret_cast<const uint4*>(cache.head(place.cache_head, place.cache(p)) + min(key, p.positions - 1) * cache.strides[0]);
     };
     const uint4* const key_rows[2] = {cache_row(p.keys, first_key + row) + lane % 4, cache_row(p.keys, first_key + row + 8) + lane % 4};

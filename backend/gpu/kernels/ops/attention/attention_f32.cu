@@ -13,8 +13,8 @@ constexpr int LANE_KEYS = TILE_KEYS / LANES;
 constexpr int ROWS = THREADS / LANES * LANE_ROWS;
 static_assert(TILE_KEYS == SLICE && LANES == SLICE_QUADS, "weights take the queries' place, and lanes load quads");
 
-struct Params {
-    Layer layer;
+struct AttentionF32Params {
+    AttentionParams layer;
     // From attention_mask_f16.cu: a byte for each row of an F32 mask. Unless this is null, only the tiles of marked rows run.
     const u8* marks;
     i64 mark_strides[3];
@@ -33,7 +33,7 @@ struct Row {
 };
 
 // A row past the last is a copy of it that reaches no key.
-GYRE_INLINE Row describe_row(const Layer& p, const Place& place, int index) {
+GYRE_INLINE Row describe_row(const AttentionParams& p, const Place& place, int index) {
     Row row;
     row.query = place.query_row(p, index);
     row.mask = place.mask_row(p, index);
@@ -45,7 +45,7 @@ GYRE_INLINE Row describe_row(const Layer& p, const Place& place, int index) {
 }
 
 // Negative if the cache has none.
-GYRE_INLINE int cache_row_at(const Layer& p, int sequence, int position) {
+GYRE_INLINE int cache_row_at(const AttentionParams& p, int sequence, int position) {
     if (position >= p.positions) return -1;
     return p.page_table ? p.row_in_page(p.page_at(sequence, position), position) : position;
 }
@@ -83,8 +83,8 @@ GYRE_INLINE void add_values(float4 (&sums)[LANE_ROWS], const SliceRow* weights, 
     }
 }
 
-GYRE_KERNEL(THREADS, BLOCKS) gyre_attention_f32(const Params params) {
-    const Layer& p = params.layer;
+GYRE_KERNEL(THREADS, BLOCKS) gyre_attention_f32(const AttentionF32Params params) {
+    const AttentionParams& p = params.layer;
     __shared__ SliceRow cache_slice[TILE_KEYS];
     // A slice of the queries, and then the weights.
     __shared__ SliceRow row_slice[ROWS];
@@ -96,14 +96,14 @@ GYRE_KERNEL(THREADS, BLOCKS) gyre_attention_f32(const Params params) {
     __shared__ int seen_tiles[2];
 
     // Neighbours have the same keys and other rows, which halves the cost of their wide loads from shared memory.
-    const int lane = threadIdx.x % TEAM / 2, my_row = (threadIdx.x / TEAM * 2 + threadIdx.x % 2) * LANE_ROWS;
+    const int lane = threadIdx.x % WARP / 2, my_row = (threadIdx.x / WARP * 2 + threadIdx.x % 2) * LANE_ROWS;
     const Place place(p, blockIdx.x / p.row_tiles, blockIdx.x % p.row_tiles, ROWS);
     const int first_column = blockIdx.z * VALUE_SLICES * SLICE;
     const int value_slices = min(VALUE_SLICES, divide_up(p.values.width - first_column, SLICE));
     begin_kernel();
     if (FLOAT_MASK && params.marks) {
         float marked = 0.0f;
-        for (int row = threadIdx.x % TEAM; row < ROWS; row += TEAM) marked += params.marks[place.mask_offset(p, row, params.mark_strides)];
+        for (int row = threadIdx.x % WARP; row < ROWS; row += WARP) marked += params.marks[place.mask_offset(p, row, params.mark_strides)];
         if (lane_max(marked) == 0.0f) return;
     }
     if (threadIdx.x < ROWS) rows[threadIdx.x] = describe_row(p, place, threadIdx.x);
@@ -162,7 +162,7 @@ GYRE_KERNEL(THREADS, BLOCKS) gyre_attention_f32(const Params params) {
             uint4 x[LANE_ROWS];
 #pragma unroll
             for (int r = 0; r < LANE_ROWS; ++r) {
-                const RowFormat floats{FORMAT_F32, p.queries.values.has_quads};
+                const RowFormat floats{FORMAT_F32, p.queries.values.has_vec4};
                 x[r] = floats.quad(rows[first_row + r].query, first / 4 + quad, p.keys.width);
             }
 #pragma unroll
@@ -187,7 +187,7 @@ GYRE_KERNEL(THREADS, BLOCKS) gyre_attention_f32(const Params params) {
                 top = fmaxf(top, scores[r][k]);
             }
 #pragma unroll
-            for (int mask = 2; mask < TEAM; mask *= 2) top = fmaxf(top, shuffle_xor(top, mask));
+            for (int mask = 2; mask < WARP; mask *= 2) top = fmaxf(top, shuffle_xor(top, mask));
             const float shrink = expf(largest[r] - top);
 #pragma unroll
             for (int slice = 0; slice < VALUE_SLICES; ++slice) {
@@ -224,7 +224,7 @@ GYRE_KERNEL(THREADS, BLOCKS) gyre_attention_f32(const Params params) {
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {
 #pragma unroll
-        for (int mask = 2; mask < TEAM; mask *= 2) totals[r] += shuffle_xor(totals[r], mask);
+        for (int mask = 2; mask < WARP; mask *= 2) totals[r] += shuffle_xor(totals[r], mask);
     }
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) {

@@ -9,7 +9,7 @@ constexpr float TOLERANCE = 1.0f / 1024.0f;
 // Beside a larger entry, an F32 score loses bits in a way that the matrix cores do not repeat.
 constexpr float ORDINARY = 1024.0f;
 
-struct Params {
+struct AttentionMaskF16Params {
     const u8* mask;
     i64 strides[3];
     u16* narrowed;
@@ -17,11 +17,10 @@ struct Params {
     int width;
     u32 rows;
     u32 planes;
-    int unused;
 };
 
-GYRE_KERNEL(THREADS, 8) gyre_attention_mask_f16(const Params p) {
-    __shared__ float tops[THREADS / TEAM];
+GYRE_KERNEL(THREADS, 8) gyre_attention_mask_f16(const AttentionMaskF16Params p) {
+    __shared__ float tops[THREADS / WARP];
     const u32 row = blockIdx.x % p.rows, plane = blockIdx.x / p.rows % p.planes, volume = blockIdx.x / p.rows / p.planes;
     const float* const entries = reinterpret_cast<const float*>(p.mask + row * p.strides[0] + plane * p.strides[1] + volume * p.strides[2]);
     u16* const narrowed = p.narrowed + i64(blockIdx.x) * p.width;
@@ -36,10 +35,10 @@ GYRE_KERNEL(THREADS, 8) gyre_attention_mask_f16(const Params p) {
         top = fmaxf(top, is_kept ? entry : -minus_infinity());
     }
     top = lane_max(top);
-    if (threadIdx.x % TEAM == 0) tops[threadIdx.x / TEAM] = top;
+    if (threadIdx.x % WARP == 0) tops[threadIdx.x / WARP] = top;
     __syncthreads();
     if (threadIdx.x > 0) return;
 #pragma unroll
-    for (int team = 1; team < THREADS / TEAM; ++team) top = fmaxf(top, tops[team]);
+    for (int warp = 1; warp < THREADS / WARP; ++warp) top = fmaxf(top, tops[warp]);
     p.marks[blockIdx.x] = top != minus_infinity() && fabsf(top) > ORDINARY;
 }

@@ -6,17 +6,16 @@ constexpr int THREADS = 128;
 constexpr int CHUNKS = SURVEY_KEYS / 8;
 constexpr int LOADS = 4;
 
-struct Params {
-    Layer layer;
-    Survey survey;
+struct AttentionMaskMapParams {
+    AttentionParams layer;
+    MaskMap survey;
     int tile_rows;
-    int unused;
 };
 
-GYRE_KERNEL(THREADS, 8) gyre_attention_mask_map(const Params params) {
-    __shared__ u32 findings[THREADS / TEAM][CHUNKS];
+GYRE_KERNEL(THREADS, 8) gyre_attention_mask_map(const AttentionMaskMapParams params) {
+    __shared__ u32 findings[THREADS / WARP][CHUNKS];
     constexpr u32 SEEN = 0xff, NONZERO = 0x100;
-    const Layer& p = params.layer;
+    const AttentionParams& p = params.layer;
     const u32 patches = divide_up(p.positions, SURVEY_KEYS), tile = blockIdx.x / patches, chunk = threadIdx.x % CHUNKS;
     const int key = blockIdx.x % patches * SURVEY_KEYS + 8 * chunk, first_row = tile % p.row_tiles * params.tile_rows;
     const int last_query = min((first_row + params.tile_rows - 1) / p.group, p.query_count - 1);
@@ -39,11 +38,11 @@ GYRE_KERNEL(THREADS, 8) gyre_attention_mask_map(const Params params) {
         }
     }
     found |= shuffle_xor(found, CHUNKS);
-    if (threadIdx.x % TEAM < CHUNKS) findings[threadIdx.x / TEAM][chunk] = found;
+    if (threadIdx.x % WARP < CHUNKS) findings[threadIdx.x / WARP][chunk] = found;
     __syncthreads();
-    if (threadIdx.x >= TEAM) return;
+    if (threadIdx.x >= WARP) return;
 #pragma unroll
-    for (int team = 1; team < THREADS / TEAM; ++team) found |= findings[team][chunk];
+    for (int warp = 1; warp < THREADS / WARP; ++warp) found |= findings[warp][chunk];
     if (threadIdx.x < CHUNKS) params.survey.seen[i64(blockIdx.x) * CHUNKS + chunk] = u8(found);
     const bool is_seen = __ballot_sync(0xffffffffu, found & SEEN), is_nonzero = __ballot_sync(0xffffffffu, found & NONZERO);
     if (threadIdx.x == 0) params.survey.kinds[blockIdx.x] = !is_seen ? PATCH_HIDDEN : is_nonzero ? PATCH_MIXED : PATCH_ZERO;

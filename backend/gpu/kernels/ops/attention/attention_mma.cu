@@ -9,18 +9,17 @@
 // STAGES: the length of the ring of tiles.
 #include "ops/attention/mask_map.cuh"
 #include "ops/attention/online_softmax.cuh"
-#if GYRE_WGMMA
+#if GYRE_CLUSTERS
 #include "arch/hopper.cuh"
 #endif
 
-struct Params {
-    Layer layer;
-    Survey survey;
+struct AttentionMmaParams {
+    AttentionParams layer;
+    MaskMap survey;
     int is_cluster;
-    int unused;
 };
 
-constexpr int THREADS = ROW_WARPS * KEY_WARPS * TEAM;
+constexpr int THREADS = ROW_WARPS * KEY_WARPS * WARP;
 constexpr int ROWS = ROW_WARPS * 16;
 constexpr int WARP_KEYS = ROW_WARPS == 1 ? 16 : 32;
 constexpr int TILE_KEYS = KEY_WARPS * WARP_KEYS;
@@ -91,28 +90,28 @@ struct Loader {
     GYRE_INLINE int own_key() const { return coming.first_key + threadIdx.x % WARP_KEYS; }
     GYRE_INLINE bool is_in_reach() const { return own_key() >= start && own_key() < end; }
 
-    GYRE_INLINE void look_ahead(const Layer& p) {
+    GYRE_INLINE void look_ahead(const AttentionParams& p) {
         const int tile = walk.next();
-        coming = {tile * TILE_KEYS + int(threadIdx.x / TEAM / ROW_WARPS) * WARP_KEYS, walk.needs_mask(p, tile), 0};
+        coming = {tile * TILE_KEYS + int(threadIdx.x / WARP / ROW_WARPS) * WARP_KEYS, walk.needs_mask(p, tile), 0};
         page = p.page_table && is_in_reach() ? p.page_at(sequence, own_key()) : -1;
     }
 
-    GYRE_INLINE Step fetch(const Layer& p, Stage& stage) {
-        constexpr int OWN_KEYS = WARP_KEYS / ROW_WARPS, KEYS_AT_ONCE = TEAM / CHUNKS;
-        const u32 lane = threadIdx.x % TEAM, chunk = lane % CHUNKS;
+    GYRE_INLINE Step fetch(const AttentionParams& p, Stage& stage) {
+        constexpr int OWN_KEYS = WARP_KEYS / ROW_WARPS, KEYS_AT_ONCE = WARP / CHUNKS;
+        const u32 lane = threadIdx.x % WARP, chunk = lane % CHUNKS;
         const int own_row = p.page_table ? p.row_in_page(page, own_key()) : is_in_reach() ? own_key() : -1;
         const Step step{coming.first_key, coming.needs_mask, __ballot_sync(0xffffffffu, own_row >= 0)};
         if (step.first_key >= 0) {
 #pragma unroll
             for (int pass = 0; pass < OWN_KEYS / KEYS_AT_ONCE; ++pass) {
-                const u32 key = threadIdx.x / TEAM % ROW_WARPS * OWN_KEYS + lane / CHUNKS;
+                const u32 key = threadIdx.x / WARP % ROW_WARPS * OWN_KEYS + lane / CHUNKS;
                 const int row = shuffle_xor(own_row, lane ^ key ^ pass * KEYS_AT_ONCE);
-                const auto copy = [&](CacheRows& to, const Heads& cache, const u8* head) {
+                const auto copy = [&](CacheRows& to, const AttentionTensor& cache, const u8* head) {
                     const bool exists = row >= 0 && int(8 * chunk) < cache.width;
                     const u8* const from = head + i64(max(row, 0)) * int(cache.strides[0]);
                     uint4* const place = to.at(key, chunk, pass * KEYS_AT_ONCE, 0);
-#if GYRE_ASYNC_COPY
-                    ptx::copy_async(place, from, exists ? 16 : 0);
+#if GYRE_CP_ASYNC
+                    ptx::cp_async(place, from, exists ? 16 : 0);
 #else
                     *place = exists ? *reinterpret_cast<const uint4*>(from) : make_uint4(0, 0, 0, 0);
 #endif
@@ -121,8 +120,8 @@ struct Loader {
                 copy(stage.values, p.values, values);
             }
         }
-#if GYRE_ASYNC_COPY
-        ptx::commit_copies();
+#if GYRE_CP_ASYNC
+        ptx::cp_async_commit();
 #endif
         look_ahead(p);
         return step;
@@ -138,7 +137,7 @@ struct Row {
 };
 
 // Completes the scores. `kept` gets ones for the lane's keys that a row of the warp sees, in the places of their values.
-GYRE_INLINE void add_biases(const Layer& p, const Step& step, const Row (&rows)[2], const u32 (&entries)[WARP_KEYS / 2],
+GYRE_INLINE void add_biases(const AttentionParams& p, const Step& step, const Row (&rows)[2], const u32 (&entries)[WARP_KEYS / 2],
                             float (&scores)[WARP_KEYS / 2], u32 (&kept)[WARP_KEYS / 8]) {
     const int own = threadIdx.x % 4 * 2;
     if (p.softcap != 0.0f) {
@@ -159,13 +158,13 @@ GYRE_INLINE void add_biases(const Layer& p, const Step& step, const Row (&rows)[
         seen |= u32(is_seen) << (i / 4 + i % 2 * 16);
     }
 #pragma unroll
-    for (int mask = 4; mask < TEAM; mask *= 2) seen |= shuffle_xor(seen, mask);
+    for (int mask = 4; mask < WARP; mask *= 2) seen |= shuffle_xor(seen, mask);
 #pragma unroll
     for (int c = 0; c < WARP_KEYS / 8; ++c) kept[c] = (seen >> c & 0x10001) * 0xffff;
 }
 
 GYRE_INLINE void add_scores(float (&scores)[WARP_KEYS / 2], const Queries& queries, CacheRows& keys) {
-    const u32 lane = threadIdx.x % TEAM;
+    const u32 lane = threadIdx.x % WARP;
 #pragma unroll
     for (int k = 0; k < HEAD / 16; ++k) {
         const uint4 held = queries.at(k);
@@ -173,7 +172,7 @@ GYRE_INLINE void add_scores(float (&scores)[WARP_KEYS / 2], const Queries& queri
 #pragma unroll
         for (int n = 0; n < WARP_KEYS / 16; ++n) {
             u32 words[4];
-            ptx::load_matrices(words, keys.at(lane / 16 * 8 + lane % 8, lane / 8 % 2, 16 * n, 2 * k));
+            ptx::ldmatrix(words, keys.at(lane / 16 * 8 + lane % 8, lane / 8 % 2, 16 * n, 2 * k));
             mma_16x8x16<BFLOAT>(scores + 8 * n, query, words[0], words[1]);
             mma_16x8x16<BFLOAT>(scores + 8 * n + 4, query, words[2], words[3]);
         }
@@ -183,13 +182,13 @@ GYRE_INLINE void add_scores(float (&scores)[WARP_KEYS / 2], const Queries& queri
 // A weight of zero does not cancel a NaN, so where keys may be unseen, only the `kept` ones' values count.
 template <bool Wipes>
 GYRE_INLINE void add_values(float (&sums)[HEAD / 2], const u32 (&weights)[WARP_KEYS / 16][4], CacheRows& values, const u32 (&kept)[WARP_KEYS / 8]) {
-    const u32 lane = threadIdx.x % TEAM;
+    const u32 lane = threadIdx.x % WARP;
 #pragma unroll
     for (int k = 0; k < WARP_KEYS / 16; ++k) {
 #pragma unroll
         for (int n = 0; n < HEAD / 16; ++n) {
             u32 words[4];
-            ptx::load_transposed_matrices(words, values.at(lane % 16, lane / 16, 16 * k, 2 * n));
+            ptx::ldmatrix_trans(words, values.at(lane % 16, lane / 16, 16 * k, 2 * n));
 #pragma unroll
             for (int i = 0; i < 4; ++i) words[i] &= Wipes ? kept[2 * k + i % 2] : ~0u;
             mma_16x8x16<BFLOAT>(sums + 8 * n, weights[k], words[0], words[1]);
@@ -199,7 +198,7 @@ GYRE_INLINE void add_values(float (&sums)[HEAD / 2], const u32 (&weights)[WARP_K
 }
 
 // Writes four columns of a row: its results, or with `splits` above 1 this block's part of them.
-GYRE_INLINE void store_quad(const Layer& p, const Place& place, int row, int quad, const Partial& part, u32 splits) {
+GYRE_INLINE void store_quad(const AttentionParams& p, const Place& place, int row, int quad, const Partial& part, u32 splits) {
     if (4 * quad >= p.values.width) return;
     const i64 index = place.result(p, row) * splits + (splits > 1 ? blockIdx.y : 0);
     if (splits > 1 && quad == 0) p.statistics[index] = part.statistics;
@@ -208,7 +207,7 @@ GYRE_INLINE void store_quad(const Layer& p, const Place& place, int row, int qua
 }
 
 // Joins what the warps found, and then what the blocks of a cluster found.
-GYRE_INLINE void conclude(const Params& params, const Place& place, Outcome& outcome) {
+GYRE_INLINE void conclude(const AttentionMmaParams& params, const Place& place, Outcome& outcome) {
     constexpr u32 QUADS = HEAD / 4;
     const u32 count = place.rows * QUADS;
 #pragma unroll 1
@@ -225,12 +224,12 @@ GYRE_INLINE void conclude(const Params& params, const Place& place, Outcome& out
             store_quad(params.layer, place, row, quad, joined, gridDim.y);
         }
     }
-#if GYRE_WGMMA
+#if GYRE_CLUSTERS
     constexpr u32 MAX_CLUSTER = 8;
     if (!params.is_cluster) return;
     hopper::sync_cluster();
 #pragma unroll 1
-    for (u32 i = (threadIdx.x / TEAM * gridDim.y + blockIdx.y) * TEAM + threadIdx.x % TEAM; i < count; i += gridDim.y * THREADS) {
+    for (u32 i = (threadIdx.x / WARP * gridDim.y + blockIdx.y) * WARP + threadIdx.x % WARP; i < count; i += gridDim.y * THREADS) {
         const u32 row = i / QUADS, quad = i % QUADS;
         Partial parts[MAX_CLUSTER];
 #pragma unroll
@@ -245,20 +244,20 @@ GYRE_INLINE void conclude(const Params& params, const Place& place, Outcome& out
 #endif
 }
 
-GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const Params params) {
-    const Layer& p = params.layer;
-    const u32 lane = threadIdx.x % TEAM, key_warp = threadIdx.x / TEAM / ROW_WARPS;
-    const int first_row = threadIdx.x / TEAM % ROW_WARPS * 16 + lane / 4;
+GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaParams params) {
+    const AttentionParams& p = params.layer;
+    const u32 lane = threadIdx.x % WARP, key_warp = threadIdx.x / WARP / ROW_WARPS;
+    const int first_row = threadIdx.x / WARP % ROW_WARPS * 16 + lane / 4;
     Stage* const ring = reinterpret_cast<Stage*>(ptx::dynamic_shared()) + key_warp * STAGES;
     const Place place(p, blockIdx.x / p.row_tiles, blockIdx.x % p.row_tiles, ROWS);
 
     // Up to the wait, this is arithmetic that a decoding step cannot spare the time for after it.
-    if (p.key_counts || params.survey.kinds || p.page_table) await_inputs();
+    if (p.key_counts || params.survey.kinds || p.page_table) pdl_wait();
     const int key_count = p.key_count(place.sequence);
     const Reach first = p.reach(key_count, place.query(p, 0)), last = p.reach(key_count, place.query(p, ROWS - 1));
     const u32 first_tile = first.start / TILE_KEYS, tiles = max(0, divide_up(last.end, TILE_KEYS) - int(first_tile));
     const auto split_start = [&](u32 split) { return first_tile + tiles / gridDim.y * split + min(split, tiles % gridDim.y); };
-    const auto own_chunk = [&](const Heads& cache) {
+    const auto own_chunk = [&](const AttentionTensor& cache) {
         return cache.head(place.cache_head, place.cache(p)) + min(int(lane % CHUNKS) * 16, 2 * cache.width - 16);
     };
     Loader loader{TileWalk<TILE_KEYS>(p, params.survey, place, split_start(blockIdx.y), split_start(blockIdx.y + 1)),
@@ -274,7 +273,7 @@ GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const Params params)
         query_rows[r] = row < place.rows ? place.query_row(p, row) : nullptr;
     }
     if (ROW_WARPS == 1 && !p.page_table && place.row_tile == 0 && loader.is_in_reach()) {
-        const Heads& cache = lane < WARP_KEYS ? p.keys : p.values;
+        const AttentionTensor& cache = lane < WARP_KEYS ? p.keys : p.values;
         prefetch(cache.head(place.cache_head, place.cache(p)) + loader.own_key() * cache.strides[0], 2 * cache.width);
     }
     begin_kernel();
@@ -305,8 +304,8 @@ GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const Params params)
     RunningSoftmax softmax;
 #pragma unroll 1
     for (int stage = 0, spare = STAGES - 1; steps[0].first_key >= 0; spare = stage, stage = stage + 1 == STAGES ? 0 : stage + 1) {
-#if GYRE_ASYNC_COPY
-        ptx::wait_for_copies<STAGES - 2>();
+#if GYRE_CP_ASYNC
+        ptx::cp_async_wait<STAGES - 2>();
 #endif
         // This stage is now whole, and every thread that shares the spare one is done with it.
         if constexpr (ROW_WARPS == 1) __syncwarp(); else __syncthreads();

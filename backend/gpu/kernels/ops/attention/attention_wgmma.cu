@@ -11,11 +11,11 @@
 
 using namespace hopper;
 
-struct Params {
+struct AttentionWgmmaParams {
     TensorMap keys;
     TensorMap values;
-    Layer layer;
-    Survey survey;
+    AttentionParams layer;
+    MaskMap survey;
     // The row of the result that each split row belongs to, or -1.
     i64* targets;
     // Tiles of rows. Each is one piece of work, but for the last `split_tiles`, which are `splits` each.
@@ -40,8 +40,8 @@ constexpr int TURN = 1, CLEARED = TURN + CONSUMERS;
 using Tile = uint4[BOXES][KEYS][8];
 
 struct Gates {
-    Barrier filled[STAGES];
-    Barrier emptied[STAGES];
+    MBarrier filled[STAGES];
+    MBarrier emptied[STAGES];
 };
 
 struct Shared {
@@ -57,27 +57,27 @@ struct Piece {
     u32 split;
     Place place;
 
-    static GYRE_INLINE Place place_of(const Params& p, u32 tile) {
+    static GYRE_INLINE Place place_of(const AttentionWgmmaParams& p, u32 tile) {
         const u32 turn = tile / p.band;
         return Place(p.layer, turn / p.layer.row_tiles * p.band + tile % p.band, turn % p.layer.row_tiles, ROWS);
     }
 
-    GYRE_INLINE Piece(const Params& p, u32 index)
+    GYRE_INLINE Piece(const AttentionWgmmaParams& p, u32 index)
         : slot(index < p.tiles - p.split_tiles ? -1 : int((index - (p.tiles - p.split_tiles)) % p.split_tiles)),
           split(slot < 0 ? 0 : (index - (p.tiles - p.split_tiles)) / p.split_tiles),
           place(place_of(p, index - split * p.split_tiles)) {}
 
-    GYRE_INLINE int end_of(const Layer& p, int row) const { return p.reach(p.positions, place.query(p, row)).end; }
+    GYRE_INLINE int end_of(const AttentionParams& p, int row) const { return p.reach(p.positions, place.query(p, row)).end; }
 
-    GYRE_INLINE TileWalk<KEYS> walk(const Params& p) const {
+    GYRE_INLINE TileWalk<KEYS> walk(const AttentionWgmmaParams& p) const {
         const u32 tiles = divide_up(end_of(p.layer, ROWS - 1), KEYS), splits = slot < 0 ? 1 : p.splits;
         return TileWalk<KEYS>(p.layer, p.survey, place, tiles * split / splits, tiles * (split + 1) / splits);
     }
 };
 
-GYRE_INLINE void produce(const Params& p, Shared& shared) {
-    RingCursor<STAGES> at;
-    await_inputs();
+GYRE_INLINE void produce(const AttentionWgmmaParams& p, Shared& shared) {
+    PipelineState<STAGES> at;
+    pdl_wait();
     for (u32 index = blockIdx.x; index < p.pieces(); index += gridDim.x) {
         const Piece piece(p, index);
         const int cache = piece.place.cache(p.layer);
@@ -88,7 +88,7 @@ GYRE_INLINE void produce(const Params& p, Shared& shared) {
                 gates.filled[at.stage].arrive_expecting(sizeof(Tile));
 #pragma unroll
                 for (int box = 0; box < BOXES; ++box) {
-                    copy_box_of_plane(to[box], map, 128 * box, tile * KEYS, piece.place.cache_head, cache, gates.filled[at.stage]);
+                    tma_load_4d(to[box], map, 128 * box, tile * KEYS, piece.place.cache_head, cache, gates.filled[at.stage]);
                 }
             };
             if (threadIdx.x == 0) {
@@ -98,23 +98,23 @@ GYRE_INLINE void produce(const Params& p, Shared& shared) {
             __syncwarp();
         }
     }
-    release_next_kernel();
+    pdl_launch_dependents();
 }
 
 GYRE_INLINE void start_scores(float (&scores)[KEYS / 2], const u32 (&queries)[HEAD / 16][4], const Tile& keys, bool has_biases) {
-    const u64 operand = describe_operand(keys);
-    begin_products();
+    const u64 operand = smem_descriptor(keys);
+    wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < HEAD / 16; ++k) multiply_halves<false>(scores, queries[k], operand + (k / 4 * BOX_BYTES + k % 4 * 32) / 16, k > 0 || has_biases);
-    commit_products();
+    for (int k = 0; k < HEAD / 16; ++k) wgmma_f16<false>(scores, queries[k], operand + (k / 4 * BOX_BYTES + k % 4 * 32) / 16, k > 0 || has_biases);
+    wgmma_commit();
 }
 
 GYRE_INLINE void start_sums(float (&sums)[HEAD / 2], const u32 (&weights)[KEYS / 16][4], const Tile& values) {
-    const u64 operand = describe_transposed_operand(values, BOX_BYTES);
-    begin_products();
+    const u64 operand = transposed_smem_descriptor(values, BOX_BYTES);
+    wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < KEYS / 16; ++k) multiply_halves<true>(sums, weights[k], operand + k * 128, true);
-    commit_products();
+    for (int k = 0; k < KEYS / 16; ++k) wgmma_f16<true>(sums, weights[k], operand + k * 128, true);
+    wgmma_commit();
 }
 
 // Starts two rows' scores, which lack their factors, at their mask from `key` on.
@@ -136,12 +136,12 @@ GYRE_INLINE void clear_unseen(Tile& keys, Tile& values, bool is_seen, int consum
 #pragma unroll
         for (u32 i = 0; i < 8 * BOXES; ++i) keys[i / 8][key][(i ^ key) % 8] = values[i / 8][key][(i ^ key) % 8] = make_uint4(0, 0, 0, 0);
     }
-    publish_to_products();
+    fence_proxy_async();
     sync_named(CLEARED + consumer, WARPGROUP);
 }
 
-GYRE_INLINE void store_rows(const Params& p, const Piece& piece, int first_row, const float (&sums)[HEAD / 2], const RunningSoftmax& softmax) {
-    const Layer& layer = p.layer;
+GYRE_INLINE void store_rows(const AttentionWgmmaParams& p, const Piece& piece, int first_row, const float (&sums)[HEAD / 2], const RunningSoftmax& softmax) {
+    const AttentionParams& layer = p.layer;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
         const int row = first_row + 8 * r;
@@ -165,9 +165,9 @@ GYRE_INLINE void store_rows(const Params& p, const Piece& piece, int first_row, 
     }
 }
 
-GYRE_INLINE void consume(const Params& p, Shared& shared, int consumer) {
-    const Layer& layer = p.layer;
-    const int lane = threadIdx.x % TEAM, first_row = (threadIdx.x - WARPGROUP) / TEAM * 16 + lane / 4;
+GYRE_INLINE void consume(const AttentionWgmmaParams& p, Shared& shared, int consumer) {
+    const AttentionParams& layer = p.layer;
+    const int lane = threadIdx.x % WARP, first_row = (threadIdx.x - WARPGROUP) / WARP * 16 + lane / 4;
     WideQueries<HEAD> wide;
     const auto load_queries = [&](u32 index) {
         const Place place = Piece(p, min(index, p.pieces() - 1)).place;
@@ -179,12 +179,12 @@ GYRE_INLINE void consume(const Params& p, Shared& shared, int consumer) {
     };
 
     // A survey lets this kernel start only once the queries are written, so they can load while it runs.
-    if (!layer.mask) await_inputs();
+    if (!layer.mask) pdl_wait();
     load_queries(blockIdx.x);
-    await_inputs();
+    pdl_wait();
     if (consumer == 1) arrive_named(TURN, CONSUMERS * WARPGROUP);
 
-    RingCursor<STAGES> at;
+    PipelineState<STAGES> at;
     for (u32 index = blockIdx.x; index < p.pieces(); index += gridDim.x) {
         const Piece piece(p, index);
         TileWalk<KEYS> walk = piece.walk(p);
@@ -201,7 +201,7 @@ GYRE_INLINE void consume(const Params& p, Shared& shared, int consumer) {
             const bool needs_mask = walk.needs_mask(layer, tile), is_cut = (tile + 1) * KEYS > common_end;
             if (needs_mask) {
                 const u32 own_key = threadIdx.x % WARPGROUP;
-                const u8 seen = p.survey.seen[i64(Survey::first_patch(layer, piece.place) + tile) * (KEYS / 8) + own_key / 8];
+                const u8 seen = p.survey.seen[i64(MaskMap::first_patch(layer, piece.place) + tile) * (KEYS / 8) + own_key / 8];
                 load_mask(scores, factors, {piece.place.mask_row(layer, first_row), piece.place.mask_row(layer, first_row + 8)}, key, layer.positions);
                 shared.key_gates.filled[at.stage].wait(at.parity);
                 shared.value_gates.filled[at.stage].wait(at.parity);
@@ -217,7 +217,7 @@ GYRE_INLINE void consume(const Params& p, Shared& shared, int consumer) {
 
         if (tile >= 0) {
             start_scores(scores, queries, shared.keys[at.stage], prepare());
-            wait_for_products<0>();
+            wgmma_wait<0>();
             pin(scores);
             release(shared.key_gates, at.stage);
             softmax.weigh(scores, factors);
@@ -232,12 +232,12 @@ GYRE_INLINE void consume(const Params& p, Shared& shared, int consumer) {
                 start_scores(scores, queries, shared.keys[at.stage], has_biases);
                 start_sums(sums, weights, shared.values[before]);
                 arrive_named(TURN + (consumer ^ 1), CONSUMERS * WARPGROUP);
-                wait_for_products<1>();
+                wgmma_wait<1>();
                 pin(scores);
                 release(shared.key_gates, at.stage);
                 softmax.weigh(scores, factors);
                 pin(scores);
-                wait_for_products<0>();
+                wgmma_wait<0>();
                 pin(sums);
                 release(shared.value_gates, before);
                 narrow_weights<false>(scores, weights);
@@ -246,7 +246,7 @@ GYRE_INLINE void consume(const Params& p, Shared& shared, int consumer) {
             shared.value_gates.filled[at.stage].wait(at.parity);
             start_sums(sums, weights, shared.values[at.stage]);
             load_queries(index + gridDim.x);
-            wait_for_products<0>();
+            wgmma_wait<0>();
             pin(sums);
             release(shared.value_gates, at.stage);
             at.advance();
@@ -257,10 +257,10 @@ GYRE_INLINE void consume(const Params& p, Shared& shared, int consumer) {
     }
 }
 
-GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) gyre_attention_wgmma(const __grid_constant__ Params p) {
+GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) gyre_attention_wgmma(const __grid_constant__ AttentionWgmmaParams p) {
     Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
     // The shuffle tells the compiler that a warp agrees on its role.
-    const int warp = __shfl_sync(0xffffffffu, threadIdx.x / TEAM, 0), role = warp / (WARPGROUP / TEAM);
+    const int warp = __shfl_sync(0xffffffffu, threadIdx.x / WARP, 0), role = warp / (WARPGROUP / WARP);
     if (threadIdx.x < STAGES) {
         prefetch_map(p.keys);
         prefetch_map(p.values);
@@ -268,7 +268,7 @@ GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) gyre_attention_wgmma(const __grid_co
         shared.value_gates.filled[threadIdx.x].init(1);
         shared.key_gates.emptied[threadIdx.x].init(ROWS / 16);
         shared.value_gates.emptied[threadIdx.x].init(ROWS / 16);
-        Barrier::publish();
+        MBarrier::publish();
     }
     __syncthreads();
     if (role == 0) {

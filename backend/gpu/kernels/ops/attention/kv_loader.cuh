@@ -23,7 +23,7 @@ struct TileSource {
     int tile;
 
     GYRE_INLINE bool is_seen(int key) const { return marks[key].tile == tile; }
-    GYRE_INLINE const u8* row(const Heads& cache, int key) const { return head + marks[key].cache_row * cache.strides[0]; }
+    GYRE_INLINE const u8* row(const AttentionTensor& cache, int key) const { return head + marks[key].cache_row * cache.strides[0]; }
 };
 
 GYRE_INLINE float4 as_floats(const uint4& bits) {
@@ -32,7 +32,7 @@ GYRE_INLINE float4 as_floats(const uint4& bits) {
 
 // Aligned 16-bit floats, with all of a thread's loads in flight together.
 template <int Threads>
-GYRE_INLINE void stage_halves(SliceRow* slice, const Heads& cache, const TileSource& source, int first) {
+GYRE_INLINE void stage_halves(SliceRow* slice, const AttentionTensor& cache, const TileSource& source, int first) {
     constexpr int STEP = Threads / SLICE_QUADS, LOADS = TILE_KEYS / STEP;
     const int quad = threadIdx.x % SLICE_QUADS, first_key = threadIdx.x / SLICE_QUADS;
     uint4 stored[LOADS];
@@ -40,63 +40,63 @@ GYRE_INLINE void stage_halves(SliceRow* slice, const Heads& cache, const TileSou
     for (int n = 0; n < LOADS; ++n) {
         const int key = first_key + n * STEP;
         stored[n] = make_uint4(0, 0, 0, 0);
-        if (source.is_seen(key) && first + 4 * quad < cache.width) stored[n] = load_quad(FORMAT_F16, source.row(cache, key), first / 4 + quad);
+        if (source.is_seen(key) && first + 4 * quad < cache.width) stored[n] = load_vec4(FORMAT_F16, source.row(cache, key), first / 4 + quad);
     }
 #pragma unroll
     for (int n = 0; n < LOADS; ++n) {
-        const uint4 bits = cache.values.format == FORMAT_F16 ? widen_quad(FORMAT_F16, stored[n]) : widen_quad(FORMAT_BF16, stored[n]);
+        const uint4 bits = cache.values.format == FORMAT_F16 ? widen_vec4(FORMAT_F16, stored[n]) : widen_vec4(FORMAT_BF16, stored[n]);
         slice[first_key + n * STEP][quad] = as_floats(bits);
     }
 }
 
 template <int Threads>
-GYRE_INLINE void stage_floats(SliceRow* slice, const Heads& cache, const TileSource& source, int first) {
+GYRE_INLINE void stage_floats(SliceRow* slice, const AttentionTensor& cache, const TileSource& source, int first) {
     const int quad = threadIdx.x % SLICE_QUADS;
 #pragma unroll 1
     for (int key = threadIdx.x / SLICE_QUADS; key < TILE_KEYS; key += Threads / SLICE_QUADS) {
         uint4 stored = make_uint4(0, 0, 0, 0);
         if (source.is_seen(key)) stored = cache.values.quad(source.row(cache, key), first / 4 + quad, cache.width);
-        slice[key][quad] = as_floats(widen_quad(cache.values.format, stored));
+        slice[key][quad] = as_floats(widen_vec4(cache.values.format, stored));
     }
 }
 
 // Caches have only the formats whose block is one run.
 template <class Format>
-GYRE_INLINE void read_cache_run(Run& decoded, const u8* row, int run) {
-    if constexpr (Format::BLOCK_RUNS == 1) {
-        StoredRun stored{};
+GYRE_INLINE void read_cache_run(SubBlock& decoded, const u8* row, int run) {
+    if constexpr (Format::SUB_BLOCKS == 1) {
+        StoredSubBlock stored{};
         Format::load(stored, row + run * Format::BYTES, 0);
         Format::decode(decoded, stored, 0);
     }
 }
 
 // A thread takes a block.
-GYRE_INLINE void stage_blocks(SliceRow* slice, const Heads& cache, const TileSource& source, int first) {
+GYRE_INLINE void stage_blocks(SliceRow* slice, const AttentionTensor& cache, const TileSource& source, int first) {
     const int key = threadIdx.x % TILE_KEYS, run = threadIdx.x / TILE_KEYS;
-    if (run >= SLICE / RUN) return;
-    Run decoded{};
-    if (source.is_seen(key) && first + run * RUN < cache.width) {
+    if (run >= SLICE / SUB_BLOCK) return;
+    SubBlock decoded{};
+    if (source.is_seen(key) && first + run * SUB_BLOCK < cache.width) {
 #define GYRE_CASE(number, Format) \
-    case number: read_cache_run<Format>(decoded, source.row(cache, key), first / RUN + run); break;
+    case number: read_cache_run<Format>(decoded, source.row(cache, key), first / SUB_BLOCK + run); break;
         switch (cache.values.format) { GYRE_BLOCK_FORMATS(GYRE_CASE) }
 #undef GYRE_CASE
     }
 #pragma unroll
-    for (int word = 0; word < RUN_WORDS; ++word) {
+    for (int word = 0; word < SUB_BLOCK_WORDS; ++word) {
         const auto value = [&](int i) {
-            return fmaf(decoded.scales[0], float(i8(decoded.codes[word] >> 8 * i) - decoded.zero_point), decoded.offsets[0]);
+            return fmaf(decoded.scales[0], float(i8(decoded.quants[word] >> 8 * i) - decoded.zero_point), decoded.offsets[0]);
         };
-        slice[key][run * RUN_WORDS + word] = make_float4(value(0), value(1), value(2), value(3));
+        slice[key][run * SUB_BLOCK_WORDS + word] = make_float4(value(0), value(1), value(2), value(3));
     }
 }
 
 // Stages the tile's values from `first` on as F32. Those past the head's end are zero.
 template <int Threads>
-GYRE_INLINE void stage_slice(SliceRow* slice, const Heads& cache, const TileSource& source, int first) {
-    static_assert(Threads >= TILE_KEYS * SLICE / RUN, "each block has a thread");
+GYRE_INLINE void stage_slice(SliceRow* slice, const AttentionTensor& cache, const TileSource& source, int first) {
+    static_assert(Threads >= TILE_KEYS * SLICE / SUB_BLOCK, "each block has a thread");
     if (cache.values.format < FORMAT_F32) {
         stage_blocks(slice, cache, source, first);
-    } else if (cache.values.format != FORMAT_F32 && cache.values.has_quads && cache.width % 4 == 0) {
+    } else if (cache.values.format != FORMAT_F32 && cache.values.has_vec4 && cache.width % 4 == 0) {
         stage_halves<Threads>(slice, cache, source, first);
     } else {
         stage_floats<Threads>(slice, cache, source, first);

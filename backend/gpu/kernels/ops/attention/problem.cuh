@@ -9,12 +9,11 @@ constexpr u16 HIDDEN_BY_MASK = 0xfc00;
 GYRE_INLINE float minus_infinity() { return __uint_as_float(0xff800000u); }
 
 // The queries, the keys or the values.
-struct Heads {
+struct AttentionTensor {
     const u8* data;
     RowFormat values;
     i64 strides[3];
     int width;
-    int unused;
 
     GYRE_INLINE const u8* head(int plane, int volume) const { return data + plane * strides[1] + volume * strides[2]; }
 };
@@ -26,10 +25,10 @@ struct Reach {
     int end;
 };
 
-struct Layer {
-    Heads queries;
-    Heads keys;
-    Heads values;
+struct AttentionParams {
+    AttentionTensor queries;
+    AttentionTensor keys;
+    AttentionTensor values;
     // These four may be null.
     const u8* mask;
     const float* sinks;
@@ -93,7 +92,7 @@ struct Place {
     int rows;
 
     // `cache` counts the cache heads of all sequences. Later queries see more keys, so they have the first turns.
-    GYRE_INLINE Place(const Layer& p, u32 cache, int turn, int tile_rows) {
+    GYRE_INLINE Place(const AttentionParams& p, u32 cache, int turn, int tile_rows) {
         const u32 cache_heads = u32(p.heads) / u32(p.group);
         sequence = cache / cache_heads;
         cache_head = cache % cache_heads;
@@ -103,23 +102,23 @@ struct Place {
     }
 
     GYRE_INLINE u32 flat(int row) const { return first_row + min(row, rows - 1); }
-    GYRE_INLINE int query(const Layer& p, int row) const { return flat(row) / u32(p.group); }
-    GYRE_INLINE int head(const Layer& p, int row) const { return cache_head * p.group + flat(row) % u32(p.group); }
-    GYRE_INLINE int cache(const Layer& p) const { return u32(sequence) / u32(p.sequences_per_cache); }
+    GYRE_INLINE int query(const AttentionParams& p, int row) const { return flat(row) / u32(p.group); }
+    GYRE_INLINE int head(const AttentionParams& p, int row) const { return cache_head * p.group + flat(row) % u32(p.group); }
+    GYRE_INLINE int cache(const AttentionParams& p) const { return u32(sequence) / u32(p.sequences_per_cache); }
 
     // Its number among the rows of the result.
-    GYRE_INLINE i64 result(const Layer& p, int row) const { return (i64(sequence) * p.query_count + query(p, row)) * p.heads + head(p, row); }
+    GYRE_INLINE i64 result(const AttentionParams& p, int row) const { return (i64(sequence) * p.query_count + query(p, row)) * p.heads + head(p, row); }
 
-    GYRE_INLINE const u8* query_row(const Layer& p, int row) const {
+    GYRE_INLINE const u8* query_row(const AttentionParams& p, int row) const {
         return p.queries.head(head(p, row), sequence) + query(p, row) * p.queries.strides[0];
     }
 
-    GYRE_INLINE i64 mask_offset(const Layer& p, int row, const i64 (&strides)[3]) const {
+    GYRE_INLINE i64 mask_offset(const AttentionParams& p, int row, const i64 (&strides)[3]) const {
         const u32 plane = u32(head(p, row)) % u32(p.mask_planes), volume = u32(sequence) % u32(p.mask_volumes);
         return query(p, row) * strides[0] + plane * strides[1] + volume * strides[2];
     }
 
-    GYRE_INLINE const u16* mask_row(const Layer& p, int row) const { return reinterpret_cast<const u16*>(p.mask + mask_offset(p, row, p.mask_strides)); }
+    GYRE_INLINE const u16* mask_row(const AttentionParams& p, int row) const { return reinterpret_cast<const u16*>(p.mask + mask_offset(p, row, p.mask_strides)); }
 };
 
 GYRE_INLINE float4 scale_add(float factor, const float4& a, const float4& b) {

@@ -1,7 +1,7 @@
 // Reads memory and does nothing else: the bandwidth that the matrix-vector kernels are measured against.
 #include "arch/primitives.cuh"
 
-struct Params {
+struct ReadMemoryParams {
     const uint4* chunks;
     i64 count;
     // Gets a word now and then, so that the reads cannot be dropped.
@@ -11,7 +11,7 @@ struct Params {
 constexpr int THREADS = 256;
 constexpr int CHUNKS = 8;
 
-GYRE_KERNEL(THREADS, 4) gyre_read_memory(const Params p) {
+GYRE_KERNEL(THREADS, 4) gyre_read_memory(const ReadMemoryParams p) {
     begin_kernel();
     const i64 first = i64(blockIdx.x) * THREADS * CHUNKS + threadIdx.x;
     u32 mixed = 0;

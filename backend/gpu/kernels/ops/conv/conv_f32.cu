@@ -7,7 +7,7 @@ constexpr int THREADS = 256;
 constexpr int SIDE = 64;
 constexpr int DEPTH = 16;
 
-struct Params {
+struct ConvF32Params {
     const u8* weights;
     const float* x;
     // May be null.
@@ -17,10 +17,10 @@ struct Params {
     i64 first, pixels;
     Slide across, down;
     int channels, outputs;
-    u32 weight_type, unused;
+    u32 weight_type;
 };
 
-GYRE_KERNEL(THREADS, 2) gyre_conv_f32(const Params p) {
+GYRE_KERNEL(THREADS, 2) gyre_conv_f32(const ConvF32Params p) {
     __shared__ float4 weights[DEPTH][SIDE / 4 + 1], patches[DEPTH][SIDE / 4];
     begin_kernel();
     const int output_tiles = divide_up(p.outputs, SIDE), taps = p.across.taps * p.down.taps, depth = taps * p.channels;

@@ -14,7 +14,7 @@ constexpr int ROW_BYTES = 64;
 constexpr int STAGES = 4;
 constexpr int ROWS_AT_ONCE = THREADS / (ROW_BYTES / 16);
 
-struct Params {
+struct ConvMmaParams {
     const u8* weights;
     const u8* x;
     // May be null.
@@ -26,7 +26,7 @@ struct Params {
     Slide across, down;
     int slabs, outputs;
     // Whether each two results from an even pixel on are aligned as one store.
-    int has_pairs, unused;
+    int has_pairs;
 };
 
 struct Stage {
@@ -34,7 +34,7 @@ struct Stage {
     SharedTile<PIXELS, ROW_BYTES> pixels;
 };
 
-GYRE_KERNEL(THREADS, 1) gyre_conv_mma(const Params p) {
+GYRE_KERNEL(THREADS, 1) gyre_conv_mma(const ConvMmaParams p) {
     Stage* const ring = reinterpret_cast<Stage*>(ptx::dynamic_shared());
     const int output_tiles = divide_up(p.outputs, OUTPUTS), pixels = p.across.places * p.down.places;
     const int first_output = blockIdx.x % output_tiles * OUTPUTS, first_pixel = blockIdx.x / output_tiles * PIXELS;
@@ -56,7 +56,7 @@ GYRE_KERNEL(THREADS, 1) gyre_conv_mma(const Params p) {
     }
     int tap_x = 0, tap_y = 0, slab = 0;
 
-    const int lane = threadIdx.x % TEAM, warp = threadIdx.x / TEAM;
+    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const int own_output = warp / (PIXELS / SIDE) * SIDE, own_pixel = warp % (PIXELS / SIDE) * SIDE;
     const int outputs_left = p.outputs - first_output - own_output, pixels_left = pixels - first_pixel - own_pixel;
     const bool has_work = outputs_left > 0 && pixels_left > 0;
@@ -65,8 +65,8 @@ GYRE_KERNEL(THREADS, 1) gyre_conv_mma(const Params p) {
     const auto load_half = [&](int stage, int half) {
 #pragma unroll
         for (int i = 0; i < SIDE / 16; ++i) {
-            ptx::load_matrices(a[half][i], &ring[stage].weights.at(own_output + lane % 16, 2 * half + lane / 16, 16 * i));
-            ptx::load_matrices(b[half][i], &ring[stage].pixels.at(own_pixel + lane % 8 + lane / 16 * 8, 2 * half + lane / 8 % 2, 16 * i));
+            ptx::ldmatrix(a[half][i], &ring[stage].weights.at(own_output + lane % 16, 2 * half + lane / 16, 16 * i));
+            ptx::ldmatrix(b[half][i], &ring[stage].pixels.at(own_pixel + lane % 8 + lane / 16 * 8, 2 * half + lane / 8 % 2, 16 * i));
         }
     };
 
@@ -77,7 +77,7 @@ GYRE_KERNEL(THREADS, 1) gyre_conv_mma(const Params p) {
             const bool exists = step < steps;
 #pragma unroll
             for (int i = 0; i < OUTPUTS / ROWS_AT_ONCE; ++i) {
-                ptx::copy_async(&ring[stage].weights.at(row, chunk, i * ROWS_AT_ONCE), weights[i] + (exists ? step * ROW_BYTES : 0), exists ? 16 : 0);
+                ptx::cp_async(&ring[stage].weights.at(row, chunk, i * ROWS_AT_ONCE), weights[i] + (exists ? step * ROW_BYTES : 0), exists ? 16 : 0);
             }
 #pragma unroll
             for (int i = 0; i < PIXELS / ROWS_AT_ONCE; ++i) {
@@ -85,7 +85,7 @@ GYRE_KERNEL(THREADS, 1) gyre_conv_mma(const Params p) {
                 const bool is_inside = exists & p.across.has(x) & p.down.has(y);
                 // A band fits the scratch, and so 32 bits.
                 const u32 offset = ((u32(slab) * p.down.size + y) * p.across.size + x) * ROW_BYTES + 16 * chunk;
-                ptx::copy_async(&ring[stage].pixels.at(row, chunk, i * ROWS_AT_ONCE), p.x + (is_inside ? offset : 0), is_inside ? 16 : 0);
+                ptx::cp_async(&ring[stage].pixels.at(row, chunk, i * ROWS_AT_ONCE), p.x + (is_inside ? offset : 0), is_inside ? 16 : 0);
             }
             const bool ends_row = tap_x + 1 == p.across.taps, ends_slab = ends_row & (tap_y + 1 == p.down.taps);
             tap_x = ends_row ? 0 : tap_x + 1;
@@ -108,7 +108,7 @@ GYRE_KERNEL(THREADS, 1) gyre_conv_mma(const Params p) {
                 }
             }
         });
-    ptx::wait_for_copies<0>();
+    ptx::cp_async_wait<0>();
 
 #pragma unroll
     for (int i = 0; i < SIDE / 8; ++i) {

@@ -6,22 +6,22 @@ constexpr int THREADS = 256;
 constexpr int SLAB = 32;
 constexpr int HELD = 8;
 
-struct Params {
+struct ConvPackParams {
     const u8* x;
     uint4* packed;
     // In bytes.
     i64 channel_stride, item_stride;
     u32 pixels, slabs, channels;
-    u32 type;
-    u32 count, unused;
+    u32 dtype;
+    u32 count;
 };
 
-GYRE_KERNEL(THREADS, 4) gyre_conv_pack(const Params p) {
+GYRE_KERNEL(THREADS, 4) gyre_conv_pack(const ConvPackParams p) {
     begin_kernel();
     const u32 index = blockIdx.x * THREADS + threadIdx.x, row = index / (SLAB / HELD), slab = row / p.pixels;
     if (index >= p.count) return;
     const u32 first = slab % p.slabs * SLAB + index % (SLAB / HELD) * HELD;
-    const bool is_wide = p.type == element::F32;
+    const bool is_wide = p.dtype == element::F32;
     const u8* const x = p.x + slab / p.slabs * p.item_stride + first * p.channel_stride + i64(row % p.pixels) * (is_wide ? 4 : 2);
     u32 halves[HELD] = {};
     if (is_wide) {

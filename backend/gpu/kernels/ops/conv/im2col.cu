@@ -5,7 +5,7 @@
 
 constexpr int THREADS = 256;
 
-struct Params {
+struct Im2colParams {
     const u8* x;
     u8* results;
     Slide slides[3];
@@ -15,10 +15,10 @@ struct Params {
     // The first value of this launch, and the end of the result.
     i64 first, count;
     int channels;
-    u32 from, to, unused;
+    u32 from, to;
 };
 
-GYRE_KERNEL(THREADS, 4) gyre_im2col(const Params p) {
+GYRE_KERNEL(THREADS, 4) gyre_im2col(const Im2colParams p) {
     begin_kernel();
     const i64 index = p.first + i64(blockIdx.x) * THREADS + threadIdx.x;
     if (index >= p.count) return;

@@ -5,7 +5,7 @@ enum : u32 { PADDED, WRAPPED, NEAREST };
 constexpr int THREADS = 256;
 constexpr int COLUMNS = 4;
 
-struct Axis {
+struct ResizeAxis {
     i64 stride;
     // Of the input and of the result.
     int size, new_size;
@@ -20,10 +20,10 @@ struct Axis {
     }
 };
 
-struct Params {
+struct ResizeParams {
     const u8* x;
     float* results;
-    Axis axes[4];
+    ResizeAxis axes[4];
     // By `lanes`, and by the result's sizes after the first.
     Divisor divisors[4];
     // The first thread of this launch, and the end of them all.
@@ -32,7 +32,7 @@ struct Params {
     u32 sampling;
 };
 
-GYRE_KERNEL(THREADS, 4) gyre_resize(const Params p) {
+GYRE_KERNEL(THREADS, 4) gyre_resize(const ResizeParams p) {
     begin_kernel();
     i64 rest = p.first + i64(blockIdx.x) * THREADS + threadIdx.x, offset = 0;
     if (rest >= p.count) return;

@@ -3,16 +3,16 @@
 
 constexpr int THREADS = 256;
 
-struct Params {
+struct TimestepsParams {
     const float* times;
     float* results;
     Divisor by_width;
     double ratio;
     i64 first, count;
-    int width, unused;
+    int width;
 };
 
-GYRE_KERNEL(THREADS, 4) gyre_timesteps(const Params p) {
+GYRE_KERNEL(THREADS, 4) gyre_timesteps(const TimestepsParams p) {
     begin_kernel();
     const i64 index = p.first + i64(blockIdx.x) * THREADS + threadIdx.x;
     if (index >= p.count) return;

@@ -2,7 +2,7 @@
 #include "formats/blocks.cuh"
 #include "formats/floats.cuh"
 
-struct Params {
+struct GetRowsParams {
     const u8* table;
     RowFormat values;
     // Of the table's rows, planes and volumes.
@@ -22,20 +22,20 @@ struct Params {
 constexpr int THREADS = 128;
 
 GYRE_INLINE uint4 decode_quad(int format, const u8* row, u32 quad) {
-    StoredRun stored{};
-    Run run{};
-    load_block_run(stored, format, row, quad / RUN_WORDS);
-    decode_block_run(run, format, stored, quad / RUN_WORDS);
-    const int word = quad % RUN_WORDS;
-    // Masks keep the compiler from indexing the codes, which would put them in memory.
-    u32 codes = 0;
+    StoredSubBlock stored{};
+    SubBlock run{};
+    load_sub_block(stored, format, row, quad / SUB_BLOCK_WORDS);
+    decode_sub_block(run, format, stored, quad / SUB_BLOCK_WORDS);
+    const int word = quad % SUB_BLOCK_WORDS;
+    // Masks keep the compiler from indexing the quants, which would put them in memory.
+    u32 quants = 0;
 #pragma unroll
-    for (int i = 0; i < RUN_WORDS; ++i) codes |= run.codes[i] & -u32(word == i);
-    const auto value = [&](int i) { return __float_as_uint(run.value(codes, i, word >= RUN_WORDS / 2)); };
+    for (int i = 0; i < SUB_BLOCK_WORDS; ++i) quants |= run.quants[i] & -u32(word == i);
+    const auto value = [&](int i) { return __float_as_uint(run.value(quants, i, word >= SUB_BLOCK_WORDS / 2)); };
     return make_uint4(value(0), value(1), value(2), value(3));
 }
 
-GYRE_KERNEL(THREADS, 4) gyre_get_rows(const Params p) {
+GYRE_KERNEL(THREADS, 4) gyre_get_rows(const GetRowsParams p) {
     begin_kernel();
     const int quad = blockIdx.x * THREADS + threadIdx.x;
     if (4 * quad >= p.width) return;
@@ -46,7 +46,7 @@ GYRE_KERNEL(THREADS, 4) gyre_get_rows(const Params p) {
         if (id >= 0 && id < p.table_rows) {
             const u8* const source = p.table + id * p.strides[0] + plane * p.strides[1] + volume * p.strides[2];
             const int format = p.values.format;
-            bits = format < FORMAT_F32 ? decode_quad(format, source, quad) : widen_quad(format, p.values.quad(source, quad, p.width));
+            bits = format < FORMAT_F32 ? decode_quad(format, source, quad) : widen_vec4(format, p.values.quad(source, quad, p.width));
         }
         u32 words[4];
         set_words(words, bits);

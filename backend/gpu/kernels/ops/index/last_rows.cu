@@ -7,9 +7,9 @@
 constexpr int THREADS = 1024;
 enum : u32 { CLEAR, FILL, READ };
 
-struct Params {
+struct LastRowsParams {
     const u8* numbers;
-    Walk walk;
+    Indexer walk;
     u8* results;
     // Two for each number. Each holds a place plus one, or zero.
     u32* slots;
@@ -17,7 +17,6 @@ struct Params {
     u32 list_length;
     u32 has_long_numbers;
     u32 first_phase, last_phase;
-    u32 unused;
 
     GYRE_INLINE i64 number(u32 place) const {
         const u8* const item = numbers + walk.offset(place);
@@ -26,7 +25,7 @@ struct Params {
 };
 
 // Returns the slot of the number at `place`, and takes an empty one for it if it has none.
-GYRE_INLINE u32* find(const Params& p, u32* slots, u32 place, i64 number) {
+GYRE_INLINE u32* find(const LastRowsParams& p, u32* slots, u32 place, i64 number) {
     const u32 list = place / p.list_length, size = 2 * p.count;
     const unsigned long long key = (unsigned long long)number + ((unsigned long long)list << 32);
     for (u32 slot = u32(__umul64hi(key * 0x9e3779b97f4a7c15ull, size));; slot = slot + 1 == size ? 0 : slot + 1) {
@@ -35,7 +34,7 @@ GYRE_INLINE u32* find(const Params& p, u32* slots, u32 place, i64 number) {
     }
 }
 
-GYRE_KERNEL(THREADS, 1) gyre_last_rows(const Params p) {
+GYRE_KERNEL(THREADS, 1) gyre_last_rows(const LastRowsParams p) {
     __shared__ u32 own_slots[2 * THREADS];
     u32* const slots = gridDim.x == 1 ? own_slots : p.slots;
     begin_kernel();

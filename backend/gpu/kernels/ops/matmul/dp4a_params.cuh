@@ -11,10 +11,10 @@ constexpr bool IS_W4A8 = FORMAT == 0;
 // The block format is an argument.
 constexpr bool IS_ANY_BLOCK = FORMAT == 255;
 
-struct BlockProduct {
-    Product product;
-    const i8* codes;
-    const RunTerms* terms;
+struct Dp4aParams {
+    Matmul product;
+    const i8* quants;
+    const SubBlockTerms* terms;
     // For W4A8, of which the last two may be null.
     const u8* scales;
     const u8* zero_points;
@@ -32,15 +32,15 @@ struct BlockProduct {
         return IS_W4A8 && bias && matrix.exists ? bias[i64(matrix.expert) * product.columns + column] : 0.0f;
     }
 
-    GYRE_INLINE Run decode(const StoredRun& stored, u32 run) const {
-        Run decoded{};
+    GYRE_INLINE SubBlock decode(const StoredSubBlock& stored, u32 run) const {
+        SubBlock decoded{};
         if constexpr (IS_W4A8) {
             decoded.set_scale(has_half_scales ? low_half(stored.head[0]) : __uint_as_float(stored.head[0]));
             decoded.zero_point = int(min(stored.head[1], 16u));
 #pragma unroll
             for (int i = 0; i < 4; ++i) decoded.set_nibbles(i, stored.low[i]);
         } else {
-            decode_block_run(decoded, format(), stored, run);
+            decode_sub_block(decoded, format(), stored, run);
         }
         return decoded;
     }
@@ -54,7 +54,7 @@ struct WeightRow {
 
     WeightRow() = default;
 
-    GYRE_INLINE WeightRow(const BlockProduct& p, const Matrix& matrix, int column) : data(matrix.row(p.product, column)) {
+    GYRE_INLINE WeightRow(const Dp4aParams& p, const Matrix& matrix, int column) : data(matrix.row(p.product, column)) {
         const i64 first_group = IS_W4A8 ? (i64(matrix.expert) * p.product.columns + column) * p.runs >> p.group_shift : 0;
         scales = p.scales + first_group * (p.has_half_scales ? 2 : 4);
         zero_points = p.zero_points + (p.zero_points ? first_group : 0);
@@ -62,7 +62,7 @@ struct WeightRow {
 
     // Nothing here waits for a load.
     template <bool Once>
-    GYRE_INLINE void load(StoredRun& stored, const BlockProduct& p, u32 run) const {
+    GYRE_INLINE void load(StoredSubBlock& stored, const Dp4aParams& p, u32 run) const {
         if constexpr (IS_W4A8) {
             const uint4* const nibbles = reinterpret_cast<const uint4*>(data) + run;
             const u32 group = run >> p.group_shift;
@@ -74,7 +74,7 @@ struct WeightRow {
             if (!p.has_half_scales) load_words<1>(stored.head, scale);
             if (p.zero_points) stored.head[1] = zero_points[group];
         } else {
-            load_block_run(stored, p.format(), data, run);
+            load_sub_block(stored, p.format(), data, run);
         }
     }
 };

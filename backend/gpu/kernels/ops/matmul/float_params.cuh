@@ -3,8 +3,8 @@
 #include "formats/floats.cuh"
 #include "ops/matmul/problem.cuh"
 
-struct FloatProduct {
-    Product product;
+struct FloatMatmulParams {
+    Matmul product;
     RowFormat weights;
     FlatRows activations;
 };

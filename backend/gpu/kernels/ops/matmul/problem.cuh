@@ -6,7 +6,7 @@
 #include "arch/primitives.cuh"
 
 // Each token has `slots` rows of results, which take its `inputs` rows of activations in turn.
-struct Routing {
+struct ExpertIds {
     // Null without experts.
     const u8* ids;
     i64 token_stride;
@@ -17,12 +17,12 @@ struct Routing {
     GYRE_INLINE u32 input(u32 row) const { return ids ? row / slots * inputs + row % slots % inputs : row; }
 };
 
-struct Product {
+struct Matmul {
     const u8* weights;
     // Of the weights' rows, planes and volumes.
     i64 strides[3];
     float* results;
-    Routing routing;
+    ExpertIds routing;
     // From `expert_tiles`, for the tiled kernels with experts.
     const int* tile_experts;
     const int* tile_rows;
@@ -41,34 +41,34 @@ struct Matrix {
     int expert;
     bool exists;
 
-    GYRE_INLINE Matrix(const Product& p, int named) : exists(u32(named) < p.planes) {
+    GYRE_INLINE Matrix(const Matmul& p, int named) : exists(u32(named) < p.planes) {
         expert = exists ? named : 0;
         data = p.weights + expert * p.strides[1];
         if (const u32 group = p.first_group + blockIdx.z) data += group % p.planes * p.strides[1] + group / p.planes / p.volume_repeat * p.strides[2];
     }
 
-    GYRE_INLINE const u8* row(const Product& p, int column) const { return data + column * p.strides[0]; }
+    GYRE_INLINE const u8* row(const Matmul& p, int column) const { return data + column * p.strides[0]; }
 };
 
 // `row` counts within the block's group. One past the end stands for the last.
-GYRE_INLINE u32 input_row(const Product& p, int row) { return p.routing.input(blockIdx.z * p.rows + min(row, p.rows - 1)); }
-GYRE_INLINE float& result_at(const Product& p, int row, int column) { return p.results[i64(blockIdx.z * p.rows + row) * p.columns + column]; }
+GYRE_INLINE u32 input_row(const Matmul& p, int row) { return p.routing.input(blockIdx.z * p.rows + min(row, p.rows - 1)); }
+GYRE_INLINE float& result_at(const Matmul& p, int row, int column) { return p.results[i64(blockIdx.z * p.rows + row) * p.columns + column]; }
 
-// A team's share of a product for a few rows. `Rows` is 1 with experts.
-template <int Rows, int Columns, int Teams>
-struct TeamShare {
-    static_assert(Rows * Columns <= TEAM, "each sum is stored by a lane of its own");
+// A warp's share of a product for a few rows. `Rows` is 1 with experts.
+template <int Rows, int Columns, int Warps>
+struct WarpShare {
+    static_assert(Rows * Columns <= WARP, "each sum is stored by a lane of its own");
 
-    const int lane = threadIdx.x % TEAM;
+    const int lane = threadIdx.x % WARP;
     const int first_row = blockIdx.y * Rows;
-    const int first_column = (blockIdx.x * Teams + threadIdx.x / TEAM) * Columns;
+    const int first_column = (blockIdx.x * Warps + threadIdx.x / WARP) * Columns;
 
-    GYRE_INLINE Matrix matrix(const Product& p) const { return Matrix(p, p.routing.ids ? p.routing.expert(first_row) : 0); }
-    GYRE_INLINE int column(const Product& p, int c) const { return min(first_column + c, p.columns - 1); }
+    GYRE_INLINE Matrix matrix(const Matmul& p) const { return Matrix(p, p.routing.ids ? p.routing.expert(first_row) : 0); }
+    GYRE_INLINE int column(const Matmul& p, int c) const { return min(first_column + c, p.columns - 1); }
 
     // Sums over the lanes, and stores each sum with `bias(column)`.
     template <class Bias>
-    GYRE_INLINE void store(const Product& p, const float (&totals)[Rows][Columns], Bias bias) const {
+    GYRE_INLINE void store(const Matmul& p, const float (&totals)[Rows][Columns], Bias bias) const {
         float mine = 0.0f;
 #pragma unroll
         for (int i = 0; i < Rows * Columns; ++i) {

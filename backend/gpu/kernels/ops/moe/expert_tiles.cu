@@ -6,8 +6,8 @@
 // MAX_EXPERTS: sizes the counters.
 #include "ops/matmul/problem.cuh"
 
-struct Params {
-    Routing routing;
+struct ExpertTilesParams {
+    ExpertIds routing;
     // For each tile its expert, or -1 if it is not needed.
     int* tile_experts;
     // For each place in a needed tile its row, or `rows` if it is empty.
@@ -20,7 +20,7 @@ struct Params {
 
 constexpr int THREADS = 1024;
 
-GYRE_KERNEL(THREADS, 1) gyre_expert_tiles(const Params p) {
+GYRE_KERNEL(THREADS, 1) gyre_expert_tiles(const ExpertTilesParams p) {
     __shared__ int counts[MAX_EXPERTS + 1];
     __shared__ int first_tiles[MAX_EXPERTS + 2];
     begin_kernel();
@@ -38,10 +38,10 @@ GYRE_KERNEL(THREADS, 1) gyre_expert_tiles(const Params p) {
     }
     __syncthreads();
 
-    for (int expert = threadIdx.x / TEAM; expert <= p.experts; expert += THREADS / TEAM) {
-        const int first = first_tiles[expert], end = first_tiles[expert + 1], lane = threadIdx.x % TEAM;
-        for (int tile = first + lane; tile < end; tile += TEAM) p.tile_experts[tile] = expert;
-        for (int place = first * p.tile_size + counts[expert] + lane; place < end * p.tile_size; place += TEAM) p.tile_rows[place] = p.rows;
+    for (int expert = threadIdx.x / WARP; expert <= p.experts; expert += THREADS / WARP) {
+        const int first = first_tiles[expert], end = first_tiles[expert + 1], lane = threadIdx.x % WARP;
+        for (int tile = first + lane; tile < end; tile += WARP) p.tile_experts[tile] = expert;
+        for (int place = first * p.tile_size + counts[expert] + lane; place < end * p.tile_size; place += WARP) p.tile_rows[place] = p.rows;
     }
     for (int tile = first_tiles[p.experts + 1] + threadIdx.x; tile < p.tiles; tile += THREADS) p.tile_experts[tile] = -1;
     __syncthreads();

@@ -7,15 +7,14 @@
 #include "ops/matmul/problem.cuh"
 #include "ops/matmul/prologue/packed_rows.cuh"
 
-struct Params {
-    Routing routing;
+struct MoeSortParams {
+    ExpertIds routing;
     int* row_places;
     RowTile* tiles;
     int* tile_count;
     int rows;
     int experts;
     int tile_size;
-    int unused;
 };
 
 constexpr int THREADS = 1024;
@@ -26,7 +25,7 @@ constexpr int HELD = 4;
 GYRE_INLINE int claim(int value, int& total) {
     int start = total;
 #pragma unroll
-    for (int mask = 1; mask < TEAM; mask *= 2) {
+    for (int mask = 1; mask < WARP; mask *= 2) {
         const int other = shuffle_xor(value, mask);
         if (threadIdx.x & mask) start += other;
         value += other;
@@ -35,7 +34,7 @@ GYRE_INLINE int claim(int value, int& total) {
     return start;
 }
 
-GYRE_KERNEL(THREADS, 1) gyre_moe_sort(const Params p) {
+GYRE_KERNEL(THREADS, 1) gyre_moe_sort(const MoeSortParams p) {
     // First each expert's count, and then its next free place.
     __shared__ int counters[MAX_EXPERTS + 1];
     for (int expert = threadIdx.x; expert <= p.experts; expert += THREADS) counters[expert] = 0;
@@ -57,9 +56,9 @@ GYRE_KERNEL(THREADS, 1) gyre_moe_sort(const Params p) {
     }
     __syncthreads();
 
-    if (threadIdx.x < TEAM) {
+    if (threadIdx.x < WARP) {
         int all_places = 0, all_tiles = 0;
-        for (int expert = threadIdx.x; expert - int(threadIdx.x) <= p.experts; expert += TEAM) {
+        for (int expert = threadIdx.x; expert - int(threadIdx.x) <= p.experts; expert += WARP) {
             const int count = expert <= p.experts ? counters[expert] : 0;
             const int first = claim(divide_up(count, PLACE_GRANULE) * PLACE_GRANULE, all_places);
             RowTile* tile = p.tiles + claim(divide_up(count, p.tile_size), all_tiles);

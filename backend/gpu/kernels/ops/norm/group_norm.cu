@@ -15,7 +15,7 @@ struct Moments {
     float squares;
 };
 
-struct Params {
+struct GroupNormParams {
     const float* x;
     float* results;
     // One for each part of each group. Merging leaves the group's in its first.
@@ -29,15 +29,15 @@ struct Params {
 
 GYRE_INLINE float block_sum(float value, float* partials) {
     value = lane_sum(value);
-    if (threadIdx.x % TEAM == 0) partials[threadIdx.x / TEAM] = value;
+    if (threadIdx.x % WARP == 0) partials[threadIdx.x / WARP] = value;
     __syncthreads();
-    return lane_sum(partials[threadIdx.x % (THREADS / TEAM)], THREADS / TEAM);
+    return lane_sum(partials[threadIdx.x % (THREADS / WARP)], THREADS / WARP);
 }
 
 GYRE_INLINE int part_values(i64 values, u32 part) { return int(max(0ll, min(i64(PART), values - i64(part) * PART))); }
 
-GYRE_KERNEL(THREADS, 4) gyre_group_norm(const Params p) {
-    __shared__ float partials[2][THREADS / TEAM];
+GYRE_KERNEL(THREADS, 4) gyre_group_norm(const GroupNormParams p) {
+    __shared__ float partials[2][THREADS / WARP];
     begin_kernel();
     const u32 group = p.phase == MERGE ? blockIdx.x : blockIdx.x / p.parts, part = blockIdx.x % p.parts;
     const i64 start = group % p.groups * p.group_values, values = min(p.group_values, p.image_values - start);

@@ -1,4 +1,4 @@
-// Norms, sums and softmax of F32 rows. A row takes one team or the whole block.
+// Norms, sums and softmax of F32 rows. A row takes one warp or the whole block.
 //
 // Each pass reads the row again, from the cache. A value is written only by the thread that reads it, so the
 // result may be an input.
@@ -8,14 +8,14 @@
 enum : u32 { RMS_NORM, LAYER_NORM, SUM, SOFTMAX };
 constexpr int MAX_THREADS = 1024;
 
-struct Params {
+struct ReduceRowsParams {
     const u8* x;
     u8* results;
     // Either may be null.
     const u8* mask;
     const float* sinks;
     // From a row's number to its first byte, and to its head.
-    Walk x_rows, result_rows, mask_rows, heads;
+    Indexer x_rows, result_rows, mask_rows, heads;
     i64 rows;
     u32 width;
     // Threads for each row.
@@ -31,13 +31,13 @@ struct Params {
 
 // Gives each thread of a row the sum or the largest of their values, in a fixed order.
 template <bool LARGEST>
-GYRE_INLINE float combine(const Params& p, float value, float* partials) {
+GYRE_INLINE float combine(const ReduceRowsParams& p, float value, float* partials) {
     value = LARGEST ? lane_max(value) : lane_sum(value);
-    if (p.lanes == TEAM) return value;
-    const u32 lane = threadIdx.x % TEAM;
-    if (lane == 0) partials[threadIdx.x / TEAM] = value;
+    if (p.lanes == WARP) return value;
+    const u32 lane = threadIdx.x % WARP;
+    if (lane == 0) partials[threadIdx.x / WARP] = value;
     __syncthreads();
-    value = lane < p.lanes / TEAM ? partials[lane] : LARGEST ? partials[0] : 0.0f;
+    value = lane < p.lanes / WARP ? partials[lane] : LARGEST ? partials[0] : 0.0f;
     __syncthreads();
     return LARGEST ? lane_max(value) : lane_sum(value);
 }
@@ -49,7 +49,7 @@ struct Logits {
     const u8* mask;
     float slope;
 
-    GYRE_INLINE float at(const Params& p, int column) const {
+    GYRE_INLINE float at(const ReduceRowsParams& p, int column) const {
         const float scaled = x[column] * p.scale;
         if (!p.mask) return scaled;
         const bool is_half = p.mask_type == element::F16;
@@ -57,14 +57,14 @@ struct Logits {
     }
 };
 
-GYRE_KERNEL(MAX_THREADS, 1) gyre_reduce_rows(const Params p) {
-    __shared__ float partials[MAX_THREADS / TEAM];
+GYRE_KERNEL(MAX_THREADS, 1) gyre_reduce_rows(const ReduceRowsParams p) {
+    __shared__ float partials[MAX_THREADS / WARP];
     begin_kernel();
-    const bool by_teams = p.lanes == TEAM;
-    const int lane = by_teams ? threadIdx.x % TEAM : threadIdx.x, block_rows = by_teams ? blockDim.x / TEAM : 1;
+    const bool by_warps = p.lanes == WARP;
+    const int lane = by_warps ? threadIdx.x % WARP : threadIdx.x, block_rows = by_warps ? blockDim.x / WARP : 1;
     for (i64 first = i64(blockIdx.x) * block_rows; first < p.rows; first += i64(gridDim.x) * block_rows) {
-        // Teams past the end stay for the shuffles, with a row of no values.
-        const i64 row = first + (by_teams ? threadIdx.x / TEAM : 0);
+        // Warps past the end stay for the shuffles, with a row of no values.
+        const i64 row = first + (by_warps ? threadIdx.x / WARP : 0);
         const int width = row < p.rows ? p.width : 0;
         const float* x = reinterpret_cast<const float*>(p.x + p.x_rows.offset(row));
         float* y = reinterpret_cast<float*>(p.results + p.result_rows.offset(row));

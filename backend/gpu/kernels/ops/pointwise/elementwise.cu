@@ -32,7 +32,7 @@ GYRE_INLINE Values activate(u32 activation, Values xs) {
     }
 }
 
-GYRE_INLINE Values apply(const Params& p, Values xs, const Values& ys) {
+GYRE_INLINE Values apply(const ElementwiseParams& p, Values xs, const Values& ys) {
     const float a = p.constants[0], b = p.constants[1], c = p.constants[2];
     if (p.activation != IDENTITY) xs = activate(p.activation, xs);
     switch (p.function) {
@@ -50,18 +50,18 @@ GYRE_INLINE Values apply(const Params& p, Values xs, const Values& ys) {
     }
 }
 
-GYRE_INLINE Values load(const Access& access, i64 index, i64 skip) {
+GYRE_INLINE Values load(const ElementwiseOperand& access, i64 index, i64 skip) {
     const u8* item = access.item(index) + skip;
-    if (access.is_packed && access.type == element::F32) return *reinterpret_cast<const Values*>(item);
+    if (access.is_packed && access.dtype == element::F32) return *reinterpret_cast<const Values*>(item);
     Values values;
-    if (access.is_packed && element::is_fp8(access.type)) {
+    if (access.is_packed && element::is_fp8(access.dtype)) {
         const Pack<u8> pack = *reinterpret_cast<const Pack<u8>*>(item);
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::widen_fp8(access.type, pack.at[i]);
+        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::widen_fp8(access.dtype, pack.at[i]);
     } else if (access.is_packed) {
         const Pack<u16> pack = *reinterpret_cast<const Pack<u16>*>(item);
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::widen(access.type, pack.at[i]);
+        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::widen(access.dtype, pack.at[i]);
     } else {
 #pragma unroll
         for (int i = 0; i < WIDTH; ++i) values.at[i] = access.load(item, index, i);
@@ -69,22 +69,22 @@ GYRE_INLINE Values load(const Access& access, i64 index, i64 skip) {
     return values;
 }
 
-GYRE_INLINE void store(const Access& access, i64 index, i64 skip, const Values& values) {
+GYRE_INLINE void store(const ElementwiseOperand& access, i64 index, i64 skip, const Values& values) {
     u8* item = access.data + access.walk.offset(index) + skip;
-    if (access.is_packed && access.type == element::F32) {
+    if (access.is_packed && access.dtype == element::F32) {
         *reinterpret_cast<Values*>(item) = values;
     } else if (access.is_packed) {
         Pack<u16> pack;
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) pack.at[i] = element::narrow(access.type, values.at[i]);
+        for (int i = 0; i < WIDTH; ++i) pack.at[i] = element::narrow(access.dtype, values.at[i]);
         *reinterpret_cast<Pack<u16>*>(item) = pack;
     } else {
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) element::store(access.type, item + i * access.walk.stride, values.at[i]);
+        for (int i = 0; i < WIDTH; ++i) element::store(access.dtype, item + i * access.walk.stride, values.at[i]);
     }
 }
 
-GYRE_KERNEL(THREADS, 4) gyre_elementwise(const Params p) {
+GYRE_KERNEL(THREADS, 4) gyre_elementwise(const ElementwiseParams p) {
     begin_kernel();
     const i64 index = p.first + (i64(blockIdx.x) * THREADS + threadIdx.x) * WIDTH;
     if (index >= p.count) return;

@@ -1,21 +1,21 @@
-// Copies and row updates to the blocks of a KV cache, bit for bit as `gyre_ops::blocks::encode`. A team makes one.
+// Copies and row updates to the blocks of a KV cache, bit for bit as `gyre_ops::blocks::encode`. A warp makes one.
 #include "ops/pointwise/elementwise.cuh"
 
 GYRE_INLINE float finite_or_zero(float factor) { return fabsf(factor) < __uint_as_float(0x7f800000u) ? factor : 0.0f; }
 
-// The sum of the team's terms, from the first lane's to the last's.
+// The sum of the warp's terms, from the first lane's to the last's.
 GYRE_INLINE float sum_in_order(float term, int lane) {
     float sum = 0.0f;
-    for (int source = 0; source < TEAM; ++source) sum += shuffle_xor(term, lane ^ source);
+    for (int source = 0; source < WARP; ++source) sum += shuffle_xor(term, lane ^ source);
     return sum;
 }
 
-GYRE_KERNEL(THREADS, 4) gyre_elementwise_quantize(const Params p) {
-    static_assert(TEAM == BLOCK_VALUES, "a lane holds one value");
+GYRE_KERNEL(THREADS, 4) gyre_elementwise_quantize(const ElementwiseParams p) {
+    static_assert(WARP == BLOCK_VALUES, "a lane holds one value");
     begin_kernel();
-    const int lane = threadIdx.x % TEAM;
-    const u32 type = p.target.type;
-    // Teams past the end stay for the shuffles.
+    const int lane = threadIdx.x % WARP;
+    const u32 type = p.target.dtype;
+    // Warps past the end stay for the shuffles.
     const i64 index = p.first + i64(blockIdx.x) * THREADS + threadIdx.x;
     const i64 row = index < p.count ? p.row_offset(index) : -1;
     const float value = row < 0 ? 0.0f : p.x.load(p.x.item(index), index, 0);
@@ -32,7 +32,7 @@ GYRE_KERNEL(THREADS, 4) gyre_elementwise_quantize(const Params p) {
         code = int(rintf(value * finite_or_zero(127.0f / largest)));
     } else {
         // The peak has the sign of the first value of that size. The lowest lane wins, and brings it in bit 0.
-        const float winner = lane_max(fabsf(value) == largest ? float(2 * (TEAM - lane) + (value < 0.0f)) : 0.0f);
+        const float winner = lane_max(fabsf(value) == largest ? float(2 * (WARP - lane) + (value < 0.0f)) : 0.0f);
         const float peak = int(winner) & 1 ? -largest : largest, half = float(last_code / 2 + 1);
         if (type == element::IQ4_NL) {
             const float factor = largest < 1e-15f ? 0.0f : 1.0f / (peak / float(element::iq4_level(0)));
@@ -51,8 +51,8 @@ GYRE_KERNEL(THREADS, 4) gyre_elementwise_quantize(const Params p) {
 
     if (row < 0) return;
     u8* block = p.target.item(index) + row;
-    u8* codes = block + element::codes_offset(type);
+    u8* quants = block + element::codes_offset(type);
     if (lane == 0 || (lane == 1 && element::has_offset(type))) reinterpret_cast<u16*>(block)[lane] = float_to_half(lane == 0 ? scale : low);
-    if (lane < 4 && element::has_fifth_bits(type)) codes[lane - 4] = u8(fifth_bits >> 8 * lane);
-    if (type == element::Q8_0 || lane < 16) codes[lane] = u8(code);
+    if (lane < 4 && element::has_fifth_bits(type)) quants[lane - 4] = u8(fifth_bits >> 8 * lane);
+    if (type == element::Q8_0 || lane < 16) quants[lane] = u8(code);
 }

@@ -11,22 +11,21 @@
 constexpr int MAX_AXES = 9, MAX_STREAMS = 24, MAX_CONSTANTS = 24;
 
 // A walk over an operand. The strides are in bytes, by the axes after a row's and then by those within it.
-struct Stream {
+struct PointwiseOperand {
     u8* data;
     i64 strides[MAX_AXES];
 };
 
-struct Params {
+struct PointwiseParams {
     Divisor divisors[MAX_AXES];
     u32 sizes[MAX_AXES];
     u32 rows;
     // Packed rows go on to this many, which are zeros.
     u32 padded_rows;
-    u32 unused;
-    i8* codes;
+    i8* quants;
     float* scales;
     float constants[MAX_CONSTANTS];
-    Stream streams[MAX_STREAMS];
+    PointwiseOperand streams[MAX_STREAMS];
 };
 
 using Values = float[RUNS][RUN];
@@ -47,7 +46,7 @@ struct Row {
     bool is_real;
     u32 coordinates[OUTER_AXES];
 
-    GYRE_INLINE explicit Row(const Params& p)
+    GYRE_INLINE explicit Row(const PointwiseParams& p)
         : number(blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES), lane(threadIdx.x % LANES), is_real(number < p.rows) {
         u32 rest = is_real ? number : p.rows - 1;
 #pragma unroll
@@ -59,7 +58,7 @@ struct Row {
         coordinates[OUTER_AXES - 1] = rest;
     }
 
-    GYRE_INLINE u8* start(const Stream& stream) const {
+    GYRE_INLINE u8* start(const PointwiseOperand& stream) const {
         u8* at = stream.data;
 #pragma unroll
         for (int axis = 0; axis < OUTER_AXES; ++axis) at += coordinates[axis] * stream.strides[axis];
@@ -84,13 +83,13 @@ struct Row {
     // `Number` of its own, so that one barrier is enough.
     template <bool Largest, int Number>
     GYRE_INLINE float combine(float value) const {
-        constexpr int NEAR = LANES < TEAM ? LANES : TEAM;
+        constexpr int NEAR = LANES < WARP ? LANES : WARP;
         value = Largest ? lane_max(value, NEAR) : lane_sum(value, NEAR);
-        if constexpr (LANES > TEAM) {
-            __shared__ float of_team[THREADS / TEAM];
-            if (lane % TEAM == 0) of_team[lane / TEAM] = value;
+        if constexpr (LANES > WARP) {
+            __shared__ float of_warp[THREADS / WARP];
+            if (lane % WARP == 0) of_warp[lane / WARP] = value;
             __syncthreads();
-            value = lane % TEAM < LANES / TEAM ? of_team[lane % TEAM] : 0.0f;
+            value = lane % WARP < LANES / WARP ? of_warp[lane % WARP] : 0.0f;
             value = Largest ? lane_max(value) : lane_sum(value);
         }
         return value;
@@ -106,7 +105,7 @@ struct Row {
     }
 
     template <int Group>
-    GYRE_INLINE void pack(const Params& p, const Values& x, float normalizer) const {
+    GYRE_INLINE void pack(const PointwiseParams& p, const Values& x, float normalizer) const {
         constexpr int SPANS = (RUNS + 3) / 4;
         Span spans[SPANS];
         float largest = 0.0f;
@@ -120,7 +119,7 @@ struct Row {
         if (lane == 0 && is_real) p.scales[number] = quantizer.scale;
 #pragma unroll
         for (int span = 0; span < SPANS; ++span) {
-            store_codes<true>(spans[span], quantizer, p.codes + i64(number) * WIDTH, span_start(span), number < p.padded_rows ? WIDTH : 0);
+            store_quants<true>(spans[span], quantizer, p.quants + i64(number) * WIDTH, span_start(span), number < p.padded_rows ? WIDTH : 0);
         }
     }
 };

@@ -8,7 +8,7 @@
 
 constexpr int THREADS = 128;
 
-struct Params {
+struct RopeParams {
     const u8* x;
     u8* results;
     // Bytes from head to head, token to token and batch to batch.
@@ -17,13 +17,12 @@ struct Params {
     Divisor by_slots, by_groups, by_tokens;
     i64 slots, groups, heads, group_heads, count;
     Angles angles;
-    u32 type;
-    u32 unused;
+    u32 dtype;
 };
 
-GYRE_KERNEL(THREADS, 4) gyre_rope(const Params p) {
+GYRE_KERNEL(THREADS, 4) gyre_rope(const RopeParams p) {
     begin_kernel();
-    const i64 bytes = p.type == element::F32 ? 4 : 2;
+    const i64 bytes = p.dtype == element::F32 ? 4 : 2;
     for (i64 index = i64(blockIdx.x) * THREADS + threadIdx.x; index < p.count; index += i64(gridDim.x) * THREADS) {
         const i64 group = p.by_slots.quotient(index), plane = p.by_groups.quotient(group), batch = p.by_tokens.quotient(plane);
         const i64 token = plane - batch * p.angles.tokens, head = (group - plane * p.groups) * p.group_heads;
@@ -35,9 +34,9 @@ GYRE_KERNEL(THREADS, 4) gyre_rope(const Params p) {
         const u8* x = p.x + head * p.x_strides[0] + token * p.x_strides[1] + batch * p.x_strides[2] + column * bytes;
         u8* y = p.results + head * p.result_strides[0] + token * p.result_strides[1] + batch * p.result_strides[2] + column * bytes;
         for (int left = int(min(p.group_heads, p.heads - head)); left > 0; --left, x += p.x_strides[0], y += p.result_strides[0]) {
-            const float a = element::load(p.type, x), b = partner ? element::load(p.type, x + partner) : 0.0f;
-            element::store(p.type, y, turn.first(a, b));
-            if (partner) element::store(p.type, y + partner, turn.second(a, b));
+            const float a = element::load(p.dtype, x), b = partner ? element::load(p.dtype, x + partner) : 0.0f;
+            element::store(p.dtype, y, turn.first(a, b));
+            if (partner) element::store(p.dtype, y + partner, turn.second(a, b));
         }
     }
 }

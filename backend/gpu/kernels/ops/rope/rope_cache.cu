@@ -1,4 +1,4 @@
-// `gyre_ops::RopeCache`: a team takes a part of one token's values, or a slot for each lane in a few of its
+// `gyre_ops::RopeCache`: a warp takes a part of one token's values, or a slot for each lane in a few of its
 // queries' or keys' heads, which share the cost of the angles.
 #include "formats/elements.cuh"
 #include "ops/rope/angles.cuh"
@@ -7,11 +7,11 @@ constexpr int THREADS = 128;
 // Values that a lane copies.
 constexpr int COPIES = 8;
 
-struct Cache {
+struct KvCache {
     u8* rows;
     const u8* numbers;
     i64 height, stride;
-    u32 type, has_long_numbers;
+    u32 dtype, has_long_numbers;
 
     // Null if the token's number names no row.
     GYRE_INLINE u8* row(int token) const {
@@ -20,63 +20,63 @@ struct Cache {
     }
 };
 
-struct Heads {
+struct RopeHeads {
     const u8* data;
     // May be null.
     const float* norm_weights;
     // In bytes.
     i64 head_stride, token_stride;
-    int count, teams;
+    int count, warps;
 };
 
-struct Params {
+struct RopeCacheParams {
     Angles angles;
-    Heads queries, keys;
-    Cache key_cache, value_cache;
+    RopeHeads queries, keys;
+    KvCache key_cache, value_cache;
     const u8* values;
     i64 value_stride;
     float* results;
     int width, value_width;
-    // Teams for each token, heads for each team, and teams for each such group of heads.
-    int teams, team_heads, chunks;
+    // Warps for each token, heads for each warp, and warps for each such group of heads.
+    int warps, warp_heads, chunks;
     float epsilon;
 };
 
-GYRE_INLINE void store(u32 type, u8* row, int column, float value) {
-    if (type == element::F32) {
+GYRE_INLINE void store(u32 dtype, u8* row, int column, float value) {
+    if (dtype == element::F32) {
         reinterpret_cast<float*>(row)[column] = value;
     } else {
-        reinterpret_cast<u16*>(row)[column] = element::narrow(type, value);
+        reinterpret_cast<u16*>(row)[column] = element::narrow(dtype, value);
     }
 }
 
-GYRE_INLINE void copy_values(const Params& p, int token, int part) {
+GYRE_INLINE void copy_values(const RopeCacheParams& p, int token, int part) {
     const float* from = reinterpret_cast<const float*>(p.values + token * p.value_stride);
-    const int first = part * COPIES * TEAM + threadIdx.x % TEAM;
+    const int first = part * COPIES * WARP + threadIdx.x % WARP;
     float held[COPIES];
 #pragma unroll
-    for (int i = 0; i < COPIES; ++i) held[i] = from[min(first + i * TEAM, p.value_width - 1)];
+    for (int i = 0; i < COPIES; ++i) held[i] = from[min(first + i * WARP, p.value_width - 1)];
     u8* const to = p.value_cache.row(token);
 #pragma unroll
     for (int i = 0; i < COPIES; ++i) {
-        if (to && first + i * TEAM < p.value_width) store(p.value_cache.type, to, first + i * TEAM, held[i]);
+        if (to && first + i * WARP < p.value_width) store(p.value_cache.dtype, to, first + i * WARP, held[i]);
     }
 }
 
-GYRE_KERNEL(THREADS, 4) gyre_rope_cache(const Params p) {
-    release_next_kernel();
-    await_inputs();
-    // The teams of a wave have one role, so that none misses a shuffle: each role's count is even.
-    const int number = blockIdx.x * (THREADS / TEAM) + threadIdx.x / TEAM, lane = threadIdx.x % TEAM;
-    const int token = number / p.teams;
-    const int team = number % p.teams;
+GYRE_KERNEL(THREADS, 4) gyre_rope_cache(const RopeCacheParams p) {
+    pdl_launch_dependents();
+    pdl_wait();
+    // The warps of a wave have one role, so that none misses a shuffle: each role's count is even.
+    const int number = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    const int token = number / p.warps;
+    const int warp = number % p.warps;
     if (token >= p.angles.tokens) return;
-    if (team >= p.queries.teams + p.keys.teams) return copy_values(p, token, team - p.queries.teams - p.keys.teams);
+    if (warp >= p.queries.warps + p.keys.warps) return copy_values(p, token, warp - p.queries.warps - p.keys.warps);
 
-    const bool are_keys = team >= p.queries.teams;
-    const Heads heads = are_keys ? p.keys : p.queries;
-    const int own = are_keys ? team - p.queries.teams : team, first = own / p.chunks * p.team_heads;
-    const int slots = p.width - p.angles.pairs, own_slot = own % p.chunks * TEAM + lane;
+    const bool are_keys = warp >= p.queries.warps;
+    const RopeHeads heads = are_keys ? p.keys : p.queries;
+    const int own = are_keys ? warp - p.queries.warps : warp, first = own / p.chunks * p.warp_heads;
+    const int slots = p.width - p.angles.pairs, own_slot = own % p.chunks * WARP + lane;
     const Slot slot(p.angles, min(own_slot, slots - 1));
     const auto head_at = [&](int head) {
         return reinterpret_cast<const float*>(heads.data + token * heads.token_stride + min(head, heads.count - 1) * heads.head_stride);
@@ -86,25 +86,25 @@ GYRE_KERNEL(THREADS, 4) gyre_rope_cache(const Params p) {
     // Each load starts before the angle is worked out.
     float2 next = pair_of(head_at(first));
     const float2 weights = heads.norm_weights ? pair_of(heads.norm_weights) : make_float2(1.0f, 1.0f);
-    const u32 type = are_keys ? p.key_cache.type : u32(element::F32);
+    const u32 dtype = are_keys ? p.key_cache.dtype : u32(element::F32);
     u8* const to = are_keys ? p.key_cache.row(token) : reinterpret_cast<u8*>(p.results + i64(token) * heads.count * p.width);
     const Turn turn(p.angles, own_slot, token);
 #pragma unroll 1
-    for (int head = first; head < first + p.team_heads; ++head) {
+    for (int head = first; head < first + p.warp_heads; ++head) {
         const float2 pair = next;
-        if (head + 1 < first + p.team_heads) next = pair_of(head_at(head + 1));
+        if (head + 1 < first + p.warp_heads) next = pair_of(head_at(head + 1));
         float factor = 1.0f;
         if (heads.norm_weights) {
             const float* const values = head_at(head);
             float squares = 0.0f;
 #pragma unroll 4
-            for (int column = lane; column < p.width; column += TEAM) squares = fmaf(values[column], values[column], squares);
+            for (int column = lane; column < p.width; column += WARP) squares = fmaf(values[column], values[column], squares);
             factor = 1.0f / sqrtf(lane_sum(squares) / float(p.width) + p.epsilon);
         }
         if (!to || head >= heads.count || own_slot >= slots) continue;
         const float x = pair.x * factor * weights.x, y = slot.partner ? pair.y * factor * weights.y : 0.0f;
         const int column = head * p.width + slot.column;
-        store(type, to, column, turn.first(x, y));
-        if (slot.partner) store(type, to, column + slot.partner, turn.second(x, y));
+        store(dtype, to, column, turn.first(x, y));
+        if (slot.partner) store(dtype, to, column + slot.partner, turn.second(x, y));
     }
 }

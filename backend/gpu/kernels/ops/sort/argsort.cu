@@ -4,10 +4,10 @@
 
 constexpr int THREADS = 128;
 
-struct Params {
+struct ArgsortParams {
     const u8* x;
     int* results;
-    Walk x_rows;
+    Indexer x_rows;
     Divisor by_width;
     i64 values;
     u32 width;
@@ -15,7 +15,6 @@ struct Params {
     u32 count;
     // All ones to sort downward, and else zero.
     u32 flip;
-    u32 unused;
 };
 
 // `gyre_ops::sort_key`
@@ -24,7 +23,7 @@ GYRE_INLINE u32 sort_key(float value, u32 flip) {
     return (bits >> 31 ? ~bits : bits | 0x80000000u) ^ flip;
 }
 
-GYRE_KERNEL(THREADS, 4) gyre_argsort(const Params p) {
+GYRE_KERNEL(THREADS, 4) gyre_argsort(const ArgsortParams p) {
     begin_kernel();
     for (i64 index = i64(blockIdx.x) * THREADS + threadIdx.x; index < p.values; index += i64(gridDim.x) * THREADS) {
         const i64 row = p.by_width.quotient(index);

@@ -9,7 +9,7 @@ use crate::arch::Target;
 use crate::jit::Kernel;
 use crate::ops::dispatch::Dispatch;
 use crate::ops::formats::has_aligned_rows;
-use crate::ops::{TEAM, count};
+use crate::ops::{WARP, count};
 use crate::runtime::stream::Geometry;
 
 const HEADS: [usize; 2] = [64, 128];
@@ -26,7 +26,7 @@ fn kernel(head: usize) -> Kernel {
 }
 
 pub fn catalog(target: &Target) -> Vec<Kernel> {
-    HEADS.into_iter().filter(|_| target.has_wgmma()).map(kernel).collect()
+    HEADS.into_iter().filter(|_| target.caps().wgmma).map(kernel).collect()
 }
 
 pub struct Step {
@@ -41,16 +41,15 @@ impl Step {
         let Work { op, inputs, sizes, .. } = work;
         let head = HEADS.into_iter().find(|&head| [sizes.key_width, sizes.value_width] == [head; 2])?;
         let (tiles, all_warps) = (work.tiles(TILE_ROWS), sizes.positions.div_ceil(WARP_KEYS));
-        let multiprocessors = props.multiprocessors as usize;
-        let warps =
-            all_warps.div_ceil((multiprocessors / tiles).clamp(1, MAX_CLUSTER)).next_multiple_of(WARP_BATCH);
-        let takes = props.target.has_wgmma()
+        let sm_count = props.sm_count as usize;
+        let warps = all_warps.div_ceil((sm_count / tiles).clamp(1, MAX_CLUSTER)).next_multiple_of(WARP_BATCH);
+        let takes = props.target.caps().wgmma
             && inputs.keys.dtype() == DType::F16
             && has_aligned_rows(&inputs.queries, 16)
             && work.is_plain()
             && !op.causal
             && warps <= MAX_WARPS
-            && tiles * all_warps <= multiprocessors * BUSIEST_WARPS;
+            && tiles * all_warps <= sm_count * BUSIEST_WARPS;
         // A store to a cluster's shared memory needs two blocks, even if one has no keys.
         takes.then(|| Self { head, tiles, cluster: all_warps.div_ceil(warps).max(2), warps })
     }
@@ -70,7 +69,7 @@ impl Engine for Step {
         let parts = TILE_ROWS + MAX_CLUSTER + self.warps * TILE_ROWS;
         let geometry = Geometry {
             grid: [self.tiles, self.cluster, 1].map(count),
-            block: count(self.warps) * TEAM,
+            block: count(self.warps) * WARP,
             shared_bytes: count(16 + 20 * TILE_ROWS + parts * (4 * self.head + 16)),
         };
         stream.launch_in_clusters(&self.kernel(), geometry, Some([1, count(self.cluster), 1]), &layer)

@@ -94,7 +94,7 @@ impl Floats {
         let tiling = Tiling::choose(work);
         let (tiles, parts) = (work.tiles(tiling.rows()), work.sizes.value_width.div_ceil(tiling.columns()));
         // Splits fill the card once. That also bounds their scratch.
-        let room = (props.multiprocessors * tiling.blocks) as usize / (tiles * parts);
+        let room = (props.sm_count * tiling.blocks) as usize / (tiles * parts);
         // The merge takes scores as powers of two, and an F32 mask can make those overflow.
         let most = if tiling.float_mask { 1 } else { MAX_SPLITS };
         let splits = room.min(work.keys().div_ceil(TILE_KEYS)).clamp(1, most);

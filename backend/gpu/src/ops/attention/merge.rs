@@ -6,12 +6,12 @@ use gyre_graph::Error;
 use super::{Needs, Work};
 use crate::jit::Kernel;
 use crate::ops::dispatch::Dispatch;
-use crate::ops::{Scratch, TEAM, count};
+use crate::ops::{Scratch, WARP, count};
 use crate::runtime::stream::Geometry;
 
-const TEAMS: u32 = 8;
-/// With more splits than a team loads at once, the teams of a block share a row, unless the rows fill the card.
-const TEAM_SPLITS: usize = 4;
+const WARPS: u32 = 8;
+/// With more splits than a warp loads at once, the warps of a block share a row, unless the rows fill the card.
+const WARP_SPLITS: usize = 4;
 const MAX_SHARED_ROWS: usize = 1024;
 
 pub fn kernel() -> Kernel {
@@ -43,7 +43,7 @@ impl Merge {
             rows: count(rows),
             splits: count(needs.splits),
             width: count(width),
-            shares_rows: (needs.splits > TEAM_SPLITS && rows <= MAX_SHARED_ROWS).into(),
+            shares_rows: (needs.splits > WARP_SPLITS && rows <= MAX_SHARED_ROWS).into(),
             results: 0,
         }
     }
@@ -54,8 +54,8 @@ impl Merge {
     }
 
     pub fn launch(&self, stream: &mut dyn Dispatch) -> Result<(), Error> {
-        let block_rows = if self.shares_rows == 0 { TEAMS } else { 1 };
-        let grid = [self.rows.div_ceil(block_rows), self.width.div_ceil(4 * TEAM), 1];
-        stream.launch(&kernel(), Geometry { grid, block: TEAMS * TEAM, shared_bytes: 0 }, self)
+        let block_rows = if self.shares_rows == 0 { WARPS } else { 1 };
+        let grid = [self.rows.div_ceil(block_rows), self.width.div_ceil(4 * WARP), 1];
+        stream.launch(&kernel(), Geometry { grid, block: WARPS * WARP, shared_bytes: 0 }, self)
     }
 }

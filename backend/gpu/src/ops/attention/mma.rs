@@ -6,13 +6,12 @@ use gyre_ops::DType;
 
 use super::{Aids, Engine, Layer, MAX_CLUSTER, MAX_SPLITS, Needs, Survey, Work};
 use crate::arch::DeviceProps;
-use crate::arch::Target;
+use crate::arch::{Mma, Target};
 use crate::jit::Kernel;
 use crate::ops::dispatch::Dispatch;
-use crate::ops::{TEAM, count};
+use crate::ops::{WARP, count};
 use crate::runtime::stream::Geometry;
 
-pub const OLDEST_LEVEL: u32 = 75;
 const WARP_ROWS: usize = 16;
 /// Up to this many keys, a launch costs as much as the work. So there is no survey, and a cluster joins the splits.
 const FEW_KEYS: usize = 2048;
@@ -30,10 +29,10 @@ struct Tiling {
 impl Tiling {
     /// The narrowest head first. Turing has no BF16, and too little shared memory for the widest.
     fn all(target: &Target, is_tall: bool) -> Vec<Self> {
-        let heads: &[_] = match target.sm_level() {
-            ..OLDEST_LEVEL => &[],
-            OLDEST_LEVEL..80 => &[(64, false), (128, false)],
-            _ => &[(64, false), (128, false), (128, true), (256, false)],
+        let heads: &[_] = match target.caps().mma {
+            None => &[],
+            Some(Mma::Turing) => &[(64, false), (128, false)],
+            Some(Mma::Ampere) => &[(64, false), (128, false), (128, true), (256, false)],
         };
         let tiling = |&(head, is_bfloat)| {
             if is_tall {
@@ -89,7 +88,7 @@ struct Params {
 pub fn prefers_short_tiles(props: &DeviceProps, work: &Work) -> bool {
     const KEYS_FOR_EACH_MULTIPROCESSOR: usize = 512;
     let keys_read = work.tiles(WARP_ROWS).saturating_mul(work.keys().max(128));
-    work.rows() <= WARP_ROWS || keys_read <= KEYS_FOR_EACH_MULTIPROCESSOR * props.multiprocessors as usize
+    work.rows() <= WARP_ROWS || keys_read <= KEYS_FOR_EACH_MULTIPROCESSOR * props.sm_count as usize
 }
 
 pub struct Warps {
@@ -102,7 +101,7 @@ pub struct Warps {
 
 impl Warps {
     pub fn plan(props: &DeviceProps, work: &Work) -> Option<Self> {
-        let multiprocessors = props.multiprocessors as usize;
+        let sm_count = props.sm_count as usize;
         let has_few_keys = work.keys() <= FEW_KEYS;
         let is_short = prefers_short_tiles(props, work);
         let is_bfloat = work.inputs.keys.dtype() == DType::BF16;
@@ -110,10 +109,9 @@ impl Warps {
         let tiling = Tiling::all(&props.target, !is_short).into_iter().find(fits)?;
 
         let tiles = work.tiles(tiling.rows());
-        let is_cluster = has_few_keys && props.target.has_wgmma();
+        let is_cluster = has_few_keys && props.target.caps().wgmma;
         // Splits fill the card once. That also bounds their scratch.
-        let (blocks, most) =
-            if is_cluster { (multiprocessors, MAX_CLUSTER) } else { (2 * multiprocessors, MAX_SPLITS) };
+        let (blocks, most) = if is_cluster { (sm_count, MAX_CLUSTER) } else { (2 * sm_count, MAX_SPLITS) };
         let splits = (blocks / tiles).min(work.keys().div_ceil(64)).clamp(1, most);
         let has_survey = (!is_short || work.sizes.queries > 1 && !has_few_keys)
             && Survey::is_possible(work, tiling.rows());
@@ -134,7 +132,7 @@ impl Engine for Warps {
     fn launch(&self, stream: &mut dyn Dispatch, layer: Layer, aids: Aids) -> Result<(), Error> {
         let geometry = Geometry {
             grid: [self.tiles, self.splits, 1].map(count),
-            block: count(self.tiling.row_warps * self.tiling.key_warps) * TEAM,
+            block: count(self.tiling.row_warps * self.tiling.key_warps) * WARP,
             shared_bytes: count(self.tiling.shared_bytes()),
         };
         let params = Params { layer, survey: aids.survey, is_cluster: self.is_cluster.into(), unused: 0 };

@@ -58,8 +58,7 @@ struct Aids {
 }
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    let for_masks =
-        (target.sm_level() >= mma::OLDEST_LEVEL).then(|| [mask_map::kernel(), float_mask::KERNEL]);
+    let for_masks = target.caps().mma.is_some().then(|| [mask_map::kernel(), float_mask::KERNEL]);
     let aids = for_masks.into_iter().flatten().chain([merge::kernel()]).collect();
     [float::catalog(), mma::catalog(target), wgmma::catalog(target), decode::catalog(target), aids].concat()
 }
@@ -170,18 +169,18 @@ impl Launcher for Flash {
             (Some(float_mask), Some(mask)) => Some(float_mask.narrow(stream, mask, at.scratch)?),
             (_, mask) => mask,
         };
-        let mut layer = self.layer.at(Inputs { mask, ..inputs }, at.output);
+        let mut layer = self.layer.at(Inputs { mask, ..inputs }, at.outputs[0]);
         let mut aids = Aids { survey: [0; 2], targets: 0 };
         if let Some(survey) = self.survey {
             aids.survey = survey.launch(stream, layer, at.scratch)?;
         }
-        let merge = self.merge.map(|merge| merge.at(at.scratch, at.output));
+        let merge = self.merge.map(|merge| merge.at(at.scratch, at.outputs[0]));
         if let Some(merge) = merge {
             (layer.split_sums, layer.statistics, aids.targets) =
                 (merge.sums, merge.statistics, merge.targets);
         }
         self.engine.launch(stream, layer, aids)?;
         merge.map_or(Ok(()), |merge| merge.launch(stream))?;
-        self.float_mask.as_ref().map_or(Ok(()), |mask| mask.repair(stream, inputs, at.output, at.scratch))
+        self.float_mask.as_ref().map_or(Ok(()), |mask| mask.repair(stream, inputs, at.outputs[0], at.scratch))
     }
 }

@@ -29,7 +29,7 @@ fn kernel(head: usize) -> Kernel {
 }
 
 pub fn catalog(target: &Target) -> Vec<Kernel> {
-    HEADS.into_iter().filter(|_| target.has_wgmma()).map(kernel).collect()
+    HEADS.into_iter().filter(|_| target.caps().wgmma).map(kernel).collect()
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -79,17 +79,16 @@ fn takes(work: &Work) -> bool {
 impl Warpgroups {
     pub fn plan(props: &DeviceProps, work: &Work) -> Option<Self> {
         let head = HEADS.into_iter().find(|&head| head >= work.width())?;
-        let (tiles, multiprocessors) = (work.tiles(TILE_ROWS), props.multiprocessors as usize);
-        if !props.target.has_wgmma() || prefers_short_tiles(props, work) || !takes(work) {
+        let (tiles, sm_count) = (work.tiles(TILE_ROWS), props.sm_count as usize);
+        if !props.target.caps().wgmma || prefers_short_tiles(props, work) || !takes(work) {
             return None;
         }
 
         // Tiles of equal length go round a grid that stays. Others are handed out by the card, the longest first.
         let is_even = !work.op.mask && !work.op.causal;
         // The tiles of a last, short round are split to fill it.
-        let last_round = if is_even || tiles < multiprocessors { tiles % multiprocessors } else { 0 };
-        let room =
-            multiprocessors.checked_div(last_round).filter(|_| work.keys() >= SPLITTABLE_KEYS).unwrap_or(1);
+        let last_round = if is_even || tiles < sm_count { tiles % sm_count } else { 0 };
+        let room = sm_count.checked_div(last_round).filter(|_| work.keys() >= SPLITTABLE_KEYS).unwrap_or(1);
         let splits = room.min(work.keys() / SPLIT_KEYS).clamp(1, MAX_SPLITS);
         let split_tiles = if splits > 1 { last_round } else { 0 };
         let pieces = tiles + split_tiles * (splits - 1);
@@ -105,7 +104,7 @@ impl Warpgroups {
                 splits: count(splits),
                 band: count(band),
             },
-            blocks: if is_even { pieces.min(multiprocessors) } else { pieces },
+            blocks: if is_even { pieces.min(sm_count) } else { pieces },
         })
     }
 }

@@ -37,7 +37,7 @@ const MMA: Kernel = Kernel::new("conv_mma", Vec::new());
 const TILES: Kernel = Kernel::new("conv_f32", Vec::new());
 
 fn has_matrix_cores(target: &Target) -> bool {
-    target.sm_level() >= 80
+    target.caps().mma.is_some() && target.caps().cp_async
 }
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
@@ -133,7 +133,7 @@ impl Launcher for Plain {
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let bias = at.inputs.get(2).copied().unwrap_or(0);
-        let params = Self { weights: at.inputs[0], x: at.inputs[1], bias, results: at.output, ..*self };
+        let params = Self { weights: at.inputs[0], x: at.inputs[1], bias, results: at.outputs[0], ..*self };
         let tiles =
             (self.pixels as usize).div_ceil(PLAIN_SIDE) * (self.outputs as usize).div_ceil(PLAIN_SIDE);
         passes(tiles, PASS_TILES).try_for_each(|tiles| {
@@ -204,7 +204,7 @@ impl Banded {
             band_rows,
             band_offset,
             scratch,
-            is_small: patches.per_image() < BUSY_PIXELS * props.multiprocessors as usize,
+            is_small: patches.per_image() < BUSY_PIXELS * props.sm_count as usize,
         })
     }
 
@@ -276,7 +276,7 @@ impl Launcher for Banded {
                 )?;
 
                 let first = image * outputs * plane + rows.start * patches.places[0];
-                let results = after(at.output, first * size_of::<f32>());
+                let results = after(at.outputs[0], first * size_of::<f32>());
                 let params = MmaParams {
                     weights: at.scratch,
                     x: band,

@@ -41,7 +41,7 @@ macro_rules! launches_by_threads {
 
             fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
                 passes(self.count as usize, PASS_THREADS).try_for_each(|threads| {
-                    let params = Self { x: at.inputs[0], results: at.output, first: threads.start as u64, ..*self };
+                    let params = Self { x: at.inputs[0], results: at.outputs[0], first: threads.start as u64, ..*self };
                     stream.launch(&$kernel, blocks(threads.len().div_ceil(THREADS as usize), THREADS), &params)
                 })
             }
@@ -209,7 +209,8 @@ impl Launcher for Normalizing {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        let params = NormParams { x: at.inputs[0], results: at.output, moments: at.scratch, ..self.params };
+        let params =
+            NormParams { x: at.inputs[0], results: at.outputs[0], moments: at.scratch, ..self.params };
         (0..).zip(self.phases).filter(|&(_, needed)| needed > 0).try_for_each(|(phase, needed)| {
             stream.launch(&GROUP_NORM, blocks(needed, THREADS), &NormParams { phase, ..params })
         })

@@ -61,7 +61,7 @@ impl Launcher for Gather {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        let params = Self { table: at.inputs[0], ids: at.inputs[1], results: at.output, ..*self };
+        let params = Self { table: at.inputs[0], ids: at.inputs[1], results: at.outputs[0], ..*self };
         let grid = [self.width.div_ceil(THREADS * THREAD_VALUES), self.count.min(MAX_GRID_ROWS), 1];
         stream.launch(&kernel(), Geometry { grid, block: THREADS, shared_bytes: 0 }, &params)
     }

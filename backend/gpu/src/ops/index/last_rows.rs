@@ -7,9 +7,9 @@ use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc};
 
 use crate::jit::Kernel;
 use crate::ops::dispatch::Dispatch;
-use crate::ops::indexer::Walk;
+use crate::ops::indexer::Indexer;
 use crate::ops::pointwise::elementwise::Sweeps;
-use crate::ops::{Addresses, Launcher, Scratch, TEAM, blocks, check_limits, count};
+use crate::ops::{Addresses, Launcher, Scratch, WARP, blocks, check_limits, count};
 
 const THREADS: u32 = 1024;
 const PHASES: u32 = 3;
@@ -23,7 +23,7 @@ pub(crate) const KERNEL: Kernel = Kernel::new("last_rows", Vec::new());
 #[repr(C)]
 pub(crate) struct LastRows {
     numbers: u64,
-    walk: Walk,
+    walk: Indexer,
     results: u64,
     slots: u64,
     count: u32,
@@ -39,7 +39,7 @@ impl LastRows {
         let axes =
             [0, 1, 2, 3].map(|axis| Axis { size: numbers.shape()[axis], stride: numbers.strides()[axis] });
         Ok(Self {
-            walk: Walk::new(&axes),
+            walk: Indexer::new(&axes),
             count: count(numbers.values()),
             list_length: count(numbers.width()),
             has_long_numbers: (numbers.dtype() == DType::I64).into(),
@@ -63,8 +63,8 @@ impl Launcher for LastRows {
         (0..PHASES).step_by(at_once as usize).try_for_each(|first| {
             let phases = [first, first + at_once - 1];
             let params =
-                Self { numbers: at.inputs[0], results: at.output, slots: at.scratch, phases, ..*self };
-            stream.launch(&KERNEL, blocks(grid, self.count.next_multiple_of(TEAM).min(THREADS)), &params)
+                Self { numbers: at.inputs[0], results: at.outputs[0], slots: at.scratch, phases, ..*self };
+            stream.launch(&KERNEL, blocks(grid, self.count.next_multiple_of(WARP).min(THREADS)), &params)
         })
     }
 }
@@ -102,7 +102,8 @@ impl Launcher for Update {
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let distinct = at.scratch + self.distinct;
-        self.last_rows.launch(stream, &Addresses { inputs: &at.inputs[1..2], output: distinct, ..*at })?;
+        self.last_rows
+            .launch(stream, &Addresses { inputs: &at.inputs[1..2], outputs: &[distinct], ..*at })?;
         self.sweeps.launch(stream, &Addresses { inputs: &[at.inputs[0], distinct, at.inputs[2]], ..*at })
     }
 }

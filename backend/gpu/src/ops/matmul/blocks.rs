@@ -12,7 +12,7 @@ use crate::ops::dispatch::Dispatch;
 use crate::ops::formats::{ANY_BLOCK, BLOCK_FORMATS, BlockFormat, FlatRows, W4A8};
 use crate::ops::{Addresses, Launcher, Scratch, after, blocks, count, is_fully_aligned};
 
-/// Inputs that share a scale and a sum of codes, in scratch.
+/// Inputs that share a scale and a sum of quants, in scratch.
 const RUN: usize = 32;
 const RUN_TERM_BYTES: usize = 8;
 const QUANTIZE_THREADS: u32 = 256;
@@ -68,7 +68,7 @@ fn scratch_row_bytes(activations: &TensorDesc) -> usize {
 struct QuantizeParams {
     rows: FlatRows,
     dense: u64,
-    codes: u64,
+    quants: u64,
     terms: u64,
     count: u32,
     group: u32,
@@ -80,7 +80,7 @@ struct QuantizeParams {
 #[repr(C)]
 struct Params {
     product: Product,
-    codes: u64,
+    quants: u64,
     terms: u64,
     scales: u64,
     zero_points: u64,
@@ -114,12 +114,12 @@ impl Layer {
 
     /// The planner chooses the engine unless one is given.
     pub fn w4a8(signature: &Signature, layer: W4a8, engine: Option<Engine>) -> Result<Self, Refusal> {
-        let Inputs { codes, activations, scales, .. } = layer.inputs(signature.inputs())?;
+        let Inputs { codes: quants, activations, scales, .. } = layer.inputs(signature.inputs())?;
         let slots = signature.output().rows() / activations.rows();
         let routing = layer.experts.then(|| MoeTopK::new(slots, 4 * slots, 1)).transpose()?;
-        let layout = Layout::new(&codes, &activations, routing, scratch_row_bytes(&activations))?;
+        let layout = Layout::new(&quants, &activations, routing, scratch_row_bytes(&activations))?;
         let mut planned =
-            Self::new(layout, W4A8.checked("the codes", &codes)?, Some(layer), &activations, engine)?;
+            Self::new(layout, W4A8.checked("the codes", &quants)?, Some(layer), &activations, engine)?;
         planned.params.has_half_scales = (scales.dtype() == DType::F16).into();
         Ok(planned)
     }
@@ -135,7 +135,7 @@ impl Layer {
         let (runs, group) = (activations.width() / RUN, w4a8.map_or(RUN, |layer| layer.group));
         let mut scratch = Scratch::default();
         let params = Params {
-            codes: scratch.reserve(layout.pass_inputs() * runs * RUN),
+            quants: scratch.reserve(layout.pass_inputs() * runs * RUN),
             terms: scratch.reserve(layout.pass_inputs() * runs * RUN_TERM_BYTES),
             group_shift: (group / RUN).ilog2(),
             block_format: format.number,
@@ -167,11 +167,11 @@ impl Launcher for Layer {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        let (codes, terms) = (at.scratch + self.params.codes, at.scratch + self.params.terms);
-        let mut params = Params { codes, terms, ..self.params };
+        let (quants, terms) = (at.scratch + self.params.quants, at.scratch + self.params.terms);
+        let mut params = Params { quants, terms, ..self.params };
         let (weights, activations, ids) = match self.w4a8 {
             Some(layer) => {
-                let Inputs { codes, activations, scales, zero_points, bias, expert_ids } =
+                let Inputs { codes: quants, activations, scales, zero_points, bias, expert_ids } =
                     layer.inputs(at.inputs)?;
                 params = Params {
                     scales,
@@ -179,12 +179,12 @@ impl Launcher for Layer {
                     bias: bias.unwrap_or(0),
                     ..params
                 };
-                (codes, activations, expert_ids)
+                (quants, activations, expert_ids)
             }
             None => (at.inputs[0], at.inputs[1], at.inputs.get(2).copied()),
         };
         let depth = params.runs as usize * RUN;
-        self.layout.passes(weights, ids, at.output).try_for_each(|pass| {
+        self.layout.passes(weights, ids, at.outputs[0]).try_for_each(|pass| {
             let words = pass.inputs.len() * depth / 4;
             let quantize = QuantizeParams {
                 rows: self.activations.at(activations, pass.inputs.start),
@@ -193,7 +193,7 @@ impl Launcher for Layer {
                 } else {
                     0
                 },
-                codes,
+                quants,
                 terms,
                 count: count(words),
                 group: count(RUN / 4) << params.group_shift,

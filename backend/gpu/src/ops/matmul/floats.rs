@@ -91,7 +91,7 @@ impl Launcher for Layer {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        self.layout.passes(at.inputs[0], at.inputs.get(2).copied(), at.output).try_for_each(|pass| {
+        self.layout.passes(at.inputs[0], at.inputs.get(2).copied(), at.outputs[0]).try_for_each(|pass| {
             if let Some(vendor) = &self.vendor
                 && vendor.launch(stream, &pass, at.inputs[1], at.scratch)?
             {

@@ -7,12 +7,12 @@ use gyre_ops::linear::Epilogue;
 /// The function `x * sigmoid(x * (linear + cubic * x * x))`.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Gate {
+pub(super) struct Glu {
     linear: f32,
     cubic: f32,
 }
 
-impl Gate {
+impl Glu {
     /// None if the epilogue has a gate of another form.
     pub fn of(epilogue: Epilogue) -> Option<Self> {
         /// `2 sqrt(2 / pi)`, since `(1 + tanh(z)) / 2` is `sigmoid(2 z)`.

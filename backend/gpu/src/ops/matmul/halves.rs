@@ -6,7 +6,7 @@ use gyre_ops::linear::{Epilogue, Inputs};
 use gyre_ops::{DType, Linear, Refusal, Signature, TensorDesc};
 
 use super::floats;
-use super::gate::Gate;
+use super::gate::Glu;
 use super::vendor::{NarrowParams, narrow_kernel};
 use crate::arch::Target;
 use crate::jit::Kernel;
@@ -38,7 +38,7 @@ struct JoinParams {
     factors: u64,
     residual: u64,
     residual_stride: u64,
-    gate: Gate,
+    gate: Glu,
     is_gated: u32,
     row_blocks: u32,
 }
@@ -64,7 +64,7 @@ impl Layer {
         let suits = !layer.experts
             && matches!(dtype, DType::F16 | DType::BF16)
             && weights.iter().all(|other| other.dtype() == dtype && !other.is_empty());
-        let Some(gate) = Gate::of(layer.epilogue).filter(|_| suits) else { return Ok(None) };
+        let Some(gate) = Glu::of(layer.epilogue).filter(|_| suits) else { return Ok(None) };
         let narrowed = TensorDesc::contiguous(dtype, &[depth, rows])?;
         let plan_product = |&weights: &TensorDesc| floats::Layer::plan(target, &[weights, narrowed]);
         let products = weights.iter().map(plan_product).collect::<Result<Vec<_>, _>>()?;
@@ -129,13 +129,18 @@ impl Launcher for Layer {
 
         let mut epilogue =
             JoinParams { factors, residual: inputs.residual.copied().unwrap_or(0), ..self.epilogue };
-        let mut results = at.output;
+        let mut results = at.outputs[0];
         for (index, (product, part)) in self.products.iter().zip(&mut epilogue.parts).enumerate() {
             let spare = self.spare.filter(|_| index + 1 == self.products.len());
             let output = spare.map_or(results, |spare| at.scratch + spare);
             product.launch(
                 stream,
-                &Addresses { inputs: &[inputs.weights[index], narrowed], output, scratch: 0, ..*at },
+                &Addresses {
+                    inputs: &[inputs.weights[index], narrowed],
+                    outputs: &[output],
+                    scratch: 0,
+                    ..*at
+                },
             )?;
             let bias = inputs.biases.get(index).copied().unwrap_or(0);
             *part = Part { products: output, bias, results, ..*part };

@@ -1,4 +1,4 @@
-//! How blocks cover a product: a team for a few columns, or tiles, into which experts' rows are sorted first.
+//! How blocks cover a product: a warp for a few columns, or tiles, into which experts' rows are sorted first.
 
 use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
@@ -6,8 +6,8 @@ use gyre_graph::Error;
 use super::layout::{Layout, MAX_EXPERTS, MoeTopK, Pass, Product};
 use crate::jit::Kernel;
 use crate::ops::dispatch::Dispatch;
-use crate::ops::matmul::int8::tiling::MATVEC_TEAMS;
-use crate::ops::{Scratch, TEAM, blocks, count};
+use crate::ops::matmul::int8::tiling::GEMV_WARPS;
+use crate::ops::{Scratch, WARP, blocks, count};
 use crate::runtime::stream::Geometry;
 
 const TILE_THREADS: u32 = 256;
@@ -55,11 +55,11 @@ impl Height {
 /// The shape of a product kernel's work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
-    /// Each team streams a few columns of weights.
+    /// Each warp streams a few columns of weights.
     Matvec {
         /// That share the weights.
         rows: u32,
-        /// A team's share.
+        /// A warp's share.
         columns: u32,
         /// That a lane has in flight for each column.
         loads: u32,
@@ -125,10 +125,9 @@ impl Schedule {
         let mut product = pass.product;
         let Product { routing, rows, columns, planes: experts, .. } = product;
         let ([across, down], block) = match self.engine {
-            Engine::Matvec { rows: team_rows, columns: team_columns, .. } => (
-                [columns.div_ceil(MATVEC_TEAMS * team_columns), rows.div_ceil(team_rows)],
-                MATVEC_TEAMS * TEAM,
-            ),
+            Engine::Matvec { rows: warp_rows, columns: warp_columns, .. } => {
+                ([columns.div_ceil(GEMV_WARPS * warp_columns), rows.div_ceil(warp_rows)], GEMV_WARPS * WARP)
+            }
             Engine::Tiled { rows: tile_size } => {
                 let mut tiles = rows.div_ceil(tile_size);
                 if let Some(offsets) = self.sorted {

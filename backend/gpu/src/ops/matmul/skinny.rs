@@ -62,7 +62,7 @@ impl Launcher for Layer {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        self.layout.passes(at.inputs[0], None, at.output).try_for_each(|pass| {
+        self.layout.passes(at.inputs[0], None, at.outputs[0]).try_for_each(|pass| {
             let (product, activations) = (pass.product, self.activations.at(at.inputs[1], pass.inputs.start));
             let grid = [product.rows.div_ceil(ROWS), product.columns.div_ceil(COLUMNS), 1];
             let params = Params { product, weights: self.weights, activations };

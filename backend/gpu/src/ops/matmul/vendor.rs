@@ -7,7 +7,6 @@ use gyre_ops::{DType, Refusal, TensorDesc};
 use super::halves::join_kernel;
 use super::layout::{Layout, Pass};
 use crate::arch::Target;
-use crate::arch::route::BlasLibrary;
 use crate::blas::{Element, Gemm, Shape};
 use crate::jit::Kernel;
 use crate::ops::dispatch::Dispatch;
@@ -32,7 +31,12 @@ fn rescale_kernel() -> Kernel {
 }
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    BlasLibrary::of(target).map_or_else(Vec::new, |_| vec![narrow_kernel(), rescale_kernel(), join_kernel()])
+    target
+        .caps()
+        .blas
+        .first()
+        .copied()
+        .map_or_else(Vec::new, |_| vec![narrow_kernel(), rescale_kernel(), join_kernel()])
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -91,7 +95,7 @@ impl VendorProduct {
             weight_stride,
         };
         let least_work = if layout.groups == 1 { LEAST_WORK } else { LEAST_BATCHED_WORK };
-        let suits = BlasLibrary::of(target).is_some()
+        let suits = target.caps().blas.first().copied().is_some()
             && rows >= FEWEST_ROWS
             && rows.saturating_mul(depth * columns) >= least_work
             && has_aligned_rows(weights, 16)

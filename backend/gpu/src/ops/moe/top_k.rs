@@ -6,12 +6,12 @@ use gyre_ops::{MoeTopK, Refusal, Signature};
 
 use crate::jit::Kernel;
 use crate::ops::dispatch::Dispatch;
-use crate::ops::{Addresses, Launcher, MAX_PASS_ROWS, TEAM, blocks, check_limits, count};
+use crate::ops::{Addresses, Launcher, MAX_PASS_ROWS, WARP, blocks, check_limits, count};
 
 const THREADS: u32 = 128;
 /// Experts that a lane holds, in each configuration.
 const HELD: [u32; 2] = [4, 16];
-const MAX_EXPERTS: usize = (HELD[1] * TEAM) as usize;
+const MAX_EXPERTS: usize = (HELD[1] * WARP) as usize;
 
 fn kernel(held: u32) -> Kernel {
     Kernel::new("moe_top_k", vec![("HELD", held)])
@@ -40,14 +40,14 @@ pub(crate) struct Choice {
 
 impl Choice {
     fn kernel(&self) -> Kernel {
-        kernel(HELD[usize::from(self.experts > HELD[0] * TEAM)])
+        kernel(HELD[usize::from(self.experts > HELD[0] * WARP)])
     }
 
     pub fn plan(signature: &Signature, op: MoeTopK) -> Result<Self, Refusal> {
         let (logits, ids) = (&signature.inputs()[0], &signature.inputs()[1]);
         check_limits([
             ("the number of experts", logits.width(), MAX_EXPERTS),
-            ("the number of experts used", ids.width(), TEAM as usize),
+            ("the number of experts used", ids.width(), WARP as usize),
             ("the number of tokens", logits.rows(), MAX_PASS_ROWS),
         ])?;
         Ok(Self {
@@ -69,7 +69,7 @@ impl Launcher for Choice {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        let params = Self { logits: at.inputs[0], ids: at.inputs[1], results: at.output, ..*self };
-        stream.launch(&self.kernel(), blocks(self.tokens.div_ceil(THREADS / TEAM) as usize, THREADS), &params)
+        let params = Self { logits: at.inputs[0], ids: at.inputs[1], results: at.outputs[0], ..*self };
+        stream.launch(&self.kernel(), blocks(self.tokens.div_ceil(THREADS / WARP) as usize, THREADS), &params)
     }
 }

@@ -5,10 +5,10 @@ use gyre_graph::Error;
 use gyre_ops::elementwise::{Axis, Element};
 use gyre_ops::{Reduction, Refusal, Signature};
 
-use super::{Addresses, Launcher, TEAM, check_width, count};
+use super::{Addresses, Launcher, WARP, check_width, count};
 use crate::jit::Kernel;
 use crate::ops::dispatch::Dispatch;
-use crate::ops::indexer::{Divisor, Walk, looping};
+use crate::ops::indexer::{Divisor, Indexer, looping};
 
 const THREADS: u32 = 128;
 const MAX_THREADS: u32 = 1024;
@@ -31,10 +31,10 @@ struct ReduceParams {
     results: u64,
     mask: u64,
     sinks: u64,
-    x_rows: Walk,
-    result_rows: Walk,
-    mask_rows: Walk,
-    heads: Walk,
+    x_rows: Indexer,
+    result_rows: Indexer,
+    mask_rows: Indexer,
+    heads: Indexer,
     rows: u64,
     width: u32,
     lanes: u32,
@@ -58,11 +58,11 @@ impl Reduce {
         let [width, queries, heads, batches] = x.shape();
         check_width("the width", width)?;
         let mut params = ReduceParams {
-            x_rows: Walk::rows(x),
-            result_rows: Walk::rows(signature.output()),
+            x_rows: Indexer::rows(x),
+            result_rows: Indexer::rows(signature.output()),
             rows: x.rows() as u64,
             width: count(width),
-            lanes: count((width / VALUES_PER_THREAD).next_power_of_two()).clamp(TEAM, MAX_THREADS),
+            lanes: count((width / VALUES_PER_THREAD).next_power_of_two()).clamp(WARP, MAX_THREADS),
             ..ReduceParams::zeroed()
         };
         let axis = |(size, stride)| Axis { size, stride };
@@ -72,7 +72,7 @@ impl Reduce {
             Reduction::Sum => (2, 0.0),
             Reduction::SoftMax(options) => {
                 check_width("the number of heads", heads)?;
-                params.heads = Walk::new(&[(queries, 0), (heads, 1), (batches, 0)].map(axis));
+                params.heads = Indexer::new(&[(queries, 0), (heads, 1), (batches, 0)].map(axis));
                 params.scale = options.scale;
                 params.whole_heads = 1 << heads.ilog2();
                 params.slope_step = -options.max_bias.max(0.0) / params.whole_heads as f32;
@@ -88,7 +88,7 @@ impl Reduce {
                 (mask_batches, strides[3]),
                 (batches / mask_batches, 0),
             ];
-            params.mask_rows = Walk::new(&axes.map(axis));
+            params.mask_rows = Indexer::new(&axes.map(axis));
             params.mask_type = Element::of(mask.dtype()) as u32;
         }
         Ok(Self { optional_inputs, params })
@@ -102,8 +102,8 @@ impl Launcher for Reduce {
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let [mask, sinks] = self.optional_inputs.map(|index| index.map_or(0, |index| at.inputs[index]));
-        let params = ReduceParams { x: at.inputs[0], results: at.output, mask, sinks, ..self.params };
-        let threads = if params.lanes == TEAM { THREADS } else { params.lanes };
+        let params = ReduceParams { x: at.inputs[0], results: at.outputs[0], mask, sinks, ..self.params };
+        let threads = if params.lanes == WARP { THREADS } else { params.lanes };
         stream.launch(
             &REDUCE,
             looping(params.rows as usize, (threads / params.lanes) as usize, threads),
@@ -118,7 +118,7 @@ impl Launcher for Reduce {
 pub(super) struct Rank {
     x: u64,
     results: u64,
-    x_rows: Walk,
+    x_rows: Indexer,
     by_width: Divisor,
     values: u64,
     width: u32,
@@ -138,7 +138,7 @@ impl Rank {
             });
         }
         Ok(Self {
-            x_rows: Walk::rows(x),
+            x_rows: Indexer::rows(x),
             by_width: Divisor::new(x.width()),
             values: x.values() as u64,
             width: count(x.width()),
@@ -155,7 +155,7 @@ impl Launcher for Rank {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        let params = Self { x: at.inputs[0], results: at.output, ..*self };
+        let params = Self { x: at.inputs[0], results: at.outputs[0], ..*self };
         stream.launch(&RANK, looping(self.values as usize, THREADS as usize, THREADS), &params)
     }
 }

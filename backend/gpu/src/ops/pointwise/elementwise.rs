@@ -7,7 +7,7 @@ use gyre_ops::{Function, Signature, Unary};
 
 use crate::jit::Kernel;
 use crate::ops::dispatch::Dispatch;
-use crate::ops::indexer::Walk;
+use crate::ops::indexer::Indexer;
 use crate::ops::{Addresses, Launcher, after, blocks, passes};
 
 const THREADS: u32 = 256;
@@ -23,7 +23,7 @@ struct Operand {
     data: u64,
     element: u32,
     is_packed: u32,
-    walk: Walk,
+    walk: Indexer,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -113,7 +113,7 @@ impl Launch {
             data: 0,
             element: access.element as u32,
             is_packed: (is_wide && is_packed(signature, &sweep, access)).into(),
-            walk: Walk::new(access.axes()),
+            walk: Indexer::new(access.axes()),
         };
         let (function, activation, constants) = encode(sweep.function);
         let params = Params {
@@ -146,7 +146,7 @@ impl Launcher for Sweeps {
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         // An empty table may have a null address, which the kernel would take for an absent operand.
         let address = |access: &Access| {
-            after(access.input.map_or(at.output, |input| at.inputs[input]), access.offset).max(1)
+            after(access.input.map_or(at.outputs[0], |input| at.inputs[input]), access.offset).max(1)
         };
         self.0.iter().try_for_each(|launch| {
             let mut params = launch.params;

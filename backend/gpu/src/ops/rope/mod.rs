@@ -124,7 +124,7 @@ impl Launcher for Rotation {
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let angles = self.angles.at(at.inputs[1], at.inputs.get(2).copied());
-        let params = Self { x: at.inputs[0], results: at.output, angles, ..*self };
+        let params = Self { x: at.inputs[0], results: at.outputs[0], angles, ..*self };
         stream.launch(&KERNEL, looping(self.count as usize, THREADS as usize, THREADS), &params)
     }
 }

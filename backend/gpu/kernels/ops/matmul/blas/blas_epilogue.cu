@@ -2,7 +2,7 @@
 // biases, and applies the gate or adds the residual. `blockIdx.y` is the matrix.
 #include "tile/glu.cuh"
 
-struct Part {
+struct BlasOutput {
     // It may be the results.
     const float* products;
     // May be null.
@@ -11,13 +11,13 @@ struct Part {
     i64 columns;
 };
 
-struct Params {
-    Part parts[3];
+struct BlasEpilogueParams {
+    BlasOutput parts[3];
     // Both may be null.
     const float* factors;
     const float* residual;
     i64 residual_stride;
-    Gate gate;
+    Glu gate;
     int is_gated;
     // Blocks for each row.
     u32 row_blocks;
@@ -26,9 +26,9 @@ struct Params {
 constexpr int THREADS = 256;
 constexpr int VALUES = 8;
 
-GYRE_KERNEL(THREADS, 4) gyre_blas_epilogue(const Params p) {
+GYRE_KERNEL(THREADS, 4) gyre_blas_epilogue(const BlasEpilogueParams p) {
     begin_kernel();
-    const Part part = blockIdx.y == 0 ? p.parts[0] : blockIdx.y == 1 ? p.parts[1] : p.parts[2];
+    const BlasOutput part = blockIdx.y == 0 ? p.parts[0] : blockIdx.y == 1 ? p.parts[1] : p.parts[2];
     const i64 row = blockIdx.x / p.row_blocks;
     const int first = blockIdx.x % p.row_blocks * (THREADS * VALUES) + threadIdx.x;
     const float factor = p.factors ? p.factors[row] : 1.0f;

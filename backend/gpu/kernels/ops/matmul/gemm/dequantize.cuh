@@ -8,7 +8,7 @@
 #include "formats/blocks.cuh"
 #include "ops/matmul/prologue/packed_rows.cuh"
 
-constexpr int STEP_RUNS = STEP / RUN;
+constexpr int STEP_RUNS = STEP / SUB_BLOCK;
 // A slice takes this many products of 16 inputs.
 constexpr int SLICE_PRODUCTS = 4;
 
@@ -50,10 +50,10 @@ struct ChainExponents {
 struct StepWeights {
     // The F16 number 1024 has this high byte, and a code in its low byte adds itself to it.
     static constexpr u32 CODE_ORIGIN = 0x64006400;
-    // A kernel for Q4_K alone leaves the codes of both runs as they are stored.
+    // A kernel for Q4_K alone leaves the quants of both runs as they are stored.
     static constexpr bool KEEPS_NIBBLES = FORMAT == 8;
 
-    u32 codes[2][STEP_SLICES][SLICE_PRODUCTS];
+    u32 quants[2][STEP_SLICES][SLICE_PRODUCTS];
     // For each of the lane's two runs, an F16 number for each of its slices.
     u32 scales[2][2];
     u32 offsets[2][2];
@@ -64,7 +64,7 @@ struct StepWeights {
         const u32 t = threadIdx.x % 4, byte = t % 2 * 2 + which;
         const auto product = [&](u32 word, int nibble, u32 unit) {
             const u32 four = t < 2 ? byte_fields(word, 0, 6) : byte_fields(head[3], 4 * nibble, 4) | (word >> 2 & 0x30303030u);
-            return ptx::multiply_add_halves(ptx::subtract_halves(__byte_perm(four, CODE_ORIGIN, 0x5050 + 0x101 * byte), CODE_ORIGIN), unit, 0);
+            return ptx::fma_f16x2(ptx::sub_f16x2(__byte_perm(four, CODE_ORIGIN, 0x5050 + 0x101 * byte), CODE_ORIGIN), unit, 0);
         };
         scales[r][which] = product(head[1], 0, ptx::repeat_half(head[0], 0));
         offsets[r][which] = product(head[2], 1, ptx::repeat_half(head[0] ^ 0x80000000u, 1));
@@ -72,21 +72,21 @@ struct StepWeights {
 
     // A lane's two runs of Q6_K share their high bits, and one shift both aligns a word and picks the lane's fields.
     GYRE_INLINE void load_q6_k(int r, const u8* block) {
-        const u32 t = threadIdx.x % 4, skew = u32(reinterpret_cast<unsigned long long>(block)) % 4, shift = 8 * skew + t % 2 * 4;
-        u32 low[2 * RUN_WORDS + 1], high[RUN_WORDS + 1];
-        load_words<2 * RUN_WORDS + 1>(low, block - skew + t / 2 * 64);
-        load_words<RUN_WORDS + 1>(high, block - skew + 128 + t / 2 * 32);
+        const u32 t = threadIdx.x % 4, misalignment = u32(reinterpret_cast<unsigned long long>(block)) % 4, shift = 8 * misalignment + t % 2 * 4;
+        u32 low[2 * SUB_BLOCK_WORDS + 1], high[SUB_BLOCK_WORDS + 1];
+        load_words<2 * SUB_BLOCK_WORDS + 1>(low, block - misalignment + t / 2 * 64);
+        load_words<SUB_BLOCK_WORDS + 1>(high, block - misalignment + 128 + t / 2 * 32);
 #pragma unroll
-        for (int i = 0; i < 2 * RUN_WORDS; ++i) {
+        for (int i = 0; i < 2 * SUB_BLOCK_WORDS; ++i) {
             const u32 nibbles = __funnelshift_r(low[i], low[i + 1], shift);
-            const u32 pairs = __funnelshift_r(high[i % RUN_WORDS], high[i % RUN_WORDS + 1], shift) << (i < RUN_WORDS ? 4 : 2);
-            codes[r][i / 4][i % 4] = (nibbles & 0x0f0f0f0fu) | (pairs & 0x30303030u);
+            const u32 pairs = __funnelshift_r(high[i % SUB_BLOCK_WORDS], high[i % SUB_BLOCK_WORDS + 1], shift) << (i < SUB_BLOCK_WORDS ? 4 : 2);
+            quants[r][i / 4][i % 4] = (nibbles & 0x0f0f0f0fu) | (pairs & 0x30303030u);
         }
         const u32 unit = ptx::repeat_half(load_pair(block + 208), 0);
 #pragma unroll
         for (int which = 0; which < 2; ++which) {
             const u32 biased = __byte_perm(load_pair(block + 192 + 4 * t + 2 * which) ^ 0x8080, CODE_ORIGIN, 0x5150);
-            scales[r][which] = ptx::multiply_add_halves(ptx::subtract_halves(biased, CODE_ORIGIN + 0x800080), unit, 0);
+            scales[r][which] = ptx::fma_f16x2(ptx::sub_f16x2(biased, CODE_ORIGIN + 0x800080), unit, 0);
             offsets[r][which] = 0;
         }
         origin = CODE_ORIGIN + 0x200020;
@@ -96,21 +96,21 @@ struct StepWeights {
     // `MayOverrun`, the bytes of a whole step can be read in any case.
     template <class Format, bool MayOverrun>
     GYRE_INLINE void load_as(const u8* const (&rows)[2], int runs, ChainExponents& exponents) {
-        constexpr bool IS_SIGNED = Format::FEATURES & SIGNED_CODES, MAY_END = Format::BLOCK_RUNS < STEP_RUNS;
+        constexpr bool IS_SIGNED = Format::FEATURES & SIGNED_QUANTS, MAY_END = Format::SUB_BLOCKS < STEP_RUNS;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const int r = i / 2, first_slice = i % 2 * 2;
             const u32 own = threadIdx.x % 4 * 2 + i % 2;
             const bool exists = !MAY_END || int(own) < runs;
             const u32 run = MayOverrun || exists ? own : 0;
-            StoredRun stored;
-            load_row_run<Format>(stored, rows[r], run);
-            Run decoded{};
-            Format::decode(decoded, stored, run % Format::BLOCK_RUNS);
+            StoredSubBlock stored;
+            load_row_sub_block<Format>(stored, rows[r], run);
+            SubBlock decoded{};
+            Format::decode(decoded, stored, run % Format::SUB_BLOCKS);
 #pragma unroll
-            for (int word = 0; word < RUN_WORDS; ++word) {
-                const u32 bytes = decoded.codes[word] ^ (IS_SIGNED ? 0x80808080u : 0);
-                codes[r][first_slice + word / 4][word % 4] = KEEPS_NIBBLES ? stored.low[word] : bytes;
+            for (int word = 0; word < SUB_BLOCK_WORDS; ++word) {
+                const u32 bytes = decoded.quants[word] ^ (IS_SIGNED ? 0x80808080u : 0);
+                quants[r][first_slice + word / 4][word % 4] = KEEPS_NIBBLES ? stored.low[word] : bytes;
             }
             if constexpr (Format::BYTES == Q4_K::BYTES || Format::BYTES == Q5_K::BYTES) {
                 set_six_bit_scales(r, i % 2, stored.head);
@@ -143,14 +143,14 @@ struct StepWeights {
         origin += format >> 8;
     }
 
-    // The even or the odd codes of a word, less their zero point, as F16 numbers.
+    // The even or the odd quants of a word, less their zero point, as F16 numbers.
     GYRE_INLINE u32 code_pair(int r, int slice, int word, int is_odd) const {
         if constexpr (KEEPS_NIBBLES) {
             // In the F16 number 64, a high nibble counts in ones.
             const u32 base = slice < 2 ? CODE_ORIGIN : 0x54005400;
-            return ptx::subtract_halves(ptx::mask_and_flip(codes[r][slice][word] >> 8 * is_odd, slice < 2 ? 0x000f000f : 0x00f000f0, base), base);
+            return ptx::sub_f16x2(ptx::mask_and_flip(quants[r][slice][word] >> 8 * is_odd, slice < 2 ? 0x000f000f : 0x00f000f0, base), base);
         }
-        return ptx::subtract_halves(__byte_perm(codes[r][slice][word], origin, is_odd ? 0x5351 : 0x5250), origin);
+        return ptx::sub_f16x2(__byte_perm(quants[r][slice][word], origin, is_odd ? 0x5351 : 0x5250), origin);
     }
 
     GYRE_INLINE void unpack(SliceOperands& operands, int slice) const {
@@ -158,7 +158,7 @@ struct StepWeights {
         for (int i = 0; i < 4 * SLICE_PRODUCTS; ++i) {
             const int r = i % 2;
             const u32 scale = ptx::repeat_half(scales[r][slice / 2], slice % 2), offset = ptx::repeat_half(offsets[r][slice / 2], slice % 2);
-            operands[i / 4][i % 4] = ptx::multiply_add_halves(code_pair(r, slice, i / 4, i % 4 / 2), scale, offset);
+            operands[i / 4][i % 4] = ptx::fma_f16x2(code_pair(r, slice, i / 4, i % 4 / 2), scale, offset);
         }
     }
 };

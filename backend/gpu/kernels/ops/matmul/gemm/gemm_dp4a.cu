@@ -6,7 +6,7 @@
 #include "ops/matmul/dp4a_params.cuh"
 #include "ops/matmul/gemm/simt_tile.cuh"
 
-constexpr int STEP_RUNS = DOT_DEPTH / RUN;
+constexpr int STEP_RUNS = DOT_DEPTH / SUB_BLOCK;
 // A chunk is half a run.
 constexpr int STEP_CHUNKS = 2 * STEP_RUNS;
 constexpr int STAGES = 2;
@@ -14,7 +14,7 @@ static_assert(TILE_COLUMNS * STEP_RUNS == DOT_THREADS, "each thread fetches one 
 
 // A format without halves uses only the first chunk of each run in the last three.
 struct Stage {
-    SharedTile<TILE_ROWS, DOT_DEPTH> codes;
+    SharedTile<TILE_ROWS, DOT_DEPTH> quants;
     SharedTile<TILE_COLUMNS, DOT_DEPTH> weights;
     float row_scales[STEP_RUNS][TILE_ROWS];
     float column_scales[STEP_CHUNKS][TILE_COLUMNS];
@@ -22,10 +22,10 @@ struct Stage {
     float column_offsets[STEP_CHUNKS][TILE_COLUMNS];
 };
 
-// The codes of a half, less the zero point. Setting each byte's top bit first keeps a borrow from crossing bytes.
-GYRE_INLINE uint4 signed_half(const Run& run, int which, bool is_signed) {
+// The quants of a half, less the zero point. Setting each byte's top bit first keeps a borrow from crossing bytes.
+GYRE_INLINE uint4 signed_half(const SubBlock& run, int which, bool is_signed) {
     const u32 tops = is_signed ? 0 : 0x80808080u, offset = tops - run.zero_point * 0x01010101u;
-    const auto centred = [&](int i) { return (run.codes[4 * which + i] + offset) ^ tops; };
+    const auto centred = [&](int i) { return (run.quants[4 * which + i] + offset) ^ tops; };
     return make_uint4(centred(0), centred(1), centred(2), centred(3));
 }
 
@@ -38,7 +38,7 @@ GYRE_INLINE void add_products(float (&totals)[ROWS][COLUMNS], Stage& stage) {
 #pragma unroll
         for (int i = 0; i < ROWS * COLUMNS; ++i) sums[i / COLUMNS][i % COLUMNS] = FLOAT_ORIGIN;
 #pragma unroll
-        for (int chunk = 0; chunk < Chunks; ++chunk) dot_chunk(sums, stage.codes, stage.weights, first + chunk);
+        for (int chunk = 0; chunk < Chunks; ++chunk) dot_chunk(sums, stage.quants, stage.weights, first + chunk);
 
         float row_scales[ROWS];
 #pragma unroll
@@ -63,22 +63,22 @@ GYRE_INLINE void add_offsets(float (&totals)[ROWS][COLUMNS], const Stage& stage,
     }
 }
 
-GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_dp4a(const BlockProduct p) {
+GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_dp4a(const Dp4aParams p) {
     __shared__ Stage ring[STAGES];
     begin_kernel();
     const TileShare share(p.product);
     if (share.expert < 0) return;
     const Matrix matrix(p.product, share.expert);
-    const bool is_signed = p.has(SIGNED_CODES), has_halves = p.has(HAS_HALVES), has_offsets = p.has(HAS_OFFSETS);
+    const bool is_signed = p.has(SIGNED_QUANTS), has_halves = p.has(HAS_HALF_SCALES), has_offsets = p.has(HAS_OFFSETS);
     const auto first_run = [&](int r) { return input_row(p.product, share.row(p.product, r)) * p.runs; };
 
-    TileLoader<TILE_ROWS, DOT_DEPTH, DOT_THREADS, true> codes([&](int r) { return p.codes + i64(first_run(r)) * RUN; });
+    TileLoader<TILE_ROWS, DOT_DEPTH, DOT_THREADS, true> quants([&](int r) { return p.quants + i64(first_run(r)) * SUB_BLOCK; });
     const int own_line = threadIdx.x / STEP_RUNS, own_run = threadIdx.x % STEP_RUNS;
     const WeightRow own_weights(p, matrix, share.column(p.product, own_line));
-    const RunTerms* const own_terms = p.terms + first_run(own_line % TILE_ROWS);
+    const SubBlockTerms* const own_terms = p.terms + first_run(own_line % TILE_ROWS);
     int run;
-    StoredRun stored{};
-    RunTerms terms;
+    StoredSubBlock stored{};
+    SubBlockTerms terms;
 
     float totals[ROWS][COLUMNS] = {};
     run_pipeline<STAGES>(
@@ -86,14 +86,14 @@ GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_dp4a(const BlockProduct p) {
         [&](int step, int stage) {
             // A run past the end meets activations of zero.
             run = step * STEP_RUNS + own_run;
-            codes.fetch(ring[stage].codes, step * DOT_DEPTH, p.runs * RUN);
+            quants.fetch(ring[stage].quants, step * DOT_DEPTH, p.runs * SUB_BLOCK);
             own_weights.load<false>(stored, p, min(run, p.runs - 1));
             terms = own_terms[min(run, p.runs - 1)];
         },
         [&](int index) {
             Stage& stage = ring[index];
-            const Run weights = p.decode(stored, min(run, p.runs - 1));
-            codes.deposit(stage.codes);
+            const SubBlock weights = p.decode(stored, min(run, p.runs - 1));
+            quants.deposit(stage.quants);
             if (own_line < TILE_ROWS) stage.row_scales[own_run][own_line] = terms.scale;
 #pragma unroll
             for (int which = 0; which < 2; ++which) {

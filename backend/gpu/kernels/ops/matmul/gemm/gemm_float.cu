@@ -15,7 +15,7 @@ struct Stage {
     SharedTile<TILE_COLUMNS, DOT_DEPTH> weights;
 };
 
-GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_float(const FloatProduct p) {
+GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_float(const FloatMatmulParams p) {
     __shared__ Stage ring[STAGES];
     begin_kernel();
     const TileShare share(p.product);
@@ -39,9 +39,9 @@ GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_float(const FloatProduct p) {
             for (int pass = 0; pass < WEIGHT_PASSES; ++pass) weights[pass] = p.weights.quad(weight_rows[pass], quad, depth);
         },
         [&](int stage) {
-            if (line < TILE_ROWS) ring[stage].activations.at(line, own_quad) = widen_quad(p.activations.values.format, activations);
+            if (line < TILE_ROWS) ring[stage].activations.at(line, own_quad) = widen_vec4(p.activations.values.format, activations);
 #pragma unroll
-            for (int pass = 0; pass < WEIGHT_PASSES; ++pass) ring[stage].weights.at(line, own_quad, pass * LINES) = widen_quad(p.weights.format, weights[pass]);
+            for (int pass = 0; pass < WEIGHT_PASSES; ++pass) ring[stage].weights.at(line, own_quad, pass * LINES) = widen_vec4(p.weights.format, weights[pass]);
         },
         [](int) {},
         [&](int stage) {

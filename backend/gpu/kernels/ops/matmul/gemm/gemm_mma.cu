@@ -5,29 +5,29 @@
 // FORMAT, TILE_ROWS, CHAIN_STEPS.
 #include "ops/matmul/gemm/stream_k.cuh"
 
-constexpr int THREADS = TILE_TEAMS * TEAM;
+constexpr int THREADS = TILE_WARPS * WARP;
 using Slice = uint4[TILE_ROWS * SLICE_PIECES];
 
 // The rows past the tile's last keep what they held, and their sums are dropped.
-GYRE_INLINE void fetch(Slice& stage, const BlockGemm& p, const Tile& tile, int step, int slice) {
+GYRE_INLINE void fetch(Slice& stage, const GemmParams& p, const Tile& tile, int step, int slice) {
 #pragma unroll
     for (int pass = 0; pass < TILE_ROWS * SLICE_PIECES / THREADS; ++pass) {
         const int piece = pass * THREADS + threadIdx.x;
         if (step >= tile.end_step || piece >= tile.rows.count * SLICE_PIECES) continue;
         const uint4* const from = reinterpret_cast<const uint4*>(p.staged.at(step * STEP_SLICES + slice, tile.rows.first)) + piece;
-#if GYRE_ASYNC_COPY
-        ptx::copy_async(stage + piece, from, 16);
+#if GYRE_CP_ASYNC
+        ptx::cp_async(stage + piece, from, 16);
 #else
         stage[piece] = *from;
 #endif
     }
-#if GYRE_ASYNC_COPY
-    ptx::commit_copies();
+#if GYRE_CP_ASYNC
+    ptx::cp_async_commit();
 #endif
 }
 
 GYRE_INLINE void multiply(Sums& sums, const SliceOperands& weights, const Slice& stage, int count) {
-    const u32 lane = threadIdx.x % TEAM, piece = lane % 8 * SLICE_PIECES + (lane / 8 ^ lane % 8);
+    const u32 lane = threadIdx.x % WARP, piece = lane % 8 * SLICE_PIECES + (lane / 8 ^ lane % 8);
     const uint4* const own_pieces[] = {stage + piece, stage + (piece ^ 4)};
 #pragma unroll
     for (int top = 0; top < TILE_ROWS; top += 32) {
@@ -37,7 +37,7 @@ GYRE_INLINE void multiply(Sums& sums, const SliceOperands& weights, const Slice&
 #pragma unroll
             for (int row = top; row < top + 32; row += 8) {
                 u32 words[4];
-                ptx::load_matrices(words, own_pieces[i / 2] + row * SLICE_PIECES);
+                ptx::ldmatrix(words, own_pieces[i / 2] + row * SLICE_PIECES);
                 mma_16x8x16<false>(sums + row / 2, weights[i], words[0], words[1]);
                 mma_16x8x16<false>(sums + row / 2, weights[i + 1], words[2], words[3]);
             }
@@ -45,7 +45,7 @@ GYRE_INLINE void multiply(Sums& sums, const SliceOperands& weights, const Slice&
     }
 }
 
-GYRE_KERNEL(THREADS, 2) gyre_gemm_mma(const __grid_constant__ BlockGemm p) {
+GYRE_KERNEL(THREADS, 2) gyre_gemm_mma(const __grid_constant__ GemmParams p) {
     __shared__ Slice ring[STEP_SLICES];
     __shared__ Place places[TILE_ROWS];
     // Here they take no registers.
@@ -79,8 +79,8 @@ GYRE_KERNEL(THREADS, 2) gyre_gemm_mma(const __grid_constant__ BlockGemm p) {
                 held.load<false>(p.matrices[tile.first_matrix].format, {row(0, step), row(1, step)}, p.runs - step * STEP_RUNS, exponents);
 #pragma unroll
                 for (int slice = 0; slice < STEP_SLICES; ++slice) {
-#if GYRE_ASYNC_COPY
-                    ptx::wait_for_copies<STEP_SLICES - 2>();
+#if GYRE_CP_ASYNC
+                    ptx::cp_async_wait<STEP_SLICES - 2>();
 #endif
                     // This slice is now whole, and every thread is done with the one before it.
                     __syncthreads();

@@ -1,6 +1,6 @@
 // GGUF weights times staged rows for Hopper: persistent blocks, bulk copies and warpgroup products.
 //
-// One team feeds a ring with steps of weights as they are stored. Another feeds one ring with tiles and one with
+// One warp feeds a ring with steps of weights as they are stored. Another feeds one ring with tiles and one with
 // their slices of staged rows. Each consumer unpacks its next slice of 64 rows of weights while the matrix cores
 // multiply the last. Unpacking takes time from those, so each instruction in that loop counts.
 //
@@ -10,7 +10,7 @@
 
 using namespace hopper;
 
-constexpr int CONSUMERS = TILE_TEAMS * TEAM / WARPGROUP;
+constexpr int CONSUMERS = TILE_WARPS * WARP / WARPGROUP;
 constexpr int MOST_WEIGHT_STAGES = 8;
 constexpr int ROW_STAGES = 4;
 constexpr int TILE_STAGES = 4;
@@ -27,22 +27,22 @@ struct Bundling {
     int pitch;
 };
 
-struct Params {
+struct GemmWgmmaParams {
     TensorMap maps[3];
-    BlockGemm gemm;
+    GemmParams gemm;
     Bundling bundlings[3];
     int weight_stages;
     int weight_stage_bytes;
 };
 
 // One thread releases a stage for each `Group` of the consumers' threads.
-template <int Stages, int Group = TEAM>
+template <int Stages, int Group = WARP>
 struct Ring {
-    Barrier filled[Stages];
-    Barrier emptied[Stages];
+    MBarrier filled[Stages];
+    MBarrier emptied[Stages];
 
     GYRE_INLINE void init(int stage) {
-        if (stage < Stages) filled[stage].init(1), emptied[stage].init(TILE_TEAMS * TEAM / Group);
+        if (stage < Stages) filled[stage].init(1), emptied[stage].init(TILE_WARPS * WARP / Group);
     }
 
     // Each thread of the consumers calls it, once its group is done with the stage.
@@ -78,12 +78,12 @@ struct WeightCursor {
     u32 stage = 0;
     u32 parity = 0;
 
-    GYRE_INLINE void advance(const Params& p) {
+    GYRE_INLINE void advance(const GemmWgmmaParams& p) {
         if (++stage == p.weight_stages) stage = 0, parity ^= 1;
     }
 };
 
-GYRE_INLINE void feed_weights(const Params& p, Shared& shared) {
+GYRE_INLINE void feed_weights(const GemmWgmmaParams& p, Shared& shared) {
     auto& ring = shared.weight_ring;
     WeightCursor at;
     Schedule schedule = Schedule::start(p.gemm);
@@ -91,7 +91,7 @@ GYRE_INLINE void feed_weights(const Params& p, Shared& shared) {
         const GemmMatrix& matrix = p.gemm.matrices[tile.first_matrix];
         const Bundling bundling = p.bundlings[tile.first_matrix];
         // A lane copies one box.
-        const int lane = threadIdx.x % TEAM, half = lane % 2, member = lane / 2;
+        const int lane = threadIdx.x % WARP, half = lane % 2, member = lane / 2;
         const TensorMap& map = p.maps[tile.matrix(p.gemm, half)];
         const int bundle = (tile.rows.expert * matrix.columns + tile.column(p.gemm, half)) >> bundling.shift;
         u8* const box = shared.weights() + (half * HALF + member * (HALF >> bundling.shift)) * bundling.pitch;
@@ -101,14 +101,14 @@ GYRE_INLINE void feed_weights(const Params& p, Shared& shared) {
             if (lane == 0) ring.filled[at.stage].arrive_expecting(2 * HALF * bundling.pitch);
             __syncwarp();
             const int byte = (member * int(matrix.row_stride) + step * matrix.step_bytes) & ~15;
-            if (member >> bundling.shift == 0) copy_box<1>(box + at.stage * p.weight_stage_bytes, map, byte / 2, bundle, ring.filled[at.stage]);
+            if (member >> bundling.shift == 0) tma_load<1>(box + at.stage * p.weight_stage_bytes, map, byte / 2, bundle, ring.filled[at.stage]);
         }
     }
 }
 
-GYRE_INLINE void feed_rows(const Params& p, Shared& shared) {
-    RingCursor<TILE_STAGES> tile_at;
-    RingCursor<ROW_STAGES> at;
+GYRE_INLINE void feed_rows(const GemmWgmmaParams& p, Shared& shared) {
+    PipelineState<TILE_STAGES> tile_at;
+    PipelineState<ROW_STAGES> at;
     Schedule schedule = Schedule::start(p.gemm);
     Tile tile = {};
     for (int end = 0;; tile_at.advance()) {
@@ -117,30 +117,30 @@ GYRE_INLINE void feed_rows(const Params& p, Shared& shared) {
         const int first = goes_on ? end : tile.first_step;
         end = tile.chain_end(first);
         TileStage& stage = shared.tiles[tile_at.stage];
-        Barrier& announced = shared.tile_ring.filled[tile_at.stage];
+        MBarrier& announced = shared.tile_ring.filled[tile_at.stage];
         shared.tile_ring.emptied[tile_at.stage].wait(tile_at.parity ^ 1);
         stage.tile = tile, stage.first_step = first, stage.end_step = end;
         announced.arrive_expecting(tile.padded_count() * sizeof(Place));
         if (tile.rows.count == 0) return;
-        copy_bytes(stage.places, p.gemm.staged.places + tile.rows.first, tile.padded_count() * sizeof(Place), announced);
+        bulk_copy(stage.places, p.gemm.staged.places + tile.rows.first, tile.padded_count() * sizeof(Place), announced);
 
         const int bytes = tile.padded_count() * SLICE_BYTES;
 #pragma unroll 1
         for (int slice = first * STEP_SLICES; slice < end * STEP_SLICES; slice += STAGE_SLICES, at.advance()) {
-            Barrier& filled = shared.row_ring.filled[at.stage];
+            MBarrier& filled = shared.row_ring.filled[at.stage];
             shared.row_ring.emptied[at.stage].wait(at.parity ^ 1);
             filled.arrive_expecting(STAGE_SLICES * bytes);
 #pragma unroll
-            for (int i = 0; i < STAGE_SLICES; ++i) copy_bytes(shared.rows[at.stage][i], p.gemm.staged.at(slice + i, tile.rows.first), bytes, filled);
+            for (int i = 0; i < STAGE_SLICES; ++i) bulk_copy(shared.rows[at.stage][i], p.gemm.staged.at(slice + i, tile.rows.first), bytes, filled);
         }
     }
 }
 
-// Tells the compiler that a team agrees on `value`, which keeps what depends on it in uniform registers.
+// Tells the compiler that a warp agrees on `value`, which keeps what depends on it in uniform registers.
 GYRE_INLINE int agreed(int value) { return __shfl_sync(0xffffffffu, value, 0); }
 
 struct Consumer {
-    const Params& p;
+    const GemmWgmmaParams& p;
     Shared& shared;
     // The lane's row within each half.
     const int own = (threadIdx.x - WARPGROUP) / 4;
@@ -176,28 +176,28 @@ struct Consumer {
 #pragma unroll
                 for (int i = 0; i < SLICE_PRODUCTS; ++i) pin(operands[i]);
                 if (STEP_STAGES > 1 && begins_stage) await_rows(stage);
-                const u64 rows = describe_operand(shared.rows[stage % ROW_STAGES]) + slice % STAGE_SLICES * (TILE_ROWS * SLICE_BYTES / 16);
-                begin_products();
+                const u64 rows = smem_descriptor(shared.rows[stage % ROW_STAGES]) + slice % STAGE_SLICES * (TILE_ROWS * SLICE_BYTES / 16);
+                wgmma_fence();
 #pragma unroll
-                for (int i = 0; i < SLICE_PRODUCTS; ++i) multiply_halves<false>(sums, operands[i], rows + 2 * i, true);
-                commit_products();
+                for (int i = 0; i < SLICE_PRODUCTS; ++i) wgmma_f16<false>(sums, operands[i], rows + 2 * i, true);
+                wgmma_commit();
                 if (slice == 0) {
                     __syncwarp();
                     shared.weight_ring.release(weights_at.stage);
                     weights_at.advance(p);
                 }
-                wait_for_products<1>();
+                wgmma_wait<1>();
                 if (begins_stage && (slice > 0 || step > first_step)) shared.row_ring.release((stage - 1) % ROW_STAGES);
             }
         }
-        wait_for_products<0>();
+        wgmma_wait<0>();
         pin(sums);
         shared.row_ring.release((steps_done * STEP_STAGES - 1) % ROW_STAGES);
         exponents.restore(sums);
     }
 
     GYRE_INLINE void run() {
-        for (RingCursor<TILE_STAGES> at;; at.advance()) {
+        for (PipelineState<TILE_STAGES> at;; at.advance()) {
             const TileStage& stage = shared.tiles[at.stage];
             shared.tile_ring.filled[at.stage].wait(at.parity);
             const int count = agreed(stage.tile.rows.count), first = agreed(stage.first_step), end = agreed(stage.end_step);
@@ -215,22 +215,22 @@ struct Consumer {
     }
 };
 
-GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) gyre_gemm_wgmma(const __grid_constant__ Params p) {
+GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) gyre_gemm_wgmma(const __grid_constant__ GemmWgmmaParams p) {
     Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
-    const int team = agreed(threadIdx.x / TEAM);
+    const int warp = agreed(threadIdx.x / WARP);
     if (threadIdx.x == 0) prefetch_map(p.maps[0]);
-    if (team == 1) shared.row_ring.init(threadIdx.x % TEAM);
-    if (team == 2) shared.tile_ring.init(threadIdx.x % TEAM);
-    if (team == 3) shared.weight_ring.init(threadIdx.x % TEAM);
-    Barrier::publish();
+    if (warp == 1) shared.row_ring.init(threadIdx.x % WARP);
+    if (warp == 2) shared.tile_ring.init(threadIdx.x % WARP);
+    if (warp == 3) shared.weight_ring.init(threadIdx.x % WARP);
+    MBarrier::publish();
     __syncthreads();
 
-    if (team < WARPGROUP / TEAM) {
+    if (warp < WARPGROUP / WARP) {
         shrink_registers<56>();
         // `gemm_prologue` comes just before this kernel, and lets it start only when all earlier work has ended.
-        if (team != 0 || p.gemm.row_tiles) await_inputs();
-        if (team == 0) feed_weights(p, shared);
-        if (threadIdx.x == TEAM) feed_rows(p, shared);
+        if (warp != 0 || p.gemm.row_tiles) pdl_wait();
+        if (warp == 0) feed_weights(p, shared);
+        if (threadIdx.x == WARP) feed_rows(p, shared);
     } else {
         grow_registers<224>();
         begin_kernel();

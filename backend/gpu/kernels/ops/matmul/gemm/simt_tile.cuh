@@ -16,7 +16,7 @@ struct TileShare {
     // Negative for a tile that the routing does not need.
     int expert;
 
-    GYRE_INLINE explicit TileShare(const Product& p) {
+    GYRE_INLINE explicit TileShare(const Matmul& p) {
         const int across = divide_up(p.columns, TILE_COLUMNS);
         tile = blockIdx.x / across;
         first_column = blockIdx.x % across * TILE_COLUMNS;
@@ -24,11 +24,11 @@ struct TileShare {
     }
 
     // The row of results that row `r` of the tile is, or `p.rows` and more for none.
-    GYRE_INLINE int row(const Product& p, int r) const { return p.routing.ids ? p.tile_rows[tile * TILE_ROWS + r] : tile * TILE_ROWS + r; }
-    GYRE_INLINE int column(const Product& p, int c) const { return min(first_column + c, p.columns - 1); }
+    GYRE_INLINE int row(const Matmul& p, int r) const { return p.routing.ids ? p.tile_rows[tile * TILE_ROWS + r] : tile * TILE_ROWS + r; }
+    GYRE_INLINE int column(const Matmul& p, int c) const { return min(first_column + c, p.columns - 1); }
 
     template <class Bias>
-    GYRE_INLINE void store(const Product& p, const float (&totals)[ROWS][COLUMNS], Bias bias) const {
+    GYRE_INLINE void store(const Matmul& p, const float (&totals)[ROWS][COLUMNS], Bias bias) const {
         float biases[COLUMNS];
 #pragma unroll
         for (int c = 0; c < COLUMNS; ++c) biases[c] = bias(column(p, dot_column(c)));

@@ -1,6 +1,6 @@
 // What the matrix-core products of GGUF weights share: their tiles, and what becomes of their sums.
 //
-// Weights are the operand that lies in registers, so a team has 16 rows of weights and all of a tile's staged rows.
+// Weights are the operand that lies in registers, so a warp has 16 rows of weights and all of a tile's staged rows.
 // Its upper and lower eight lie in the two halves of the tile: gate and up, or else two runs of columns.
 //
 // Blocks take whole tiles while there is one for each. The steps of the other tiles are dealt out evenly, and
@@ -16,7 +16,7 @@
 
 // Rows of weights in each half of a tile.
 constexpr int HALF = 64;
-constexpr int TILE_TEAMS = HALF / 8;
+constexpr int TILE_WARPS = HALF / 8;
 
 // Sums 4c to 4c + 3 of a lane are places 8c + 2 (lane % 4) and the next, of the first half and then of the second.
 using Sums = float[TILE_ROWS / 2];
@@ -30,12 +30,12 @@ struct StoredSums {
 
     float4* quads;
 
-    // `all` has a slot for each team of each block.
-    GYRE_INLINE StoredSums(float4* all, u32 slot) : quads(all + slot * (QUADS * TEAM) + threadIdx.x % TEAM) {}
+    // `all` has a slot for each warp of each block.
+    GYRE_INLINE StoredSums(float4* all, u32 slot) : quads(all + slot * (QUADS * WARP) + threadIdx.x % WARP) {}
 
     GYRE_INLINE void set(const Sums& sums) const {
 #pragma unroll
-        for (int i = 0; i < QUADS; ++i) quads[i * TEAM] = make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]);
+        for (int i = 0; i < QUADS; ++i) quads[i * WARP] = make_float4(sums[4 * i], sums[4 * i + 1], sums[4 * i + 2], sums[4 * i + 3]);
     }
 
     GYRE_INLINE void add_to(Sums& sums) const {
@@ -43,7 +43,7 @@ struct StoredSums {
         for (int i = 0; i < QUADS; ++i) {
             // Left alone, the compiler starts more loads than the kernel for all formats has registers for.
             if (FORMAT == 255 && i % 8 == 0) __syncwarp();
-            const float4 quad = quads[i * TEAM];
+            const float4 quad = quads[i * WARP];
             sums[4 * i] += quad.x, sums[4 * i + 1] += quad.y, sums[4 * i + 2] += quad.z, sums[4 * i + 3] += quad.w;
         }
     }
@@ -62,7 +62,7 @@ struct GemmMatrix {
     int step_bytes;
 };
 
-struct BlockGemm {
+struct GemmParams {
     GemmMatrix matrices[3];
     StagedRows staged;
     // From `moe_sort`, or null without experts. An expert's weights follow those of the one before.
@@ -71,12 +71,12 @@ struct BlockGemm {
     // May be null.
     const float* residual;
     i64 residual_stride;
-    // For each team of each block: its sums of a part of a tile, and whether they are there.
+    // For each warp of each block: its sums of a part of a tile, and whether they are there.
     float4* partial_sums;
     u32* flags;
     // Likewise, its sums of the chains so far.
     float4* chain_sums;
-    Gate gate;
+    Glu gate;
     int is_gated;
     int rows;
     int runs;
@@ -103,7 +103,7 @@ struct Tile {
 
     Tile() = default;
 
-    GYRE_INLINE Tile(const BlockGemm& p, int tiles_down, u32 index, int first, int end) {
+    GYRE_INLINE Tile(const GemmParams& p, int tiles_down, u32 index, int first, int end) {
         const u32 top = index / (BAND * p.column_tiles) * BAND, height = min(BAND, tiles_down - int(top));
         const u32 within = index - top * p.column_tiles;
         const int down = top + within % height, across = within / height;
@@ -116,17 +116,17 @@ struct Tile {
     }
 
     GYRE_INLINE int padded_count() const { return divide_up(rows.count, PLACE_GRANULE) * PLACE_GRANULE; }
-    GYRE_INLINE int matrix(const BlockGemm& p, int half) const { return first_matrix + (p.is_gated ? half : 0); }
-    GYRE_INLINE int column(const BlockGemm& p, int half) const { return first_column + (p.is_gated ? 0 : half * HALF); }
+    GYRE_INLINE int matrix(const GemmParams& p, int half) const { return first_matrix + (p.is_gated ? half : 0); }
+    GYRE_INLINE int column(const GemmParams& p, int half) const { return first_column + (p.is_gated ? 0 : half * HALF); }
 
     // The step after the chain that starts at `step`.
     GYRE_INLINE int chain_end(int step) const { return min(step + CHAIN_STEPS, end_step); }
 
     // Ends the chain that stops at `step`, and with the last chain the part. It destroys `sums`. `own` is the lane's
     // row within each half, and `places` are the tile's.
-    GYRE_INLINE Overflows finish(const BlockGemm& p, int step, int own, const Place* places, Sums& sums) const {
-        const int lane = threadIdx.x % TEAM;
-        const auto slot = [&](int blocks_before) { return (blockIdx.x - blocks_before) * TILE_TEAMS + own / 8; };
+    GYRE_INLINE Overflows finish(const GemmParams& p, int step, int own, const Place* places, Sums& sums) const {
+        const int lane = threadIdx.x % WARP;
+        const auto slot = [&](int blocks_before) { return (blockIdx.x - blocks_before) * TILE_WARPS + own / 8; };
         if (step - first_step > CHAIN_STEPS) StoredSums(p.chain_sums, slot(0)).add_to(sums);
         if (step < end_step) return StoredSums(p.chain_sums, slot(0)).set(sums), 0;
         if (0 < first_step && first_step < end_step) {
@@ -137,7 +137,7 @@ struct Tile {
         }
         if (end_step < p.steps) {
             const int givers = divide_up(p.steps - end_step, p.dealt_steps);
-            for (int giver = 1 + lane; giver <= givers; giver += TEAM) ptx::await_flag(p.flags + slot(giver));
+            for (int giver = 1 + lane; giver <= givers; giver += WARP) ptx::await_flag(p.flags + slot(giver));
             __syncwarp();
 #pragma unroll 1
             for (int giver = 1; giver <= givers; ++giver) StoredSums(p.partial_sums, slot(giver)).add_to(sums);
@@ -146,27 +146,27 @@ struct Tile {
     }
 
     // One result without the matrix cores, in F32. It is slow, and gives up at the first NaN.
-    GYRE_INLINE float multiply_in_f32(const BlockGemm& p, int half, int own, int place, float factor) const {
+    GYRE_INLINE float multiply_in_f32(const GemmParams& p, int half, int own, int place, float factor) const {
         const GemmMatrix& from = p.matrices[matrix(p, half)];
         const u8* const row = from.weights + (rows.expert * from.columns + column(p, half) + own) * from.row_stride;
         const int format = FORMAT == 255 ? from.format : FORMAT;
         float total = 0.0f;
 #pragma unroll 1
         for (int run = 0; run < p.runs && total == total; ++run) {
-            StoredRun stored{};
-            Run weights{};
-            load_block_run(stored, format, row, run);
-            decode_block_run(weights, format, stored, run);
+            StoredSubBlock stored{};
+            SubBlock weights{};
+            load_sub_block(stored, format, row, run);
+            decode_sub_block(weights, format, stored, run);
             float sum = 0.0f;
 #pragma unroll 1
-            for (int word = 0; word < RUN_WORDS; ++word) {
+            for (int word = 0; word < SUB_BLOCK_WORDS; ++word) {
 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    const u32 pair = p.staged.pair(rows.first + place, run * RUN + 4 * word, i % 2);
-                    sum = fmaf(weights.value(weights.codes[0], i, word >= RUN_WORDS / 2), half_to_float(u16(pair >> i / 2 * 16)) * factor, sum);
+                    const u32 pair = p.staged.pair(rows.first + place, run * SUB_BLOCK + 4 * word, i % 2);
+                    sum = fmaf(weights.value(weights.quants[0], i, word >= SUB_BLOCK_WORDS / 2), half_to_float(u16(pair >> i / 2 * 16)) * factor, sum);
                 }
 #pragma unroll
-                for (int i = 1; i < RUN_WORDS; ++i) weights.codes[i - 1] = weights.codes[i];
+                for (int i = 1; i < SUB_BLOCK_WORDS; ++i) weights.quants[i - 1] = weights.quants[i];
             }
             total += sum;
         }
@@ -174,7 +174,7 @@ struct Tile {
     }
 
     // Makes the lane's results for one place anew, from the weights as they are stored.
-    GYRE_INLINE void store_in_f32(const BlockGemm& p, int own, int place, const Place* places) const {
+    GYRE_INLINE void store_in_f32(const GemmParams& p, int own, int place, const Place* places) const {
         const int columns = p.matrices[first_matrix].columns;
         const i64 row = places[place].row;
         float gate = 0.0f;
@@ -193,7 +193,7 @@ struct Tile {
         }
     }
 
-    GYRE_INLINE Overflows store(const BlockGemm& p, int own, const Place* places, Sums& sums) const {
+    GYRE_INLINE Overflows store(const GemmParams& p, int own, const Place* places, Sums& sums) const {
         // The loop takes this many places at a time, and moves the other sums down, which keeps its code short.
         constexpr int BATCH = 32, BATCH_SUMS = BATCH / 2;
         const int columns = p.matrices[first_matrix].columns, pair = threadIdx.x % 4 * 2;
@@ -259,7 +259,7 @@ struct Tile {
     }
 
     // Follows `finish`. It is apart so that it reads the tile anew, for which the sums leave no registers.
-    GYRE_INLINE void store_overflows(const BlockGemm& p, int own, const Place* places, Overflows left) const {
+    GYRE_INLINE void store_overflows(const GemmParams& p, int own, const Place* places, Overflows left) const {
 #pragma unroll 1
         for (int i = 0; left; ++i, left >>= 1) {
             if (left & 1) store_in_f32(p, own, threadIdx.x % 4 * 2 + i / 2 * 8 + i % 2, places);
@@ -274,10 +274,10 @@ struct Schedule {
     int next_tile;
     int next_dealt_step;
 
-    static GYRE_INLINE Schedule start(const BlockGemm& p) { return {p.tiles_down(), int(blockIdx.x), int(gridDim.x - 1 - blockIdx.x) * p.dealt_steps}; }
+    static GYRE_INLINE Schedule start(const GemmParams& p) { return {p.tiles_down(), int(blockIdx.x), int(gridDim.x - 1 - blockIdx.x) * p.dealt_steps}; }
 
     // Sets `tile` to the next part, if there is one.
-    GYRE_INLINE bool take(const BlockGemm& p, Tile& tile) {
+    GYRE_INLINE bool take(const GemmParams& p, Tile& tile) {
         const int whole_tiles = tiles_down * p.column_tiles - p.dealt_tiles;
         const int steps_left = min(int(gridDim.x - blockIdx.x) * p.dealt_steps, p.dealt_tiles * p.steps) - next_dealt_step;
         int index = next_tile, first = 0, end = p.steps;

@@ -7,17 +7,17 @@
 #include "ops/matmul/gemv/mainloop.cuh"
 #include "ops/matmul/gemv/weight_pipeline.cuh"
 
-// Shared memory has the ring's state, each team's sum of squares, each team's sums for each band of a round, the cells
+// Shared memory has the ring's state, each warp's sum of squares, each warp's sums for each band of a round, the cells
 // and the ring's stages.
-GYRE_INLINE float* team_squares() { return reinterpret_cast<float*>(ptx::dynamic_shared() + RING_STATE_BYTES); }
-GYRE_INLINE int tile_values(const Params& p) { return 16 * (ROWS == 1 ? 1 : p.rows); }
-GYRE_INLINE float* team_sums(const Params& p, int round_band, int team) { return team_squares() + TEAM + (round_band * TEAMS + team) * tile_values(p); }
-GYRE_INLINE u8* shared_cells(const Params& p) { return ptx::dynamic_shared() + p.cells_offset; }
+GYRE_INLINE float* warp_squares() { return reinterpret_cast<float*>(ptx::dynamic_shared() + RING_STATE_BYTES); }
+GYRE_INLINE int tile_values(const GemvMmaParams& p) { return 16 * (ROWS == 1 ? 1 : p.rows); }
+GYRE_INLINE float* warp_sums(const GemvMmaParams& p, int round_band, int warp) { return warp_squares() + WARP + (round_band * WARPS + warp) * tile_values(p); }
+GYRE_INLINE u8* shared_cells(const GemvMmaParams& p) { return ptx::dynamic_shared() + p.cells_offset; }
 
-// The norm's factor is left to the results, since the codes do not depend on it. A thread has `Pieces` in flight.
+// The norm's factor is left to the results, since the quants do not depend on it. A thread has `Pieces` in flight.
 template <int Pieces, bool HasNorm>
-GYRE_INLINE void make_cells(const Params& p, const float* row) {
-    const u32 pieces = p.cells * CELL_PIECES, lane = threadIdx.x % TEAM;
+GYRE_INLINE void make_cells(const GemvMmaParams& p, const float* row) {
+    const u32 pieces = p.cells * CELL_PIECES, lane = threadIdx.x % WARP;
     float squares = 0.0f;
 #pragma unroll 1
     for (u32 start = threadIdx.x; start - lane < pieces; start += Pieces * MULTIPLIERS) {
@@ -37,10 +37,10 @@ GYRE_INLINE void make_cells(const Params& p, const float* row) {
         }
     }
     if (HasNorm) squares = lane_sum(squares);
-    if (HasNorm && lane == 0) team_squares()[threadIdx.x / TEAM] = squares;
+    if (HasNorm && lane == 0) warp_squares()[threadIdx.x / WARP] = squares;
 }
 
-GYRE_INLINE void make_cells(const Params& p, const float* row) {
+GYRE_INLINE void make_cells(const GemvMmaParams& p, const float* row) {
     // Rows of 4096 values take one turn, and longer ones as few as the registers allow.
     constexpr int SHORT = 2, LONG = 7;
     if (p.norm_weights) {
@@ -58,32 +58,32 @@ constexpr int THREAD_RESULTS = ROWS > 8 ? 2 : 1;
 class Result {
     static constexpr u32 NONE = ~0u;
     u32 index = NONE;
-    // The first team's.
+    // The first warp's.
     const float* sums;
     // The bias, and the residual or the second matrix's bias. The round's products hide the wait for them.
     const float *bias_source = nullptr, *addend_source = nullptr;
     float bias = 0.0f, addend = 0.0f;
 
-    // Over the teams that share the tile.
-    static GYRE_INLINE float total(const Params& p, const float* sums) {
+    // Over the warps that share the tile.
+    static GYRE_INLINE float total(const GemvMmaParams& p, const float* sums) {
         float sum = *sums;
 #pragma unroll
-        for (int team = 1; team < TEAMS; ++team) sum += team < TEAMS >> p.tile_shift ? sums[team * tile_values(p)] : 0.0f;
+        for (int warp = 1; warp < WARPS; ++warp) sum += warp < WARPS >> p.tile_shift ? sums[warp * tile_values(p)] : 0.0f;
         return sum;
     }
 
 public:
     // Makes this the round's result `number`, if it has so many.
-    GYRE_INLINE void choose(const Params& p, int round_start, u32 number) {
+    GYRE_INLINE void choose(const GemvMmaParams& p, int round_start, u32 number) {
         const u32 place = number & (p.band_columns() - 1), line = number >> (p.tile_shift + (p.is_gated ? 3 : 4));
         const u32 row = ROWS == 1 ? 0 : line % p.rows, round_band = ROWS == 1 ? line : line / p.rows;
         const int band = round_start + round_band * gridDim.x;
         if (round_band >= p.round_bands || band >= p.bands) return;
-        const Weights& weights = p.weights_of(band);
+        const GemvMatrix& weights = p.weights_of(band);
         const int column = p.first_column(weights, band) + place;
         if (column >= weights.columns) return;
         const u32 tile = (place & (p.half_rows() - 1)) / HALF_TILE;
-        sums = team_sums(p, round_band, tile * (TEAMS >> p.tile_shift)) + 16 * row + (place >= p.half_rows() ? HALF_TILE : 0) + place % HALF_TILE;
+        sums = warp_sums(p, round_band, tile * (WARPS >> p.tile_shift)) + 16 * row + (place >= p.half_rows() ? HALF_TILE : 0) + place % HALF_TILE;
         index = weights.first_result + (blockIdx.z * gridDim.y + blockIdx.y + row) * weights.columns + column;
         if (weights.biases[0]) bias_source = weights.biases[0] + column;
         if (weights.biases[1]) addend_source = weights.biases[1] + column;
@@ -95,13 +95,13 @@ public:
         if (addend_source) addend = *addend_source;
     }
 
-    GYRE_INLINE void finish(const Params& p, bool exists) const {
+    GYRE_INLINE void finish(const GemvMmaParams& p, bool exists) const {
         if (index == NONE) return;
         float factor = 1.0f;
         if (ROWS == 1 && p.norm_weights) {
-            float squares = team_squares()[0];
+            float squares = warp_squares()[0];
 #pragma unroll
-            for (int team = 1; team < TEAMS; ++team) squares += team_squares()[team];
+            for (int warp = 1; warp < WARPS; ++warp) squares += warp_squares()[warp];
             factor = norm_factor(squares, p.cells * CELL, p.epsilon);
         }
         const float first = fmaf(total(p, sums), factor, bias);
@@ -110,7 +110,7 @@ public:
     }
 };
 
-// How far a team has come.
+// How far a warp has come.
 struct Progress {
     WeightRing ring;
     int band;
@@ -120,10 +120,10 @@ struct Progress {
 
 // Multiplies the block's bands of `weights` up to `end_band`.
 template <class Format>
-GYRE_INLINE void multiply_bands(const Params& p, const Weights& weights, int end_band, Progress& progress) {
-    const u32 team = threadIdx.x / TEAM, teams = TEAMS >> p.tile_shift;
-    const u32 upper = ((team << p.tile_shift) / TEAMS * HALF_TILE + threadIdx.x % TEAM / 4) * weights.pitch;
-    SlabOperands at{nullptr, {upper, upper + p.half_rows() * weights.pitch}, nullptr, 0, team & (teams - 1)};
+GYRE_INLINE void multiply_bands(const GemvMmaParams& p, const GemvMatrix& weights, int end_band, Progress& progress) {
+    const u32 warp = threadIdx.x / WARP, warps = WARPS >> p.tile_shift;
+    const u32 upper = ((warp << p.tile_shift) / WARPS * HALF_TILE + threadIdx.x % WARP / 4) * weights.pitch;
+    SlabOperands at{nullptr, {upper, upper + p.half_rows() * weights.pitch}, nullptr, 0, warp & (warps - 1)};
     TileSums sums;
 #pragma unroll 1
     do {
@@ -140,7 +140,7 @@ GYRE_INLINE void multiply_bands(const Params& p, const Weights& weights, int end
             at.cells += p.chunk_cell_bytes(), at.cells_left -= p.chunk_cells;
         } while (int(at.cells_left) > 0);
         sums.flush(p, progress.sums);
-        progress.sums += TEAMS * tile_values(p), progress.band += gridDim.x;
+        progress.sums += WARPS * tile_values(p), progress.band += gridDim.x;
     } while (progress.band < end_band);
 }
 
@@ -149,12 +149,12 @@ struct Flag {
     static constexpr bool VALUE = Value;
 };
 
-GYRE_INLINE void multiply_round(const Params& p, Progress& progress) {
+GYRE_INLINE void multiply_round(const GemvMmaParams& p, Progress& progress) {
     const int round_end = min(p.bands, progress.band + p.round_bands * int(gridDim.x));
-    progress.sums = team_sums(p, 0, threadIdx.x / TEAM);
+    progress.sums = warp_sums(p, 0, threadIdx.x / WARP);
 #pragma unroll 1
     while (progress.band < round_end) {
-        const Weights& weights = p.weights_of(progress.band);
+        const GemvMatrix& weights = p.weights_of(progress.band);
         const int end_band = min(round_end, weights.end_band);
 #define GYRE_CASE(number, Format)                                                                               \
     case number:                                                                                                \
@@ -171,10 +171,10 @@ GYRE_INLINE void multiply_round(const Params& p, Progress& progress) {
     }
 }
 
-GYRE_KERNEL(THREADS, 1) gyre_gemv_mma(const __grid_constant__ Params p) {
+GYRE_KERNEL(THREADS, 1) gyre_gemv_mma(const __grid_constant__ GemvMmaParams p) {
     Progress progress;
     if (!progress.ring.start(p)) return;
-    if (p.loads_early) release_next_kernel();
+    if (p.is_hazard_free) pdl_launch_dependents();
     if (ROWS == 1 && p.norm_weights && threadIdx.x == 0 && blockIdx.y + blockIdx.z == 0) {
 #pragma unroll 1
         for (int cell = 4 * blockIdx.x; cell < p.cells; cell += 4 * gridDim.x) prefetch(p.norm_weights + cell * CELL, 4 * CELL * min(p.cells - cell, 4));

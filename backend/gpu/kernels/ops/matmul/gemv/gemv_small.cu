@@ -2,7 +2,7 @@
 // has its weights in registers before the kernel ahead has ended.
 #include "formats/int8.cuh"
 
-struct Params {
+struct GemvSmallParams {
     const u8* weights;
     i64 weight_stride;
     const u8* activations;
@@ -16,13 +16,12 @@ struct Params {
     // Loads of four values in a row.
     int quads;
     // Whether the weights may be read before the kernel ahead has ended.
-    int loads_early;
+    int is_hazard_free;
     float epsilon;
-    int unused;
 };
 
 constexpr int THREADS = 256;
-constexpr int TEAMS = THREADS / TEAM;
+constexpr int WARPS = THREADS / WARP;
 constexpr int QUADS_IN_FLIGHT = 2;
 
 GYRE_INLINE void load_quads(float (&values)[QUADS_IN_FLIGHT][4], const void* row, int start, int quads) {
@@ -33,16 +32,16 @@ GYRE_INLINE void load_quads(float (&values)[QUADS_IN_FLIGHT][4], const void* row
     }
 }
 
-GYRE_KERNEL(THREADS, 4) gyre_gemv_small(const Params p) {
-    __shared__ float team_sums[2][TEAMS];
+GYRE_KERNEL(THREADS, 4) gyre_gemv_small(const GemvSmallParams p) {
+    __shared__ float warp_sums[2][WARPS];
     const int column = blockIdx.x, row = blockIdx.y;
     const u8* const weight_row = p.weights + column * p.weight_stride;
     if (p.norm_weights && column + row + threadIdx.x == 0) prefetch(p.norm_weights, 16 * p.quads);
     float weights[QUADS_IN_FLIGHT][4];
-    if (!p.loads_early) await_inputs();
-    release_next_kernel();
+    if (!p.is_hazard_free) pdl_wait();
+    pdl_launch_dependents();
     load_quads(weights, weight_row, threadIdx.x, p.quads);
-    await_inputs();
+    pdl_wait();
     const float bias = p.bias ? p.bias[column] : 0.0f;
     const float addend = p.residual && threadIdx.x == 0 ? reinterpret_cast<const float*>(p.residual + row * p.residual_stride)[column] : 0.0f;
     float sum = 0.0f, squares = 0.0f;
@@ -60,11 +59,11 @@ GYRE_KERNEL(THREADS, 4) gyre_gemv_small(const Params p) {
         }
     }
     sum = lane_sum(sum), squares = lane_sum(squares);
-    if (threadIdx.x % TEAM == 0) team_sums[0][threadIdx.x / TEAM] = sum, team_sums[1][threadIdx.x / TEAM] = squares;
+    if (threadIdx.x % WARP == 0) warp_sums[0][threadIdx.x / WARP] = sum, warp_sums[1][threadIdx.x / WARP] = squares;
     __syncthreads();
     if (threadIdx.x != 0) return;
 #pragma unroll
-    for (int team = 1; team < TEAMS; ++team) sum += team_sums[0][team], squares += team_sums[1][team];
+    for (int warp = 1; warp < WARPS; ++warp) sum += warp_sums[0][warp], squares += warp_sums[1][warp];
     const float factor = p.norm_weights ? 1.0f / sqrtf(squares / float(4 * p.quads) + p.epsilon) : 1.0f;
     p.results[i64(row) * gridDim.x + column] = fmaf(sum, factor, bias) + addend;
 }

@@ -1,10 +1,10 @@
-// A team's products of one tile of weights by a few rows of cells, on the matrix cores. Lane 4g + t reads row g of
+// A warp's products of one tile of weights by a few rows of cells, on the matrix cores. Lane 4g + t reads row g of
 // both halves of the tile.
 #pragma once
 #include "ops/matmul/gemv/slab_rows.cuh"
 #include "ops/matmul/gemv/schedule.cuh"
 
-// Where a team's operands for one slab lie in shared memory. Those past the end of a row may be read, and are left out.
+// Where a warp's operands for one slab lie in shared memory. Those past the end of a row may be read, and are left out.
 struct SlabOperands {
     const u8* stage;
     // Offsets of the lane's rows.
@@ -24,12 +24,12 @@ constexpr float ORIGIN = 12582912.0f;
 // A product's eight columns are a group of eight rows of cells.
 class TileSums {
     static constexpr int GROUPS = (ROWS + 7) / 8;
-    const u32 g = threadIdx.x % TEAM / 4, t = threadIdx.x % 4;
+    const u32 g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
     // As the matrix cores leave them: by half of the tile, and then for rows 2t and 2t + 1 of the group.
     float sums[GROUPS][4] = {};
 
     // The last row stands for those after it.
-    static GYRE_INLINE const u8* cell(const Params& p, const SlabOperands& at, u32 row, u32 offset) {
+    static GYRE_INLINE const u8* cell(const GemvMmaParams& p, const SlabOperands& at, u32 row, u32 offset) {
         return at.cells + (at.slab * SLAB_CELLS * CELL_BYTES + offset + (ROWS == 1 ? 0 : min(row, u32(p.rows - 1)) * p.cell_pitch));
     }
 
@@ -37,7 +37,7 @@ public:
 #if HALF_WEIGHTS
     // A lane takes 16 consecutive values of a cell, as the order of a sum's terms is free.
     template <class IsBfloat>
-    GYRE_INLINE void add(const Params& p, const SlabOperands& at) {
+    GYRE_INLINE void add(const GemvMmaParams& p, const SlabOperands& at) {
         u32 weights[2][8];
 #pragma unroll
         for (int half = 0; half < 2; ++half) load_wide<8>(weights[half], at.stage + (at.rows[half] + at.slab * CELL_VALUE_BYTES + 32 * t));
@@ -62,25 +62,25 @@ public:
 #else
     // Rows are whole slabs.
     template <class Format>
-    GYRE_INLINE void add(const Params& p, const SlabOperands& at) {
+    GYRE_INLINE void add(const GemvMmaParams& p, const SlabOperands& at) {
         // Both batches of runs with halves would not fit the registers.
-        constexpr int UNROLLED = Format::FEATURES & HAS_HALVES ? 1 : 2;
+        constexpr int UNROLLED = Format::FEATURES & HAS_HALF_SCALES ? 1 : 2;
         if (at.slab * SLAB_CELLS >= at.cells_left) return;
 #pragma unroll UNROLLED
         for (int batch = 0; batch < 2; ++batch) add_batch<Format>(p, at, batch);
     }
 
     template <class Format>
-    GYRE_INLINE void add_batch(const Params& p, const SlabOperands& at, int batch) {
-        constexpr int PARTS = Format::FEATURES & HAS_HALVES ? 2 : 1, SLAB_BYTES = 2 * BATCH_RUNS / Format::BLOCK_RUNS * Format::BYTES;
+    GYRE_INLINE void add_batch(const GemvMmaParams& p, const SlabOperands& at, int batch) {
+        constexpr int PARTS = Format::FEATURES & HAS_HALF_SCALES ? 2 : 1, SLAB_BYTES = 2 * BATCH_RUNS / Format::SUB_BLOCKS * Format::BYTES;
         RunWords runs[2][BATCH_RUNS];
 #pragma unroll
         for (int half = 0; half < 2; ++half) read_batch<Format>(runs[half], at.stage, at.rows[half] + at.slab * SLAB_BYTES, batch, t);
 #pragma unroll
         for (int step = 0; step < 2 * GROUPS; ++step) {
             const int index = step / GROUPS, group = step % GROUPS, offset = (2 * batch + index) * CELL_BYTES;
-            u32 codes[4];
-            ptx::load_matrices(codes, cell(p, at, 8 * group + threadIdx.x % 8, threadIdx.x % TEAM / 8 * 16) + offset);
+            u32 quants[4];
+            ptx::ldmatrix(quants, cell(p, at, 8 * group + threadIdx.x % 8, threadIdx.x % WARP / 8 * 16) + offset);
             ScaledTerms terms[2];
 #pragma unroll
             for (int row = 0; row < 2; ++row) terms[row] = *reinterpret_cast<const ScaledTerms*>(cell(p, at, 8 * group + 2 * t + row, CELL_VALUE_BYTES) + offset);
@@ -88,9 +88,9 @@ public:
             for (int piece = 0; piece < 2 * PARTS; ++piece) {
                 const int second = piece / PARTS, part = piece % PARTS;
                 const RunWords &upper = runs[0][2 * index + second], &lower = runs[1][2 * index + second];
-                const u32 tile[4] = {upper.codes[0], lower.codes[0], upper.codes[1], lower.codes[1]};
+                const u32 tile[4] = {upper.quants[0], lower.quants[0], upper.quants[1], lower.quants[1]};
                 int products[4] = {ORIGIN_BITS, ORIGIN_BITS, ORIGIN_BITS, ORIGIN_BITS};
-                mma_16x8x32(products, tile, part == 0 ? codes[2 * second] : 0, part == PARTS - 1 ? codes[2 * second + 1] : 0);
+                mma_16x8x32(products, tile, part == 0 ? quants[2 * second] : 0, part == PARTS - 1 ? quants[2 * second + 1] : 0);
 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     const RunWords& run = i < 2 ? upper : lower;
@@ -105,7 +105,7 @@ public:
 #endif
 
     // Moves the sums to `to[16 * row of cells + row of the tile]`.
-    GYRE_INLINE void flush(const Params& p, float* to) {
+    GYRE_INLINE void flush(const GemvMmaParams& p, float* to) {
 #pragma unroll
         for (int i = 0; i < 4 * GROUPS; ++i) {
             const u32 row = i / 4 * 8 + 2 * t + i % 2;
@@ -120,15 +120,15 @@ public:
 // With one row, each lane decodes two whole runs, and gets their sums back apart from the other lanes', to scale them:
 // columns 2t and 2t + 1 of a product hold the activations of lane t's runs, and zeros for the other lanes'.
 class TileSums {
-    const u32 g = threadIdx.x % TEAM / 4, t = threadIdx.x % 4;
+    const u32 g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
     // Of this lane's runs, by half of the tile.
     float sums[2] = {};
     // They stay zero in the lanes that bring no activations.
-    u32 codes[RUN_WORDS] = {};
+    u32 quants[SUB_BLOCK_WORDS] = {};
 
     template <u32 Features>
-    GYRE_INLINE void add_run(const Run& upper, const Run& lower, const RunTerms& terms, int second, bool exists) {
-        constexpr int PARTS = Features & HAS_HALVES ? 2 : 1, PART_WORDS = RUN_WORDS / PARTS;
+    GYRE_INLINE void add_run(const SubBlock& upper, const SubBlock& lower, const SubBlockTerms& terms, int second, bool exists) {
+        constexpr int PARTS = Features & HAS_HALF_SCALES ? 2 : 1, PART_WORDS = SUB_BLOCK_WORDS / PARTS;
         float scaled[2];
 #pragma unroll
         for (int part = 0; part < PARTS; ++part) {
@@ -136,12 +136,12 @@ class TileSums {
             int products[4] = {start, start, start, start};
 #pragma unroll
             for (int i = part * PART_WORDS; i < (part + 1) * PART_WORDS; i += 2) {
-                const u32 tile[4] = {upper.codes[i], lower.codes[i], upper.codes[i + 1], lower.codes[i + 1]};
-                mma_16x8x32(products, tile, codes[i], codes[i + 1]);
+                const u32 tile[4] = {upper.quants[i], lower.quants[i], upper.quants[i + 1], lower.quants[i + 1]};
+                mma_16x8x32(products, tile, quants[i], quants[i + 1]);
             }
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
-                const Run& run = half == 0 ? upper : lower;
+                const SubBlock& run = half == 0 ? upper : lower;
                 const float product = __int_as_float(products[2 * half + second]) - ORIGIN;
                 scaled[half] = part == 0 ? product * run.scales[0] : fmaf(product, run.scales[1], scaled[half]);
                 if (Features & HAS_OFFSETS) scaled[half] = fmaf(float(code_sum), run.offsets[part], scaled[half]);
@@ -155,25 +155,25 @@ class TileSums {
 
 public:
     template <class Format>
-    GYRE_INLINE void add(const Params& p, const SlabOperands& at) {
+    GYRE_INLINE void add(const GemvMmaParams& p, const SlabOperands& at) {
         using Pair = RunPair<Format>;
         // From the first run's to the second's.
-        constexpr int CODES_STEP = Pair::STEP == 1 ? RUN : CELL_BYTES, TERMS_STEP = Pair::STEP == 1 ? sizeof(RunTerms) : CELL_BYTES;
+        constexpr int CODES_STEP = Pair::STEP == 1 ? SUB_BLOCK : CELL_BYTES, TERMS_STEP = Pair::STEP == 1 ? sizeof(SubBlockTerms) : CELL_BYTES;
         const u32 first = Pair::first_run(at.slab, t, p.tile_shift == 0);
-        Run runs[2][2];
+        SubBlock runs[2][2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) Pair::read(runs[half], at.stage, at.rows[half], first);
         const u32 cell = first / 2 * CELL_BYTES, odd = Pair::STEP == 1 ? 0 : first % 2;
-        if (g / 2 == t) load_wide<RUN_WORDS>(codes, at.cells + (cell + odd * RUN + g % 2 * CODES_STEP));
+        if (g / 2 == t) load_wide<SUB_BLOCK_WORDS>(quants, at.cells + (cell + odd * SUB_BLOCK + g % 2 * CODES_STEP));
 #pragma unroll
         for (int second = 0; second < 2; ++second) {
-            const RunTerms terms = *reinterpret_cast<const RunTerms*>(at.cells + (cell + odd * u32(sizeof(RunTerms))) + CELL_VALUE_BYTES + second * TERMS_STEP);
+            const SubBlockTerms terms = *reinterpret_cast<const SubBlockTerms*>(at.cells + (cell + odd * u32(sizeof(SubBlockTerms))) + CELL_VALUE_BYTES + second * TERMS_STEP);
             add_run<Pair::FEATURES>(runs[0][second], runs[1][second], terms, second, first / 2 < at.cells_left);
         }
     }
 
     // Moves the sums to `to[row of the tile]`.
-    GYRE_INLINE void flush(const Params&, float* to) {
+    GYRE_INLINE void flush(const GemvMmaParams&, float* to) {
         const float total = lane_sum((t & 2 ? sums[1] : sums[0]) + shuffle_xor(t & 2 ? sums[0] : sums[1], 2), 2);
         if (t % 2 == 0) to[t / 2 * HALF_TILE + g] = total;
         sums[0] = sums[1] = 0.0f;

@@ -20,19 +20,19 @@ struct RunPair {
     static GYRE_INLINE u32 first_run(u32 slab, u32 lane, bool /*has_eight*/) { return 8 * slab + 2 * lane; }
 
     // The row starts `row` bytes into `stage`, which is aligned.
-    static GYRE_INLINE void read(Run (&runs)[2], const u8* stage, u32 row, u32 first) {
+    static GYRE_INLINE void read(SubBlock (&runs)[2], const u8* stage, u32 row, u32 first) {
 #pragma unroll
         for (int second = 0; second < 2; ++second) {
             const u32 run = first / 2 * 2 + second;
-            StoredRun stored{};
-            if constexpr (Format::BLOCK_RUNS == 1 && Format::BYTES % 2 == 0) {
-                // A pair of these blocks is whole words, so the skew is known.
-                stored.skew = second * Format::BYTES % 4;
+            StoredSubBlock stored{};
+            if constexpr (Format::SUB_BLOCKS == 1 && Format::BYTES % 2 == 0) {
+                // A pair of these blocks is whole words, so the misalignment is known.
+                stored.misalignment = second * Format::BYTES % 4;
                 load_words<(Format::BYTES + 3) / 4>(stored.low, stage + (row + first * Format::BYTES) + second * Format::BYTES / 4 * 4);
             } else {
-                load_row_run<Format>(stored, stage + row, run);
+                load_row_sub_block<Format>(stored, stage + row, run);
             }
-            Format::decode(runs[second], stored, run % Format::BLOCK_RUNS);
+            Format::decode(runs[second], stored, run % Format::SUB_BLOCKS);
         }
     }
 };
@@ -45,11 +45,11 @@ struct NibblePlanePair {
 
     static GYRE_INLINE u32 first_run(u32 slab, u32 lane, bool) { return 8 * slab + 2 * lane; }
 
-    static GYRE_INLINE void read(Run (&runs)[2], const u8* stage, u32 row, u32 first) {
+    static GYRE_INLINE void read(SubBlock (&runs)[2], const u8* stage, u32 row, u32 first) {
         const u32 block = row + first / 8 * Format::BYTES;
-        u32 head[4], plane[RUN_WORDS];
+        u32 head[4], plane[SUB_BLOCK_WORDS];
         load_wide<4>(head, stage + block);
-        load_wide<RUN_WORDS>(plane, stage + (block + first % 8 * 16) + PlanesAt);
+        load_wide<SUB_BLOCK_WORDS>(plane, stage + (block + first % 8 * 16) + PlanesAt);
         // Two scales and then two minimums, a byte each.
         const u32 pick = first & 2 ? 0x7632 : 0x5410;
         const u32 early = __byte_perm(head[1], head[2], pick), late = __byte_perm(head[3], head[3] >> 4, pick);
@@ -60,21 +60,21 @@ struct NibblePlanePair {
             runs[second].set_offset(times_byte(-high_half(head[0]), factors, 2 + second));
         }
 #pragma unroll
-        for (int i = 0; i < RUN_WORDS; ++i) runs[0].codes[i] = plane[i] & 0x0f0f0f0fu;
+        for (int i = 0; i < SUB_BLOCK_WORDS; ++i) runs[0].quants[i] = plane[i] & 0x0f0f0f0fu;
         if constexpr (PlanesAt == 16) {
             // Left in place with its top bit flipped, a high nibble is 16 * (code - 8).
 #pragma unroll
-            for (int i = 0; i < RUN_WORDS; ++i) runs[1].codes[i] = ptx::mask_and_flip(plane[i], 0xf0f0f0f0u, 0x80808080u);
+            for (int i = 0; i < SUB_BLOCK_WORDS; ++i) runs[1].quants[i] = ptx::mask_and_flip(plane[i], 0xf0f0f0f0u, 0x80808080u);
             runs[1].set_offset(fmaf(runs[1].scales[0], 8.0f, runs[1].offsets[0]));
             runs[1].set_scale(runs[1].scales[0] * (1.0f / 16.0f));
         } else {
-            u32 fifth[RUN_WORDS];
-            load_wide<RUN_WORDS>(fifth, stage + block + 16);
+            u32 fifth[SUB_BLOCK_WORDS];
+            load_wide<SUB_BLOCK_WORDS>(fifth, stage + block + 16);
 #pragma unroll
-            for (int i = 0; i < RUN_WORDS; ++i) {
+            for (int i = 0; i < SUB_BLOCK_WORDS; ++i) {
                 const u32 bits = fifth[i] >> first % 8;
-                runs[0].codes[i] |= bits << 4 & 0x10101010u;
-                runs[1].codes[i] = (plane[i] >> 4 & 0x0f0f0f0fu) | (bits << 3 & 0x10101010u);
+                runs[0].quants[i] |= bits << 4 & 0x10101010u;
+                runs[1].quants[i] = (plane[i] >> 4 & 0x0f0f0f0fu) | (bits << 3 & 0x10101010u);
             }
         }
     }
@@ -97,16 +97,16 @@ struct RunPair<Q6_K> {
         return 8 * block + pair / 2 * 4 + pair % 2;
     }
 
-    static GYRE_INLINE void read(Run (&runs)[2], const u8* stage, u32 row, u32 first) {
-        const u32 block = row + first / 8 * Q6_K::BYTES, skew = block % 4, half = first / 4 % 2, odd = first % 2;
-        u32 low[RUN_WORDS + 1], high[RUN_WORDS + 1];
-        load_words<RUN_WORDS + 1>(low, stage + (block - skew + 64 * half + 32 * odd));
-        load_words<RUN_WORDS + 1>(high, stage + (block - skew + 32 * half) + 128);
+    static GYRE_INLINE void read(SubBlock (&runs)[2], const u8* stage, u32 row, u32 first) {
+        const u32 block = row + first / 8 * Q6_K::BYTES, misalignment = block % 4, half = first / 4 % 2, odd = first % 2;
+        u32 low[SUB_BLOCK_WORDS + 1], high[SUB_BLOCK_WORDS + 1];
+        load_words<SUB_BLOCK_WORDS + 1>(low, stage + (block - misalignment + 64 * half + 32 * odd));
+        load_words<SUB_BLOCK_WORDS + 1>(high, stage + (block - misalignment + 32 * half) + 128);
 #pragma unroll
-        for (int i = 0; i < RUN_WORDS; ++i) {
-            const u32 nibbles = __funnelshift_r(low[i], low[i + 1], 8 * skew), tops = __funnelshift_r(high[i], high[i + 1], 8 * skew + 2 * odd);
-            runs[0].codes[i] = (nibbles & 0x0f0f0f0fu) | (tops << 4 & 0x30303030u);
-            runs[1].codes[i] = (nibbles >> 4 & 0x0f0f0f0fu) | (tops & 0x30303030u);
+        for (int i = 0; i < SUB_BLOCK_WORDS; ++i) {
+            const u32 nibbles = __funnelshift_r(low[i], low[i + 1], 8 * misalignment), tops = __funnelshift_r(high[i], high[i + 1], 8 * misalignment + 2 * odd);
+            runs[0].quants[i] = (nibbles & 0x0f0f0f0fu) | (tops << 4 & 0x30303030u);
+            runs[1].quants[i] = (nibbles >> 4 & 0x0f0f0f0fu) | (tops & 0x30303030u);
         }
         const float unit = low_half(load_pair(stage + block + 208));
 #pragma unroll

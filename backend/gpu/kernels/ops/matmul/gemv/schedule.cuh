@@ -1,8 +1,8 @@
 // How `gemv_mma` cuts up its weights, and the order in which a block takes the parts.
 //
-// A team multiplies a *tile* of 16 rows of weights by a *slab* of their inputs at a time. A *band* is a few tiles, and
+// A warp multiplies a *tile* of 16 rows of weights by a *slab* of their inputs at a time. A *band* is a few tiles, and
 // comes in two halves, each with eight rows of every tile: gate and up, or else consecutive outputs. Blocks take the
-// bands of all matrices in turn. A *chunk* is as much of a band as gives every team a slab, and fills one
+// bands of all matrices in turn. A *chunk* is as much of a band as gives every warp a slab, and fills one
 // stage of shared memory. The cells of the activations stay in shared memory if they fit, and else travel with each
 // chunk.
 #pragma once
@@ -10,13 +10,13 @@
 #include "tile/glu.cuh"
 #include "ops/matmul/problem.cuh"
 
-// The teams that multiply.
-constexpr int TEAMS = 8;
-constexpr int MULTIPLIERS = TEAMS * TEAM;
+// The warps that multiply.
+constexpr int WARPS = 8;
+constexpr int MULTIPLIERS = WARPS * WARP;
 constexpr int SLAB_CELLS = HALF_WEIGHTS ? 1 : 4;
 constexpr int HALF_TILE = 8;
 
-struct Weights {
+struct GemvMatrix {
     // For each half of a band.
     const u8* data[2];
     // Both may be null, and the second is unless the layer is gated.
@@ -36,10 +36,10 @@ struct Weights {
     u32 first_result;
 };
 
-struct Params {
-    Weights matrices[3];
+struct GemvMmaParams {
+    GemvMatrix matrices[3];
     // With experts, each slot `blockIdx.y` of each token `blockIdx.z` is a product of its own.
-    Routing routing;
+    ExpertIds routing;
     float* results;
     // F32 for one row, and else cells.
     const u8* activations;
@@ -73,21 +73,20 @@ struct Params {
     // More than keep the memory busy only make every other load and store on the card wait behind them.
     int chunks_in_flight;
     // Whether the weights and the ids may be read before the kernel ahead has ended.
-    int loads_early;
+    int is_hazard_free;
     float epsilon;
-    Gate gate;
+    Glu gate;
     // Of the next layer's weights, for the L2 cache.
     u32 next_bytes;
     const u8* next_weights;
     // What reading 1 KiB for each block takes the memory.
     int clocks_per_kib;
-    int unused;
 
     GYRE_INLINE int chunk_cell_bytes() const { return rows * cell_pitch; }
     GYRE_INLINE int half_rows() const { return HALF_TILE << tile_shift; }
     GYRE_INLINE int band_columns() const { return is_gated ? half_rows() : 2 * half_rows(); }
-    GYRE_INLINE const Weights& weights_of(int band) const { return matrices[(band >= matrices[0].end_band) + (band >= matrices[1].end_band)]; }
-    GYRE_INLINE int first_column(const Weights& weights, int band) const { return (band - weights.first_band) * band_columns(); }
+    GYRE_INLINE const GemvMatrix& weights_of(int band) const { return matrices[(band >= matrices[0].end_band) + (band >= matrices[1].end_band)]; }
+    GYRE_INLINE int first_column(const GemvMatrix& weights, int band) const { return (band - weights.first_band) * band_columns(); }
     GYRE_INLINE u32 expert() const { return routing.ids ? reinterpret_cast<const u32*>(routing.ids + blockIdx.z * routing.token_stride)[blockIdx.y] : 0; }
 };
 
@@ -100,8 +99,8 @@ class Cursor {
     // Of a row, from this chunk on.
     int bytes_left;
 
-    GYRE_INLINE void enter_band(const Params& p) {
-        const Weights& weights = p.weights_of(band);
+    GYRE_INLINE void enter_band(const GemvMmaParams& p) {
+        const GemvMatrix& weights = p.weights_of(band);
         const int column = p.first_column(weights, band) + (p.is_gated ? 0 : which * p.half_rows());
         row_stride = weights.row_stride, pitch = weights.pitch, chunk_bytes = weights.chunk_bytes;
         data = weights.data[which] + expert * weights.expert_stride + column * row_stride;
@@ -120,14 +119,14 @@ public:
 
     Cursor() = default;
 
-    GYRE_INLINE Cursor(const Params& p, int which, u32 named) : which(which), expert(named < p.experts ? named : 0) { enter_band(p); }
+    GYRE_INLINE Cursor(const GemvMmaParams& p, int which, u32 named) : which(which), expert(named < p.experts ? named : 0) { enter_band(p); }
 
     GYRE_INLINE int row_bytes() const { return min(bytes_left, chunk_bytes); }
     // Where the half starts in a stage.
-    GYRE_INLINE int stage_offset(const Params& p) const { return which * p.half_rows() * pitch; }
-    GYRE_INLINE bool has_ended(const Params& p) const { return band >= p.bands; }
+    GYRE_INLINE int stage_offset(const GemvMmaParams& p) const { return which * p.half_rows() * pitch; }
+    GYRE_INLINE bool has_ended(const GemvMmaParams& p) const { return band >= p.bands; }
 
-    GYRE_INLINE void advance(const Params& p) {
+    GYRE_INLINE void advance(const GemvMmaParams& p) {
         data += chunk_bytes, bytes_left -= chunk_bytes, lead = lead + chunk_bytes & 15;
         if (bytes_left > 0) return;
         band += gridDim.x;
@@ -141,13 +140,13 @@ class CellCursor {
     int chunk = 0;
 
 public:
-    GYRE_INLINE const u8* source(const Params& p) const { return p.activations + chunk * p.chunk_cell_bytes(); }
-    GYRE_INLINE u8* target(const Params& p, u8* stage) const { return (p.cells_travel ? stage : ptx::dynamic_shared() + chunk * p.chunk_cell_bytes()) + p.cells_offset; }
+    GYRE_INLINE const u8* source(const GemvMmaParams& p) const { return p.activations + chunk * p.chunk_cell_bytes(); }
+    GYRE_INLINE u8* target(const GemvMmaParams& p, u8* stage) const { return (p.cells_travel ? stage : ptx::dynamic_shared() + chunk * p.chunk_cell_bytes()) + p.cells_offset; }
     // None if an earlier band has brought them.
-    GYRE_INLINE int bytes(const Params& p) const { return p.cells_travel || band == blockIdx.x ? p.chunk_cell_bytes() : 0; }
-    GYRE_INLINE bool has_ended(const Params& p) const { return band >= p.bands; }
+    GYRE_INLINE int bytes(const GemvMmaParams& p) const { return p.cells_travel || band == blockIdx.x ? p.chunk_cell_bytes() : 0; }
+    GYRE_INLINE bool has_ended(const GemvMmaParams& p) const { return band >= p.bands; }
 
-    GYRE_INLINE void advance(const Params& p) {
+    GYRE_INLINE void advance(const GemvMmaParams& p) {
         if (++chunk == p.chunks) chunk = 0, band += gridDim.x;
     }
 };

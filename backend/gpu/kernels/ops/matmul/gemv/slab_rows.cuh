@@ -8,7 +8,7 @@ constexpr int BATCH_RUNS = 4;
 
 // A value is `scales[half] * code + offset`, and each code is a signed byte. No scale has more than 18 bits.
 struct RunWords {
-    u32 codes[2];
+    u32 quants[2];
     float scales[2];
     float offset;
 };
@@ -29,7 +29,7 @@ GYRE_INLINE void read_batch<Q8_0>(RunWords (&runs)[BATCH_RUNS], const u8* stage,
     for (int run = 0; run < BATCH_RUNS; ++run) {
         runs[run].scales[0] = low_half(load_pair(stage + at + (BATCH_RUNS * batch + run) * Q8_0::BYTES));
 #pragma unroll
-        for (int half = 0; half < 2; ++half) runs[run].codes[half] = word_after(reinterpret_cast<const u32*>(stage + at), (BATCH_RUNS * batch + run) * Q8_0::BYTES + 2 + 16 * half, t);
+        for (int half = 0; half < 2; ++half) runs[run].quants[half] = word_after(reinterpret_cast<const u32*>(stage + at), (BATCH_RUNS * batch + run) * Q8_0::BYTES + 2 + 16 * half, t);
     }
 }
 
@@ -41,7 +41,7 @@ GYRE_INLINE void read_batch<Q4_0>(RunWords (&runs)[BATCH_RUNS], const u8* stage,
         runs[run].scales[0] = low_half(load_pair(stage + at + (BATCH_RUNS * batch + run) * Q4_0::BYTES)) * (1.0f / 16.0f);
         const u32 nibbles = word_after(reinterpret_cast<const u32*>(stage + at), (BATCH_RUNS * batch + run) * Q4_0::BYTES + 2, t);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) runs[run].codes[half] = ptx::mask_and_flip(half ? nibbles : nibbles << 4, 0xf0f0f0f0u, 0x80808080u);
+        for (int half = 0; half < 2; ++half) runs[run].quants[half] = ptx::mask_and_flip(half ? nibbles : nibbles << 4, 0xf0f0f0f0u, 0x80808080u);
     }
 }
 
@@ -58,8 +58,8 @@ GYRE_INLINE void read_nibble_planes(RunWords (&runs)[BATCH_RUNS], const u8* bloc
         runs[run].offset = times_byte(-high_half(head[0]), minimums, run);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            runs[run].codes[half] = byte_fields(word_after(words, PlanesAt + 64 * batch + run / 2 * 32 + 16 * half, t), run % 2 * 4, 4);
-            if (PlanesAt > 16) runs[run].codes[half] |= byte_fields(word_after(words, 16 + 16 * half, t), BATCH_RUNS * batch + run, 1) << 4;
+            runs[run].quants[half] = byte_fields(word_after(words, PlanesAt + 64 * batch + run / 2 * 32 + 16 * half, t), run % 2 * 4, 4);
+            if (PlanesAt > 16) runs[run].quants[half] |= byte_fields(word_after(words, 16 + 16 * half, t), BATCH_RUNS * batch + run, 1) << 4;
         }
     }
 }
@@ -77,9 +77,9 @@ GYRE_INLINE void read_batch<Q5_K>(RunWords (&runs)[BATCH_RUNS], const u8* stage,
 // At the top of a byte and with their top bit flipped, six bits are 4 * (code - 32).
 template <>
 GYRE_INLINE void read_batch<Q6_K>(RunWords (&runs)[BATCH_RUNS], const u8* stage, u32 at, int batch, u32 t) {
-    const u32 skew = at % 4;
-    const u32* const words = reinterpret_cast<const u32*>(stage + (at - skew));
-    const auto word = [&](int byte, u32 later) { return __funnelshift_r(words[later + byte / 4], words[later + byte / 4 + 1], 8 * skew); };
+    const u32 misalignment = at % 4;
+    const u32* const words = reinterpret_cast<const u32*>(stage + (at - misalignment));
+    const auto word = [&](int byte, u32 later) { return __funnelshift_r(words[later + byte / 4], words[later + byte / 4 + 1], 8 * misalignment); };
     const float unit = low_half(load_pair(stage + at + 208)) * 0.25f;
 #pragma unroll
     for (int run = 0; run < BATCH_RUNS; ++run) {
@@ -88,7 +88,7 @@ GYRE_INLINE void read_batch<Q6_K>(RunWords (&runs)[BATCH_RUNS], const u8* stage,
             runs[run].scales[half] = times_byte(unit, word(192 + run / 2 * 4, 2 * batch) ^ 0x80808080u, run % 2 * 2 + half, 128.0f);
             const u32 nibbles = word(run % 2 * 32 + 16 * half, 16 * batch + t), tops = word(128 + 16 * half, 8 * batch + t);
             const u32 low = run & 2 ? nibbles >> 2 : nibbles << 2;
-            runs[run].codes[half] = ptx::mask_and_flip(low, 0x3c3c3c3cu, ptx::mask_and_flip(tops << (6 - 2 * run), 0xc0c0c0c0u, 0x80808080u));
+            runs[run].quants[half] = ptx::mask_and_flip(low, 0x3c3c3c3cu, ptx::mask_and_flip(tops << (6 - 2 * run), 0xc0c0c0c0u, 0x80808080u));
         }
     }
 }

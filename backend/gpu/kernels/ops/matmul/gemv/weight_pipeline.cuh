@@ -1,17 +1,17 @@
 // Brings a block's chunks of weights, and with several rows their cells, into a ring of stages in shared memory.
-// The multiplying teams call `acquire` and `release` around their use of each chunk.
+// The multiplying warps call `acquire` and `release` around their use of each chunk.
 #pragma once
 #include "ops/matmul/gemv/schedule.cuh"
 
 // What the ring keeps at the start of shared memory.
 constexpr int RING_STATE_BYTES = 256;
 
-#if GYRE_WGMMA
+#if GYRE_TMA
 #include "arch/hopper.cuh"
 
-// One more team for each half of a band drives the copy engine, and another for the cells, which cannot start early.
-constexpr int THREADS = MULTIPLIERS + (ROWS == 1 ? 2 : 3) * TEAM;
-constexpr int MAX_STAGES = TEAMS;
+// One more warp for each half of a band drives the copy engine, and another for the cells, which cannot start early.
+constexpr int THREADS = MULTIPLIERS + (ROWS == 1 ? 2 : 3) * WARP;
+constexpr int MAX_STAGES = WARPS;
 // The next layer's weights are asked for a piece at a time. Every other piece is left out, so that the
 // memory has work to do while that layer reads the rest from the cache.
 constexpr int PIECE_BYTES = 8192;
@@ -20,15 +20,15 @@ GYRE_INLINE void sync_multipliers() { hopper::sync_named(1, MULTIPLIERS); }
 
 // A place in the ring, with the parity of its lap.
 struct Stage {
-    hopper::Barrier* filled = reinterpret_cast<hopper::Barrier*>(ptx::dynamic_shared());
+    hopper::MBarrier* filled = reinterpret_cast<hopper::MBarrier*>(ptx::dynamic_shared());
     u8* memory;
     int stages_left;
     int parity = 0;
 
-    GYRE_INLINE hopper::Barrier& emptied() const { return filled[MAX_STAGES]; }
-    GYRE_INLINE hopper::Barrier& has_cells() const { return filled[2 * MAX_STAGES]; }
+    GYRE_INLINE hopper::MBarrier& emptied() const { return filled[MAX_STAGES]; }
+    GYRE_INLINE hopper::MBarrier& has_cells() const { return filled[2 * MAX_STAGES]; }
 
-    GYRE_INLINE void advance(const Params& p) {
+    GYRE_INLINE void advance(const GemvMmaParams& p) {
         ++filled, memory += p.stage_bytes;
         if (--stages_left == 0) stages_left = p.stages, filled -= p.stages, memory -= p.stages * p.stage_bytes, parity ^= 1;
     }
@@ -39,7 +39,7 @@ class WeightRing {
 
     // Calls `move(offset in the half's memory, source, bytes)` for each range of `half`, and returns their total.
     template <class Move>
-    static GYRE_INLINE u32 for_each_range(const Params& p, const Cursor& half, Move move) {
+    static GYRE_INLINE u32 for_each_range(const GemvMmaParams& p, const Cursor& half, Move move) {
         const int end = max(half.rows, 0) * half.pitch, row_bytes = half.row_bytes();
         const u8* from = half.data;
         u32 total = 0;
@@ -53,16 +53,16 @@ class WeightRing {
         } else {
 #pragma unroll 1
             for (int at = half.lead; at < half.lead + end; at += half.pitch, from += half.row_stride) {
-                const u32 skew = at & 15, bytes = skew + row_bytes + 15 & ~15;
-                move(at - skew, from - skew, bytes), total += bytes;
+                const u32 misalignment = at & 15, bytes = misalignment + row_bytes + 15 & ~15;
+                move(at - misalignment, from - misalignment, bytes), total += bytes;
             }
         }
         return total;
     }
 
-    GYRE_INLINE void load_weights(const Params& p, int which) {
-        if (!p.loads_early) await_inputs();
-        release_next_kernel();
+    GYRE_INLINE void load_weights(const GemvMmaParams& p, int which) {
+        if (!p.is_hazard_free) pdl_wait();
+        pdl_launch_dependents();
         const u32 expert = __shfl_sync(0xffffffffu, p.expert(), 0);
         if (!hopper::is_elected()) return;
         Cursor half(p, which, expert);
@@ -72,7 +72,7 @@ class WeightRing {
         do {
             u8* const to = stage.memory + half.stage_offset(p);
             stage.emptied().wait(stage.parity ^ 1);
-            stage.filled->arrive_expecting(for_each_range(p, half, [&](int at, const u8* from, u32 bytes) { hopper::copy_once(to + at, from, bytes, *stage.filled); }));
+            stage.filled->arrive_expecting(for_each_range(p, half, [&](int at, const u8* from, u32 bytes) { hopper::bulk_copy_evict_first(to + at, from, bytes, *stage.filled); }));
             last = stage;
             half.advance(p);
             stage.advance(p);
@@ -81,20 +81,20 @@ class WeightRing {
         if (which == 0) prefetch_next(p, last);
     }
 
-    GYRE_INLINE void load_cells(const Params& p) {
-        if (p.loads_early) release_next_kernel();
+    GYRE_INLINE void load_cells(const GemvMmaParams& p) {
+        if (p.is_hazard_free) pdl_launch_dependents();
         begin_kernel();
         if (!hopper::is_elected()) return;
 #pragma unroll 1
         for (CellCursor cells; !cells.has_ended(p); cells.advance(p), stage.advance(p)) {
             stage.emptied().wait(stage.parity ^ 1);
-            if (cells.bytes(p) > 0) hopper::copy_bytes(cells.target(p, stage.memory), cells.source(p), cells.bytes(p), stage.has_cells());
+            if (cells.bytes(p) > 0) hopper::bulk_copy(cells.target(p, stage.memory), cells.source(p), cells.bytes(p), stage.has_cells());
             stage.has_cells().arrive_expecting(cells.bytes(p));
         }
     }
 
-    // Keeps the memory busy until the teams are done with stage `last`: for long, if they wait for a kernel that reads little.
-    static GYRE_INLINE void prefetch_next(const Params& p, const Stage& last) {
+    // Keeps the memory busy until the warps are done with stage `last`: for long, if they wait for a kernel that reads little.
+    static GYRE_INLINE void prefetch_next(const GemvMmaParams& p, const Stage& last) {
         const u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x, blocks = gridDim.x * gridDim.y * gridDim.z;
         int due = int(clock());
 #pragma unroll 1
@@ -111,36 +111,36 @@ class WeightRing {
 
 public:
     // Returns false, once their work is done, to the threads that do not multiply.
-    GYRE_INLINE bool start(const Params& p) {
+    GYRE_INLINE bool start(const GemvMmaParams& p) {
         stage.memory = ptx::dynamic_shared() + p.ring_offset, stage.stages_left = p.stages;
-        const int team = __shfl_sync(0xffffffffu, threadIdx.x / TEAM, 0);
-        // The lanes of one team would take turns at this, for most of a microsecond.
-        if (hopper::is_elected() && team < MAX_STAGES) {
+        const int warp = __shfl_sync(0xffffffffu, threadIdx.x / WARP, 0);
+        // The lanes of one warp would take turns at this, for most of a microsecond.
+        if (hopper::is_elected() && warp < MAX_STAGES) {
             Stage mine;
-            mine.filled += team;
-            mine.filled->init(2), mine.emptied().init(TEAMS);
+            mine.filled += warp;
+            mine.filled->init(2), mine.emptied().init(WARPS);
             if (ROWS > 1) mine.has_cells().init(1);
-            hopper::Barrier::publish();
+            hopper::MBarrier::publish();
         }
         __syncthreads();
-        if (team < TEAMS) return true;
-        if (ROWS == 1 || team < TEAMS + 2) {
-            load_weights(p, team - TEAMS);
+        if (warp < WARPS) return true;
+        if (ROWS == 1 || warp < WARPS + 2) {
+            load_weights(p, warp - WARPS);
         } else {
             load_cells(p);
         }
         return false;
     }
 
-    GYRE_INLINE const u8* acquire(const Params&) {
+    GYRE_INLINE const u8* acquire(const GemvMmaParams&) {
         stage.filled->wait(stage.parity);
         if (ROWS > 1) stage.has_cells().wait(stage.parity);
         return stage.memory;
     }
 
-    GYRE_INLINE void release(const Params& p) {
+    GYRE_INLINE void release(const GemvMmaParams& p) {
         __syncwarp();
-        if (threadIdx.x % TEAM == 0) stage.emptied().arrive();
+        if (threadIdx.x % WARP == 0) stage.emptied().arrive();
         stage.advance(p);
     }
 };
@@ -160,45 +160,45 @@ class WeightRing {
     // The next to be filled.
     int stage = 0;
 
-    GYRE_INLINE u8* memory(const Params& p) const { return ptx::dynamic_shared() + p.ring_offset + stage * p.stage_bytes; }
+    GYRE_INLINE u8* memory(const GemvMmaParams& p) const { return ptx::dynamic_shared() + p.ring_offset + stage * p.stage_bytes; }
 
-    GYRE_INLINE void fill(const Params& p) {
+    GYRE_INLINE void fill(const GemvMmaParams& p) {
         if (!half.has_ended(p)) {
 #pragma unroll 1
             for (int row = threadIdx.x % (THREADS / 2) / ROW_LANES; row < half.rows; row += THREADS / 2 / ROW_LANES) {
-                const int start = row * half.pitch + half.lead, skew = start & 15;
-                const u8* const from = half.data + row * half.row_stride - skew;
-                u8* const to = memory(p) + half.stage_offset(p) + start - skew;
+                const int start = row * half.pitch + half.lead, misalignment = start & 15;
+                const u8* const from = half.data + row * half.row_stride - misalignment;
+                u8* const to = memory(p) + half.stage_offset(p) + start - misalignment;
 #pragma unroll 1
-                for (int at = threadIdx.x % ROW_LANES * 16; at < skew + half.row_bytes(); at += 16 * ROW_LANES) ptx::copy_async(to + at, from + at, 16);
+                for (int at = threadIdx.x % ROW_LANES * 16; at < misalignment + half.row_bytes(); at += 16 * ROW_LANES) ptx::cp_async(to + at, from + at, 16);
             }
 #pragma unroll 2
-            for (int at = 16 * threadIdx.x; ROWS > 1 && at < cells.bytes(p); at += 16 * THREADS) ptx::copy_async(cells.target(p, memory(p)) + at, cells.source(p) + at, 16);
+            for (int at = 16 * threadIdx.x; ROWS > 1 && at < cells.bytes(p); at += 16 * THREADS) ptx::cp_async(cells.target(p, memory(p)) + at, cells.source(p) + at, 16);
             half.advance(p), cells.advance(p);
         }
-        ptx::commit_copies();
+        ptx::cp_async_commit();
         if (++stage == p.stages) stage = 0;
     }
 
 public:
-    GYRE_INLINE bool start(const Params& p) {
-        if (ROWS > 1 || !p.loads_early) await_inputs();
+    GYRE_INLINE bool start(const GemvMmaParams& p) {
+        if (ROWS > 1 || !p.is_hazard_free) pdl_wait();
         half = Cursor(p, threadIdx.x / (THREADS / 2), p.expert());
 #pragma unroll 1
         for (int count = 1; count < p.stages; ++count) fill(p);
         return true;
     }
 
-    GYRE_INLINE const u8* acquire(const Params& p) {
-        if (p.stages == 4) ptx::wait_for_copies<2>();
-        if (p.stages == 3) ptx::wait_for_copies<1>();
-        if (p.stages == 2) ptx::wait_for_copies<0>();
+    GYRE_INLINE const u8* acquire(const GemvMmaParams& p) {
+        if (p.stages == 4) ptx::cp_async_wait<2>();
+        if (p.stages == 3) ptx::cp_async_wait<1>();
+        if (p.stages == 2) ptx::cp_async_wait<0>();
         __syncthreads();
         fill(p);
         return memory(p);
     }
 
-    GYRE_INLINE void release(const Params&) {}
+    GYRE_INLINE void release(const GemvMmaParams&) {}
 };
 
 #endif

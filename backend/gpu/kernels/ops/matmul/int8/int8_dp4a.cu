@@ -9,7 +9,7 @@ constexpr int COLUMNS = TILE_COLUMNS / DOT_SIDE;
 constexpr int STAGES = 2;
 using Stage = Int8Stage<TILE_ROWS, TILE_COLUMNS, DOT_DEPTH>;
 
-GYRE_KERNEL(DOT_THREADS, 2) gyre_int8_dp4a(const Int8Gemm p) {
+GYRE_KERNEL(DOT_THREADS, 2) gyre_int8_dp4a(const Int8Params p) {
     __shared__ Stage ring[STAGES];
     begin_kernel();
     const Tile tile(p, blockIdx.x, TILE_ROWS, TILE_COLUMNS);
@@ -17,7 +17,7 @@ GYRE_KERNEL(DOT_THREADS, 2) gyre_int8_dp4a(const Int8Gemm p) {
     int sums[ROWS][COLUMNS] = {};
     for_each_stage<STAGES, DOT_THREADS, ALIGNED>(p, tile, ring, [](Stage&) {}, [&](Stage& stage) {
 #pragma unroll 1
-        for (int chunk = 0; chunk < DOT_DEPTH / 16; ++chunk) dot_chunk(sums, stage.codes, stage.weights, chunk);
+        for (int chunk = 0; chunk < DOT_DEPTH / 16; ++chunk) dot_chunk(sums, stage.quants, stage.weights, chunk);
     });
 
     ColumnTerms terms[COLUMNS];

@@ -5,7 +5,7 @@
 constexpr int THREADS = 256;
 constexpr int ROWS = 8;
 
-GYRE_KERNEL(THREADS, 4) gyre_int8_epilogue(const Int8Gemm p) {
+GYRE_KERNEL(THREADS, 4) gyre_int8_epilogue(const Int8Params p) {
     begin_kernel();
     const int across = divide_up(p.columns, THREADS);
     const int first_row = blockIdx.x / across * ROWS, column = blockIdx.x % across * THREADS + threadIdx.x;

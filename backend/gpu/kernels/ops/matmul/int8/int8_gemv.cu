@@ -1,19 +1,19 @@
 // The INT8 product for a few rows, which is bound by reading the weights. Rows are 16-byte aligned.
 //
-// ROWS: at least as many as there are. COLUMNS: a team's share. CHUNKS: loads that a lane has in flight for
+// ROWS: at least as many as there are. COLUMNS: a warp's share. CHUNKS: loads that a lane has in flight for
 // each column.
 #include "ops/matmul/int8/problem.cuh"
 #include "ops/matmul/gemv_warps.cuh"
 
-static_assert(ROWS * COLUMNS <= TEAM, "each sum is stored by a lane of its own");
+static_assert(ROWS * COLUMNS <= WARP, "each sum is stored by a lane of its own");
 
 // The start of each column is asked for early, so that memory is busy while the activations are still being
 // quantized. Much more than this holds up the quantizer's own loads.
 constexpr int PREFETCHED_BYTES = 512;
 
-GYRE_KERNEL(MATVEC_THREADS, 4) gyre_int8_gemv(const Int8Gemm p) {
-    const int lane = threadIdx.x % TEAM;
-    const int first_column = (blockIdx.x * MATVEC_TEAMS + threadIdx.x / TEAM) * COLUMNS;
+GYRE_KERNEL(GEMV_THREADS, 4) gyre_int8_gemv(const Int8Params p) {
+    const int lane = threadIdx.x % WARP;
+    const int first_column = (blockIdx.x * GEMV_WARPS + threadIdx.x / WARP) * COLUMNS;
     const i8* weights[COLUMNS];
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c) {
@@ -27,22 +27,22 @@ GYRE_KERNEL(MATVEC_THREADS, 4) gyre_int8_gemv(const Int8Gemm p) {
 
     int sums[ROWS][COLUMNS] = {};
 #pragma unroll 1
-    for (int start = 16 * lane; start < p.depth; start += 16 * TEAM * CHUNKS) {
+    for (int start = 16 * lane; start < p.depth; start += 16 * WARP * CHUNKS) {
         uint4 loaded[CHUNKS][COLUMNS];
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-            const int at = start + 16 * TEAM * chunk;
+            const int at = start + 16 * WARP * chunk;
 #pragma unroll
             for (int c = 0; c < COLUMNS; ++c) loaded[chunk][c] = at < p.depth ? load_once(weights[c] + at) : make_uint4(0, 0, 0, 0);
         }
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-            const int at = min(start + 16 * TEAM * chunk, p.depth - 16);
+            const int at = min(start + 16 * WARP * chunk, p.depth - 16);
 #pragma unroll
             for (int r = 0; r < ROWS; ++r) {
-                const uint4 codes = *reinterpret_cast<const uint4*>(p.codes + min(r, p.rows - 1) * p.depth + at);
+                const uint4 quants = *reinterpret_cast<const uint4*>(p.quants + min(r, p.rows - 1) * p.depth + at);
 #pragma unroll
-                for (int c = 0; c < COLUMNS; ++c) sums[r][c] = dot16(codes, loaded[chunk][c], sums[r][c]);
+                for (int c = 0; c < COLUMNS; ++c) sums[r][c] = dot16(quants, loaded[chunk][c], sums[r][c]);
             }
         }
     }

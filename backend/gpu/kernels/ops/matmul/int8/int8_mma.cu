@@ -5,7 +5,7 @@
 #include "ops/matmul/int8/mainloop.cuh"
 
 constexpr int WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS;
-constexpr int THREADS = TILE_ROWS / WARP_ROWS * WARPS_ACROSS * TEAM;
+constexpr int THREADS = TILE_ROWS / WARP_ROWS * WARPS_ACROSS * WARP;
 // A warp's products of 16 rows by 8 columns.
 constexpr int DOWN = WARP_ROWS / 16;
 constexpr int ACROSS = WARP_COLUMNS / 8;
@@ -13,16 +13,16 @@ using Stage = Int8Stage<TILE_ROWS, TILE_COLUMNS, TILE_DEPTH>;
 
 // A warp's operands over 32 inputs.
 struct Slice {
-    u32 codes[DOWN][4];
+    u32 quants[DOWN][4];
     u32 weights[ACROSS / 2][4];
 
     GYRE_INLINE void load(Stage& stage, int row, int column, int chunk) {
-        const int lane = threadIdx.x % TEAM;
+        const int lane = threadIdx.x % WARP;
 #pragma unroll
-        for (int r = 0; r < DOWN; ++r) ptx::load_matrices(codes[r], &stage.codes.at(row + lane % 16, chunk + lane / 16, 16 * r));
+        for (int r = 0; r < DOWN; ++r) ptx::ldmatrix(quants[r], &stage.quants.at(row + lane % 16, chunk + lane / 16, 16 * r));
 #pragma unroll
         for (int c = 0; c < ACROSS / 2; ++c) {
-            ptx::load_matrices(weights[c], &stage.weights.at(column + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2, 16 * c));
+            ptx::ldmatrix(weights[c], &stage.weights.at(column + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2, 16 * c));
         }
     }
 
@@ -30,16 +30,16 @@ struct Slice {
 #pragma unroll
         for (int c = 0; c < ACROSS; ++c) {
 #pragma unroll
-            for (int r = 0; r < DOWN; ++r) mma_16x8x32(sums[r][c], codes[r], weights[c / 2][c % 2 * 2], weights[c / 2][c % 2 * 2 + 1]);
+            for (int r = 0; r < DOWN; ++r) mma_16x8x32(sums[r][c], quants[r], weights[c / 2][c % 2 * 2], weights[c / 2][c % 2 * 2 + 1]);
         }
     }
 };
 
-GYRE_KERNEL(THREADS, 1) gyre_int8_mma(const Int8Gemm p) {
+GYRE_KERNEL(THREADS, 1) gyre_int8_mma(const Int8Params p) {
     __shared__ ColumnTerms terms[TILE_COLUMNS];
     begin_kernel();
     const Tile tile(p, blockIdx.x, TILE_ROWS, TILE_COLUMNS);
-    const int warp = threadIdx.x / TEAM, lane = threadIdx.x % TEAM;
+    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     const int warp_row = warp / WARPS_ACROSS * WARP_ROWS, warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
     // The main loop has at least one barrier, which publishes these.
     for (int c = threadIdx.x; c < TILE_COLUMNS; c += THREADS) terms[c] = column_terms(p, tile.column + c);

@@ -10,10 +10,10 @@
 
 using namespace hopper;
 
-struct Params {
-    TensorMap codes;
+struct Int8WgmmaParams {
+    TensorMap quants;
     TensorMap weights;
-    Int8Gemm gemm;
+    Int8Params gemm;
     // Tiles of a whole cluster, over all splits.
     int tiles;
 };
@@ -26,47 +26,47 @@ constexpr int OWN_COLUMNS = TILE_COLUMNS / CLUSTER;
 constexpr int TURN = 1, TERMS = TURN + CONSUMERS;
 
 struct Stage {
-    i8 codes[TILE_ROWS][DEPTH];
+    i8 quants[TILE_ROWS][DEPTH];
     i8 weights[TILE_COLUMNS][DEPTH];
 };
 
 struct Shared {
     Stage ring[STAGES];
     ColumnTerms terms[CONSUMERS][TILE_COLUMNS];
-    Barrier filled[STAGES];
-    Barrier emptied[STAGES];
+    MBarrier filled[STAGES];
+    MBarrier emptied[STAGES];
 };
 
-GYRE_INLINE Tile block_tile(const Int8Gemm& p, int index) {
+GYRE_INLINE Tile block_tile(const Int8Params& p, int index) {
     Tile tile(p, index, CLUSTER * TILE_ROWS, TILE_COLUMNS);
     tile.row += cluster_rank() * TILE_ROWS;
     return tile;
 }
 
-GYRE_INLINE void produce(const Params& p, Shared& shared) {
+GYRE_INLINE void produce(const Int8WgmmaParams& p, Shared& shared) {
     const int own_start = cluster_rank() * OWN_COLUMNS;
-    RingCursor<STAGES> at;
+    PipelineState<STAGES> at;
     for (int index = blockIdx.x / CLUSTER; index < p.tiles; index += gridDim.x / CLUSTER) {
         const Tile tile = block_tile(p.gemm, index);
         for (int start = tile.start; start < tile.end; start += DEPTH, at.advance()) {
             Stage& stage = shared.ring[at.stage];
-            Barrier& filled = shared.filled[at.stage];
+            MBarrier& filled = shared.filled[at.stage];
             shared.emptied[at.stage].wait(at.parity ^ 1);
             filled.arrive_expecting(sizeof(Stage));
-            copy_box<1>(stage.codes, p.codes, start, tile.row, filled);
-            copy_box<CLUSTER>(stage.weights[own_start], p.weights, start, tile.column + own_start, filled);
+            tma_load<1>(stage.quants, p.quants, start, tile.row, filled);
+            tma_load<CLUSTER>(stage.weights[own_start], p.weights, start, tile.column + own_start, filled);
         }
     }
 }
 
-GYRE_INLINE void consume(const Int8Gemm& p, int tiles, Shared& shared, int consumer) {
-    const int thread = threadIdx.x % WARPGROUP, lane = thread % TEAM;
+GYRE_INLINE void consume(const Int8Params& p, int tiles, Shared& shared, int consumer) {
+    const int thread = threadIdx.x % WARPGROUP, lane = thread % WARP;
     const int first = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER;
     const auto release = [&](u32 stage) {
         if (lane < CLUSTER) shared.emptied[stage].arrive_in(lane);
     };
 
-    RingCursor<STAGES> at;
+    PipelineState<STAGES> at;
     for (int index = first, owner = 0; index < tiles; index += stride, owner ^= 1) {
         const Tile tile = block_tile(p, index);
         const int steps = divide_up(tile.end - tile.start, DEPTH);
@@ -75,7 +75,7 @@ GYRE_INLINE void consume(const Int8Gemm& p, int tiles, Shared& shared, int consu
             continue;
         }
 
-        const int row = tile.row + thread / TEAM * 16 + lane / 4, column = lane % 4 * 2;
+        const int row = tile.row + thread / WARP * 16 + lane / 4, column = lane % 4 * 2;
         const auto row_of = [](int r) { return r / 2 * 64 + r % 2 * 8; };
         float scales[2 * SLABS];
 #pragma unroll
@@ -96,18 +96,18 @@ GYRE_INLINE void consume(const Int8Gemm& p, int tiles, Shared& shared, int consu
 #pragma unroll 1
         for (int step = 0; step < steps; ++step, at.advance()) {
             const Stage& stage = shared.ring[at.stage];
-            const u64 codes = describe_operand(stage.codes), weights = describe_operand(stage.weights);
+            const u64 quants = smem_descriptor(stage.quants), weights = smem_descriptor(stage.weights);
             shared.filled[at.stage].wait(at.parity);
-            begin_products();
+            wgmma_fence();
 #pragma unroll
             for (int byte = 0; byte < DEPTH; byte += 32) {
 #pragma unroll
                 for (int slab = 0; slab < SLABS; ++slab) {
-                    multiply(sums[slab], codes + (slab * 64 * DEPTH + byte) / 16, weights + byte / 16, step > 0 || byte > 0);
+                    wgmma_s8(sums[slab], quants + (slab * 64 * DEPTH + byte) / 16, weights + byte / 16, step > 0 || byte > 0);
                 }
             }
-            commit_products();
-            wait_for_products<1>();
+            wgmma_commit();
+            wgmma_wait<1>();
             if (step > 0) release(previous);
             previous = at.stage;
         }
@@ -119,7 +119,7 @@ GYRE_INLINE void consume(const Int8Gemm& p, int tiles, Shared& shared, int consu
             if (thread + i * WARPGROUP < TILE_COLUMNS) terms[thread + i * WARPGROUP] = held[i];
         }
         sync_named(TERMS + consumer, WARPGROUP);
-        wait_for_products<0>();
+        wgmma_wait<0>();
 #pragma unroll
         for (int slab = 0; slab < SLABS; ++slab) pin(sums[slab]);
         release(previous);
@@ -131,18 +131,18 @@ GYRE_INLINE void consume(const Int8Gemm& p, int tiles, Shared& shared, int consu
     }
 }
 
-GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) __cluster_dims__(CLUSTER, 1, 1) gyre_int8_wgmma(const __grid_constant__ Params p) {
+GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) __cluster_dims__(CLUSTER, 1, 1) gyre_int8_wgmma(const __grid_constant__ Int8WgmmaParams p) {
     Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
     // The shuffle tells the compiler that a warp agrees on its role, which keeps operand descriptions in uniform registers.
     const int role = __shfl_sync(0xffffffffu, threadIdx.x / WARPGROUP, 0);
     if (threadIdx.x == 0) {
-        prefetch_map(p.codes);
+        prefetch_map(p.quants);
         prefetch_map(p.weights);
         for (int stage = 0; stage < STAGES; ++stage) {
             shared.filled[stage].init(1);
-            shared.emptied[stage].init(CLUSTER * WARPGROUP / TEAM);
+            shared.emptied[stage].init(CLUSTER * WARPGROUP / WARP);
         }
-        Barrier::publish();
+        MBarrier::publish();
     }
     sync_cluster();
     begin_kernel();

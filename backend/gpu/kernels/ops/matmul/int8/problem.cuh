@@ -2,9 +2,9 @@
 #pragma once
 #include "arch/primitives.cuh"
 
-struct Int8Gemm {
+struct Int8Params {
     const i8* weights;
-    const i8* codes;
+    const i8* quants;
     const float* row_scales;
     // Either may be null.
     const float* weight_scales;
@@ -38,9 +38,9 @@ struct alignas(8) ColumnTerms {
 };
 
 // A row or column past the end stands for the last one, so that only stores need a check.
-GYRE_INLINE float row_scale(const Int8Gemm& p, int row) { return p.row_scales[min(row, p.rows - 1)]; }
+GYRE_INLINE float row_scale(const Int8Params& p, int row) { return p.row_scales[min(row, p.rows - 1)]; }
 
-GYRE_INLINE ColumnTerms column_terms(const Int8Gemm& p, int column) {
+GYRE_INLINE ColumnTerms column_terms(const Int8Params& p, int column) {
     column = min(column, p.columns - 1);
     // Adding -0 changes no value, not even the sign of a zero.
     return {p.weight_scales ? p.weight_scales[column] : 1.0f, p.bias ? p.bias[column] : -0.0f};
@@ -56,14 +56,14 @@ struct ColumnEpilogue {
     float shift;
     float gate;
 
-    GYRE_INLINE ColumnEpilogue(const Int8Gemm& p, int column)
+    GYRE_INLINE ColumnEpilogue(const Int8Params& p, int column)
         : shift(p.shift ? p.shift[min(column, p.columns - 1)] : -0.0f), gate(p.gate ? p.gate[min(column, p.columns - 1)] : 1.0f) {}
 
-    GYRE_INLINE float of(const Int8Gemm& p, float y) const { return ((y * p.factor + p.zero) + shift) * gate; }
+    GYRE_INLINE float of(const Int8Params& p, float y) const { return ((y * p.factor + p.zero) + shift) * gate; }
 };
 
 // The result at a place within the matrix.
-GYRE_INLINE float finish(const Int8Gemm& p, int row, int column, float y) {
+GYRE_INLINE float finish(const Int8Params& p, int row, int column, float y) {
     if (!p.has_epilogue) return y;
     y = ColumnEpilogue(p, column).of(p, y);
     return p.residual ? y + p.residual[i64(row) * p.columns + column] : y;
@@ -81,7 +81,7 @@ struct Tile {
 
     // Tiles are numbered down the rows of a band, then across it. Those that run together then cover a near
     // square, and find most of their operands in the L2 cache.
-    GYRE_INLINE Tile(const Int8Gemm& p, int index, int tile_rows, int tile_columns) {
+    GYRE_INLINE Tile(const Int8Params& p, int index, int tile_rows, int tile_columns) {
         const int down = divide_up(p.rows, tile_rows), across = divide_up(p.columns, tile_columns);
         const int band = BAND_ROWS / tile_rows;
         split = index / (down * across);
@@ -97,7 +97,7 @@ struct Tile {
 };
 
 // Stores one sum, if it lies within the result.
-GYRE_INLINE void store_sum(const Int8Gemm& p, int split, int row, int column, int sum, float scale, ColumnTerms terms) {
+GYRE_INLINE void store_sum(const Int8Params& p, int split, int row, int column, int sum, float scale, ColumnTerms terms) {
     if (row >= p.rows || column >= p.columns) return;
     if (p.splits > 1) {
         p.sums[(i64(split) * p.rows + row) * p.columns + column] = sum;
@@ -109,7 +109,7 @@ GYRE_INLINE void store_sum(const Int8Gemm& p, int split, int row, int column, in
 // Stores the sums that a lane holds after matrix instructions: `sum(r, c)` gives a pair of neighbours, in row
 // `row + row_of(r)` from column `column + 8c`. `terms(offset)` describes column `column + offset`.
 template <int Rows, int Pairs, class Sum, class RowOf, class Terms>
-GYRE_INLINE void store_fragments(const Int8Gemm& p, int split, int row, int column, const float (&scales)[Rows], Sum sum,
+GYRE_INLINE void store_fragments(const Int8Params& p, int split, int row, int column, const float (&scales)[Rows], Sum sum,
                                  RowOf row_of, Terms terms) {
     if (p.stores_pairs && p.splits == 1) {
         const i64 corner = i64(row) * p.columns + column;

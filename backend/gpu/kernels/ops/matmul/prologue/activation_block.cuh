@@ -1,6 +1,6 @@
 // Activations as `gemv_mma` multiplies them: in cells of 64 values, each with its own scales.
 //
-// HALF_WEIGHTS: 0 for block weights, whose cell is two runs of 8-bit codes and then their `RunTerms`, or with several
+// HALF_WEIGHTS: 0 for block weights, whose cell is two runs of 8-bit quants and then their `SubBlockTerms`, or with several
 // rows their `ScaledTerms`. 1 for F16 and BF16 weights, whose cell is 64 values of their type and then an F32 power of
 // two that keeps them in its range.
 #pragma once
@@ -17,7 +17,7 @@ constexpr int CELL_PIECES = CELL / PIECE;
 struct alignas(16) ScaledTerms {
     struct alignas(8) {
         float scale;
-        // Of the codes, times the scale.
+        // Of the quants, times the scale.
         float sum;
     } runs[2];
 };
@@ -41,7 +41,7 @@ struct Piece {
         for (int i = 0; i < PIECE; ++i) halves[i / 4][i % 4] *= factors.halves[i / 4][i % 4];
     }
 
-    // Writes it to its `cell`, if it `exists`, with `factor` in its scale. The whole team must call.
+    // Writes it to its `cell`, if it `exists`, with `factor` in its scale. The whole warp must call.
     template <bool IsOneOfSeveral>
     GYRE_INLINE void store(u8* cell, u32 piece, bool exists, bool is_bfloat, float factor) const {
         const u32 run = piece / 4 % 2, first = 32 * run + piece % 4 * 4;
@@ -63,7 +63,7 @@ struct Piece {
         if (exists && first == 0) *reinterpret_cast<float*>(cell + CELL_VALUE_BYTES) = __uint_as_float(exponent << 23) * factor;
 #else
         const Quantizer quantizer = Quantizer::approximate(largest);
-        const u32 low = quantizer.codes(halves[0]), high = quantizer.codes(halves[1]);
+        const u32 low = quantizer.quants(halves[0]), high = quantizer.quants(halves[1]);
         // With 2048 added to the first half's sum, it borrows nothing from the whole one's above it.
         const int low_sum = dot4(low, 0x01010101u, 0), sum = dot4(high, 0x01010101u, low_sum);
         const int sums = lane_sum(sum * 65536 + low_sum + 512, 4);
@@ -71,9 +71,9 @@ struct Piece {
         *reinterpret_cast<u32*>(cell + first) = low;
         *reinterpret_cast<u32*>(cell + first + 16) = high;
         if (piece % 4 != 0) return;
-        const RunTerms terms = {quantizer.scale * factor, int((sums & 0xffff0000u) | u16(sums - 2048))};
+        const SubBlockTerms terms = {quantizer.scale * factor, int((sums & 0xffff0000u) | u16(sums - 2048))};
         if (IsOneOfSeveral) reinterpret_cast<ScaledTerms*>(cell + CELL_VALUE_BYTES)->runs[run] = {terms.scale, terms.scale * float(terms.sum())};
-        if (!IsOneOfSeveral) reinterpret_cast<RunTerms*>(cell + CELL_VALUE_BYTES)[run] = terms;
+        if (!IsOneOfSeveral) reinterpret_cast<SubBlockTerms*>(cell + CELL_VALUE_BYTES)[run] = terms;
 #endif
     }
 };

@@ -3,7 +3,7 @@
 #include "formats/floats.cuh"
 #include "formats/int8.cuh"
 
-struct Params {
+struct BlasPrologueParams {
     FlatRows rows;
     u8* narrowed;
     float* factors;
@@ -13,7 +13,6 @@ struct Params {
     // A row's values, in fours.
     int quads;
     float epsilon;
-    int unused;
 };
 
 constexpr int THREADS = 256;
@@ -21,8 +20,8 @@ constexpr int THREADS = 256;
 constexpr int HELD = 4;
 constexpr int ROUND = HELD * THREADS;
 
-GYRE_KERNEL(THREADS, 4) gyre_blas_prologue(const Params p) {
-    __shared__ float team_largest[THREADS / TEAM], team_squares[THREADS / TEAM];
+GYRE_KERNEL(THREADS, 4) gyre_blas_prologue(const BlasPrologueParams p) {
+    __shared__ float warp_largest[THREADS / WARP], warp_squares[THREADS / WARP];
     begin_kernel();
     const u8* const row = p.rows.row(blockIdx.x);
     // The last round's values stay in registers, and most layers have no other round.
@@ -34,13 +33,13 @@ GYRE_KERNEL(THREADS, 4) gyre_blas_prologue(const Params p) {
 #pragma unroll
         for (int i = 0; i < HELD; ++i) {
             const int quad = min(quad_of(start, i), p.quads - 1);
-            stored[i] = p.rows.values.has_quads ? load_quad(p.rows.values.format, row, quad) : p.rows.values.quad(row, quad, 4 * p.quads);
+            stored[i] = p.rows.values.has_vec4 ? load_vec4(p.rows.values.format, row, quad) : p.rows.values.quad(row, quad, 4 * p.quads);
 #pragma unroll
             for (int j = 0; j < 4; ++j) weights[i][j] = p.norm_weights ? p.norm_weights[4 * quad + j] : 1.0f;
         }
 #pragma unroll
         for (int i = 0; i < HELD; ++i) {
-            unpack_floats(held[i], widen_quad(p.rows.values.format, quad_of(start, i) < p.quads ? stored[i] : make_uint4(0, 0, 0, 0)));
+            unpack_floats(held[i], widen_vec4(p.rows.values.format, quad_of(start, i) < p.quads ? stored[i] : make_uint4(0, 0, 0, 0)));
 #pragma unroll
             for (int j = 0; j < 4; ++j) {
                 squares = fmaf(held[i][j], held[i][j], squares);
@@ -61,10 +60,10 @@ GYRE_KERNEL(THREADS, 4) gyre_blas_prologue(const Params p) {
             for (int i = 0; i < HELD; ++i) largest = largest_magnitude(held[i], largest);
         }
         largest = lane_max(largest), squares = lane_sum(squares);
-        if (threadIdx.x % TEAM == 0) team_largest[threadIdx.x / TEAM] = largest, team_squares[threadIdx.x / TEAM] = squares;
+        if (threadIdx.x % WARP == 0) warp_largest[threadIdx.x / WARP] = largest, warp_squares[threadIdx.x / WARP] = squares;
         __syncthreads();
-        largest = lane_max(team_largest[threadIdx.x % (THREADS / TEAM)], THREADS / TEAM);
-        squares = lane_sum(team_squares[threadIdx.x % (THREADS / TEAM)], THREADS / TEAM);
+        largest = lane_max(warp_largest[threadIdx.x % (THREADS / WARP)], THREADS / WARP);
+        squares = lane_sum(warp_squares[threadIdx.x % (THREADS / WARP)], THREADS / WARP);
         if (p.norm_weights) normalizer = 1.0f / sqrtf(squares / float(4 * p.quads) + p.epsilon);
         // That brings the largest below 2^15.
         if (p.format == FORMAT_F16) shift = max(int(__float_as_uint(largest * normalizer) >> 23 & 255) - (127 + 14), 0);

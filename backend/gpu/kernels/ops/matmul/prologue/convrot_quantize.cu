@@ -3,12 +3,12 @@
 // Each thread keeps its part of KEPT_SPANS spans. What a longer row has beyond those is read and rotated twice, so
 // the cost of a value rises gently with the width.
 //
-// KEPT_SPANS, MAX_THREADS; ALIGNED: rows of values are 16-byte aligned, and rows of codes 4-byte aligned.
+// KEPT_SPANS, MAX_THREADS; ALIGNED: rows of values are 16-byte aligned, and rows of quants 4-byte aligned.
 #include "formats/convrot.cuh"
 
-struct Params {
+struct ConvrotQuantizeParams {
     const float* values;
-    i8* codes;
+    i8* quants;
     float* scales;
     // Blocks past `rows` write the zeroed rows of the packed form.
     int rows;
@@ -35,22 +35,22 @@ GYRE_INLINE void load(Span& v, const float* row, int start, int width, bool last
 }
 
 GYRE_INLINE float block_max(float value) {
-    __shared__ float of_team[MAX_THREADS / TEAM];
-    const int lane = threadIdx.x % TEAM;
+    __shared__ float of_warp[MAX_THREADS / WARP];
+    const int lane = threadIdx.x % WARP;
     value = lane_max(value);
-    if (lane == 0) of_team[threadIdx.x / TEAM] = value;
+    if (lane == 0) of_warp[threadIdx.x / WARP] = value;
     __syncthreads();
-    return lane_max(lane < blockDim.x / TEAM ? of_team[lane] : 0.0f);
+    return lane_max(lane < blockDim.x / WARP ? of_warp[lane] : 0.0f);
 }
 
-GYRE_KERNEL(MAX_THREADS, 1) gyre_convrot_quantize(const Params p) {
+GYRE_KERNEL(MAX_THREADS, 1) gyre_convrot_quantize(const ConvrotQuantizeParams p) {
     // Releasing first gives the product that follows time to prefetch its weights.
-    release_next_kernel();
-    await_inputs();
+    pdl_launch_dependents();
+    pdl_wait();
     const bool is_real = blockIdx.x < p.rows;
     const int width = is_real ? p.depth : 0;
     const float* values = p.values + i64(blockIdx.x) * p.depth;
-    i8* codes = p.codes + i64(blockIdx.x) * p.depth;
+    i8* quants = p.quants + i64(blockIdx.x) * p.depth;
 
     const int first = threadIdx.x / SPAN_LANES * SPAN;
     const int step = blockDim.x / SPAN_LANES * SPAN;
@@ -77,11 +77,11 @@ GYRE_KERNEL(MAX_THREADS, 1) gyre_convrot_quantize(const Params p) {
     const Quantizer quantizer(block_max(largest));
     if (threadIdx.x == 0 && is_real) p.scales[blockIdx.x] = quantizer.scale;
 #pragma unroll
-    for (int n = 0; n < KEPT_SPANS; ++n) store_codes<ALIGNED>(kept[n], quantizer, codes, first + n * step, p.depth);
+    for (int n = 0; n < KEPT_SPANS; ++n) store_quants<ALIGNED>(kept[n], quantizer, quants, first + n * step, p.depth);
 #pragma unroll 1
     for (int start = overflow; start < end; start += step) {
         load(kept[0], values, start, width, true);
         rotate(kept[0], p.group, p.normalizer);
-        store_codes<ALIGNED>(kept[0], quantizer, codes, start, p.depth);
+        store_quants<ALIGNED>(kept[0], quantizer, quants, start, p.depth);
     }
 }

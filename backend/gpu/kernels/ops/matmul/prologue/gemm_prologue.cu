@@ -6,7 +6,7 @@
 #include "formats/int8.cuh"
 #include "ops/matmul/prologue/packed_rows.cuh"
 
-struct Params {
+struct GemmPrologueParams {
     FlatRows rows;
     StagedRows staged;
     // Null without a norm.
@@ -18,10 +18,9 @@ struct Params {
     float epsilon;
     int flag_count;
     int depth;
-    // As in `Routing`.
+    // As in `ExpertIds`.
     int slots;
     int inputs;
-    int unused;
 };
 
 // Two such blocks have the registers for their rows.
@@ -57,7 +56,7 @@ struct PieceValues {
 };
 
 // Loads the thread's pieces from `piece` on, times the norm's weights. Returns the sum of the squares before those.
-GYRE_INLINE float load(PieceValues (&held)[HELD], const Params& p, const u8* row, u32 piece) {
+GYRE_INLINE float load(PieceValues (&held)[HELD], const GemmPrologueParams& p, const u8* row, u32 piece) {
     const int first = piece / STEP_PIECES * STEP + piece % 2 * (STEP / 2) + piece % STEP_PIECES / 2 * 4;
     const int stride = blockDim.x / STEP_PIECES * STEP;
 #pragma unroll
@@ -78,11 +77,11 @@ GYRE_INLINE float load(PieceValues (&held)[HELD], const Params& p, const u8* row
     return squares;
 }
 
-GYRE_KERNEL(MOST_THREADS, 2) gyre_gemm_prologue(const Params p) {
-    __shared__ float team_largest[TEAM], team_squares[TEAM];
-    __shared__ int first_places[TEAM];
+GYRE_KERNEL(MOST_THREADS, 2) gyre_gemm_prologue(const GemmPrologueParams p) {
+    __shared__ float warp_largest[WARP], warp_squares[WARP];
+    __shared__ int first_places[WARP];
     begin_kernel();
-    const int lane = threadIdx.x % TEAM, pieces = divide_up(p.depth, STEP) * STEP_PIECES;
+    const int lane = threadIdx.x % WARP, pieces = divide_up(p.depth, STEP) * STEP_PIECES;
     const u8* const row = p.rows.row(blockIdx.x);
     for (int flag = blockIdx.x * blockDim.x + threadIdx.x; flag < p.flag_count; flag += gridDim.x * blockDim.x) p.flags[flag] = 0;
 
@@ -102,17 +101,17 @@ GYRE_KERNEL(MOST_THREADS, 2) gyre_gemm_prologue(const Params p) {
         for (int i = 0; i < 2 * HELD; ++i) largest = largest_magnitude(held[i / 2].values[i % 2], largest);
     }
     largest = lane_max(largest), squares = lane_sum(squares);
-    if (lane == 0) team_largest[threadIdx.x / TEAM] = largest, team_squares[threadIdx.x / TEAM] = squares;
-    if (threadIdx.x < TEAM) first_places[lane] = own_place;
+    if (lane == 0) warp_largest[threadIdx.x / WARP] = largest, warp_squares[threadIdx.x / WARP] = squares;
+    if (threadIdx.x < WARP) first_places[lane] = own_place;
     __syncthreads();
-    const bool has_team = lane < blockDim.x / TEAM;
-    largest = lane_max(has_team ? team_largest[lane] : 0.0f), squares = lane_sum(has_team ? team_squares[lane] : 0.0f);
+    const bool has_warp = lane < blockDim.x / WARP;
+    largest = lane_max(has_warp ? warp_largest[lane] : 0.0f), squares = lane_sum(has_warp ? warp_squares[lane] : 0.0f);
 
     const int shift = max(int(__float_as_uint(largest) >> 23) - (127 + 14), -126);
     const float scale = __int_as_float((127 - shift) << 23);
     for (int use = threadIdx.x; use < uses; use += blockDim.x) {
         const float divisor = p.norm_weights ? sqrtf(squares / float(p.depth) + p.epsilon) : 1.0f;
-        p.staged.places[use < TEAM ? first_places[use] : place_of(use)] = Place{__int_as_float((127 + shift) << 23) / divisor, result_row(use)};
+        p.staged.places[use < WARP ? first_places[use] : place_of(use)] = Place{__int_as_float((127 + shift) << 23) / divisor, result_row(use)};
     }
     for (int start = last_start; start >= 0; start -= round) {
         if (start != last_start) load(held, p, row, start + threadIdx.x);
@@ -121,7 +120,7 @@ GYRE_KERNEL(MOST_THREADS, 2) gyre_gemm_prologue(const Params p) {
         for (int i = 0; i < HELD; ++i) narrowed[i] = held[i].narrow(scale);
 #pragma unroll 1
         for (int use = 0; use < uses; ++use) {
-            const u32 place = use < TEAM ? first_places[use] : place_of(use), piece = start + threadIdx.x;
+            const u32 place = use < WARP ? first_places[use] : place_of(use), piece = start + threadIdx.x;
             uint4* to = reinterpret_cast<uint4*>(p.staged.at(piece / SLICE_PIECES, place)) + (piece ^ place) % SLICE_PIECES;
 #pragma unroll
             for (int i = 0; i < HELD; ++i, to += blockDim.x * p.staged.place_count) {

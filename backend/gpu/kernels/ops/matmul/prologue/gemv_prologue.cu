@@ -1,7 +1,7 @@
 // Norms a few rows of activations and makes the cells that `gemv_mma` multiplies. `blockIdx.y` is the row.
 #include "ops/matmul/prologue/activation_block.cuh"
 
-struct Params {
+struct GemvPrologueParams {
     const u8* activations;
     i64 row_stride;
     // Null without a norm.
@@ -13,19 +13,18 @@ struct Params {
     // As in `ops/matmul/gemv/schedule.cuh`. A chunk has 1 << chunk_shift cells.
     int cell_pitch;
     int chunk_shift;
-    int unused;
 };
 
 constexpr int THREADS = 512;
 
-GYRE_KERNEL(THREADS, 2) gyre_gemv_prologue(const Params p) {
-    __shared__ float team_squares[THREADS / TEAM];
+GYRE_KERNEL(THREADS, 2) gyre_gemv_prologue(const GemvPrologueParams p) {
+    __shared__ float warp_squares[THREADS / WARP];
     // Releasing first lets the product load its weights meanwhile.
-    release_next_kernel();
+    pdl_launch_dependents();
     const u32 pieces = p.depth / PIECE, piece = blockIdx.x * THREADS + threadIdx.x, source = min(piece, pieces - 1);
     const float* const row = reinterpret_cast<const float*>(p.activations + blockIdx.y * p.row_stride);
     if (p.norm_weights && blockIdx.y + threadIdx.x == 0) prefetch(p.norm_weights + PIECE * piece, 4 * PIECE * min(pieces - piece, u32(THREADS)));
-    await_inputs();
+    pdl_wait();
     Piece values;
     values.load(row, source);
     float factor = 1.0f;
@@ -40,9 +39,9 @@ GYRE_KERNEL(THREADS, 2) gyre_gemv_prologue(const Params p) {
             squares = other.add_squares(squares);
         }
         squares = lane_sum(squares);
-        if (threadIdx.x % TEAM == 0) team_squares[threadIdx.x / TEAM] = squares;
+        if (threadIdx.x % WARP == 0) warp_squares[threadIdx.x / WARP] = squares;
         __syncthreads();
-        factor = norm_factor(lane_sum(team_squares[threadIdx.x % (THREADS / TEAM)], THREADS / TEAM), p.depth, p.epsilon);
+        factor = norm_factor(lane_sum(warp_squares[threadIdx.x % (THREADS / WARP)], THREADS / WARP), p.depth, p.epsilon);
     }
     const u32 cell = piece / CELL_PIECES, chunk = cell >> p.chunk_shift;
     u8* const chunk_row = p.cells + (chunk * gridDim.y + blockIdx.y) * p.cell_pitch;

@@ -1,10 +1,10 @@
-// What describes a run of 32 quantized activations, beside its codes.
+// What describes a run of 32 quantized activations, beside its quants.
 #pragma once
 #include "arch/primitives.cuh"
 
-struct alignas(8) RunTerms {
+struct alignas(8) SubBlockTerms {
     float scale;
-    // The sum of all codes in the upper 16 bits, and of the first half's in the lower.
+    // The sum of all quants in the upper 16 bits, and of the first half's in the lower.
     int sums;
 
     GYRE_INLINE int sum() const { return sums >> 16; }

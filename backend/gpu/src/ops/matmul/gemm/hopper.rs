@@ -43,9 +43,9 @@ impl Bundling {
     pub fn of(weights: &TensorDesc) -> Option<Self> {
         let (stride, step) = (weights.strides()[1], step_bytes(weights.dtype()));
         let members = COPY_GRANULE / alignment(stride);
-        let skew = COPY_GRANULE - alignment(stride | step);
+        let misalignment = COPY_GRANULE - alignment(stride | step);
         // With an odd number of granules, neighbouring rows start in different banks.
-        let pitch = ((skew + step).div_ceil(COPY_GRANULE) | 1) * COPY_GRANULE;
+        let pitch = ((misalignment + step).div_ceil(COPY_GRANULE) | 1) * COPY_GRANULE;
         let fits = weights.alignment() >= COPY_GRANULE
             && (weights.row_bytes()..=LONGEST_STRIDE).contains(&stride)
             && (stride | weights.row_bytes()).is_multiple_of(2)

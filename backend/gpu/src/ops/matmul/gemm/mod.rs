@@ -15,7 +15,7 @@ use gyre_ops::{DType, Linear, Refusal, Signature, TensorDesc};
 use self::hopper::Bundling;
 use self::staging::{STEP, Staged, StagedRows, Staging};
 use self::tiling::{Dealing, Tiling};
-use super::gate::Gate;
+use super::gate::Glu;
 use super::layout::{Layout, Pass};
 use crate::arch::DeviceProps;
 use crate::arch::Target;
@@ -24,14 +24,12 @@ use crate::ops::dispatch::Dispatch;
 use crate::ops::formats::{ANY_BLOCK, BlockFormat, has_aligned_rows};
 use crate::ops::{Addresses, Launcher, Scratch, after, blocks, check_width, count};
 
-/// The first level with F16 matrix cores and `ldmatrix`.
-const OLDEST_LEVEL: u32 = 75;
 /// Up to these many rows of results, kernels that stream the weights past a few rows are faster.
 const FEW_ROWS: usize = 16;
 const FEW_EXPERT_ROWS: usize = 64;
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    if target.sm_level() < OLDEST_LEVEL {
+    if target.caps().mma.is_none() {
         Vec::new()
     } else {
         [staging::catalog(), tiling::catalog(target)].concat()
@@ -65,7 +63,7 @@ struct BlockGemm {
     partial_sums: u64,
     flags: u64,
     chain_sums: u64,
-    gate: Gate,
+    gate: Glu,
     is_gated: u32,
     rows: u32,
     runs: u32,
@@ -105,13 +103,13 @@ impl Layer {
     pub fn plan(props: &DeviceProps, signature: &Signature, layer: Linear) -> Result<Option<Self>, Refusal> {
         let Inputs { weights, activations, norm_weights, residual, .. } = layer.inputs(signature.inputs())?;
         let is_gated = matches!(layer.epilogue, Epilogue::Gated(_));
-        let suits = props.target.sm_level() >= OLDEST_LEVEL
+        let suits = props.target.caps().mma.is_some()
             && activations.dtype() == DType::F32
             && activations.width() > 0
             && norm_weights.into_iter().chain([activations]).all(|desc| has_aligned_rows(desc, 16))
             && (!is_gated || weights[0].dtype() == weights[1].dtype())
             && weights.iter().all(|weights| weights.dtype().is_block() && is_one_matrix(weights));
-        let Some(gate) = Gate::of(layer.epilogue).filter(|_| suits) else { return Ok(None) };
+        let Some(gate) = Glu::of(layer.epilogue).filter(|_| suits) else { return Ok(None) };
         let product = layer.product(signature.inputs(), 0)?;
         let rows = product.output().rows();
         if rows <= if layer.experts { FEW_EXPERT_ROWS } else { FEW_ROWS } {
@@ -127,7 +125,7 @@ impl Layer {
 
         let joined = &weights[..if is_gated { 1 } else { weights.len() }];
         let bundlings = weights.iter().map(Bundling::of).collect::<Option<Vec<_>>>().filter(|_| {
-            props.target.has_wgmma() && (!is_gated || weights[0].strides()[1] == weights[1].strides()[1])
+            props.target.caps().wgmma && (!is_gated || weights[0].strides()[1] == weights[1].strides()[1])
         });
         let tiling = Tiling::choose(props, &layout, joined, is_gated, bundlings.is_some());
         let steps = count(activations.width().div_ceil(STEP));
@@ -213,7 +211,7 @@ impl Layer {
         for (index, (matrix, &weights)) in gemm.matrices.iter_mut().zip(inputs.weights).enumerate() {
             matrix.weights = weights;
             matrix.bias = inputs.biases.get(index).copied().unwrap_or(0);
-            matrix.results += after(at.output, 4 * first_row * matrix.columns as usize);
+            matrix.results += after(at.outputs[0], 4 * first_row * matrix.columns as usize);
         }
         let geometry = blocks(grid as usize, self.tiling.threads());
         match &self.bundlings {

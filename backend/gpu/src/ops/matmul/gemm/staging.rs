@@ -9,7 +9,7 @@ use crate::jit::Kernel;
 use crate::ops::dispatch::Dispatch;
 use crate::ops::formats::FlatRows;
 use crate::ops::matmul::layout::{Layout, MAX_EXPERTS, MoeTopK, Pass, Product};
-use crate::ops::{Scratch, TEAM, blocks, count};
+use crate::ops::{Scratch, WARP, blocks, count};
 
 /// Inputs that a product unpacks at once.
 pub(super) const STEP: usize = 256;
@@ -160,7 +160,7 @@ impl Staging {
             flag_count: count(flag_count),
             ..self.stage
         };
-        let threads = stage.depth.div_ceil(VALUES_PER_THREAD).next_multiple_of(TEAM).min(MOST_THREADS);
+        let threads = stage.depth.div_ceil(VALUES_PER_THREAD).next_multiple_of(WARP).min(MOST_THREADS);
         stream.launch(&stage_kernel(), blocks(pass.inputs.len(), threads), &stage)?;
         Ok(Staged { staged, row_tiles: sort.tiles, row_tile_count: sort.tile_count })
     }

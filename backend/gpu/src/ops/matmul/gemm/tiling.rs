@@ -8,7 +8,7 @@ use crate::arch::Target;
 use crate::jit::Kernel;
 use crate::ops::formats::{ANY_BLOCK, BLOCK_FORMATS};
 use crate::ops::matmul::layout::Layout;
-use crate::ops::{TEAM, count};
+use crate::ops::{WARP, count};
 
 const WARPGROUP: u32 = 128;
 /// Warpgroups that multiply.
@@ -31,7 +31,7 @@ fn common_formats() -> impl Iterator<Item = u32> {
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
     let tiling = |is_hopper, rows| Tiling { is_hopper, rows, is_gated: false, blocks: 1 };
-    let hopper = HOPPER_ROWS.into_iter().filter(|_| target.has_wgmma()).flat_map(|rows| {
+    let hopper = HOPPER_ROWS.into_iter().filter(|_| target.caps().wgmma).flat_map(|rows| {
         common_formats().chain([ANY_BLOCK]).map(move |format| tiling(true, rows).kernel(format))
     });
     hopper.chain([tiling(false, MMA_ROWS).kernel(ANY_BLOCK)]).collect()
@@ -64,7 +64,7 @@ impl Tiling {
         is_gated: bool,
         is_hopper: bool,
     ) -> Self {
-        let blocks = props.multiprocessors;
+        let blocks = props.sm_count;
         if !is_hopper {
             return Self {
                 is_hopper,
@@ -112,9 +112,9 @@ impl Tiling {
         matrices.iter().map(|weights| weights.shape()[1].div_ceil(width as usize)).sum()
     }
 
-    /// One for each team that multiplies.
+    /// One for each warp that multiplies.
     pub fn flags(self) -> usize {
-        (self.blocks * CONSUMERS * WARPGROUP / TEAM) as usize
+        (self.blocks * CONSUMERS * WARPGROUP / WARP) as usize
     }
 
     /// A tile of sums for each block.

@@ -11,14 +11,14 @@ use crate::ops::count;
 pub(super) const CELL: usize = 64;
 /// Inputs in a slab of block weights. One of 16-bit weights is a cell.
 pub(super) const SLAB: usize = 256;
-/// The teams that multiply.
-const TEAMS: usize = 8;
-const MULTIPLIERS: usize = 32 * TEAMS;
+/// The warps that multiply.
+const WARPS: usize = 8;
+const MULTIPLIERS: usize = 32 * WARPS;
 const TILE_ROWS: usize = 16;
 /// Copies start and end at multiples of this many bytes.
 pub(super) const COPY_UNIT: usize = 16;
 const MAX_TILE_SHIFT: usize = 2;
-/// The ring's barriers and the teams' sums of squares.
+/// The ring's barriers and the warps' sums of squares.
 const HEAD_BYTES: usize = 384;
 /// Fewer stages leave the memory idle while one is multiplied, so cells that leave no room for them travel.
 const WANTED_STAGES: usize = 3;
@@ -32,8 +32,8 @@ fn cell_bytes(has_halves: bool) -> usize {
 }
 
 pub(super) fn threads(target: &Target, rows: usize) -> u32 {
-    let loading_teams = if rows == 1 { 2 } else { 3 };
-    count(MULTIPLIERS + if target.has_wgmma() { 32 * loading_teams } else { 0 })
+    let loading_warps = if rows == 1 { 2 } else { 3 };
+    count(MULTIPLIERS + if target.caps().wgmma { 32 * loading_warps } else { 0 })
 }
 
 /// The bytes from one row of weights to the next.
@@ -109,7 +109,7 @@ impl Problem<'_> {
     }
 
     fn chunk_cells(&self, tile_shift: usize) -> usize {
-        (TEAMS >> tile_shift) * if self.has_halves() { 1 } else { SLAB / CELL }
+        (WARPS >> tile_shift) * if self.has_halves() { 1 } else { SLAB / CELL }
     }
 
     fn band_columns(&self, tile_shift: usize) -> usize {
@@ -125,7 +125,7 @@ impl Problem<'_> {
     }
 
     fn band_sums_bytes(&self) -> usize {
-        TEAMS * TILE_ROWS * self.rows * size_of::<f32>()
+        WARPS * TILE_ROWS * self.rows * size_of::<f32>()
     }
 
     fn cut(&self, weights: &TensorDesc, tile_shift: usize, has_whole_rows: bool) -> MatrixCuts {
@@ -135,7 +135,7 @@ impl Problem<'_> {
         let pitch = match row_stride(weights) % COPY_UNIT {
             _ if has_whole_rows => bytes,
             0 if chunk_bytes.is_multiple_of(COPY_UNIT) => spread(bytes),
-            skew => spread(bytes + COPY_UNIT) + skew,
+            misalignment => spread(bytes + COPY_UNIT) + misalignment,
         };
         MatrixCuts { bands: weights.shape()[1].div_ceil(self.band_columns(tile_shift)), chunk_bytes, pitch }
     }
@@ -144,7 +144,7 @@ impl Problem<'_> {
 impl Cutting {
     /// Returns None if shared memory is too small.
     pub fn new(props: &DeviceProps, problem: &Problem<'_>) -> Option<Self> {
-        // Teams that short rows would leave idle take other tiles.
+        // Warps that short rows would leave idle take other tiles.
         let cells = problem.weights[0].width() / CELL;
         let suits = |&shift: &usize| problem.chunk_cells(shift) >= cells && problem.round_bands(shift) > 0;
         let staying = (false, (1..=MAX_TILE_SHIFT).rfind(suits).unwrap_or(0));
@@ -169,10 +169,10 @@ impl Cutting {
         let (chunks, band_rows) = (cells.div_ceil(chunk_cells), TILE_ROWS << tile_shift);
         let is_short = |it: &TensorDesc| row_stride(it) == it.row_bytes() && it.row_bytes() < SHORT_ROW_BYTES;
         // Older cards copy row by row, so two rows that meet within a copy unit would both write it.
-        let has_whole_rows = props.target.has_wgmma() && chunks == 1 && weights.iter().all(is_short);
+        let has_whole_rows = props.target.caps().wgmma && chunks == 1 && weights.iter().all(is_short);
         let matrices: Vec<_> = weights.iter().map(|it| problem.cut(it, tile_shift, has_whole_rows)).collect();
         let bands: usize = matrices.iter().map(|matrix| matrix.bands).sum();
-        let blocks = (props.multiprocessors as usize / products).clamp(1, bands);
+        let blocks = (props.sm_count as usize / products).clamp(1, bands);
         let block_bands = bands.div_ceil(blocks);
         let round_bands = problem.round_bands(tile_shift).min(block_bands);
 
@@ -186,7 +186,7 @@ impl Cutting {
             [sums_end + chunks * rows * cell_pitch, weights_bytes]
         }
         .map(|bytes| bytes.next_multiple_of(128));
-        // Teams read a whole chunk of even the shortest row, and whole words around it.
+        // Warps read a whole chunk of even the shortest row, and whole words around it.
         let overreach =
             matrices.iter().map(|it| (it.chunk_bytes + COPY_UNIT).saturating_sub(it.pitch)).max()?
                 + COPY_UNIT;
@@ -194,7 +194,7 @@ impl Cutting {
         let fitting = Some(limit.saturating_sub(ring_offset + overreach) / stage_bytes)
             .filter(|&it| it >= least_stages)?;
         let stages =
-            fitting.min(if props.target.has_wgmma() { (block_bands * chunks).min(TEAMS) } else { 4 });
+            fitting.min(if props.target.caps().wgmma { (block_bands * chunks).min(WARPS) } else { 4 });
         let bytes_in_flight =
             props.bytes_per_microsecond as usize * LOADED_LATENCY_NS / 1000 / (blocks * products);
 

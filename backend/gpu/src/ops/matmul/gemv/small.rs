@@ -33,7 +33,7 @@ struct Params {
     residual_stride: u64,
     results: u64,
     quads: u32,
-    loads_early: u32,
+    is_hazard_free: u32,
     epsilon: f32,
     unused: u32,
 }
@@ -75,7 +75,7 @@ impl Launcher for Layer {
         vec![kernel()]
     }
 
-    fn early_inputs(&self) -> &[usize] {
+    fn pdl_inputs(&self) -> &[usize] {
         &[0]
     }
 
@@ -87,8 +87,8 @@ impl Launcher for Layer {
             norm_weights: address(inputs.norm_weights),
             bias: address(inputs.biases.first()),
             residual: address(inputs.residual),
-            results: at.output,
-            loads_early: at.neighbours.is_settled.into(),
+            results: at.outputs[0],
+            is_hazard_free: at.neighbours.is_hazard_free.into(),
             ..self.params
         };
         stream.launch(&kernel(), self.geometry, &params)

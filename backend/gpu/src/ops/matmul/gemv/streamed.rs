@@ -12,13 +12,11 @@ use crate::arch::Target;
 use crate::jit::Kernel;
 use crate::ops::dispatch::Dispatch;
 use crate::ops::formats::{BlockFormat, float_number};
-use crate::ops::matmul::gate::Gate;
+use crate::ops::matmul::gate::Glu;
 use crate::ops::matmul::layout::MoeTopK;
 use crate::ops::{Addresses, Launcher, MAX_WIDTH, Neighbours, count};
 use crate::runtime::stream::Geometry;
 
-/// The first level with asynchronous copies.
-const OLDEST_LEVEL: u32 = 80;
 /// Inputs for each block of `gemv_prologue`, and its threads.
 const CELL_BLOCK: (usize, u32) = (4096, 512);
 /// How much of the next layer's weights is prefetched from. Half of it is, which a third of Hopper's L2 cache holds.
@@ -81,7 +79,7 @@ impl Variant {
 }
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    VARIANTS.into_iter().filter(|_| target.sm_level() >= OLDEST_LEVEL).flat_map(Variant::kernels).collect()
+    VARIANTS.into_iter().filter(|_| target.caps().cp_async).flat_map(Variant::kernels).collect()
 }
 
 fn format_number(dtype: DType) -> Option<u32> {
@@ -137,9 +135,9 @@ struct Params {
     residual_stride: u64,
     experts: u32,
     cuts: Cuts,
-    loads_early: u32,
+    is_hazard_free: u32,
     epsilon: f32,
-    gate: Gate,
+    gate: Glu,
     next_bytes: u32,
     next_weights: u64,
     clocks_per_kib: u32,
@@ -167,7 +165,7 @@ pub(super) struct Layer {
     kernel: Kernel,
     geometry: Geometry,
     is_bfloat: bool,
-    early_inputs: Vec<usize>,
+    pdl_inputs: Vec<usize>,
     /// Without the addresses.
     params: Params,
 }
@@ -185,12 +183,12 @@ impl Layer {
         let slots = expert_ids.map_or(1, TensorDesc::width);
         let variant =
             VARIANTS.into_iter().find(|variant| weights.iter().all(|it| variant.takes(rows, it)))?;
-        // Gate and up share a tile, and 16-bit weights share cells of their type.
+        // Glu and up share a tile, and 16-bit weights share cells of their type.
         let agrees = |other: &TensorDesc| {
             (!is_gated || other.has_layout_of(first))
                 && (!variant.has_halves() || other.dtype() == first.dtype())
         };
-        if props.target.sm_level() < OLDEST_LEVEL || !weights.iter().all(|it| can_stream(it) && agrees(it)) {
+        if !props.target.caps().cp_async || !weights.iter().all(|it| can_stream(it) && agrees(it)) {
             return None;
         }
         let cut_weights = if is_gated { &weights[..1] } else { weights };
@@ -228,7 +226,7 @@ impl Layer {
             cuts: cutting.cuts,
             clocks_per_kib: count(clocks_per_kib.unwrap_or(UNKNOWN_CLOCKS_PER_KIB)),
             epsilon: layer.norm.unwrap_or(0.0),
-            gate: Gate::of(layer.epilogue)?,
+            gate: Glu::of(layer.epilogue)?,
             ..Params::zeroed()
         };
         // A layer with experts has no input between the norm's weights and the ids.
@@ -243,7 +241,7 @@ impl Layer {
                 shared_bytes: count(cutting.shared_bytes),
             },
             is_bfloat: first.dtype() == DType::BF16,
-            early_inputs: (0..weights.len()).chain(ids_index).collect(),
+            pdl_inputs: (0..weights.len()).chain(ids_index).collect(),
             params,
         })
     }
@@ -286,8 +284,8 @@ impl Launcher for Layer {
         if rows == 1 { 0 } else { chunks as usize * (rows * cell_pitch) as usize }
     }
 
-    fn early_inputs(&self) -> &[usize] {
-        &self.early_inputs
+    fn pdl_inputs(&self) -> &[usize] {
+        &self.pdl_inputs
     }
 
     fn streamed_input(&self) -> Option<usize> {
@@ -297,14 +295,14 @@ impl Launcher for Layer {
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let Inputs { weights, activations, norm_weights, biases, residual, expert_ids } =
             self.layer.inputs(at.inputs)?;
-        let Neighbours { is_settled, next_weights: [next_weights, next_bytes] } = at.neighbours;
+        let Neighbours { is_hazard_free, next_weights: [next_weights, next_bytes] } = at.neighbours;
         let mut params = Params {
             routing: self.params.routing.at(address(expert_ids)),
-            results: at.output,
+            results: at.outputs[0],
             activations: *activations,
             norm_weights: address(norm_weights),
             residual: address(residual),
-            loads_early: is_settled.into(),
+            is_hazard_free: is_hazard_free.into(),
             next_weights,
             // More than eight rows take longer to multiply than to load.
             next_bytes: if self.params.cuts.rows <= 8 { next_bytes.min(PREFETCHED_SPAN) as u32 } else { 0 },

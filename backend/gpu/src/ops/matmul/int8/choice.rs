@@ -62,9 +62,9 @@ fn candidates(route: Int8Route, is_aligned: bool) -> &'static [Candidate] {
 }
 
 pub(super) fn shipped(target: &Target) -> impl Iterator<Item = Tiling> {
-    let tensor: &[&[Candidate]] = match target.sm_level() {
-        _ if target.has_wgmma() => &[WGMMA, MMA_UNALIGNED],
-        75.. => &[MMA, MMA_UNALIGNED],
+    let tensor: &[&[Candidate]] = match target.caps().mma {
+        _ if target.caps().wgmma => &[WGMMA, MMA_UNALIGNED],
+        Some(_) => &[MMA, MMA_UNALIGNED],
         _ => &[],
     };
     let tiled = tensor.iter().chain(&[DP4A, DP4A_UNALIGNED]).copied().flatten();
@@ -73,9 +73,9 @@ pub(super) fn shipped(target: &Target) -> impl Iterator<Item = Tiling> {
 
 impl Candidate {
     /// A rough time: the busiest multiprocessor's tiles, one after another.
-    fn cycles(&self, shape: Shape, splits: usize, multiprocessors: usize) -> usize {
+    fn cycles(&self, shape: Shape, splits: usize, sm_count: usize) -> usize {
         let Tiling { rows, columns, .. } = self.tiling;
-        let places = (multiprocessors / self.tiling.cluster() as usize).max(1);
+        let places = (sm_count / self.tiling.cluster() as usize).max(1);
         let waves = (self.tiling.tiles(shape.rows, shape.columns) * splits).div_ceil(places);
         // Starting a tile and storing it costs about as much as one more granule.
         let depth = split_depth(shape.depth, splits) + SPLIT_GRANULE;
@@ -94,7 +94,7 @@ pub(super) fn choose(props: &DeviceProps, shape: Shape, is_aligned: bool) -> Pro
     let (best, splits) = candidates(props.own_route, is_aligned)
         .iter()
         .flat_map(|candidate| (1..=most_splits).map(move |splits| (candidate, splits)))
-        .min_by_key(|(candidate, splits)| candidate.cycles(shape, *splits, props.multiprocessors as usize))
+        .min_by_key(|(candidate, splits)| candidate.cycles(shape, *splits, props.sm_count as usize))
         .expect("every route has a tiling");
     Product::new(best.tiling, shape.depth, splits)
 }

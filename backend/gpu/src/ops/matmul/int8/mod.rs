@@ -32,7 +32,7 @@ pub(crate) fn catalog(target: &Target) -> Vec<Kernel> {
 /// Quantizes F32 input into scratch, at these offsets.
 struct Quantizing {
     quantizer: Quantizer,
-    codes: u64,
+    quants: u64,
     row_scales: u64,
 }
 
@@ -103,7 +103,7 @@ impl Linear {
         let mut scratch = Scratch::default();
         let quantizing = (!is_packed).then(|| Quantizing {
             quantizer: Quantizer::choose(props, &activations, group),
-            codes: scratch.reserve(pass_rows * shape.depth),
+            quants: scratch.reserve(pass_rows * shape.depth),
             row_scales: scratch.reserve(4 * pass_rows),
         });
         let partial_sums = scratch.reserve(product.partial_bytes(pass_rows, shape.columns));
@@ -134,7 +134,7 @@ impl Linear {
             let at = operands.skipping_rows(pass.start, shape);
             let gemm = Int8Gemm {
                 weights: at.weights,
-                activations: at.codes,
+                activations: at.quants,
                 sums: at.results,
                 rows: shape.rows,
                 depth,
@@ -174,23 +174,23 @@ impl Launcher for Linear {
         let Shape { rows, depth, .. } = self.shape;
         let packed = Operands {
             weights,
-            codes: activations,
+            quants: activations,
             row_scales: row_scales.unwrap_or(after(activations, Packed { depth, rows }.scales_offset())),
             weight_scales: weight_scales.unwrap_or(0),
             bias: bias.unwrap_or(0),
-            results: at.output,
+            results: at.outputs[0],
             sums: at.scratch + self.partial_sums,
             epilogue: Finish::new(&self.epilogue, at.inputs),
         };
         passes(rows, self.pass_rows).try_for_each(|pass| {
             let mut operands = packed.skipping_rows(pass.start, self.shape);
-            if let Some(Quantizing { quantizer, codes, row_scales }) = &self.quantizing {
+            if let Some(Quantizing { quantizer, quants, row_scales }) = &self.quantizing {
                 operands =
-                    Operands { codes: at.scratch + codes, row_scales: at.scratch + row_scales, ..operands };
+                    Operands { quants: at.scratch + quants, row_scales: at.scratch + row_scales, ..operands };
                 let values = after(activations, 4 * pass.start * depth);
                 quantizer.launch(
                     stream,
-                    [values, operands.codes, operands.row_scales],
+                    [values, operands.quants, operands.row_scales],
                     pass.len(),
                     pass.len(),
                 )?;

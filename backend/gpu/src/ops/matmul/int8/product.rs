@@ -33,7 +33,7 @@ pub struct Shape {
 #[repr(C)]
 pub(super) struct Operands {
     pub weights: u64,
-    pub codes: u64,
+    pub quants: u64,
     pub row_scales: u64,
     pub weight_scales: u64,
     pub bias: u64,
@@ -72,7 +72,7 @@ impl Operands {
             self.epilogue.residual = after(self.epilogue.residual, 4 * rows * shape.columns);
         }
         Self {
-            codes: after(self.codes, rows * shape.depth),
+            quants: after(self.quants, rows * shape.depth),
             row_scales: after(self.row_scales, 4 * rows),
             results: after(self.results, 4 * rows * shape.columns),
             ..self
@@ -109,7 +109,7 @@ impl Params {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct WgmmaParams {
-    codes: TensorMap,
+    quants: TensorMap,
     weights: TensorMap,
     gemm: Params,
     tiles: u32,
@@ -187,7 +187,7 @@ impl Product {
                 })
             };
             let params = WgmmaParams {
-                codes: map(operands.codes, shape.rows, tiling.rows)?,
+                quants: map(operands.quants, shape.rows, tiling.rows)?,
                 weights: map(operands.weights, shape.columns, tiling.columns / cluster)?,
                 gemm,
                 tiles: count(tiles),

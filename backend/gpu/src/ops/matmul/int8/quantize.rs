@@ -53,7 +53,7 @@ pub(crate) fn catalog() -> Vec<Kernel> {
 #[repr(C)]
 struct Params {
     values: u64,
-    codes: u64,
+    quants: u64,
     scales: u64,
     rows: u32,
     depth: u32,
@@ -61,7 +61,7 @@ struct Params {
     normalizer: f32,
 }
 
-/// Quantizes rows of one width into codes and scales that are 4-byte aligned.
+/// Quantizes rows of one width into quants and scales that are 4-byte aligned.
 pub struct Quantizer {
     /// The kernel.
     pub kernel: Kernel,
@@ -75,7 +75,7 @@ impl Quantizer {
         let depth = values.width();
         let config = match depth {
             _ if !is_fully_aligned(values) || !depth.is_multiple_of(4) => UNALIGNED,
-            _ if depth < DEEP_WIDTH || values.rows() < props.multiprocessors as usize => SPREAD,
+            _ if depth < DEEP_WIDTH || values.rows() < props.sm_count as usize => SPREAD,
             _ => DEEP,
         };
         Self::new(props, config, depth, group)
@@ -85,7 +85,7 @@ impl Quantizer {
     pub fn new(props: &DeviceProps, config: Config, depth: usize, group: Option<Group>) -> Self {
         let needed = depth
             .div_ceil(THREAD_VALUES * config.kept_spans as usize)
-            .next_multiple_of(props.target.wave_size() as usize);
+            .next_multiple_of(props.target.caps().wave_size as usize);
         Self {
             kernel: config.kernel(),
             threads: count(needed.min(config.max_threads as usize)),
@@ -98,14 +98,14 @@ impl Quantizer {
     pub(crate) fn launch(
         &self,
         stream: &mut dyn Dispatch,
-        [values, codes, scales]: [u64; 3],
+        [values, quants, scales]: [u64; 3],
         rows: usize,
         padded_rows: usize,
     ) -> Result<(), Error> {
         let (group, normalizer) =
             self.group.map_or((1, 1.0), |group| (count(group.size()), group.normalizer()));
         let params =
-            Params { values, codes, scales, rows: count(rows), depth: count(self.depth), group, normalizer };
+            Params { values, quants, scales, rows: count(rows), depth: count(self.depth), group, normalizer };
         stream.launch(&self.kernel, blocks(padded_rows, self.threads), &params)
     }
 }
@@ -147,8 +147,8 @@ impl Launcher for Pack {
         passes(self.packed.padded_rows(), MAX_PASS_ROWS).try_for_each(|pass| {
             let addresses = [
                 after(at.inputs[0], 4 * pass.start * depth),
-                after(at.output, pass.start * depth),
-                after(at.output, self.packed.scales_offset() + 4 * pass.start),
+                after(at.outputs[0], pass.start * depth),
+                after(at.outputs[0], self.packed.scales_offset() + 4 * pass.start),
             ];
             self.quantizer.launch(stream, addresses, rows.min(pass.end) - pass.start, pass.len())
         })

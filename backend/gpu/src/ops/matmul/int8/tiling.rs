@@ -1,10 +1,10 @@
 //! The configurations that the INT8 product kernels can be compiled in.
 
 use crate::jit::Kernel;
-use crate::ops::TEAM;
+use crate::ops::WARP;
 
-/// Teams in a block of either matrix-vector kernel.
-pub(crate) const MATVEC_TEAMS: u32 = 4;
+/// Warps in a block of either matrix-vector kernel.
+pub(crate) const GEMV_WARPS: u32 = 4;
 /// The bytes of each row in one stage of the Hopper kernel.
 pub(super) const WGMMA_DEPTH: u32 = 128;
 
@@ -35,7 +35,7 @@ impl Tiling {
         let (file, defines) = match self.engine {
             Engine::Matvec { chunks } => (
                 "int8_gemv",
-                vec![("ROWS", self.rows), ("COLUMNS", self.columns / MATVEC_TEAMS), ("CHUNKS", chunks)],
+                vec![("ROWS", self.rows), ("COLUMNS", self.columns / GEMV_WARPS), ("CHUNKS", chunks)],
             ),
             Engine::Dp4a { aligned } => ("int8_dp4a", [&tile[..], &[("ALIGNED", aligned.into())]].concat()),
             Engine::Mma { depth, stages, warp_rows, warp_columns, aligned } => {
@@ -57,10 +57,10 @@ impl Tiling {
 
     pub(super) fn threads(&self) -> u32 {
         match self.engine {
-            Engine::Matvec { .. } => MATVEC_TEAMS * TEAM,
+            Engine::Matvec { .. } => GEMV_WARPS * WARP,
             Engine::Dp4a { .. } => 256,
             Engine::Mma { warp_rows, warp_columns, .. } => {
-                (self.rows / warp_rows) * (self.columns / warp_columns) * TEAM
+                (self.rows / warp_rows) * (self.columns / warp_columns) * WARP
             }
             Engine::Wgmma { .. } => 384,
         }

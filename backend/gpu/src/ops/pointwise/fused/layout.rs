@@ -77,7 +77,7 @@ impl Layout {
         let mut layout =
             Self { inner: axes, run_axes, outer, touches, lanes: 1, runs: 1, threads: THREADS, blocks: 4 };
         if has_rows {
-            layout.deal(width, packs, target.wave_size() as usize);
+            layout.deal(width, packs, target.caps().wave_size as usize);
             layout.blocks =
                 (REGISTERS / (layout.threads * (BASE_REGISTERS + RUN * layout.runs.max(8)))).clamp(1, 16);
         }

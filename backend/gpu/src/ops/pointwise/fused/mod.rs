@@ -34,7 +34,7 @@ struct Params {
     rows: u32,
     padded_rows: u32,
     unused: u32,
-    codes: u64,
+    quants: u64,
     scales: u64,
     constants: [f32; MAX_CONSTANTS],
     /// Each is an address and its strides.
@@ -94,10 +94,10 @@ impl Launcher for Generated {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        let scales = after(at.output, self.params.scales as usize);
-        let mut params = Params { codes: at.output, scales, ..*self.params };
+        let scales = after(at.outputs[0], self.params.scales as usize);
+        let mut params = Params { quants: at.outputs[0], scales, ..*self.params };
         for (words, input) in params.streams.iter_mut().zip(&self.operands) {
-            words[0] += input.map_or(at.output, |input| at.inputs[input]);
+            words[0] += input.map_or(at.outputs[0], |input| at.inputs[input]);
         }
         stream.launch(&self.kernel, self.geometry, &params)
     }

@@ -68,7 +68,7 @@ pub fn write(layout: &Layout, formula: &Pointwise) -> Source {
     let text = format!(
         "constexpr int WIDTH = {width}, LANES = {lanes}, RUNS = {runs}, RUN = {run}, THREADS = {threads}, OUTER_AXES = {outer};\n\
          #include \"ops/pointwise/fused.cuh\"\n\
-         GYRE_KERNEL(THREADS, {blocks}) gyre_pointwise(const Params p) {{\nconst Row row(p);\nbegin_kernel();\n{}\n}}\n",
+         GYRE_KERNEL(THREADS, {blocks}) gyre_pointwise(const PointwiseParams p) {{\nconst Row row(p);\nbegin_kernel();\n{}\n}}\n",
         writer.lines.join("\n")
     );
     Source { text, streams: writer.streams, constants: writer.constants }

@@ -1,0 +1,108 @@
+//! The card families, and what each can do. Planners and kernels ask for a capability, and never for a family.
+
+use super::route::BlasLibrary::{self, CublasLt, HipblasLt, Rocblas};
+use super::tuning::{self, Tuning};
+
+/// Which warp-level MMA instructions a card has. `kernels/arch/mma.cuh` has an atom for each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mma {
+    /// `mma.sync` m16n8k8 for F16 and m8n8k16 for INT8.
+    Turing = 1,
+    /// `mma.sync` m16n8k16 for F16 and BF16, and m16n8k32 for INT8.
+    Ampere,
+}
+
+/// What kernels may use.
+#[derive(Clone, Copy, Debug)]
+pub struct Caps {
+    /// Lanes in a warp or wavefront. The code object fixes it, so this is the compiler's default.
+    pub wave_size: u32,
+    /// The most shared memory that a block may take.
+    pub shared_bytes: usize,
+    /// None without tensor cores, or if no atom exists for them yet.
+    pub mma: Option<Mma>,
+    /// Asynchronous copies from global to shared memory.
+    pub cp_async: bool,
+    /// Programmatic dependent launch: a kernel may start before the previous one ends.
+    pub pdl: bool,
+    /// The tensor memory accelerator, with its bulk copies and mbarriers.
+    pub tma: bool,
+    /// Thread block clusters and distributed shared memory.
+    pub clusters: bool,
+    /// Warpgroup MMA.
+    pub wgmma: bool,
+    /// The libraries that may be called, best first.
+    pub blas: &'static [BlasLibrary],
+    /// What planners assume of its speed.
+    pub tuning: &'static Tuning,
+}
+
+impl Caps {
+    /// Whether its MMA instructions take BF16.
+    pub fn has_bf16_mma(&self) -> bool {
+        self.mma == Some(Mma::Ampere)
+    }
+
+    /// The macros through which kernels see it.
+    pub(crate) fn macros(&self) -> [(&'static str, u32); 7] {
+        [
+            ("GYRE_WAVE", self.wave_size),
+            ("GYRE_MMA", self.mma.map_or(0, |mma| mma as u32)),
+            ("GYRE_CP_ASYNC", self.cp_async.into()),
+            ("GYRE_PDL", self.pdl.into()),
+            ("GYRE_TMA", self.tma.into()),
+            ("GYRE_CLUSTERS", self.clusters.into()),
+            ("GYRE_WGMMA", self.wgmma.into()),
+        ]
+    }
+}
+
+const PASCAL: Caps = Caps {
+    wave_size: 32,
+    shared_bytes: 48 << 10,
+    mma: None,
+    cp_async: false,
+    pdl: false,
+    tma: false,
+    clusters: false,
+    wgmma: false,
+    blas: &[CublasLt],
+    tuning: &tuning::H100,
+};
+const TURING: Caps = Caps { shared_bytes: 64 << 10, mma: Some(Mma::Turing), ..PASCAL };
+const AMPERE: Caps = Caps { shared_bytes: 99 << 10, mma: Some(Mma::Ampere), cp_async: true, ..TURING };
+/// These cards have TMA and clusters too, but gyre's kernels have only run with those beside wgmma.
+const BLACKWELL: Caps = Caps { pdl: true, ..AMPERE };
+const HOPPER: Caps = Caps { shared_bytes: 227 << 10, tma: true, clusters: true, wgmma: true, ..BLACKWELL };
+
+const RDNA: Caps = Caps { shared_bytes: 64 << 10, blas: &[], ..PASCAL };
+const GCN: Caps = Caps { wave_size: 64, ..RDNA };
+
+/// By compute capability, such as 86. `is_specific` is the `a` in `sm_90a`.
+pub(super) fn nvidia(level: u32, is_specific: bool) -> Caps {
+    match level {
+        ..75 => PASCAL,
+        75..80 => TURING,
+        80 | 87 => Caps { shared_bytes: 163 << 10, ..AMPERE },
+        81..90 => AMPERE,
+        90 if is_specific => HOPPER,
+        90 | 100 | 103 => Caps { shared_bytes: HOPPER.shared_bytes, ..BLACKWELL },
+        _ => BLACKWELL,
+    }
+}
+
+/// By the major, minor and stepping numbers of a `gfx` name.
+pub(super) fn amd(version: (u32, u32, u32)) -> Caps {
+    match version {
+        // CDNA 1 to 4.
+        (9, 0, 0x8 | 0xa) | (9, 4 | 5, _) => Caps { blas: &[HipblasLt], ..GCN },
+        (..=9, ..) => GCN,
+        // RDNA2, on which hipBLASLt has no kernels and has been seen to crash.
+        (10, 3, 0..=6) => Caps { blas: &[Rocblas], ..RDNA },
+        // RDNA3 and 3.5, of whose targets hipBLASLt has only some.
+        (11, 0 | 5, _) => Caps { blas: &[HipblasLt, Rocblas], ..RDNA },
+        // RDNA4.
+        (12, 0, _) => Caps { blas: &[HipblasLt], ..RDNA },
+        _ => RDNA,
+    }
+}
