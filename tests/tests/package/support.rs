@@ -55,11 +55,15 @@ pub fn flags(package: &str) -> Option<Vec<String>> {
     Some(printed(&mut command).split_whitespace().map(String::from).collect())
 }
 
-/// Builds one C file against `package`. Only a caller of the shared library is told where that is.
+/// Builds one C file against `package`.
 pub fn build(source: &Path, package: &str) -> Option<PathBuf> {
-    let program = prefix().join(format!("bin/{}-{package}", source.file_stem()?.display()));
-    let mut command = Command::new("cc");
-    command.args(["-std=c99", "-g", "-pthread"]).args(STRICT).arg(source).args(flags(package)?);
+    build_as(source.file_stem()?.to_str()?, Command::new("cc").arg(source), package)
+}
+
+/// Completes and runs a `cc` command that names its sources. Only a caller of the shared library is told where that is.
+pub fn build_as(name: &str, command: &mut Command, package: &str) -> Option<PathBuf> {
+    let program = prefix().join(format!("bin/{name}-{package}"));
+    command.args(["-std=c99", "-g", "-pthread"]).args(STRICT).args(flags(package)?);
     command.args((package == "gyre").then_some("-Wl,-rpath,$ORIGIN/../lib"));
     printed(command.args(["-lm", "-o"]).arg(&program));
     Some(program)
