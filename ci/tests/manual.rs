@@ -1,4 +1,4 @@
-//! The manual against the tree: its links lead somewhere, and it lists the settings that there are.
+//! The manual against the tree: its links resolve, every page is reachable, and it lists the real settings.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -22,7 +22,11 @@ fn captures(pattern: &str, text: &str) -> BTreeSet<String> {
 fn pages() -> Vec<PathBuf> {
     let top_level = fs::read_dir(repository()).unwrap().map(|entry| entry.unwrap().path());
     let files = top_level.chain(files_below(&repository().join("docs")));
-    files.filter(|path| path.extension() == Some("md".as_ref())).collect()
+    files.filter(|path| is_page(path)).collect()
+}
+
+fn is_page(path: &Path) -> bool {
+    path.extension() == Some("md".as_ref())
 }
 
 fn files_below(path: &Path) -> Vec<PathBuf> {
@@ -52,21 +56,42 @@ fn anchors(page: &Path) -> Vec<String> {
     captures(r"(?m)^#+ (.*)$", &prose(page)).into_iter().map(anchor).collect()
 }
 
+/// A page's relative links, each as a file and an anchor, which may be empty.
+fn links(page: &Path) -> Vec<(PathBuf, String)> {
+    let resolve = |link: &String| {
+        let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+        let target = if file.is_empty() { page.to_owned() } else { page.with_file_name(file) };
+        (target.canonicalize().unwrap_or(target), anchor.to_owned())
+    };
+    captures(r"\]\(([^):\s]+)\)", &prose(page)).iter().map(resolve).collect()
+}
+
 #[test]
 fn every_relative_link_and_anchor_resolves() {
     let (mut checked, mut broken) = (0, Vec::new());
     for page in pages() {
-        for link in captures(r"\]\(([^):\s]+)\)", &prose(&page)) {
-            let (file, anchor) = link.split_once('#').unwrap_or((&link, ""));
-            let target = if file.is_empty() { page.clone() } else { page.parent().unwrap().join(file) };
-            if !target.exists() || !(anchor.is_empty() || anchors(&target).iter().any(|it| it == anchor)) {
-                broken.push(format!("{}: {link}", page.display()));
+        for (target, anchor) in links(&page) {
+            if !target.exists() || !(anchor.is_empty() || anchors(&target).contains(&anchor)) {
+                broken.push(format!("{}: {}#{anchor}", page.display(), target.display()));
             }
             checked += 1;
         }
     }
     assert!(checked > 0);
     assert!(broken.is_empty(), "these links lead nowhere: {broken:#?}");
+}
+
+#[test]
+fn every_file_of_the_manual_is_reachable_from_the_readme() {
+    let root = repository().canonicalize().unwrap();
+    let mut orphans = BTreeSet::from_iter(files_below(&root.join("docs")));
+    let mut unread = vec![root.join("README.md"), root.join("CONTRIBUTING.md")];
+    assert!(!orphans.is_empty());
+    while let Some(page) = unread.pop() {
+        let targets = links(&page).into_iter().map(|(target, _)| target);
+        unread.extend(targets.filter(|target| orphans.remove(target) && is_page(target)));
+    }
+    assert!(orphans.is_empty(), "no chain of links leads to these files: {orphans:#?}");
 }
 
 #[test]

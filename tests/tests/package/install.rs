@@ -1,10 +1,17 @@
-//! What `cargo xtask install` says to its user.
+//! What `cargo xtask install` installs, and what it says to its user.
 
 use std::env;
+use std::process::Command;
 
 use gyre_tests::tools::repository;
 
-use crate::support::{printed, xtask};
+use crate::support::{prefix, printed, xtask};
+
+#[test]
+fn the_manual_is_installed_with_its_folders() {
+    let installed = prefix().join("share/doc/gyre/docs");
+    printed(Command::new("diff").arg("--recursive").arg(repository().join("docs")).arg(installed));
+}
 
 #[test]
 fn a_prefix_that_is_not_on_the_path_is_pointed_out() {
