@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{env, fs};
 
-const SECTION: &str = "## llama.cpp on a card";
+const SECTION: &str = "## llama.cpp on a GPU";
 const WIDTH: f64 = 760.0;
 /// Where the bars start, and how long the longest is.
 const LEFT: f64 = 370.0;
@@ -44,7 +44,7 @@ fn draw(bars: &[Bar]) -> String {
             r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" font-family="sans-serif" font-size="13">"#
         ),
         r#"<rect width="100%" height="100%" fill="white"/>"#.to_owned(),
-        r#"<text x="12" y="24" font-size="15" font-weight="bold">llama.cpp's tokens a second on gyre, over those on ggml-cuda</text>"#.to_owned(),
+        r#"<text x="12" y="24" font-size="15" font-weight="bold">llama.cpp on an H100: gyre's speed relative to ggml-cuda</text>"#.to_owned(),
     ];
     for (row, Bar { model, test, ratio }) in bars.iter().enumerate() {
         let (top, length) = (TOP + ROW_HEIGHT * row as f64, scale * ratio);
@@ -52,7 +52,7 @@ fn draw(bars: &[Bar]) -> String {
         if row == 0 || bars[row - 1].model != *model {
             lines.push(format!(r#"<text x="12" y="{baseline}">{model}</text>"#));
         }
-        let colour = if test.starts_with("Prompt") { "#2b6cb0" } else { "#dd8a2c" };
+        let colour = if test.starts_with("Prefill") { "#2b6cb0" } else { "#dd8a2c" };
         lines.extend([
             format!(r#"<text x="{}" y="{baseline}" text-anchor="end">{test}</text>"#, LEFT - 8.0),
             format!(r#"<rect x="{LEFT}" y="{top}" width="{length:.0}" height="17" fill="{colour}"/>"#),

@@ -115,7 +115,7 @@ static void convrot_linear(const gyre_devices *devices) {
                 for (int k = 0; k < K; k++) expected[row][n] += weights[n][k] * x[row][k];
             }
         }
-        compare(y, expected, sizeof y, 0.02); // Both factors were rounded to 8 bits.
+        compare(y, expected, sizeof y, 0.02); // Both operands were rounded to 8 bits.
     }
     gyre_program_free(program);
 }
@@ -155,7 +155,7 @@ static void w4a8_experts(const gyre_devices *devices) {
             const int expert = chosen[token][use];
             for (int n = 0; n < N; n++) {
                 for (int k = 0; k < K; k++) {
-                    // Of each 32 codes, the first 16 are low nibbles. The zero point is 8.
+                    // Of each 32 weights, the first 16 are low nibbles. The zero point is 8.
                     const int code = codes[expert][n][k / 32 * 16 + k % 16] >> (k % 32 / 16 * 4) & 15;
                     expected[token][use][n] += (float)(code - 8) * scales[expert][n][k / GROUP] * x[token][k];
                 }
@@ -219,7 +219,7 @@ static void paged_attention(const gyre_devices *devices) {
             for (int i = 0; i < WIDTH; i++) expected[s][head][i] /= total;
         }
     }
-    compare(y, expected, sizeof y, 0.002); // Matrix cores may round the factors to F16.
+    compare(y, expected, sizeof y, 0.002); // Tensor cores may round the operands to F16.
 }
 
 int main(void) {
