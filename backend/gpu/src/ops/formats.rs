@@ -1,8 +1,9 @@
 //! The types that kernels read, by the numbers that `formats/blocks.cuh` and `formats/floats.cuh` use.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use gyre_ops::{DType, Refusal, TensorDesc};
 
+pub(super) use super::args::{FlatRows, RowFormat};
 use super::count;
 
 /// What planners know about a format of quantized weights.
@@ -76,13 +77,6 @@ pub(super) fn float_number(operand: &'static str, found: DType) -> Result<u32, R
     }
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct RowFormat {
-    format: u32,
-    has_vec4: u32,
-}
-
 impl RowFormat {
     pub fn of(operand: &'static str, desc: &TensorDesc) -> Result<Self, Refusal> {
         let dtype = desc.dtype();
@@ -105,18 +99,6 @@ pub(super) fn outer_strides(desc: &TensorDesc) -> [u64; 3] {
 pub(super) fn check_rows(desc: &TensorDesc) -> Result<(), Refusal> {
     let (found, limit) = (desc.rows(), i32::MAX as usize);
     if found <= limit { Ok(()) } else { Err(Refusal::TooLarge { what: "the number of rows", found, limit }) }
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct FlatRows {
-    data: u64,
-    values: RowFormat,
-    strides: [u64; 3],
-    first: u32,
-    rows: u32,
-    planes: u32,
-    unused: u32,
 }
 
 impl FlatRows {
