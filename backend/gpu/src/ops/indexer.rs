@@ -1,63 +1,43 @@
-//! The host's side of `tile/indexer.cuh`, and the grids of kernels that loop over a running number.
+//! The host's side of `tile/indexer.cuh`, and the grids of kernels with a grid-stride loop.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use gyre_ops::TensorDesc;
 use gyre_ops::elementwise::{Axis, MAX_AXES};
 
+use super::args::{Carry, Divisor, Indexer};
 use super::blocks;
 use crate::runtime::stream::Geometry;
 
-/// Each block loops over what this many do not cover.
+/// The largest grid. The kernel's loop covers the rest.
 const MAX_BLOCKS: usize = 1 << 20;
 
-/// A grid for `items`, of which a block takes `block_items` at a time.
-pub(super) fn looping(items: usize, block_items: usize, threads: u32) -> Geometry {
+/// A grid for a grid-stride loop over `items`, of which a CTA takes `block_items` per iteration.
+pub(super) fn grid_stride(items: usize, block_items: usize, threads: u32) -> Geometry {
     blocks(items.div_ceil(block_items).min(MAX_BLOCKS), threads)
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Divisor {
-    multiplier: u64,
-    shift: u64,
-}
-
 impl Divisor {
-    /// The reciprocal is rounded up at 63 bits beyond the divisor's own, which no 63-bit number can notice.
+    /// The reciprocal is rounded up at 63 bits beyond the divisor's own, so quotients of 63-bit numbers are exact.
     pub fn new(divisor: usize) -> Self {
         let shift = divisor.next_power_of_two().ilog2();
         Self { multiplier: ((1_u128 << (63 + shift)) / divisor as u128) as u64 + 1, shift: shift.into() }
     }
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Carry {
-    size: Divisor,
-    jump: u64,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(super) struct Indexer {
-    stride: u64,
-    carry_count: u64,
-    carries: [Carry; MAX_AXES - 1],
-}
-
 impl Indexer {
     /// No axis is empty. The last one does not wrap.
     pub fn new(axes: &[Axis]) -> Self {
-        let mut walk =
+        let mut indexer =
             Self { stride: axes[0].stride as u64, carry_count: axes.len() as u64 - 1, ..Self::zeroed() };
-        for (carry, pair) in walk.carries.iter_mut().zip(axes.windows(2)) {
+        let carries: &mut [Carry; MAX_AXES - 1] = &mut indexer.carries;
+        for (carry, pair) in carries.iter_mut().zip(axes.windows(2)) {
             let jump = pair[1].stride.wrapping_sub(pair[0].size.wrapping_mul(pair[0].stride));
             *carry = Carry { size: Divisor::new(pair[0].size), jump: jump as u64 };
         }
-        walk
+        indexer
     }
 
-    /// From a row's number to its first byte.
+    /// Maps a row index to the row's byte offset.
     pub fn rows(desc: &TensorDesc) -> Self {
         if desc.is_contiguous() {
             return Self::new(&[Axis { size: desc.rows(), stride: desc.row_bytes() }]);

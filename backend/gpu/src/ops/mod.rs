@@ -20,6 +20,7 @@ mod moe;
 mod norm;
 mod pointwise;
 mod rope;
+mod single;
 
 use gyre_ops::{Op, Refusal, Signature};
 
@@ -40,15 +41,15 @@ pub fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launch
             Box::new(matmul::int8::Linear::plan(props, signature, group)?)
         }
         Op::Int8Epilogue(epilogue) => Box::new(matmul::int8::Linear::finished(props, signature, epilogue)?),
-        Op::Pointwise => Box::new(pointwise::fused::Generated::plan(&props.target, signature)?),
-        Op::RopeCache(op) => Box::new(rope::cache::Caching::plan(signature, op)?),
-        Op::MoeTopK(op) => Box::new(moe::top_k::Choice::plan(signature, op)?),
+        Op::Pointwise => pointwise::fused::plan(&props.target, signature)?,
+        Op::RopeCache(op) => rope::cache::plan(signature, op)?,
+        Op::MoeTopK(op) => moe::top_k::plan(signature, op)?,
         Op::Attention(op) => Box::new(attention::Flash::plan(props, signature, op)?),
         Op::W4a8(layer) => Box::new(matmul::blocks::Layer::w4a8(signature, layer, None)?),
         Op::MatMul | Op::MatMulId | Op::Linear(_) => matmul::plan(props, signature)?,
         Op::GetRows => Box::new(index::get_rows::Gather::plan(signature)?),
         Op::Reduce(reduction) => Box::new(norm::Reduce::plan(signature, reduction)?),
-        Op::Rope(rope) => Box::new(rope::Rotation::plan(signature, &rope)?),
+        Op::Rope(rope) => rope::plan(signature, &rope)?,
         Op::ArgSort { descending, .. } => Box::new(norm::Rank::plan(signature, descending)?),
         Op::Convolution(op) => conv::plan(props, signature, op)?,
         Op::Unfold(op) => Box::new(image::Unfolding::plan(signature, op)?),
@@ -74,7 +75,9 @@ pub fn catalog(target: &Target) -> Vec<Kernel> {
         norm::catalog(),
         conv::catalog(target),
         image::catalog(),
-        vec![rope::KERNEL, rope::cache::KERNEL, index::last_rows::KERNEL],
+        rope::catalog(),
+        rope::cache::catalog(),
+        vec![index::last_rows::KERNEL],
         moe::top_k::catalog(),
         vec![bandwidth::kernel()],
     ]

@@ -57,11 +57,11 @@ GYRE_INLINE Values load(const ElementwiseOperand& access, i64 index, i64 skip) {
     if (access.is_packed && element::is_fp8(access.dtype)) {
         const Pack<u8> pack = *reinterpret_cast<const Pack<u8>*>(item);
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::widen_fp8(access.dtype, pack.at[i]);
+        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::upcast_fp8(access.dtype, pack.at[i]);
     } else if (access.is_packed) {
         const Pack<u16> pack = *reinterpret_cast<const Pack<u16>*>(item);
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::widen(access.dtype, pack.at[i]);
+        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::upcast(access.dtype, pack.at[i]);
     } else {
 #pragma unroll
         for (int i = 0; i < WIDTH; ++i) values.at[i] = access.load(item, index, i);
@@ -76,7 +76,7 @@ GYRE_INLINE void store(const ElementwiseOperand& access, i64 index, i64 skip, co
     } else if (access.is_packed) {
         Pack<u16> pack;
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) pack.at[i] = element::narrow(access.dtype, values.at[i]);
+        for (int i = 0; i < WIDTH; ++i) pack.at[i] = element::downcast(access.dtype, values.at[i]);
         *reinterpret_cast<Pack<u16>*>(item) = pack;
     } else {
 #pragma unroll

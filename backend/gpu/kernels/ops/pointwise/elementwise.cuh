@@ -22,7 +22,7 @@ struct ElementwiseOperand {
     GYRE_INLINE float load(const u8* item, i64 index, int ahead) const {
         if (has_blocks()) return element::load_from_block(dtype, item, int(index & (BLOCK_VALUES - 1)) + ahead);
         item += ahead * walk.stride;
-        return element::is_fp8(dtype) ? element::widen_fp8(dtype, *item) : element::load(dtype, item);
+        return element::is_fp8(dtype) ? element::upcast_fp8(dtype, *item) : element::load(dtype, item);
     }
 };
 

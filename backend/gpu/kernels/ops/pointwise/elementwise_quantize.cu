@@ -51,7 +51,7 @@ GYRE_KERNEL(THREADS, 4) gyre_elementwise_quantize(const ElementwiseParams p) {
 
     if (row < 0) return;
     u8* block = p.target.item(index) + row;
-    u8* quants = block + element::codes_offset(type);
+    u8* quants = block + element::quants_offset(type);
     if (lane == 0 || (lane == 1 && element::has_offset(type))) reinterpret_cast<u16*>(block)[lane] = float_to_half(lane == 0 ? scale : low);
     if (lane < 4 && element::has_fifth_bits(type)) quants[lane - 4] = u8(fifth_bits >> 8 * lane);
     if (type == element::Q8_0 || lane < 16) quants[lane] = u8(code);

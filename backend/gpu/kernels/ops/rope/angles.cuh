@@ -1,15 +1,15 @@
-// The angles of `gyre_ops::Rope`, which are reduced to less than a turn in F64.
+// The rotation angles of `gyre_ops::Rope`. Range reduction is done in F64, in units of full turns.
 #pragma once
 #include "arch/primitives.cuh"
 
-enum : u32 { ADJACENT, HALVES, SECTIONS, INTERLEAVED, VISION };
+enum : u32 { ADJACENT, NEOX, SECTIONS, INTERLEAVED, VISION };
 
-struct Angles {
+struct RopeAngles {
     const int* positions;
     // May be null.
-    const float* divisors;
+    const float* frequency_factors;
     i64 tokens;
-    double ratio, frequency_scale, yarn_share, yarn_start, yarn_fall;
+    double ratio, frequency_scale, yarn_mix, yarn_start, yarn_slope;
     u32 sections[4];
     u32 mode;
     u32 first;
@@ -17,7 +17,7 @@ struct Angles {
     float magnitude;
 };
 
-GYRE_INLINE double turns_of(const Angles& p, u32 pair, i64 token) {
+GYRE_INLINE double angle_in_turns(const RopeAngles& p, u32 pair, i64 token) {
     u32 section = 0, power = pair;
     if (p.mode >= SECTIONS) {
         const u32 second = p.sections[0], third = second + p.sections[1], fourth = third + p.sections[2];
@@ -35,20 +35,20 @@ GYRE_INLINE double turns_of(const Angles& p, u32 pair, i64 token) {
     for (double square = p.ratio; power > 0; power >>= 1, square *= square) {
         if (power & 1) turns *= square;
     }
-    if (p.divisors) turns /= double(p.divisors[pair]);
-    if (p.yarn_share == 0.0) return turns * p.frequency_scale;
-    const double fallen = (double(pair) - p.yarn_start) * p.yarn_fall;
-    const double unscaled = p.yarn_share * (fallen < 0.0 ? 1.0 : fallen > 1.0 ? 0.0 : 1.0 - fallen);
-    return turns * (p.frequency_scale * (1.0 - unscaled) + unscaled);
+    if (p.frequency_factors) turns /= double(p.frequency_factors[pair]);
+    if (p.yarn_mix == 0.0) return turns * p.frequency_scale;
+    const double ramp = (double(pair) - p.yarn_start) * p.yarn_slope;
+    const double extrapolation = p.yarn_mix * (ramp < 0.0 ? 1.0 : ramp > 1.0 ? 0.0 : 1.0 - ramp);
+    return turns * (p.frequency_scale * (1.0 - extrapolation) + extrapolation);
 }
 
-// One slot of a head: the pairs come first, and then each value that does not turn.
-struct Slot {
+// One thread's work in a head. Slots number the rotated pairs first, then each unrotated value.
+struct RopeSlot {
     u32 column;
-    // Columns to the pair's second value, or 0 if there is none.
+    // The distance in columns to the pair's second value, or 0 for an unrotated value.
     u32 partner = 0;
 
-    GYRE_INLINE Slot(const Angles& p, u32 slot) {
+    GYRE_INLINE RopeSlot(const RopeAngles& p, u32 slot) {
         column = slot - p.pairs < p.first ? slot - p.pairs : slot + p.pairs;
         if (slot >= p.pairs) return;
         column = p.first + (p.mode == ADJACENT ? 2 * slot : slot);
@@ -56,14 +56,14 @@ struct Slot {
     }
 };
 
-struct Turn {
+struct Rotation {
     float cosine = 1.0f, sine = 0.0f;
 
-    Turn() = default;
+    Rotation() = default;
 
-    GYRE_INLINE Turn(const Angles& p, u32 slot, i64 token) {
+    GYRE_INLINE Rotation(const RopeAngles& p, u32 slot, i64 token) {
         if (slot >= p.pairs) return;
-        const double angle = turns_of(p, slot, token);
+        const double angle = angle_in_turns(p, slot, token);
         const float half_turns = 2.0f * float(angle - rint(angle));
         cosine = cospif(half_turns) * p.magnitude;
         sine = sinpif(half_turns) * p.magnitude;

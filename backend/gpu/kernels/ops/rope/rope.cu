@@ -1,7 +1,6 @@
-// Rotary position embedding, as `gyre_ops::Rope` defines it. The result may be the input.
+// Rotary position embedding, as `gyre_ops::Rope` defines it. May run in place.
 //
-// A thread takes one pair, or one value that does not turn, in a few heads of a token. They share the cost of
-// its angle.
+// A thread takes one pair, or one unrotated value, in several heads of a token, which amortizes the cost of the angle.
 #include "formats/elements.cuh"
 #include "ops/rope/angles.cuh"
 #include "tile/indexer.cuh"
@@ -11,12 +10,12 @@ constexpr int THREADS = 128;
 struct RopeParams {
     const u8* x;
     u8* results;
-    // Bytes from head to head, token to token and batch to batch.
+    // Byte strides of heads, tokens and batches.
     i64 x_strides[3], result_strides[3];
-    // Threads for each head, and groups of heads for each token.
+    // `slots` is threads per head, and `groups` is head groups per token.
     Divisor by_slots, by_groups, by_tokens;
     i64 slots, groups, heads, group_heads, count;
-    Angles angles;
+    RopeAngles angles;
     u32 dtype;
 };
 
@@ -28,15 +27,15 @@ GYRE_KERNEL(THREADS, 4) gyre_rope(const RopeParams p) {
         const i64 token = plane - batch * p.angles.tokens, head = (group - plane * p.groups) * p.group_heads;
         const u32 slot = u32(index - group * p.slots);
 
-        const Turn turn(p.angles, slot, token);
-        const Slot place(p.angles, slot);
-        const i64 column = place.column, partner = bytes * place.partner;
+        const Rotation rotation(p.angles, slot, token);
+        const RopeSlot columns(p.angles, slot);
+        const i64 column = columns.column, partner = bytes * columns.partner;
         const u8* x = p.x + head * p.x_strides[0] + token * p.x_strides[1] + batch * p.x_strides[2] + column * bytes;
         u8* y = p.results + head * p.result_strides[0] + token * p.result_strides[1] + batch * p.result_strides[2] + column * bytes;
         for (int left = int(min(p.group_heads, p.heads - head)); left > 0; --left, x += p.x_strides[0], y += p.result_strides[0]) {
             const float a = element::load(p.dtype, x), b = partner ? element::load(p.dtype, x + partner) : 0.0f;
-            element::store(p.dtype, y, turn.first(a, b));
-            if (partner) element::store(p.dtype, y + partner, turn.second(a, b));
+            element::store(p.dtype, y, rotation.first(a, b));
+            if (partner) element::store(p.dtype, y + partner, rotation.second(a, b));
         }
     }
 }

@@ -1,22 +1,22 @@
-// `gyre_ops::RopeCache`: a warp takes a part of one token's values, or a slot for each lane in a few of its
-// queries' or keys' heads, which share the cost of the angles.
+// `gyre_ops::RopeCache`. Each warp has one role for one token: it copies part of V to the cache, or it rotates one slot
+// per lane in several Q or K heads, which amortizes the cost of the angles.
 #include "formats/elements.cuh"
 #include "ops/rope/angles.cuh"
 
 constexpr int THREADS = 128;
-// Values that a lane copies.
-constexpr int COPIES = 8;
+// Values of V that a lane copies.
+constexpr int LANE_VALUES = 8;
 
 struct KvCache {
     u8* rows;
-    const u8* numbers;
+    const u8* indices;
     i64 height, stride;
-    u32 dtype, has_long_numbers;
+    u32 dtype, has_i64_indices;
 
-    // Null if the token's number names no row.
+    // Null if the token's row index is out of range.
     GYRE_INLINE u8* row(int token) const {
-        const i64 number = has_long_numbers ? reinterpret_cast<const i64*>(numbers)[token] : reinterpret_cast<const int*>(numbers)[token];
-        return number >= 0 && number < height ? rows + number * stride : nullptr;
+        const i64 index = has_i64_indices ? reinterpret_cast<const i64*>(indices)[token] : reinterpret_cast<const int*>(indices)[token];
+        return index >= 0 && index < height ? rows + index * stride : nullptr;
     }
 };
 
@@ -30,14 +30,14 @@ struct RopeHeads {
 };
 
 struct RopeCacheParams {
-    Angles angles;
+    RopeAngles angles;
     RopeHeads queries, keys;
     KvCache key_cache, value_cache;
     const u8* values;
     i64 value_stride;
     float* results;
     int width, value_width;
-    // Warps for each token, heads for each warp, and warps for each such group of heads.
+    // Warps per token, heads per warp, and warps per such group of heads.
     int warps, warp_heads, chunks;
     float epsilon;
 };
@@ -46,49 +46,50 @@ GYRE_INLINE void store(u32 dtype, u8* row, int column, float value) {
     if (dtype == element::F32) {
         reinterpret_cast<float*>(row)[column] = value;
     } else {
-        reinterpret_cast<u16*>(row)[column] = element::narrow(dtype, value);
+        reinterpret_cast<u16*>(row)[column] = element::downcast(dtype, value);
     }
 }
 
 GYRE_INLINE void copy_values(const RopeCacheParams& p, int token, int part) {
     const float* from = reinterpret_cast<const float*>(p.values + token * p.value_stride);
-    const int first = part * COPIES * WARP + threadIdx.x % WARP;
-    float held[COPIES];
+    const int first = part * LANE_VALUES * WARP + threadIdx.x % WARP;
+    float loaded[LANE_VALUES];
 #pragma unroll
-    for (int i = 0; i < COPIES; ++i) held[i] = from[min(first + i * WARP, p.value_width - 1)];
+    for (int i = 0; i < LANE_VALUES; ++i) loaded[i] = from[min(first + i * WARP, p.value_width - 1)];
     u8* const to = p.value_cache.row(token);
 #pragma unroll
-    for (int i = 0; i < COPIES; ++i) {
-        if (to && first + i * WARP < p.value_width) store(p.value_cache.dtype, to, first + i * WARP, held[i]);
+    for (int i = 0; i < LANE_VALUES; ++i) {
+        if (to && first + i * WARP < p.value_width) store(p.value_cache.dtype, to, first + i * WARP, loaded[i]);
     }
 }
 
 GYRE_KERNEL(THREADS, 4) gyre_rope_cache(const RopeCacheParams p) {
     pdl_launch_dependents();
     pdl_wait();
-    // The warps of a wave have one role, so that none misses a shuffle: each role's count is even.
-    const int number = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    const int token = number / p.warps;
-    const int warp = number % p.warps;
+    // Each role has an even number of warps, so both warps of a 64-lane wave have the same role and reach the same
+    // shuffles.
+    const int index = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    const int token = index / p.warps;
+    const int warp = index % p.warps;
     if (token >= p.angles.tokens) return;
     if (warp >= p.queries.warps + p.keys.warps) return copy_values(p, token, warp - p.queries.warps - p.keys.warps);
 
     const bool are_keys = warp >= p.queries.warps;
     const RopeHeads heads = are_keys ? p.keys : p.queries;
-    const int own = are_keys ? warp - p.queries.warps : warp, first = own / p.chunks * p.warp_heads;
-    const int slots = p.width - p.angles.pairs, own_slot = own % p.chunks * WARP + lane;
-    const Slot slot(p.angles, min(own_slot, slots - 1));
+    const int role_warp = are_keys ? warp - p.queries.warps : warp, first = role_warp / p.chunks * p.warp_heads;
+    const int slots = p.width - p.angles.pairs, lane_slot = role_warp % p.chunks * WARP + lane;
+    const RopeSlot slot(p.angles, min(lane_slot, slots - 1));
     const auto head_at = [&](int head) {
         return reinterpret_cast<const float*>(heads.data + token * heads.token_stride + min(head, heads.count - 1) * heads.head_stride);
     };
     const auto pair_of = [&](const float* head) { return make_float2(head[slot.column], head[slot.column + slot.partner]); };
 
-    // Each load starts before the angle is worked out.
+    // The loads are issued before the angle is computed, to hide their latency.
     float2 next = pair_of(head_at(first));
     const float2 weights = heads.norm_weights ? pair_of(heads.norm_weights) : make_float2(1.0f, 1.0f);
     const u32 dtype = are_keys ? p.key_cache.dtype : u32(element::F32);
     u8* const to = are_keys ? p.key_cache.row(token) : reinterpret_cast<u8*>(p.results + i64(token) * heads.count * p.width);
-    const Turn turn(p.angles, own_slot, token);
+    const Rotation rotation(p.angles, lane_slot, token);
 #pragma unroll 1
     for (int head = first; head < first + p.warp_heads; ++head) {
         const float2 pair = next;
@@ -101,10 +102,10 @@ GYRE_KERNEL(THREADS, 4) gyre_rope_cache(const RopeCacheParams p) {
             for (int column = lane; column < p.width; column += WARP) squares = fmaf(values[column], values[column], squares);
             factor = 1.0f / sqrtf(lane_sum(squares) / float(p.width) + p.epsilon);
         }
-        if (!to || head >= heads.count || own_slot >= slots) continue;
+        if (!to || head >= heads.count || lane_slot >= slots) continue;
         const float x = pair.x * factor * weights.x, y = slot.partner ? pair.y * factor * weights.y : 0.0f;
         const int column = head * p.width + slot.column;
-        store(dtype, to, column, turn.first(x, y));
-        if (slot.partner) store(dtype, to, column + slot.partner, turn.second(x, y));
+        store(dtype, to, column, rotation.first(x, y));
+        if (slot.partner) store(dtype, to, column + slot.partner, rotation.second(x, y));
     }
 }

@@ -10,9 +10,9 @@ use gyre_ops::{GroupNorm, Refusal, Resize, Sampling, Signature, Timesteps, Unfol
 
 use super::{Addresses, Launcher, blocks, check_width, count, passes};
 use crate::jit::Kernel;
+use crate::ops::args::Divisor;
 use crate::ops::conv::Slide;
 use crate::ops::dispatch::Dispatch;
-use crate::ops::indexer::Divisor;
 
 const THREADS: u32 = 256;
 /// Threads in one launch, which keeps its grid within both vendors' limits.

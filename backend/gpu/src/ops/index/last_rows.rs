@@ -6,8 +6,8 @@ use gyre_ops::elementwise::Axis;
 use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc};
 
 use crate::jit::Kernel;
+use crate::ops::args::Indexer;
 use crate::ops::dispatch::Dispatch;
-use crate::ops::indexer::Indexer;
 use crate::ops::pointwise::elementwise::Sweeps;
 use crate::ops::{Addresses, Launcher, Scratch, WARP, blocks, check_limits, count};
 

@@ -7,8 +7,9 @@ use gyre_ops::{Reduction, Refusal, Signature};
 
 use super::{Addresses, Launcher, WARP, check_width, count};
 use crate::jit::Kernel;
+use crate::ops::args::{Divisor, Indexer};
 use crate::ops::dispatch::Dispatch;
-use crate::ops::indexer::{Divisor, Indexer, looping};
+use crate::ops::indexer::grid_stride;
 
 const THREADS: u32 = 128;
 const MAX_THREADS: u32 = 1024;
@@ -106,7 +107,7 @@ impl Launcher for Reduce {
         let threads = if params.lanes == WARP { THREADS } else { params.lanes };
         stream.launch(
             &REDUCE,
-            looping(params.rows as usize, (threads / params.lanes) as usize, threads),
+            grid_stride(params.rows as usize, (threads / params.lanes) as usize, threads),
             &params,
         )
     }
@@ -156,6 +157,6 @@ impl Launcher for Rank {
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let params = Self { x: at.inputs[0], results: at.outputs[0], ..*self };
-        stream.launch(&RANK, looping(self.values as usize, THREADS as usize, THREADS), &params)
+        stream.launch(&RANK, grid_stride(self.values as usize, THREADS as usize, THREADS), &params)
     }
 }

@@ -6,8 +6,8 @@ use gyre_ops::elementwise::{Access, Element, Elementwise};
 use gyre_ops::{Function, Signature, Unary};
 
 use crate::jit::Kernel;
+use crate::ops::args::Indexer;
 use crate::ops::dispatch::Dispatch;
-use crate::ops::indexer::Indexer;
 use crate::ops::{Addresses, Launcher, after, blocks, passes};
 
 const THREADS: u32 = 256;
