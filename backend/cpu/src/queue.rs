@@ -45,12 +45,9 @@ impl Queue for CpuQueue {
             let mut threads = Threads::new(dispatcher, &self.scratch[..threads]);
             steps.iter().try_for_each(|step| {
                 let plan = plan_of(step)?;
+                let run = |operands: Operands| plan.run(operands, &mut threads, &mut self.workspace);
                 // SAFETY: the locks are held until all steps end, one step runs at a time, and the plan is the step's.
-                unsafe {
-                    Operands::with(step, plan.spans(), |operands| {
-                        plan.run(operands, &mut threads, &mut self.workspace)
-                    })
-                }
+                unsafe { Operands::with(step, plan.spans(), run) }
             })
         })
     }

@@ -24,11 +24,6 @@ impl BlockFormat for BlockIq4Nl {
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
         look_up(simd, IQ4_CODEBOOK, simd.gather_segments(|at| sub_block(at).block.quants))
     }
-
-    #[inline(always)]
-    fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
-        Scales::without_offsets(simd, simd.gather_f16(|at| sub_block(at).block.scale))
-    }
 }
 
 impl BlockFormat for BlockIq4Xs {

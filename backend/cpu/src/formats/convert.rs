@@ -108,7 +108,7 @@ fn encode_inlined(element: Element, values: &[f32], bytes: &mut [u8]) {
     }
 }
 
-/// For the cache types that are too rare to have vector code.
+/// For the cache types that are too rare to have a vectorized encoder.
 fn encode_blocks(dtype: DType, values: &[f32], bytes: &mut [u8]) {
     for (values, block) in values.as_chunks().0.iter().zip(bytes.chunks_mut(dtype.block_bytes())) {
         formats::encode(dtype, values, block);

@@ -2,24 +2,12 @@
 
 use std::mem::offset_of;
 
-use bytemuck::{bytes_of, pod_read_unaligned};
 use gyre_ops::formats::{Block, BlockQ4_0, BlockQ4_1, BlockQ5_0, BlockQ5_1, BlockQ8_0};
 
 use super::quants::{Affine, SignedBytes, Symmetric};
 use super::unpack::expand_bits;
-use super::{BlockFormat, Scales, SubBlockRef};
+use super::{BlockFormat, SubBlockRef};
 use crate::simd::Simd;
-
-/// For blocks that start with an F16 scale and an F16 offset.
-#[inline(always)]
-fn scales_and_offsets<'a, S: Simd, B: Block>(
-    simd: S,
-    sub_block: impl Fn(usize) -> SubBlockRef<'a, B>,
-) -> Scales<S> {
-    let [scales, offsets] =
-        simd.f16_pairs(simd.gather(|at| pod_read_unaligned(&bytes_of(sub_block(at).block)[..4])));
-    Scales::with_offsets(scales, offsets)
-}
 
 /// For blocks that have four bytes of fifth bits at `offset`, and then their nibbles.
 #[inline(always)]
@@ -45,11 +33,6 @@ impl BlockFormat for BlockQ8_0 {
         let half = |at: usize, half: usize| sub_block(at).segment(offset_of!(Self, quants) + 16 * half);
         [simd.gather_segments(|at| half(at, 0)), simd.gather_segments(|at| half(at, 1))]
     }
-
-    #[inline(always)]
-    fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
-        Scales::without_offsets(simd, simd.gather_f16(|at| sub_block(at).block.scale))
-    }
 }
 
 impl BlockFormat for BlockQ4_0 {
@@ -58,11 +41,6 @@ impl BlockFormat for BlockQ4_0 {
     #[inline(always)]
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
         simd.nibbles(simd.gather_segments(|at| sub_block(at).block.quants))
-    }
-
-    #[inline(always)]
-    fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
-        Scales::without_offsets(simd, simd.gather_f16(|at| sub_block(at).block.scale))
     }
 }
 
@@ -73,11 +51,6 @@ impl BlockFormat for BlockQ4_1 {
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
         simd.nibbles(simd.gather_segments(|at| sub_block(at).block.quants))
     }
-
-    #[inline(always)]
-    fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
-        scales_and_offsets(simd, sub_block)
-    }
 }
 
 impl BlockFormat for BlockQ5_0 {
@@ -87,11 +60,6 @@ impl BlockFormat for BlockQ5_0 {
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
         five_bits(simd, sub_block, offset_of!(Self, high_bits))
     }
-
-    #[inline(always)]
-    fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
-        Scales::without_offsets(simd, simd.gather_f16(|at| sub_block(at).block.scale))
-    }
 }
 
 impl BlockFormat for BlockQ5_1 {
@@ -100,10 +68,5 @@ impl BlockFormat for BlockQ5_1 {
     #[inline(always)]
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
         five_bits(simd, sub_block, offset_of!(Self, high_bits))
-    }
-
-    #[inline(always)]
-    fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
-        scales_and_offsets(simd, sub_block)
     }
 }

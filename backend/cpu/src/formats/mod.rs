@@ -16,6 +16,7 @@ mod unpack;
 
 use std::ptr;
 
+use bytemuck::{bytes_of, pod_read_unaligned};
 use gyre_ops::formats::Block;
 
 use self::activations::ActivationBlock;
@@ -55,7 +56,19 @@ pub(crate) trait BlockFormat: Block + Sync {
 
     /// Lane `i` has the scales of `sub_block(i)`. The lanes of a segment have the same index in their blocks, and all
     /// indices lie in one activation block.
-    fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S>;
+    ///
+    /// The default reads a block of 32 that starts with an F16 scale, followed by an F16 offset if its kind has one.
+    #[inline(always)]
+    fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
+        const { assert!(Self::VALUES == SUB_BLOCK_LEN && matches!(Self::F16_SCALES, [0] | [0, 2])) };
+        let bytes = |lane: usize| bytes_of(sub_block(lane).block);
+        if const { Self::Kind::HAS_OFFSETS } {
+            let [scales, offsets] = simd.f16_pairs(simd.gather(|lane| pod_read_unaligned(&bytes(lane)[..4])));
+            Scales::with_offsets(scales, offsets)
+        } else {
+            Scales::without_offsets(simd, simd.gather_f16(|lane| pod_read_unaligned(&bytes(lane)[..2])))
+        }
+    }
 
     /// The dot products of rows of weights with one row of activations, if the format has a faster way on this ISA
     /// level than the shared GEMV.

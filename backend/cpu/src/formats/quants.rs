@@ -24,7 +24,7 @@ pub(crate) trait QuantKind {
 
     const SIGNED: bool = Self::BITS == 8;
     const HAS_OFFSETS: bool = matches!(Self::CENTERING, Centering::Offsets);
-    /// How often [`QuantKind::dot`] may add to an accumulator before [`QuantKind::widen`].
+    /// How often [`QuantKind::dot`] may add to a 16-bit accumulator before [`QuantKind::widen`].
     const MAX_DOTS: usize = if Self::SIGNED || Self::BITS <= 4 { 8 } else { 128 >> Self::BITS };
 
     /// The zero point of the prepared quants, if all sub-blocks have the same.

@@ -49,7 +49,7 @@ fn by_segment<S: Simd>(simd: S, value: impl Fn(usize) -> usize) -> S::Vector {
     simd.splat_segments(&array::<_, 4>(|at| value(at % S::SEGMENTS) as i32))
 }
 
-/// Unpacks the scales of a super-block of 256, with the sub-block of a different row in each lane.
+/// Unpacks the scales of super-blocks of 256, for the sub-block of each lane.
 pub(super) struct Lanes<S, P> {
     pub(super) simd: S,
     pub(super) sub_block: P,

@@ -58,7 +58,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// How many vector registers there are.
     const REGISTERS: usize;
     /// Whether [`f32::mul_add`] is one instruction.
-    const HAS_FMA: bool = Self::BYTES > 16;
+    const HAS_FMA: bool = true;
     /// Whether some of the level's processors have [`Simd::dot_bf16`].
     const MAY_HAVE_BF16_DOT: bool = false;
 
@@ -74,7 +74,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// # Safety
     ///
     /// [`Simd::has_bf16_dot`] must be true.
-    unsafe fn dot_bf16(self, _sums: Self::Vector, _a: Self::Vector, _b: Self::Vector) -> Self::Vector {
+    unsafe fn dot_bf16(self, _acc: Self::Vector, _a: Self::Vector, _b: Self::Vector) -> Self::Vector {
         unreachable!("the ISA level has no BF16 dot product")
     }
 
@@ -198,3 +198,16 @@ pub(crate) trait Simd: Copy + Send + Sync {
         self.add_pairs(self.add_pairs(a, b), self.add_pairs(c, d))
     }
 }
+
+/// Defines inlined methods of [`Simd`] or [`Int8Dot`] from a table. A type that is left out is the vector's.
+macro_rules! methods {
+    (@type) => { Self::Vector };
+    (@type $given:ty) => { $given };
+    ($($name:ident($($operand:ident $(: $type:ty)?),*) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($operand: methods!(@type $($type)?)),*) -> methods!(@type $($result)?) {
+            $body
+        }
+    )*};
+}
+use methods;

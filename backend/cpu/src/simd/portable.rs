@@ -3,7 +3,7 @@
 use bytemuck::cast;
 use half::f16;
 
-use super::{Int8Dot, Segment, Simd, array};
+use super::{Int8Dot, Segment, Simd, array, methods};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
@@ -49,6 +49,7 @@ impl Simd for Portable {
     type Floats = Self;
 
     const REGISTERS: usize = 16;
+    const HAS_FMA: bool = false;
 
     fn floats(self) -> Self {
         self
@@ -59,147 +60,46 @@ impl Simd for Portable {
         kernel.call_outlined()
     }
 
-    #[inline(always)]
-    fn splat(self, bits: i32) -> Lanes {
-        [bits; 4]
-    }
-
-    #[inline(always)]
-    fn gather(self, lane: impl Fn(usize) -> i32) -> Lanes {
-        array(lane)
-    }
-
-    #[inline(always)]
-    fn gather_f16(self, lane: impl Fn(usize) -> f16) -> Lanes {
-        self.f16_to_f32(array(|index| lane(index).to_bits().into()))
-    }
-
-    #[inline(always)]
-    fn load_f16(self, values: &[f16]) -> Lanes {
-        self.gather_f16(|lane| values[lane])
-    }
-
-    #[inline(always)]
-    fn gather_segments(self, segment: impl Fn(usize) -> Segment) -> Lanes {
-        cast(segment(0))
-    }
-
-    #[inline(always)]
-    fn splat_segments(self, words: &[i32]) -> Lanes {
-        [words[0]; 4]
-    }
-
-    #[inline(always)]
-    fn transpose(self, rows: [Lanes; 4]) -> [Lanes; 4] {
-        array(|column| array(|row| rows[row][column]))
-    }
-
-    #[inline(always)]
-    fn xor(self, a: Lanes, b: Lanes) -> Lanes {
-        array(|lane| a[lane] ^ b[lane])
-    }
-
-    #[inline(always)]
-    fn and(self, a: Lanes, b: Lanes) -> Lanes {
-        array(|lane| a[lane] & b[lane])
-    }
-
-    #[inline(always)]
-    fn or(self, a: Lanes, b: Lanes) -> Lanes {
-        array(|lane| a[lane] | b[lane])
-    }
-
-    #[inline(always)]
-    fn shift_left(self, a: Lanes, count: i32) -> Lanes {
-        array(|lane| a[lane] << count)
-    }
-
-    #[inline(always)]
-    fn shift_right(self, a: Lanes, counts: Lanes) -> Lanes {
-        array(|lane| (a[lane] as u32).unbounded_shr(counts[lane] as u32) as i32)
-    }
-
-    #[inline(always)]
-    fn shuffle_bytes(self, table: Lanes, indices: Lanes) -> Lanes {
-        let (table, indices): (Segment, Segment) = (cast(table), cast(indices));
-        cast::<Segment, _>(array(|at| table[usize::from(indices[at] % 16)]))
-    }
-
-    #[inline(always)]
-    fn equal_bytes(self, a: Lanes, b: Lanes) -> Lanes {
-        let (a, b): (Segment, Segment) = (cast(a), cast(b));
-        cast::<Segment, _>(array(|at| if a[at] == b[at] { 0xff } else { 0 }))
-    }
-
-    #[inline(always)]
-    fn f16_to_f32(self, a: Lanes) -> Lanes {
-        widen_f16(a)
-    }
-
-    #[inline(always)]
-    fn max_i32(self, a: Lanes, b: Lanes) -> Lanes {
-        array(|lane| a[lane].max(b[lane]))
-    }
-
-    #[inline(always)]
-    fn add_i32(self, a: Lanes, b: Lanes) -> Lanes {
-        array(|lane| a[lane].wrapping_add(b[lane]))
-    }
-
-    #[inline(always)]
-    fn add_pairs(self, a: Lanes, b: Lanes) -> Lanes {
-        self.add_i32([a[0], a[2], b[0], b[2]], [a[1], a[3], b[1], b[3]])
-    }
-
-    #[inline(always)]
-    fn add_small_pairs(self, a: Lanes, b: Lanes) -> Lanes {
-        self.add_pairs(a, b)
-    }
-
-    #[inline(always)]
-    fn pack_i8(self, vectors: [Lanes; 4]) -> Lanes {
-        cast::<[i8; 16], _>(array(|at| vectors[at / 4][at % 4].clamp(-128, 127) as i8))
-    }
-
-    #[inline(always)]
-    fn min_i32(self, a: Lanes, b: Lanes) -> Lanes {
-        array(|lane| a[lane].min(b[lane]))
-    }
-
-    #[inline(always)]
-    fn dot_i16(self, a: Lanes, b: Lanes) -> Lanes {
-        let low = |lane: i32| i32::from(lane as i16);
-        array(|lane| (low(a[lane]) * low(b[lane])).wrapping_add((a[lane] >> 16) * (b[lane] >> 16)))
-    }
-
-    #[inline(always)]
-    fn i32_to_f32(self, a: Lanes) -> Lanes {
-        a.map(|lane| cast(lane as f32))
-    }
-
-    #[inline(always)]
-    fn add_f32(self, a: Lanes, b: Lanes) -> Lanes {
-        zip_f32(a, b, |a, b| a + b)
-    }
-
-    #[inline(always)]
-    fn sub_f32(self, a: Lanes, b: Lanes) -> Lanes {
-        zip_f32(a, b, |a, b| a - b)
-    }
-
-    #[inline(always)]
-    fn mul_f32(self, a: Lanes, b: Lanes) -> Lanes {
-        zip_f32(a, b, |a, b| a * b)
-    }
-
-    #[inline(always)]
-    fn div_f32(self, a: Lanes, b: Lanes) -> Lanes {
-        zip_f32(a, b, |a, b| a / b)
-    }
-
-    #[inline(always)]
-    fn mul_add_f32(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes {
-        self.add_f32(self.mul_f32(a, b), c)
+    methods! {
+        splat(bits: i32) = [bits; 4];
+        gather(lane: impl Fn(usize) -> i32) = array(lane);
+        gather_f16(lane: impl Fn(usize) -> f16) =
+            Portable.f16_to_f32(array(|index| lane(index).to_bits().into()));
+        load_f16(values: &[f16]) = Portable.gather_f16(|lane| values[lane]);
+        gather_segments(segment: impl Fn(usize) -> Segment) = cast(segment(0));
+        splat_segments(words: &[i32]) = [words[0]; 4];
+        transpose(rows: [Lanes; 4]) -> [Lanes; 4] = array(|column| array(|row| rows[row][column]));
+        xor(a, b) = array(|lane| a[lane] ^ b[lane]);
+        and(a, b) = array(|lane| a[lane] & b[lane]);
+        or(a, b) = array(|lane| a[lane] | b[lane]);
+        shift_left(a, count: i32) = array(|lane| a[lane] << count);
+        shift_right(a, counts) = array(|lane| (a[lane] as u32).unbounded_shr(counts[lane] as u32) as i32);
+        shuffle_bytes(table, indices) = {
+            let (table, indices): (Segment, Segment) = (cast(table), cast(indices));
+            cast::<Segment, _>(array(|at| table[usize::from(indices[at] % 16)]))
+        };
+        equal_bytes(a, b) = {
+            let (a, b): (Segment, Segment) = (cast(a), cast(b));
+            cast::<Segment, _>(array(|at| if a[at] == b[at] { 0xff } else { 0 }))
+        };
+        f16_to_f32(a) = widen_f16(a);
+        max_i32(a, b) = array(|lane| a[lane].max(b[lane]));
+        add_i32(a, b) = array(|lane| a[lane].wrapping_add(b[lane]));
+        add_pairs(a, b) = Portable.add_i32([a[0], a[2], b[0], b[2]], [a[1], a[3], b[1], b[3]]);
+        add_small_pairs(a, b) = Portable.add_pairs(a, b);
+        pack_i8(vectors: [Lanes; 4]) =
+            cast::<[i8; 16], _>(array(|at| vectors[at / 4][at % 4].clamp(-128, 127) as i8));
+        min_i32(a, b) = array(|lane| a[lane].min(b[lane]));
+        dot_i16(a, b) = {
+            let low = |lane: i32| i32::from(lane as i16);
+            array(|lane| (low(a[lane]) * low(b[lane])).wrapping_add((a[lane] >> 16) * (b[lane] >> 16)))
+        };
+        i32_to_f32(a) = a.map(|lane| cast(lane as f32));
+        add_f32(a, b) = zip_f32(a, b, |a, b| a + b);
+        sub_f32(a, b) = zip_f32(a, b, |a, b| a - b);
+        mul_f32(a, b) = zip_f32(a, b, |a, b| a * b);
+        div_f32(a, b) = zip_f32(a, b, |a, b| a / b);
+        mul_add_f32(a, b, c) = Portable.add_f32(Portable.mul_f32(a, b), c);
     }
 }
 

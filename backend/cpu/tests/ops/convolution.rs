@@ -1,4 +1,4 @@
-//! Convolution with any window, whose pixels fill no whole vector and whose channels take several passes.
+//! Convolution with any window, whose pixels fill no whole vector and whose channels take several K tiles.
 
 use fastrand::Rng;
 use gyre_ops::{Convolution, DType, Op, Window};

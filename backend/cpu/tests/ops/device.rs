@@ -1,4 +1,4 @@
-//! Buffers, queues and the choice of tier.
+//! Buffers, queues and the choice of ISA level.
 
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ fn increment(count: usize) -> Node {
 }
 
 #[test]
-fn tiers_are_named_and_capped() {
+fn isa_levels_are_named_and_capped() {
     for isa in Isa::ALL {
         assert_eq!(isa.to_string().parse(), Ok(isa));
         let capped = Cpu::new(&CpuOptions { isa_cap: Some(isa), threads: None });

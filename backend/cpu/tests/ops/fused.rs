@@ -1,4 +1,4 @@
-//! Formulas over any walk of their operands, and the INT8 product's epilogue.
+//! Fused pointwise ops over any strides of their operands, and the INT8 matmul's epilogue.
 
 use fastrand::Rng;
 use gyre_ops::convrot::Packed;
@@ -11,7 +11,7 @@ use crate::convrot::{linear, random_rows};
 use crate::harness::{Node, Tensor, activations, floats, seeded};
 
 /// The axes in order or shuffled. With `repeats`, some of them do not move. Also gives the values that it covers.
-fn random_walk(rng: &mut Rng, axes: &[usize], dtype: DType, repeats: bool) -> (Indexer, usize) {
+fn random_indexer(rng: &mut Rng, axes: &[usize], dtype: DType, repeats: bool) -> (Indexer, usize) {
     let (mut walk, mut order, mut values) = (Indexer::default(), Vec::from_iter(0..axes.len()), 1);
     if rng.bool() {
         rng.shuffle(&mut order);
@@ -25,8 +25,9 @@ fn random_walk(rng: &mut Rng, axes: &[usize], dtype: DType, repeats: bool) -> (I
 
 /// `round(a * b) - a`, in terms 0 to 4, with its inputs.
 fn arithmetic(rng: &mut Rng, axes: &[usize]) -> (Vec<Term>, Vec<Tensor>) {
-    let [(a, wide), (b, narrow)] = [DType::F32, DType::F16].map(|dtype| random_walk(rng, axes, dtype, true));
-    let halves: Vec<f16> = activations(rng, narrow).into_iter().map(f16::from_f32).collect();
+    let [(a, wide), (b, narrow)] =
+        [DType::F32, DType::F16].map(|dtype| random_indexer(rng, axes, dtype, true));
+    let f16s: Vec<f16> = activations(rng, narrow).into_iter().map(f16::from_f32).collect();
     let terms = vec![
         Term::Load { input: 0, walk: a },
         Term::Load { input: 1, walk: b },
@@ -38,19 +39,19 @@ fn arithmetic(rng: &mut Rng, axes: &[usize]) -> (Vec<Term>, Vec<Tensor>) {
         terms,
         vec![
             Tensor::new(DType::F32, &[wide], &activations(rng, wide)),
-            Tensor::new(DType::F16, &[narrow], &halves),
+            Tensor::new(DType::F16, &[narrow], &f16s),
         ],
     )
 }
 
-fn node(formula: Pointwise, inputs: Vec<Tensor>, output: TensorDesc) -> Node {
+fn node(expression: Pointwise, inputs: Vec<Tensor>, output: TensorDesc) -> Node {
     let output = TensorDesc::strided(output.dtype(), output.shape(), output.strides(), 4).unwrap();
     let descs = inputs.iter().map(|input| input.desc).collect();
-    Node { signature: Signature::of_pointwise(formula, descs, output).unwrap(), inputs }
+    Node { signature: Signature::of_pointwise(expression, descs, output).unwrap(), inputs }
 }
 
 fn storing(rng: &mut Rng, axes: Vec<usize>, terms: Vec<Term>, inputs: Vec<Tensor>, dtype: DType) -> Node {
-    let (walk, values) = random_walk(rng, &axes, dtype, false);
+    let (walk, values) = random_indexer(rng, &axes, dtype, false);
     let outputs = vec![Output::Store { term: terms.len() - 1, walk }];
     node(
         Pointwise { axes, row_axes: 2, terms, outputs },
@@ -79,9 +80,9 @@ proptest! {
         let (rng, group) = (&mut Rng::with_seed(seed), Group::ALL[1]);
         axes[0] = axes[0].next_multiple_of(group.size());
         let (terms, inputs) = arithmetic(rng, &axes);
-        let formula = Pointwise { axes, row_axes: 2, terms, outputs: vec![Output::Pack { term: 4, group }] };
-        let output = Packed { depth: formula.width(), rows: formula.rows() }.desc().unwrap();
-        node(formula, inputs, output).assert_exact();
+        let expression = Pointwise { axes, row_axes: 2, terms, outputs: vec![Output::Pack { term: 4, group }] };
+        let output = Packed { depth: expression.width(), rows: expression.rows() }.desc().unwrap();
+        node(expression, inputs, output).assert_exact();
     }
 
     #[test]
@@ -107,8 +108,8 @@ proptest! {
     ) {
         let rng = &mut Rng::with_seed(seed);
         let x = random_rows(rng, rows, depth);
-        let product = linear(rng, x, rows, outputs, None);
-        let (mut expected, mut inputs) = (floats(&product.reference()), product.inputs);
+        let matmul = linear(rng, x, rows, outputs, None);
+        let (mut expected, mut inputs) = (floats(&matmul.reference()), matmul.inputs);
         expected.iter_mut().filter(|_| scaled).for_each(|y| *y *= 0.3);
         let [add, multiply]: [fn(f32, f32) -> f32; 2] = [|y, x| y + x, |y, x| y * x];
         for (_, rows, step) in [(shift, 1, add), (gate, 1, multiply), (residual, rows, add)].into_iter().filter(|part| part.0) {
@@ -117,7 +118,7 @@ proptest! {
             inputs.push(operand);
         }
         let epilogue = Int8Epilogue { group: None, factor: scaled.then_some(0.3), shift, gate, residual };
-        for (isa, actual) in Node::new(Op::Int8Epilogue(epilogue), inputs).on_every_tier() {
+        for (isa, actual) in Node::new(Op::Int8Epilogue(epilogue), inputs).on_every_level() {
             assert!(floats(&actual) == expected, "{isa}");
         }
     }

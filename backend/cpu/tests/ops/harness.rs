@@ -111,8 +111,8 @@ impl Node {
         Step::new(cpu.plan(&self.signature).unwrap(), inputs, output).unwrap()
     }
 
-    /// Each tier's output, which is checked to be the same at every thread count.
-    pub fn on_every_tier(&self) -> impl Iterator<Item = (Isa, Vec<u8>)> {
+    /// Each ISA level's output, which is checked to be the same at every thread count.
+    pub fn on_every_level(&self) -> impl Iterator<Item = (Isa, Vec<u8>)> {
         Isa::available().into_iter().map(|isa| {
             let cpu = cpu(isa);
             let [first, others @ ..] = [1, 2, 5].map(|threads| {
@@ -130,7 +130,7 @@ impl Node {
 
     pub fn assert_exact(&self) {
         let expected = self.reference();
-        for (isa, actual) in self.on_every_tier() {
+        for (isa, actual) in self.on_every_level() {
             let wrong = actual.iter().zip(&expected).position(|(actual, expected)| actual != expected);
             assert_eq!(wrong, None, "{isa}: the first wrong byte of {}", self.signature);
         }
@@ -140,7 +140,7 @@ impl Node {
     pub fn assert_within(&self, bounds: &[f32]) {
         let expected = floats(&self.reference());
         assert_eq!(bounds.len(), expected.len());
-        for (isa, actual) in self.on_every_tier() {
+        for (isa, actual) in self.on_every_level() {
             for (at, ((actual, expected), bound)) in
                 floats(&actual).into_iter().zip(&expected).zip(bounds).enumerate()
             {

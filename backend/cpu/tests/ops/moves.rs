@@ -1,4 +1,4 @@
-//! Moves whose runs are only a few values long.
+//! Copies whose contiguous slices are only a few values long.
 
 use fastrand::Rng;
 use gyre_ops::{DType, Op};
@@ -6,7 +6,7 @@ use gyre_ops::{DType, Op};
 use crate::harness::{Node, Tensor, activations};
 
 #[test]
-fn short_runs_are_moved_exactly() {
+fn short_rows_are_copied_exactly() {
     let rng = &mut Rng::with_seed(1);
     let mut draw = |width| Tensor::new(DType::F32, &[width, 301, 3, 2], &activations(rng, width * 301 * 6));
     let (window, token) = (draw(3), draw(2));

@@ -7,7 +7,7 @@ use bytemuck::cast;
 use half::f16;
 
 use super::{features, intrinsics};
-use crate::simd::{Int8Dot, Segment, Simd, array};
+use crate::simd::{Int8Dot, Segment, Simd, array, methods};
 
 features!(plain: "avx2", "fma", "f16c");
 features!(vnni: "avx2", "fma", "f16c", "avxvnni");

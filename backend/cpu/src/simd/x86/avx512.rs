@@ -7,7 +7,7 @@ use bytemuck::cast;
 use half::f16;
 
 use super::{features, intrinsics};
-use crate::simd::{Int8Dot, Segment, Simd, array};
+use crate::simd::{Int8Dot, Segment, Simd, array, methods};
 
 features!(vnni: "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni");
 

@@ -22,17 +22,12 @@ pub(crate) fn prefetch_l2(address: *const u8) {
     unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
 }
 
-/// Defines methods whose body is intrinsics that touch no memory. A type that is left out is the vector's.
+/// [`super::methods`] whose bodies are intrinsics that touch no memory.
 macro_rules! intrinsics {
-    (@type) => { Self::Vector };
-    (@type $given:ty) => { $given };
-    ($($name:ident($($operand:ident $(: $type:ty)?),*) $(-> $result:ty)? = $body:expr;)*) => {$(
-        #[inline(always)]
-        fn $name(self, $($operand: intrinsics!(@type $($type)?)),*) -> intrinsics!(@type $($result)?) {
-            // SAFETY: `self` proves that the processor has the instructions.
-            unsafe { $body }
-        }
-    )*};
+    ($($name:ident $operands:tt $(-> $result:ty)? = $body:expr;)*) => {
+        // SAFETY: `self` proves that the processor has the instructions.
+        methods! { $($name $operands $(-> $result)? = unsafe { $body };)* }
+    };
 }
 use intrinsics;
 

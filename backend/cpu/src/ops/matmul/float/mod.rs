@@ -26,7 +26,7 @@ pub(crate) const K_TILE_WORDS: usize = 512;
 /// K.
 const K_PER_GEMV_ROW: usize = 16;
 
-/// A type of weight.
+/// A float type of weight. The defaults suit F32.
 pub(crate) trait Float: Pod + Sync {
     /// Activations in a word.
     const PER_WORD: usize = 1;
@@ -34,10 +34,16 @@ pub(crate) trait Float: Pod + Sync {
     const WORDS_PER_LANE: usize = 4 / size_of::<Self>() / Self::PER_WORD;
 
     /// The weights for the first vector of words.
-    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector;
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
+        simd.load(values)
+    }
 
     /// The weights in each lane, a word at a time. Only the first [`Float::WORDS_PER_LANE`] results count.
-    fn split<S: Simd>(simd: S, lanes: S::Vector) -> [S::Vector; 2];
+    #[inline(always)]
+    fn split<S: Simd>(_simd: S, lanes: S::Vector) -> [S::Vector; 2] {
+        [lanes; 2]
+    }
 
     /// Adds each lane's products of weights and activations.
     #[inline(always)]
@@ -53,17 +59,7 @@ impl<S: Simd, W: Float> Dot<S> for W {
     }
 }
 
-impl Float for f32 {
-    #[inline(always)]
-    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
-        simd.load(values)
-    }
-
-    #[inline(always)]
-    fn split<S: Simd>(_: S, lanes: S::Vector) -> [S::Vector; 2] {
-        [lanes; 2]
-    }
-}
+impl Float for f32 {}
 
 impl Float for f16 {
     #[inline(always)]
@@ -101,16 +97,6 @@ impl Float for PairedBf16 {
     fn multiply_add<S: Simd>(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector {
         // SAFETY: `FloatMatmul::new` checked for the instruction.
         unsafe { simd.dot_bf16(acc, weights, words) }
-    }
-
-    #[inline(always)]
-    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
-        simd.load(values)
-    }
-
-    #[inline(always)]
-    fn split<S: Simd>(_: S, lanes: S::Vector) -> [S::Vector; 2] {
-        [lanes; 2]
     }
 }
 

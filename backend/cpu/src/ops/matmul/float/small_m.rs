@@ -96,7 +96,7 @@ impl<S: Simd, W: Float> FloatMatmul<'_, S, W> {
             #[inline(always)]
             |row| &cast_slice(tile.activations(block.top + row))[start..end],
         );
-        let acc = acc[block.top..].first_chunk_mut::<ROWS>().expect("the band is within the tile");
+        let acc = acc[block.top..].first_chunk_mut::<ROWS>().expect("the rows are within the tile");
         let mut registers = *acc;
         for at in 0..end - start {
             // SAFETY: each row of activations was sliced to the K tile.

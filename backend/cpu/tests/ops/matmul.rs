@@ -1,4 +1,4 @@
-//! Products with GGUF's weights err only by F32 sums and by rounding each activation to the grid that its kernel has.
+//! Matmuls with float and GGUF weights err only by F32 accumulation and by their kernel's rounding of the activations.
 
 use fastrand::Rng;
 use gyre_conformance::Problem;
@@ -25,17 +25,17 @@ fn largest_weight(weights: &Tensor) -> f32 {
     values.into_iter().map(f32::abs).fold(0.0, f32::max)
 }
 
-/// Each value as its block's nearest code times the block's F32 scale.
-fn on_the_grid(values: &[f32]) -> Vec<f32> {
+/// Each value as its nearest quant times its block's F32 scale.
+fn requantized(values: &[f32]) -> Vec<f32> {
     let round = |block| {
-        let mut codes = [0; 32];
-        let scale = quantize(block, &mut codes);
-        codes.map(|code| f32::from(code) * scale)
+        let mut quants = [0; 32];
+        let scale = quantize(block, &mut quants);
+        quants.map(|quant| f32::from(quant) * scale)
     };
     values.chunks(32).flat_map(round).collect()
 }
 
-/// Whether a tier multiplies BF16 weights by BF16 activations on this processor.
+/// Whether an ISA level multiplies BF16 weights by BF16 activations on this processor.
 fn pairs_bf16(isa: Isa) -> bool {
     #[cfg(target_arch = "x86_64")]
     let is_able = is_x86_feature_detected!("avx512bf16");
@@ -46,8 +46,8 @@ fn pairs_bf16(isa: Isa) -> bool {
 
 /// The device on `values` must match the F64 reference on their rounded form, to F32's precision.
 fn check(weights: Tensor, shape: [usize; 4], values: &[f32], scatter: bool) {
-    let (outputs, largest) = (weights.desc.shape()[1], largest_weight(&weights));
-    let rounded = if weights.desc.dtype().is_block() { &on_the_grid(values) } else { values };
+    let (n, largest) = (weights.desc.shape()[1], largest_weight(&weights));
+    let rounded = if weights.desc.dtype().is_block() { &requantized(values) } else { values };
     let reference = |values: &[f32]| {
         floats(
             &Node::new(Op::MatMul, vec![weights.clone(), Tensor::new(DType::F32, &shape, values)])
@@ -65,10 +65,10 @@ fn check(weights: Tensor, shape: [usize; 4], values: &[f32], scatter: bool) {
     let inputs = [weights, Tensor::new(DType::F32, &shape, values)];
     let node =
         Node::new(Op::MatMul, inputs.map(|input| if scatter { input.scattered() } else { input }).to_vec());
-    for (isa, actual) in node.on_every_tier() {
+    for (isa, actual) in node.on_every_level() {
         let expected = of_pairs.as_ref().filter(|_| pairs_bf16(isa)).unwrap_or(&expected);
         for (at, (actual, expected)) in floats(&actual).into_iter().zip(expected).enumerate() {
-            let close = (actual - expected).abs() <= bounds[at / outputs];
+            let close = (actual - expected).abs() <= bounds[at / n];
             assert!(close, "{isa}: {}[{at}] is {actual}, not {expected}", node.signature);
         }
     }
@@ -81,53 +81,52 @@ proptest! {
     fn ragged_batched_and_strided_shapes_are_right(
         dtype in prop::sample::select(types()),
         rows in prop_oneof![1..5_usize, 1..20_usize],
-        depth in 1..768_usize,
-        outputs in prop_oneof![1..20_usize, 1..150_usize],
+        k in 1..768_usize,
+        n in prop_oneof![1..20_usize, 1..150_usize],
         [planes, volumes, plane_uses, volume_uses] in prop::array::uniform4(1..3_usize),
         scatter: bool,
         seed: u64,
     ) {
         let rng = &mut Rng::with_seed(seed);
-        let depth = depth.next_multiple_of(dtype.block_values());
-        let shape = [depth, rows, planes * plane_uses, volumes * volume_uses];
-        let weights = random_weights(rng, dtype, [depth, outputs, planes, volumes]);
+        let k = k.next_multiple_of(dtype.block_values());
+        let shape = [k, rows, planes * plane_uses, volumes * volume_uses];
+        let weights = random_weights(rng, dtype, [k, n, planes, volumes]);
         check(weights, shape, &activations(rng, shape.iter().product()), scatter);
     }
 }
 
 #[test]
-fn shapes_that_outgrow_a_pass_or_one_thread_are_right() {
+fn shapes_that_outgrow_a_k_tile_or_one_thread_are_right() {
     let rng = &mut Rng::with_seed(1);
     for dtype in types() {
-        for (rows, depth, outputs) in
-            [(7, 2080, 70), (5, 14_336, 35), (1, 1056, 1003), (3, 4128, 301), (200, 1024, 40)]
+        for (rows, k, n) in [(7, 2080, 70), (5, 14_336, 35), (1, 1056, 1003), (3, 4128, 301), (200, 1024, 40)]
         {
-            let depth = usize::next_multiple_of(depth, dtype.block_values());
-            let weights = random_weights(rng, dtype, [depth, outputs, 1, 1]);
-            check(weights, [depth, rows, 1, 1], &activations(rng, rows * depth), false);
+            let k = usize::next_multiple_of(k, dtype.block_values());
+            let weights = random_weights(rng, dtype, [k, n, 1, 1]);
+            check(weights, [k, rows, 1, 1], &activations(rng, rows * k), false);
         }
     }
 }
 
 #[test]
-fn activations_beyond_f16_and_extreme_codes_are_right() {
+fn activations_beyond_f16_and_extreme_quants_are_right() {
     let scale = f16::ONE;
-    let q8_0 = [-128, 127].map(|code| BlockQ8_0 { scale, quants: [code; 32] });
+    let q8_0 = [-128, 127].map(|quant| BlockQ8_0 { scale, quants: [quant; 32] });
     let mut all =
         vec![Tensor::new(DType::Q8_0, &[32, 2], &q8_0), Tensor::new(DType::F16, &[32, 2], &[scale; 64])];
     for &dtype in DType::BLOCKS.iter().filter(|&&dtype| dtype != DType::MXFP4) {
-        let (depth, size) = (dtype.block_values(), dtype.block_bytes());
+        let (k, size) = (dtype.block_values(), dtype.block_bytes());
         let mut bytes = [vec![0x00; size], vec![0xff; size]].concat();
         for at in dtype.f16_scales().iter().flat_map(|&at| [at, size + at]) {
             bytes[at..][..2].copy_from_slice(&scale.to_ne_bytes());
         }
-        all.push(Tensor::new(dtype, &[depth, 2], &bytes));
+        all.push(Tensor::new(dtype, &[k, 2], &bytes));
     }
     for weights in all {
-        let depth = weights.desc.width();
-        let values = [2100.0, -1e7, 1e7, 0.0, 1e28, -1e-9].map(|x| vec![x; depth]).concat();
+        let k = weights.desc.width();
+        let values = [2100.0, -1e7, 1e7, 0.0, 1e28, -1e-9].map(|x| vec![x; k]).concat();
         for rows in [3, 6] {
-            check(weights.clone(), [depth, rows, 1, 1], &values[..depth * rows], false);
+            check(weights.clone(), [k, rows, 1, 1], &values[..k * rows], false);
         }
     }
 }
@@ -148,9 +147,9 @@ fn tiny_activations_lose_less_than_with_f16_scales() {
     // Scales this small lose bits in F16, which is how ggml's CPU backend stores them.
     let values: Vec<f32> = activations(rng, 16 * 512).iter().map(|x| x * 1e-4).collect();
     let round = |block| {
-        let mut codes = [0; 32];
-        let scale = f16::from_f32(quantize(block, &mut codes)).to_f32();
-        codes.map(|code| f32::from(code) * scale)
+        let mut quants = [0; 32];
+        let scale = f16::from_f32(quantize(block, &mut quants)).to_f32();
+        quants.map(|quant| f32::from(quant) * scale)
     };
     let as_ggml: Vec<f32> = values.chunks(32).flat_map(round).collect();
     for dtype in [DType::Q8_0, DType::Q4_0] {
@@ -161,7 +160,7 @@ fn tiny_activations_lose_less_than_with_f16_scales() {
         let error =
             |bytes: &[u8]| floats(bytes).iter().zip(&exact).map(|(a, b)| (a - b).powi(2)).sum::<f32>();
         let peer = error(&node(&as_ggml).reference());
-        for (isa, actual) in node(&values).on_every_tier() {
+        for (isa, actual) in node(&values).on_every_level() {
             assert!(error(&actual) <= peer, "{isa}, {dtype}: {} against {peer}", error(&actual));
         }
     }
