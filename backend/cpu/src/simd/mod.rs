@@ -152,13 +152,6 @@ pub(crate) trait Simd: Copy + Send + Sync {
         [self.and(bytes, mask), self.and(self.shift_right(bytes, self.splat(4)), mask)]
     }
 
-    /// Result `i` is the F32 sum of lane `i` of every segment.
-    #[inline(always)]
-    fn sum_across_segments(self, a: Self::Vector) -> [f32; 4] {
-        let segments: &[[f32; 4]] = cast_slice(bytes_of(&a));
-        array(|lane| segments.iter().map(|segment| segment[lane]).sum())
-    }
-
     /// The F32 values of the two F16 in each lane, the low one first.
     #[inline(always)]
     fn f16_pairs(self, a: Self::Vector) -> [Self::Vector; 2] {

@@ -6,7 +6,9 @@
 
 use std::iter;
 
+use std::marker::PhantomData;
 use std::ops::Range;
+use std::ptr::NonNull;
 
 use bytemuck::cast_slice_mut;
 use gyre_graph::Error;
@@ -17,7 +19,7 @@ use crate::formats::GEMV_COLUMNS;
 
 use crate::ops::kernel::{Call, Workspace, memory_cost};
 use crate::simd::{MAX_LANES, array};
-use crate::threads::{MIN_TASK_COST, SharedOperands, Threads};
+use crate::threads::{MIN_TASK_COST, Threads};
 
 /// Packed activations take at most this, or one row. Weights are packed once per bufferful, so it holds some hundreds
 /// of rows. It is read once per tile, so it should stay in the last-level cache.
@@ -81,10 +83,20 @@ pub(crate) trait Matmul: Sync {
 /// A weight matrix and an output row.
 type Row = (usize, usize);
 
+/// An output that threads write through disjoint [`Tile`]s. The alignment and range checks of `SharedOperands` would
+/// make the GEMV kernels spill registers.
+struct SharedOutput<'a> {
+    values: NonNull<[f32]>,
+    width: usize,
+    borrow: PhantomData<&'a mut [f32]>,
+}
+
+// SAFETY: the values are reached only through tiles, and no two tiles overlap.
+unsafe impl Sync for SharedOutput<'_> {}
+
 /// One thread's rectangle of the output, with the packed activations of its rows.
 pub(crate) struct Tile<'a> {
-    output: &'a SharedOperands<'a>,
-    n: usize,
+    output: &'a SharedOutput<'a>,
     rows: &'a [Row],
     columns: Range<usize>,
     packed: &'a [u8],
@@ -122,10 +134,13 @@ impl<'a> Tile<'a> {
     /// A row's results from `column` to the tile's edge.
     #[inline(always)]
     pub(super) fn output(&mut self, row: usize, column: usize) -> &mut [f32] {
-        let (origin, Range { start, end }) = (self.row_index(row) * self.n, self.columns());
-        let (start, end) = (origin + column.max(start).min(end), origin + end);
-        // SAFETY: the range is inside this tile, which `&mut self` holds alone, and no two tiles overlap.
-        cast_slice_mut(unsafe { self.output.write(start * size_of::<f32>()..end * size_of::<f32>()) })
+        let start = self.row_index(row) * self.output.width + self.columns.start;
+        let width = self.columns.len();
+        assert!(start + width <= self.output.values.len());
+        // SAFETY: the range is in bounds and inside this tile, which `&mut self` holds alone.
+        let row =
+            unsafe { NonNull::slice_from_raw_parts(self.output.values.cast().add(start), width).as_mut() };
+        &mut row[(column - self.columns.start).min(width)..]
     }
 
     /// Every column, in groups of neighbours. The last column may repeat.
@@ -208,7 +223,7 @@ fn multiply(
     let strips = (threads.task_count(cost) / 2).div_ceil(matrices * n.div_ceil(layout.panels.nr)).max(1);
     let min_width = (matrices * n).div_ceil(thread_count * (cost / thread_count / MIN_TASK_COST).max(1));
 
-    let output = &SharedOperands::new(&[], cast_slice_mut(output));
+    let output = &SharedOutput { values: NonNull::from(output), width: n, borrow: PhantomData };
     let mut rest = buffer;
     let tasks = groups.zip((0..matrices).rev()).flat_map(move |(group, later_groups)| {
         let packed;
@@ -228,7 +243,7 @@ fn multiply(
             split(n, move |left| {
                 ((left + later) / (2 * thread_count)).max(min_width).next_multiple_of(multiple)
             })
-            .map(move |columns| (Tile { output, n, rows, columns, packed, packed_row_bytes }, is_gemm))
+            .map(move |columns| (Tile { output, rows, columns, packed, packed_row_bytes }, is_gemm))
         })
     });
     let scratch_bytes = if is_gemm { layout.panels.scratch_bytes() } else { 0 };

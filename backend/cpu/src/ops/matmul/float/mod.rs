@@ -7,7 +7,7 @@ mod small_m;
 
 use std::marker::PhantomData;
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, cast_slice_mut};
 use gyre_ops::DType;
 use half::{bf16, f16};
 
@@ -213,7 +213,9 @@ impl<'a, S: Simd, W: Float> FloatMatmul<'a, S, W> {
     fn reduce(&self, acc: [S::Vector; GEMV_COLUMNS]) -> [f32; GEMV_COLUMNS] {
         let simd = self.simd;
         let [a, b, c, d] = simd.transpose(acc);
-        simd.sum_across_segments(simd.add_f32(simd.add_f32(a, b), simd.add_f32(c, d)))
+        let sums = simd.add_f32(simd.add_f32(a, b), simd.add_f32(c, d));
+        let segments: &[[f32; GEMV_COLUMNS]] = cast_slice(bytes_of(&sums));
+        array(|column| segments.iter().map(|segment| segment[column]).sum())
     }
 
     /// Reads one row from end to end, which is the fastest order for memory. The `activations` are padded with zeros to

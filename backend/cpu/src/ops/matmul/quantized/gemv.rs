@@ -1,6 +1,6 @@
 //! The quantized GEMV, which reads each weight in place.
 
-use bytemuck::cast_slice;
+use bytemuck::{bytes_of, cast_slice};
 
 use super::{QuantizedMatmul, QuantizedOperands, SubBlockIndex, activation_blocks};
 use crate::formats::GEMV_COLUMNS;
@@ -66,7 +66,8 @@ impl<S: Int8Dot, F: QuantizedOperands> QuantizedMatmul<S, F> {
                 SubBlockIndex::new(weights[column], index(at))
             });
         }
-        simd.sum_across_segments(acc)
+        let segments: &[[f32; GEMV_COLUMNS]] = cast_slice(bytes_of(&acc));
+        array(|column| segments.iter().map(|segment| segment[column]).sum())
     }
 
     /// `position` takes a column and a sub-block of `x_block`.
