@@ -1,10 +1,9 @@
 //! A problem in a device's memory.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use gyre_graph::{Device, Error, Operand, Step};
-use gyre_ops::TensorDesc;
+use gyre_ops::{Signature, TensorDesc};
 
 use crate::problem::Problem;
 use crate::problem::data::POISON;
@@ -27,28 +26,29 @@ fn place(device: &dyn Device, desc: &TensorDesc, guard: usize) -> Result<Operand
 }
 
 impl Loaded {
-    /// Plans it, uploads the inputs and poisons the output, even where that is a table to update.
+    /// Plans it, uploads the inputs and poisons the outputs. An input that the op updates lies in its output.
     pub fn new(device: &dyn Device, problem: &Problem) -> Result<Self, Error> {
-        let plan = device.plan(&problem.signature)?;
-        let mut inputs = Vec::new();
-        for (desc, bytes) in problem.signature.inputs().iter().zip(&problem.inputs) {
-            let operand = place(device, desc, 0)?;
-            operand.buffer.write(operand.offset, bytes)?;
-            inputs.push(operand);
+        let (signature, plan) = (&problem.signature, device.plan(&problem.signature)?);
+        let allocate = |descs: &[TensorDesc], guard| {
+            descs.iter().map(|desc| place(device, desc, guard)).collect::<Result<Vec<_>, _>>()
+        };
+        let (mut inputs, outputs) =
+            (allocate(signature.inputs(), 0)?, allocate(signature.outputs(), GUARD_BYTES)?);
+        for (number, output) in outputs.iter().enumerate() {
+            output.buffer.fill(0, output.buffer.size(), POISON)?;
+            if let Some(updated) = signature.updated_input(number) {
+                inputs[updated] = output.clone();
+            }
         }
-        let output = place(device, problem.signature.output(), GUARD_BYTES)?;
-        if let Some(updated) = problem.signature.op().updated_input() {
-            inputs[updated] = output.clone();
-        }
-        let loaded = Self { step: Step::new(Arc::clone(&plan), inputs, output)? };
-        loaded.poison()?;
-        Ok(loaded)
+        inputs.iter().zip(&problem.inputs).try_for_each(|(at, bytes)| at.buffer.write(at.offset, bytes))?;
+        Ok(Self { step: Step::with_outputs(plan, inputs, outputs)? })
     }
 
-    /// Forgets the result.
+    /// Forgets the results, except for the state that the op carries from run to run.
     pub fn poison(&self) -> Result<(), Error> {
-        let buffer = &self.step.output().buffer;
-        buffer.fill(0, buffer.size(), POISON)
+        let is_fresh = |(number, _): &(usize, _)| self.signature().updated_input(*number).is_none();
+        let mut outputs = self.step.outputs().iter().enumerate().filter(is_fresh);
+        outputs.try_for_each(|(_, output)| output.buffer.fill(0, output.buffer.size(), POISON))
     }
 
     /// Runs once, on a queue of its own.
@@ -58,31 +58,37 @@ impl Loaded {
         queue.synchronize()
     }
 
-    fn desc(&self) -> &TensorDesc {
-        self.step.plan().signature().output()
+    fn signature(&self) -> &Signature {
+        self.step.plan().signature()
     }
 
-    pub(crate) fn read(&self, range: Range<usize>) -> Result<Vec<u8>, Error> {
-        let (output, mut bytes) = (self.step.output(), vec![0; range.len()]);
-        output.buffer.read(output.offset + range.start, &mut bytes).map(|()| bytes)
+    pub(crate) fn read(&self, output: usize, range: Range<usize>) -> Result<Vec<u8>, Error> {
+        let (at, mut bytes) = (&self.step.outputs()[output], vec![0; range.len()]);
+        at.buffer.read(at.offset + range.start, &mut bytes).map(|()| bytes)
     }
 
-    /// The whole result.
+    /// The whole span of an output.
+    pub(crate) fn output(&self, output: usize) -> Result<Vec<u8>, Error> {
+        self.read(output, 0..self.signature().outputs()[output].span())
+    }
+
+    /// The whole span of the first output.
     pub fn result(&self) -> Result<Vec<u8>, Error> {
-        self.read(0..self.desc().span())
+        self.output(0)
     }
 
-    /// One row of an F32 result.
+    /// One row of the first output, which is F32.
     pub fn row(&self, row: usize) -> Result<Vec<f32>, Error> {
-        let start = self.desc().row_offset(row);
-        Ok(bytemuck::pod_collect_to_vec(&self.read(start..start + self.desc().row_bytes())?))
+        let desc = self.signature().output();
+        Ok(bytemuck::pod_collect_to_vec(
+            &self.read(0, desc.row_offset(row)..desc.row_offset(row) + desc.row_bytes())?,
+        ))
     }
 
-    pub(crate) fn guards_are_intact(&self) -> Result<bool, Error> {
-        let output = self.step.output();
-        let mut guards = [[0; GUARD_BYTES]; 2];
-        output.buffer.read(output.offset - GUARD_BYTES, &mut guards[0])?;
-        output.buffer.read(output.offset + self.desc().span(), &mut guards[1])?;
+    pub(crate) fn guards_are_intact(&self, output: usize) -> Result<bool, Error> {
+        let (at, mut guards) = (&self.step.outputs()[output], [[0; GUARD_BYTES]; 2]);
+        at.buffer.read(at.offset - GUARD_BYTES, &mut guards[0])?;
+        at.buffer.read(at.offset + self.signature().outputs()[output].span(), &mut guards[1])?;
         Ok(guards == [[POISON; GUARD_BYTES]; 2])
     }
 }

@@ -1,5 +1,6 @@
 //! Compares a device's outputs with the reference, within the tolerance that the op and the plan declare.
 
+use std::mem::take;
 use std::ops::Range;
 
 use gyre_graph::{Error, Plan};
@@ -50,23 +51,48 @@ fn tolerance(plan: &dyn Plan, output: usize) -> Option<f32> {
 }
 
 impl Loaded {
-    /// Verifies the result of a run, and that nothing around it was written.
+    /// Verifies every output of a run, and that nothing around one was written. `problem` has the inputs as they
+    /// were before the run.
     pub fn judge(&self, problem: &Problem) -> Result<(), Failure> {
         self.verify_except(problem, &[])
     }
 
     /// The same, except for the `exempt` rows of an F32 result.
     pub(crate) fn verify_except(&self, problem: &Problem, exempt: &[usize]) -> Result<(), Failure> {
-        if !self.guards_are_intact()? {
-            return Err(Failure::Wrong("bytes outside the result were written".into()));
-        }
         let (signature, inputs, plan) = (&problem.signature, problem.input_slices(), self.step.plan());
-        verify_samples(signature, &inputs, tolerance(plan, 0), exempt, |range| self.read(range))
-            .unwrap_or_else(|| {
-                let mut expected = vec![POISON; signature.output().span()];
-                reference::run(signature, &inputs, &mut expected);
-                verify_whole(signature.output(), tolerance(plan, 0), &self.result()?, expected)
-            })
+        let mut outputs = signature.outputs().iter().enumerate();
+        for (number, _) in outputs.clone() {
+            if !self.guards_are_intact(number)? {
+                return Err(Failure::Wrong(format!("bytes outside output {number} were written")));
+            }
+        }
+        if let Some(outcome) =
+            verify_samples(signature, &inputs, tolerance(plan, 0), exempt, |range| self.read(0, range))
+        {
+            return outcome;
+        }
+        let before_the_run = |(number, desc): (usize, &TensorDesc)| {
+            signature
+                .updated_input(number)
+                .map_or_else(|| vec![POISON; desc.span()], |input| inputs[input].to_vec())
+        };
+        let mut expected: Vec<_> = outputs.clone().map(before_the_run).collect();
+        reference::run_all(
+            signature,
+            &inputs,
+            &mut expected.iter_mut().map(Vec::as_mut_slice).collect::<Vec<_>>(),
+        );
+        outputs.try_for_each(|(number, desc)| {
+            let outcome = verify_whole(
+                desc,
+                tolerance(plan, number),
+                &self.output(number)?,
+                take(&mut expected[number]),
+            );
+            outcome.map_err(
+                |why| if number == 0 { why } else { Failure::Wrong(format!("output {number}: {why}")) },
+            )
+        })
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use gyre_ops::{Op, Signature, TensorDesc};
 
-use crate::{Buffer, Device, Error, Operand, check_range};
+use crate::{Buffer, Device, Error, Operand, Plan, Step, check_range};
 
 /// A tensor of one [`Graph`]: an input, the result of a node, or a view of either.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,8 +30,19 @@ pub struct Node {
     pub signature: Signature,
     /// What it reads.
     pub inputs: Vec<Value>,
-    /// What it makes.
+    /// The first of [`Self::outputs`], which for most ops is the only one.
     pub output: Value,
+    /// What it makes.
+    pub outputs: Vec<Value>,
+}
+
+impl Node {
+    /// Binds `plan` to the memory that `place` gives for each operand.
+    pub(crate) fn step(&self, plan: Arc<dyn Plan>, place: impl Fn(Value) -> Operand) -> Result<Step, Error> {
+        let [inputs, outputs] =
+            [&self.inputs, &self.outputs].map(|values| values.iter().copied().map(&place).collect());
+        Step::with_outputs(plan, inputs, outputs)
+    }
 }
 
 /// Where a value's first byte is.
@@ -131,6 +142,8 @@ impl Graph {
     }
 
     /// Adds a node, and infers its result. That of an op which updates an input is that input's memory.
+    ///
+    /// Of several results, it returns the first. [`Node::outputs`] has them all.
     pub fn apply(&mut self, op: Op, inputs: &[Value]) -> Result<Value, Error> {
         let descs = self.descs(inputs)?;
         let unpacked = inputs.iter().find_map(|input| {
@@ -143,7 +156,7 @@ impl Graph {
     /// Adds a node whose result is stated. A matmul needs that when its activations were packed elsewhere,
     /// because their shape hides the number of rows.
     pub fn apply_into(&mut self, op: Op, inputs: &[Value], result: TensorDesc) -> Result<Value, Error> {
-        self.add_node(op, inputs, result, op.updated_input().and_then(|index| inputs.get(index).copied()))
+        self.add_node(op, inputs, result, None)
     }
 
     /// Adds a node that writes its result over `target`, which may be a view, or one of `inputs` if the op
@@ -210,9 +223,18 @@ impl Graph {
         target: Option<Value>,
     ) -> Result<Value, Error> {
         let signature = Signature::new(op, self.descs(inputs)?, result)?;
-        let output =
-            self.add_tensor(result, Some(self.nodes.len()), target.map(|target| self.location(target)));
-        self.nodes.push(Node { signature, inputs: inputs.to_vec(), output });
+        let mut outputs = Vec::new();
+        for (number, &desc) in signature.outputs().iter().enumerate() {
+            let memory =
+                target.filter(|_| number == 0).or(signature.updated_input(number).map(|index| inputs[index]));
+            outputs.push(self.add_tensor(
+                desc,
+                Some(self.nodes.len()),
+                memory.map(|value| self.location(value)),
+            ));
+        }
+        let output = outputs[0];
+        self.nodes.push(Node { signature, inputs: inputs.to_vec(), output, outputs });
         Ok(output)
     }
 

@@ -44,7 +44,7 @@ pub fn lower(
             node: node.signature.to_string(),
             refusals: vec![(device.info().name.clone(), why)],
         })?;
-        Step::new(plan, node.inputs.iter().map(|&input| place(input)).collect(), place(node.output))
+        node.step(plan, &place)
     });
     steps.collect()
 }
@@ -68,22 +68,23 @@ pub struct MemoryPlan {
 fn plan_fetches(graph: &Graph, routed: &[Routed], plan: &mut MemoryPlan) {
     let owner = |value| graph.location(value).owner;
     let nodes = || graph.nodes().iter().zip(routed);
-    plan.last_writers = nodes().map(|(node, run)| (owner(node.output), run.device)).collect();
+    plan.last_writers = nodes()
+        .flat_map(|(node, run)| node.outputs.iter().map(|&output| (owner(output), run.device)))
+        .collect();
     // The devices on which a value is current. An input that no node writes is so everywhere.
     let mut current: HashMap<Value, Vec<usize>> =
         plan.last_writers.iter().map(|(&value, &device)| (value, vec![device])).collect();
     for (node, run) in nodes() {
-        let written = owner(node.output);
         let mut fetches = Vec::new();
         // A node that writes over older memory may leave a part of it as it was.
-        let kept = (written != node.output).then_some(written);
-        for value in node.inputs.iter().copied().map(owner).chain(kept) {
+        let kept = node.outputs.iter().filter(|&&output| owner(output) != output);
+        for value in node.inputs.iter().chain(kept).copied().map(owner) {
             if let Some(devices) = current.get_mut(&value).filter(|devices| !devices.contains(&run.device)) {
                 fetches.push((value, devices[0]));
                 devices.push(run.device);
             }
         }
-        current.insert(written, vec![run.device]);
+        current.extend(node.outputs.iter().map(|&output| (owner(output), vec![run.device])));
         plan.fetches.push(fetches);
     }
 }
@@ -105,7 +106,7 @@ pub fn plan_memory(
     let mut inputs = Vec::new();
     for (position, (node, run)) in graph.nodes().iter().zip(routed).enumerate() {
         let operands =
-            node.inputs.iter().chain([&node.output]).map(|&value| (graph.location(value).owner, run.device));
+            node.inputs.iter().chain(&node.outputs).map(|&value| (graph.location(value).owner, run.device));
         for site in operands.chain(plan.fetches[position].iter().copied()) {
             if last_use.insert(site, position).is_none() {
                 if graph.is_input(site.0) { &mut inputs } else { &mut first_used[position] }.push(site);

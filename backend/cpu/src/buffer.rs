@@ -122,10 +122,9 @@ impl<'a> Locks<'a> {
     pub(crate) fn take(steps: &'a [Step]) -> Result<Self, Error> {
         let mut uses = Vec::new();
         for step in steps {
-            let read = step.inputs().len() - step.plan().signature().extra_results();
-            for (index, operand) in step.inputs().iter().chain([step.output()]).enumerate() {
+            for (index, operand) in step.inputs().iter().chain(step.outputs()).enumerate() {
                 let buffer = HostBuffer::of(operand)?;
-                uses.extend(buffer.owned.is_some().then_some((buffer, index >= read)));
+                uses.extend(buffer.owned.is_some().then_some((buffer, index >= step.inputs().len())));
             }
         }
         uses.sort_unstable_by_key(|&(buffer, write)| (buffer.start, !write));
@@ -140,21 +139,21 @@ pub(crate) const MAX_INPUTS: usize = 24;
 /// The most outputs beyond the first that the planner accepts of a fused op.
 pub(crate) const MAX_EXTRA_OUTPUTS: usize = 7;
 
-/// The bytes that each operand of a signature spans: the inputs, and then the output.
+/// The bytes that each operand of a signature spans: the inputs, and then the outputs.
 pub(crate) struct Spans(Vec<usize>);
 
 impl Spans {
     pub(crate) fn of(signature: &Signature) -> Self {
-        Spans(signature.inputs().iter().chain([signature.output()]).map(TensorDesc::span).collect())
+        Spans(signature.inputs().iter().chain(signature.outputs()).map(TensorDesc::span).collect())
     }
 }
 
 /// A step's memory.
 pub(crate) struct Operands<'a> {
-    /// In the signature's order. An input that is also written is empty.
+    /// In the signature's order. An input that is also an output is empty.
     pub(crate) inputs: &'a [&'a [u8]],
     pub(crate) output: &'a mut [u8],
-    /// The other outputs of a fused op. The unused entries are empty.
+    /// The outputs after the first. The unused entries are empty.
     pub(crate) extra_outputs: [&'a mut [u8]; MAX_EXTRA_OUTPUTS],
 }
 
@@ -171,23 +170,23 @@ impl Operands<'_> {
         body: impl FnOnce(Operands) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let range = |operand, bytes| HostBuffer::of(operand)?.range(operand.offset, bytes);
-        let output = range(step.output(), spans[step.inputs().len()])?;
-        let read = step.inputs().len() - step.plan().signature().extra_results();
+        let (input_spans, output_spans) = spans.split_at(step.inputs().len());
+        let mut written = [ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 0); 1 + MAX_EXTRA_OUTPUTS];
+        for (index, (operand, &span)) in step.outputs().iter().zip(output_spans).enumerate() {
+            written[index] = range(operand, span)?;
+        }
         let mut inputs: [&[u8]; MAX_INPUTS] = Default::default();
-        let mut extra_outputs: [&mut [u8]; MAX_EXTRA_OUTPUTS] = Default::default();
-        for (index, (operand, &span)) in step.inputs().iter().zip(spans).enumerate() {
+        for (index, (operand, &span)) in step.inputs().iter().zip(input_spans).enumerate() {
             let input = range(operand, span)?;
-            if index >= read {
-                // SAFETY: the range is in bounds, the caller keeps others out, and it overlaps no other operand.
-                extra_outputs[index - read] = unsafe { &mut *input };
-            } else if !ptr::eq(input, output) {
+            if !written[..output_spans.len()].iter().any(|&output| ptr::eq(input, output)) {
                 // SAFETY: the range is in bounds, the caller keeps writers out, and a step's output overlaps
                 // an input only by being the same range.
                 inputs[index] = unsafe { &*input };
             }
         }
-        // SAFETY: the range is in bounds, the caller keeps others out, and no slice above overlaps it.
-        let output = unsafe { &mut *output };
+        // SAFETY: each range is empty or in bounds, the caller keeps others out, a step's outputs do not overlap each
+        // other, and no slice above overlaps one.
+        let [output, extra_outputs @ ..] = written.map(|range| unsafe { &mut *range });
         body(Operands { inputs: &inputs[..step.inputs().len()], output, extra_outputs })
     }
 }

@@ -26,6 +26,8 @@ pub struct Shape {
     op: Value,
     inputs: Vec<Operand>,
     output: Operand,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    other_outputs: Vec<Operand>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,7 +57,7 @@ impl Operand {
 impl Shape {
     fn of(row: &Row) -> Self {
         let signature = &row.signature;
-        // Some fused ops are more than their op and operands.
+        // A fused pointwise op cannot be rebuilt from its op and operands, as they lack its expression.
         let again = Signature::new(signature.op(), signature.inputs().to_vec(), *signature.output());
         Self {
             name: signature.to_string(),
@@ -66,6 +68,7 @@ impl Shape {
             op: again.ok().and_then(|it| serde_json::to_value(it.op()).ok()).unwrap_or_default(),
             inputs: signature.inputs().iter().map(Operand::of).collect(),
             output: Operand::of(signature.output()),
+            other_outputs: signature.outputs()[1..].iter().map(Operand::of).collect(),
         }
     }
 
@@ -75,8 +78,14 @@ impl Shape {
             return Err("a profile does not hold the parts of this fused op".into());
         }
         let op = Op::deserialize(&self.op).map_err(|error| error.to_string())?;
-        let inputs = self.inputs.iter().map(Operand::desc).collect::<Result<_, _>>()?;
-        Signature::new(op, inputs, self.output.desc()?).map_err(|why| why.to_string())
+        let mut inputs: Vec<_> = self.inputs.iter().map(Operand::desc).collect::<Result<_, _>>()?;
+        let outputs = [&self.output].into_iter().chain(&self.other_outputs);
+        let mut outputs: Vec<_> = outputs.map(Operand::desc).collect::<Result<_, _>>()?;
+        // A profile without `other_outputs` lists the expert ids of MoE top-k as its last input.
+        if matches!(op, Op::MoeTopK(_)) && self.other_outputs.is_empty() {
+            outputs.extend(inputs.pop());
+        }
+        Signature::with_outputs(op, inputs, &outputs).map_err(|why| why.to_string())
     }
 }
 
@@ -120,4 +129,24 @@ fn write_list(file: &mut dyn Write, entries: impl Iterator<Item = impl Serialize
         serde_json::to_writer(&mut *file, &entry)?;
     }
     write!(file, "\n]")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn expert_ids_are_an_output_wherever_a_profile_lists_them() {
+        let operand = |dtype, width| Operand::of(&TensorDesc::contiguous(dtype, &[width, 3]).unwrap());
+        let (logits, ids) = (json!(operand(DType::F32, 64)), json!(operand(DType::I32, 4)));
+        for (inputs, others) in [(json!([logits, ids]), json!([])), (json!([logits]), json!([ids]))] {
+            let shape = json!({
+                "name": "", "device": "", "kernels": "", "calls": 1, "microseconds": 1.0,
+                "op": { "Routing": { "sigmoid": false, "normalize": null } },
+                "inputs": inputs, "output": operand(DType::F32, 4), "other_outputs": others,
+            });
+            let signature = Shape::deserialize(shape).unwrap().signature().unwrap();
+            assert_eq!(signature.to_string(), "routing(f32[64, 3]) -> f32[4, 3], i32[4, 3]");
+        }
+    }
 }

@@ -9,11 +9,11 @@ use gyre_ops::{Signature, TensorDesc};
 use super::Ceiling;
 
 /// About 20 MB of trace. The table goes on counting.
-const MOST_SLICES: usize = 200_000;
+const MAX_SLICES: usize = 200_000;
 
 #[derive(Default)]
 pub struct Record {
-    /// The hardware and its ceiling, by the device's name.
+    /// The hardware and its roofline, by the device's name.
     pub devices: BTreeMap<String, (String, Ceiling)>,
     pub rows: Vec<Row>,
     /// By device, kernels and op as text, and operands.
@@ -71,7 +71,7 @@ impl Record {
     /// The number of the row for `plan`.
     pub fn row(&mut self, device: &str, plan: &dyn Plan) -> usize {
         let (signature, kernels) = (plan.signature(), plan.route());
-        let operands = [signature.inputs(), &[*signature.output()]].concat();
+        let operands = [signature.inputs(), signature.outputs()].concat();
         let key = (format!("{device} {kernels} {:?}", signature.op()), operands);
         *self.row_numbers.entry(key).or_insert_with(|| {
             let (device, signature, zero) = (device.to_owned(), signature.clone(), Duration::ZERO);
@@ -93,7 +93,7 @@ impl Record {
             let Row { calls, first, later, .. } = &mut self.rows[row];
             *if *calls == 0 { first } else { later } += time;
             *calls += 1;
-            if self.slices.len() < MOST_SLICES {
+            if self.slices.len() < MAX_SLICES {
                 self.slices.push(Slice { track, row, start: *clock, time });
             }
             *clock += time;

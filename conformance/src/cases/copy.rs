@@ -1,12 +1,13 @@
 //! Cases for copies, casts, repeats, concatenations and row updates. All are verified bit for bit.
 
+use fastrand::Rng;
 use gyre_ops::DType::{BF16, F8_E4M3, F8_E5M2, F16, F32, I32, I64, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
 use gyre_ops::{Op, TensorDesc, reference};
 
 use super::Size::{Medium, Small};
 use super::{List, require, route, valid};
 use crate::problem::data::Layout::{Dense, Gaps, Permuted, Transposed};
-use crate::problem::data::{POISON, filled, holding};
+use crate::problem::data::{POISON, filled, holding, poisoned, row_indices};
 use crate::{Loaded, Problem};
 
 pub fn add(list: &mut List) {
@@ -120,21 +121,28 @@ fn row_updates(list: &mut List) {
         let [width, rows, planes, volumes] = shape;
         let table = Gaps(if width == 96 { 4 } else { 0 }).of(to, [width, height, planes, volumes]);
         let indices = Dense.of(index_type, [rows, planes.min(2), 1, 1]);
-        list.strided(size, format!("of {from} by {index_type}"), (Op::SetRows, table), move |rng| {
-            let mut all_indices = Vec::new();
-            for _ in 0..indices.rows() {
-                let mut all: Vec<f32> = (0..height).map(|row| row as f32).collect();
-                rng.shuffle(&mut all);
-                // The last is row 0 to a kernel that drops the high half.
-                all[1..4].copy_from_slice(&[-1.0, height as f32, 4_294_967_296.0]);
-                // About a quarter of the others come again, next door or far away.
-                for _ in 0..rows.div_ceil(4) {
-                    all[rng.usize(4..rows)] = all[if rng.bool() { 0 } else { rng.usize(..rows) }];
-                }
-                all_indices.extend(&all[..rows]);
-            }
-            let source = filled(rng, Dense.of(from, shape));
-            vec![source, holding(indices, &all_indices), (table, vec![POISON; table.span()])]
+        let inputs = move |rng: &mut Rng| {
+            vec![filled(rng, Dense.of(from, shape)), row_indices(rng, indices, height, true), poisoned(table)]
+        };
+        list.strided(size, format!("of {from} by {index_type}"), (Op::SetRows, table), inputs);
+        if size == Small && from == F32 && matches!(to, F16 | Q8_0) {
+            list.stateful(size, &format!("set_rows to {table}"), move |rng| {
+                Problem::new(Op::SetRows, inputs(rng), None)
+            });
+        }
+    }
+    // The two halves into which the fusion passes split an update.
+    for (size, index_type, rows) in [(Small, I32, 9), (Small, I64, 1100), (Medium, I64, 1 << 17)] {
+        let (indices, table) = (Dense.of(index_type, [rows, 2, 1, 1]), Dense.of(F16, [5, 2 * rows, 2, 1]));
+        list.strided(size, "with duplicates", (Op::LastRows, indices), move |rng| {
+            vec![row_indices(rng, indices, 2 * rows, true)]
+        });
+        list.strided(size, "by distinct indices", (Op::SetDistinctRows, table), move |rng| {
+            vec![
+                filled(rng, Dense.of(F32, [5, rows, 2, 1])),
+                row_indices(rng, indices, 2 * rows, false),
+                poisoned(table),
+            ]
         });
     }
 }

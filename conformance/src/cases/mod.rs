@@ -4,6 +4,7 @@ mod attention;
 mod convrot;
 mod copy;
 mod elementwise;
+mod fused;
 mod gemm;
 mod image;
 mod linear;
@@ -14,7 +15,7 @@ mod w4a8;
 
 use fastrand::Rng;
 use gyre_graph::{Device, Step};
-use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc};
+use gyre_ops::{DType, Op, Refusal, TensorDesc};
 
 use crate::problem::data::Input;
 use crate::{Failure, Linear, Loaded, Problem};
@@ -98,6 +99,7 @@ pub fn cases() -> Vec<Case> {
     copy::add(&mut list);
     reduce::add(&mut list);
     image::add(&mut list);
+    fused::add(&mut list);
     seeded::add(&mut list);
     list.cases
 }
@@ -134,11 +136,33 @@ impl List {
         (op, result): (Op, TensorDesc),
         inputs: impl Fn(&mut Rng) -> Vec<Input> + Send + Sync + 'static,
     ) {
-        let make = move |rng: &mut Rng| {
-            let (descs, inputs) = inputs(rng).into_iter().unzip();
-            Ok(Problem { signature: Signature::new(op, descs, result)?, inputs })
-        };
+        let make = move |rng: &mut Rng| Problem::with_outputs(op, inputs(rng), &[result]);
         self.add(size, format!("{} {label} to {result}", op.name()), make, in_place_too);
+    }
+
+    /// A case of an op that carries state. It makes several calls on one queue, each with new inputs and with the state
+    /// that the call before left, and verifies each.
+    fn stateful(&mut self, size: Size, name: &str, make: impl Generate) {
+        self.check(size, format!("{name}: state carried over 3 calls"), move |device, rng| {
+            let mut problem = valid(make(rng));
+            let (loaded, mut queue) = (Loaded::new(device, &problem)?, device.open_queue()?);
+            for _ in 0..3 {
+                queue.run(std::slice::from_ref(&loaded.step))?;
+                queue.synchronize()?;
+                loaded.judge(&problem)?;
+                loaded.poison()?;
+                problem = valid(make(rng));
+                for output in 0..problem.signature.outputs().len() {
+                    if let Some(state) = problem.signature.updated_input(output) {
+                        problem.inputs[state] = loaded.output(output)?;
+                    }
+                }
+                for (at, bytes) in loaded.step.inputs().iter().zip(&problem.inputs) {
+                    at.buffer.write(at.offset, bytes)?;
+                }
+            }
+            Ok(route(&loaded))
+        });
     }
 
     /// A plain matmul. `shape` is M, K and N.

@@ -83,6 +83,28 @@ pub fn indices(rng: &mut Rng, below: usize, shape: &[usize]) -> Result<Input, Re
     input(DType::I32, shape, |count| random::values(count, || rng.u32(..below as u32)))
 }
 
+/// A table that no call has written yet.
+pub fn poisoned(desc: TensorDesc) -> Input {
+    (desc, vec![POISON; desc.span()])
+}
+
+/// Lists of indices into a table of `height` rows, which is at least 4. The second to the fourth of each name no row.
+pub fn row_indices(rng: &mut Rng, desc: TensorDesc, height: usize, has_duplicates: bool) -> Input {
+    let (count, mut lists) = (desc.width(), Vec::new());
+    for _ in 0..desc.rows() {
+        let mut all: Vec<f32> = (0..height).map(|row| row as f32).collect();
+        rng.shuffle(&mut all);
+        // The last is row 0 to a kernel that drops the high 32 bits.
+        all[1..4].copy_from_slice(&[-1.0, height as f32, 4_294_967_296.0]);
+        // About a quarter of the others come again, next door or far away.
+        for _ in (0..count.div_ceil(4)).filter(|_| has_duplicates) {
+            all[rng.usize(4..count)] = all[if rng.bool() { 0 } else { rng.usize(..count) }];
+        }
+        lists.extend(&all[..count]);
+    }
+    holding(desc, &lists)
+}
+
 /// Random weights. With `exact_in_f16`, block weights lose nothing by being dequantized to F16.
 pub fn weights(rng: &mut Rng, dtype: DType, shape: &[usize], exact_in_f16: bool) -> Result<Input, Refusal> {
     let desc = TensorDesc::contiguous(dtype, shape)?;

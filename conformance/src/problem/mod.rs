@@ -42,6 +42,12 @@ impl Problem {
         Ok(Self { signature: Signature::new(op, descs, output)?, inputs })
     }
 
+    /// The same with the first outputs stated.
+    pub(crate) fn with_outputs(op: Op, inputs: Vec<Input>, outputs: &[TensorDesc]) -> Result<Self, Refusal> {
+        let (descs, inputs) = inputs.into_iter().unzip();
+        Ok(Self { signature: Signature::with_outputs(op, descs, outputs)?, inputs })
+    }
+
     /// Input `index` as values.
     pub fn values<T: Pod>(&self, index: usize) -> Vec<T> {
         bytemuck::pod_collect_to_vec(&self.inputs[index])
@@ -55,13 +61,13 @@ impl Problem {
         self
     }
 
-    /// Moves an operand `offset` bytes off its alignment. The output counts as the one after the last input.
+    /// Moves an operand `offset` bytes off its alignment. The outputs are numbered after the inputs.
     pub fn misaligned(self, operand: usize, offset: usize) -> Result<Self, Refusal> {
-        let mut descs = [self.signature.inputs(), &[*self.signature.output()]].concat();
+        let mut descs = [self.signature.inputs(), self.signature.outputs()].concat();
         let moved = descs[operand];
         descs[operand] = TensorDesc::strided(moved.dtype(), moved.shape(), moved.strides(), offset)?;
-        let output = descs.pop().expect("the output was added");
-        Ok(Self { signature: Signature::new(self.signature.op(), descs, output)?, ..self })
+        let outputs = descs.split_off(self.inputs.len());
+        Ok(Self { signature: Signature::with_outputs(self.signature.op(), descs, &outputs)?, ..self })
     }
 
     /// Lays input `index` out anew, with the same values and with NaN in the gaps.
@@ -77,7 +83,10 @@ impl Problem {
             bytes[new.row_offset(row)..][..values.len()].copy_from_slice(values);
         }
         (descs[index], self.inputs[index]) = (new, bytes);
-        Ok(Self { signature: Signature::new(self.signature.op(), descs, *self.signature.output())?, ..self })
+        Ok(Self {
+            signature: Signature::with_outputs(self.signature.op(), descs, self.signature.outputs())?,
+            ..self
+        })
     }
 
     /// The inputs, as the reference takes them.

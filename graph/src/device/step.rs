@@ -54,55 +54,63 @@ pub fn check_range(offset: usize, bytes: usize, size: usize) -> Result<(), Error
 
 /// A plan with its operands.
 ///
-/// Kernels may rely on this: each operand's span lies within its buffer and is aligned as described, and the
-/// output overlaps no input, unless the op may overwrite that input and the two have one address and
-/// layout. An input that the op updates is always the output. A fused op's further results overlap nothing.
+/// Kernels may rely on this: each operand's span lies within its buffer and is aligned as described, and an output
+/// overlaps no other operand, except an input that it may alias and that has the same address and layout. An input
+/// that the op updates is always the output that updates it.
 #[derive(Clone)]
 pub struct Step {
     plan: Arc<dyn Plan>,
     inputs: Vec<Operand>,
-    output: Operand,
+    outputs: Vec<Operand>,
 }
 
 impl Step {
-    /// Checks the operands against the plan's signature.
+    /// [`Self::with_outputs`] for an op with one output.
     pub fn new(plan: Arc<dyn Plan>, inputs: Vec<Operand>, output: Operand) -> Result<Self, Error> {
-        let signature = plan.signature();
+        Self::with_outputs(plan, inputs, vec![output])
+    }
+
+    /// Checks the operands against the plan's signature.
+    pub fn with_outputs(
+        plan: Arc<dyn Plan>,
+        inputs: Vec<Operand>,
+        outputs: Vec<Operand>,
+    ) -> Result<Self, Error> {
+        let (signature, misuse) = (plan.signature(), |message| Err(Error::Misuse(message)));
         if inputs.len() != signature.inputs().len() {
-            return Err(Error::Misuse(format!("{signature} was given {} inputs", inputs.len())));
+            return misuse(format!("{signature} was given {} inputs", inputs.len()));
         }
-        let written = output.checked_addresses(signature.output())?;
-        for (index, (input, desc)) in inputs.iter().zip(signature.inputs()).enumerate() {
-            let read = input.checked_addresses(desc)?;
-            let overlaps = overlap(&read, &written);
-            let is_output = read == written && desc.has_layout_of(signature.output());
-            if overlaps && !(is_output && signature.op().may_overwrite(index)) {
-                return Err(Error::Misuse(format!("the result of {signature} overlaps an input")));
+        if outputs.len() != signature.outputs().len() {
+            return misuse(format!("{signature} was given {} outputs", outputs.len()));
+        }
+        for (number, (output, result)) in outputs.iter().zip(signature.outputs()).enumerate() {
+            let (written, updated) = (output.checked_addresses(result)?, signature.updated_input(number));
+            for (index, (input, desc)) in inputs.iter().zip(signature.inputs()).enumerate() {
+                let read = input.checked_addresses(desc)?;
+                let is_output = read == written && desc.has_layout_of(result);
+                if overlap(&read, &written) && !(is_output && signature.op().may_alias(index, number)) {
+                    return misuse(format!("the result of {signature} overlaps an input"));
+                }
+                if !is_output && updated == Some(index) {
+                    return misuse(format!("the result of {signature} must be its input {index}"));
+                }
             }
-            if !is_output && signature.op().updated_input() == Some(index) {
-                return Err(Error::Misuse(format!("the result of {signature} must be its input {index}")));
+            let mut earlier = outputs[..number].iter().zip(signature.outputs());
+            if earlier.any(|(other, desc)| overlap(&other.addresses(desc.span()), &written)) {
+                return misuse(format!("two results of {signature} overlap"));
             }
         }
-        let ranges = inputs.iter().zip(signature.inputs()).map(|(at, desc)| at.addresses(desc.span()));
-        for (index, result) in ranges.clone().enumerate().skip(inputs.len() - signature.extra_results()) {
-            if ranges.clone().take(index).any(|other| overlap(&other, &result)) {
-                return Err(Error::Misuse(format!("a further result of {signature} overlaps an input")));
-            }
-        }
-        Ok(Self { plan, inputs, output })
+        Ok(Self { plan, inputs, outputs })
     }
 
     pub(crate) fn shared_plan(&self) -> Arc<dyn Plan> {
         Arc::clone(&self.plan)
     }
 
-    /// The addresses of all that it writes.
+    /// The addresses of each output.
     #[doc(hidden)]
     pub fn written(&self) -> impl Iterator<Item = Range<usize>> {
-        let signature = self.plan.signature();
-        let further = &self.inputs[self.inputs.len() - signature.extra_results()..];
-        let results = [&self.output].into_iter().chain(further).zip(signature.results());
-        results.map(|(at, desc)| at.addresses(desc.span()))
+        self.outputs.iter().zip(self.plan.signature().outputs()).map(|(at, desc)| at.addresses(desc.span()))
     }
 
     /// How it runs.
@@ -115,8 +123,13 @@ impl Step {
         &self.inputs
     }
 
-    /// What it writes.
+    /// The first output, which for most ops is the only one.
     pub fn output(&self) -> &Operand {
-        &self.output
+        &self.outputs[0]
+    }
+
+    /// What it writes, in the signature's order.
+    pub fn outputs(&self) -> &[Operand] {
+        &self.outputs
     }
 }

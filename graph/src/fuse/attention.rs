@@ -29,7 +29,7 @@ struct Unfused {
 pub fn fuse(flow: &mut Flow, softmax: NodeId) -> Option<()> {
     let unfused = recognize(flow, softmax)?;
     let Unfused { queries, keys, values, .. } = &unfused;
-    let scores = flow[softmax].output.desc.values();
+    let scores = flow[softmax].output().desc.values();
     // Transposing the values costs more than the scores of a few queries do.
     if !values.desc.has_contiguous_rows() && scores < values.desc.values() {
         return None;
@@ -51,9 +51,9 @@ fn recognize(flow: &Flow, softmax: NodeId) -> Option<Unfused> {
     let max_bias = if options.mask { options.max_bias.max(0.0) } else { 0.0 };
     let mut op = Attention { max_bias, sinks: options.sinks, ..Attention::new(options.scale) };
 
-    let shape = flow[softmax].output.desc.shape();
+    let shape = flow[softmax].output().desc.shape();
     let feeds = |node: NodeId, reader: NodeId, input: usize| {
-        let (output, read) = (&flow[node].output, &flow[reader].inputs[input]);
+        let (output, read) = (&flow[node].output(), &flow[reader].inputs[input]);
         let is_read_once = flow[output.value].readers.len() == 1 && flow.sole_reader(node) == Some(reader);
         is_read_once && output.is_like(read) && [output, read].iter().all(|it| it.desc.shape() == shape)
     };
@@ -87,9 +87,9 @@ fn recognize(flow: &Flow, softmax: NodeId) -> Option<Unfused> {
         transposed = *source;
         parts.push(copy);
     }
-    let mut result = flow[value_matmul].output.permuted([0, 2, 1, 3]);
+    let mut result = flow[value_matmul].output().permuted([0, 2, 1, 3]);
     if let Some(copy) = flow.copy_of(value_matmul, &result) {
-        result = flow[copy].output.reshaped(&result.desc.shape())?;
+        result = flow[copy].output().reshaped(&result.desc.shape())?;
         parts.push(copy);
     }
     let values = Some(transposed).filter(|it| !it.desc.dtype().is_block())?.permuted([1, 0, 2, 3]);

@@ -7,7 +7,7 @@ use super::rewrite::Rewrite;
 
 pub fn elide(flow: &mut Flow, node: NodeId) -> Option<()> {
     let Op::Copy { .. } = flow[node].op() else { return None };
-    let (source, copy) = (flow[node].inputs[0], flow[node].output);
+    let (source, copy) = (flow[node].inputs[0], flow[node].output());
     if !source.desc.is_contiguous() || !source.desc.has_layout_of(&copy.desc) {
         return None;
     }

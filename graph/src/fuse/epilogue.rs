@@ -9,11 +9,11 @@ pub fn fuse(flow: &mut Flow, node: NodeId) -> Option<()> {
     let Op::MatMulInt8 { group } = flow[node].op() else { return None };
     let (mut epilogue, mut parts, mut inputs) =
         (Int8Epilogue::none(group), vec![node], flow[node].inputs.clone());
-    let result = flow[node].output;
+    let result = flow[node].output();
     if let Some(reader) = flow.sole_reader(node)
         && let Op::Map(Function::Scale { factor, offset: 0.0 }) = flow[reader].op()
         && flow[reader].inputs[0].is_like(&result)
-        && flow[reader].output.desc.has_layout_of(&result.desc)
+        && flow[reader].output().desc.has_layout_of(&result.desc)
     {
         epilogue.factor = Some(factor);
         parts.push(reader);
@@ -28,6 +28,6 @@ pub fn fuse(flow: &mut Flow, node: NodeId) -> Option<()> {
     epilogue.gate = take(Function::Mul, &is_for_columns);
     epilogue.residual = take(Function::Add, &is_whole);
     let output =
-        flow[flow.last_of(&parts)].output.reshaped(&result.desc.shape()).filter(|_| parts.len() > 1)?;
+        flow[flow.last_of(&parts)].output().reshaped(&result.desc.shape()).filter(|_| parts.len() > 1)?;
     flow.replace(parts, NewNode::new(Op::Int8Epilogue(epilogue), inputs, output)?)
 }

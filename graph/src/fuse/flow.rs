@@ -66,7 +66,7 @@ impl Access {
 pub struct Node {
     pub plan: Arc<dyn Plan>,
     pub inputs: Vec<Access>,
-    pub output: Access,
+    pub outputs: Vec<Access>,
     /// Nodes run in the order of these.
     pub position: u64,
 }
@@ -80,14 +80,9 @@ impl Node {
         self.signature().op()
     }
 
-    /// The inputs that it only reads.
-    pub fn reads(&self) -> &[Access] {
-        &self.inputs[..self.inputs.len() - self.signature().extra_results()]
-    }
-
-    /// The output, and the inputs that it writes.
-    pub fn writes(&self) -> impl Iterator<Item = &Access> {
-        [&self.output].into_iter().chain(&self.inputs[self.reads().len()..])
+    /// The first output, which for most ops is the only one.
+    pub fn output(&self) -> Access {
+        self.outputs[0]
     }
 }
 
@@ -153,12 +148,12 @@ impl Flow<'_> {
 
     /// The node whose whole output `access` reads in order, under any shape.
     pub fn producer_of(&self, access: &Access) -> Option<NodeId> {
-        self[access.value].producer.filter(|&node| self[node].output.is_like(access))
+        self[access.value].producer.filter(|&node| self[node].output().is_like(access))
     }
 
     /// The one node that needs the output of `node`, if nothing outside the flow needs it either.
     pub fn sole_reader(&self, node: NodeId) -> Option<NodeId> {
-        let value = &self[self[node].output.value];
+        let value = &self[self[node].output().value];
         let (&first, rest) = value.readers.split_first()?;
         (!value.is_pinned && rest.iter().all(|&reader| reader == first)).then_some(first)
     }
@@ -171,7 +166,8 @@ impl Flow<'_> {
         let mut end = readers.last().map_or(start, |&last| self[last].position);
         if let Some(ours) = self.pinned_range(access) {
             let is_ours = |write| self.pinned_range(write).is_some_and(|theirs| overlap(&ours, &theirs));
-            let writer = self.live.range(start..end).find(|&(_, &node)| self[node].writes().any(is_ours));
+            let writer =
+                self.live.range(start..end).find(|&(_, &node)| self[node].outputs.iter().any(is_ours));
             end = writer.map_or(end, |(&position, _)| position);
         }
         readers.retain(|&reader| (start..=end).contains(&self[reader].position));
@@ -182,7 +178,7 @@ impl Flow<'_> {
     pub fn copy_of(&self, node: NodeId, view: &Access) -> Option<NodeId> {
         let copy =
             self.sole_reader(node).filter(|&copy| self[copy].op() == Op::Copy { to: view.desc.dtype() })?;
-        (self[copy].inputs[0].is_like(view) && self[copy].output.desc.is_contiguous()).then_some(copy)
+        (self[copy].inputs[0].is_like(view) && self[copy].output().desc.is_contiguous()).then_some(copy)
     }
 
     /// The sole reader of `node` and its other operand, if that reader applies the commutative `function` to
@@ -190,7 +186,7 @@ impl Flow<'_> {
     pub fn binary_consumer(&self, node: NodeId, function: Function) -> Option<(NodeId, Access)> {
         let reader = self.sole_reader(node).filter(|&reader| self[reader].op() == Op::Map(function))?;
         let (ours, result, [x, y]) =
-            (&self[node].output, &self[reader].output, self[reader].inputs[..].try_into().ok()?);
+            (&self[node].output(), &self[reader].output(), self[reader].inputs[..].try_into().ok()?);
         let other: Access = [(x, y), (y, x)].into_iter().find(|(side, _)| ours.is_like(side))?.1;
         let fits = result.desc.has_layout_of(&ours.desc) && other.desc.dtype() == DType::F32;
         (fits && other.value != ours.value).then_some((reader, other))

@@ -40,22 +40,21 @@ struct Lifter<'a> {
 impl Lifter<'_> {
     fn add(&mut self, step: &Step) {
         let (signature, node) = (step.plan().signature(), NodeId(self.flow.nodes.len()));
-        let mut inputs = Vec::with_capacity(step.inputs().len());
+        let updated: Vec<_> =
+            (0..step.outputs().len()).map(|output| signature.updated_input(output)).collect();
+        let (mut inputs, mut outputs) = (Vec::new(), Vec::new());
         for (index, (at, &desc)) in step.inputs().iter().zip(signature.inputs()).enumerate() {
-            let is_updated = signature.op().updated_input() == Some(index);
-            let is_result = index + signature.extra_results() >= signature.inputs().len();
-            let access = if is_updated || is_result { self.in_place(at, desc) } else { self.read(at, desc) };
+            let access =
+                if updated.contains(&Some(index)) { self.in_place(at, desc) } else { self.read(at, desc) };
             self.flow.values[access.value.0].readers.push(node);
             inputs.push(access);
         }
-        let (at, desc) = (step.output(), *signature.output());
-        let output = if desc.is_contiguous() && signature.op().updated_input().is_none() {
-            self.write(at, desc, node)
-        } else {
-            self.in_place(at, desc)
-        };
+        for ((at, &desc), updated) in step.outputs().iter().zip(signature.outputs()).zip(updated) {
+            let is_whole = desc.is_contiguous() && updated.is_none();
+            outputs.push(if is_whole { self.write(at, desc, node) } else { self.in_place(at, desc) });
+        }
         let position = (node.0 as u64 + 1) * SPACING;
-        self.flow.nodes.push(Node { plan: step.shared_plan(), inputs, output, position });
+        self.flow.nodes.push(Node { plan: step.shared_plan(), inputs, outputs, position });
         self.flow.live.insert(position, node);
     }
 

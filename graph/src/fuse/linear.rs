@@ -67,7 +67,10 @@ fn gated(flow: &Flow, a: Branch, b: Branch) -> Option<([Branch; 2], Tail)> {
     let glu = flow.sole_reader(a.last).filter(|&glu| flow.sole_reader(b.last) == Some(glu))?;
     let Op::Map(Function::Gated(unary)) = flow[glu].op() else { return None };
     let feeds = |branches: &[Branch; 2]| {
-        branches.iter().zip(&flow[glu].inputs).all(|(branch, input)| flow[branch.last].output.is_like(input))
+        branches
+            .iter()
+            .zip(&flow[glu].inputs)
+            .all(|(branch, input)| flow[branch.last].output().is_like(input))
     };
     Some(([[a, b], [b, a]].into_iter().find(feeds)?, (Epilogue::Gated(unary), Some(glu), None)))
 }
@@ -83,12 +86,12 @@ fn replace(flow: &mut Flow, branches: &[Branch], (epilogue, last, residual): Tai
         None if access.desc.shape() == [like.width(), like.rows(), 1, 1] => Some(access),
         None => access.reshaped(&[like.width(), like.rows()]),
     };
-    let result = flow[first].output.desc;
+    let result = flow[first].output().desc;
     let mut parts: Vec<NodeId> =
         branches.iter().flat_map(|branch| [branch.matmul, branch.last]).chain(last).collect();
     let (mut at, mut moves) = (flow.last_of(&parts), Vec::new());
     let output = if let Epilogue::Stacked(_) = epilogue {
-        let results: Vec<Access> = branches.iter().map(|branch| flow[branch.last].output).collect();
+        let results: Vec<Access> = branches.iter().map(|branch| flow[branch.last].output()).collect();
         let values = results.iter().map(|result| result.desc.values()).sum();
         let stack = flow.temporary(TensorDesc::contiguous(DType::F32, &[values]).ok()?);
         let mut offset = 0;
@@ -99,7 +102,7 @@ fn replace(flow: &mut Flow, branches: &[Branch], (epilogue, last, residual): Tai
         at = first;
         stack
     } else {
-        as_operand(flow[at].output, result)?
+        as_operand(flow[at].output(), result)?
     };
     let residual = match residual {
         Some(residual) => Some(as_operand(residual, result)?),

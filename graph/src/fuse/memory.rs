@@ -111,9 +111,9 @@ struct Slot {
 fn reservations(flow: &Flow, nodes: &[&Node], pool: &Pool) -> Vec<(Range<usize>, Range<usize>)> {
     let mut reserved: Vec<(Range<usize>, Range<usize>)> = Vec::new();
     for (time, node) in nodes.iter().enumerate() {
-        let reads = node.reads().iter().filter(|read| !flow.defines(read)).map(|read| (read, 0..time + 1));
+        let reads = node.inputs.iter().filter(|read| !flow.defines(read)).map(|read| (read, 0..time + 1));
         let writes =
-            node.writes().map(|write| (write, if flow.defines(write) { time } else { 0 }..nodes.len()));
+            node.outputs.iter().map(|write| (write, if flow.defines(write) { time } else { 0 }..nodes.len()));
         for (access, times) in reads.chain(writes) {
             reserved.extend(
                 flow.pinned_range(access).filter(|range| pool.touches(range)).map(|range| (range, times)),
@@ -132,13 +132,13 @@ fn reservations(flow: &Flow, nodes: &[&Node], pool: &Pool) -> Vec<(Range<usize>,
     reserved
 }
 
-/// The input whose memory the output of `node` can take over, if this is its last reader.
+/// The input whose memory the first output of `node` can take over, if this is its last reader.
 fn in_place_input(flow: &Flow, node: &Node, is_last_use: impl Fn(ValueId) -> bool) -> Option<ValueId> {
     let is_whole = |access: &Access| {
         access.offset == 0
-            && access.desc.has_layout_of(&node.output.desc)
+            && access.desc.has_layout_of(&node.output().desc)
             && access.desc.span() == flow[access.value].desc.span()
-            && access.desc.span() == flow[node.output.value].desc.span()
+            && access.desc.span() == flow[node.output().value].desc.span()
     };
     node.inputs.iter().map(|input| input.value).find(|&value| {
         let mut reads = node.inputs.iter().enumerate().filter(|(_, input)| input.value == value);
@@ -150,13 +150,14 @@ fn in_place_input(flow: &Flow, node: &Node, is_last_use: impl Fn(ValueId) -> boo
 fn slots(flow: &Flow, nodes: &[&Node]) -> (Vec<Slot>, Vec<Option<usize>>) {
     let mut last_use = vec![0; flow.values.len()];
     for (time, node) in nodes.iter().enumerate() {
-        node.inputs.iter().chain([&node.output]).for_each(|access| last_use[access.value.0] = time);
+        node.inputs.iter().chain(&node.outputs).for_each(|access| last_use[access.value.0] = time);
     }
     let (mut slots, mut slot_of) = (Vec::new(), vec![None; flow.values.len()]);
     for (time, node) in nodes.iter().enumerate() {
-        for value in node.writes().map(|write| write.value).filter(|&value| !flow[value].is_pinned) {
-            let is_last_use =
-                |old: ValueId| value == node.output.value && !flow[old].is_pinned && last_use[old.0] == time;
+        for value in node.outputs.iter().map(|write| write.value).filter(|&value| !flow[value].is_pinned) {
+            let is_last_use = |old: ValueId| {
+                value == node.output().value && !flow[old].is_pinned && last_use[old.0] == time
+            };
             let slot =
                 in_place_input(flow, node, is_last_use).and_then(|old| slot_of[old.0]).unwrap_or_else(|| {
                     slots.push(Slot { bytes: flow[value].desc.span(), live_range: time..time });
@@ -217,7 +218,9 @@ pub fn place(flow: &Flow, pool: Pool, workspace: &mut Workspace) -> Result<Vec<S
         start.expect("a value is pinned, or made before it is read").after(access.offset)
     };
     let step = |node: &&Node| {
-        Step::new(Arc::clone(&node.plan), node.inputs.iter().map(operand).collect(), operand(&node.output))
+        let [inputs, outputs] =
+            [&node.inputs, &node.outputs].map(|accesses| accesses.iter().map(operand).collect());
+        Step::with_outputs(Arc::clone(&node.plan), inputs, outputs)
     };
     nodes.iter().map(step).collect()
 }

@@ -19,7 +19,7 @@ pub fn fuse(flow: &mut Flow, gather: NodeId) -> Option<()> {
         _ => return None,
     };
     let Op::ArgSort { descending: true, .. } = flow[sort].op() else { return None };
-    let (logits, ranked, order) = (flow[weights].inputs[0], flow[sort].inputs[0], flow[sort].output);
+    let (logits, ranked, order) = (flow[weights].inputs[0], flow[sort].inputs[0], flow[sort].output());
     let (experts, used, tokens) = (logits.desc.width(), ids.desc.width(), logits.desc.rows());
     let ids_alone_are_read = !flow[ids.value].is_pinned
         && flow[ids.value]
@@ -42,14 +42,15 @@ pub fn fuse(flow: &mut Flow, gather: NodeId) -> Option<()> {
         parts.extend(nodes);
         bounds
     });
-    let output = flow[flow.last_of(&parts)].output.reshaped(&[used, tokens])?;
-    let new_node = NewNode::new(Op::MoeTopK(MoeTopK { sigmoid, normalize }), vec![logits, ids], output)?;
+    let output = flow[flow.last_of(&parts)].output().reshaped(&[used, tokens])?;
+    let new_node =
+        NewNode::with_outputs(Op::MoeTopK(MoeTopK { sigmoid, normalize }), vec![logits], vec![output, ids])?;
     flow.rewrite(Rewrite { parts, at: sort, new_nodes: vec![new_node], moves: Vec::new() })
 }
 
 /// The nodes that divide each `used` results of `gather` by their sum, and the bounds to which the sum is first clamped.
 fn division_by_sum(flow: &Flow, gather: NodeId, used: usize) -> Option<(Vec<NodeId>, [f32; 2])> {
-    let gathered = flow[gather].output;
+    let gathered = flow[gather].output();
     let [sum, division] = flow[gathered.value].readers[..] else { return None };
     let takes_gathered =
         |node: NodeId| flow[node].inputs[0].is_like(&gathered) && flow[node].inputs[0].desc.width() == used;

@@ -29,7 +29,7 @@ pub fn share(flow: &mut Flow, node: NodeId) -> Option<()> {
         for &part in &parts {
             let mut inputs = flow[part].inputs.clone();
             inputs[1] = packed;
-            new_nodes.push(NewNode::new(Op::MatMulInt8 { group: None }, inputs, flow[part].output)?);
+            new_nodes.push(NewNode::new(Op::MatMulInt8 { group: None }, inputs, flow[part].output())?);
         }
         flow.rewrite(Rewrite { parts, at: node, new_nodes, moves: Vec::new() })
     };

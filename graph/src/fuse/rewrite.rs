@@ -15,19 +15,23 @@ const MAX_DISTANCE: usize = 256;
 pub struct NewNode {
     signature: Signature,
     inputs: Vec<Access>,
-    output: Access,
+    outputs: Vec<Access>,
 }
 
 impl NewNode {
     /// None if the operands break the op's rules.
     pub fn new(op: Op, inputs: Vec<Access>, output: Access) -> Option<Self> {
-        let signature = Signature::new(op, descs(&inputs), output.desc).ok()?;
-        Some(Self { signature, inputs, output })
+        Self::with_outputs(op, inputs, vec![output])
     }
 
-    pub fn of_pointwise(expression: Pointwise, inputs: Vec<Access>, output: Access) -> Option<Self> {
-        let signature = Signature::of_pointwise(expression, descs(&inputs), output.desc).ok()?;
-        Some(Self { signature, inputs, output })
+    pub fn with_outputs(op: Op, inputs: Vec<Access>, outputs: Vec<Access>) -> Option<Self> {
+        let signature = Signature::with_outputs(op, descs(&inputs), &descs(&outputs)).ok()?;
+        Some(Self { signature, inputs, outputs })
+    }
+
+    pub fn of_expression(expression: Pointwise, inputs: Vec<Access>, outputs: Vec<Access>) -> Option<Self> {
+        let signature = Signature::of_expression(expression, descs(&inputs), descs(&outputs)).ok()?;
+        Some(Self { signature, inputs, outputs })
     }
 }
 
@@ -63,9 +67,9 @@ impl Flow<'_> {
         let start = self.live.range(..end).next_back().map_or(0, |(&position, _)| position);
         let step = Some((end - start) / (new_nodes.len() as u64 + 1)).filter(|&step| step > 0)?;
         let mut added = Vec::with_capacity(new_nodes.len());
-        for (NewNode { signature, inputs, output }, number) in new_nodes.into_iter().zip(1..) {
+        for (NewNode { signature, inputs, outputs }, number) in new_nodes.into_iter().zip(1..) {
             let plan = self.device.plan(&signature).ok().filter(|plan| !plan.is_slower_than_its_parts())?;
-            added.push(Node { plan, inputs, output, position: start + number * step });
+            added.push(Node { plan, inputs, outputs, position: start + number * step });
         }
 
         let removed = self.made_dead(&parts, &added, &moves);
@@ -79,10 +83,8 @@ impl Flow<'_> {
 
     /// Whether `node` would do the same in the place of `at`, as far as pinned memory decides, once `gone` are gone.
     pub fn can_move(&self, node: NodeId, at: NodeId, gone: &[NodeId]) -> bool {
-        let ranges = |accesses: &mut dyn Iterator<Item = &Access>| -> Vec<Range<usize>> {
-            accesses.filter_map(|access| self.pinned_range(access)).collect()
-        };
-        let (reads, writes) = (ranges(&mut self[node].reads().iter()), ranges(&mut self[node].writes()));
+        let [reads, writes]: [Vec<_>; 2] = [&self[node].inputs, &self[node].outputs]
+            .map(|accesses| accesses.iter().filter_map(|access| self.pinned_range(access)).collect());
         let (from, to) = (self[node].position, self[at].position);
         if from == to || reads.is_empty() && writes.is_empty() {
             return true;
@@ -94,8 +96,8 @@ impl Flow<'_> {
         let passed = self.live.range((Bound::Included(to.min(from + 1)), Bound::Excluded(from.max(to))));
         passed.map(|(_, &other)| other).enumerate().all(|(distance, other)| {
             let conflicts = || {
-                self[other].writes().any(|access| touches(access, &reads) || touches(access, &writes))
-                    || self[other].reads().iter().any(|access| touches(access, &writes))
+                self[other].outputs.iter().any(|access| touches(access, &reads) || touches(access, &writes))
+                    || self[other].inputs.iter().any(|access| touches(access, &writes))
             };
             distance < MAX_DISTANCE && (gone.contains(&other) || !conflicts())
         })
@@ -104,8 +106,8 @@ impl Flow<'_> {
     /// The work of such a node cannot be done a second time.
     fn overwrites_its_input(&self, node: NodeId) -> bool {
         let pinned = |access| self.pinned_range(access);
-        let mut writes = self[node].writes().filter_map(pinned);
-        writes.any(|write| self[node].reads().iter().filter_map(pinned).any(|read| overlap(&read, &write)))
+        let mut writes = self[node].outputs.iter().filter_map(pinned);
+        writes.any(|write| self[node].inputs.iter().filter_map(pinned).any(|read| overlap(&read, &write)))
     }
 
     /// `parts` has the last first, so that a part's readers are decided before it.
@@ -121,12 +123,12 @@ impl Flow<'_> {
                 let (id, value) = (access.value, &self[access.value]);
                 let is_unread = || {
                     value.readers.iter().all(|reader| removed.contains(reader))
-                        && !added.iter().flat_map(Node::reads).any(|read| read.value == id)
+                        && !added.iter().flat_map(|node| &node.inputs).any(|read| read.value == id)
                 };
-                added.iter().flat_map(Node::writes).any(|write| write.value == id)
+                added.iter().flat_map(|node| &node.outputs).any(|write| write.value == id)
                     || !value.is_pinned && (moves.iter().any(|&(old, ..)| old == id) || is_unread())
             };
-            if self[part].writes().all(is_dead) {
+            if self[part].outputs.iter().all(is_dead) {
                 removed.push(part);
             }
         }
@@ -142,7 +144,7 @@ impl Flow<'_> {
         at: u64,
     ) -> bool {
         let is_ready = |value: ValueId, earlier: &[Node]| {
-            earlier.iter().flat_map(Node::writes).any(|write| write.value == value)
+            earlier.iter().flat_map(|node| &node.outputs).any(|write| write.value == value)
                 || match self[value].producer {
                     Some(producer) => self[producer].position < at && !removed.contains(&producer),
                     None => self[value].is_pinned,
@@ -162,29 +164,25 @@ impl Flow<'_> {
         };
         moves.iter().all(can_be_moved)
             && added.iter().enumerate().all(|(index, node)| {
-                node.reads().iter().all(|read| is_ready(read.value, &added[..index]))
-                    && node.writes().all(|write| is_remade_in_time(write.value))
+                node.inputs.iter().all(|read| is_ready(read.value, &added[..index]))
+                    && node.outputs.iter().all(|write| is_remade_in_time(write.value))
             })
     }
 
-    /// Whether no pinned result of the new nodes lies over anything else that they touch.
+    /// Whether no pinned result of the new nodes overlaps anything else that they touch.
     fn has_no_conflict(&self, added: &[Node]) -> bool {
-        let pinned = |access| Some((access, self.pinned_range(access)?));
         let mut written: Vec<Range<usize>> = Vec::new();
         for (index, node) in added.iter().enumerate() {
-            for (result, range) in node.writes().filter_map(pinned) {
+            for (output, result) in node.outputs.iter().enumerate() {
+                let Some(range) = self.pinned_range(result) else { continue };
                 let conflicts_with = |(reader_index, reader): (usize, &Node)| {
-                    reader.reads().iter().enumerate().any(|(input, read)| {
-                        let Some(theirs) = self.pinned_range(read).filter(|theirs| overlap(theirs, &range))
-                        else {
-                            return false;
-                        };
+                    reader.inputs.iter().enumerate().any(|(input, read)| {
                         let is_in_place = reader_index == index
-                            && node.op().may_overwrite(input)
-                            && *result == node.output
-                            && theirs == range
+                            && node.op().may_alias(input, output)
                             && read.desc.has_layout_of(&result.desc);
-                        !is_in_place
+                        self.pinned_range(read).is_some_and(|theirs| {
+                            overlap(&theirs, &range) && !(is_in_place && theirs == range)
+                        })
                     })
                 };
                 if written.iter().any(|other| overlap(other, &range))
@@ -207,10 +205,10 @@ impl Flow<'_> {
         }
         for node in added {
             let id = NodeId(self.nodes.len());
-            for read in node.reads() {
+            for read in &node.inputs {
                 self.values[read.value.0].readers.push(id);
             }
-            for write in node.writes() {
+            for write in &node.outputs {
                 if self.defines(write) {
                     self.values[write.value.0].producer = Some(id);
                 }

@@ -9,14 +9,14 @@ use super::rewrite::NewNode;
 const REACH: usize = 16;
 
 pub fn fuse(flow: &mut Flow, key_write: NodeId) -> Option<()> {
-    let is_write = |node: NodeId| flow[node].op().updated_input().is_some();
+    let is_write = |node: NodeId| matches!(flow[node].op(), Op::SetRows | Op::SetDistinctRows);
     let is_distinct_write = |&node: &NodeId| is_write(node) && !flow[node].signature().may_repeat_rows();
     let key_rows = flow[Some(key_write).filter(is_distinct_write)?].inputs[0];
     let key_rope = flow.producer_of(&key_rows).filter(|&rope| flow.sole_reader(rope) == Some(key_write))?;
     let op @ Op::Rope(rope) = flow[key_rope].op() else { return None };
     let near = flow.around(key_write, REACH);
     let rotates_alike = |&other: &NodeId| {
-        let is_cached = flow[flow[other].output.value].readers.iter().any(|&reader| is_write(reader));
+        let is_cached = flow[flow[other].output().value].readers.iter().any(|&reader| is_write(reader));
         flow[other].op() == op && flow[other].inputs[1..] == flow[key_rope].inputs[1..] && !is_cached
     };
     let query_rope = near
@@ -49,5 +49,6 @@ pub fn fuse(flow: &mut Flow, key_write: NodeId) -> Option<()> {
         divisors: flow[key_rope].inputs.len() > 2,
         norm: norms.map(|(queries, _)| queries.epsilon),
     };
-    flow.replace(parts, NewNode::new(Op::RopeCache(op), inputs, flow[query_rope].output)?)
+    let outputs = vec![flow[query_rope].output(), writes[0][2], writes[1][2]];
+    flow.replace(parts, NewNode::with_outputs(Op::RopeCache(op), inputs, outputs)?)
 }

@@ -14,7 +14,8 @@ pub fn share(flow: &mut Flow, first: NodeId) -> Option<()> {
         if let (Op::SetRows, &[rows, theirs, table]) = (flow[update].op(), &flow[update].inputs[..])
             && theirs == indices
         {
-            let write = NewNode::new(Op::SetDistinctRows, vec![rows, distinct, table], flow[update].output)?;
+            let write =
+                NewNode::new(Op::SetDistinctRows, vec![rows, distinct, table], flow[update].output())?;
             let new_nodes = search.take().into_iter().chain([write]).collect();
             flow.rewrite(Rewrite { parts: vec![update], at: update, new_nodes, moves: Vec::new() })?;
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Placement, Port, Program, Segment, Transfer};
 use crate::router::{MemoryPlan, plan_memory, route};
-use crate::{Device, Error, Graph, Node, Operand, Step, Value, Workspace, fuse, observer};
+use crate::{Device, Error, Graph, Operand, Value, Workspace, fuse, observer};
 
 impl Program {
     /// Gives each node to the first of `devices` that accepts it, so list the best device first.
@@ -67,8 +67,7 @@ impl Program {
                 let (from, to) = (place((value, source)), place((value, run.device)));
                 transfers.push(Transfer { from, to, bytes: graph.desc(value)?.span() });
             }
-            let operands = node.inputs.iter().map(|&value| place((value, run.device))).collect();
-            let step = Step::new(Arc::clone(&run.plan), operands, place((node.output, run.device)))?;
+            let step = node.step(Arc::clone(&run.plan), |value| place((value, run.device)))?;
             match segments.last_mut() {
                 Some(last) if last.device == run.device && transfers.is_empty() => last.unfused.push(step),
                 _ => segments.push(Segment {
@@ -109,14 +108,13 @@ fn fuse_segments(segments: &mut [Segment], graph: &Graph, memory: &MemoryPlan, d
     for Segment { device, unfused, steps, .. } in segments {
         let nodes = &graph.nodes()[end..][..unfused.len()];
         end += nodes.len();
-        let is_live_out = |node: &Node| {
-            memory
-                .last_uses
-                .get(&(graph.location(node.output).owner, *device))
-                .is_none_or(|&last| last >= end)
+        let is_live_out = |value: Value| {
+            memory.last_uses.get(&(graph.location(value).owner, *device)).is_none_or(|&last| last >= end)
         };
-        let live_out = nodes.iter().zip(&*unfused).filter(|(node, _)| is_live_out(node));
-        let kept: Vec<_> = live_out.flat_map(|(_, step)| step.written()).collect();
+        let outputs =
+            nodes.iter().zip(&*unfused).flat_map(|(node, step)| node.outputs.iter().zip(step.written()));
+        let kept: Vec<_> =
+            outputs.filter_map(|(&value, addresses)| is_live_out(value).then_some(addresses)).collect();
         *steps = fuse(unfused.clone(), &kept, &*devices[*device], &mut workspaces[*device]).into();
     }
 }

@@ -5,7 +5,7 @@ use crate::tensor::{Refusal, Tensor, TensorDesc};
 
 /// What an op does with the memory of one input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub(super) enum Role {
     /// It only reads the input, which no output may overlap.
     Read,
     /// It can run in place: the first output may be this input's memory, if both have the same type and layout.

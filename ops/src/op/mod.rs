@@ -41,9 +41,8 @@ pub use self::convolution::{Convolution, Space, Window};
 pub use self::convrot::Group;
 use self::convrot::Scales;
 pub use self::cost::Cost;
-pub use self::definition::Role;
 use self::definition::{
-    Definition, F32_ACCUMULATION, FEW_ROUNDINGS, Layout, MAX_INPUTS, exactly, with_optional,
+    Definition, F32_ACCUMULATION, FEW_ROUNDINGS, Layout, MAX_INPUTS, Role, exactly, with_optional,
 };
 pub use self::group_norm::GroupNorm;
 pub use self::im2col::Unfold;
@@ -256,20 +255,28 @@ impl Op {
         self.definition(|op| op.name())
     }
 
-    /// What the op does with the memory of input `index`.
+    /// Whether output `output` may be the very memory of input `input`, if both have the same type and layout.
     #[doc(hidden)]
-    pub fn role(&self, index: usize) -> Role {
-        self.definition(|op| op.role(index))
+    pub fn may_alias(&self, input: usize, output: usize) -> bool {
+        match self.definition(|op| op.role(input)) {
+            Role::Read => false,
+            Role::InPlace => output == 0,
+            Role::Update(by) => output == by,
+        }
+    }
+
+    fn input_updated_by(&self, output: usize) -> Option<usize> {
+        self.definition(|op| (0..MAX_INPUTS).find(|&input| op.role(input) == Role::Update(output)))
     }
 
     /// Whether the first output may be the very memory of input `index`, if that has the same type and layout.
     pub fn may_overwrite(&self, index: usize) -> bool {
-        matches!(self.role(index), Role::InPlace | Role::Update(0))
+        self.may_alias(index, 0)
     }
 
     /// The input that the first output must be, because the op writes only a part of it.
     pub fn updated_input(&self) -> Option<usize> {
-        (0..MAX_INPUTS).find(|&index| self.role(index) == Role::Update(0))
+        self.input_updated_by(0)
     }
 
     /// Checks `inputs`, and describes the first output, which for most ops is the only one.

@@ -3,7 +3,8 @@
 use super::*;
 
 /// Turns contiguous F32 logits `[E, T]` into expert weights, and selects the largest U of each token in the order
-/// of a descending [`Op::ArgSort`]. The outputs are those weights and their I32 ids, both `[U, T]`.
+/// of a descending [`Op::ArgSort`]. The outputs are those weights and their I32 ids, both `[U, T]`. U is the
+/// width of the stated output, or else E.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct MoeTopK {
     /// Whether a weight is the sigmoid of its logit. Otherwise the weights are the softmax.
@@ -17,22 +18,18 @@ impl Definition for MoeTopK {
         "routing"
     }
 
-    fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
-        let [logits, ids] = exactly(inputs)?;
+    fn output(&self, inputs: &[TensorDesc], stated: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
+        // U may also be given by a description of the ids after the logits, which is never read.
+        let ([logits], [ids]) = with_optional(inputs, [inputs.len() == 2])?;
+        let stated = ids.map(|ids| ids.shape()).or(stated);
         logits.operand("the logits").typed(&[DType::F32])?.contiguous()?;
-        ids.operand("the expert ids").typed(&[DType::I32])?.contiguous_rows()?.distinct()?.shaped([
-            ids.width(),
-            logits.rows(),
-            1,
-            1,
-        ])?;
-        let used = ids.width();
+        let used = stated.map_or(logits.width(), |[used, ..]| used);
         Refusal::check_limit("the number of experts used", used, logits.width())?;
         TensorDesc::contiguous(DType::F32, &[used, logits.rows()])
     }
 
-    fn other_outputs(&self, inputs: &[TensorDesc], _: &TensorDesc) -> Result<Vec<TensorDesc>, Refusal> {
-        Ok(vec![inputs[1]])
+    fn other_outputs(&self, _: &[TensorDesc], weights: &TensorDesc) -> Result<Vec<TensorDesc>, Refusal> {
+        Ok(vec![TensorDesc::contiguous(DType::I32, &weights.shape())?])
     }
 
     fn layout(&self, output: usize) -> Layout {

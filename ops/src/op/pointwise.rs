@@ -262,7 +262,7 @@ impl Definition for Pointwise {
     }
 
     fn output(&self, _: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
-        // Its outputs cannot be inferred. `Signature::of_pointwise` checks them.
+        // Its outputs cannot be inferred. `Signature::of_expression` checks them.
         Err(Refusal::Op { name: self.name().into() })
     }
 
@@ -270,9 +270,8 @@ impl Definition for Pointwise {
         // An operand may be a whole tensor of which the expression touches only a part.
         let points = self.width() * self.rows();
         let touched = |desc: &TensorDesc| Cost::bytes(desc).min((points * desc.dtype().block_bytes()) as f64);
-        Cost::memory_bound(
-            signature.inputs().iter().map(touched).sum::<f64>() + Cost::bytes(signature.output()),
-        )
+        let others = signature.inputs().iter().chain(&signature.outputs()[1..]);
+        Cost::memory_bound(others.map(touched).sum::<f64>() + Cost::bytes(signature.output()))
     }
 
     fn tolerance(&self, output: usize) -> Option<f32> {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Definition, Layout, Op, Pointwise, Role};
+use super::{Definition, Layout, Op, Pointwise};
 use crate::tensor::{Refusal, TensorDesc};
 
 /// An op with operands that obey its shape rules. It is all that a device's planner sees of a node.
@@ -23,43 +23,43 @@ pub struct Signature {
 impl Signature {
     /// Checks the operands against the op's rules. Any outputs after the first are inferred.
     pub fn new(op: Op, inputs: Vec<TensorDesc>, output: TensorDesc) -> Result<Self, Refusal> {
-        let outputs = op.outputs(&inputs, Some(output.shape()))?;
-        Self { op, inputs, outputs, pointwise: None }.stating(&[output])
+        Self::with_outputs(op, inputs, &[output])
     }
 
-    /// The same with every output stated.
+    /// The same with any number of the first outputs `stated`. They may differ from the inferred ones in layout.
     pub fn with_outputs(op: Op, inputs: Vec<TensorDesc>, stated: &[TensorDesc]) -> Result<Self, Refusal> {
-        let outputs = op.outputs(&inputs, stated.first().map(TensorDesc::shape))?;
-        if stated.len() != outputs.len() {
-            return Err(Refusal::parameter("the number of outputs", "that of the op", stated.len()));
-        }
-        Self { op, inputs, outputs, pointwise: None }.stating(stated)
-    }
-
-    /// Replaces the first inferred outputs with the `stated` ones, which may differ from them in layout alone.
-    fn stating(mut self, stated: &[TensorDesc]) -> Result<Self, Refusal> {
-        for (index, (output, &stated)) in self.outputs.iter_mut().zip(stated).enumerate() {
+        let mut outputs = op.outputs(&inputs, stated.first().map(TensorDesc::shape))?;
+        Refusal::check_limit("the number of outputs", stated.len(), outputs.len())?;
+        for (index, (output, &stated)) in outputs.iter_mut().zip(stated).enumerate() {
             let rule = stated.operand("the result").typed(&[output.dtype()])?.shaped(output.shape())?;
-            match self.op.definition(|op| op.layout(index)) {
+            match op.definition(|op| op.layout(index)) {
                 Layout::Contiguous => rule.contiguous()?,
                 Layout::ContiguousRows => rule.contiguous_rows()?.distinct()?,
                 Layout::Strided => rule.distinct()?,
             };
             *output = stated;
         }
-        Ok(self)
+        Ok(Self { op, inputs, outputs, pointwise: None })
     }
 
-    /// Checks the operands against a fused pointwise `expression`.
+    /// Checks the operands against a fused pointwise `expression` with one output.
     #[doc(hidden)]
     pub fn of_pointwise(
         expression: Pointwise,
         inputs: Vec<TensorDesc>,
         output: TensorDesc,
     ) -> Result<Self, Refusal> {
-        let read = (inputs.len() + 1).saturating_sub(expression.outputs.len()).min(inputs.len());
-        let outputs = [&[output], &inputs[read..]].concat();
-        expression.check(&inputs[..read], &outputs)?;
+        Self::of_expression(expression, inputs, vec![output])
+    }
+
+    /// The same with any number of outputs.
+    #[doc(hidden)]
+    pub fn of_expression(
+        expression: Pointwise,
+        inputs: Vec<TensorDesc>,
+        outputs: Vec<TensorDesc>,
+    ) -> Result<Self, Refusal> {
+        expression.check(&inputs, &outputs)?;
         Ok(Self { op: Op::Pointwise, inputs, outputs, pointwise: Some(Arc::new(expression)) })
     }
 
@@ -67,18 +67,6 @@ impl Signature {
     #[doc(hidden)]
     pub fn pointwise(&self) -> Option<&Pointwise> {
         self.pointwise.as_deref()
-    }
-
-    /// How many of the last inputs a fused op writes, as further results.
-    #[doc(hidden)]
-    pub fn extra_results(&self) -> usize {
-        self.outputs.len() - 1
-    }
-
-    /// The output, and then the inputs that are written.
-    #[doc(hidden)]
-    pub fn results(&self) -> impl Iterator<Item = &TensorDesc> {
-        self.outputs.iter()
     }
 
     /// The op.
@@ -103,7 +91,7 @@ impl Signature {
 
     /// The input whose memory output `output` must be, because the op updates it.
     pub fn updated_input(&self, output: usize) -> Option<usize> {
-        (0..self.inputs.len()).find(|&input| self.op.role(input) == Role::Update(output))
+        self.op.input_updated_by(output)
     }
 
     /// The error that a device may make in output `output`, relative to the largest magnitude in the same row.
@@ -125,6 +113,6 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let list =
             |descs: &[TensorDesc]| descs.iter().map(TensorDesc::to_string).collect::<Vec<_>>().join(", ");
-        write!(f, "{}({}) -> {}", self.op.name(), list(&self.inputs), list(&self.outputs[..1]))
+        write!(f, "{}({}) -> {}", self.op.name(), list(&self.inputs), list(&self.outputs))
     }
 }

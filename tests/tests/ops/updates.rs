@@ -1,10 +1,12 @@
-//! Views, and nodes that write over other tensors.
+//! Views, nodes that write over other tensors, and nodes with several outputs.
 
 use std::sync::Arc;
 
-use gyre::{DType, Function, Graph, Op, Program, Signature, TensorDesc};
+use gyre::{DType, Device, Function, Graph, Op, Program, Rope, RopeMode, Signature, TensorDesc};
 use gyre_graph::{Operand, Step};
+use gyre_ops::{MoeTopK, RopeCache};
 
+use crate::fusion::scalar::Scalar;
 use crate::router::{Only, floats, scale};
 use crate::subjects;
 
@@ -79,4 +81,66 @@ fn a_row_update_must_be_given_its_table_as_its_result() {
         [(); 4].map(|()| Operand { buffer: cpu.allocate(24).unwrap(), offset: 0 });
     let step = Step::new(plan, vec![row, index, table], other);
     assert!(step.err().unwrap().to_string().contains("must be its input 2"));
+}
+
+#[test]
+fn every_output_of_a_node_reaches_its_readers_on_any_device() {
+    let mut graph = Graph::new();
+    let logits = graph.input(floats(&[4]));
+    let top_k = Op::MoeTopK(MoeTopK { sigmoid: true, normalize: Some([0.0, 9.0]) });
+    graph.apply_into(top_k, &[logits], floats(&[2])).unwrap();
+    let [weights, ids] = graph.nodes()[0].outputs[..] else { panic!("there are two outputs") };
+    let ids = graph.apply(Op::Copy { to: DType::F32 }, &[ids]).unwrap();
+    let y = graph.apply(Op::Map(Function::Add), &[ids, weights]).unwrap();
+    graph.mark_output(y).unwrap();
+
+    let reference: Arc<dyn Device> = Arc::new(Scalar::new());
+    for devices in [vec![reference.clone()], vec![subjects::cpu(), reference]] {
+        let mut program = Program::compile(&graph, &devices).unwrap();
+        program.write(logits, &[-1.0_f32, 2.0, 0.0, 2.0]).unwrap();
+        program.run().unwrap();
+        assert_eq!(program.read::<f32>(y).unwrap(), [1.5, 3.5]);
+    }
+}
+
+#[test]
+fn a_node_carries_two_states_across_runs_and_devices() {
+    let mut graph = Graph::new();
+    let [x, key_cache, value_cache] = [1, 2, 2].map(|rows| graph.input(floats(&[2, rows])));
+    let [position, index] = [(); 2].map(|()| graph.input(TensorDesc::contiguous(DType::I32, &[1]).unwrap()));
+    let negated = graph.apply(scale(-1.0), &[x]).unwrap();
+    let op = RopeCache { rope: Rope::new(RopeMode::Adjacent, 1, 1e4), divisors: false, norm: None };
+    graph.apply(Op::RopeCache(op), &[x, x, negated, position, index, index, key_cache, value_cache]).unwrap();
+    let [_, keys, values] = graph.nodes()[1].outputs[..] else { panic!("there are three outputs") };
+    let y = graph.apply(Op::Map(Function::Sub), &[keys, values]).unwrap();
+    graph.mark_output(y).unwrap();
+
+    let reference: Arc<dyn Device> = Arc::new(Scalar::new());
+    for devices in [vec![reference.clone()], vec![subjects::cpu(), reference]] {
+        let mut program = Program::compile(&graph, &devices).unwrap();
+        [key_cache, value_cache].into_iter().for_each(|cache| program.write(cache, &[0.0_f32; 4]).unwrap());
+        program.write(position, &[0]).unwrap();
+        for (at, row, expected) in
+            [(1, [1.0_f32, 2.0], [0.0, 0.0, 2.0, 4.0]), (0, [3.0, 4.0], [6.0, 8.0, 2.0, 4.0])]
+        {
+            program.write(x, &row).unwrap();
+            program.write(index, &[at]).unwrap();
+            program.run().unwrap();
+            assert_eq!(program.read::<f32>(y).unwrap(), expected);
+        }
+    }
+}
+
+#[test]
+fn a_step_needs_every_output_in_memory_of_its_own() {
+    let (device, top_k) = (Scalar::new(), Op::MoeTopK(MoeTopK { sigmoid: true, normalize: None }));
+    let plan = device.plan(&Signature::new(top_k, vec![floats(&[4])], floats(&[4])).unwrap()).unwrap();
+    let [logits, weights] = [(); 2].map(|()| Operand { buffer: device.allocate(16).unwrap(), offset: 0 });
+    for (ids, cause) in
+        [(None, "given 1 outputs"), (Some(&weights), "two results"), (Some(&logits), "overlaps an input")]
+    {
+        let outputs = [&weights].into_iter().chain(ids).cloned().collect();
+        let step = Step::with_outputs(plan.clone(), vec![logits.clone()], outputs);
+        assert!(step.err().unwrap().to_string().contains(cause), "{cause}");
+    }
 }

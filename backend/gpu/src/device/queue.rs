@@ -92,7 +92,7 @@ impl GpuQueue {
         let (mut new_plans, mut kernels, mut scratch_bytes) = (Vec::new(), Vec::new(), 0);
         for step in steps {
             let plan = GpuPlan::of(step, &self.context)?;
-            for operand in step.inputs().iter().chain([step.output()]) {
+            for operand in step.inputs().iter().chain(step.outputs()) {
                 Allocation::of(&*operand.buffer, &self.context)?;
             }
             let Some(launcher) = &plan.launcher else { continue };
@@ -146,17 +146,18 @@ fn for_each_step(
     mut start: impl FnMut(&dyn Fn(&mut GpuStream) -> Result<(), Error>) -> Result<(), Error>,
 ) -> Result<(), Error> {
     let address = |operand: &Operand| operand.address() as u64;
-    let (mut inputs, mut hazards) = (Vec::new(), Hazards::default());
+    let (mut addresses, mut hazards) = (Vec::new(), Hazards::default());
     for (step, next_weights) in steps.iter().zip(next_weights(context, steps)?) {
         let Some(launcher) = &GpuPlan::of(step, context)?.launcher else {
             start(&|_| Ok(()))?;
             continue;
         };
-        inputs.clear();
-        inputs.extend(step.inputs().iter().map(address));
+        addresses.clear();
+        addresses.extend(step.inputs().iter().chain(step.outputs()).map(address));
+        let (inputs, outputs) = addresses.split_at(step.inputs().len());
         let neighbours =
             Neighbours { is_hazard_free: hazards.admit(step, launcher.pdl_inputs()), next_weights };
-        let at = Addresses { inputs: &inputs, outputs: &[address(step.output())], scratch, neighbours };
+        let at = Addresses { inputs, outputs, scratch, neighbours };
         start(&|stream| launcher.launch(stream, &at))?;
     }
     Ok(())

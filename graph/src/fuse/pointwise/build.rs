@@ -13,7 +13,7 @@ const MAX_TERMS: usize = 96;
 /// The node that does the work of `members`, of which the first runs last.
 pub fn fused_node(flow: &Flow, members: &[NodeId]) -> Option<NewNode> {
     let root = &flow[members[0]];
-    let shaping = if let Op::QuantizeConvRot { .. } = root.op() { &root.inputs[0] } else { &root.output };
+    let shaping = if let Op::QuantizeConvRot { .. } = root.op() { root.inputs[0] } else { root.output() };
     let mut grid = Grid::new(shaping.desc.values());
     loop {
         let builder = Builder {
@@ -25,7 +25,7 @@ pub fn fused_node(flow: &Flow, members: &[NodeId]) -> Option<NewNode> {
             results: Vec::new(),
         };
         match builder.build() {
-            Ok((expression, inputs)) => return NewNode::of_pointwise(expression, inputs, root.output),
+            Ok(node) => return node,
             Err(obstacle) => grid.adapt(obstacle).then_some(())?,
         }
     }
@@ -42,9 +42,9 @@ struct Builder<'a> {
 }
 
 impl Builder<'_> {
-    fn build(mut self) -> Result<(Pointwise, Vec<Access>), Obstacle> {
+    fn build(mut self) -> Result<Option<NewNode>, Obstacle> {
         let (flow, grid, root) = (self.flow, self.grid, self.members[0]);
-        let (output, points) = (flow[root].output.desc, grid.in_order());
+        let (output, points) = (flow[root].output().desc, grid.in_order());
         let mut outputs = vec![match flow[root].op() {
             Op::QuantizeConvRot { group } => {
                 let x = &flow[root].inputs[0];
@@ -57,9 +57,11 @@ impl Builder<'_> {
             }
         }];
 
+        let mut tensors = vec![flow[root].output()];
+
         // What others need of a member is stored too, which takes a point for each of its values.
         for &member in &self.members[1..] {
-            let (access, value) = (flow[member].output, &flow[flow[member].output.value]);
+            let (access, value) = (flow[member].output(), &flow[flow[member].output().value]);
             if value.is_pinned || !value.readers.iter().all(|reader| self.members.contains(reader)) {
                 let is_whole = access.desc.values() == grid.axes.iter().product();
                 let mut evaluations = self.results.iter().filter(|(node, ..)| *node == member && is_whole);
@@ -69,13 +71,13 @@ impl Builder<'_> {
                     term,
                     walk: grid.follow(&indexer, &digits(&access.desc, access.desc.shape()))?,
                 });
-                self.inputs.push(access);
+                tensors.push(access);
             }
         }
         let row_axes = grid.width.map_or(Ok(0), |width| grid.row_axes(width))?;
         let mut expression = Pointwise { axes: grid.axes.clone(), row_axes, terms: self.terms, outputs };
         expression.merge_axes();
-        Ok((expression, self.inputs))
+        Ok(NewNode::of_expression(expression, self.inputs, tensors))
     }
 
     fn term(&mut self, term: Term) -> Result<usize, Obstacle> {
@@ -100,7 +102,7 @@ impl Builder<'_> {
         if self.results.len() > 2 * MAX_TERMS {
             return Err(Obstacle::Final);
         }
-        let (inputs, output) = (&self.flow[node].inputs, self.flow[node].output.desc);
+        let (inputs, output) = (&self.flow[node].inputs, self.flow[node].output().desc);
         let x = &inputs[0];
         let exact = match self.flow[node].op() {
             Op::Map(function) => {

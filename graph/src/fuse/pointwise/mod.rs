@@ -21,14 +21,14 @@ fn is_expressible(node: &Node) -> bool {
             | Op::Reduce(Reduction::RmsNorm { .. } | Reduction::LayerNorm { .. })
     );
     is_pointwise
-        && node.inputs.iter().chain([&node.output]).all(|access| DType::FLOATS.contains(&access.desc.dtype()))
+        && node.inputs.iter().chain(&node.outputs).all(|access| DType::FLOATS.contains(&access.desc.dtype()))
 }
 
 /// Absorbs the producers of what `root` reads, the latest first, so that a node's readers are decided before it.
 pub fn fuse(flow: &mut Flow, root: NodeId) -> Option<()> {
     let points = match flow[root].op() {
         Op::QuantizeConvRot { .. } => flow[root].inputs[0].desc.values(),
-        _ if is_expressible(&flow[root]) => flow[root].output.desc.values(),
+        _ if is_expressible(&flow[root]) => flow[root].output().desc.values(),
         _ => return None,
     };
     let (mut members, mut candidates, mut before) = (vec![root], Vec::new(), flow[root].position);
@@ -57,9 +57,9 @@ fn is_worth_absorbing(flow: &Flow, producer: NodeId, members: &[NodeId], points:
     let (node, root) = (&flow[producer], members[0]);
     let can_wait = |reader: &NodeId| members.contains(reader) || flow[*reader].position > flow[root].position;
     // Arithmetic whose result is broadcast would be repeated at every point.
-    let is_cheap = node.op().is_move() || 2 * node.output.desc.values() >= points;
+    let is_cheap = node.op().is_move() || 2 * node.output().desc.values() >= points;
     is_expressible(node)
         && is_cheap
-        && flow[node.output.value].readers.iter().all(can_wait)
+        && flow[node.output().value].readers.iter().all(can_wait)
         && flow.can_move(producer, root, members)
 }

@@ -1,11 +1,14 @@
 //! Transformer blocks as the hosts write them, and the steps that each must fuse into.
 
+use std::sync::Arc;
+
 use gyre::{
     Attention, DType, Function, Group, Int8Preference, Op, Reduction, Rope, RopeMode, SoftMax, Unary, Value,
 };
 use gyre_tests::sim::Simulator;
 
 use super::Sample;
+use super::scalar::Scalar;
 use crate::subjects::{self, Subject};
 
 const HEAD: usize = 64;
@@ -268,6 +271,11 @@ fn check_blocks(card: &Subject, sizes @ [.., tokens]: [usize; 3]) {
 #[test]
 fn blocks_fuse_into_few_steps_on_every_cpu_tier() {
     subjects::cpu_tiers().iter().for_each(|tier| check_linear_blocks(tier, [256, 768, 21]));
+}
+
+#[test]
+fn each_fused_op_means_what_its_parts_mean() {
+    check_blocks(&Subject { name: "the reference".into(), device: Arc::new(Scalar::new()) }, [256, 768, 5]);
 }
 
 #[test]

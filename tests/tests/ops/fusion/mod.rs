@@ -4,7 +4,7 @@ pub mod blocks;
 mod compiled;
 mod decomposed;
 mod random;
-mod scalar;
+pub mod scalar;
 
 use std::cell::LazyCell;
 use std::sync::{Arc, Mutex};

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use gyre::{Device, DeviceInfo, DeviceKind, Error, Memory, Op, Refusal, Signature, TensorDesc};
+use gyre::{Device, DeviceInfo, DeviceKind, Error, Memory, Refusal, Signature, TensorDesc};
 use gyre_graph::{BUFFER_ALIGNMENT, Buffer, Operand, Plan, Queue, Step};
 use gyre_ops::reference;
 
@@ -42,10 +42,7 @@ impl Device for Scalar {
     }
 
     fn plan(&self, signature: &Signature) -> Result<Arc<dyn Plan>, Refusal> {
-        match signature.op() {
-            op @ (Op::RopeCache(_) | Op::MoeTopK(_)) => Err(Refusal::Op { name: op.name().into() }),
-            _ => Ok(Arc::new(Planned(signature.clone()))),
-        }
+        Ok(Arc::new(Planned(signature.clone())))
     }
 
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>, Error> {
@@ -122,15 +119,17 @@ impl Queue for Runner {
             let signature = step.plan().signature();
             let inputs: Vec<Vec<u8>> = step.inputs().iter().zip(signature.inputs()).map(contents).collect();
             let inputs: Vec<&[u8]> = inputs.iter().map(Vec::as_slice).collect();
-            let places =
-                [step.output()].into_iter().chain(&step.inputs()[inputs.len() - signature.extra_results()..]);
-            let mut results: Vec<Vec<u8>> = places.clone().zip(signature.results()).map(contents).collect();
+            let mut results: Vec<Vec<u8>> =
+                step.outputs().iter().zip(signature.outputs()).map(contents).collect();
             reference::run_all(
                 signature,
                 &inputs,
                 &mut results.iter_mut().map(Vec::as_mut_slice).collect::<Vec<_>>(),
             );
-            places.zip(results).try_for_each(|(at, bytes)| at.buffer.write(at.offset, &bytes))?;
+            step.outputs()
+                .iter()
+                .zip(results)
+                .try_for_each(|(at, bytes)| at.buffer.write(at.offset, &bytes))?;
         }
         Ok(())
     }

@@ -141,14 +141,10 @@ impl Queue for Launches {
     fn run(&mut self, steps: &[Step]) -> Result<(), Error> {
         for step in steps {
             let Planned(signature, launcher) = (step.plan() as &dyn Any).downcast_ref().unwrap();
-            let inputs: Vec<_> = step.inputs().iter().map(|input| input.address() as u64).collect();
+            let [inputs, outputs]: [Vec<_>; 2] =
+                [step.inputs(), step.outputs()].map(|all| all.iter().map(|it| it.address() as u64).collect());
             let neighbours = Neighbours { is_hazard_free: true, next_weights: [SCRATCH / 2, 1 << 20] };
-            let at = Addresses {
-                inputs: &inputs,
-                outputs: &[step.output().address() as u64],
-                scratch: SCRATCH,
-                neighbours,
-            };
+            let at = Addresses { inputs: &inputs, outputs: &outputs, scratch: SCRATCH, neighbours };
             self.note(&format!("{}:", signature.op().name()));
             launcher.launch(self, &at)?;
             match launcher.scratch_bytes() {

@@ -72,7 +72,7 @@ impl Schedule {
             1 + MAX_EXTRA_OUTPUTS,
         )?;
         let chunks = Chunks::new(&expression.axes, whole_axes);
-        let stores = expression.outputs.iter().zip(signature.results()).map(|(output, desc)| match output {
+        let stores = expression.outputs.iter().zip(signature.outputs()).map(|(output, desc)| match output {
             Output::Store { walk, .. } => Some(Access::new(&expression.axes, chunks, *walk, desc.dtype())),
             Output::Pack { .. } => None,
         });

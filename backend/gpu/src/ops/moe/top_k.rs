@@ -22,7 +22,7 @@ pub(crate) fn catalog() -> Vec<Kernel> {
 }
 
 pub(crate) fn plan(signature: &Signature, op: MoeTopK) -> PlanResult {
-    let (logits, ids) = (&signature.inputs()[0], &signature.inputs()[1]);
+    let (logits, ids) = (&signature.inputs()[0], &signature.outputs()[1]);
     check_limits([
         ("the number of experts", logits.width(), MAX_EXPERTS),
         ("the number of experts used", ids.width(), WARP as usize),
@@ -44,7 +44,7 @@ pub(crate) fn plan(signature: &Signature, op: MoeTopK) -> PlanResult {
     let geometry = blocks(logits.rows().div_ceil((THREADS / WARP) as usize), THREADS);
     launch_once(kernel, geometry, move |at| MoeTopKParams {
         logits: at.inputs[0],
-        ids: at.inputs[1],
+        ids: at.outputs[1],
         weights: at.outputs[0],
         ..params
     })

@@ -22,8 +22,8 @@ const BASE_REGISTERS: usize = 48;
 
 /// A load or a store.
 pub struct Access {
-    /// None for the output.
-    pub input: Option<usize>,
+    /// The tensor's position among the inputs followed by the outputs.
+    pub tensor: usize,
     pub desc: TensorDesc,
     pub offset: usize,
     /// Along [`Layout::inner`] and then [`Layout::outer`].
@@ -135,20 +135,20 @@ impl Layout {
 }
 
 fn accesses(signature: &Signature, pointwise: &Pointwise) -> Vec<Option<Access>> {
-    let access = |input: Option<usize>, indexer: &Indexer| Access {
-        input,
-        desc: input.map_or(*signature.output(), |input| signature.inputs()[input]),
+    let descs = [signature.inputs(), signature.outputs()].concat();
+    let access = |tensor: usize, indexer: &Indexer| Access {
+        tensor,
+        desc: descs[tensor],
         offset: indexer.offset,
         strides: indexer.strides[..pointwise.axes.len()].to_vec(),
     };
     let loads = pointwise.terms.iter().map(|term| match term {
-        Term::Load { input, walk } => Some(access(Some(*input), walk)),
+        Term::Load { input, walk } => Some(access(*input, walk)),
         _ => None,
     });
-    let written = (signature.inputs().len() - signature.extra_results()..).map(Some);
     let stores =
-        pointwise.outputs.iter().zip([None].into_iter().chain(written)).map(|(output, input)| match output {
-            Output::Store { walk, .. } => Some(access(input, walk)),
+        pointwise.outputs.iter().zip(signature.inputs().len()..).map(|(output, tensor)| match output {
+            Output::Store { walk, .. } => Some(access(tensor, walk)),
             Output::Pack { .. } => None,
         });
     loads.chain(stores).collect()

@@ -56,7 +56,10 @@ pub(crate) fn plan(target: &Target, signature: &Signature) -> PlanResult {
         // The planned addresses are offsets within their tensors.
         let mut params = PointwiseParams { quants: at.outputs[0], scales: at.outputs[0] + scales, ..params };
         for (argument, operand) in params.operands.iter_mut().zip(&operands) {
-            argument.data += operand.input.map_or(at.outputs[0], |input| at.inputs[input]);
+            argument.data += at
+                .inputs
+                .get(operand.tensor)
+                .unwrap_or_else(|| &at.outputs[operand.tensor - at.inputs.len()]);
         }
         params
     })

@@ -12,7 +12,7 @@ const MAX_EARLY_LOADS: usize = 2;
 /// An operand's offset, and those of its strides that are kernel arguments instead of constants in the source.
 #[derive(PartialEq)]
 pub struct Operand {
-    pub input: Option<usize>,
+    pub tensor: usize,
     pub offset: usize,
     pub strides: Vec<usize>,
 }
@@ -258,7 +258,7 @@ impl Writer<'_> {
 
         let variable = (0..inner.len()).map(|axis| if is_constant(axis) { 0 } else { access.strides[axis] });
         let operand = Operand {
-            input: access.input,
+            tensor: access.tensor,
             offset: if is_vectorized { access.offset / vec4_bytes * vec4_bytes } else { access.offset },
             strides: access.strides[inner.len()..].iter().copied().chain(variable).collect(),
         };
