@@ -21,15 +21,15 @@ pub fn add(list: &mut List) {
 }
 
 fn add_int8_epilogues(list: &mut List) {
-    // Each part alone and all together, in the GEMV and the GEMM kernels, and with split-K.
+    // Each part alone and all together. Only the CPU fuses an epilogue into a GEMV, or with an odd N.
     for (size, shape @ [m, _, n], parts) in [
         (Small, [3, 256, 37], "factor shift gate residual"),
-        (Small, [1, 64, 9], "gate"),
+        (Small, [21, 128, 24], "gate"),
         (Small, [21, 128, 24], "factor"),
         (Small, [21, 128, 24], "shift"),
         (Small, [17, 4096, 20], "gate residual"),
-        (Small, [65, 320, 131], "factor shift gate residual"),
-        (Medium, [1035, 2688, 2001], "factor shift gate residual"),
+        (Small, [65, 320, 136], "factor shift gate residual"),
+        (Medium, [1035, 2688, 2008], "factor shift gate residual"),
         (Medium, [4128, 3840, 3840], "residual"),
     ] {
         list.problem(size, format!("matmul_int8_epilogue {}, {parts}", label(shape)), move |rng| {

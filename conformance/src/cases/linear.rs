@@ -42,13 +42,18 @@ fn add_layer(list: &mut List, size: Size, layer: FusedLayer) {
 }
 
 fn add_epilogues(list: &mut List) {
-    for (index, dtype) in weight_types().enumerate() {
-        let rows = [1, 3, 19][index % 3];
-        add_layer(list, Small, FusedLayer::new(rows, ragged(dtype, 96), &[(dtype, 21); 2], Gated(Silu)));
+    for dtype in weight_types() {
         // Rows that end within a pipeline stage, and whose starts are not aligned alike.
-        let depth = 2100_usize.next_multiple_of(dtype.block_values().max(64));
-        add_layer(list, Small, FusedLayer::new(1, depth, &[(dtype, 24)], Residual));
+        let k = |values: usize| values.next_multiple_of(dtype.block_values().max(64));
+        for (what, layer) in [
+            ("decode, residual", FusedLayer::new(1, k(2100), &[(dtype, 24)], Residual)),
+            ("decode, gated", FusedLayer::new(1, k(192), &[(dtype, 24); 2], Gated(Silu))),
+            ("prefill, gated", FusedLayer::new(19, ragged(dtype, 96), &[(dtype, 21); 2], Gated(Silu))),
+        ] {
+            list.problem(Small, format!("linear by {dtype} in {what}"), move |rng| layer.problem(rng));
+        }
     }
+    add_layer(list, Small, FusedLayer::new(3, 256, &[(Q4_K, 21); 2], Gated(Silu)));
     for rows in [1, 5, 13, 35] {
         let mut add = |matrices: &[(DType, usize)], epilogue: Epilogue, norm, bias| {
             add_layer(

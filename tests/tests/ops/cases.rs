@@ -1,40 +1,145 @@
-//! The harness's cases and the fork's vectors, on each kind of device.
+//! The conformance cases and the fork's vectors, on each kind of device.
 
-use gyre::{DeviceKind, Int8Preference};
-use gyre_conformance::{Failure, Size, cases};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::mpsc;
+use std::{env, fs};
+
+use gyre::{DType, DeviceKind, Int8Preference, Op, Signature};
+use gyre_conformance::{Failure, Loaded, Size, cases};
 use gyre_tests::sim::{LaneOrder, Simulator};
 
+use crate::catalog::{CARDS, profile};
+use crate::fusion::scalar::Scalar;
+use crate::router::Filtered;
 use crate::subjects::{self, Subject};
 use crate::vectors;
 
-/// All that a card may refuse. The CPU may refuse nothing.
-const REFUSED_BY_CARDS: &[&str] = &[
-    "quantize_convrot: operand 1 misaligned by 1",
-    "matmul_int8 packed: operand 1 misaligned by 1",
-    "w4a8: codes misaligned by 1",
-];
+const SEED: u64 = 7;
+const REFUSALS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/data/refusals.txt");
+const LEGEND: &str = "The conformance cases that planners refuse, under the targets that refuse them. BLOCKS is each block format.\n";
 
-/// Runs the cases up to `largest` whose names start with `prefix`.
-pub fn passes(subject: &Subject, largest: Size, prefix: &str) {
-    let is_card = subject.device.info().kind == DeviceKind::Gpu;
-    let (mut passed, mut failures) = (0, Vec::new());
-    for case in cases().iter().filter(|case| case.size <= largest && case.name.starts_with(prefix)) {
-        // The CPU refuses fused layers, and the weights of the whole ones take a minute to make.
-        if !is_card && case.size > Size::Small && case.name.starts_with("linear") {
-            continue;
+/// `name` for each block format if it has the word BLOCKS, and otherwise unchanged.
+fn expanded(name: &str) -> impl Iterator<Item = String> {
+    DType::BLOCKS.iter().map(move |dtype| name.replace("BLOCKS", dtype.name()))
+}
+
+/// The names of the cases that each target is known to refuse.
+fn expected_refusals() -> BTreeMap<String, BTreeSet<String>> {
+    let mut by_target = BTreeMap::<_, BTreeSet<_>>::new();
+    for section in fs::read_to_string(REFUSALS).unwrap().split("\n# ").skip(1) {
+        let (targets, names) = section.split_once('\n').unwrap();
+        for target in targets.split(' ') {
+            by_target.entry(target.to_owned()).or_default().extend(names.lines().flat_map(expanded));
         }
-        match case.run(&*subject.device, 7) {
-            Ok(_) => passed += 1,
-            Err(Failure::Refused(_))
-                if is_card && REFUSED_BY_CARDS.iter().any(|start| case.name.starts_with(start)) => {}
-            // A gate refuses a fused layer that it would only run as its parts.
-            Err(Failure::Refused(gyre::Refusal::Op { .. })) if case.name.starts_with("linear") => {}
+    }
+    by_target
+}
+
+/// The name of each case up to `largest`, with the signature that it first asks a device to plan.
+fn signatures(largest: Size) -> Vec<(String, Signature)> {
+    let (sender, asked) = mpsc::channel();
+    let probe =
+        Filtered(move |signature: &Signature| sender.send(signature.clone()).is_err(), subjects::cpu());
+    let chosen = cases().into_iter().filter(|case| case.size <= largest);
+    let signatures = chosen.map(|case| {
+        assert!(matches!(case.run(&probe, SEED), Err(Failure::Refused(_))), "{} plans nothing", case.name);
+        (case.name, asked.try_recv().unwrap())
+    });
+    signatures.collect()
+}
+
+/// A device that lacks an op, or a planner that loses a fusion, adds lines to the file.
+#[test]
+fn each_target_refuses_exactly_the_listed_cases() {
+    let cpu = subjects::cpu();
+    let cards = CARDS.map(|(name, sms)| (name, profile(&name.parse().unwrap(), sms, Int8Preference::Auto)));
+    let mut by_targets = BTreeMap::<_, BTreeSet<_>>::new();
+    for (name, signature) in signatures(Size::Medium) {
+        let cards = cards.iter().filter(|(_, card)| gyre_gpu::ops::plan(card, &signature).is_err());
+        let targets =
+            cpu.plan(&signature).is_err().then_some("cpu").into_iter().chain(cards.map(|card| card.0));
+        by_targets.entry(targets.collect::<Vec<_>>().join(" ")).or_default().insert(name);
+    }
+    by_targets.remove("");
+    let mut text = LEGEND.to_owned();
+    for (targets, names) in by_targets {
+        let collapsed = |name: &String| {
+            let mut patterns = DType::BLOCKS.iter().map(|dtype| name.replace(dtype.name(), "BLOCKS"));
+            patterns
+                .find(|it| it != name && expanded(it).all(|it| names.contains(&it)))
+                .unwrap_or(name.clone())
+                + "\n"
+        };
+        text += &format!(
+            "\n# {targets}\n{}",
+            String::from_iter(names.iter().map(collapsed).collect::<BTreeSet<_>>())
+        );
+    }
+    if env::var_os("GYRE_TEST_REWRITE").is_some() {
+        fs::write(REFUSALS, &text).unwrap();
+    }
+    let kept = fs::read_to_string(REFUSALS).unwrap();
+    let difference = kept.lines().zip(text.lines()).find(|(kept, now)| kept != now);
+    let advice =
+        "if that is meant, run `GYRE_TEST_REWRITE=1 cargo test -p gyre-tests --test ops refuses_exactly`";
+    assert!(kept == text, "the refusals have changed; {advice}\n{difference:#?}");
+}
+
+/// Serde lists every variant of `Op` in its error, so this needs no list of its own.
+#[test]
+fn every_op_has_a_small_case() {
+    let error = serde_json::from_str::<Op>(r#""?""#).unwrap_err().to_string();
+    let mut untested: BTreeSet<&str> = error.split('`').skip(3).step_by(2).collect();
+    assert!(untested.contains("MatMul"), "{error}");
+    for (_, signature) in signatures(Size::Small) {
+        untested.remove(serde_json::to_string(&signature.op()).unwrap().split('"').nth(1).unwrap());
+    }
+    assert!(untested.is_empty(), "there are no small cases for {untested:?}");
+}
+
+#[test]
+fn a_wrong_byte_in_or_beside_any_output_is_seen() {
+    let (device, all) = (Scalar::new(), cases());
+    for op in ["rope_cache", "routing", "formula"] {
+        let problem = all.iter().find(|case| case.op() == op).unwrap().problem(SEED).unwrap();
+        for (output, desc) in problem.signature.outputs().iter().enumerate() {
+            // The guards on both sides, and the byte that holds the sign of the last value.
+            for offset in [-1, desc.span() as isize, desc.span() as isize - 1] {
+                let loaded = Loaded::new(&device, &problem).unwrap();
+                loaded.run(&device).unwrap();
+                loaded.judge(&problem).unwrap();
+                let at = &loaded.step.outputs()[output];
+                at.buffer.write(at.offset.strict_add_signed(offset), &[0x55]).unwrap();
+                assert!(
+                    matches!(loaded.judge(&problem), Err(Failure::Wrong(_))),
+                    "{op}, output {output}, byte {offset}"
+                );
+            }
+        }
+    }
+}
+
+/// Runs the cases up to `largest` whose names start with `prefix`. Those that the device refuses must be exactly
+/// those of one target of its kind.
+pub fn passes(subject: &Subject, largest: Size, prefix: &str) {
+    let (mut passed, mut refused, mut failures) = (Vec::new(), Vec::new(), Vec::new());
+    for case in cases().into_iter().filter(|case| case.size <= largest && case.name.starts_with(prefix)) {
+        match case.run(&*subject.device, SEED) {
+            Ok(_) => passed.push(case.name),
+            Err(Failure::Refused(_)) => refused.push(case.name),
             Err(failure) => failures.push(format!("{}: {failure}", case.name)),
         }
     }
-    assert!(passed > 0 && failures.is_empty(), "on {}:\n{}", subject.name, failures.join("\n"));
+    assert!(!passed.is_empty() && failures.is_empty(), "on {}:\n{}", subject.name, failures.join("\n"));
+    let is_cpu = subject.device.info().kind == DeviceKind::Cpu;
+    let is_listed = expected_refusals().iter().any(|(target, names)| {
+        (target == "cpu") == is_cpu
+            && refused.iter().all(|name| names.contains(name))
+            && !passed.iter().any(|name| names.contains(name))
+    });
+    assert!(is_listed, "no target refuses what {} does: {refused:#?}", subject.name);
     vectors::check(subject);
-    println!("{}: {passed} cases and the vectors pass", subject.name);
+    println!("{}: {} cases and the vectors pass", subject.name, passed.len());
 }
 
 #[test]
@@ -52,19 +157,19 @@ fn simulate(simulator: Simulator, route: Int8Preference, prefix: &str) {
 }
 
 #[test]
-fn simulated_ampere_passes_with_matrix_cores_and_async_copies() {
+fn simulated_ampere_passes_with_tensor_cores_and_async_copies() {
     simulate(Simulator::new("sm_86"), Int8Preference::Auto, "");
 }
 
 #[test]
-fn simulated_turing_passes_with_matrix_cores() {
+fn simulated_turing_passes_with_tensor_cores() {
     simulate(Simulator::new("sm_75").lane_order(LaneOrder::Reverse), Int8Preference::Auto, "matmul_int8");
     simulate(Simulator::new("sm_75").lane_order(LaneOrder::Reverse), Int8Preference::Auto, "matmul q4_K 17x");
 }
 
 #[test]
-fn simulated_turing_attends_on_matrix_cores() {
-    // These widths have decoding and tall tiles, and compile one kernel each.
+fn simulated_turing_attends_on_tensor_cores() {
+    // These widths have decode and prefill kernels, and compile one kernel each.
     for prefix in ["attention [64,", "attention [24,"] {
         simulate(Simulator::new("sm_75").lane_order(LaneOrder::Reverse), Int8Preference::Auto, prefix);
     }

@@ -11,10 +11,15 @@ use gyre_tests::sim::Simulator;
 
 use crate::subjects;
 
-/// A device whose planner accepts one op only.
-pub struct Only(pub &'static str, pub Arc<dyn Device>);
+/// A device whose planner refuses the signatures for which the function is false.
+pub struct Filtered<F>(pub F, pub Arc<dyn Device>);
 
-impl Device for Only {
+/// `device` for one op only.
+pub fn only(op: &'static str, device: Arc<dyn Device>) -> Arc<dyn Device> {
+    Arc::new(Filtered(move |signature: &Signature| signature.op().name() == op, device))
+}
+
+impl<F: Fn(&Signature) -> bool + Send + Sync + 'static> Device for Filtered<F> {
     fn info(&self) -> &DeviceInfo {
         self.1.info()
     }
@@ -29,7 +34,7 @@ impl Device for Only {
 
     fn plan(&self, signature: &Signature) -> Result<Arc<dyn Plan>, Refusal> {
         let name = signature.op().name();
-        if name == self.0 { self.1.plan(signature) } else { Err(Refusal::Op { name: name.into() }) }
+        if self.0(signature) { self.1.plan(signature) } else { Err(Refusal::Op { name: name.into() }) }
     }
 
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Buffer>, Error> {
@@ -67,7 +72,7 @@ pub fn packs_across(card: &Arc<dyn Device>, shape: [usize; 3]) {
     let y = graph.apply(Op::MatMulInt8 { group: None }, &[inputs[0], packed, inputs[2], inputs[3]]).unwrap();
     graph.mark_output(y).unwrap();
     for (packer, multiplier) in [(card, &cpu), (&cpu, card)] {
-        let devices = [Arc::new(Only("quantize_convrot", Arc::clone(packer))) as _, Arc::clone(multiplier)];
+        let devices = [only("quantize_convrot", Arc::clone(packer)), Arc::clone(multiplier)];
         let mut program = Program::compile(&graph, &devices).unwrap();
         assert_eq!(placed(&program), [&packer.info().name, &multiplier.info().name]);
         inputs.iter().zip(&problem.inputs).for_each(|(&input, data)| program.write(input, data).unwrap());
@@ -91,7 +96,7 @@ fn activations_packed_on_one_device_multiply_on_another() {
 fn a_node_goes_to_the_first_device_that_accepts_it() {
     let simulator = Simulator::new("sm_86");
     let card = subjects::simulated(&simulator, Int8Preference::Auto).device;
-    let devices = [Arc::new(Only("scale", card)) as _, subjects::cpu()];
+    let devices = [only("scale", card), subjects::cpu()];
     let mut graph = Graph::new();
     let weights = graph.input(TensorDesc::contiguous(DType::Q8_0, &[32, 1]).unwrap());
     let x = graph.input(floats(&[32]));
@@ -118,7 +123,7 @@ fn a_node_goes_to_the_first_device_that_accepts_it() {
 /// Marking every value as an output gives each memory of its own, which the reusing plan must agree with.
 #[test]
 fn random_graphs_over_two_devices_survive_memory_reuse() {
-    let devices = [Arc::new(Only("scale", subjects::cpu())) as _, subjects::cpu()];
+    let devices = [only("scale", subjects::cpu()), subjects::cpu()];
     for seed in 0..50 {
         let results = [false, true].map(|keeps_all| {
             let (mut graph, mut rng) = (Graph::new(), Rng::with_seed(seed));

@@ -7,7 +7,7 @@ use gyre_graph::{Operand, Step};
 use gyre_ops::{MoeTopK, RopeCache};
 
 use crate::fusion::scalar::Scalar;
-use crate::router::{Only, floats, scale};
+use crate::router::{floats, only, scale};
 use crate::subjects;
 
 #[test]
@@ -20,7 +20,7 @@ fn a_cache_keeps_its_rows_across_runs_and_devices() {
     let after = graph.apply(scale(1.0), &[updated]).unwrap();
     [before, updated, after].into_iter().for_each(|value| graph.mark_output(value).unwrap());
 
-    let two = vec![Arc::new(Only("scale", subjects::cpu())) as _, subjects::cpu()];
+    let two = vec![only("scale", subjects::cpu()), subjects::cpu()];
     for devices in [vec![subjects::cpu()], two] {
         let mut program = Program::compile(&graph, &devices).unwrap();
         let mut expected = [0.0_f32; 6];
@@ -47,7 +47,7 @@ fn a_write_to_a_view_keeps_the_rest_of_a_result_on_any_device() {
     let y = graph.apply(Op::Map(Function::Add), &[doubled, doubled]).unwrap();
     graph.mark_output(y).unwrap();
 
-    let devices = [Arc::new(Only("scale", subjects::cpu())) as _, subjects::cpu()];
+    let devices = [only("scale", subjects::cpu()), subjects::cpu()];
     let mut program = Program::compile(&graph, &devices).unwrap();
     program.write(x, &[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0]).unwrap();
     program.run().unwrap();
