@@ -131,7 +131,7 @@ fn row_updates(list: &mut List) {
             });
         }
     }
-    // The two halves into which the fusion passes split an update.
+    // The two ops into which the fusion passes split an update.
     for (size, index_type, rows) in [(Small, I32, 9), (Small, I64, 1100), (Medium, I64, 1 << 17)] {
         let (indices, table) = (Dense.of(index_type, [rows, 2, 1, 1]), Dense.of(F16, [5, 2 * rows, 2, 1]));
         list.strided(size, "with duplicates", (Op::LastRows, indices), move |rng| {

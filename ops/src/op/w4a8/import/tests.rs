@@ -17,7 +17,7 @@ fn word_bytes(words: impl IntoIterator<Item = u32>) -> Vec<u8> {
     words.into_iter().flat_map(u32::to_le_bytes).collect()
 }
 
-/// A matrix whose values are functions of their place.
+/// A matrix whose values are functions of their position.
 struct Matrix {
     layer: Checkpoint,
     seed: usize,
@@ -126,7 +126,7 @@ fn imported_layers_multiply_as_the_checkpoint_means() {
 
 #[test]
 fn literal_gptq_words() {
-    // Output 1 has the codes 0 to 15 and then 15 down to 0. The other outputs have zeros.
+    // Output 1 has the quants 0 to 15 and then 15 down to 0. The other outputs have zeros.
     let column = [0x7654_3210, 0xfedc_ba98, 0x89ab_cdef, 0x0123_4567];
     let qweight = word_bytes(column.into_iter().flat_map(|word| [0, word, 0, 0, 0, 0, 0, 0]));
     let scales = [[0x00, 0x3c], [0x00, 0xb8]].repeat(4).concat();
@@ -154,7 +154,7 @@ fn literal_gptq_words() {
 
 #[test]
 fn literal_awq_words() {
-    // At input 17, output n has the code n + 1. Its zero point is n + 8.
+    // At input 17, output n has the quant n + 1. Its zero point is n + 8.
     let qweight = word_bytes((0..32).map(|input| if input == 17 { 0x8642_7531 } else { 0 }));
     let matrix = PackedTensors {
         qweight: &qweight,
