@@ -2,11 +2,11 @@
 
 use anyhow::{Context, Result, bail};
 use gyre_gpu::arch::DeviceProps;
+use gyre_gpu::arch::{Int8Kernel, Int8Tiling};
 use gyre_gpu::jit::Kernel;
-use gyre_gpu::ops::matmul::int8::product::Product;
+use gyre_gpu::ops::matmul::int8::gemm::Gemm;
 use gyre_gpu::ops::matmul::int8::quantize::{self, Quantizer};
-use gyre_gpu::ops::matmul::int8::tiling::{Engine, Tiling};
-use gyre_gpu::ops::matmul::{self, int8};
+use gyre_gpu::ops::matmul::{int8, simt};
 use gyre_gpu::ops::{self, Launcher};
 use gyre_ops::{Op, Signature};
 
@@ -33,45 +33,45 @@ fn define(kernel: &mut Kernel, macros: &str) -> Result<()> {
 
 impl Variant {
     /// `text` is `KERNEL NUMBER... [, MACRO...]`, or `shipped` for what the planner chooses.
-    pub fn parse(profile: &DeviceProps, signature: &Signature, text: &str) -> Result<Self> {
+    pub fn parse(props: &DeviceProps, signature: &Signature, text: &str) -> Result<Self> {
         let text = text.trim();
         if text == "shipped" {
-            let launcher = ops::plan(profile, signature)?;
+            let launcher = ops::plan(props, signature)?;
             return Ok(Self { text: format!("shipped: {}", launcher.route()), launcher });
         }
         let (config, macros) = text.split_once(',').unwrap_or((text, ""));
         let (kernel, parameters) =
             config.split_once(' ').context("a variant names a kernel and its parameters")?;
         let parameters: Vec<u32> = numbers(parameters)?;
-        let depth = signature.inputs()[0].width();
+        let k = signature.inputs()[0].width();
         let launcher: Box<dyn Launcher> = match (signature.op(), kernel, parameters.as_slice()) {
             (Op::QuantizeConvRot { group }, "rows", &[kept_spans, max_threads]) => {
                 let config = quantize::Config { kept_spans, max_threads, aligned: true };
-                let mut quantizer = Quantizer::new(profile, config, depth, Some(group));
+                let mut quantizer = Quantizer::new(props, config, k, Some(group));
                 define(&mut quantizer.kernel, macros)?;
                 Box::new(quantize::Pack::with_quantizer(signature, quantizer)?)
             }
-            (Op::MatMulInt8 { group }, _, &[rows, columns, splits, ref own @ ..]) => {
-                let engine = match (kernel, own) {
-                    ("matvec", &[chunks]) => Engine::Matvec { chunks },
-                    ("dp4a", []) => Engine::Dp4a { aligned: true },
-                    ("mma", &[depth, stages, warp_rows, warp_columns]) => {
-                        Engine::Mma { depth, stages, warp_rows, warp_columns, aligned: true }
+            (Op::MatMulInt8 { group }, _, &[m, n, splits, ref own @ ..]) => {
+                let choice = match (kernel, own) {
+                    ("gemv", &[vectors]) => Int8Kernel::Gemv { vectors },
+                    ("dp4a", []) => Int8Kernel::Dp4a { aligned: true },
+                    ("mma", &[k, stages, warp_m, warp_n]) => {
+                        Int8Kernel::Mma { k, stages, warp_m, warp_n, aligned: true }
                     }
-                    ("wgmma", &[stages, cluster]) => Engine::Wgmma { stages, cluster },
+                    ("wgmma", &[stages, cluster]) => Int8Kernel::Wgmma { stages, cluster },
                     _ => bail!("`{text}` is no INT8 variant"),
                 };
-                let mut product = Product::new(Tiling { engine, rows, columns }, depth, splits as usize);
-                define(&mut product.kernel, macros)?;
-                Box::new(int8::Linear::with_product(profile, signature, group, |_, _| product)?)
+                let mut gemm = Gemm::new(Int8Tiling { kernel: choice, m, n }, k, splits as usize);
+                define(&mut gemm.kernel, macros)?;
+                Box::new(int8::Linear::with_gemm(props, signature, group, |_, _| gemm)?)
             }
             (Op::W4a8(layer), _, _) => {
-                let engine = match (kernel, parameters.as_slice()) {
-                    ("matvec", &[rows, columns, loads]) => matmul::Engine::Matvec { rows, columns, loads },
-                    ("tiled", &[rows]) => matmul::Engine::Tiled { rows },
+                let choice = match (kernel, parameters.as_slice()) {
+                    ("gemv", &[m, n, loads]) => simt::Tiling::Gemv { m, n, loads },
+                    ("gemm", &[m]) => simt::Tiling::Gemm { m },
                     _ => bail!("`{text}` is no W4A8 variant"),
                 };
-                let mut layer = matmul::blocks::Layer::w4a8(signature, layer, Some(engine))?;
+                let mut layer = simt::dp4a::Dp4aMatmul::w4a8(signature, layer, Some(choice))?;
                 define(&mut layer.kernel, macros)?;
                 Box::new(layer)
             }

@@ -18,7 +18,7 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
     let mut instructions: Vec<&[&str]> = match kernel.file {
         "int8_dp4a" | "int8_gemv" | "gemm_dp4a" | "gemv_dp4a" => vec![dot4],
         "gemv_float" | "gemm_float" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
-        "gemv_mma" if kernel.defines.contains(&("HALF_WEIGHTS", 1)) => {
+        "gemv_mma" if kernel.defines.contains(&("FLOAT16_WEIGHTS", 1)) => {
             vec![&["HMMA.16816"], &["UBLKCP", "LDGSTS"]]
         }
         "gemv_mma" => vec![&["IMMA.16832"], &["UBLKCP", "LDGSTS"]],

@@ -21,21 +21,26 @@ using u64 = unsigned long long;
 #define GYRE_OFFSET(Struct, field) __builtin_offsetof(Struct, field)
 #endif
 
-// Declares a kernel of at most `threads` threads. Cards that copy asynchronously need no registers to stage
-// loads, and are asked to fit `blocks` blocks on a multiprocessor.
+// Declares a kernel of at most `threads` threads. Cards with cp.async need no registers to stage loads, and are asked
+// to fit `blocks` blocks on an SM.
 #if GYRE_CP_ASYNC
 #define GYRE_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 #else
 #define GYRE_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, 1)
 #endif
 
-// Lanes that work together by shuffles. A wave is one such warp or two.
+// Lanes that work together by shuffles. An AMD wavefront is one such warp or two.
 constexpr int WARP = 32;
+
+template <class A, class B>
+constexpr bool IS_SAME = false;
+template <class A>
+constexpr bool IS_SAME<A, A> = true;
 
 GYRE_INLINE int divide_up(int count, int size) { return (count + size - 1) / size; }
 
-// From Hopper on, a kernel starts while the one before it still runs. Until it has called `pdl_wait`, it
-// may touch memory with `prefetch` alone. `pdl_launch_dependents` lets the one after it start likewise.
+// With programmatic dependent launch (PDL), a kernel starts while the previous one still runs. Until it has called
+// `pdl_wait`, it may touch memory with `prefetch` alone. `pdl_launch_dependents` lets the next one start likewise.
 #if GYRE_PDL
 GYRE_INLINE void pdl_wait() { ptx::wait_for_prior_grids(); }
 GYRE_INLINE void pdl_launch_dependents() { ptx::release_next_grid(); }
@@ -121,7 +126,7 @@ GYRE_INLINE int dot16(const uint4& a, const uint4& b, int sum) {
     return dot4(a.w, b.w, dot4(a.z, b.z, dot4(a.y, b.y, dot4(a.x, b.x, sum))));
 }
 
-// Every lane of each aligned run of `lanes` lanes gets the run's result. The order is fixed.
+// Every lane of each aligned group of `lanes` lanes gets the group's result. The order is fixed.
 template <class T>
 GYRE_INLINE T lane_sum(T value, int lanes = WARP) {
 #pragma unroll
@@ -146,18 +151,6 @@ GYRE_INLINE u32 warp_max(u32 value) {
 }
 
 #if GYRE_SM >= 75
-// See `ptx::mma_16x8x32`, which Turing makes of four smaller products.
-GYRE_INLINE void mma_16x8x32(int (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#if GYRE_SM >= 80
-    ptx::mma_16x8x32(sums, a, b0, b1);
-#else
-    ptx::mma_8x8x16(sums[0], sums[1], a[0], b0);
-    ptx::mma_8x8x16(sums[2], sums[3], a[1], b0);
-    ptx::mma_8x8x16(sums[0], sums[1], a[2], b1);
-    ptx::mma_8x8x16(sums[2], sums[3], a[3], b1);
-#endif
-}
-
 // See `ptx::mma_16x8x16`, which Turing makes of two smaller products, and only for F16.
 template <bool Bfloat>
 GYRE_INLINE void mma_16x8x16(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {

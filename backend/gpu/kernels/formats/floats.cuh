@@ -10,9 +10,9 @@ GYRE_INLINE float widen_bits(int format, u32 bits) {
 }
 
 // Four values as they are stored: in all four words for F32, and else in the first two.
-GYRE_INLINE uint4 load_vec4(int format, const u8* row, u32 quad) {
-    if (format == FORMAT_F32) return reinterpret_cast<const uint4*>(row)[quad];
-    const uint2 pairs = reinterpret_cast<const uint2*>(row)[quad];
+GYRE_INLINE uint4 load_vec4(int format, const u8* row, u32 vector) {
+    if (format == FORMAT_F32) return reinterpret_cast<const uint4*>(row)[vector];
+    const uint2 pairs = reinterpret_cast<const uint2*>(row)[vector];
     return make_uint4(pairs.x, pairs.y, 0, 0);
 }
 
@@ -36,9 +36,9 @@ struct RowFormat {
     GYRE_INLINE float value(const u8* row, int at) const { return widen_bits(format, bits(row, at)); }
 
     // As `load_vec4`, for any row. The values from `width` on are zero.
-    GYRE_INLINE uint4 quad(const u8* row, int quad, int width) const {
-        if (has_vec4 && 4 * quad + 4 <= width) return load_vec4(format, row, quad);
-        const auto single = [&](int i) { return 4 * quad + i < width ? bits(row, 4 * quad + i) : 0; };
+    GYRE_INLINE uint4 quad(const u8* row, int vector, int width) const {
+        if (has_vec4 && 4 * vector + 4 <= width) return load_vec4(format, row, vector);
+        const auto single = [&](int i) { return 4 * vector + i < width ? bits(row, 4 * vector + i) : 0; };
         const uint4 singles = make_uint4(single(0), single(1), single(2), single(3));
         return format == FORMAT_F32 ? singles : make_uint4(singles.x | singles.y << 16, singles.z | singles.w << 16, 0, 0);
     }

@@ -24,7 +24,7 @@ struct Quantizer {
     }
 
 #if GYRE_SM >= 80
-    // Without the divisions, so that a code near a tie may differ from the definition's.
+    // Without the divisions, so that a quant near a tie may differ from the definition's.
     static GYRE_INLINE Quantizer approximate(float largest) {
         const float scale = largest * (1.0f / 127.0f);
         // Below the least normal number, the reciprocal would be infinite.

@@ -1,4 +1,4 @@
-// The gate functions that products apply: SiLU, and both approximations of GELU.
+// The GLU activations that matmul epilogues apply: SiLU, and both approximations of GELU.
 #pragma once
 #include "arch/primitives.cuh"
 

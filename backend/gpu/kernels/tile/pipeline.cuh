@@ -1,36 +1,36 @@
-// Moving tiles of bytes from global to shared memory, ahead of their use.
+// The multistage pipeline that moves tiles from global to shared memory, ahead of their use.
 #pragma once
 #include "arch/primitives.cuh"
 
-// Rows of `Depth` bytes, in chunks of 16. The chunks of a row are permuted so that one chunk of eight
-// consecutive rows covers all the banks.
-template <int Rows, int Depth>
+// Rows of `Bytes` bytes, in vectors of 16. An XOR swizzle makes one vector of eight consecutive rows cover all the
+// banks.
+template <int Rows, int Bytes>
 struct SharedTile {
-    static constexpr int CHUNKS = Depth / 16;
-    static_assert(CHUNKS == 4 || CHUNKS == 8, "the permutation is for rows of 64 or 128 bytes");
+    static constexpr int VECTORS = Bytes / 16;
+    static_assert(VECTORS == 4 || VECTORS == 8, "the permutation is for rows of 64 or 128 bytes");
 
-    uint4 chunks[Rows * CHUNKS];
+    uint4 vectors[Rows * VECTORS];
 
-    // Rows that are a multiple of eight apart share their permutation. Passing that part as `skipped_rows`
-    // makes it a constant offset.
-    GYRE_INLINE uint4& at(int row, int chunk, int skipped_rows = 0) {
-        uint4* const first = chunks + row * CHUNKS + (chunk ^ (u32(row) * CHUNKS / 8 % CHUNKS));
-        return first[skipped_rows * CHUNKS];
+    // Rows that are a multiple of eight apart share their swizzle. Passing that part as `skipped_rows` makes it a
+    // constant offset.
+    GYRE_INLINE uint4& at(int row, int vector, int skipped_rows = 0) {
+        uint4* const first = vectors + row * VECTORS + (vector ^ (u32(row) * VECTORS / 8 % VECTORS));
+        return first[skipped_rows * VECTORS];
     }
 };
 
 // Fills a SharedTile in two moves, between which the loads are in flight. With `Aligned`, each row starts and
 // ends at a multiple of 16 bytes.
-template <int Rows, int Depth, int Threads, bool Aligned>
+template <int Rows, int Bytes, int Threads, bool Aligned>
 struct TileLoader {
-    using Shared = SharedTile<Rows, Depth>;
-    static constexpr int ROWS_AT_ONCE = Threads / Shared::CHUNKS;
+    using Shared = SharedTile<Rows, Bytes>;
+    static constexpr int ROWS_AT_ONCE = Threads / Shared::VECTORS;
     static constexpr int PASSES = (Rows + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
     static constexpr bool IS_ASYNC = GYRE_CP_ASYNC && Aligned;
     static_assert(ROWS_AT_ONCE % 8 == 0 && (PASSES == 1 || Rows % ROWS_AT_ONCE == 0), "passes must tile the rows");
 
-    const int row = threadIdx.x / Shared::CHUNKS;
-    const int chunk = threadIdx.x % Shared::CHUNKS;
+    const int row = threadIdx.x / Shared::VECTORS;
+    const int vector = threadIdx.x % Shared::VECTORS;
     const i8* sources[PASSES];
     uint4 held[PASSES];
 
@@ -46,13 +46,13 @@ struct TileLoader {
     // Starts to load the bytes from `start`. Those from `end` on are zero.
     GYRE_INLINE void fetch(Shared& tile, int start, int end) {
         if (is_idle()) return;
-        const int at = start + 16 * chunk;
+        const int at = start + 16 * vector;
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
             if constexpr (IS_ASYNC) {
 #if GYRE_CP_ASYNC
                 const bool inside = at < end;
-                ptx::cp_async(&tile.at(row, chunk, pass * ROWS_AT_ONCE), sources[pass] + (inside ? at : 0), inside ? 16 : 0);
+                ptx::cp_async(&tile.at(row, vector, pass * ROWS_AT_ONCE), sources[pass] + (inside ? at : 0), inside ? 16 : 0);
 #endif
             } else if constexpr (Aligned) {
                 held[pass] = make_uint4(0, 0, 0, 0);
@@ -72,38 +72,38 @@ struct TileLoader {
         if constexpr (!IS_ASYNC) {
             if (is_idle()) return;
 #pragma unroll
-            for (int pass = 0; pass < PASSES; ++pass) tile.at(row, chunk, pass * ROWS_AT_ONCE) = held[pass];
+            for (int pass = 0; pass < PASSES; ++pass) tile.at(row, vector, pass * ROWS_AT_ONCE) = held[pass];
         }
     }
 };
 
-// Runs `steps` steps through a ring of `Stages` stages. `fetch(step, stage)` and `deposit(stage)` are the two
-// moves of the loaders, and `begin(stage)` and `compute(stage)` see what they brought. The next fetch comes
-// between those two, so `begin` is for reads that must not queue behind it. A few steps past the last are fetched
-// too, and must read nothing out of bounds: with no branch, the loads can be scheduled among the arithmetic.
+// Runs `k_tiles` K tiles through `Stages` stages. `fetch(k_tile, stage)` and `deposit(stage)` are the two moves of the
+// loaders, and `begin(stage)` and `compute(stage)` see what they brought. The next fetch comes between those two, so
+// `begin` is for reads that must not queue behind it. A few K tiles past the last are fetched too, and must read
+// nothing out of bounds: with no branch, the loads can be scheduled among the arithmetic.
 template <int Stages, class Fetch, class Deposit, class Begin, class Compute>
-GYRE_INLINE void run_pipeline(int steps, Fetch fetch, Deposit deposit, Begin begin, Compute compute) {
-    const auto start_loading = [&](int step, int stage) {
-        fetch(step, stage);
+GYRE_INLINE void run_pipeline(int k_tiles, Fetch fetch, Deposit deposit, Begin begin, Compute compute) {
+    const auto start_loading = [&](int k_tile, int stage) {
+        fetch(k_tile, stage);
 #if GYRE_CP_ASYNC
         ptx::cp_async_commit();
 #endif
     };
 #pragma unroll
-    for (int step = 0; step < Stages - 1; ++step) {
-        start_loading(step, step);
-        deposit(step);
+    for (int k_tile = 0; k_tile < Stages - 1; ++k_tile) {
+        start_loading(k_tile, k_tile);
+        deposit(k_tile);
     }
     int stage = 0, spare = Stages - 1;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
 #if GYRE_CP_ASYNC
         ptx::cp_async_wait<Stages - 2>();
 #endif
         // This stage is now whole, and every thread is done with the spare one.
         __syncthreads();
         begin(stage);
-        start_loading(step + Stages - 1, spare);
+        start_loading(k_tile + Stages - 1, spare);
         compute(stage);
         deposit(spare);
         spare = stage;

@@ -4,7 +4,6 @@ mod caps;
 mod props;
 pub mod route;
 mod target;
-#[allow(dead_code)]
 mod tuning;
 
 pub use caps::{Caps, Mma};

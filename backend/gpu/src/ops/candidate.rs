@@ -1,5 +1,7 @@
 //! Choosing among an op's kernels. Selection and the catalog read one list, so they cannot disagree.
 
+use std::collections::HashSet;
+
 use gyre_ops::Refusal;
 
 use crate::arch::{Caps, DeviceProps, Target};
@@ -24,8 +26,12 @@ pub(super) fn select<P, T>(candidates: &[Candidate<P, T>], props: &DeviceProps, 
     usable.map(|candidate| (candidate.plan)(props, problem)).find_map(Result::transpose).transpose()
 }
 
-/// The kernels of every candidate that `target` can run.
+/// The kernels of every candidate that `target` can run, once each.
 pub(super) fn kernels<P, T>(candidates: &[Candidate<P, T>], target: &Target) -> Vec<Kernel> {
     let usable = candidates.iter().filter(|candidate| (candidate.requires)(&target.caps()));
-    usable.flat_map(|candidate| (candidate.kernels)(target)).collect()
+    let mut seen = HashSet::new();
+    usable
+        .flat_map(|candidate| (candidate.kernels)(target))
+        .filter(|kernel| seen.insert(kernel.clone()))
+        .collect()
 }

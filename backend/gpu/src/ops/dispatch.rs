@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use gyre_graph::Error;
 
-pub use crate::blas::{Element, Gemm, Int8Gemm};
+pub use crate::blas::{Element, Gemm};
 use crate::jit::Kernel;
 pub use crate::runtime::stream::{Geometry, TensorMap, TmaLayout};
 

@@ -1,7 +1,7 @@
 // The way from a cache of any type into shared memory.
 #pragma once
 #include "ops/attention/problem.cuh"
-#include "formats/blocks.cuh"
+#include "formats/dispatch.cuh"
 
 // A tile has this many keys, and is staged this many of their values at a time.
 constexpr int TILE_KEYS = 64;
@@ -60,24 +60,24 @@ GYRE_INLINE void stage_floats(SliceRow* slice, const AttentionTensor& cache, con
     }
 }
 
-// Caches have only the formats whose block is one run.
+// Caches have only the formats whose block is one sub-block.
 template <class Format>
-GYRE_INLINE void read_cache_run(SubBlock& decoded, const u8* row, int run) {
+GYRE_INLINE void read_cache_sub_block(SubBlock& decoded, const u8* row, int sub_block) {
     if constexpr (Format::SUB_BLOCKS == 1) {
         StoredSubBlock stored{};
-        Format::load(stored, row + run * Format::BYTES, 0);
+        Format::load(stored, row + sub_block * Format::BYTES, 0);
         Format::decode(decoded, stored, 0);
     }
 }
 
 // A thread takes a block.
 GYRE_INLINE void stage_blocks(SliceRow* slice, const AttentionTensor& cache, const TileSource& source, int first) {
-    const int key = threadIdx.x % TILE_KEYS, run = threadIdx.x / TILE_KEYS;
-    if (run >= SLICE / SUB_BLOCK) return;
+    const int key = threadIdx.x % TILE_KEYS, sub_block = threadIdx.x / TILE_KEYS;
+    if (sub_block >= SLICE / SUB_BLOCK) return;
     SubBlock decoded{};
-    if (source.is_seen(key) && first + run * SUB_BLOCK < cache.width) {
+    if (source.is_seen(key) && first + sub_block * SUB_BLOCK < cache.width) {
 #define GYRE_CASE(number, Format) \
-    case number: read_cache_run<Format>(decoded, source.row(cache, key), first / SUB_BLOCK + run); break;
+    case number: read_cache_sub_block<Format>(decoded, source.row(cache, key), first / SUB_BLOCK + sub_block); break;
         switch (cache.values.format) { GYRE_BLOCK_FORMATS(GYRE_CASE) }
 #undef GYRE_CASE
     }
@@ -86,7 +86,7 @@ GYRE_INLINE void stage_blocks(SliceRow* slice, const AttentionTensor& cache, con
         const auto value = [&](int i) {
             return fmaf(decoded.scales[0], float(i8(decoded.quants[word] >> 8 * i) - decoded.zero_point), decoded.offsets[0]);
         };
-        slice[key][run * SUB_BLOCK_WORDS + word] = make_float4(value(0), value(1), value(2), value(3));
+        slice[key][sub_block * SUB_BLOCK_WORDS + word] = make_float4(value(0), value(1), value(2), value(3));
     }
 }
 

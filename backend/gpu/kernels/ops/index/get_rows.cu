@@ -1,5 +1,5 @@
 // Gathers rows of any format as F32. A thread takes four values. An id that names no row gives zeros.
-#include "formats/blocks.cuh"
+#include "formats/dispatch.cuh"
 #include "formats/floats.cuh"
 
 struct GetRowsParams {
@@ -21,17 +21,17 @@ struct GetRowsParams {
 
 constexpr int THREADS = 128;
 
-GYRE_INLINE uint4 decode_quad(int format, const u8* row, u32 quad) {
+GYRE_INLINE uint4 decode_vec4(int format, const u8* row, u32 quad) {
     StoredSubBlock stored{};
-    SubBlock run{};
+    SubBlock sub_block{};
     load_sub_block(stored, format, row, quad / SUB_BLOCK_WORDS);
-    decode_sub_block(run, format, stored, quad / SUB_BLOCK_WORDS);
+    decode_sub_block(sub_block, format, stored, quad / SUB_BLOCK_WORDS);
     const int word = quad % SUB_BLOCK_WORDS;
     // Masks keep the compiler from indexing the quants, which would put them in memory.
     u32 quants = 0;
 #pragma unroll
-    for (int i = 0; i < SUB_BLOCK_WORDS; ++i) quants |= run.quants[i] & -u32(word == i);
-    const auto value = [&](int i) { return __float_as_uint(run.value(quants, i, word >= SUB_BLOCK_WORDS / 2)); };
+    for (int i = 0; i < SUB_BLOCK_WORDS; ++i) quants |= sub_block.quants[i] & -u32(word == i);
+    const auto value = [&](int i) { return __float_as_uint(sub_block.value(quants, i, word >= SUB_BLOCK_WORDS / 2)); };
     return make_uint4(value(0), value(1), value(2), value(3));
 }
 
@@ -46,7 +46,7 @@ GYRE_KERNEL(THREADS, 4) gyre_get_rows(const GetRowsParams p) {
         if (id >= 0 && id < p.table_rows) {
             const u8* const source = p.table + id * p.strides[0] + plane * p.strides[1] + volume * p.strides[2];
             const int format = p.values.format;
-            bits = format < FORMAT_F32 ? decode_quad(format, source, quad) : widen_vec4(format, p.values.quad(source, quad, p.width));
+            bits = format < FORMAT_F32 ? decode_vec4(format, source, quad) : widen_vec4(format, p.values.quad(source, quad, p.width));
         }
         u32 words[4];
         set_words(words, bits);

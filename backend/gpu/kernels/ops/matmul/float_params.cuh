@@ -1,10 +1,10 @@
-// The argument of the products of floating-point weights. They multiply and sum in F32.
+// The argument of the matmuls with floating-point weights, which multiply and accumulate in F32.
 #pragma once
 #include "formats/floats.cuh"
 #include "ops/matmul/problem.cuh"
 
 struct FloatMatmulParams {
-    Matmul product;
+    Matmul matmul;
     RowFormat weights;
     FlatRows activations;
 };

@@ -1,4 +1,4 @@
-// What the products for a few rows share. A warp streams the weights of some columns, once.
+// The CTA of the GEMVs that use no tensor cores. Each warp reads the weights of a few outputs, once.
 #pragma once
 #include "arch/primitives.cuh"
 

@@ -1,7 +1,7 @@
-// Which weights and which activations each row of a product meets, whatever their types.
+// Which weights and which activations each output row of a matmul meets, whatever their types.
 //
-// Without experts, results come in groups of `rows` rows that share a matrix of weights, and `blockIdx.z` is the
-// group. With experts there is one group, and each row names its matrix.
+// Without experts, results come in groups of M rows that share a matrix of weights, and `blockIdx.z` is the group. With
+// experts there is one group, and each row names its matrix.
 #pragma once
 #include "arch/primitives.cuh"
 
@@ -22,13 +22,12 @@ struct Matmul {
     // Of the weights' rows, planes and volumes.
     i64 strides[3];
     float* results;
-    ExpertIds routing;
+    ExpertIds expert_ids;
     // From `expert_tiles`, for the tiled kernels with experts.
     const int* tile_experts;
     const int* tile_rows;
-    int rows;
-    int columns;
-    int depth;
+    // M counts the rows of one group.
+    int m, n, k;
     u32 first_group;
     // Matrices in a volume of weights, and volumes of results that share one.
     u32 planes;
@@ -51,31 +50,31 @@ struct Matrix {
 };
 
 // `row` counts within the block's group. One past the end stands for the last.
-GYRE_INLINE u32 input_row(const Matmul& p, int row) { return p.routing.input(blockIdx.z * p.rows + min(row, p.rows - 1)); }
-GYRE_INLINE float& result_at(const Matmul& p, int row, int column) { return p.results[i64(blockIdx.z * p.rows + row) * p.columns + column]; }
+GYRE_INLINE u32 input_row(const Matmul& p, int row) { return p.expert_ids.input(blockIdx.z * p.m + min(row, p.m - 1)); }
+GYRE_INLINE float& result_at(const Matmul& p, int row, int column) { return p.results[i64(blockIdx.z * p.m + row) * p.n + column]; }
 
-// A warp's share of a product for a few rows. `Rows` is 1 with experts.
+// A warp's outputs in a GEMV. `Rows` is 1 with experts.
 template <int Rows, int Columns, int Warps>
-struct WarpShare {
+struct WarpTile {
     static_assert(Rows * Columns <= WARP, "each sum is stored by a lane of its own");
 
     const int lane = threadIdx.x % WARP;
     const int first_row = blockIdx.y * Rows;
     const int first_column = (blockIdx.x * Warps + threadIdx.x / WARP) * Columns;
 
-    GYRE_INLINE Matrix matrix(const Matmul& p) const { return Matrix(p, p.routing.ids ? p.routing.expert(first_row) : 0); }
-    GYRE_INLINE int column(const Matmul& p, int c) const { return min(first_column + c, p.columns - 1); }
+    GYRE_INLINE Matrix matrix(const Matmul& p) const { return Matrix(p, p.expert_ids.ids ? p.expert_ids.expert(first_row) : 0); }
+    GYRE_INLINE int column(const Matmul& p, int c) const { return min(first_column + c, p.n - 1); }
 
-    // Sums over the lanes, and stores each sum with `bias(column)`.
+    // Reduces over the lanes, and stores each result with `bias(column)`.
     template <class Bias>
-    GYRE_INLINE void store(const Matmul& p, const float (&totals)[Rows][Columns], Bias bias) const {
+    GYRE_INLINE void store(const Matmul& p, const float (&acc)[Rows][Columns], Bias bias) const {
         float mine = 0.0f;
 #pragma unroll
         for (int i = 0; i < Rows * Columns; ++i) {
-            const float total = lane_sum(totals[i / Columns][i % Columns]);
+            const float total = lane_sum(acc[i / Columns][i % Columns]);
             if (lane == i) mine = total;
         }
         const int row = first_row + lane / Columns, column = first_column + lane % Columns;
-        if (lane < Rows * Columns && row < p.rows && column < p.columns) result_at(p, row, column) = mine + bias(column);
+        if (lane < Rows * Columns && row < p.m && column < p.n) result_at(p, row, column) = mine + bias(column);
     }
 };

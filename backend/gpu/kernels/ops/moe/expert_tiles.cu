@@ -7,7 +7,7 @@
 #include "ops/matmul/problem.cuh"
 
 struct ExpertTilesParams {
-    ExpertIds routing;
+    ExpertIds expert_ids;
     // For each tile its expert, or -1 if it is not needed.
     int* tile_experts;
     // For each place in a needed tile its row, or `rows` if it is empty.
@@ -24,7 +24,7 @@ GYRE_KERNEL(THREADS, 1) gyre_expert_tiles(const ExpertTilesParams p) {
     __shared__ int counts[MAX_EXPERTS + 1];
     __shared__ int first_tiles[MAX_EXPERTS + 2];
     begin_kernel();
-    const auto expert_of = [&](int row) { return int(min(u32(p.routing.expert(row)), u32(p.experts))); };
+    const auto expert_of = [&](int row) { return int(min(u32(p.expert_ids.expert(row)), u32(p.experts))); };
 
     for (int expert = threadIdx.x; expert <= p.experts; expert += THREADS) counts[expert] = 0;
     __syncthreads();

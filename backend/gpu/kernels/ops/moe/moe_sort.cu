@@ -1,15 +1,15 @@
-// Gives each row of results a place among its expert's staged rows, and cuts those into tiles, in one block.
+// Sorts the rows of results by expert and cuts each expert's rows into tiles, in one CTA and with no trip to the host.
 //
-// Rows that name no expert share the number `experts`. The order of an expert's rows varies from run to run, but
-// a row's result does not depend on its place.
+// Rows that name no expert share the number `experts`. The order of an expert's rows varies from run to run, but a
+// row's result does not depend on its position.
 //
 // MAX_EXPERTS: sizes the counters.
 #include "ops/matmul/problem.cuh"
 #include "ops/matmul/prologue/packed_rows.cuh"
 
 struct MoeSortParams {
-    ExpertIds routing;
-    int* row_places;
+    ExpertIds expert_ids;
+    int* row_positions;
     RowTile* tiles;
     int* tile_count;
     int rows;
@@ -21,7 +21,7 @@ constexpr int THREADS = 1024;
 // Rows whose experts a thread keeps between counting and placing.
 constexpr int HELD = 4;
 
-// Returns `total` plus the values of the lanes before this one, and adds those of all lanes to `total`.
+// An exclusive scan: returns `total` plus the values of the earlier lanes, and adds those of all lanes to `total`.
 GYRE_INLINE int claim(int value, int& total) {
     int start = total;
 #pragma unroll
@@ -35,7 +35,7 @@ GYRE_INLINE int claim(int value, int& total) {
 }
 
 GYRE_KERNEL(THREADS, 1) gyre_moe_sort(const MoeSortParams p) {
-    // First each expert's count, and then its next free place.
+    // First each expert's count, and then its next free position.
     __shared__ int counters[MAX_EXPERTS + 1];
     for (int expert = threadIdx.x; expert <= p.experts; expert += THREADS) counters[expert] = 0;
     __syncthreads();
@@ -44,7 +44,7 @@ GYRE_KERNEL(THREADS, 1) gyre_moe_sort(const MoeSortParams p) {
     int held[HELD];
     const auto load = [&](int first) {
 #pragma unroll
-        for (int i = 0; i < HELD; ++i) held[i] = int(min(u32(p.routing.expert(min(first + i * THREADS, p.rows - 1))), u32(p.experts)));
+        for (int i = 0; i < HELD; ++i) held[i] = int(min(u32(p.expert_ids.expert(min(first + i * THREADS, p.rows - 1))), u32(p.experts)));
     };
     const int last_first = (p.rows - 1) / (HELD * THREADS) * (HELD * THREADS) + threadIdx.x;
     for (int first = threadIdx.x; first <= last_first; first += HELD * THREADS) {
@@ -57,10 +57,10 @@ GYRE_KERNEL(THREADS, 1) gyre_moe_sort(const MoeSortParams p) {
     __syncthreads();
 
     if (threadIdx.x < WARP) {
-        int all_places = 0, all_tiles = 0;
+        int all_positions = 0, all_tiles = 0;
         for (int expert = threadIdx.x; expert - int(threadIdx.x) <= p.experts; expert += WARP) {
             const int count = expert <= p.experts ? counters[expert] : 0;
-            const int first = claim(divide_up(count, PLACE_GRANULE) * PLACE_GRANULE, all_places);
+            const int first = claim(divide_up(count, ROW_GRANULE) * ROW_GRANULE, all_positions);
             RowTile* tile = p.tiles + claim(divide_up(count, p.tile_size), all_tiles);
             if (expert <= p.experts) counters[expert] = first;
             for (int done = 0; done < count; done += p.tile_size) *tile++ = RowTile{first + done, min(count - done, p.tile_size), expert, 0};
@@ -73,7 +73,7 @@ GYRE_KERNEL(THREADS, 1) gyre_moe_sort(const MoeSortParams p) {
         if (first != last_first) load(first);
 #pragma unroll
         for (int i = 0; i < HELD; ++i) {
-            if (first + i * THREADS < p.rows) p.row_places[first + i * THREADS] = atomicAdd(&counters[held[i]], 1);
+            if (first + i * THREADS < p.rows) p.row_positions[first + i * THREADS] = atomicAdd(&counters[held[i]], 1);
         }
     }
 }

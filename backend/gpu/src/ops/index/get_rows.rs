@@ -1,10 +1,11 @@
 //! Picking rows of a table.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use gyre_graph::Error;
 use gyre_ops::{Refusal, Signature};
 
 use crate::jit::Kernel;
+pub(crate) use crate::ops::args::GetRowsParams;
 use crate::ops::dispatch::Dispatch;
 use crate::ops::formats::{RowFormat, check_rows, outer_strides};
 use crate::ops::{Addresses, Launcher, check_width, count};
@@ -19,23 +20,7 @@ pub(crate) fn kernel() -> Kernel {
     Kernel::new("get_rows", Vec::new())
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Gather {
-    table: u64,
-    values: RowFormat,
-    strides: [u64; 3],
-    ids: u64,
-    id_strides: [u64; 2],
-    results: u64,
-    table_rows: u64,
-    count: u32,
-    rows: u32,
-    planes: u32,
-    width: u32,
-}
-
-impl Gather {
+impl GetRowsParams {
     pub fn plan(signature: &Signature) -> Result<Self, Refusal> {
         let (table, ids, output) = (&signature.inputs()[0], &signature.inputs()[1], signature.output());
         let ([width, rows, planes, _], [id_plane, id_volume, _]) = (output.shape(), outer_strides(ids));
@@ -55,7 +40,7 @@ impl Gather {
     }
 }
 
-impl Launcher for Gather {
+impl Launcher for GetRowsParams {
     fn kernels(&self) -> Vec<Kernel> {
         vec![kernel()]
     }

@@ -1,61 +1,42 @@
-//! Products of weights and activations, dense or by expert: GGUF's types, floats and grouped W4A8.
+//! Matmuls of weights and activations, dense or by expert, alone or as a fused linear layer.
 //!
-//! `layout` says which rows meet which weights and `schedule` how blocks cover them, whatever the types.
+//! M counts the rows of activations, N the outputs and K the inputs. `gemv` has the decode kernels and `gemm` the
+//! prefill kernels. `simt` has both for cards and layouts that get no tensor cores. INT8 ConvRot has its own.
 
-pub mod blocks;
-mod floats;
-mod gate;
+mod blas;
+mod fused_blas;
 mod gemm;
 mod gemv;
-mod halves;
 pub mod int8;
-mod layout;
-mod schedule;
-mod skinny;
-mod vendor;
+mod problem;
+pub mod simt;
 
-use gyre_ops::{Linear, Op, Refusal, Signature};
-pub use schedule::Engine;
+use gyre_ops::{Refusal, Signature};
 
 use super::Launcher;
-use crate::arch::DeviceProps;
-use crate::arch::Target;
+use super::candidate::{self, Candidate};
+use crate::arch::{DeviceProps, Target};
 use crate::jit::Kernel;
 
-/// For `MatMul`, `MatMulId` and `Linear`.
+type MatmulCandidate = Candidate<Signature, Box<dyn Launcher>>;
+
+const CANDIDATES: &[MatmulCandidate] = &[
+    gemv::SMALL,
+    gemv::MMA,
+    gemm::WGMMA,
+    gemm::MMA,
+    fused_blas::CANDIDATE,
+    simt::DP4A,
+    gemm::SKINNY,
+    simt::FLOAT,
+];
+
+/// For `MatMul`, `MatMulId` and `Linear`. A fused layer that no candidate takes is refused, and runs as its parts.
 pub(super) fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launcher>, Refusal> {
-    let target = &props.target;
-    let layer = match signature.op() {
-        Op::Linear(layer) => layer,
-        op => Linear { experts: op == Op::MatMulId, ..Linear::PLAIN },
-    };
-    if let Some(planned) = gemv::plan(props, signature, layer)? {
-        return Ok(planned);
-    }
-    if let Some(planned) = gemm::Layer::plan(props, signature, layer)? {
-        return Ok(Box::new(planned));
-    }
-    if let op @ Op::Linear(_) = signature.op() {
-        let planned = halves::Layer::plan(target, signature, layer)?;
-        return Ok(Box::new(planned.ok_or(Refusal::Op { name: op.name().into() })?));
-    }
-    Ok(if signature.inputs()[0].dtype().is_block() {
-        Box::new(blocks::Layer::gguf(signature)?)
-    } else if let Some(planned) = skinny::Layer::plan(signature.inputs())? {
-        Box::new(planned)
-    } else {
-        Box::new(floats::Layer::plan(target, signature.inputs())?)
-    })
+    candidate::select(CANDIDATES, props, signature)?
+        .ok_or_else(|| Refusal::Op { name: signature.op().name().into() })
 }
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    [
-        blocks::catalog(),
-        gemv::catalog(target),
-        floats::catalog(),
-        gemm::catalog(target),
-        vendor::catalog(target),
-        vec![schedule::sort_kernel(), skinny::KERNEL],
-    ]
-    .concat()
+    candidate::kernels(CANDIDATES, target)
 }

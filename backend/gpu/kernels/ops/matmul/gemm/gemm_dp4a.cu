@@ -1,44 +1,43 @@
-// The tiled product of quantized weights, dense or by expert. Weights become signed bytes on their way into shared
-// memory, once for all the rows of a tile, and then meet the core of the INT8 product. That is seldom enough for
-// one kernel to serve all block formats.
+// The GEMM of quantized weights on DP4A, dense or by expert, for every card. Weights become signed bytes on their way
+// into shared memory, once for all the rows of a tile. That costs so little that one kernel serves many formats.
 //
-// FOLD_RUNS: runs summed as integers before they are scaled, 1 or 2.
+// FOLDED_SUB_BLOCKS: sub-blocks that are accumulated as integers before they are scaled, 1 or 2.
 #include "ops/matmul/dp4a_params.cuh"
 #include "ops/matmul/gemm/simt_tile.cuh"
 
-constexpr int STEP_RUNS = DOT_DEPTH / SUB_BLOCK;
-// A chunk is half a run.
-constexpr int STEP_CHUNKS = 2 * STEP_RUNS;
+constexpr int K_TILE_SUB_BLOCKS = DOT_K / SUB_BLOCK;
+// A 16-byte vector is half a sub-block.
+constexpr int K_TILE_VECTORS = 2 * K_TILE_SUB_BLOCKS;
 constexpr int STAGES = 2;
-static_assert(TILE_COLUMNS * STEP_RUNS == DOT_THREADS, "each thread fetches one run of weights a step");
+static_assert(TILE_N * K_TILE_SUB_BLOCKS == DOT_THREADS, "each thread fetches one sub_block of weights a k_tile");
 
-// A format without halves uses only the first chunk of each run in the last three.
+// In the last three arrays, a format with one scale for each sub-block uses only the even entries.
 struct Stage {
-    SharedTile<TILE_ROWS, DOT_DEPTH> quants;
-    SharedTile<TILE_COLUMNS, DOT_DEPTH> weights;
-    float row_scales[STEP_RUNS][TILE_ROWS];
-    float column_scales[STEP_CHUNKS][TILE_COLUMNS];
-    float row_sums[STEP_CHUNKS][TILE_ROWS];
-    float column_offsets[STEP_CHUNKS][TILE_COLUMNS];
+    SharedTile<TILE_M, DOT_K> quants;
+    SharedTile<TILE_N, DOT_K> weights;
+    float row_scales[K_TILE_SUB_BLOCKS][TILE_M];
+    float column_scales[K_TILE_VECTORS][TILE_N];
+    float row_sums[K_TILE_VECTORS][TILE_M];
+    float column_offsets[K_TILE_VECTORS][TILE_N];
 };
 
 // The quants of a half, less the zero point. Setting each byte's top bit first keeps a borrow from crossing bytes.
-GYRE_INLINE uint4 signed_half(const SubBlock& run, int which, bool is_signed) {
-    const u32 tops = is_signed ? 0 : 0x80808080u, offset = tops - run.zero_point * 0x01010101u;
-    const auto centred = [&](int i) { return (run.quants[4 * which + i] + offset) ^ tops; };
+GYRE_INLINE uint4 signed_half(const SubBlock& sub_block, int which, bool is_signed) {
+    const u32 tops = is_signed ? 0 : 0x80808080u, offset = tops - sub_block.zero_point * 0x01010101u;
+    const auto centred = [&](int i) { return (sub_block.quants[4 * which + i] + offset) ^ tops; };
     return make_uint4(centred(0), centred(1), centred(2), centred(3));
 }
 
-// Adds a stage's products, scaling them after every `Chunks` chunks.
-template <int Chunks>
-GYRE_INLINE void add_products(float (&totals)[ROWS][COLUMNS], Stage& stage) {
+// Multiplies a stage, and scales the integer accumulators after every `Vectors` vectors.
+template <int Vectors>
+GYRE_INLINE void accumulate(float (&acc)[ROWS][COLUMNS], Stage& stage) {
 #pragma unroll 1
-    for (int first = 0; first < STEP_CHUNKS; first += Chunks) {
+    for (int first = 0; first < K_TILE_VECTORS; first += Vectors) {
         int sums[ROWS][COLUMNS];
 #pragma unroll
         for (int i = 0; i < ROWS * COLUMNS; ++i) sums[i / COLUMNS][i % COLUMNS] = FLOAT_ORIGIN;
 #pragma unroll
-        for (int chunk = 0; chunk < Chunks; ++chunk) dot_chunk(sums, stage.quants, stage.weights, first + chunk);
+        for (int vector = 0; vector < Vectors; ++vector) dot_vector(sums, stage.quants, stage.weights, first + vector);
 
         float row_scales[ROWS];
 #pragma unroll
@@ -47,71 +46,71 @@ GYRE_INLINE void add_products(float (&totals)[ROWS][COLUMNS], Stage& stage) {
         for (int c = 0; c < COLUMNS; ++c) {
             const float column_scale = stage.column_scales[first][dot_column(c)];
 #pragma unroll
-            for (int r = 0; r < ROWS; ++r) totals[r][c] = fmaf(from_origin(sums[r][c]), row_scales[r] * column_scale, totals[r][c]);
+            for (int r = 0; r < ROWS; ++r) acc[r][c] = fmaf(from_origin(sums[r][c]), row_scales[r] * column_scale, acc[r][c]);
         }
     }
 }
 
-GYRE_INLINE void add_offsets(float (&totals)[ROWS][COLUMNS], const Stage& stage, int chunks) {
+GYRE_INLINE void add_offsets(float (&acc)[ROWS][COLUMNS], const Stage& stage, int vectors) {
 #pragma unroll 1
-    for (int first = 0; first < STEP_CHUNKS; first += chunks) {
+    for (int first = 0; first < K_TILE_VECTORS; first += vectors) {
 #pragma unroll
         for (int i = 0; i < ROWS * COLUMNS; ++i) {
-            float& total = totals[i / COLUMNS][i % COLUMNS];
+            float& total = acc[i / COLUMNS][i % COLUMNS];
             total = fmaf(stage.row_sums[first][dot_row(i / COLUMNS)], stage.column_offsets[first][dot_column(i % COLUMNS)], total);
         }
     }
 }
 
 GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_dp4a(const Dp4aParams p) {
-    __shared__ Stage ring[STAGES];
+    __shared__ Stage stages[STAGES];
     begin_kernel();
-    const TileShare share(p.product);
-    if (share.expert < 0) return;
-    const Matrix matrix(p.product, share.expert);
-    const bool is_signed = p.has(SIGNED_QUANTS), has_halves = p.has(HAS_HALF_SCALES), has_offsets = p.has(HAS_OFFSETS);
-    const auto first_run = [&](int r) { return input_row(p.product, share.row(p.product, r)) * p.runs; };
+    const CtaTile cta(p.matmul);
+    if (cta.expert < 0) return;
+    const Matrix matrix(p.matmul, cta.expert);
+    const bool is_signed = p.has(SIGNED_QUANTS), has_half_scales = p.has(HAS_HALF_SCALES), has_offsets = p.has(HAS_OFFSETS);
+    const auto first_sub_block = [&](int r) { return input_row(p.matmul, cta.row(p.matmul, r)) * p.sub_blocks; };
 
-    TileLoader<TILE_ROWS, DOT_DEPTH, DOT_THREADS, true> quants([&](int r) { return p.quants + i64(first_run(r)) * SUB_BLOCK; });
-    const int own_line = threadIdx.x / STEP_RUNS, own_run = threadIdx.x % STEP_RUNS;
-    const WeightRow own_weights(p, matrix, share.column(p.product, own_line));
-    const SubBlockTerms* const own_terms = p.terms + first_run(own_line % TILE_ROWS);
-    int run;
+    TileLoader<TILE_M, DOT_K, DOT_THREADS, true> quants([&](int r) { return p.quants + i64(first_sub_block(r)) * SUB_BLOCK; });
+    const int own_line = threadIdx.x / K_TILE_SUB_BLOCKS, own_sub_block = threadIdx.x % K_TILE_SUB_BLOCKS;
+    const WeightRow own_weights(p, matrix, cta.column(p.matmul, own_line));
+    const SubBlockTerms* const own_terms = p.terms + first_sub_block(own_line % TILE_M);
+    int sub_block;
     StoredSubBlock stored{};
     SubBlockTerms terms;
 
-    float totals[ROWS][COLUMNS] = {};
+    float acc[ROWS][COLUMNS] = {};
     run_pipeline<STAGES>(
-        matrix.exists ? divide_up(p.runs, STEP_RUNS) : 0,
-        [&](int step, int stage) {
-            // A run past the end meets activations of zero.
-            run = step * STEP_RUNS + own_run;
-            quants.fetch(ring[stage].quants, step * DOT_DEPTH, p.runs * SUB_BLOCK);
-            own_weights.load<false>(stored, p, min(run, p.runs - 1));
-            terms = own_terms[min(run, p.runs - 1)];
+        matrix.exists ? divide_up(p.sub_blocks, K_TILE_SUB_BLOCKS) : 0,
+        [&](int k_tile, int stage) {
+            // A sub-block past the end of K meets activations of zero.
+            sub_block = k_tile * K_TILE_SUB_BLOCKS + own_sub_block;
+            quants.fetch(stages[stage].quants, k_tile * DOT_K, p.sub_blocks * SUB_BLOCK);
+            own_weights.load<false>(stored, p, min(sub_block, p.sub_blocks - 1));
+            terms = own_terms[min(sub_block, p.sub_blocks - 1)];
         },
         [&](int index) {
-            Stage& stage = ring[index];
-            const SubBlock weights = p.decode(stored, min(run, p.runs - 1));
+            Stage& stage = stages[index];
+            const SubBlock weights = p.decode(stored, min(sub_block, p.sub_blocks - 1));
             quants.deposit(stage.quants);
-            if (own_line < TILE_ROWS) stage.row_scales[own_run][own_line] = terms.scale;
+            if (own_line < TILE_M) stage.row_scales[own_sub_block][own_line] = terms.scale;
 #pragma unroll
             for (int which = 0; which < 2; ++which) {
-                const int chunk = 2 * own_run + which;
-                stage.weights.at(own_line, chunk) = signed_half(weights, which, is_signed);
-                if (which == 1 && !has_halves) continue;
-                stage.column_scales[chunk][own_line] = weights.scales[which];
+                const int vector = 2 * own_sub_block + which;
+                stage.weights.at(own_line, vector) = signed_half(weights, which, is_signed);
+                if (which == 1 && !has_half_scales) continue;
+                stage.column_scales[vector][own_line] = weights.scales[which];
                 if (!has_offsets) continue;
-                stage.column_offsets[chunk][own_line] = weights.offsets[which];
-                const int code_sum = run >= p.runs ? 0 : has_halves ? terms.half_sum(which) : terms.sum();
-                if (own_line < TILE_ROWS) stage.row_sums[chunk][own_line] = terms.scale * float(code_sum);
+                stage.column_offsets[vector][own_line] = weights.offsets[which];
+                const int quant_sum = sub_block >= p.sub_blocks ? 0 : has_half_scales ? terms.half_sum(which) : terms.sum();
+                if (own_line < TILE_M) stage.row_sums[vector][own_line] = terms.scale * float(quant_sum);
             }
         },
         [](int) {},
         [&](int stage) {
-            if (has_halves) add_products<1>(totals, ring[stage]);
-            if (!has_halves) add_products<2 * FOLD_RUNS>(totals, ring[stage]);
-            if (has_offsets) add_offsets(totals, ring[stage], has_halves ? 1 : 2);
+            if (has_half_scales) accumulate<1>(acc, stages[stage]);
+            if (!has_half_scales) accumulate<2 * FOLDED_SUB_BLOCKS>(acc, stages[stage]);
+            if (has_offsets) add_offsets(acc, stages[stage], has_half_scales ? 1 : 2);
         });
-    share.store(p.product, totals, [&](int column) { return p.bias_of(matrix, column); });
+    cta.store(p.matmul, acc, [&](int column) { return p.bias_of(matrix, column); });
 }

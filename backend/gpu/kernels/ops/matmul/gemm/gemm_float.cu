@@ -1,52 +1,52 @@
-// The tiled product of floating-point weights, dense or by expert. Both operands become F32 on their way into
-// shared memory.
+// The GEMM of floating-point weights on FMA, dense or by expert. Both operands become F32 on their way into shared
+// memory.
 #include "ops/matmul/float_params.cuh"
 #include "ops/matmul/gemm/simt_tile.cuh"
 
-constexpr int STEP_QUADS = DOT_DEPTH / 16;
-// Each thread fetches four values of one row of activations a step, and of a few rows of weights.
-constexpr int LINES = DOT_THREADS / STEP_QUADS;
-constexpr int WEIGHT_PASSES = TILE_COLUMNS / LINES;
+constexpr int K_TILE_VECTORS = DOT_K / 16;
+// For each K tile, a thread fetches four values of one row of activations and of a few rows of weights.
+constexpr int LINES = DOT_THREADS / K_TILE_VECTORS;
+constexpr int WEIGHT_PASSES = TILE_N / LINES;
 constexpr int STAGES = 2;
-static_assert(TILE_ROWS <= LINES, "one pass fetches the activations");
+static_assert(TILE_M <= LINES, "one pass fetches the activations");
 
 struct Stage {
-    SharedTile<TILE_ROWS, DOT_DEPTH> activations;
-    SharedTile<TILE_COLUMNS, DOT_DEPTH> weights;
+    SharedTile<TILE_M, DOT_K> activations;
+    SharedTile<TILE_N, DOT_K> weights;
 };
 
 GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_float(const FloatMatmulParams p) {
-    __shared__ Stage ring[STAGES];
+    __shared__ Stage stages[STAGES];
     begin_kernel();
-    const TileShare share(p.product);
-    if (share.expert < 0) return;
-    const Matrix matrix(p.product, share.expert);
+    const CtaTile cta(p.matmul);
+    if (cta.expert < 0) return;
+    const Matrix matrix(p.matmul, cta.expert);
 
-    const int line = threadIdx.x / STEP_QUADS, own_quad = threadIdx.x % STEP_QUADS, depth = p.product.depth;
-    const u8* const activation_row = p.activations.row(input_row(p.product, share.row(p.product, line % TILE_ROWS)));
+    const int line = threadIdx.x / K_TILE_VECTORS, own_vector = threadIdx.x % K_TILE_VECTORS, k = p.matmul.k;
+    const u8* const activation_row = p.activations.row(input_row(p.matmul, cta.row(p.matmul, line % TILE_M)));
     const u8* weight_rows[WEIGHT_PASSES];
 #pragma unroll
-    for (int pass = 0; pass < WEIGHT_PASSES; ++pass) weight_rows[pass] = matrix.row(p.product, share.column(p.product, line + pass * LINES));
+    for (int pass = 0; pass < WEIGHT_PASSES; ++pass) weight_rows[pass] = matrix.row(p.matmul, cta.column(p.matmul, line + pass * LINES));
     uint4 activations, weights[WEIGHT_PASSES];
 
-    float totals[ROWS][COLUMNS] = {};
+    float acc[ROWS][COLUMNS] = {};
     run_pipeline<STAGES>(
-        matrix.exists ? divide_up(depth, 4 * STEP_QUADS) : 0,
-        [&](int step, int) {
-            const int quad = step * STEP_QUADS + own_quad;
-            activations = p.activations.values.quad(activation_row, quad, depth);
+        matrix.exists ? divide_up(k, 4 * K_TILE_VECTORS) : 0,
+        [&](int k_tile, int) {
+            const int vector = k_tile * K_TILE_VECTORS + own_vector;
+            activations = p.activations.values.quad(activation_row, vector, k);
 #pragma unroll
-            for (int pass = 0; pass < WEIGHT_PASSES; ++pass) weights[pass] = p.weights.quad(weight_rows[pass], quad, depth);
+            for (int pass = 0; pass < WEIGHT_PASSES; ++pass) weights[pass] = p.weights.quad(weight_rows[pass], vector, k);
         },
         [&](int stage) {
-            if (line < TILE_ROWS) ring[stage].activations.at(line, own_quad) = widen_vec4(p.activations.values.format, activations);
+            if (line < TILE_M) stages[stage].activations.at(line, own_vector) = widen_vec4(p.activations.values.format, activations);
 #pragma unroll
-            for (int pass = 0; pass < WEIGHT_PASSES; ++pass) ring[stage].weights.at(line, own_quad, pass * LINES) = widen_vec4(p.weights.format, weights[pass]);
+            for (int pass = 0; pass < WEIGHT_PASSES; ++pass) stages[stage].weights.at(line, own_vector, pass * LINES) = widen_vec4(p.weights.format, weights[pass]);
         },
         [](int) {},
         [&](int stage) {
 #pragma unroll 2
-            for (int quad = 0; quad < STEP_QUADS; ++quad) dot_chunk(totals, ring[stage].activations, ring[stage].weights, quad);
+            for (int vector = 0; vector < K_TILE_VECTORS; ++vector) dot_vector(acc, stages[stage].activations, stages[stage].weights, vector);
         });
-    share.store(p.product, totals, [](int) { return 0.0f; });
+    cta.store(p.matmul, acc, [](int) { return 0.0f; });
 }

@@ -1,24 +1,25 @@
-// GGUF weights times staged rows on mma.sync, for the matrix cores of Turing and later.
+// The prefill GEMM of GGUF weights on the MMA atom, for Turing and later.
 //
-// Lanes load their weights straight from global memory, and the block's ring has a stage for each slice of a step.
+// Lanes load their weights straight from global memory. The packed activations come through a multistage pipeline, with
+// a stage for each K subtile.
 //
-// FORMAT, TILE_ROWS, CHAIN_STEPS.
+// FORMAT, TILE_M, PROMOTION_INTERVAL.
 #include "ops/matmul/gemm/stream_k.cuh"
 
 constexpr int THREADS = TILE_WARPS * WARP;
-using Slice = uint4[TILE_ROWS * SLICE_PIECES];
+using Subtile = uint4[TILE_M * SUBTILE_VECTORS];
 
-// The rows past the tile's last keep what they held, and their sums are dropped.
-GYRE_INLINE void fetch(Slice& stage, const GemmParams& p, const Tile& tile, int step, int slice) {
+// Rows past the tile's last keep what they held, and their accumulators are dropped.
+GYRE_INLINE void fetch(Subtile& stage, const GemmParams& p, const Tile& tile, int k_tile, int subtile) {
 #pragma unroll
-    for (int pass = 0; pass < TILE_ROWS * SLICE_PIECES / THREADS; ++pass) {
-        const int piece = pass * THREADS + threadIdx.x;
-        if (step >= tile.end_step || piece >= tile.rows.count * SLICE_PIECES) continue;
-        const uint4* const from = reinterpret_cast<const uint4*>(p.staged.at(step * STEP_SLICES + slice, tile.rows.first)) + piece;
+    for (int pass = 0; pass < TILE_M * SUBTILE_VECTORS / THREADS; ++pass) {
+        const int vector = pass * THREADS + threadIdx.x;
+        if (k_tile >= tile.end_k_tile || vector >= tile.rows.count * SUBTILE_VECTORS) continue;
+        const uint4* const from = reinterpret_cast<const uint4*>(p.packed.at(k_tile * K_SUBTILES + subtile, tile.rows.first)) + vector;
 #if GYRE_CP_ASYNC
-        ptx::cp_async(stage + piece, from, 16);
+        ptx::cp_async(stage + vector, from, 16);
 #else
-        stage[piece] = *from;
+        stage[vector] = *from;
 #endif
     }
 #if GYRE_CP_ASYNC
@@ -26,74 +27,73 @@ GYRE_INLINE void fetch(Slice& stage, const GemmParams& p, const Tile& tile, int 
 #endif
 }
 
-GYRE_INLINE void multiply(Sums& sums, const SliceOperands& weights, const Slice& stage, int count) {
-    const u32 lane = threadIdx.x % WARP, piece = lane % 8 * SLICE_PIECES + (lane / 8 ^ lane % 8);
-    const uint4* const own_pieces[] = {stage + piece, stage + (piece ^ 4)};
+GYRE_INLINE void multiply(Accumulators& acc, const SubtileFragments& weights, const Subtile& stage, int count) {
+    const auto swizzled = [&](u32 row, u32 vector, int i) { return stage + (row * SUBTILE_VECTORS + (vector ^ row) ^ Atom::K_VECTORS * i); };
 #pragma unroll
-    for (int top = 0; top < TILE_ROWS; top += 32) {
+    for (int top = 0; top < TILE_M; top += 32) {
         if (top >= count) break;
 #pragma unroll
-        for (int i = 0; i < SLICE_PRODUCTS; i += 2) {
+        for (int i = 0; i < SUBTILE_MMAS; i += Atom::B_ATOMS) {
 #pragma unroll
-            for (int row = top; row < top + 32; row += 8) {
-                u32 words[4];
-                ptx::ldmatrix(words, own_pieces[i / 2] + row * SLICE_PIECES);
-                mma_16x8x16<false>(sums + row / 2, weights[i], words[0], words[1]);
-                mma_16x8x16<false>(sums + row / 2, weights[i + 1], words[2], words[3]);
+            for (int first = top; first < top + 32; first += Atom::N) {
+                u32 b[Atom::B_ATOMS * Atom::B_WORDS];
+                Atom::load_b_along_k(b, threadIdx.x % WARP, [&](u32 row, u32 vector) { return swizzled(row, vector, i) + first * SUBTILE_VECTORS; });
+#pragma unroll
+                for (int j = 0; j < Atom::B_ATOMS; ++j) Atom::multiply(acc + first / Atom::N * Atom::ACCS, weights[i + j], b + j * Atom::B_WORDS);
             }
         }
     }
 }
 
 GYRE_KERNEL(THREADS, 2) gyre_gemm_mma(const __grid_constant__ GemmParams p) {
-    __shared__ Slice ring[STEP_SLICES];
-    __shared__ Place places[TILE_ROWS];
+    __shared__ Subtile stages[K_SUBTILES];
+    __shared__ RowInfo infos[TILE_M];
     // Here they take no registers.
-    __shared__ Schedule schedule;
+    __shared__ TileScheduler scheduler;
     __shared__ Tile tile;
     __shared__ bool has_tile;
     begin_kernel();
-    if (threadIdx.x == 0) schedule = Schedule::start(p);
-    const int own = threadIdx.x / 4;
+    if (threadIdx.x == 0) scheduler = TileScheduler::start(p);
+    const int own = Atom::first_row(threadIdx.x);
     while (true) {
-        if (threadIdx.x == 0) has_tile = schedule.take(p, tile);
+        if (threadIdx.x == 0) has_tile = scheduler.take(p, tile);
         __syncthreads();
         if (!has_tile) return;
 #pragma unroll
-        for (int slice = 0; slice < STEP_SLICES - 1; ++slice) fetch(ring[slice], p, tile, tile.first_step, slice);
-        if (int(threadIdx.x) < tile.rows.count) places[threadIdx.x] = p.staged.places[tile.rows.first + threadIdx.x];
+        for (int subtile = 0; subtile < K_SUBTILES - 1; ++subtile) fetch(stages[subtile], p, tile, tile.first_k_tile, subtile);
+        if (int(threadIdx.x) < tile.rows.count) infos[threadIdx.x] = p.packed.infos[tile.rows.first + threadIdx.x];
         __syncthreads();
 
-        const auto row = [&](int half, int step) {
+        const auto row = [&](int half, int k_tile) {
             const GemmMatrix& matrix = p.matrices[tile.matrix(p, half)];
             const int column = min(tile.column(p, half) + own, matrix.columns - 1);
-            return matrix.weights + (tile.rows.expert * matrix.columns + column) * matrix.row_stride + step * matrix.step_bytes;
+            return matrix.weights + (tile.rows.expert * matrix.columns + column) * matrix.row_stride + k_tile * matrix.k_tile_bytes;
         };
-        int step = tile.first_step;
+        int k_tile = tile.first_k_tile;
         do {
-            Sums sums = {};
-            ChainExponents exponents;
+            Accumulators acc = {};
+            IntervalExponents exponents;
 #pragma unroll 1
-            for (const int end = tile.chain_end(step); step < end; ++step) {
-                StepWeights held;
-                held.load<false>(p.matrices[tile.first_matrix].format, {row(0, step), row(1, step)}, p.runs - step * STEP_RUNS, exponents);
+            for (const int end = tile.interval_end(k_tile); k_tile < end; ++k_tile) {
+                KTileWeights held;
+                held.load<false>(p.matrices[tile.first_matrix].format, {row(0, k_tile), row(1, k_tile)}, p.sub_blocks - k_tile * K_TILE_SUB_BLOCKS, exponents);
 #pragma unroll
-                for (int slice = 0; slice < STEP_SLICES; ++slice) {
+                for (int subtile = 0; subtile < K_SUBTILES; ++subtile) {
 #if GYRE_CP_ASYNC
-                    ptx::cp_async_wait<STEP_SLICES - 2>();
+                    ptx::cp_async_wait<K_SUBTILES - 2>();
 #endif
-                    // This slice is now whole, and every thread is done with the one before it.
+                    // This subtile has now arrived, and every thread is done with the one before it.
                     __syncthreads();
-                    const int ahead = slice + STEP_SLICES - 1;
-                    fetch(ring[ahead % STEP_SLICES], p, tile, step + ahead / STEP_SLICES, ahead % STEP_SLICES);
-                    SliceOperands operands;
-                    held.unpack(operands, slice);
-                    multiply(sums, operands, ring[slice], tile.rows.count);
+                    const int ahead = subtile + K_SUBTILES - 1;
+                    fetch(stages[ahead % K_SUBTILES], p, tile, k_tile + ahead / K_SUBTILES, ahead % K_SUBTILES);
+                    SubtileFragments operands;
+                    held.unpack(operands, subtile);
+                    multiply(acc, operands, stages[subtile], tile.rows.count);
                 }
             }
-            exponents.restore(sums);
-            tile.store_overflows(p, own, places, tile.finish(p, step, own, places, sums));
-        } while (step < tile.end_step);
+            exponents.restore(acc);
+            tile.store_overflows(p, own, infos, tile.finish(p, k_tile, own, infos, acc));
+        } while (k_tile < tile.end_k_tile);
         __syncthreads();
     }
 }

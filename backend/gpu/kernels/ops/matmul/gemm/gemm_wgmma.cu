@@ -1,27 +1,29 @@
-// GGUF weights times staged rows for Hopper: persistent blocks, bulk copies and warpgroup products.
+// The prefill GEMM of GGUF weights for Hopper: persistent and warp-specialized, with TMA and wgmma.
 //
-// One warp feeds a ring with steps of weights as they are stored. Another feeds one ring with tiles and one with
-// their slices of staged rows. Each consumer unpacks its next slice of 64 rows of weights while the matrix cores
-// multiply the last. Unpacking takes time from those, so each instruction in that loop counts.
+// One producer warp loads K tiles of weights as they are stored. Another announces output tiles and loads their packed
+// activations. Each consumer warpgroup dequantizes its next K subtile of 64 rows of weights while the tensor cores
+// multiply the last. Dequantizing takes issue slots from those, so each instruction in that loop counts.
 //
-// FORMAT, TILE_ROWS, CHAIN_STEPS.
+// FORMAT, TILE_M, PROMOTION_INTERVAL.
 #include "ops/matmul/gemm/stream_k.cuh"
 #include "arch/hopper.cuh"
 
 using namespace hopper;
 
 constexpr int CONSUMERS = TILE_WARPS * WARP / WARPGROUP;
-constexpr int MOST_WEIGHT_STAGES = 8;
+constexpr int MAX_WEIGHT_STAGES = 8;
 constexpr int ROW_STAGES = 4;
 constexpr int TILE_STAGES = 4;
-constexpr int STAGE_SLICES = 256 / TILE_ROWS;
-constexpr int STEP_STAGES = STEP_SLICES / STAGE_SLICES;
-// Short tiles are often far from full, with experts above all. Where the code is short, it has narrower products too.
-constexpr bool NARROWS = TILE_ROWS < 256 && FORMAT != 255;
+constexpr int STAGE_SUBTILES = 256 / TILE_M;
+constexpr int K_TILE_STAGES = K_SUBTILES / STAGE_SUBTILES;
+// Small tiles are often far from full, with experts above all. Where the code is short, it also has MMAs for fewer
+// rows.
+constexpr bool HAS_SHORT_MMAS = TILE_M < 256 && FORMAT != 255;
 
-// The copy engine moves rows that start at multiples of 16 bytes. So a row of its map is a bundle of as many rows of
-// weights as make that true, and one box has the same member of many bundles, from the multiple before the step.
-struct Bundling {
+// TMA needs rows that start at multiples of 16 bytes. So one row of its tensor map is a group of 1 << shift rows of
+// weights, enough to make that true. One box takes the same member of many groups, from the multiple of 16 before the K
+// tile.
+struct TmaRowGroup {
     int shift;
     // The width of a box.
     int pitch;
@@ -30,14 +32,14 @@ struct Bundling {
 struct GemmWgmmaParams {
     TensorMap maps[3];
     GemmParams gemm;
-    Bundling bundlings[3];
+    TmaRowGroup groups[3];
     int weight_stages;
     int weight_stage_bytes;
 };
 
 // One thread releases a stage for each `Group` of the consumers' threads.
 template <int Stages, int Group = WARP>
-struct Ring {
+struct Pipeline {
     MBarrier filled[Stages];
     MBarrier emptied[Stages];
 
@@ -51,28 +53,29 @@ struct Ring {
     }
 };
 
-// A tile passes through the ring once for each chain, as the consumers have no registers left to count those.
+// A tile passes through the pipeline once for each promotion interval, as the consumers have no registers left to count
+// those.
 struct TileStage {
     // One with no rows ends the work.
     Tile tile;
-    int first_step;
-    int end_step;
-    alignas(16) Place places[TILE_ROWS];
+    int first_k_tile;
+    int end_k_tile;
+    alignas(16) RowInfo infos[TILE_M];
 };
 
 struct alignas(128) Shared {
-    u8 rows[ROW_STAGES][STAGE_SLICES][TILE_ROWS * SLICE_BYTES];
+    u8 rows[ROW_STAGES][STAGE_SUBTILES][TILE_M * SUBTILE_BYTES];
     TileStage tiles[TILE_STAGES];
-    Ring<ROW_STAGES> row_ring;
+    Pipeline<ROW_STAGES> row_pipeline;
     // Each reader releases a tile for itself, or racecheck sees no order between its reads and the next tile's writes.
-    Ring<TILE_STAGES, 1> tile_ring;
-    Ring<MOST_WEIGHT_STAGES> weight_ring;
+    Pipeline<TILE_STAGES, 1> tile_pipeline;
+    Pipeline<MAX_WEIGHT_STAGES> weight_pipeline;
 
     // Their size depends on the formats.
     GYRE_INLINE u8* weights() { return reinterpret_cast<u8*>(this + 1); }
 };
 
-static_assert(sizeof(Shared) == (128 << 10) + 32 * TILE_ROWS + 512, "plan/product/many/hopper.rs has this size");
+static_assert(sizeof(Shared) == (128 << 10) + 32 * TILE_M + 512, "the planner has this size");
 
 struct WeightCursor {
     u32 stage = 0;
@@ -84,24 +87,24 @@ struct WeightCursor {
 };
 
 GYRE_INLINE void feed_weights(const GemmWgmmaParams& p, Shared& shared) {
-    auto& ring = shared.weight_ring;
+    auto& stages = shared.weight_pipeline;
     WeightCursor at;
-    Schedule schedule = Schedule::start(p.gemm);
-    for (Tile tile; schedule.take(p.gemm, tile);) {
+    TileScheduler scheduler = TileScheduler::start(p.gemm);
+    for (Tile tile; scheduler.take(p.gemm, tile);) {
         const GemmMatrix& matrix = p.gemm.matrices[tile.first_matrix];
-        const Bundling bundling = p.bundlings[tile.first_matrix];
+        const TmaRowGroup group = p.groups[tile.first_matrix];
         // A lane copies one box.
         const int lane = threadIdx.x % WARP, half = lane % 2, member = lane / 2;
         const TensorMap& map = p.maps[tile.matrix(p.gemm, half)];
-        const int bundle = (tile.rows.expert * matrix.columns + tile.column(p.gemm, half)) >> bundling.shift;
-        u8* const box = shared.weights() + (half * HALF + member * (HALF >> bundling.shift)) * bundling.pitch;
+        const int group_index = (tile.rows.expert * matrix.columns + tile.column(p.gemm, half)) >> group.shift;
+        u8* const box = shared.weights() + (half * HALF_N + member * (HALF_N >> group.shift)) * group.pitch;
 #pragma unroll 1
-        for (int step = tile.first_step; step < tile.end_step; ++step, at.advance(p)) {
-            ring.emptied[at.stage].wait(at.parity ^ 1);
-            if (lane == 0) ring.filled[at.stage].arrive_expecting(2 * HALF * bundling.pitch);
+        for (int k_tile = tile.first_k_tile; k_tile < tile.end_k_tile; ++k_tile, at.advance(p)) {
+            stages.emptied[at.stage].wait(at.parity ^ 1);
+            if (lane == 0) stages.filled[at.stage].arrive_expecting(2 * HALF_N * group.pitch);
             __syncwarp();
-            const int byte = (member * int(matrix.row_stride) + step * matrix.step_bytes) & ~15;
-            if (member >> bundling.shift == 0) tma_load<1>(box + at.stage * p.weight_stage_bytes, map, byte / 2, bundle, ring.filled[at.stage]);
+            const int byte = (member * int(matrix.row_stride) + k_tile * matrix.k_tile_bytes) & ~15;
+            if (member >> group.shift == 0) tma_load<1>(box + at.stage * p.weight_stage_bytes, map, byte / 2, group_index, stages.filled[at.stage]);
         }
     }
 }
@@ -109,119 +112,119 @@ GYRE_INLINE void feed_weights(const GemmWgmmaParams& p, Shared& shared) {
 GYRE_INLINE void feed_rows(const GemmWgmmaParams& p, Shared& shared) {
     PipelineState<TILE_STAGES> tile_at;
     PipelineState<ROW_STAGES> at;
-    Schedule schedule = Schedule::start(p.gemm);
+    TileScheduler scheduler = TileScheduler::start(p.gemm);
     Tile tile = {};
     for (int end = 0;; tile_at.advance()) {
-        const bool goes_on = end < tile.end_step;
-        if (!goes_on && !schedule.take(p.gemm, tile)) tile.rows.count = 0;
-        const int first = goes_on ? end : tile.first_step;
-        end = tile.chain_end(first);
+        const bool goes_on = end < tile.end_k_tile;
+        if (!goes_on && !scheduler.take(p.gemm, tile)) tile.rows.count = 0;
+        const int first = goes_on ? end : tile.first_k_tile;
+        end = tile.interval_end(first);
         TileStage& stage = shared.tiles[tile_at.stage];
-        MBarrier& announced = shared.tile_ring.filled[tile_at.stage];
-        shared.tile_ring.emptied[tile_at.stage].wait(tile_at.parity ^ 1);
-        stage.tile = tile, stage.first_step = first, stage.end_step = end;
-        announced.arrive_expecting(tile.padded_count() * sizeof(Place));
+        MBarrier& announced = shared.tile_pipeline.filled[tile_at.stage];
+        shared.tile_pipeline.emptied[tile_at.stage].wait(tile_at.parity ^ 1);
+        stage.tile = tile, stage.first_k_tile = first, stage.end_k_tile = end;
+        announced.arrive_expecting(tile.padded_count() * sizeof(RowInfo));
         if (tile.rows.count == 0) return;
-        bulk_copy(stage.places, p.gemm.staged.places + tile.rows.first, tile.padded_count() * sizeof(Place), announced);
+        bulk_copy(stage.infos, p.gemm.packed.infos + tile.rows.first, tile.padded_count() * sizeof(RowInfo), announced);
 
-        const int bytes = tile.padded_count() * SLICE_BYTES;
+        const int bytes = tile.padded_count() * SUBTILE_BYTES;
 #pragma unroll 1
-        for (int slice = first * STEP_SLICES; slice < end * STEP_SLICES; slice += STAGE_SLICES, at.advance()) {
-            MBarrier& filled = shared.row_ring.filled[at.stage];
-            shared.row_ring.emptied[at.stage].wait(at.parity ^ 1);
-            filled.arrive_expecting(STAGE_SLICES * bytes);
+        for (int subtile = first * K_SUBTILES; subtile < end * K_SUBTILES; subtile += STAGE_SUBTILES, at.advance()) {
+            MBarrier& filled = shared.row_pipeline.filled[at.stage];
+            shared.row_pipeline.emptied[at.stage].wait(at.parity ^ 1);
+            filled.arrive_expecting(STAGE_SUBTILES * bytes);
 #pragma unroll
-            for (int i = 0; i < STAGE_SLICES; ++i) bulk_copy(shared.rows[at.stage][i], p.gemm.staged.at(slice + i, tile.rows.first), bytes, filled);
+            for (int i = 0; i < STAGE_SUBTILES; ++i) bulk_copy(shared.rows[at.stage][i], p.gemm.packed.at(subtile + i, tile.rows.first), bytes, filled);
         }
     }
 }
 
 // Tells the compiler that a warp agrees on `value`, which keeps what depends on it in uniform registers.
-GYRE_INLINE int agreed(int value) { return __shfl_sync(0xffffffffu, value, 0); }
+GYRE_INLINE int warp_uniform(int value) { return __shfl_sync(0xffffffffu, value, 0); }
 
 struct Consumer {
     const GemmWgmmaParams& p;
     Shared& shared;
     // The lane's row within each half.
-    const int own = (threadIdx.x - WARPGROUP) / 4;
-    // Over all tiles. It gives the place in the ring of rows.
-    u32 steps_done = 0;
+    const int own = Atom::first_row(threadIdx.x - WARPGROUP);
+    // Counted over all tiles. It gives the stage of the activations' pipeline.
+    u32 k_tiles_done = 0;
     WeightCursor weights_at;
 
-    // Sums a chain's steps, of which there is at least one, for its first `Rows` rows.
+    // Accumulates one promotion interval, of at least one K tile, for the tile's first `Rows` rows.
     template <int Rows>
-    GYRE_INLINE void multiply(const Tile& tile, int first_step, int end_step, Sums& all_sums) {
-        auto& sums = reinterpret_cast<float(&)[Rows / 2]>(all_sums);
+    GYRE_INLINE void multiply(const Tile& tile, int first_k_tile, int end_k_tile, Accumulators& all_acc) {
+        auto& acc = reinterpret_cast<float(&)[Rows / 2]>(all_acc);
         const GemmMatrix& matrix = p.gemm.matrices[tile.first_matrix];
-        const Bundling bundling = p.bundlings[tile.first_matrix];
-        const int member = own & ((1 << bundling.shift) - 1), format = agreed(matrix.format), step_bytes = agreed(matrix.step_bytes);
-        const u8* const own_row = shared.weights() + (member * (HALF >> bundling.shift) + (own >> bundling.shift)) * bundling.pitch;
-        u32 start = member * u32(matrix.row_stride) + first_step * step_bytes;
-        ChainExponents exponents;
+        const TmaRowGroup group = p.groups[tile.first_matrix];
+        const int member = own & ((1 << group.shift) - 1), format = warp_uniform(matrix.format), k_tile_bytes = warp_uniform(matrix.k_tile_bytes);
+        const u8* const own_row = shared.weights() + (member * (HALF_N >> group.shift) + (own >> group.shift)) * group.pitch;
+        u32 start = member * u32(matrix.row_stride) + first_k_tile * k_tile_bytes;
+        IntervalExponents exponents;
 #pragma unroll 1
-        for (int step = first_step; step < end_step; ++step, ++steps_done, start += step_bytes) {
-            const u32 stages_done = agreed(steps_done) * STEP_STAGES;
-            const auto await_rows = [&](u32 count) { shared.row_ring.filled[count % ROW_STAGES].wait(count / ROW_STAGES % 2); };
-            const u8* const upper = own_row + weights_at.stage * p.weight_stage_bytes + (StepWeights::KEEPS_NIBBLES ? 0 : start % 16);
-            StepWeights held;
-            shared.weight_ring.filled[weights_at.stage].wait(weights_at.parity);
-            if (STEP_STAGES == 1) await_rows(stages_done);
-            held.load<true>(format, {upper, upper + HALF * bundling.pitch}, p.gemm.runs - step * STEP_RUNS, exponents);
+        for (int k_tile = first_k_tile; k_tile < end_k_tile; ++k_tile, ++k_tiles_done, start += k_tile_bytes) {
+            const u32 stages_done = warp_uniform(k_tiles_done) * K_TILE_STAGES;
+            const auto await_rows = [&](u32 count) { shared.row_pipeline.filled[count % ROW_STAGES].wait(count / ROW_STAGES % 2); };
+            const u8* const upper = own_row + weights_at.stage * p.weight_stage_bytes + (KTileWeights::KEEPS_NIBBLES ? 0 : start % 16);
+            KTileWeights held;
+            shared.weight_pipeline.filled[weights_at.stage].wait(weights_at.parity);
+            if (K_TILE_STAGES == 1) await_rows(stages_done);
+            held.load<true>(format, {upper, upper + HALF_N * group.pitch}, p.gemm.sub_blocks - k_tile * K_TILE_SUB_BLOCKS, exponents);
 #pragma unroll
-            for (int slice = 0; slice < STEP_SLICES; ++slice) {
-                const u32 stage = stages_done + slice / STAGE_SLICES;
-                const bool begins_stage = slice % STAGE_SLICES == 0;
-                SliceOperands operands;
-                held.unpack(operands, slice);
+            for (int subtile = 0; subtile < K_SUBTILES; ++subtile) {
+                const u32 stage = stages_done + subtile / STAGE_SUBTILES;
+                const bool begins_stage = subtile % STAGE_SUBTILES == 0;
+                SubtileFragments operands;
+                held.unpack(operands, subtile);
 #pragma unroll
-                for (int i = 0; i < SLICE_PRODUCTS; ++i) pin(operands[i]);
-                if (STEP_STAGES > 1 && begins_stage) await_rows(stage);
-                const u64 rows = smem_descriptor(shared.rows[stage % ROW_STAGES]) + slice % STAGE_SLICES * (TILE_ROWS * SLICE_BYTES / 16);
+                for (int i = 0; i < SUBTILE_MMAS; ++i) pin(operands[i]);
+                if (K_TILE_STAGES > 1 && begins_stage) await_rows(stage);
+                const u64 rows = smem_descriptor(shared.rows[stage % ROW_STAGES]) + subtile % STAGE_SUBTILES * (TILE_M * SUBTILE_BYTES / 16);
                 wgmma_fence();
 #pragma unroll
-                for (int i = 0; i < SLICE_PRODUCTS; ++i) wgmma_f16<false>(sums, operands[i], rows + 2 * i, true);
+                for (int i = 0; i < SUBTILE_MMAS; ++i) wgmma_f16<false>(acc, operands[i], rows + 2 * i, true);
                 wgmma_commit();
-                if (slice == 0) {
+                if (subtile == 0) {
                     __syncwarp();
-                    shared.weight_ring.release(weights_at.stage);
+                    shared.weight_pipeline.release(weights_at.stage);
                     weights_at.advance(p);
                 }
                 wgmma_wait<1>();
-                if (begins_stage && (slice > 0 || step > first_step)) shared.row_ring.release((stage - 1) % ROW_STAGES);
+                if (begins_stage && (subtile > 0 || k_tile > first_k_tile)) shared.row_pipeline.release((stage - 1) % ROW_STAGES);
             }
         }
         wgmma_wait<0>();
-        pin(sums);
-        shared.row_ring.release((steps_done * STEP_STAGES - 1) % ROW_STAGES);
-        exponents.restore(sums);
+        pin(acc);
+        shared.row_pipeline.release((k_tiles_done * K_TILE_STAGES - 1) % ROW_STAGES);
+        exponents.restore(acc);
     }
 
     GYRE_INLINE void run() {
         for (PipelineState<TILE_STAGES> at;; at.advance()) {
             const TileStage& stage = shared.tiles[at.stage];
-            shared.tile_ring.filled[at.stage].wait(at.parity);
-            const int count = agreed(stage.tile.rows.count), first = agreed(stage.first_step), end = agreed(stage.end_step);
+            shared.tile_pipeline.filled[at.stage].wait(at.parity);
+            const int count = warp_uniform(stage.tile.rows.count), first = warp_uniform(stage.first_k_tile), end = warp_uniform(stage.end_k_tile);
             if (count == 0) return;
-            Sums sums = {};
+            Accumulators acc = {};
             if (first < end) {
-                if (!NARROWS || count > TILE_ROWS / 2) multiply<TILE_ROWS>(stage.tile, first, end, sums);
-                else if (count > TILE_ROWS / 4) multiply<NARROWS ? TILE_ROWS / 2 : TILE_ROWS>(stage.tile, first, end, sums);
-                else multiply<NARROWS ? TILE_ROWS / 4 : TILE_ROWS>(stage.tile, first, end, sums);
+                if (!HAS_SHORT_MMAS || count > TILE_M / 2) multiply<TILE_M>(stage.tile, first, end, acc);
+                else if (count > TILE_M / 4) multiply<HAS_SHORT_MMAS ? TILE_M / 2 : TILE_M>(stage.tile, first, end, acc);
+                else multiply<HAS_SHORT_MMAS ? TILE_M / 4 : TILE_M>(stage.tile, first, end, acc);
             }
-            const Overflows left = Tile(stage.tile).finish(p.gemm, stage.end_step, own, stage.places, sums);
-            stage.tile.store_overflows(p.gemm, own, stage.places, left);
-            shared.tile_ring.release(at.stage);
+            const Overflows left = Tile(stage.tile).finish(p.gemm, stage.end_k_tile, own, stage.infos, acc);
+            stage.tile.store_overflows(p.gemm, own, stage.infos, left);
+            shared.tile_pipeline.release(at.stage);
         }
     }
 };
 
 GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) gyre_gemm_wgmma(const __grid_constant__ GemmWgmmaParams p) {
     Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
-    const int warp = agreed(threadIdx.x / WARP);
+    const int warp = warp_uniform(threadIdx.x / WARP);
     if (threadIdx.x == 0) prefetch_map(p.maps[0]);
-    if (warp == 1) shared.row_ring.init(threadIdx.x % WARP);
-    if (warp == 2) shared.tile_ring.init(threadIdx.x % WARP);
-    if (warp == 3) shared.weight_ring.init(threadIdx.x % WARP);
+    if (warp == 1) shared.row_pipeline.init(threadIdx.x % WARP);
+    if (warp == 2) shared.tile_pipeline.init(threadIdx.x % WARP);
+    if (warp == 3) shared.weight_pipeline.init(threadIdx.x % WARP);
     MBarrier::publish();
     __syncthreads();
 

@@ -1,34 +1,34 @@
-// A block's share of a tiled product, dense or by expert.
+// A CTA's output tile in the GEMMs that use no tensor cores, dense or by expert.
 //
-// TILE_ROWS: a multiple of 16.
+// TILE_M: a multiple of 16.
 #pragma once
 #include "tile/dot_tile.cuh"
 #include "ops/matmul/problem.cuh"
 
-constexpr int TILE_COLUMNS = 128;
-// A thread's sums.
-constexpr int ROWS = TILE_ROWS / DOT_SIDE;
-constexpr int COLUMNS = TILE_COLUMNS / DOT_SIDE;
+constexpr int TILE_N = 128;
+// A thread's accumulators.
+constexpr int ROWS = TILE_M / DOT_SIDE;
+constexpr int COLUMNS = TILE_N / DOT_SIDE;
 
-struct TileShare {
+struct CtaTile {
     int tile;
     int first_column;
-    // Negative for a tile that the routing does not need.
+    // Negative for a tile that the experts do not need.
     int expert;
 
-    GYRE_INLINE explicit TileShare(const Matmul& p) {
-        const int across = divide_up(p.columns, TILE_COLUMNS);
+    GYRE_INLINE explicit CtaTile(const Matmul& p) {
+        const int across = divide_up(p.n, TILE_N);
         tile = blockIdx.x / across;
-        first_column = blockIdx.x % across * TILE_COLUMNS;
-        expert = p.routing.ids ? p.tile_experts[tile] : 0;
+        first_column = blockIdx.x % across * TILE_N;
+        expert = p.expert_ids.ids ? p.tile_experts[tile] : 0;
     }
 
-    // The row of results that row `r` of the tile is, or `p.rows` and more for none.
-    GYRE_INLINE int row(const Matmul& p, int r) const { return p.routing.ids ? p.tile_rows[tile * TILE_ROWS + r] : tile * TILE_ROWS + r; }
-    GYRE_INLINE int column(const Matmul& p, int c) const { return min(first_column + c, p.columns - 1); }
+    // The row of results that row `r` of the tile is, or `p.m` and more for none.
+    GYRE_INLINE int row(const Matmul& p, int r) const { return p.expert_ids.ids ? p.tile_rows[tile * TILE_M + r] : tile * TILE_M + r; }
+    GYRE_INLINE int column(const Matmul& p, int c) const { return min(first_column + c, p.n - 1); }
 
     template <class Bias>
-    GYRE_INLINE void store(const Matmul& p, const float (&totals)[ROWS][COLUMNS], Bias bias) const {
+    GYRE_INLINE void store(const Matmul& p, const float (&acc)[ROWS][COLUMNS], Bias bias) const {
         float biases[COLUMNS];
 #pragma unroll
         for (int c = 0; c < COLUMNS; ++c) biases[c] = bias(column(p, dot_column(c)));
@@ -38,7 +38,7 @@ struct TileShare {
 #pragma unroll
             for (int c = 0; c < COLUMNS; ++c) {
                 const int result_column = first_column + dot_column(c);
-                if (result_row < p.rows && result_column < p.columns) result_at(p, result_row, result_column) = totals[r][c] + biases[c];
+                if (result_row < p.m && result_column < p.n) result_at(p, result_row, result_column) = acc[r][c] + biases[c];
             }
         }
     }

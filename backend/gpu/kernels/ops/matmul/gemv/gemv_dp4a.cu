@@ -1,73 +1,73 @@
-// Quantized weights times a few rows, or experts that each have few: bound by reading the weights. A lane takes a
-// run at a time, multiplies the raw quants, and takes zero points and offsets out through the sum of the activations.
+// The decode GEMV of quantized weights on DP4A, dense or by expert, for every card. A lane takes a sub-block at a time
+// and multiplies the raw quants. It corrects for zero points and offsets with the sum of the activations.
 //
-// ROWS: rows that share the weights, 1 with experts. COLUMNS: a warp's share. RUNS: runs that a lane has in
-// flight for each column.
+// ROWS: rows of activations that share the weights, 1 with experts. COLUMNS: a warp's outputs. SUB_BLOCKS_IN_FLIGHT:
+// for each lane and column.
 #include "ops/matmul/dp4a_params.cuh"
 #include "ops/matmul/gemv_warps.cuh"
 
 // As many as fit the registers with no spill, which is most on Hopper.
 constexpr bool IS_HOPPER = GYRE_SM == 90;
-constexpr int RESIDENT_BLOCKS = ROWS > 1 ? (IS_HOPPER && !IS_W4A8 ? 4 : 3) : IS_HOPPER && IS_W4A8 && RUNS == 1 ? 7 : 4;
+constexpr int RESIDENT_BLOCKS = ROWS > 1 ? (IS_HOPPER && !IS_W4A8 ? 4 : 3) : IS_HOPPER && IS_W4A8 && SUB_BLOCKS_IN_FLIGHT == 1 ? 7 : 4;
 // Of each column, asked for while the activations are still being quantized. More holds up the quantizer's loads.
 constexpr int PREFETCHED_BYTES = 256;
 
-GYRE_INLINE float add_run(float total, const SubBlock& weights, const uint4 (&quants)[2], const SubBlockTerms& terms) {
+GYRE_INLINE float add_sub_block(float total, const SubBlock& weights, const uint4 (&quants)[2], const SubBlockTerms& terms) {
     constexpr u32 FEATURES = block_features(FORMAT);
     constexpr int PARTS = FEATURES & HAS_HALF_SCALES ? 2 : 1;
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
-        const int code_sum = PARTS == 2 ? terms.half_sum(part) : terms.sum();
-        int sum = dot16(quants[part], weights.half(part), FLOAT_ORIGIN - weights.zero_point * code_sum);
+        const int quant_sum = PARTS == 2 ? terms.half_sum(part) : terms.sum();
+        int sum = dot16(quants[part], weights.half(part), FLOAT_ORIGIN - weights.zero_point * quant_sum);
         if (PARTS == 1) sum = dot16(quants[1], weights.half(1), sum);
         total = fmaf(from_origin(sum), terms.scale * weights.scales[part], total);
-        if (FEATURES & HAS_OFFSETS) total = fmaf(terms.scale * float(code_sum), weights.offsets[part], total);
+        if (FEATURES & HAS_OFFSETS) total = fmaf(terms.scale * float(quant_sum), weights.offsets[part], total);
     }
     return total;
 }
 
 GYRE_KERNEL(GEMV_THREADS, RESIDENT_BLOCKS) gyre_gemv_dp4a(const Dp4aParams p) {
-    const WarpShare<ROWS, COLUMNS, GEMV_WARPS> share;
-    if (share.lane < COLUMNS && !p.product.routing.ids && blockIdx.y + blockIdx.z + p.product.first_group == 0) {
-        // No format takes fewer than 8 bytes a run.
-        prefetch(p.product.weights + share.column(p.product, share.lane) * p.product.strides[0], min(8 * p.runs, PREFETCHED_BYTES));
+    const WarpTile<ROWS, COLUMNS, GEMV_WARPS> warp_tile;
+    if (warp_tile.lane < COLUMNS && !p.matmul.expert_ids.ids && blockIdx.y + blockIdx.z + p.matmul.first_group == 0) {
+        // No format takes fewer than 8 bytes for a sub-block.
+        prefetch(p.matmul.weights + warp_tile.column(p.matmul, warp_tile.lane) * p.matmul.strides[0], min(8 * p.sub_blocks, PREFETCHED_BYTES));
     }
-    u32 first_runs[ROWS];
+    u32 first_sub_blocks[ROWS];
 #pragma unroll
-    for (int r = 0; r < ROWS; ++r) first_runs[r] = input_row(p.product, share.first_row + r) * p.runs;
+    for (int r = 0; r < ROWS; ++r) first_sub_blocks[r] = input_row(p.matmul, warp_tile.first_row + r) * p.sub_blocks;
     // Only an expert's number has to be waited for. Other blocks work out their addresses first.
-    if (p.product.routing.ids) pdl_wait();
-    const Matrix matrix = share.matrix(p.product);
+    if (p.matmul.expert_ids.ids) pdl_wait();
+    const Matrix matrix = warp_tile.matrix(p.matmul);
     WeightRow weight_rows[COLUMNS];
 #pragma unroll
-    for (int c = 0; c < COLUMNS; ++c) weight_rows[c] = WeightRow(p, matrix, share.column(p.product, c));
+    for (int c = 0; c < COLUMNS; ++c) weight_rows[c] = WeightRow(p, matrix, warp_tile.column(p.matmul, c));
     begin_kernel();
 
-    float totals[ROWS][COLUMNS] = {};
+    float acc[ROWS][COLUMNS] = {};
 #pragma unroll 1
-    for (int start = share.lane; start < (matrix.exists ? p.runs : 0); start += WARP * RUNS) {
-        StoredSubBlock stored[RUNS][COLUMNS];
+    for (int start = warp_tile.lane; start < (matrix.exists ? p.sub_blocks : 0); start += WARP * SUB_BLOCKS_IN_FLIGHT) {
+        StoredSubBlock stored[SUB_BLOCKS_IN_FLIGHT][COLUMNS];
 #pragma unroll
-        for (int n = 0; n < RUNS; ++n) {
+        for (int n = 0; n < SUB_BLOCKS_IN_FLIGHT; ++n) {
 #pragma unroll
-            for (int c = 0; c < COLUMNS; ++c) weight_rows[c].load<true>(stored[n][c], p, min(start + n * WARP, p.runs - 1));
+            for (int c = 0; c < COLUMNS; ++c) weight_rows[c].load<true>(stored[n][c], p, min(start + n * WARP, p.sub_blocks - 1));
         }
 #pragma unroll
-        for (int n = 0; n < RUNS; ++n) {
-            const u32 run = min(start + n * WARP, p.runs - 1);
+        for (int n = 0; n < SUB_BLOCKS_IN_FLIGHT; ++n) {
+            const u32 sub_block = min(start + n * WARP, p.sub_blocks - 1);
             SubBlock weights[COLUMNS];
 #pragma unroll
-            for (int c = 0; c < COLUMNS; ++c) weights[c] = p.decode(stored[n][c], run);
+            for (int c = 0; c < COLUMNS; ++c) weights[c] = p.decode(stored[n][c], sub_block);
 #pragma unroll
             for (int r = 0; r < ROWS; ++r) {
-                const uint4* const source = reinterpret_cast<const uint4*>(p.quants) + 2 * (first_runs[r] + run);
+                const uint4* const source = reinterpret_cast<const uint4*>(p.quants) + 2 * (first_sub_blocks[r] + sub_block);
                 const uint4 quants[2] = {source[0], source[1]};
-                SubBlockTerms terms = p.terms[first_runs[r] + run];
-                if (start + n * WARP >= p.runs) terms.scale = 0.0f;
+                SubBlockTerms terms = p.terms[first_sub_blocks[r] + sub_block];
+                if (start + n * WARP >= p.sub_blocks) terms.scale = 0.0f;
 #pragma unroll
-                for (int c = 0; c < COLUMNS; ++c) totals[r][c] = add_run(totals[r][c], weights[c], quants, terms);
+                for (int c = 0; c < COLUMNS; ++c) acc[r][c] = add_sub_block(acc[r][c], weights[c], quants, terms);
             }
         }
     }
-    share.store(p.product, totals, [&](int column) { return p.bias_of(matrix, column); });
+    warp_tile.store(p.matmul, acc, [&](int column) { return p.bias_of(matrix, column); });
 }

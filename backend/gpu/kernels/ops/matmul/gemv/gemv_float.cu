@@ -1,7 +1,7 @@
-// Floating-point weights times a few rows, or experts that each have few: bound by reading the weights.
+// The decode GEMV of floating-point weights on FMA, dense or by expert, for every card.
 //
-// ROWS: rows that share the weights, 1 with experts. COLUMNS: a warp's share. QUADS: loads of four values that a
-// lane has in flight for each column.
+// ROWS: rows of activations that share the weights, 1 with experts. COLUMNS: a warp's outputs. VECTORS: loads of four
+// values that a lane has in flight for each column.
 #include "ops/matmul/float_params.cuh"
 #include "ops/matmul/gemv_warps.cuh"
 
@@ -10,25 +10,25 @@ struct Operands {
     const u8* activations[ROWS];
 };
 
-// Adds the first `quads` times four products, for F32 activations.
+// Accumulates the first `vectors` times four values of K, for F32 activations.
 template <int Format>
-GYRE_INLINE void add_quads(float (&totals)[ROWS][COLUMNS], const Operands& rows, int lane, int quads) {
+GYRE_INLINE void add_vectors(float (&acc)[ROWS][COLUMNS], const Operands& rows, int lane, int vectors) {
 #pragma unroll 1
-    for (int start = lane; start < quads; start += WARP * QUADS) {
-        uint4 stored[QUADS][COLUMNS];
+    for (int start = lane; start < vectors; start += WARP * VECTORS) {
+        uint4 stored[VECTORS][COLUMNS];
 #pragma unroll
-        for (int i = 0; i < QUADS * COLUMNS; ++i) {
-            stored[i / COLUMNS][i % COLUMNS] = load_vec4(Format, rows.weights[i % COLUMNS], min(start + i / COLUMNS * WARP, quads - 1));
+        for (int i = 0; i < VECTORS * COLUMNS; ++i) {
+            stored[i / COLUMNS][i % COLUMNS] = load_vec4(Format, rows.weights[i % COLUMNS], min(start + i / COLUMNS * WARP, vectors - 1));
         }
 #pragma unroll
-        for (int n = 0; n < QUADS; ++n) {
+        for (int n = 0; n < VECTORS; ++n) {
 #pragma unroll
             for (int r = 0; r < ROWS; ++r) {
-                const uint4 values = load_vec4(FORMAT_F32, rows.activations[r], min(start + n * WARP, quads - 1));
+                const uint4 values = load_vec4(FORMAT_F32, rows.activations[r], min(start + n * WARP, vectors - 1));
 #pragma unroll
                 for (int c = 0; c < COLUMNS; ++c) {
-                    const float total = dot16(values, widen_vec4(Format, stored[n][c]), totals[r][c]);
-                    totals[r][c] = start + n * WARP < quads ? total : totals[r][c];
+                    const float total = dot16(values, widen_vec4(Format, stored[n][c]), acc[r][c]);
+                    acc[r][c] = start + n * WARP < vectors ? total : acc[r][c];
                 }
             }
         }
@@ -36,29 +36,29 @@ GYRE_INLINE void add_quads(float (&totals)[ROWS][COLUMNS], const Operands& rows,
 }
 
 GYRE_KERNEL(GEMV_THREADS, 4) gyre_gemv_float(const FloatMatmulParams p) {
-    const WarpShare<ROWS, COLUMNS, GEMV_WARPS> share;
+    const WarpTile<ROWS, COLUMNS, GEMV_WARPS> warp_tile;
     Operands rows;
 #pragma unroll
-    for (int r = 0; r < ROWS; ++r) rows.activations[r] = p.activations.row(input_row(p.product, share.first_row + r));
+    for (int r = 0; r < ROWS; ++r) rows.activations[r] = p.activations.row(input_row(p.matmul, warp_tile.first_row + r));
     begin_kernel();
-    const Matrix matrix = share.matrix(p.product);
+    const Matrix matrix = warp_tile.matrix(p.matmul);
 #pragma unroll
-    for (int c = 0; c < COLUMNS; ++c) rows.weights[c] = matrix.row(p.product, share.column(p.product, c));
+    for (int c = 0; c < COLUMNS; ++c) rows.weights[c] = matrix.row(p.matmul, warp_tile.column(p.matmul, c));
 
     const RowFormat& inputs = p.activations.values;
-    const int depth = matrix.exists ? p.product.depth : 0;
-    const int quads = p.weights.has_vec4 && inputs.has_vec4 && inputs.format == FORMAT_F32 ? depth / 4 : 0;
-    float totals[ROWS][COLUMNS] = {};
-    if (p.weights.format == FORMAT_F32) add_quads<FORMAT_F32>(totals, rows, share.lane, quads);
-    if (p.weights.format == FORMAT_F16) add_quads<FORMAT_F16>(totals, rows, share.lane, quads);
-    if (p.weights.format == FORMAT_BF16) add_quads<FORMAT_BF16>(totals, rows, share.lane, quads);
+    const int k = matrix.exists ? p.matmul.k : 0;
+    const int vectors = p.weights.has_vec4 && inputs.has_vec4 && inputs.format == FORMAT_F32 ? k / 4 : 0;
+    float acc[ROWS][COLUMNS] = {};
+    if (p.weights.format == FORMAT_F32) add_vectors<FORMAT_F32>(acc, rows, warp_tile.lane, vectors);
+    if (p.weights.format == FORMAT_F16) add_vectors<FORMAT_F16>(acc, rows, warp_tile.lane, vectors);
+    if (p.weights.format == FORMAT_BF16) add_vectors<FORMAT_BF16>(acc, rows, warp_tile.lane, vectors);
 #pragma unroll 1
-    for (int at = 4 * quads + share.lane; at < depth; at += WARP) {
+    for (int at = 4 * vectors + warp_tile.lane; at < k; at += WARP) {
 #pragma unroll
         for (int i = 0; i < ROWS * COLUMNS; ++i) {
-            float& total = totals[i / COLUMNS][i % COLUMNS];
+            float& total = acc[i / COLUMNS][i % COLUMNS];
             total = fmaf(inputs.value(rows.activations[i / COLUMNS], at), p.weights.value(rows.weights[i % COLUMNS], at), total);
         }
     }
-    share.store(p.product, totals, [](int) { return 0.0f; });
+    warp_tile.store(p.matmul, acc, [](int) { return 0.0f; });
 }

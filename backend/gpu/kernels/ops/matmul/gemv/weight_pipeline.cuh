@@ -1,24 +1,25 @@
-// Brings a block's chunks of weights, and with several rows their cells, into a ring of stages in shared memory.
-// The multiplying warps call `acquire` and `release` around their use of each chunk.
+// The multistage pipeline that brings a CTA's K tiles of weights into shared memory, and with several rows their
+// activation blocks. The consumer warps call `acquire` and `release` around their use of each stage.
 #pragma once
 #include "ops/matmul/gemv/schedule.cuh"
 
-// What the ring keeps at the start of shared memory.
-constexpr int RING_STATE_BYTES = 256;
+// What the pipeline keeps at the start of shared memory.
+constexpr int PIPELINE_STATE_BYTES = 256;
 
 #if GYRE_TMA
 #include "arch/hopper.cuh"
 
-// One more warp for each half of a band drives the copy engine, and another for the cells, which cannot start early.
-constexpr int THREADS = MULTIPLIERS + (ROWS == 1 ? 2 : 3) * WARP;
+// Producer warps drive TMA: one for each half of a CTA tile, and one for the activations, which must wait for the
+// previous kernel.
+constexpr int THREADS = CONSUMER_THREADS + (ROWS == 1 ? 2 : 3) * WARP;
 constexpr int MAX_STAGES = WARPS;
-// The next layer's weights are asked for a piece at a time. Every other piece is left out, so that the
-// memory has work to do while that layer reads the rest from the cache.
-constexpr int PIECE_BYTES = 8192;
+// The next layer's weights are prefetched into the L2 cache in ranges of this size. Every other range is left out, so
+// that the memory has work to do while that layer reads the rest from the cache.
+constexpr int PREFETCH_BYTES = 8192;
 
-GYRE_INLINE void sync_multipliers() { hopper::sync_named(1, MULTIPLIERS); }
+GYRE_INLINE void sync_consumers() { hopper::sync_named(1, CONSUMER_THREADS); }
 
-// A place in the ring, with the parity of its lap.
+// A stage of the pipeline, with its phase.
 struct Stage {
     hopper::MBarrier* filled = reinterpret_cast<hopper::MBarrier*>(ptx::dynamic_shared());
     u8* memory;
@@ -26,7 +27,7 @@ struct Stage {
     int parity = 0;
 
     GYRE_INLINE hopper::MBarrier& emptied() const { return filled[MAX_STAGES]; }
-    GYRE_INLINE hopper::MBarrier& has_cells() const { return filled[2 * MAX_STAGES]; }
+    GYRE_INLINE hopper::MBarrier& has_acts() const { return filled[2 * MAX_STAGES]; }
 
     GYRE_INLINE void advance(const GemvMmaParams& p) {
         ++filled, memory += p.stage_bytes;
@@ -34,12 +35,12 @@ struct Stage {
     }
 };
 
-class WeightRing {
+class WeightPipeline {
     Stage stage;
 
     // Calls `move(offset in the half's memory, source, bytes)` for each range of `half`, and returns their total.
     template <class Move>
-    static GYRE_INLINE u32 for_each_range(const GemvMmaParams& p, const Cursor& half, Move move) {
+    static GYRE_INLINE u32 for_each_range(const GemvMmaParams& p, const WeightCursor& half, Move move) {
         const int end = max(half.rows, 0) * half.pitch, row_bytes = half.row_bytes();
         const u8* from = half.data;
         u32 total = 0;
@@ -65,9 +66,9 @@ class WeightRing {
         pdl_launch_dependents();
         const u32 expert = __shfl_sync(0xffffffffu, p.expert(), 0);
         if (!hopper::is_elected()) return;
-        Cursor half(p, which, expert);
+        WeightCursor half(p, which, expert);
         Stage oldest = stage, last;
-        int room = p.chunks_in_flight;
+        int room = p.stages_in_flight;
 #pragma unroll 1
         do {
             u8* const to = stage.memory + half.stage_offset(p);
@@ -81,45 +82,46 @@ class WeightRing {
         if (which == 0) prefetch_next(p, last);
     }
 
-    GYRE_INLINE void load_cells(const GemvMmaParams& p) {
+    GYRE_INLINE void load_acts(const GemvMmaParams& p) {
         if (p.is_hazard_free) pdl_launch_dependents();
         begin_kernel();
         if (!hopper::is_elected()) return;
 #pragma unroll 1
-        for (CellCursor cells; !cells.has_ended(p); cells.advance(p), stage.advance(p)) {
+        for (ActCursor act_blocks; !act_blocks.has_ended(p); act_blocks.advance(p), stage.advance(p)) {
             stage.emptied().wait(stage.parity ^ 1);
-            if (cells.bytes(p) > 0) hopper::bulk_copy(cells.target(p, stage.memory), cells.source(p), cells.bytes(p), stage.has_cells());
-            stage.has_cells().arrive_expecting(cells.bytes(p));
+            if (act_blocks.bytes(p) > 0) hopper::bulk_copy(act_blocks.target(p, stage.memory), act_blocks.source(p), act_blocks.bytes(p), stage.has_acts());
+            stage.has_acts().arrive_expecting(act_blocks.bytes(p));
         }
     }
 
-    // Keeps the memory busy until the warps are done with stage `last`: for long, if they wait for a kernel that reads little.
+    // Keeps the memory busy until the consumers are done with stage `last`. That takes long if they wait for a kernel
+    // that reads little.
     static GYRE_INLINE void prefetch_next(const GemvMmaParams& p, const Stage& last) {
         const u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x, blocks = gridDim.x * gridDim.y * gridDim.z;
         int due = int(clock());
 #pragma unroll 1
-        for (u32 at = block * 2 * PIECE_BYTES; at + PIECE_BYTES <= p.next_bytes; at += blocks * 2 * PIECE_BYTES) {
-            due += PIECE_BYTES / 1024 * p.clocks_per_kib;
+        for (u32 at = block * 2 * PREFETCH_BYTES; at + PREFETCH_BYTES <= p.next_bytes; at += blocks * 2 * PREFETCH_BYTES) {
+            due += PREFETCH_BYTES / 1024 * p.clocks_per_kib;
 #pragma unroll 1
             while (due - int(clock()) > 0) {
                 if (last.emptied().has_ended(last.parity)) return;
                 __nanosleep(40);
             }
-            prefetch(p.next_weights + at, PIECE_BYTES);
+            prefetch(p.next_weights + at, PREFETCH_BYTES);
         }
     }
 
 public:
-    // Returns false, once their work is done, to the threads that do not multiply.
+    // Returns false to the producers, once their work is done.
     GYRE_INLINE bool start(const GemvMmaParams& p) {
-        stage.memory = ptx::dynamic_shared() + p.ring_offset, stage.stages_left = p.stages;
+        stage.memory = ptx::dynamic_shared() + p.stages_offset, stage.stages_left = p.stages;
         const int warp = __shfl_sync(0xffffffffu, threadIdx.x / WARP, 0);
         // The lanes of one warp would take turns at this, for most of a microsecond.
         if (hopper::is_elected() && warp < MAX_STAGES) {
             Stage mine;
             mine.filled += warp;
             mine.filled->init(2), mine.emptied().init(WARPS);
-            if (ROWS > 1) mine.has_cells().init(1);
+            if (ROWS > 1) mine.has_acts().init(1);
             hopper::MBarrier::publish();
         }
         __syncthreads();
@@ -127,14 +129,14 @@ public:
         if (ROWS == 1 || warp < WARPS + 2) {
             load_weights(p, warp - WARPS);
         } else {
-            load_cells(p);
+            load_acts(p);
         }
         return false;
     }
 
     GYRE_INLINE const u8* acquire(const GemvMmaParams&) {
         stage.filled->wait(stage.parity);
-        if (ROWS > 1) stage.has_cells().wait(stage.parity);
+        if (ROWS > 1) stage.has_acts().wait(stage.parity);
         return stage.memory;
     }
 
@@ -147,20 +149,21 @@ public:
 
 #else
 
-constexpr int THREADS = MULTIPLIERS;
+constexpr int THREADS = CONSUMER_THREADS;
 
-GYRE_INLINE void sync_multipliers() { __syncthreads(); }
+GYRE_INLINE void sync_consumers() { __syncthreads(); }
 
-// Every thread copies. There are two to four stages, of which all but the one in use are in flight.
-class WeightRing {
+// Without TMA, every thread copies by cp.async. There are two to four stages, of which all but the one in use are in
+// flight.
+class WeightPipeline {
     static constexpr int ROW_LANES = 16;
 
-    Cursor half;
-    CellCursor cells;
+    WeightCursor half;
+    ActCursor act_blocks;
     // The next to be filled.
     int stage = 0;
 
-    GYRE_INLINE u8* memory(const GemvMmaParams& p) const { return ptx::dynamic_shared() + p.ring_offset + stage * p.stage_bytes; }
+    GYRE_INLINE u8* memory(const GemvMmaParams& p) const { return ptx::dynamic_shared() + p.stages_offset + stage * p.stage_bytes; }
 
     GYRE_INLINE void fill(const GemvMmaParams& p) {
         if (!half.has_ended(p)) {
@@ -173,8 +176,8 @@ class WeightRing {
                 for (int at = threadIdx.x % ROW_LANES * 16; at < misalignment + half.row_bytes(); at += 16 * ROW_LANES) ptx::cp_async(to + at, from + at, 16);
             }
 #pragma unroll 2
-            for (int at = 16 * threadIdx.x; ROWS > 1 && at < cells.bytes(p); at += 16 * THREADS) ptx::cp_async(cells.target(p, memory(p)) + at, cells.source(p) + at, 16);
-            half.advance(p), cells.advance(p);
+            for (int at = 16 * threadIdx.x; ROWS > 1 && at < act_blocks.bytes(p); at += 16 * THREADS) ptx::cp_async(act_blocks.target(p, memory(p)) + at, act_blocks.source(p) + at, 16);
+            half.advance(p), act_blocks.advance(p);
         }
         ptx::cp_async_commit();
         if (++stage == p.stages) stage = 0;
@@ -183,7 +186,7 @@ class WeightRing {
 public:
     GYRE_INLINE bool start(const GemvMmaParams& p) {
         if (ROWS > 1 || !p.is_hazard_free) pdl_wait();
-        half = Cursor(p, threadIdx.x / (THREADS / 2), p.expert());
+        half = WeightCursor(p, threadIdx.x / (THREADS / 2), p.expert());
 #pragma unroll 1
         for (int count = 1; count < p.stages; ++count) fill(p);
         return true;

@@ -1,7 +1,6 @@
-// The INT8 product for a few rows, which is bound by reading the weights. Rows are 16-byte aligned.
+// The INT8 GEMV, which is bound by reading the weights. Rows are 16-byte aligned.
 //
-// ROWS: at least as many as there are. COLUMNS: a warp's share. CHUNKS: loads that a lane has in flight for
-// each column.
+// ROWS: at least M. COLUMNS: a warp's outputs. VECTORS: 16-byte loads that a lane has in flight for each column.
 #include "ops/matmul/int8/problem.cuh"
 #include "ops/matmul/gemv_warps.cuh"
 
@@ -17,32 +16,32 @@ GYRE_KERNEL(GEMV_THREADS, 4) gyre_int8_gemv(const Int8Params p) {
     const i8* weights[COLUMNS];
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c) {
-        weights[c] = p.weights + i64(min(first_column + c, p.columns - 1)) * p.depth;
-        if (lane == 0) prefetch(weights[c], min(p.depth, PREFETCHED_BYTES));
+        weights[c] = p.weights + i64(min(first_column + c, p.n - 1)) * p.k;
+        if (lane == 0) prefetch(weights[c], min(p.k, PREFETCHED_BYTES));
     }
     begin_kernel();
     const int row = lane / COLUMNS, column = first_column + lane % COLUMNS;
     const float scale = row_scale(p, row);
     const ColumnTerms terms = column_terms(p, column);
 
-    int sums[ROWS][COLUMNS] = {};
+    int acc[ROWS][COLUMNS] = {};
 #pragma unroll 1
-    for (int start = 16 * lane; start < p.depth; start += 16 * WARP * CHUNKS) {
-        uint4 loaded[CHUNKS][COLUMNS];
+    for (int start = 16 * lane; start < p.k; start += 16 * WARP * VECTORS) {
+        uint4 loaded[VECTORS][COLUMNS];
 #pragma unroll
-        for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-            const int at = start + 16 * WARP * chunk;
+        for (int vector = 0; vector < VECTORS; ++vector) {
+            const int at = start + 16 * WARP * vector;
 #pragma unroll
-            for (int c = 0; c < COLUMNS; ++c) loaded[chunk][c] = at < p.depth ? load_once(weights[c] + at) : make_uint4(0, 0, 0, 0);
+            for (int c = 0; c < COLUMNS; ++c) loaded[vector][c] = at < p.k ? load_once(weights[c] + at) : make_uint4(0, 0, 0, 0);
         }
 #pragma unroll
-        for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-            const int at = min(start + 16 * WARP * chunk, p.depth - 16);
+        for (int vector = 0; vector < VECTORS; ++vector) {
+            const int at = min(start + 16 * WARP * vector, p.k - 16);
 #pragma unroll
             for (int r = 0; r < ROWS; ++r) {
-                const uint4 quants = *reinterpret_cast<const uint4*>(p.quants + min(r, p.rows - 1) * p.depth + at);
+                const uint4 quants = *reinterpret_cast<const uint4*>(p.quants + min(r, p.m - 1) * p.k + at);
 #pragma unroll
-                for (int c = 0; c < COLUMNS; ++c) sums[r][c] = dot16(quants, loaded[chunk][c], sums[r][c]);
+                for (int c = 0; c < COLUMNS; ++c) acc[r][c] = dot16(quants, loaded[vector][c], acc[r][c]);
             }
         }
     }
@@ -50,8 +49,8 @@ GYRE_KERNEL(GEMV_THREADS, 4) gyre_int8_gemv(const Int8Params p) {
     int mine = 0;
 #pragma unroll
     for (int i = 0; i < ROWS * COLUMNS; ++i) {
-        const int sum = lane_sum(sums[i / COLUMNS][i % COLUMNS]);
+        const int sum = lane_sum(acc[i / COLUMNS][i % COLUMNS]);
         if (lane == i) mine = sum;
     }
-    store_sum(p, 0, row, column, mine, scale, terms);
+    store_acc(p, 0, row, column, mine, scale, terms);
 }

@@ -1,71 +1,75 @@
-// The INT8 product on mma.sync, for the matrix cores of Turing and later.
+// The INT8 GEMM on the MMA atom, for Turing and later.
 //
-// TILE_ROWS, TILE_COLUMNS, TILE_DEPTH (64 or 128), STAGES; WARP_ROWS, WARP_COLUMNS: a warp's share, multiples
-// of 16. ALIGNED: every row of both operands is 16-byte aligned.
+// TILE_M, TILE_N, TILE_K (64 or 128), STAGES. WARP_M, WARP_N: a warp's tile, in multiples of 16. ALIGNED: every row of
+// both operands is 16-byte aligned.
+#include "arch/mma.cuh"
 #include "ops/matmul/int8/mainloop.cuh"
 
-constexpr int WARPS_ACROSS = TILE_COLUMNS / WARP_COLUMNS;
-constexpr int THREADS = TILE_ROWS / WARP_ROWS * WARPS_ACROSS * WARP;
-// A warp's products of 16 rows by 8 columns.
-constexpr int DOWN = WARP_ROWS / 16;
-constexpr int ACROSS = WARP_COLUMNS / 8;
-using Stage = Int8Stage<TILE_ROWS, TILE_COLUMNS, TILE_DEPTH>;
+using Atom = Mma<Int8>;
+static_assert(Atom::ADJACENT_COLUMNS == 2 && Atom::N == 8, "`store_fragments` takes pairs, eight columns apart");
 
-// A warp's operands over 32 inputs.
-struct Slice {
-    u32 quants[DOWN][4];
-    u32 weights[ACROSS / 2][4];
+constexpr int WARPS_ACROSS = TILE_N / WARP_N;
+constexpr int THREADS = TILE_M / WARP_M * WARPS_ACROSS * Atom::LANES;
+// The atoms in a warp's tile.
+constexpr int DOWN = WARP_M / Atom::M;
+constexpr int ACROSS = WARP_N / Atom::N;
+using Stage = Int8Stage<TILE_M, TILE_N, TILE_K>;
 
-    GYRE_INLINE void load(Stage& stage, int row, int column, int chunk) {
-        const int lane = threadIdx.x % WARP;
+// A warp's operands for one K subtile.
+struct Fragments {
+    u32 quants[DOWN][Atom::A_WORDS];
+    u32 weights[ACROSS / Atom::B_ATOMS][Atom::B_ATOMS * Atom::B_WORDS];
+
+    GYRE_INLINE void load(Stage& stage, int row, int column, int vector) {
+        const int lane = threadIdx.x % Atom::LANES;
 #pragma unroll
-        for (int r = 0; r < DOWN; ++r) ptx::ldmatrix(quants[r], &stage.quants.at(row + lane % 16, chunk + lane / 16, 16 * r));
+        for (int r = 0; r < DOWN; ++r) Atom::load_a(quants[r], lane, [&](int i, int k) { return &stage.quants.at(row + i, vector + k, Atom::M * r); });
 #pragma unroll
-        for (int c = 0; c < ACROSS / 2; ++c) {
-            ptx::ldmatrix(weights[c], &stage.weights.at(column + lane / 16 * 8 + lane % 8, chunk + lane / 8 % 2, 16 * c));
+        for (int c = 0; c < ACROSS / Atom::B_ATOMS; ++c) {
+            Atom::load_b(weights[c], lane, [&](int i, int k) { return &stage.weights.at(column + i, vector + k, Atom::B_ATOMS * Atom::N * c); });
         }
     }
 
-    GYRE_INLINE void multiply(int (&sums)[DOWN][ACROSS][4]) const {
+    GYRE_INLINE void multiply(int (&acc)[DOWN][ACROSS][Atom::ACCS]) const {
 #pragma unroll
         for (int c = 0; c < ACROSS; ++c) {
 #pragma unroll
-            for (int r = 0; r < DOWN; ++r) mma_16x8x32(sums[r][c], quants[r], weights[c / 2][c % 2 * 2], weights[c / 2][c % 2 * 2 + 1]);
+            for (int r = 0; r < DOWN; ++r) Atom::multiply(acc[r][c], quants[r], weights[c / Atom::B_ATOMS] + c % Atom::B_ATOMS * Atom::B_WORDS);
         }
     }
 };
 
 GYRE_KERNEL(THREADS, 1) gyre_int8_mma(const Int8Params p) {
-    __shared__ ColumnTerms terms[TILE_COLUMNS];
+    __shared__ ColumnTerms terms[TILE_N];
     begin_kernel();
-    const Tile tile(p, blockIdx.x, TILE_ROWS, TILE_COLUMNS);
-    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    const int warp_row = warp / WARPS_ACROSS * WARP_ROWS, warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
+    const Tile tile(p, blockIdx.x, TILE_M, TILE_N);
+    const int warp = threadIdx.x / Atom::LANES, lane = threadIdx.x % Atom::LANES;
+    const int warp_row = warp / WARPS_ACROSS * WARP_M, warp_column = warp % WARPS_ACROSS * WARP_N;
     // The main loop has at least one barrier, which publishes these.
-    for (int c = threadIdx.x; c < TILE_COLUMNS; c += THREADS) terms[c] = column_terms(p, tile.column + c);
+    for (int c = threadIdx.x; c < TILE_N; c += THREADS) terms[c] = column_terms(p, tile.column + c);
 
-    // A slice is loaded while the one before it is multiplied, even across stages, so the matrix cores have work
-    // straight after each barrier. The first product is of zeros.
-    int sums[DOWN][ACROSS][4] = {};
-    Slice slices[2] = {};
-    const auto load = [&](Stage& stage, int slice) { slices[slice % 2].load(stage, warp_row, warp_column, 2 * slice); };
+    // A K subtile is loaded while the one before it is multiplied, even across stages, so the tensor cores have work
+    // straight after each barrier. The first MMAs are of zeros.
+    int acc[DOWN][ACROSS][Atom::ACCS] = {};
+    Fragments fragments[2] = {};
+    const auto load = [&](Stage& stage, int subtile) { fragments[subtile % 2].load(stage, warp_row, warp_column, Atom::K_VECTORS * subtile); };
     for_each_stage<STAGES, THREADS, ALIGNED>(
         p, tile, reinterpret_cast<Stage*>(ptx::dynamic_shared()), [&](Stage& stage) { load(stage, 0); },
         [&](Stage& stage) {
 #pragma unroll
-            for (int slice = 0; slice < TILE_DEPTH / 32; ++slice) {
-                if (slice > 0) load(stage, slice);
-                slices[1 - slice % 2].multiply(sums);
+            for (int subtile = 0; subtile < TILE_K / Atom::K; ++subtile) {
+                if (subtile > 0) load(stage, subtile);
+                fragments[1 - subtile % 2].multiply(acc);
             }
         });
-    slices[1].multiply(sums);
+    fragments[1].multiply(acc);
 
-    const int row = tile.row + warp_row + lane / 4, column = warp_column + lane % 4 * 2;
-    float scales[2 * DOWN];
+    const int row = tile.row + warp_row + Atom::first_row(lane), column = warp_column + Atom::first_column(lane);
+    float scales[Atom::LANE_ROWS * DOWN];
 #pragma unroll
-    for (int r = 0; r < 2 * DOWN; ++r) scales[r] = row_scale(p, row + 8 * r);
-    store_fragments<2 * DOWN, ACROSS>(
+    for (int r = 0; r < Atom::LANE_ROWS * DOWN; ++r) scales[r] = row_scale(p, row + Atom::row_offset(r));
+    store_fragments<Atom::LANE_ROWS * DOWN, ACROSS>(
         p, tile.split, row, tile.column + column, scales,
-        [&](int r, int c) { return make_int2(sums[r / 2][c][r % 2 * 2], sums[r / 2][c][r % 2 * 2 + 1]); },
-        [](int r) { return 8 * r; }, [&](int offset) { return terms[column + offset]; });
+        [&](int r, int c) { return make_int2(acc[r / Atom::LANE_ROWS][c][Atom::index(r % Atom::LANE_ROWS, 0)], acc[r / Atom::LANE_ROWS][c][Atom::index(r % Atom::LANE_ROWS, 1)]); },
+        [](int r) { return Atom::row_offset(r); }, [&](int offset) { return terms[column + offset]; });
 }

@@ -1,22 +1,23 @@
-// Copies rows without gaps into the type of a BLAS product's weights, a block to a row, through an RMS norm if there
-// is one. A row that would overflow F16 is divided by a power of two, which a later kernel gives back to its results.
+// Packs activations for a BLAS GEMM: contiguous, in the type of the weights, and through an RMS norm if there is one. A
+// CTA takes a row. A row that would overflow F16 is divided by a power of two, which a later kernel restores to its
+// results.
 #include "formats/floats.cuh"
 #include "formats/int8.cuh"
 
 struct BlasPrologueParams {
     FlatRows rows;
-    u8* narrowed;
+    u8* converted;
     float* factors;
     // Null without a norm.
     const float* norm_weights;
     int format;
-    // A row's values, in fours.
-    int quads;
+    // K, in vectors of four values.
+    int vectors;
     float epsilon;
 };
 
 constexpr int THREADS = 256;
-// Fours that a thread loads at once.
+// Vectors that a thread loads at once.
 constexpr int HELD = 4;
 constexpr int ROUND = HELD * THREADS;
 
@@ -26,20 +27,20 @@ GYRE_KERNEL(THREADS, 4) gyre_blas_prologue(const BlasPrologueParams p) {
     const u8* const row = p.rows.row(blockIdx.x);
     // The last round's values stay in registers, and most layers have no other round.
     float held[HELD][4], squares = 0.0f;
-    const auto quad_of = [&](int start, int i) { return start + i * THREADS + int(threadIdx.x); };
+    const auto vector_of = [&](int start, int i) { return start + i * THREADS + int(threadIdx.x); };
     const auto load = [&](int start) {
         uint4 stored[HELD];
         float weights[HELD][4];
 #pragma unroll
         for (int i = 0; i < HELD; ++i) {
-            const int quad = min(quad_of(start, i), p.quads - 1);
-            stored[i] = p.rows.values.has_vec4 ? load_vec4(p.rows.values.format, row, quad) : p.rows.values.quad(row, quad, 4 * p.quads);
+            const int vector = min(vector_of(start, i), p.vectors - 1);
+            stored[i] = p.rows.values.has_vec4 ? load_vec4(p.rows.values.format, row, vector) : p.rows.values.quad(row, vector, 4 * p.vectors);
 #pragma unroll
-            for (int j = 0; j < 4; ++j) weights[i][j] = p.norm_weights ? p.norm_weights[4 * quad + j] : 1.0f;
+            for (int j = 0; j < 4; ++j) weights[i][j] = p.norm_weights ? p.norm_weights[4 * vector + j] : 1.0f;
         }
 #pragma unroll
         for (int i = 0; i < HELD; ++i) {
-            unpack_floats(held[i], widen_vec4(p.rows.values.format, quad_of(start, i) < p.quads ? stored[i] : make_uint4(0, 0, 0, 0)));
+            unpack_floats(held[i], widen_vec4(p.rows.values.format, vector_of(start, i) < p.vectors ? stored[i] : make_uint4(0, 0, 0, 0)));
 #pragma unroll
             for (int j = 0; j < 4; ++j) {
                 squares = fmaf(held[i][j], held[i][j], squares);
@@ -48,7 +49,7 @@ GYRE_KERNEL(THREADS, 4) gyre_blas_prologue(const BlasPrologueParams p) {
         }
     };
 
-    const int last_start = (p.quads - 1) / ROUND * ROUND;
+    const int last_start = (p.vectors - 1) / ROUND * ROUND;
     const bool measures = p.format == FORMAT_F16 || p.norm_weights;
     int shift = 0;
     float normalizer = 1.0f;
@@ -64,7 +65,7 @@ GYRE_KERNEL(THREADS, 4) gyre_blas_prologue(const BlasPrologueParams p) {
         __syncthreads();
         largest = lane_max(warp_largest[threadIdx.x % (THREADS / WARP)], THREADS / WARP);
         squares = lane_sum(warp_squares[threadIdx.x % (THREADS / WARP)], THREADS / WARP);
-        if (p.norm_weights) normalizer = 1.0f / sqrtf(squares / float(4 * p.quads) + p.epsilon);
+        if (p.norm_weights) normalizer = 1.0f / sqrtf(squares / float(4 * p.vectors) + p.epsilon);
         // That brings the largest below 2^15.
         if (p.format == FORMAT_F16) shift = max(int(__float_as_uint(largest * normalizer) >> 23 & 255) - (127 + 14), 0);
     }
@@ -75,14 +76,14 @@ GYRE_KERNEL(THREADS, 4) gyre_blas_prologue(const BlasPrologueParams p) {
         if (!measures || start != last_start) load(start);
 #pragma unroll
         for (int i = 0; i < HELD; ++i) {
-            if (quad_of(start, i) >= p.quads) break;
+            if (vector_of(start, i) >= p.vectors) break;
             const auto scaled = [&](int j) { return held[i][j] * scale; };
-            const auto narrow = [&](int j) { return u32(p.format == FORMAT_F16 ? float_to_half(scaled(j)) : float_to_bfloat(scaled(j))); };
-            const i64 at = i64(blockIdx.x) * p.quads + quad_of(start, i);
+            const auto downcast = [&](int j) { return u32(p.format == FORMAT_F16 ? float_to_half(scaled(j)) : float_to_bfloat(scaled(j))); };
+            const i64 at = i64(blockIdx.x) * p.vectors + vector_of(start, i);
             if (p.format == FORMAT_F32) {
-                reinterpret_cast<float4*>(p.narrowed)[at] = make_float4(scaled(0), scaled(1), scaled(2), scaled(3));
+                reinterpret_cast<float4*>(p.converted)[at] = make_float4(scaled(0), scaled(1), scaled(2), scaled(3));
             } else {
-                reinterpret_cast<uint2*>(p.narrowed)[at] = make_uint2(narrow(0) | narrow(1) << 16, narrow(2) | narrow(3) << 16);
+                reinterpret_cast<uint2*>(p.converted)[at] = make_uint2(downcast(0) | downcast(1) << 16, downcast(2) | downcast(3) << 16);
             }
         }
     }

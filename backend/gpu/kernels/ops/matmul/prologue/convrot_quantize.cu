@@ -12,7 +12,7 @@ struct ConvrotQuantizeParams {
     float* scales;
     // Blocks past `rows` write the zeroed rows of the packed form.
     int rows;
-    int depth;
+    int k;
     // 1 for no rotation.
     int group;
     float normalizer;
@@ -44,19 +44,19 @@ GYRE_INLINE float block_max(float value) {
 }
 
 GYRE_KERNEL(MAX_THREADS, 1) gyre_convrot_quantize(const ConvrotQuantizeParams p) {
-    // Releasing first gives the product that follows time to prefetch its weights.
+    // Launching the matmul that follows first gives it time to prefetch its weights.
     pdl_launch_dependents();
     pdl_wait();
     const bool is_real = blockIdx.x < p.rows;
-    const int width = is_real ? p.depth : 0;
-    const float* values = p.values + i64(blockIdx.x) * p.depth;
-    i8* quants = p.quants + i64(blockIdx.x) * p.depth;
+    const int width = is_real ? p.k : 0;
+    const float* values = p.values + i64(blockIdx.x) * p.k;
+    i8* quants = p.quants + i64(blockIdx.x) * p.k;
 
     const int first = threadIdx.x / SPAN_LANES * SPAN;
     const int step = blockDim.x / SPAN_LANES * SPAN;
     const int overflow = first + KEPT_SPANS * step;
     // Shuffles need the whole wave, so a wave goes on while its first span is in the row.
-    const int end = p.depth + threadIdx.x % GYRE_WAVE / SPAN_LANES * SPAN;
+    const int end = p.k + threadIdx.x % GYRE_WAVE / SPAN_LANES * SPAN;
 
     Span kept[KEPT_SPANS];
     float largest = 0.0f;
@@ -77,11 +77,11 @@ GYRE_KERNEL(MAX_THREADS, 1) gyre_convrot_quantize(const ConvrotQuantizeParams p)
     const Quantizer quantizer(block_max(largest));
     if (threadIdx.x == 0 && is_real) p.scales[blockIdx.x] = quantizer.scale;
 #pragma unroll
-    for (int n = 0; n < KEPT_SPANS; ++n) store_quants<ALIGNED>(kept[n], quantizer, quants, first + n * step, p.depth);
+    for (int n = 0; n < KEPT_SPANS; ++n) store_quants<ALIGNED>(kept[n], quantizer, quants, first + n * step, p.k);
 #pragma unroll 1
     for (int start = overflow; start < end; start += step) {
         load(kept[0], values, start, width, true);
         rotate(kept[0], p.group, p.normalizer);
-        store_quants<ALIGNED>(kept[0], quantizer, quants, start, p.depth);
+        store_quants<ALIGNED>(kept[0], quantizer, quants, start, p.k);
     }
 }

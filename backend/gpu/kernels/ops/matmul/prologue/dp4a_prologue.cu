@@ -1,4 +1,4 @@
-// Quantizes activations group by group. Eight lanes take a run of 32.
+// Quantizes activations for the DP4A kernels, group by group. Eight lanes take a sub-block of 32.
 #include "formats/floats.cuh"
 #include "formats/int8.cuh"
 #include "ops/matmul/prologue/sub_block_terms.cuh"
@@ -16,10 +16,10 @@ struct Dp4aPrologueParams {
 };
 
 constexpr int THREADS = 256;
-constexpr int RUN_LANES = 8;
+constexpr int SUB_BLOCK_LANES = 8;
 
 GYRE_KERNEL(THREADS, 4) gyre_dp4a_prologue(const Dp4aPrologueParams p) {
-    // Releasing first gives the product that follows time to prefetch its weights.
+    // Launching the matmul that follows first gives it time to prefetch its weights.
     pdl_launch_dependents();
     const int word = blockIdx.x * THREADS + threadIdx.x;
     const u32 source = min(word, p.count - 1);
@@ -30,8 +30,8 @@ GYRE_KERNEL(THREADS, 4) gyre_dp4a_prologue(const Dp4aPrologueParams p) {
                                   : widen_vec4(format.format, format.quad(p.rows.row(source / p.width), source % p.width, 4 * p.width)));
     const Quantizer quantizer(lane_max(largest_magnitude(values, 0.0f), p.group));
     const u32 quants = quantizer.quants(values);
-    const int half_sum = lane_sum(dot4(quants, 0x01010101u, 0), RUN_LANES / 2), sum = half_sum + shuffle_xor(half_sum, RUN_LANES / 2);
+    const int half_sum = lane_sum(dot4(quants, 0x01010101u, 0), SUB_BLOCK_LANES / 2), sum = half_sum + shuffle_xor(half_sum, SUB_BLOCK_LANES / 2);
     if (word >= p.count) return;
     p.quants[word] = quants;
-    if (word % RUN_LANES == 0) p.terms[word / RUN_LANES] = {quantizer.scale, int(u32(sum) << 16 | u16(half_sum))};
+    if (word % SUB_BLOCK_LANES == 0) p.terms[word / SUB_BLOCK_LANES] = {quantizer.scale, int(u32(sum) << 16 | u16(half_sum))};
 }

@@ -1,47 +1,47 @@
-// Turns F32 activations into staged rows, a block to a row, and applies an RMS norm if there is one.
+// Packs F32 activations for the tensor-core GEMMs, through an RMS norm if there is one. A CTA takes a row.
 //
-// A power of two brings each row's largest magnitude just under 2^15, so that nothing overflows F16 and small
-// values keep their bits. It goes into the row's factor, with the norm's divisor. Rows are aligned to 16 bytes.
+// A power of two brings each row's largest magnitude just under 2^15, so that nothing overflows F16 and small values
+// keep their bits. It goes into the row's factor, with the norm's divisor. Rows are aligned to 16 bytes.
 #include "formats/floats.cuh"
 #include "formats/int8.cuh"
 #include "ops/matmul/prologue/packed_rows.cuh"
 
 struct GemmPrologueParams {
     FlatRows rows;
-    StagedRows staged;
+    PackedRows packed;
     // Null without a norm.
     const u8* norm_weights;
     // From `moe_sort`, or null without experts.
-    const int* row_places;
-    // The product's, which must start as zeros.
+    const int* row_positions;
+    // The GEMM's stream-K flags, which must start as zeros.
     u32* flags;
     float epsilon;
     int flag_count;
-    int depth;
+    int k;
     // As in `ExpertIds`.
     int slots;
     int inputs;
 };
 
 // Two such blocks have the registers for their rows.
-constexpr int MOST_THREADS = 448;
-constexpr int STEP_PIECES = STEP_SLICES * SLICE_PIECES;
-// Pieces that a thread has in registers.
+constexpr int MAX_THREADS = 448;
+constexpr int K_TILE_VECTORS = K_SUBTILES * SUBTILE_VECTORS;
+// Vectors that a thread has in registers.
 constexpr int HELD = 4;
 
-// Two neighbouring threads make pieces 2i and 2i + 1. Each loads the values of two lanes, and they trade halves.
-struct PieceValues {
+// Two neighbouring threads make vectors 2i and 2i + 1. Each loads the values of two lanes, and they trade halves.
+struct VectorValues {
     float values[2][4];
 
-    GYRE_INLINE void load(const u8* row, int depth, int first) {
+    GYRE_INLINE void load(const u8* row, int k, int first) {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            const int at = first + i * (STEP / 4);
-            unpack_floats(values[i], at < depth ? *reinterpret_cast<const uint4*>(row + 4 * at) : make_uint4(0, 0, 0, 0));
+            const int at = first + i * (K_TILE / 4);
+            unpack_floats(values[i], at < k ? *reinterpret_cast<const uint4*>(row + 4 * at) : make_uint4(0, 0, 0, 0));
         }
     }
 
-    GYRE_INLINE uint4 narrow(float scale) const {
+    GYRE_INLINE uint4 downcast(float scale) const {
         const bool is_odd = threadIdx.x % 2;
         u32 kept[2], traded[2];
 #pragma unroll
@@ -55,18 +55,18 @@ struct PieceValues {
     }
 };
 
-// Loads the thread's pieces from `piece` on, times the norm's weights. Returns the sum of the squares before those.
-GYRE_INLINE float load(PieceValues (&held)[HELD], const GemmPrologueParams& p, const u8* row, u32 piece) {
-    const int first = piece / STEP_PIECES * STEP + piece % 2 * (STEP / 2) + piece % STEP_PIECES / 2 * 4;
-    const int stride = blockDim.x / STEP_PIECES * STEP;
+// Loads the thread's vectors from `vector` on, times the norm's weights. Returns the sum of the squares before those.
+GYRE_INLINE float load(VectorValues (&held)[HELD], const GemmPrologueParams& p, const u8* row, u32 vector) {
+    const int first = vector / K_TILE_VECTORS * K_TILE + vector % 2 * (K_TILE / 2) + vector % K_TILE_VECTORS / 2 * 4;
+    const int stride = blockDim.x / K_TILE_VECTORS * K_TILE;
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) held[i].load(row, p.depth, first + i * stride);
+    for (int i = 0; i < HELD; ++i) held[i].load(row, p.k, first + i * stride);
     float squares = 0.0f;
     if (!p.norm_weights) return squares;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
-        PieceValues weights;
-        weights.load(p.norm_weights, p.depth, first + i * stride);
+        VectorValues weights;
+        weights.load(p.norm_weights, p.k, first + i * stride);
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
             float& value = held[i].values[j / 4][j % 4];
@@ -77,24 +77,24 @@ GYRE_INLINE float load(PieceValues (&held)[HELD], const GemmPrologueParams& p, c
     return squares;
 }
 
-GYRE_KERNEL(MOST_THREADS, 2) gyre_gemm_prologue(const GemmPrologueParams p) {
+GYRE_KERNEL(MAX_THREADS, 2) gyre_gemm_prologue(const GemmPrologueParams p) {
     __shared__ float warp_largest[WARP], warp_squares[WARP];
-    __shared__ int first_places[WARP];
+    __shared__ int first_positions[WARP];
     begin_kernel();
-    const int lane = threadIdx.x % WARP, pieces = divide_up(p.depth, STEP) * STEP_PIECES;
+    const int lane = threadIdx.x % WARP, vectors = divide_up(p.k, K_TILE) * K_TILE_VECTORS;
     const u8* const row = p.rows.row(blockIdx.x);
     for (int flag = blockIdx.x * blockDim.x + threadIdx.x; flag < p.flag_count; flag += gridDim.x * blockDim.x) p.flags[flag] = 0;
 
-    // The row serves these rows of results. The places of the first ones are fetched together with the values.
+    // The row serves these rows of results. The positions of the first ones are fetched together with the values.
     const int token = blockIdx.x / p.inputs, input = blockIdx.x % p.inputs, uses = divide_up(p.slots - input, p.inputs);
     const auto result_row = [&](int use) { return token * p.slots + input + use * p.inputs; };
-    const auto place_of = [&](int use) { return p.row_places && use < uses ? p.row_places[result_row(use)] : result_row(use); };
-    const int own_place = place_of(threadIdx.x);
+    const auto position_of = [&](int use) { return p.row_positions && use < uses ? p.row_positions[result_row(use)] : result_row(use); };
+    const int own_position = position_of(threadIdx.x);
 
     // The last round's values stay in registers, and most layers have no other round.
-    PieceValues held[HELD];
+    VectorValues held[HELD];
     float largest = 0.0f, squares = 0.0f;
-    const int round = HELD * blockDim.x, last_start = (pieces - 1) / round * round;
+    const int round = HELD * blockDim.x, last_start = (vectors - 1) / round * round;
     for (int start = 0; start <= last_start; start += round) {
         squares += load(held, p, row, start + threadIdx.x);
 #pragma unroll
@@ -102,7 +102,7 @@ GYRE_KERNEL(MOST_THREADS, 2) gyre_gemm_prologue(const GemmPrologueParams p) {
     }
     largest = lane_max(largest), squares = lane_sum(squares);
     if (lane == 0) warp_largest[threadIdx.x / WARP] = largest, warp_squares[threadIdx.x / WARP] = squares;
-    if (threadIdx.x < WARP) first_places[lane] = own_place;
+    if (threadIdx.x < WARP) first_positions[lane] = own_position;
     __syncthreads();
     const bool has_warp = lane < blockDim.x / WARP;
     largest = lane_max(has_warp ? warp_largest[lane] : 0.0f), squares = lane_sum(has_warp ? warp_squares[lane] : 0.0f);
@@ -110,21 +110,21 @@ GYRE_KERNEL(MOST_THREADS, 2) gyre_gemm_prologue(const GemmPrologueParams p) {
     const int shift = max(int(__float_as_uint(largest) >> 23) - (127 + 14), -126);
     const float scale = __int_as_float((127 - shift) << 23);
     for (int use = threadIdx.x; use < uses; use += blockDim.x) {
-        const float divisor = p.norm_weights ? sqrtf(squares / float(p.depth) + p.epsilon) : 1.0f;
-        p.staged.places[use < WARP ? first_places[use] : place_of(use)] = Place{__int_as_float((127 + shift) << 23) / divisor, result_row(use)};
+        const float divisor = p.norm_weights ? sqrtf(squares / float(p.k) + p.epsilon) : 1.0f;
+        p.packed.infos[use < WARP ? first_positions[use] : position_of(use)] = RowInfo{__int_as_float((127 + shift) << 23) / divisor, result_row(use)};
     }
     for (int start = last_start; start >= 0; start -= round) {
         if (start != last_start) load(held, p, row, start + threadIdx.x);
-        uint4 narrowed[HELD];
+        uint4 converted[HELD];
 #pragma unroll
-        for (int i = 0; i < HELD; ++i) narrowed[i] = held[i].narrow(scale);
+        for (int i = 0; i < HELD; ++i) converted[i] = held[i].downcast(scale);
 #pragma unroll 1
         for (int use = 0; use < uses; ++use) {
-            const u32 place = use < WARP ? first_places[use] : place_of(use), piece = start + threadIdx.x;
-            uint4* to = reinterpret_cast<uint4*>(p.staged.at(piece / SLICE_PIECES, place)) + (piece ^ place) % SLICE_PIECES;
+            const u32 position = use < WARP ? first_positions[use] : position_of(use), vector = start + threadIdx.x;
+            uint4* to = reinterpret_cast<uint4*>(p.packed.at(vector / SUBTILE_VECTORS, position)) + (vector ^ position) % SUBTILE_VECTORS;
 #pragma unroll
-            for (int i = 0; i < HELD; ++i, to += blockDim.x * p.staged.place_count) {
-                if (piece + i * blockDim.x < pieces) *to = narrowed[i];
+            for (int i = 0; i < HELD; ++i, to += blockDim.x * p.packed.capacity) {
+                if (vector + i * blockDim.x < vectors) *to = converted[i];
             }
         }
     }

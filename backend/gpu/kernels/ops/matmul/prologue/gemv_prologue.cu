@@ -1,4 +1,5 @@
-// Norms a few rows of activations and makes the cells that `gemv_mma` multiplies. `blockIdx.y` is the row.
+// Normalizes a few rows of activations and packs them as the blocks that `gemv_mma` multiplies. `blockIdx.y` is the
+// row.
 #include "ops/matmul/prologue/activation_block.cuh"
 
 struct GemvPrologueParams {
@@ -6,44 +7,44 @@ struct GemvPrologueParams {
     i64 row_stride;
     // Null without a norm.
     const float* norm_weights;
-    u8* cells;
-    int depth;
+    u8* act_blocks;
+    int k;
     int is_bfloat;
     float epsilon;
-    // As in `ops/matmul/gemv/schedule.cuh`. A chunk has 1 << chunk_shift cells.
-    int cell_pitch;
-    int chunk_shift;
+    // As in `GemvMmaParams`. A K tile has 1 << k_tile_shift activation blocks.
+    int act_pitch;
+    int k_tile_shift;
 };
 
 constexpr int THREADS = 512;
 
 GYRE_KERNEL(THREADS, 2) gyre_gemv_prologue(const GemvPrologueParams p) {
     __shared__ float warp_squares[THREADS / WARP];
-    // Releasing first lets the product load its weights meanwhile.
+    // Launching the GEMV first lets it load its weights meanwhile.
     pdl_launch_dependents();
-    const u32 pieces = p.depth / PIECE, piece = blockIdx.x * THREADS + threadIdx.x, source = min(piece, pieces - 1);
+    const u32 vectors = p.k / VECTOR, vector = blockIdx.x * THREADS + threadIdx.x, source = min(vector, vectors - 1);
     const float* const row = reinterpret_cast<const float*>(p.activations + blockIdx.y * p.row_stride);
-    if (p.norm_weights && blockIdx.y + threadIdx.x == 0) prefetch(p.norm_weights + PIECE * piece, 4 * PIECE * min(pieces - piece, u32(THREADS)));
+    if (p.norm_weights && blockIdx.y + threadIdx.x == 0) prefetch(p.norm_weights + VECTOR * vector, 4 * VECTOR * min(vectors - vector, u32(THREADS)));
     pdl_wait();
-    Piece values;
+    Vector values;
     values.load(row, source);
     float factor = 1.0f;
     if (p.norm_weights) {
-        Piece other;
+        Vector other;
         other.load(p.norm_weights, source);
         values.multiply(other);
         float squares = 0.0f;
 #pragma unroll 2
-        for (u32 each = threadIdx.x; each < pieces; each += THREADS) {
+        for (u32 each = threadIdx.x; each < vectors; each += THREADS) {
             other.load(row, each);
             squares = other.add_squares(squares);
         }
         squares = lane_sum(squares);
         if (threadIdx.x % WARP == 0) warp_squares[threadIdx.x / WARP] = squares;
         __syncthreads();
-        factor = norm_factor(lane_sum(warp_squares[threadIdx.x % (THREADS / WARP)], THREADS / WARP), p.depth, p.epsilon);
+        factor = norm_factor(lane_sum(warp_squares[threadIdx.x % (THREADS / WARP)], THREADS / WARP), p.k, p.epsilon);
     }
-    const u32 cell = piece / CELL_PIECES, chunk = cell >> p.chunk_shift;
-    u8* const chunk_row = p.cells + (chunk * gridDim.y + blockIdx.y) * p.cell_pitch;
-    values.store<true>(chunk_row + (cell - (chunk << p.chunk_shift)) * CELL_BYTES, piece, piece < pieces, p.is_bfloat, factor);
+    const u32 act_block = vector / ACT_BLOCK_VECTORS, k_tile = act_block >> p.k_tile_shift;
+    u8* const k_tile_row = p.act_blocks + (k_tile * gridDim.y + blockIdx.y) * p.act_pitch;
+    values.store<true>(k_tile_row + (act_block - (k_tile << p.k_tile_shift)) * ACT_BLOCK_BYTES, vector, vector < vectors, p.is_bfloat, factor);
 }

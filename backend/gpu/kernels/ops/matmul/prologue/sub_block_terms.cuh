@@ -1,4 +1,4 @@
-// What describes a run of 32 quantized activations, beside its quants.
+// What describes a sub-block of 32 quantized activations, beside its quants.
 #pragma once
 #include "arch/primitives.cuh"
 

@@ -1,46 +1,37 @@
-//! Products of a few rows, with their norm and their epilogue, in kernels that start on the weights early.
+//! Decode: fused linear layers with a small M, whose kernels use PDL to start on the weights early.
 
-mod cutting;
+mod mma;
 mod small;
-mod streamed;
+mod tiling;
 
-use gyre_ops::{DType, Linear, Refusal, Signature, TensorDesc};
+use gyre_ops::linear::Inputs;
+use gyre_ops::{DType, Linear, Signature, TensorDesc};
 
-use crate::arch::DeviceProps;
-use crate::arch::Target;
-use crate::jit::Kernel;
-use crate::ops::Launcher;
+pub(super) use self::mma::CANDIDATE as MMA;
+pub(super) use self::small::CANDIDATE as SMALL;
+use super::problem::{as_linear, is_decode};
 use crate::ops::formats::has_aligned_rows;
 
-/// The most rows of a dense layer.
-const MAX_ROWS: usize = 16;
-/// The most rows of results with experts, each of which reads its weights anew.
-const MAX_EXPERT_ROWS: usize = 64;
-
-/// Returns None for a layer that is left to other kernels.
-pub(super) fn plan(
-    props: &DeviceProps,
-    signature: &Signature,
+/// A layer that these kernels can read.
+struct Decode<'a> {
     layer: Linear,
-) -> Result<Option<Box<dyn Launcher>>, Refusal> {
-    let inputs = layer.inputs(signature.inputs())?;
-    let activations = inputs.activations;
-    let is_few = match inputs.expert_ids {
-        Some(ids) => ids.values() <= MAX_EXPERT_ROWS,
-        None => activations.rows() <= MAX_ROWS && inputs.weights.iter().all(|it| it.shape()[2..] == [1, 1]),
-    };
-    let is_readable = activations.dtype() == DType::F32
-        && inputs.weights.iter().chain([activations]).all(|desc| !desc.is_empty())
-        && inputs.norm_weights.into_iter().chain([activations]).all(|desc| has_aligned_rows(desc, 16));
-    let Some(stride) = even_stride(activations).filter(|_| is_few && is_readable) else { return Ok(None) };
-    if let Some(planned) = small::Layer::plan(layer, &inputs, stride) {
-        return Ok(Some(Box::new(planned)));
-    }
-    Ok(streamed::Layer::plan(props, layer, &inputs, stride).map(|planned| Box::new(planned) as _))
+    inputs: Inputs<'a, TensorDesc>,
+    /// In bytes, over all outer axes.
+    activation_stride: u64,
 }
 
-pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    [vec![small::kernel()], streamed::catalog(target)].concat()
+impl<'a> Decode<'a> {
+    fn of(signature: &'a Signature) -> Option<Self> {
+        let layer = as_linear(signature);
+        let inputs = layer.inputs(signature.inputs()).ok()?;
+        let Inputs { weights, activations, norm_weights, expert_ids, .. } = inputs;
+        let suits = is_decode(layer, expert_ids.map_or(activations.rows(), TensorDesc::values))
+            && (layer.experts || weights.iter().all(|it| it.shape()[2..] == [1, 1]))
+            && activations.dtype() == DType::F32
+            && weights.iter().chain([activations]).all(|desc| !desc.is_empty())
+            && norm_weights.into_iter().chain([activations]).all(|desc| has_aligned_rows(desc, 16));
+        Some(Self { layer, inputs, activation_stride: even_stride(activations).filter(|_| suits)? })
+    }
 }
 
 /// The bytes from each row to the next over all outer axes, if they are always the same.
@@ -54,8 +45,4 @@ fn even_stride(desc: &TensorDesc) -> Option<u64> {
         follows
     });
     is_even.then_some(stride as u64)
-}
-
-fn address(operand: Option<&u64>) -> u64 {
-    operand.copied().unwrap_or(0)
 }

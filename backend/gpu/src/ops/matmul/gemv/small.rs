@@ -1,78 +1,64 @@
-//! A small F32 matrix, such as an expert router's: a block for each result.
+//! The GEMV of a small F32 matrix, such as an expert router's, with a CTA for each result.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use gyre_graph::Error;
-use gyre_ops::linear::Inputs;
-use gyre_ops::{DType, Linear, TensorDesc};
+use gyre_ops::{DType, Linear};
 
-use super::address;
+use super::Decode;
 use crate::jit::Kernel;
-use crate::ops::dispatch::Dispatch;
+use crate::ops::args::GemvSmallParams;
+use crate::ops::dispatch::{Dispatch, Geometry};
 use crate::ops::formats::has_aligned_rows;
+use crate::ops::matmul::MatmulCandidate;
+use crate::ops::matmul::problem::{address, boxed};
 use crate::ops::{Addresses, Launcher, MAX_WIDTH, count};
-use crate::runtime::stream::Geometry;
 
 const THREADS: u32 = 256;
-/// Beyond a few waves of blocks, reading the activations again for each result costs more than it saves.
+/// Beyond a few waves of CTAs, reading the activations again for each result costs more than it saves.
 const MAX_RESULTS: usize = 4096;
+const KERNEL: Kernel = Kernel::new("gemv_small", Vec::new());
 
-pub(super) fn kernel() -> Kernel {
-    Kernel::new("gemv_small", Vec::new())
-}
+pub const CANDIDATE: MatmulCandidate = MatmulCandidate {
+    requires: |_| true,
+    kernels: |_| vec![KERNEL],
+    plan: |_, signature| boxed(Decode::of(signature).and_then(SmallGemv::plan)),
+};
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Params {
-    weights: u64,
-    weight_stride: u64,
-    activations: u64,
-    activation_stride: u64,
-    norm_weights: u64,
-    bias: u64,
-    residual: u64,
-    residual_stride: u64,
-    results: u64,
-    quads: u32,
-    is_hazard_free: u32,
-    epsilon: f32,
-    unused: u32,
-}
-
-pub(super) struct Layer {
+struct SmallGemv {
     layer: Linear,
     geometry: Geometry,
     /// Without the addresses.
-    params: Params,
+    params: GemvSmallParams,
 }
 
-impl Layer {
-    pub fn plan(layer: Linear, inputs: &Inputs<'_, TensorDesc>, activation_stride: u64) -> Option<Self> {
+impl SmallGemv {
+    fn plan(Decode { layer, inputs, activation_stride }: Decode<'_>) -> Option<Self> {
         let [weights] = inputs.weights else { return None };
-        let (depth, columns, rows) = (weights.width(), weights.rows(), inputs.activations.rows());
+        let (m, n, k) = (inputs.activations.rows(), weights.rows(), weights.width());
         let suits = weights.dtype() == DType::F32
             && !layer.experts
             && has_aligned_rows(weights, 16)
-            && depth.is_multiple_of(4)
-            && depth <= MAX_WIDTH
-            && columns <= MAX_RESULTS / rows;
+            && k.is_multiple_of(4)
+            && k <= MAX_WIDTH
+            && n <= MAX_RESULTS / m;
         suits.then(|| Self {
             layer,
-            geometry: Geometry { grid: [count(columns), count(rows), 1], block: THREADS, shared_bytes: 0 },
-            params: Params {
+            geometry: Geometry { grid: [count(n), count(m), 1], block: THREADS, shared_bytes: 0 },
+            params: GemvSmallParams {
                 weight_stride: weights.strides()[1] as u64,
                 activation_stride,
                 residual_stride: inputs.residual.map_or(0, |residual| residual.strides()[1] as u64),
-                quads: count(depth / 4),
+                vectors: count(k / 4),
                 epsilon: layer.norm.unwrap_or(0.0),
-                ..Params::zeroed()
+                ..Zeroable::zeroed()
             },
         })
     }
 }
 
-impl Launcher for Layer {
+impl Launcher for SmallGemv {
     fn kernels(&self) -> Vec<Kernel> {
-        vec![kernel()]
+        vec![KERNEL]
     }
 
     fn pdl_inputs(&self) -> &[usize] {
@@ -81,7 +67,7 @@ impl Launcher for Layer {
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let inputs = self.layer.inputs(at.inputs)?;
-        let params = Params {
+        let params = GemvSmallParams {
             weights: inputs.weights[0],
             activations: *inputs.activations,
             norm_weights: address(inputs.norm_weights),
@@ -91,6 +77,6 @@ impl Launcher for Layer {
             is_hazard_free: at.neighbours.is_hazard_free.into(),
             ..self.params
         };
-        stream.launch(&kernel(), self.geometry, &params)
+        stream.launch(&KERNEL, self.geometry, &params)
     }
 }

@@ -1,39 +1,34 @@
-//! The INT8 linear layer: quantize where the input is F32, then multiply by the card's route.
+//! The INT8 ConvRot layer: quantize the activations if they are F32, then multiply by the card's route.
 
-mod choice;
-pub mod product;
+pub mod gemm;
 pub mod quantize;
-pub mod tiling;
+mod tiling;
 
+use bytemuck::Zeroable;
 use gyre_graph::Error;
 use gyre_ops::convrot::{MatMulInputs, Packed, Scales};
 use gyre_ops::{DType, Group, Int8Epilogue, Refusal, Signature};
 
-use self::product::{Finish, Operands, Product, Shape};
-use crate::arch::DeviceProps;
-use crate::arch::Target;
+use self::gemm::{Gemm, Shape};
+use self::quantize::{Quantizer, check_packed};
+use super::problem::address;
 use crate::arch::route::Int8Route;
-use crate::blas::Int8Gemm;
-use crate::blas::LARGEST_OPERAND_BYTES;
+use crate::arch::{DeviceProps, Target};
+use crate::blas::{LARGEST_OPERAND_BYTES, VendorGemm};
 use crate::jit::Kernel;
-use crate::ops::dispatch::Dispatch;
-use crate::ops::matmul::int8::quantize::{Quantizer, check_packed};
-use crate::ops::{Addresses, Launcher, Scratch, after, check_width, is_fully_aligned, pass_rows, passes};
+use crate::ops::args::Int8Params;
+use crate::ops::dispatch::{self, Dispatch};
+use crate::ops::{
+    Addresses, Launcher, Scratch, after, check_width, count, is_fully_aligned, pass_rows, passes,
+};
 
-/// The rows of one BLAS call: as many as keep each operand within its limit, and the next call's aligned.
-fn blas_rows(Shape { depth, columns, .. }: Shape) -> usize {
-    LARGEST_OPERAND_BYTES / depth.max(4 * columns) / 4 * 4
+/// The M of one BLAS call: as large as keeps each operand within its limit, and the next call's aligned.
+fn blas_rows(Shape { n, k, .. }: Shape) -> usize {
+    LARGEST_OPERAND_BYTES / k.max(4 * n) / 4 * 4
 }
 
 pub(crate) fn catalog(target: &Target) -> Vec<Kernel> {
-    choice::shipped(target).map(|tiling| tiling.kernel()).chain([product::finish_kernel()]).collect()
-}
-
-/// Quantizes F32 input into scratch, at these offsets.
-struct Quantizing {
-    quantizer: Quantizer,
-    quants: u64,
-    row_scales: u64,
+    tiling::shipped(target).map(|tiling| tiling.configured()).chain([gemm::EPILOGUE]).collect()
 }
 
 /// A planned layer.
@@ -42,11 +37,12 @@ pub struct Linear {
     scales: Scales,
     epilogue: Int8Epilogue,
     pass_rows: usize,
-    quantizing: Option<Quantizing>,
+    /// For F32 activations, with where in scratch their quants and their scales go.
+    prologue: Option<(Quantizer, [u64; 2])>,
     /// Whether the vendor's BLAS is asked first.
     tries_blas: bool,
-    product: Product,
-    partial_sums: u64,
+    gemm: Gemm,
+    partials: u64,
     scratch: Scratch,
 }
 
@@ -56,8 +52,7 @@ impl Linear {
         signature: &Signature,
         group: Option<Group>,
     ) -> Result<Self, Refusal> {
-        let choose = |shape, is_aligned| choice::choose(props, shape, is_aligned);
-        Self::with_product(props, signature, group, choose)
+        Self::with_gemm(props, signature, group, |shape, is_aligned| tiling::choose(props, shape, is_aligned))
     }
 
     /// The kernels read residuals and store results in aligned pairs.
@@ -79,71 +74,55 @@ impl Linear {
     }
 
     /// `choose` gets the shape of a pass, and whether every row of both operands is 16-byte aligned.
-    pub fn with_product(
+    pub fn with_gemm(
         props: &DeviceProps,
         signature: &Signature,
         group: Option<Group>,
-        choose: impl FnOnce(Shape, bool) -> Product,
+        choose: impl FnOnce(Shape, bool) -> Gemm,
     ) -> Result<Self, Refusal> {
         let scales = Scales::of(signature.op());
         let MatMulInputs { weights, activations, .. } = scales.inputs(signature.inputs())?;
-        let shape =
-            Shape { rows: signature.output().rows(), depth: weights.width(), columns: weights.rows() };
-        check_width("the number of outputs", shape.columns)?;
+        let shape @ Shape { m, n, k } =
+            Shape { m: signature.output().rows(), n: weights.rows(), k: weights.width() };
+        check_width("the number of outputs", n)?;
         let is_packed = activations.dtype() == DType::I8;
         if is_packed {
             check_packed(&activations)?;
         }
-        let is_aligned = shape.depth.is_multiple_of(16)
+        let is_aligned = k.is_multiple_of(16)
             && is_fully_aligned(&weights)
             && (!is_packed || is_fully_aligned(&activations));
 
-        let pass_rows = pass_rows(shape.rows, if is_packed { 0 } else { shape.depth + 4 });
-        let product = choose(Shape { rows: pass_rows, ..shape }, is_aligned);
+        let pass_rows = pass_rows(m, if is_packed { 0 } else { k + 4 });
+        let gemm = choose(Shape { m: pass_rows, ..shape }, is_aligned);
         let mut scratch = Scratch::default();
-        let quantizing = (!is_packed).then(|| Quantizing {
-            quantizer: Quantizer::choose(props, &activations, group),
-            quants: scratch.reserve(pass_rows * shape.depth),
-            row_scales: scratch.reserve(4 * pass_rows),
+        let prologue = (!is_packed).then(|| {
+            (
+                Quantizer::choose(props, &activations, group),
+                [k, 4].map(|bytes| scratch.reserve(pass_rows * bytes)),
+            )
         });
-        let partial_sums = scratch.reserve(product.partial_bytes(pass_rows, shape.columns));
-        let tries_blas = props.int8_route == Int8Route::Blas
-            && !product.is_matvec()
-            && shape.depth * shape.columns <= LARGEST_OPERAND_BYTES;
-        Ok(Self {
-            shape,
-            scales,
-            epilogue: Int8Epilogue::none(group),
-            pass_rows,
-            quantizing,
-            tries_blas,
-            product,
-            partial_sums,
-            scratch,
-        })
+        let partials = scratch.reserve(gemm.partial_bytes(pass_rows, n));
+        let tries_blas =
+            props.int8_route == Int8Route::Blas && !gemm.is_gemv() && k * n <= LARGEST_OPERAND_BYTES;
+        let epilogue = Int8Epilogue::none(group);
+        Ok(Self { shape, scales, epilogue, pass_rows, prologue, tries_blas, gemm, partials, scratch })
     }
 
-    fn multiply(&self, stream: &mut dyn Dispatch, rows: usize, operands: Operands) -> Result<(), Error> {
-        let Shape { depth, columns, .. } = self.shape;
+    fn multiply(&self, stream: &mut dyn Dispatch, params: Int8Params) -> Result<(), Error> {
         if !self.tries_blas {
-            return self.product.launch(stream, Shape { rows, ..self.shape }, operands);
+            return self.gemm.launch(stream, params);
         }
-        // The BLAS leaves its sums where the results go, so it needs no scratch.
-        passes(rows, blas_rows(self.shape)).try_for_each(|pass| {
-            let shape = Shape { rows: pass.len(), ..self.shape };
-            let at = operands.skipping_rows(pass.start, shape);
-            let gemm = Int8Gemm {
-                weights: at.weights,
-                activations: at.quants,
-                sums: at.results,
-                rows: shape.rows,
-                depth,
-                columns,
-            };
-            if stream.try_blas(gemm.into())? {
-                product::finish(stream, shape, Operands { sums: at.results, ..at }, 1)
+        // The BLAS leaves its accumulators where the results go, so it needs no scratch.
+        passes(params.m as usize, blas_rows(self.shape)).try_for_each(|rows| {
+            let part = params.rows(rows.start, rows.len());
+            let shape = VendorGemm::Int8.shape(rows.len(), self.shape.k, self.shape.n);
+            if stream
+                .try_blas(dispatch::Gemm { shape, operands: [part.weights, part.quants, part.results] })?
+            {
+                gemm::launch_epilogue(stream, Int8Params { partials: part.results, ..part }, 1)
             } else {
-                self.product.launch(stream, shape, at)
+                self.gemm.launch(stream, part)
             }
         })
     }
@@ -151,17 +130,14 @@ impl Linear {
 
 impl Launcher for Linear {
     fn route(&self) -> String {
-        let quantizer = self.quantizing.iter().map(|quantizing| quantizing.quantizer.kernel.name());
-        let product =
-            if self.tries_blas { format!("blas, else {}", self.product) } else { self.product.to_string() };
-        quantizer.chain([product]).collect::<Vec<_>>().join(" + ")
+        let prologue = self.prologue.iter().map(|(quantizer, _)| quantizer.kernel.name());
+        let gemm = if self.tries_blas { format!("blas, else {}", self.gemm) } else { self.gemm.to_string() };
+        prologue.chain([gemm]).collect::<Vec<_>>().join(" + ")
     }
 
     fn kernels(&self) -> Vec<Kernel> {
-        let quantizer = self.quantizing.iter().map(|quantizing| quantizing.quantizer.kernel.clone());
-        quantizer
-            .chain(if self.tries_blas { vec![product::finish_kernel()] } else { self.product.kernels() })
-            .collect()
+        let prologue = self.prologue.iter().map(|(quantizer, _)| quantizer.kernel.clone());
+        prologue.chain(if self.tries_blas { vec![gemm::EPILOGUE] } else { self.gemm.kernels() }).collect()
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -169,33 +145,42 @@ impl Launcher for Linear {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
+        let (fused, Shape { m, n, k }) = (self.epilogue.inputs(at.inputs), self.shape);
         let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
-            self.scales.inputs(self.epilogue.inputs(at.inputs).product)?;
-        let Shape { rows, depth, .. } = self.shape;
-        let packed = Operands {
+            self.scales.inputs(fused.product)?;
+        let (factor, zero) = self.epilogue.factor.map_or((1.0, -0.0), |factor| (factor, 0.0));
+        let whole = Int8Params {
             weights,
             quants: activations,
-            row_scales: row_scales.unwrap_or(after(activations, Packed { depth, rows }.scales_offset())),
+            row_scales: row_scales
+                .unwrap_or(after(activations, Packed { depth: k, rows: m }.scales_offset())),
             weight_scales: weight_scales.unwrap_or(0),
             bias: bias.unwrap_or(0),
             results: at.outputs[0],
-            sums: at.scratch + self.partial_sums,
-            epilogue: Finish::new(&self.epilogue, at.inputs),
+            partials: at.scratch + self.partials,
+            shift: address(fused.shift),
+            gate: address(fused.gate),
+            residual: address(fused.residual),
+            factor,
+            zero,
+            has_epilogue: (self.epilogue != Int8Epilogue::none(self.epilogue.group)).into(),
+            n: count(n),
+            k: count(k),
+            ..Zeroable::zeroed()
         };
-        passes(rows, self.pass_rows).try_for_each(|pass| {
-            let mut operands = packed.skipping_rows(pass.start, self.shape);
-            if let Some(Quantizing { quantizer, quants, row_scales }) = &self.quantizing {
-                operands =
-                    Operands { quants: at.scratch + quants, row_scales: at.scratch + row_scales, ..operands };
-                let values = after(activations, 4 * pass.start * depth);
+        passes(m, self.pass_rows).try_for_each(|rows| {
+            let mut params = whole.rows(rows.start, rows.len());
+            if let Some((quantizer, offsets)) = &self.prologue {
+                [params.quants, params.row_scales] = offsets.map(|offset| at.scratch + offset);
+                let values = after(activations, 4 * rows.start * k);
                 quantizer.launch(
                     stream,
-                    [values, operands.quants, operands.row_scales],
-                    pass.len(),
-                    pass.len(),
+                    [values, params.quants, params.row_scales],
+                    rows.len(),
+                    rows.len(),
                 )?;
             }
-            self.multiply(stream, pass.len(), operands)
+            self.multiply(stream, params)
         })
     }
 }
@@ -206,9 +191,9 @@ mod tests {
 
     #[test]
     fn each_blas_call_is_within_the_limit_and_aligned() {
-        for (depth, columns) in [(5120, 13824), (14336, 8), (4, crate::ops::MAX_WIDTH), (131_068, 4)] {
-            let rows = blas_rows(Shape { rows: usize::MAX, depth, columns });
-            for bytes in [rows * depth, 4 * rows * columns] {
+        for (k, n) in [(5120, 13824), (14336, 8), (4, crate::ops::MAX_WIDTH), (131_068, 4)] {
+            let m = blas_rows(Shape { m: usize::MAX, n, k });
+            for bytes in [m * k, 4 * m * n] {
                 assert!((1..=LARGEST_OPERAND_BYTES).contains(&bytes) && bytes.is_multiple_of(16));
             }
         }

@@ -1,12 +1,12 @@
 //! ConvRot's rotate-and-quantize.
 
-use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
 use gyre_ops::convrot::Packed;
 use gyre_ops::{Group, Refusal, Signature, TensorDesc};
 
 use crate::arch::DeviceProps;
 use crate::jit::Kernel;
+use crate::ops::args::ConvrotQuantizeParams;
 use crate::ops::dispatch::Dispatch;
 use crate::ops::{
     Addresses, Launcher, MAX_PASS_ROWS, after, blocks, check_width, count, is_fully_aligned, passes,
@@ -49,49 +49,32 @@ pub(crate) fn catalog() -> Vec<Kernel> {
     [SPREAD, DEEP, UNALIGNED].map(Config::kernel).into()
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Params {
-    values: u64,
-    quants: u64,
-    scales: u64,
-    rows: u32,
-    depth: u32,
-    group: u32,
-    normalizer: f32,
-}
-
 /// Quantizes rows of one width into quants and scales that are 4-byte aligned.
 pub struct Quantizer {
     /// The kernel.
     pub kernel: Kernel,
     threads: u32,
-    depth: usize,
+    k: usize,
     group: Option<Group>,
 }
 
 impl Quantizer {
     pub(crate) fn choose(props: &DeviceProps, values: &TensorDesc, group: Option<Group>) -> Self {
-        let depth = values.width();
-        let config = match depth {
-            _ if !is_fully_aligned(values) || !depth.is_multiple_of(4) => UNALIGNED,
-            _ if depth < DEEP_WIDTH || values.rows() < props.sm_count as usize => SPREAD,
+        let k = values.width();
+        let config = match k {
+            _ if !is_fully_aligned(values) || !k.is_multiple_of(4) => UNALIGNED,
+            _ if k < DEEP_WIDTH || values.rows() < props.sm_count as usize => SPREAD,
             _ => DEEP,
         };
-        Self::new(props, config, depth, group)
+        Self::new(props, config, k, group)
     }
 
-    /// For rows of `depth` values.
-    pub fn new(props: &DeviceProps, config: Config, depth: usize, group: Option<Group>) -> Self {
-        let needed = depth
+    /// For rows of `k` values.
+    pub fn new(props: &DeviceProps, config: Config, k: usize, group: Option<Group>) -> Self {
+        let needed = k
             .div_ceil(THREAD_VALUES * config.kept_spans as usize)
             .next_multiple_of(props.target.caps().wave_size as usize);
-        Self {
-            kernel: config.kernel(),
-            threads: count(needed.min(config.max_threads as usize)),
-            depth,
-            group,
-        }
+        Self { kernel: config.kernel(), threads: count(needed.min(config.max_threads as usize)), k, group }
     }
 
     /// Quantizes `rows` rows, and writes rows of zeros after them up to `padded_rows`.
@@ -104,8 +87,15 @@ impl Quantizer {
     ) -> Result<(), Error> {
         let (group, normalizer) =
             self.group.map_or((1, 1.0), |group| (count(group.size()), group.normalizer()));
-        let params =
-            Params { values, quants, scales, rows: count(rows), depth: count(self.depth), group, normalizer };
+        let params = ConvrotQuantizeParams {
+            values,
+            quants,
+            scales,
+            rows: count(rows),
+            k: count(self.k),
+            group,
+            normalizer,
+        };
         stream.launch(&self.kernel, blocks(padded_rows, self.threads), &params)
     }
 }
@@ -143,11 +133,11 @@ impl Launcher for Pack {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        let Packed { depth, rows } = self.packed;
+        let Packed { depth: k, rows } = self.packed;
         passes(self.packed.padded_rows(), MAX_PASS_ROWS).try_for_each(|pass| {
             let addresses = [
-                after(at.inputs[0], 4 * pass.start * depth),
-                after(at.outputs[0], pass.start * depth),
+                after(at.inputs[0], 4 * pass.start * k),
+                after(at.outputs[0], pass.start * k),
                 after(at.outputs[0], self.packed.scales_offset() + 4 * pass.start),
             ];
             self.quantizer.launch(stream, addresses, rows.min(pass.end) - pass.start, pass.len())

@@ -1,54 +1,51 @@
-//! The configurations that the INT8 product kernels can be compiled in.
+//! The INT8 kernels' configurations, and which one a shape gets.
 
+use super::gemm::{Gemm, SPLIT_GRANULE, Shape, split_k};
+use crate::arch::route::Int8Route;
+use crate::arch::{DeviceProps, Int8Kernel, Int8Tiling, Target};
 use crate::jit::Kernel;
 use crate::ops::WARP;
+use crate::ops::matmul::problem::GEMV_WARPS;
 
-/// Warps in a block of either matrix-vector kernel.
-pub(crate) const GEMV_WARPS: u32 = 4;
-/// The bytes of each row in one stage of the Hopper kernel.
-pub(super) const WGMMA_DEPTH: u32 = 128;
+/// The K tile of the wgmma kernel.
+pub(super) const WGMMA_K: u32 = 128;
+/// Split-K partials never take more scratch than this.
+const MAX_PARTIAL_BYTES: usize = 32 << 20;
+const MAX_SPLITS: usize = 16;
 
-/// A kernel with its own parameters, which its source explains.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "each field is a macro of the kernel")]
-pub enum Engine {
-    Matvec { chunks: u32 },
-    Dp4a { aligned: bool },
-    Mma { depth: u32, stages: u32, warp_rows: u32, warp_columns: u32, aligned: bool },
-    Wgmma { stages: u32, cluster: u32 },
-}
+/// Each is for up to its M, the smallest first.
+const GEMVS: [Int8Tiling; 2] = [
+    Int8Tiling { kernel: Int8Kernel::Gemv { vectors: 8 }, m: 1, n: 4 },
+    Int8Tiling { kernel: Int8Kernel::Gemv { vectors: 2 }, m: 4, n: 16 },
+];
 
-/// A kernel, and the part of the result that one of its blocks computes at a time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Tiling {
-    /// The kernel.
-    pub engine: Engine,
-    /// Rows in a tile.
-    pub rows: u32,
-    /// Columns in a tile.
-    pub columns: u32,
-}
+impl Int8Tiling {
+    /// Whether `route` uses it for operands whose rows are, or are not, 16-byte aligned. TMA needs them aligned, so
+    /// Hopper leaves the others to the MMA atom.
+    fn serves(&self, route: Int8Route, is_aligned: bool) -> bool {
+        match (self.kernel, route) {
+            (Int8Kernel::Wgmma { .. }, Int8Route::Wgmma) => is_aligned,
+            (Int8Kernel::Mma { aligned, .. }, Int8Route::Wgmma) => !aligned && !is_aligned,
+            (Int8Kernel::Mma { aligned, .. }, Int8Route::Mma)
+            | (Int8Kernel::Dp4a { aligned }, Int8Route::Dp4a) => aligned == is_aligned,
+            _ => false,
+        }
+    }
 
-impl Tiling {
-    pub(super) fn kernel(&self) -> Kernel {
-        let tile = [("TILE_ROWS", self.rows), ("TILE_COLUMNS", self.columns)];
-        let (file, defines) = match self.engine {
-            Engine::Matvec { chunks } => (
-                "int8_gemv",
-                vec![("ROWS", self.rows), ("COLUMNS", self.columns / GEMV_WARPS), ("CHUNKS", chunks)],
-            ),
-            Engine::Dp4a { aligned } => ("int8_dp4a", [&tile[..], &[("ALIGNED", aligned.into())]].concat()),
-            Engine::Mma { depth, stages, warp_rows, warp_columns, aligned } => {
-                let own = [
-                    ("TILE_DEPTH", depth),
-                    ("STAGES", stages),
-                    ("WARP_ROWS", warp_rows),
-                    ("WARP_COLUMNS", warp_columns),
-                    ("ALIGNED", aligned.into()),
-                ];
-                ("int8_mma", [&tile[..], &own].concat())
+    pub(super) fn configured(&self) -> Kernel {
+        let tile = [("TILE_M", self.m), ("TILE_N", self.n)];
+        let (file, defines) = match self.kernel {
+            Int8Kernel::Gemv { vectors } => {
+                ("int8_gemv", vec![("ROWS", self.m), ("COLUMNS", self.n / GEMV_WARPS), ("VECTORS", vectors)])
             }
-            Engine::Wgmma { stages, cluster } => {
+            Int8Kernel::Dp4a { aligned } => {
+                ("int8_dp4a", [&tile[..], &[("ALIGNED", aligned.into())]].concat())
+            }
+            Int8Kernel::Mma { k, stages, warp_m, warp_n, aligned } => {
+                let own = [("TILE_K", k), ("STAGES", stages), ("WARP_M", warp_m), ("WARP_N", warp_n)];
+                ("int8_mma", [&tile[..], &own, &[("ALIGNED", aligned.into())]].concat())
+            }
+            Int8Kernel::Wgmma { stages, cluster } => {
                 ("int8_wgmma", [tile, [("STAGES", stages), ("CLUSTER", cluster)]].concat())
             }
         };
@@ -56,34 +53,63 @@ impl Tiling {
     }
 
     pub(super) fn threads(&self) -> u32 {
-        match self.engine {
-            Engine::Matvec { .. } => GEMV_WARPS * WARP,
-            Engine::Dp4a { .. } => 256,
-            Engine::Mma { warp_rows, warp_columns, .. } => {
-                (self.rows / warp_rows) * (self.columns / warp_columns) * WARP
-            }
-            Engine::Wgmma { .. } => 384,
+        match self.kernel {
+            Int8Kernel::Gemv { .. } => GEMV_WARPS * WARP,
+            Int8Kernel::Dp4a { .. } => 256,
+            Int8Kernel::Mma { warp_m, warp_n, .. } => (self.m / warp_m) * (self.n / warp_n) * WARP,
+            Int8Kernel::Wgmma { .. } => 384,
         }
     }
 
     /// Dynamic shared memory.
     pub(super) fn shared_bytes(&self) -> u32 {
-        let lines = self.rows + self.columns;
-        match self.engine {
-            Engine::Matvec { .. } | Engine::Dp4a { .. } => 0,
-            Engine::Mma { depth, stages, .. } => stages * lines * depth,
+        match self.kernel {
+            Int8Kernel::Gemv { .. } | Int8Kernel::Dp4a { .. } => 0,
+            Int8Kernel::Mma { k, stages, .. } => stages * (self.m + self.n) * k,
             // Each stage has two barriers, and each of two consumers a scale and a bias for each column.
-            Engine::Wgmma { stages, .. } => stages * (lines * WGMMA_DEPTH + 16) + 16 * self.columns,
+            Int8Kernel::Wgmma { stages, .. } => stages * ((self.m + self.n) * WGMMA_K + 16) + 16 * self.n,
         }
     }
 
-    /// Blocks that work on tiles above each other, and start together.
-    pub(super) fn cluster(&self) -> u32 {
-        if let Engine::Wgmma { cluster, .. } = self.engine { cluster } else { 1 }
+    /// The CTAs of a cluster, whose tiles are neighbours along M.
+    fn cluster(&self) -> u32 {
+        if let Int8Kernel::Wgmma { cluster, .. } = self.kernel { cluster } else { 1 }
     }
 
     /// How many clusters' tiles cover a result.
-    pub(super) fn tiles(&self, rows: usize, columns: usize) -> usize {
-        rows.div_ceil((self.rows * self.cluster()) as usize) * columns.div_ceil(self.columns as usize)
+    pub(super) fn tiles(&self, shape: Shape) -> usize {
+        shape.m.div_ceil((self.m * self.cluster()) as usize) * shape.n.div_ceil(self.n as usize)
     }
+}
+
+pub(super) fn shipped(target: &Target) -> impl Iterator<Item = Int8Tiling> {
+    let caps = target.caps();
+    let best =
+        if caps.wgmma { Int8Route::Wgmma } else { caps.mma.map_or(Int8Route::Dp4a, |_| Int8Route::Mma) };
+    let is_used = move |it: &Int8Tiling| {
+        [best, Int8Route::Dp4a].iter().any(|&route| it.serves(route, true) || it.serves(route, false))
+    };
+    caps.tuning.int8_tilings.iter().map(|&(tiling, _)| tiling).filter(is_used).chain(GEMVS)
+}
+
+/// `is_aligned` says that every row of both operands is 16-byte aligned.
+pub(super) fn choose(props: &DeviceProps, shape: Shape, is_aligned: bool) -> Gemm {
+    if let Some(&tiling) = GEMVS.iter().find(|tiling| is_aligned && shape.m <= tiling.m as usize) {
+        return Gemm::new(tiling, shape.k, 1);
+    }
+    let (tuning, result_bytes) = (props.target.caps().tuning, 4 * shape.m * shape.n);
+    // A rough time: the busiest SM's tiles, one after another.
+    let cycles = |&(&(tiling, rate), splits): &(&(Int8Tiling, usize), usize)| {
+        let waves =
+            (tiling.tiles(shape) * splits).div_ceil((props.sm_count / tiling.cluster()).max(1) as usize);
+        // A tile's prologue and epilogue cost about as much as one more granule of K.
+        let k = split_k(shape.k, splits) + SPLIT_GRANULE;
+        let reduction = tuning.int8_split_cycles + splits * result_bytes / tuning.int8_split_bytes_per_cycle;
+        waves * ((tiling.m * tiling.n) as usize * k / rate) + if splits > 1 { reduction } else { 0 }
+    };
+    let max_splits = (MAX_PARTIAL_BYTES / result_bytes).clamp(1, MAX_SPLITS);
+    let usable = tuning.int8_tilings.iter().filter(|(tiling, _)| tiling.serves(props.own_route, is_aligned));
+    let choices = usable.flat_map(|entry| (1..=max_splits).map(move |splits| (entry, splits)));
+    let (&(tiling, _), splits) = choices.min_by_key(cycles).expect("every route has a tiling");
+    Gemm::new(tiling, shape.k, splits)
 }

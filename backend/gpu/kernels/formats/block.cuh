@@ -1,0 +1,174 @@
+// What a GGUF block format is made of. Each format is a struct in a file of its own, with two functions: `load` fetches
+// one sub-block of 32 values, counted within the block, and `decode` unpacks what was loaded. The two are separate so
+// that a kernel can have many loads in flight. They serve every matmul and `get_rows`.
+//
+// A format may add faster readers for the tensor-core GEMV, by specializing the last two templates here.
+#pragma once
+#include "arch/primitives.cuh"
+
+constexpr int SUB_BLOCK = 32;
+constexpr int SUB_BLOCK_WORDS = SUB_BLOCK / 4;
+
+// A sub-block as it is stored. The words that a format leaves alone cost no registers.
+struct StoredSubBlock {
+    u32 head[4];
+    u32 low[SUB_BLOCK_WORDS + 1];
+    u32 high[SUB_BLOCK_WORDS + 1];
+    // How far past a multiple of four bytes the block starts.
+    u32 misalignment;
+
+    // For blocks that are not aligned to words. It loads the words that cover the bytes at `from`, and so up to
+    // three bytes on either side of a tensor. Allocations are whole words.
+    template <int Words>
+    GYRE_INLINE void cover(u32* words, const u8* from) {
+        misalignment = u32(reinterpret_cast<unsigned long long>(from)) % 4;
+#pragma unroll
+        for (int i = 0; i < Words; ++i) words[i] = reinterpret_cast<const u32*>(from - misalignment)[i];
+    }
+
+    // The four bytes from `byte` of what `cover` loaded. `byte % 4 + misalignment` is at most 4.
+    GYRE_INLINE u32 covered(const u32* words, int byte) const {
+        return __byte_perm(words[byte / 4], words[byte / 4 + 1], 0x3210 + 0x1111 * (byte % 4 + misalignment));
+    }
+};
+
+// Value i is `scales[i / 16] * (quant i - zero_point) + offsets[i / 16]`, and each quant is a byte.
+struct SubBlock {
+    u32 quants[SUB_BLOCK_WORDS];
+    int zero_point = 0;
+    float scales[2];
+    // Adding -0 changes no bit.
+    float offsets[2] = {-0.0f, -0.0f};
+
+    GYRE_INLINE uint4 half(int which) const { return make_uint4(quants[4 * which], quants[4 * which + 1], quants[4 * which + 2], quants[4 * which + 3]); }
+    // The value of a byte of `four` quants, which lie in the half `which`.
+    GYRE_INLINE float value(u32 four, int byte, bool which) const {
+        return (which ? scales[1] : scales[0]) * float(i8(four >> 8 * byte) - zero_point) + (which ? offsets[1] : offsets[0]);
+    }
+    GYRE_INLINE void set_scale(float scale) { scales[0] = scales[1] = scale; }
+    GYRE_INLINE void set_offset(float offset) { offsets[0] = offsets[1] = offset; }
+
+    // Word `i` of 16 bytes, of which byte j has quant j low and quant j + 16 high.
+    GYRE_INLINE void set_nibbles(int i, u32 word) {
+        quants[i] = word & 0x0f0f0f0fu;
+        quants[i + 4] = word >> 4 & 0x0f0f0f0fu;
+    }
+
+    // The same, where a nibble picks one of the 16 bytes of `table`.
+    GYRE_INLINE void look_up_nibbles(int i, u32 word, const uint4& table) {
+        const auto look_up = [&](u32 four) {
+            const u32 lower = __byte_perm(table.x, table.y, four & 0x7777), upper = __byte_perm(table.z, table.w, four & 0x7777);
+            return __byte_perm(lower, upper, 0x3210 | (four & 0x8888) >> 1);
+        };
+        const u32 first = look_up(word), second = look_up(word >> 16);
+        quants[i] = __byte_perm(first, second, 0x6420);
+        quants[i + 4] = __byte_perm(first, second, 0x7531);
+    }
+
+    // Bit j of `bits` is the fifth bit of quant j.
+    GYRE_INLINE void add_fifth_bits(u32 bits) {
+#pragma unroll
+        for (int i = 0; i < SUB_BLOCK_WORDS; ++i) quants[i] |= (bits >> 4 * i & 15) * 0x02040810u & 0x10101010u;
+    }
+};
+
+// What a format's sub-blocks have. Signed quants have no zero point. With half scales, each 16 values have their own
+// scale and offset.
+enum : u32 { SIGNED_QUANTS = 1, HAS_OFFSETS = 2, HAS_HALF_SCALES = 4 };
+
+template <int Bytes, int SubBlocks, u32 Features>
+struct Block {
+    static constexpr int BYTES = Bytes, SUB_BLOCKS = SubBlocks;
+    static constexpr u32 FEATURES = Features;
+};
+
+template <int Words>
+GYRE_INLINE void load_words(u32* words, const u8* from) {
+#pragma unroll
+    for (int i = 0; i < Words; ++i) words[i] = reinterpret_cast<const u32*>(from)[i];
+}
+
+GYRE_INLINE void set_words(u32* words, const uint4& from) { words[0] = from.x, words[1] = from.y, words[2] = from.z, words[3] = from.w; }
+
+// From a multiple of 16 bytes.
+template <int Words>
+GYRE_INLINE void load_wide(u32* words, const u8* from) {
+#pragma unroll
+    for (int i = 0; i < Words; i += 4) set_words(words + i, reinterpret_cast<const uint4*>(from)[i / 4]);
+}
+
+GYRE_INLINE u32 load_pair(const u8* from) { return *reinterpret_cast<const u16*>(from); }
+GYRE_INLINE float low_half(u32 word) { return half_to_float(u16(word)); }
+GYRE_INLINE float high_half(u32 word) { return half_to_float(u16(word >> 16)); }
+// `width` bits from `shift` of each byte.
+GYRE_INLINE u32 byte_fields(u32 word, int shift, int width) { return word >> shift & ((1u << width) - 1) * 0x01010101u; }
+
+constexpr GYRE_INLINE u32 four_bytes(int a, int b, int c, int d) { return u32(u8(a)) | u32(u8(b)) << 8 | u32(u8(c)) << 16 | u32(u8(d)) << 24; }
+
+// Here `sub_block` counts within the row. Every word is set: where formats set different ones, AMD's compiler merges their
+// stores into one with a varying address, which moves the sub-block out of registers.
+template <class Format>
+GYRE_INLINE void load_row_sub_block(StoredSubBlock& stored, const u8* row, u32 sub_block) {
+    StoredSubBlock loaded{};
+    Format::load(loaded, row + sub_block / Format::SUB_BLOCKS * Format::BYTES, sub_block % Format::SUB_BLOCKS);
+    stored = loaded;
+}
+
+// The F16 number 1024 has this high byte, and a quant in its low byte is added to it.
+constexpr u32 QUANT_ORIGIN = 0x64006400;
+
+// `super_scale` times byte `byte` of `bytes` less `zero`, with no conversion: 2^23 takes the byte as its last bits. It is exact
+// for a super-block scale that was an F16.
+GYRE_INLINE float times_byte(float super_scale, u32 bytes, int byte, float zero = 0.0f) {
+    const float raised = __uint_as_float(__byte_perm(bytes, 0x4b000000u, 0x7650 + byte));
+    return zero == 0.0f ? fmaf(raised, super_scale, -8388608.0f * super_scale) : (raised - (8388608.0f + zero)) * super_scale;
+}
+
+// For M = 1: a lane's two sub-blocks of a warp K tile in shared memory, which four lanes share. This serves any format.
+template <class Format>
+struct SubBlockPair {
+    static constexpr u32 FEATURES = Format::FEATURES;
+    // From the first sub-block to the second.
+    static constexpr int STEP = 1;
+
+    // Counted from the start of a K tile. One that has eight warp K tiles may share out their sub-blocks in any way.
+    static GYRE_INLINE u32 first_sub_block(u32 warp_k, u32 lane, bool /*has_eight*/) { return 8 * warp_k + 2 * lane; }
+
+    // The row starts `row` bytes into `stage`, which is aligned.
+    static GYRE_INLINE void read(SubBlock (&sub_blocks)[2], const u8* stage, u32 row, u32 first) {
+#pragma unroll
+        for (int second = 0; second < 2; ++second) {
+            const u32 sub_block = first / 2 * 2 + second;
+            StoredSubBlock stored{};
+            if constexpr (Format::SUB_BLOCKS == 1 && Format::BYTES % 2 == 0) {
+                // A pair of these blocks is whole words, so the misalignment is known.
+                stored.misalignment = second * Format::BYTES % 4;
+                load_words<(Format::BYTES + 3) / 4>(stored.low, stage + (row + first * Format::BYTES) + second * Format::BYTES / 4 * 4);
+            } else {
+                load_row_sub_block<Format>(stored, stage + row, sub_block);
+            }
+            Format::decode(sub_blocks[second], stored, sub_block % Format::SUB_BLOCKS);
+        }
+    }
+};
+
+// Of the eight sub-blocks of a warp K tile, this many are read at a time.
+constexpr int BATCH_SUB_BLOCKS = 4;
+
+// Of one row, word t of each half of a sub-block, where t counts the four lanes that share the row. A value is
+// `scales[half] * quant + offset`, and each quant is a signed byte. No scale has more than 18 bits.
+struct SubBlockFragment {
+    u32 quants[2];
+    float scales[2];
+    float offset;
+};
+
+// Word t from byte `byte` of `words`, which is even.
+GYRE_INLINE u32 word_after(const u32* words, int byte, u32 t) {
+    const u32* const first = words + t + byte / 4;
+    return byte % 4 == 0 ? first[0] : __byte_perm(first[0], first[1], 0x5432);
+}
+
+// For M > 1. The warp K tile starts `at` bytes into `stage`, which is aligned.
+template <class Format>
+GYRE_INLINE void read_fragments(SubBlockFragment (&sub_blocks)[BATCH_SUB_BLOCKS], const u8* stage, u32 at, int batch, u32 t);

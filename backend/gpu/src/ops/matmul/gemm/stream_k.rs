@@ -1,0 +1,178 @@
+//! The GEMM's tile size, and its hybrid stream-K schedule.
+
+use gyre_ops::{DType, TensorDesc};
+
+use super::prologue::K_TILE;
+use crate::arch::{DeviceProps, Tuning};
+use crate::jit::Kernel;
+use crate::ops::args::Matmul;
+use crate::ops::formats::{self, ANY_BLOCK};
+use crate::ops::matmul::problem::Layout;
+use crate::ops::{WARP, count};
+
+const WARPGROUP: u32 = 128;
+/// Warpgroups that multiply.
+const CONSUMERS: u32 = 2;
+/// Rows of weights in each half of a tile.
+pub(super) const HALF_N: u32 = 64;
+const MMA_CTAS_PER_SM: u32 = 2;
+/// The formats that have wgmma kernels of their own. The others share one.
+const OWN_KERNELS: [DType; 2] = [DType::Q4_K, DType::Q6_K];
+
+/// The choices for a tile's M.
+fn tile_sizes(is_wgmma: bool) -> &'static [u32] {
+    if is_wgmma { &[64, 128, 256] } else { &[64] }
+}
+
+/// The most K tiles that the tensor cores accumulate at once, so that a result drifts by less than 1e-5 of the
+/// largest. `mma.sync` rounds more often than wgmma, and keeps fewer bits.
+fn promotion_interval(is_wgmma: bool) -> u32 {
+    if is_wgmma { 28 } else { 16 }
+}
+
+fn kernel(is_wgmma: bool, m: u32, format: u32) -> Kernel {
+    let has_own = is_wgmma && OWN_KERNELS.map(formats::number).contains(&format);
+    let defines = vec![
+        ("FORMAT", if has_own { format } else { ANY_BLOCK }),
+        ("TILE_M", m),
+        ("PROMOTION_INTERVAL", promotion_interval(is_wgmma)),
+    ];
+    Kernel::new(if is_wgmma { "gemm_wgmma" } else { "gemm_mma" }, defines)
+}
+
+pub(super) fn catalog(is_wgmma: bool) -> Vec<Kernel> {
+    let formats = OWN_KERNELS.map(formats::number).into_iter().chain([ANY_BLOCK]);
+    tile_sizes(is_wgmma)
+        .iter()
+        .flat_map(|&m| formats.clone().map(move |format| kernel(is_wgmma, m, format)))
+        .collect()
+}
+
+/// How a launch's CTAs share its tiles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Schedule {
+    pub ctas: u32,
+    /// The tiles at the end that are split along K.
+    pub stream_k_tiles: u32,
+    /// How many of their K tiles each CTA gets.
+    pub stream_k_share: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tiling {
+    is_wgmma: bool,
+    pub m: u32,
+    has_glu: bool,
+    /// That the card runs at once.
+    ctas: u32,
+    tuning: &'static Tuning,
+}
+
+impl Tiling {
+    /// `matrices` are those with results of their own.
+    pub fn choose(
+        props: &DeviceProps,
+        layout: &Layout,
+        matrices: &[TensorDesc],
+        has_glu: bool,
+        is_wgmma: bool,
+    ) -> Self {
+        let (Matmul { m, k, planes: experts, .. }, tuning) = (layout.matmul, props.target.caps().tuning);
+        let (ctas, k_tiles) =
+            (props.sm_count * if is_wgmma { 1 } else { MMA_CTAS_PER_SM }, k.div_ceil(count(K_TILE)));
+        let cost = |tiling: &Self| {
+            if layout.has_experts {
+                // An expert's last tile is partly empty.
+                let tiles = m / tiling.m + m.min(experts) * 2 / 3;
+                return u64::from(tiles) * u64::from((tuning.gemm_k_tile_ns)(tiling.m));
+            }
+            let tiles = m.div_ceil(tiling.m) * count(tiling.column_tiles(matrices));
+            tiling.nanoseconds(tiling.schedule(tiles, k_tiles), tiles, k_tiles)
+        };
+        let tilings = tile_sizes(is_wgmma).iter().map(|&m| Self { is_wgmma, m, has_glu, ctas, tuning });
+        tilings.min_by_key(cost).expect("there are tile sizes")
+    }
+
+    pub fn kernel(self, format: u32) -> Kernel {
+        kernel(self.is_wgmma, self.m, format)
+    }
+
+    pub fn promotion_interval(self) -> u32 {
+        promotion_interval(self.is_wgmma)
+    }
+
+    pub fn threads(self) -> u32 {
+        (CONSUMERS + u32::from(self.is_wgmma)) * WARPGROUP
+    }
+
+    pub fn column_tiles(self, matrices: &[TensorDesc]) -> usize {
+        let n = HALF_N * if self.has_glu { 1 } else { 2 };
+        matrices.iter().map(|weights| weights.shape()[1].div_ceil(n as usize)).sum()
+    }
+
+    /// One for each consumer warp.
+    pub fn flags(self) -> usize {
+        (self.ctas * CONSUMERS * WARPGROUP / WARP) as usize
+    }
+
+    /// A tile of accumulators for each CTA.
+    pub fn partial_bytes(self) -> usize {
+        (4 * self.ctas * 2 * HALF_N * self.m) as usize
+    }
+
+    /// For a number of tiles that only the card knows.
+    pub fn persistent(self) -> Schedule {
+        Schedule { ctas: self.ctas, stream_k_tiles: 0, stream_k_share: 0 }
+    }
+
+    /// The quickest way to run `tiles` tiles of `k_tiles` each.
+    pub fn schedule(self, tiles: u32, k_tiles: u32) -> Schedule {
+        let data_parallel = Schedule { ctas: self.ctas.min(tiles), ..self.persistent() };
+        let left = tiles % self.ctas;
+        let least = (left * k_tiles).div_ceil(self.ctas).max(1);
+        let hybrids = (least..k_tiles.min(4 * least + 4)).filter(|_| left > 0).map(|share| Schedule {
+            ctas: if left < tiles { self.ctas } else { (left * k_tiles).div_ceil(share) },
+            stream_k_tiles: left,
+            stream_k_share: share,
+        });
+        let all = [data_parallel].into_iter().chain(hybrids);
+        all.min_by_key(|&schedule| self.nanoseconds(schedule, tiles, k_tiles)).unwrap_or(data_parallel)
+    }
+
+    fn nanoseconds(
+        self,
+        Schedule { stream_k_tiles, stream_k_share, .. }: Schedule,
+        tiles: u32,
+        k_tiles: u32,
+    ) -> u64 {
+        let Tuning { gemm_k_tile_ns, gemm_epilogue_ns, gemm_partial_ns, .. } = self.tuning;
+        let [k_tile, epilogue, partial] =
+            [gemm_k_tile_ns, gemm_epilogue_ns, gemm_partial_ns].map(|time| time(self.m));
+        let waves = (tiles - stream_k_tiles).div_ceil(self.ctas);
+        let data_parallel = u64::from(waves) * u64::from(k_tiles * k_tile + epilogue);
+        if stream_k_tiles == 0 {
+            return data_parallel;
+        }
+        let peers = (k_tiles - 1) / stream_k_share;
+        data_parallel + u64::from(stream_k_share * k_tile + epilogue + (peers + 2) * partial)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::arch::Target;
+
+    #[test]
+    fn only_tiles_that_leave_many_ctas_idle_are_split() {
+        let tuning = "sm_90a".parse::<Target>().unwrap().caps().tuning;
+        let schedule = |m, tiles, k_tiles| {
+            let it = Tiling { is_wgmma: true, m, has_glu: false, ctas: 132, tuning }.schedule(tiles, k_tiles);
+            [it.ctas, it.stream_k_tiles, it.stream_k_share]
+        };
+        assert_eq!(schedule(128, 128, 16), [128, 0, 0]);
+        assert_eq!(schedule(256, 264, 16), [132, 0, 0]);
+        assert_eq!(schedule(256, 64, 56), [128, 64, 28]);
+        assert_eq!(schedule(256, 448, 16), [132, 52, 8]);
+    }
+}

@@ -1,0 +1,212 @@
+//! The decode GEMV on tensor cores, for GGUF and 16-bit weights.
+
+use bytemuck::Zeroable;
+use gyre_graph::Error;
+use gyre_ops::linear::{Epilogue, Inputs};
+use gyre_ops::{DType, Linear, TensorDesc};
+
+use super::Decode;
+use super::tiling::{ACT_BLOCK, Problem, Tiling, VECTOR_BYTES, WARP_K, row_stride};
+use crate::arch::DeviceProps;
+use crate::jit::Kernel;
+use crate::ops::args::{ExpertIds, GemvMmaParams, GemvPrologueParams, Glu};
+use crate::ops::dispatch::{Dispatch, Geometry};
+use crate::ops::formats::{self, check_alignment};
+use crate::ops::matmul::MatmulCandidate;
+use crate::ops::matmul::problem::{address, boxed};
+use crate::ops::{Addresses, Launcher, MAX_WIDTH, Neighbours, count};
+
+/// The K and the threads of each CTA of `gemv_prologue`.
+const PROLOGUE_CTA: (u32, u32) = (4096, 512);
+const FLOAT16: &[DType] = &[DType::F16, DType::BF16];
+/// The formats that have a reader for M > 1. Each adds most of a second to that kernel's compile.
+const BATCHED: &[DType] = &[DType::Q8_0, DType::Q4_0, DType::Q4_K, DType::Q5_K, DType::Q6_K];
+
+pub const CANDIDATE: MatmulCandidate = MatmulCandidate {
+    requires: |caps| caps.mma.is_some() && caps.cp_async,
+    kernels: |_| CONFIGS.into_iter().flat_map(Config::kernels).collect(),
+    plan: |props, signature| boxed(Decode::of(signature).and_then(|decode| Gemv::plan(props, decode))),
+};
+
+#[derive(Clone, Copy)]
+struct Config {
+    max_m: usize,
+    formats: &'static [DType],
+}
+
+/// The first that suits is used.
+const CONFIGS: [Config; 5] = [
+    Config { max_m: 1, formats: FLOAT16 },
+    Config { max_m: 16, formats: FLOAT16 },
+    Config { max_m: 1, formats: DType::BLOCKS },
+    Config { max_m: 8, formats: BATCHED },
+    Config { max_m: 16, formats: BATCHED },
+];
+
+impl Config {
+    fn is_float16(self) -> bool {
+        self.formats == FLOAT16
+    }
+
+    fn takes(self, m: usize, weights: &TensorDesc) -> bool {
+        let k_multiple = if self.is_float16() || self.max_m == 1 { ACT_BLOCK } else { WARP_K };
+        m <= self.max_m
+            && self.formats.contains(&weights.dtype())
+            && weights.width().is_multiple_of(k_multiple)
+    }
+
+    /// With one row, the GEMV packs the activations itself.
+    fn kernels(self) -> Vec<Kernel> {
+        let float16 = ("FLOAT16_WEIGHTS", self.is_float16().into());
+        let formats = self.formats.iter().map(|&dtype| 1 << formats::number(dtype)).sum();
+        let gemv = Kernel::new("gemv_mma", vec![float16, ("ROWS", count(self.max_m)), ("FORMATS", formats)]);
+        (self.max_m > 1)
+            .then(|| Kernel::new("gemv_prologue", vec![float16]))
+            .into_iter()
+            .chain([gemv])
+            .collect()
+    }
+}
+
+/// Whether whole vectors cover each matrix without passing its ends, and its rows suit the kernel's loads.
+fn can_stream(weights: &TensorDesc) -> bool {
+    let ([k, n, experts, _], dtype) = (weights.shape(), weights.dtype());
+    let row_alignment = match dtype {
+        _ if !dtype.is_block() => VECTOR_BYTES,
+        // Blocks of 32 are read in pairs, as whole words.
+        _ if dtype.block_values() == 32 && dtype.block_bytes().is_multiple_of(2) => 4,
+        _ => 2,
+    };
+    k.max(n).max(experts) <= MAX_WIDTH
+        && check_alignment("the weights", weights).is_ok()
+        && row_stride(weights).is_multiple_of(row_alignment)
+        && weights.alignment() >= VECTOR_BYTES
+        && weights.span().is_multiple_of(VECTOR_BYTES)
+        && (experts == 1 || weights.strides()[2].is_multiple_of(VECTOR_BYTES))
+}
+
+struct Gemv {
+    layer: Linear,
+    /// The prologue, if there is one, and the GEMV.
+    kernels: Vec<Kernel>,
+    geometry: Geometry,
+    is_bfloat: bool,
+    pdl_inputs: Vec<usize>,
+    prefetched_span: u64,
+    /// Without the addresses.
+    params: GemvMmaParams,
+}
+
+impl Gemv {
+    fn plan(props: &DeviceProps, Decode { layer, inputs, activation_stride }: Decode<'_>) -> Option<Self> {
+        let Inputs { weights, activations, residual, expert_ids, .. } = inputs;
+        let (first, has_glu) = (&weights[0], matches!(layer.epilogue, Epilogue::Gated(_)));
+        let (m, gemvs) = expert_ids.map_or((activations.rows(), 1), |ids| (1, ids.values()));
+        let slots = expert_ids.map_or(1, TensorDesc::width);
+        let config = CONFIGS.into_iter().find(|config| weights.iter().all(|it| config.takes(m, it)))?;
+        // Gate and up share an MMA tile, and 16-bit weights share activations of their type.
+        let agrees = |other: &TensorDesc| {
+            (!has_glu || other.has_layout_of(first))
+                && (!config.is_float16() || other.dtype() == first.dtype())
+        };
+        if !weights.iter().all(|it| can_stream(it) && agrees(it)) {
+            return None;
+        }
+        let problem = Problem { weights: if has_glu { &weights[..1] } else { weights }, has_glu, m, gemvs };
+        let Tiling { params, ctas, threads, shared_bytes } = problem.tile(props)?;
+        // A layer with experts has no input between the norm's weights and the ids.
+        let ids_index = layer.experts.then(|| weights.len() + 1 + usize::from(layer.norm.is_some()));
+        Some(Self {
+            layer,
+            kernels: config.kernels(),
+            geometry: Geometry {
+                grid: [ctas, slots, gemvs / slots].map(count),
+                block: threads,
+                shared_bytes: count(shared_bytes),
+            },
+            is_bfloat: first.dtype() == DType::BF16,
+            pdl_inputs: (0..weights.len()).chain(ids_index).collect(),
+            // More than eight rows take longer to multiply than to load.
+            prefetched_span: if m <= 8 { props.target.caps().tuning.prefetched_span } else { 0 },
+            params: GemvMmaParams {
+                expert_ids: expert_ids
+                    .map_or(Some(Zeroable::zeroed()), |ids| ExpertIds::of(ids, activations).ok())?,
+                activation_stride,
+                residual_stride: residual.map_or(0, |residual| residual.strides()[1] as u64),
+                experts: count(first.shape()[2]),
+                epsilon: layer.norm.unwrap_or(0.0),
+                glu: Glu::of(layer.epilogue)?,
+                ..params
+            },
+        })
+    }
+
+    /// Starts packing the activations of `params` into `scratch`, and points `params` at them.
+    fn launch_prologue(
+        &self,
+        stream: &mut dyn Dispatch,
+        params: &mut GemvMmaParams,
+        scratch: u64,
+    ) -> Result<(), Error> {
+        let prologue = GemvPrologueParams {
+            activations: std::mem::replace(&mut params.activations, scratch),
+            row_stride: params.activation_stride,
+            norm_weights: std::mem::take(&mut params.norm_weights),
+            act_blocks: scratch,
+            k: params.act_blocks * count(ACT_BLOCK),
+            is_bfloat: self.is_bfloat.into(),
+            epsilon: params.epsilon,
+            act_pitch: params.act_pitch,
+            k_tile_shift: params.k_tile_act_blocks.ilog2(),
+            ..Zeroable::zeroed()
+        };
+        let grid = [prologue.k.div_ceil(PROLOGUE_CTA.0), params.rows, 1];
+        stream.launch(&self.kernels[0], Geometry { grid, block: PROLOGUE_CTA.1, shared_bytes: 0 }, &prologue)
+    }
+}
+
+impl Launcher for Gemv {
+    fn kernels(&self) -> Vec<Kernel> {
+        self.kernels.clone()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        let GemvMmaParams { rows, k_tiles, act_pitch, .. } = self.params;
+        if rows == 1 { 0 } else { k_tiles as usize * (rows * act_pitch) as usize }
+    }
+
+    fn pdl_inputs(&self) -> &[usize] {
+        &self.pdl_inputs
+    }
+
+    fn streamed_input(&self) -> Option<usize> {
+        (!self.layer.experts).then_some(0)
+    }
+
+    fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
+        let Inputs { weights, activations, norm_weights, biases, residual, expert_ids } =
+            self.layer.inputs(at.inputs)?;
+        let Neighbours { is_hazard_free, next_weights: [next_weights, next_bytes] } = at.neighbours;
+        let mut params = GemvMmaParams {
+            expert_ids: ExpertIds { ids: address(expert_ids), ..self.params.expert_ids },
+            results: at.outputs[0],
+            activations: *activations,
+            norm_weights: address(norm_weights),
+            residual: address(residual),
+            is_hazard_free: is_hazard_free.into(),
+            next_weights,
+            next_bytes: next_bytes.min(self.prefetched_span) as u32,
+            ..self.params
+        };
+        for (index, (matrix, &data)) in params.matrices.iter_mut().zip(weights).enumerate() {
+            (matrix.data, matrix.biases[0]) = ([data; 2], address(biases.get(index)));
+        }
+        if let Epilogue::Gated(_) = self.layer.epilogue {
+            (params.matrices[0].data[1], params.matrices[0].biases[1]) = (weights[1], address(biases.get(1)));
+        }
+        if self.kernels.len() > 1 {
+            self.launch_prologue(stream, &mut params, at.scratch)?;
+        }
+        stream.launch(&self.kernels[self.kernels.len() - 1], self.geometry, &params)
+    }
+}
