@@ -2,6 +2,7 @@
 
 mod bench;
 mod checks;
+mod cross;
 mod kernel_code;
 mod kernel_diff;
 mod os;
@@ -10,7 +11,8 @@ mod process;
 mod system;
 mod tools;
 
-use std::path::Path;
+use std::env;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Parser;
@@ -18,8 +20,18 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "cargo xtask", about = "gyre's chores")]
 enum Task {
-    /// Install the pinned tools, then run the lints, the release build and every test
-    Test,
+    /// Install the pinned tools, then run the lints, the release build and the tests
+    Test {
+        /// Run only what the usual run leaves out: the ignored tests, and `cross --slow`
+        #[arg(long)]
+        slow: bool,
+    },
+    /// Check that the portable crates compile for Windows and aarch64
+    Cross {
+        /// Generate code for both, and run the small conformance cases on aarch64 under QEMU
+        #[arg(long)]
+        slow: bool,
+    },
     /// Run rustfmt, clippy, ruff and mypy
     Lint,
     /// Build the release, and install the command, the libraries, the headers and the manual
@@ -46,9 +58,17 @@ fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
 }
 
+/// Where cargo puts what it builds.
+fn target_folder() -> PathBuf {
+    repository().join(env::var_os("CARGO_TARGET_DIR").unwrap_or_else(|| "target".into()))
+}
+
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Test => checks::everything(),
+        Task::Test { slow: false } => checks::usual(),
+        Task::Test { slow: true } => checks::slow(),
+        Task::Cross { slow: false } => cross::check(),
+        Task::Cross { slow: true } => cross::build_and_test(),
         Task::Bench(benchmark) => bench::run(&benchmark),
         Task::KernelDiff(args) => kernel_diff::run(&args),
         Task::Install(args) => package::install(&args),

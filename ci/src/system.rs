@@ -57,6 +57,20 @@ const FOR_CHECKS: [Requirement; 5] = [
     },
 ];
 
+/// For the slow tests only.
+pub const FOR_AARCH64: [Requirement; 2] = [
+    Requirement {
+        what: "a linker and a C library for aarch64",
+        remedy: "apt-get install gcc-aarch64-linux-gnu libc6-dev-arm64-cross",
+        present: || succeeds("aarch64-linux-gnu-gcc", &["-E", "-include", "stdio.h", "-xc", "/dev/null"]),
+    },
+    Requirement {
+        what: "qemu-aarch64, to run on an Arm processor",
+        remedy: "apt-get install qemu-user",
+        present: || succeeds("qemu-aarch64", &["--version"]),
+    },
+];
+
 /// Names everything that `cargo xtask test` needs and the machine lacks.
 pub fn require_all() -> Result<()> {
     require([PYTHON, COMPILER, MICROMAMBA].iter().chain(&FOR_CHECKS))

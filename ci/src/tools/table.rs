@@ -27,6 +27,19 @@ pub const TOOLS: &[Tool] = &[
         },
     },
     Tool {
+        name: "rust-cross",
+        purpose: "the oldest supported Rust, with the standard library for Windows and as source",
+        recipe: Recipe::Conda {
+            packages: &[
+                "rust=1.95.0",
+                "rust-src=1.95.0",
+                "rust-std-x86_64-pc-windows-msvc=1.95.0",
+                "rust-std-x86_64-unknown-linux-gnu=1.95.0",
+            ],
+            dependencies: false,
+        },
+    },
+    Tool {
         name: "cuda-12.9",
         purpose: "NVRTC, cuobjdump and nvdisasm",
         recipe: Recipe::Conda {
