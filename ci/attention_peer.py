@@ -10,8 +10,8 @@ import subprocess
 import sys
 import time
 
-HEADS, TOKENS, WIDTH = 30, 4224, 128
-OPERATIONS = 4 * HEADS * TOKENS * TOKENS * WIDTH
+HEADS, TOKENS, HEAD_SIZE = 30, 4224, 128
+OPERATIONS = 4 * HEADS * TOKENS * TOKENS * HEAD_SIZE
 # As in `gyre bench`, a timing follows an untimed run of about 400 ms, in which the card's clock settles.
 RUNS = 800
 
@@ -21,7 +21,7 @@ def cudnn_seconds() -> float:
     # By name, so that the type checker needs no PyTorch.
     torch = importlib.import_module("torch")
     attention = importlib.import_module("torch.nn.attention")
-    operands = torch.randn(3, 1, HEADS, TOKENS, WIDTH, device="cuda", dtype=torch.float16).unbind()
+    operands = torch.randn(3, 1, HEADS, TOKENS, HEAD_SIZE, device="cuda", dtype=torch.float16).unbind()
 
     def batch() -> float:
         start = time.perf_counter()

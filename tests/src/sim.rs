@@ -1,4 +1,4 @@
-//! A simulated GPU: stand-in vendor libraries that run gyre's kernels on the CPU. See `docs/simulator.md`.
+//! A simulated GPU: stand-in vendor libraries that run gyre's kernels on the CPU. See `docs/contributing/simulator.md`.
 
 mod card;
 mod libraries;
@@ -22,15 +22,15 @@ pub enum Blas {
     Works,
     /// They find no algorithm for any shape.
     Refuses {
-        /// How many products they compute first. One lets gyre's self-test pass.
+        /// How many GEMMs they compute first. One lets gyre's self-test pass.
         after: usize,
     },
     /// They offer an algorithm, and then refuse to run it.
     FailsAtLaunch {
-        /// How many products they compute first.
+        /// How many GEMMs they compute first.
         after: usize,
     },
-    /// The last element of every product is off by one.
+    /// The last element of every GEMM is off by one.
     Miscalculates,
 }
 
@@ -55,7 +55,7 @@ pub struct Simulator {
     name: Option<&'static str>,
     integrated: Option<&'static str>,
     memory: usize,
-    multiprocessors: usize,
+    sm_count: usize,
     lane_order: LaneOrder,
     blas: Blas,
     absent: Vec<Library>,
@@ -70,7 +70,7 @@ pub struct Simulator {
 }
 
 impl Simulator {
-    /// One card with 1 GiB, four multiprocessors and every library. `target` is as the driver reports it:
+    /// One card with 1 GiB, four SMs and every library. `target` is as the driver reports it:
     /// `sm_86`, `gfx1030` or `gfx942:sramecc+:xnack-`.
     pub fn new(target: &str) -> Self {
         Self {
@@ -79,7 +79,7 @@ impl Simulator {
             name: None,
             integrated: None,
             memory: 1 << 30,
-            multiprocessors: 4,
+            sm_count: 4,
             lane_order: LaneOrder::Forward,
             blas: Blas::Works,
             absent: Vec::new(),
@@ -121,9 +121,9 @@ impl Simulator {
         self.with(|this| this.memory = bytes)
     }
 
-    /// Sets the count of multiprocessors that the driver reports.
-    pub fn multiprocessors(self, count: usize) -> Self {
-        self.with(|this| this.multiprocessors = count)
+    /// Sets the number of SMs that the driver reports.
+    pub fn sm_count(self, count: usize) -> Self {
+        self.with(|this| this.sm_count = count)
     }
 
     /// Sets the order of execution.
@@ -156,8 +156,8 @@ impl Simulator {
         self.with(|this| this.graphs_fail = true)
     }
 
-    /// Has another library capture a stream all the while, in the default mode. A call that would spoil that is a fault.
-    pub fn beside_a_capture(self) -> Self {
+    /// Has another library capture a stream throughout, in the default mode. A call that would invalidate that capture is a fault.
+    pub fn with_foreign_capture(self) -> Self {
         self.with(|this| this.foreign_capture = true)
     }
 
@@ -285,7 +285,7 @@ impl Simulator {
 
     fn settings(&self) -> String {
         let card = &self.card;
-        let (algorithms_until, products_until) = match self.blas {
+        let (algorithms_until, gemms_until) = match self.blas {
             Blas::Works | Blas::Miscalculates => (usize::MAX, usize::MAX),
             Blas::Refuses { after } => (after, after),
             Blas::FailsAtLaunch { after } => (usize::MAX, after),
@@ -300,10 +300,10 @@ impl Simulator {
             ("shared_opt_in", card.shared_opt_in.to_string()),
             ("cards", self.cards.to_string()),
             ("memory", self.memory.to_string()),
-            ("multiprocessors", self.multiprocessors.to_string()),
+            ("sm_count", self.sm_count.to_string()),
             ("lane_order", format!("{:?}", self.lane_order)),
             ("blas_algorithms_until", algorithms_until.to_string()),
-            ("blas_products_until", products_until.to_string()),
+            ("blas_gemms_until", gemms_until.to_string()),
             ("blas_error", u8::from(self.blas == Blas::Miscalculates).to_string()),
             ("graphs_fail", u8::from(self.graphs_fail).to_string()),
             ("foreign_capture", u8::from(self.foreign_capture).to_string()),

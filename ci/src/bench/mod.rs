@@ -62,7 +62,7 @@ fn results(printed: &str) -> Result<Vec<Value>> {
     printed.lines().filter(|line| line.starts_with('{')).map(|line| Ok(serde_json::from_str(line)?)).collect()
 }
 
-/// Of one result's repetitions. Not the mean, since a backend spends its first ones recording graphs.
+/// The median of one result's repetitions. Not the mean, since a backend spends its first ones on graph capture.
 fn median_speed(result: &Value) -> Result<f64> {
     median(serde_json::from_value(result["samples_ts"].clone())?)
 }

@@ -1,4 +1,5 @@
-//! `GYRE_CPU` against the host alone over batch sizes, where each side changes kernels at its own counts of rows.
+//! `GYRE_CPU` against the host's CPU backend over batch sizes (M), since each side switches kernels at its own
+//! thresholds.
 
 use std::ffi::OsString;
 use std::fs;
@@ -16,9 +17,9 @@ use crate::{repository, tools};
 const TYPES: &str =
     "f32,f16,bf16,q8_0,q4_0,q4_1,q5_0,q5_1,q2_K,q3_K,q4_K,q5_K,q6_K,iq4_nl,iq4_xs,mxfp4,iq3_s";
 /// A lower ratio is more than noise.
-const BAR: f64 = 0.95;
-/// One round can put a slower count up to this.
-const DOUBTFUL: f64 = 1.1;
+const MIN_RATIO: f64 = 0.95;
+/// Noise in one round can raise a ratio that is really below the minimum up to this.
+const INCONCLUSIVE_BELOW: f64 = 1.1;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,10 +28,10 @@ pub struct Args {
     /// Weight types, under ggml's names
     #[arg(long, value_delimiter = ',', default_value = TYPES)]
     types: Vec<String>,
-    /// Counts of rows, as llama-bench takes them
+    /// Batch sizes, as llama-bench takes them
     #[arg(long, default_value = "1-64")]
     rows: String,
-    /// How often the two sides take turns on a count that the first sweep leaves in doubt
+    /// How many alternating rounds to run on a batch size whose first ratio is inconclusive
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
     /// How many copies of the host run at once, to compete for the cores
@@ -44,7 +45,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let bench = args.host.find()?;
     let mut slower = Vec::new();
-    println!("| Weights | Lowest ratio | Median | Highest | Rows below {BAR} |\n|---|---|---|---|---|");
+    println!("| Weights | Lowest ratio | Median | Highest | Rows below {MIN_RATIO} |\n|---|---|---|---|---|");
     for name in &args.types {
         let model = model(name)?;
         let side = |is_ours: bool, rows: &str| {
@@ -57,7 +58,7 @@ pub fn run(args: &Args) -> Result<()> {
             command.args(&args.options);
             command
         };
-        let round = |rows: &str| -> Result<Figures> {
+        let round = |rows: &str| -> Result<Measurements> {
             let theirs = speeds(|| side(false, rows), args.processes)?;
             let ours = speeds(|| side(true, rows), args.processes)?;
             Ok(ours
@@ -66,9 +67,9 @@ pub fn run(args: &Args) -> Result<()> {
                 .map(|((rows, ours), (_, theirs))| (rows, ours / theirs))
                 .collect())
         };
-        let ratios = settled(round(&args.rows)?, args.rounds, round)?;
+        let ratios = remeasured(round(&args.rows)?, args.rounds, round)?;
         println!("| {name} | {} |", summary(&ratios)?);
-        slower.extend(ratios.iter().any(|&(_, ratio)| ratio < BAR).then_some(name.as_str()));
+        slower.extend(ratios.iter().any(|&(_, ratio)| ratio < MIN_RATIO).then_some(name.as_str()));
     }
     ensure!(slower.is_empty(), "gyre is slower than the host alone for {}", slower.join(", "));
     Ok(())
@@ -90,16 +91,16 @@ fn model(name: &str) -> Result<PathBuf> {
     Ok(file)
 }
 
-/// A count of rows, and a figure for it.
-type Figures = Vec<(u64, f64)>;
+/// A measurement for each batch size.
+type Measurements = Vec<(u64, f64)>;
 
 /// The tokens a second of so many `processes` together.
-fn speeds(command: impl Fn() -> Command + Sync, processes: u16) -> Result<Figures> {
+fn speeds(command: impl Fn() -> Command + Sync, processes: u16) -> Result<Measurements> {
     let printed: Vec<_> = thread::scope(|scope| {
         let copies: Vec<_> = (0..processes).map(|_| scope.spawn(|| capture(&mut command()))).collect();
         copies.into_iter().map(|copy| copy.join().expect("running a command does not panic")).collect()
     });
-    let mut totals = Figures::new();
+    let mut totals = Measurements::new();
     for printed in printed {
         let results = results(&printed?)?;
         totals.resize(results.len(), (0, 0.0));
@@ -110,15 +111,20 @@ fn speeds(command: impl Fn() -> Command + Sync, processes: u16) -> Result<Figure
     Ok(totals)
 }
 
-/// Replaces each doubtful ratio by the median of new `rounds` on its count alone, whose two sides lie closer in time.
-fn settled(mut ratios: Figures, rounds: u16, round: impl Fn(&str) -> Result<Figures>) -> Result<Figures> {
-    for (rows, ratio) in ratios.iter_mut().filter(|(_, ratio)| *ratio < DOUBTFUL) {
+/// Replaces each inconclusive ratio by the median of more `rounds` at that batch size alone, in which the two sides are
+/// measured closer in time.
+fn remeasured(
+    mut ratios: Measurements,
+    rounds: u16,
+    round: impl Fn(&str) -> Result<Measurements>,
+) -> Result<Measurements> {
+    for (rows, ratio) in ratios.iter_mut().filter(|(_, ratio)| *ratio < INCONCLUSIVE_BELOW) {
         *ratio = median((0..rounds).map(|_| Ok(round(&rows.to_string())?[0].1)).collect::<Result<_>>()?)?;
     }
     Ok(ratios)
 }
 
-fn summary(ratios: &Figures) -> Result<String> {
+fn summary(ratios: &Measurements) -> Result<String> {
     let middle = median(ratios.iter().map(|&(_, ratio)| ratio).collect())?;
     let mut sorted = ratios.clone();
     sorted.sort_by(|a, b| a.1.total_cmp(&b.1));
@@ -126,7 +132,7 @@ fn summary(ratios: &Figures) -> Result<String> {
         [sorted[0], sorted[sorted.len() - 1]].map(|(rows, ratio)| format!("{ratio:.2} at {rows}"));
     let below: Vec<_> = ratios
         .iter()
-        .filter(|&&(_, ratio)| ratio < BAR)
+        .filter(|&&(_, ratio)| ratio < MIN_RATIO)
         .map(|(rows, ratio)| format!("{rows} ({ratio:.2})"))
         .collect();
     Ok(format!("{lowest} | {middle:.2} | {highest} | {}", below.join(", ")))
@@ -139,7 +145,7 @@ mod tests {
     #[test]
     fn one_odd_round_decides_nothing_and_slow_counts_are_named() {
         let again = |rows: &str| Ok(vec![(0, if rows == "1" { 1.2 } else { 0.8 })]);
-        let ratios = settled(vec![(1, 0.2), (4, 1.05), (8, 3.0)], 3, again).unwrap();
+        let ratios = remeasured(vec![(1, 0.2), (4, 1.05), (8, 3.0)], 3, again).unwrap();
         assert_eq!(summary(&ratios).unwrap(), "0.80 at 4 | 1.20 | 3.00 at 8 | 4 (0.80)");
     }
 }

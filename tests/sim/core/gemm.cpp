@@ -5,13 +5,13 @@
 namespace sim {
 namespace {
 
-size_t products = 0;
+size_t gemm_count = 0;
 
 size_t input_bytes(Input input) { return input == Input::i8 ? 1 : input == Input::f32 ? 4 : 2; }
 
 double as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 
-double half_value(uint16_t bits) {
+double f16_value(uint16_t bits) {
     const int exponent = bits >> 10 & 31, fraction = bits & 1023;
     const double special = fraction ? NAN : INFINITY;
     const double finite = exponent ? std::ldexp(1024 + fraction, exponent - 25) : std::ldexp(fraction, -24);
@@ -22,7 +22,7 @@ double input_value(Input input, uintptr_t address, int64_t at) {
     if (input == Input::i8) return reinterpret_cast<const int8_t*>(address)[at];
     if (input == Input::f32) return reinterpret_cast<const float*>(address)[at];
     const uint16_t bits = reinterpret_cast<const uint16_t*>(address)[at];
-    return input == Input::f16 ? half_value(bits) : as_float(uint32_t(bits) << 16);
+    return input == Input::f16 ? f16_value(bits) : as_float(uint32_t(bits) << 16);
 }
 
 // The rows of `matrix`, or with `by_column` its columns, one after another. Doubles sum INT8 products exactly.
@@ -55,10 +55,10 @@ uint32_t result(const Gemm& gemm, double sum, uint32_t c) {
 void multiply(const Gemm& gemm) {
     const std::vector<double> a = gather_lines(gemm.input, gemm.a, gemm.transpose_a);
     const std::vector<double> b = gather_lines(gemm.input, gemm.b, !gemm.transpose_b);
-    const int64_t depth = gemm.depth();
+    const int64_t k = gemm.k();
     for (int64_t column = 0; column < gemm.d.columns; ++column) {
         for (int64_t row = 0; row < gemm.d.rows; ++row) {
-            const double sum = dot(a.data() + row * depth, b.data() + column * depth, depth);
+            const double sum = dot(a.data() + row * k, b.data() + column * k, k);
             element(gemm.d, row, column) = result(gemm, sum, gemm.beta ? element(gemm.c, row, column) : 0);
         }
     }
@@ -83,8 +83,8 @@ void check_shapes(const Gemm& gemm, int invalid) {
     const Matrix &a = gemm.a, &b = gemm.b, &c = gemm.c, &d = gemm.d;
     require((gemm.transpose_a ? a.columns : a.rows) == d.rows, invalid, "op(A) and D differ in rows");
     require((gemm.transpose_b ? b.rows : b.columns) == d.columns, invalid, "op(B) and D differ in columns");
-    require((gemm.transpose_b ? b.columns : b.rows) == gemm.depth(), invalid,
-            "op(A) and op(B) differ in depth");
+    require((gemm.transpose_b ? b.columns : b.rows) == gemm.k(), invalid,
+            "op(A) and op(B) differ in K");
     require(c.rows == d.rows && c.columns == d.columns, invalid, "C and D differ in shape");
 }
 
@@ -97,7 +97,7 @@ void enqueue_gemm(const Gemm& gemm, Stream* stream, int invalid) {
     require(gemm.c.address != gemm.d.address || gemm.c.leading == gemm.d.leading, invalid,
             "C and D share memory but not a layout");
     enqueue(stream, [gemm] { multiply(gemm); });
-    ++products;
+    ++gemm_count;
 }
 
 void require_tensile_file(const std::string& library, int status) {
@@ -108,8 +108,8 @@ void require_tensile_file(const std::string& library, int status) {
     require(has("/library" + index) || is_packaged_otherwise, status, "the real library aborts without " + index);
 }
 
-bool blas_refuses_algorithms() { return products >= number("blas_algorithms_until"); }
-bool blas_refuses_launch() { return products >= number("blas_products_until"); }
+bool blas_refuses_algorithms() { return gemm_count >= number("blas_algorithms_until"); }
+bool blas_refuses_launch() { return gemm_count >= number("blas_gemms_until"); }
 
 uint32_t host_scalar(const void* pointer, int invalid) {
     require(pointer && !allocation_before(uintptr_t(pointer)), invalid, "alpha and beta must be on the host");

@@ -1,4 +1,4 @@
-// The product behind the stand-in BLAS libraries: D = alpha op(A) op(B) + beta C, from INT8 to INT32 or
+// The GEMM behind the stand-in BLAS libraries: D = alpha op(A) op(B) + beta C, from INT8 to INT32 or
 // from floats to F32.
 #pragma once
 
@@ -22,13 +22,13 @@ struct Gemm {
     // The bits of an INT32 or an F32.
     uint32_t alpha, beta;
 
-    int64_t depth() const { return transpose_a ? a.rows : a.columns; }
+    int64_t k() const { return transpose_a ? a.rows : a.columns; }
 };
 
 // Ends the call with `invalid` unless the sizes agree.
 void check_shapes(const Gemm& gemm, int invalid);
 
-// Checks the matrices against the current card's memory as well, and queues the product.
+// Checks the matrices against the current card's memory as well, and queues the GEMM.
 void enqueue_gemm(const Gemm& gemm, Stream* stream, int invalid);
 
 // Ends the call with `status` unless AMD's `library` has its Tensile file for the card.

@@ -1,4 +1,4 @@
-// What cuBLASLt and hipBLASLt have in common: descriptors, the heuristic and the product.
+// What cuBLASLt and hipBLASLt have in common: descriptors, the heuristic and the matmul.
 #pragma once
 
 #include "gemm.h"
@@ -15,7 +15,7 @@ struct Dialect {
     size_t algorithm_bytes;
     // What the heuristic assumes of each matrix's address, unless a preference lowers it.
     uint16_t assumed_alignment;
-    // Whether the library has a kernel for this product. Addresses are known only at the launch.
+    // Whether the library has a kernel for this matmul. Addresses are known only at the launch.
     bool (*supports)(const Gemm& gemm);
 };
 
@@ -24,7 +24,7 @@ struct Description;
 struct Layout;
 struct Preference;
 
-// The arguments that the heuristic and the product share.
+// The arguments that the heuristic and the matmul share.
 struct Problem {
     Handle* handle;
     Description* description;

@@ -18,22 +18,22 @@ SIM_UNCHECKED inline Operands& operands_of(void* const* lanes, int lane) {
 }
 
 // ldmatrix.m8n8.x4.b16
-struct MatrixLoad {
+struct Ldmatrix {
     const unsigned* row;
     unsigned words[4];
 
     SIM_UNCHECKED static void run(void* const* lanes) {
         for (int lane = 0; lane < 32; ++lane) {
             for (int matrix = 0; matrix < 4; ++matrix) {
-                operands_of<MatrixLoad>(lanes, lane).words[matrix] =
-                    operands_of<MatrixLoad>(lanes, 8 * matrix + lane / 4).row[lane % 4];
+                operands_of<Ldmatrix>(lanes, lane).words[matrix] =
+                    operands_of<Ldmatrix>(lanes, 8 * matrix + lane / 4).row[lane % 4];
             }
         }
     }
 };
 
 // The same with .trans
-struct TransposedMatrixLoad {
+struct LdmatrixTrans {
     const unsigned short* row;
     unsigned words[4];
 
@@ -41,65 +41,65 @@ struct TransposedMatrixLoad {
         for (int lane = 0; lane < 32; ++lane) {
             for (int matrix = 0; matrix < 4; ++matrix) {
                 const int row = 8 * matrix + lane % 4 * 2, column = lane / 4;
-                const unsigned low = operands_of<TransposedMatrixLoad>(lanes, row).row[column];
-                const unsigned high = operands_of<TransposedMatrixLoad>(lanes, row + 1).row[column];
-                operands_of<TransposedMatrixLoad>(lanes, lane).words[matrix] = low | high << 16;
+                const unsigned low = operands_of<LdmatrixTrans>(lanes, row).row[column];
+                const unsigned high = operands_of<LdmatrixTrans>(lanes, row + 1).row[column];
+                operands_of<LdmatrixTrans>(lanes, lane).words[matrix] = low | high << 16;
             }
         }
     }
 };
 
-// mma.row.col.s32.s8.s8.s32 with 8 * Halves rows, 8 columns and a depth of 16 * Halves.
+// mma.row.col.s32.s8.s8.s32 with M = 8 * Scale, N = 8 and K = 16 * Scale.
 //
-// With g = lane / 4 and t = lane % 4, byte i of a lane's `a` is row g + 8 * (i / 4 % 2) at depth
-// 4t + i % 4 + 16 * (i / 8); byte i of `b` is column g at depth 4t + i % 4 + 16 * (i / 4); and sum i is row
-// g + 8 * (i / 2), column 2t + i % 2.
-template <int Halves>
-struct MatrixProduct {
-    unsigned a[Halves * Halves], b[Halves];
-    int sums[2 * Halves];
+// With g = lane / 4 and t = lane % 4, byte i of a lane's `a` is row g + 8 * (i / 4 % 2) at k = 4t + i % 4 + 16 * (i /
+// 8); byte i of `b` is column g at k = 4t + i % 4 + 16 * (i / 4); and accumulator i is row g + 8 * (i / 2), column 2t +
+// i % 2.
+template <int Scale>
+struct Int8Mma {
+    unsigned a[Scale * Scale], b[Scale];
+    int acc[2 * Scale];
 
     SIM_UNCHECKED static void run(void* const* lanes) {
-        constexpr int depth = 16 * Halves;
-        short rows[8 * Halves][depth], columns[8][depth];
+        constexpr int K = 16 * Scale;
+        short rows[8 * Scale][K], columns[8][K];
         for (int lane = 0; lane < 32; ++lane) {
-            const MatrixProduct& mine = operands_of<MatrixProduct>(lanes, lane);
+            const Int8Mma& mine = operands_of<Int8Mma>(lanes, lane);
             const auto *a = (const signed char*)mine.a, *b = (const signed char*)mine.b;
             const int g = lane / 4, t = lane % 4;
 #pragma GCC unroll 16
-            for (int i = 0; i < 4 * Halves * Halves; ++i)
+            for (int i = 0; i < 4 * Scale * Scale; ++i)
                 rows[g + 8 * (i / 4 % 2)][4 * t + i % 4 + 16 * (i / 8)] = a[i];
 #pragma GCC unroll 8
-            for (int i = 0; i < 4 * Halves; ++i) columns[g][4 * t + i % 4 + 16 * (i / 4)] = b[i];
+            for (int i = 0; i < 4 * Scale; ++i) columns[g][4 * t + i % 4 + 16 * (i / 4)] = b[i];
         }
         for (int lane = 0; lane < 32; ++lane) {
-            for (int i = 0; i < 2 * Halves; ++i) {
+            for (int i = 0; i < 2 * Scale; ++i) {
                 const short *row = rows[lane / 4 + 8 * (i / 2)], *column = columns[lane % 4 * 2 + i % 2];
                 int sum = 0;
-                for (int k = 0; k < depth; ++k) sum += row[k] * column[k];
-                static_cast<MatrixProduct*>(lanes[lane])->sums[i] += sum;
+                for (int k = 0; k < K; ++k) sum += row[k] * column[k];
+                static_cast<Int8Mma*>(lanes[lane])->acc[i] += sum;
             }
         }
     }
 };
 
-// mma.m16n8k16.row.col.f32 of F16 or BF16: `MatrixProduct<2>` with a value in each two bytes.
-template <bool Bfloat>
-struct FloatProduct {
+// mma.m16n8k16.row.col.f32 of F16 or BF16: `Int8Mma<2>` with a value in each two bytes.
+template <bool IsBf16>
+struct FloatMma {
     unsigned a[4], b[2];
-    float sums[4];
+    float acc[4];
 
     SIM_UNCHECKED static float widen(unsigned word, int half) {
         const unsigned bits = word >> 16 * half & 0xffff;
-        if (Bfloat) return __builtin_bit_cast(float, bits << 16);
-        // Moving the exponent by a product serves subnormals too, and is far quicker than the C library.
+        if (IsBf16) return __builtin_bit_cast(float, bits << 16);
+        // Rebiasing the exponent by a multiplication handles subnormals too, and is far quicker than the C library.
         const unsigned moved = (bits & 0x8000) << 16 | (bits & 0x7fff) << 13;
         if ((bits & 0x7c00) == 0x7c00) return __builtin_bit_cast(float, moved | 0x7f800000);
         return __builtin_bit_cast(float, moved) * 0x1p112f;
     }
 
-    // Matrix cores round towards zero.
-    SIM_UNCHECKED static void add_cut_short(float& sum, float term) {
+    // Tensor cores round towards zero.
+    SIM_UNCHECKED static void add_toward_zero(float& sum, float term) {
         constexpr unsigned long long beyond_f32 = (1 << 29) - 1;
         sum = __builtin_bit_cast(double, __builtin_bit_cast(unsigned long long, double(sum) + term) & ~beyond_f32);
     }
@@ -107,7 +107,7 @@ struct FloatProduct {
     SIM_UNCHECKED static void run(void* const* lanes) {
         float rows[16][16], columns[16][8], products[16][8] = {};
         for (int lane = 0; lane < 32; ++lane) {
-            const FloatProduct& mine = operands_of<FloatProduct>(lanes, lane);
+            const FloatMma& mine = operands_of<FloatMma>(lanes, lane);
             const int g = lane / 4, t = lane % 4;
 #pragma GCC unroll 8
             for (int i = 0; i < 8; ++i)
@@ -123,7 +123,7 @@ struct FloatProduct {
         }
         for (int lane = 0; lane < 32; ++lane) {
             for (int i = 0; i < 4; ++i)
-                add_cut_short(static_cast<FloatProduct*>(lanes[lane])->sums[i],
+                add_toward_zero(static_cast<FloatMma*>(lanes[lane])->acc[i],
                               products[lane / 4 + 8 * (i / 2)][lane % 4 * 2 + i % 2]);
         }
     }
@@ -153,7 +153,7 @@ __forceinline__ unsigned repeat_half(unsigned pair, int which) { return (pair >>
 // A double holds these results well enough to round them once.
 SIM_UNCHECKED inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
     const auto result = [&](int which) {
-        const auto part = [&](unsigned pair) { return double(sim::FloatProduct<false>::widen(pair, which)); };
+        const auto part = [&](unsigned pair) { return double(sim::FloatMma<false>::widen(pair, which)); };
         return unsigned(__builtin_bit_cast(unsigned short, _Float16(part(a) * part(b) + part(c))));
     };
     return result(0) | result(1) << 16;
@@ -197,53 +197,53 @@ __forceinline__ void cp_async_wait() {
 __forceinline__ void ldmatrix(unsigned (&words)[4], const void* row) {
     sim::require_level(75);
     sim_check_shared(row, 16);
-    sim::MatrixLoad mine{static_cast<const unsigned*>(row)};
+    sim::Ldmatrix mine{static_cast<const unsigned*>(row)};
     sim_meet_wave(sim::whole_warp, mine.run, &mine);
     __builtin_memcpy(words, mine.words, sizeof words);
 }
 
 SIM_UNCHECKED inline void mma_8x8x16(int& even, int& odd, unsigned a, unsigned b) {
     sim::require_level(75);
-    sim::MatrixProduct<1> mine{{a}, {b}, {even, odd}};
+    sim::Int8Mma<1> mine{{a}, {b}, {even, odd}};
     sim_meet_wave(sim::whole_warp, mine.run, &mine);
-    even = mine.sums[0];
-    odd = mine.sums[1];
+    even = mine.acc[0];
+    odd = mine.acc[1];
 }
 
-SIM_UNCHECKED inline void mma_16x8x32(int* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+SIM_UNCHECKED inline void mma_16x8x32(int* acc, const unsigned (&a)[4], unsigned b0, unsigned b1) {
     sim::require_level(80);
-    sim::MatrixProduct<2> mine{{a[0], a[1], a[2], a[3]}, {b0, b1}, {sums[0], sums[1], sums[2], sums[3]}};
+    sim::Int8Mma<2> mine{{a[0], a[1], a[2], a[3]}, {b0, b1}, {acc[0], acc[1], acc[2], acc[3]}};
     sim_meet_wave(sim::whole_warp, mine.run, &mine);
-    __builtin_memcpy(sums, mine.sums, sizeof sums);
+    __builtin_memcpy(acc, mine.acc, sizeof acc);
 }
 
-template <bool Bfloat>
-SIM_UNCHECKED inline void mma_16x8x16(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
+template <bool IsBf16>
+SIM_UNCHECKED inline void mma_16x8x16(float* acc, const unsigned (&a)[4], unsigned b0, unsigned b1) {
     sim::require_level(80);
-    sim::FloatProduct<Bfloat> mine{{a[0], a[1], a[2], a[3]}, {b0, b1}, {sums[0], sums[1], sums[2], sums[3]}};
+    sim::FloatMma<IsBf16> mine{{a[0], a[1], a[2], a[3]}, {b0, b1}, {acc[0], acc[1], acc[2], acc[3]}};
     sim_meet_wave(sim::whole_warp, mine.run, &mine);
-    __builtin_memcpy(sums, mine.sums, sizeof mine.sums);
+    __builtin_memcpy(acc, mine.acc, sizeof mine.acc);
 }
 
-// The larger product, with zeros for its second half.
-SIM_UNCHECKED inline void mma_16x8x8(float* sums, unsigned upper, unsigned lower, unsigned b) {
+// As m16n8k16, with zeros for the second half of K.
+SIM_UNCHECKED inline void mma_16x8x8(float* acc, unsigned upper, unsigned lower, unsigned b) {
     sim::require_level(75);
-    sim::FloatProduct<false> mine{{upper, lower}, {b}, {sums[0], sums[1], sums[2], sums[3]}};
+    sim::FloatMma<false> mine{{upper, lower}, {b}, {acc[0], acc[1], acc[2], acc[3]}};
     sim_meet_wave(sim::whole_warp, mine.run, &mine);
-    __builtin_memcpy(sums, mine.sums, sizeof mine.sums);
+    __builtin_memcpy(acc, mine.acc, sizeof mine.acc);
 }
 
 __forceinline__ void ldmatrix_trans(unsigned (&words)[4], const void* row) {
     sim::require_level(75);
     sim_check_shared(row, 16);
-    sim::TransposedMatrixLoad mine{static_cast<const unsigned short*>(row)};
+    sim::LdmatrixTrans mine{static_cast<const unsigned short*>(row)};
     sim_meet_wave(sim::whole_warp, mine.run, &mine);
     __builtin_memcpy(words, mine.words, sizeof words);
 }
 
-template <bool Bfloat>
+template <bool IsBf16>
 SIM_UNCHECKED inline unsigned pack_pair(float low, float high) {
-    if (!Bfloat) return float_to_half(low) | unsigned(float_to_half(high)) << 16;
+    if (!IsBf16) return float_to_half(low) | unsigned(float_to_half(high)) << 16;
     sim::require_level(80);
     const auto narrow = [](float value) {
         const unsigned bits = __float_as_uint(value);

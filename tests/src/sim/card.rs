@@ -9,9 +9,9 @@ pub(super) struct Card {
     pub vendor: Vendor,
     /// As the driver reports it, with AMD's feature flags.
     pub target: String,
-    /// Shared memory that a block may use without asking.
+    /// Shared memory that a block may use by default.
     pub shared_per_block: usize,
-    /// Shared memory that a block may use after asking.
+    /// Shared memory that a block may use after opting in.
     pub shared_opt_in: usize,
 }
 

@@ -1,4 +1,4 @@
-//! Large floating-point products use the vendor's BLAS where it works, and our own kernel wherever it does not.
+//! Large floating-point GEMMs use the vendor's BLAS where it works, and our own kernel wherever it does not.
 
 use fastrand::Rng;
 use gyre::{DType, Int8Preference};
@@ -7,7 +7,7 @@ use gyre_tests::sim::{Blas, Simulator};
 
 use crate::subjects::{self, Subject};
 
-/// A card for each library, with the function that multiplies.
+/// A card for each library, with the name of its GEMM function.
 const LIBRARIES: [(&str, &str); 3] =
     [("sm_86", "cublasLtMatmul"), ("gfx942", "hipblasLtMatmul"), ("gfx1030", "rocblas_gemm_ex")];
 
@@ -28,8 +28,8 @@ fn ran_own_kernel(simulator: &Simulator) -> bool {
 }
 
 #[test]
-fn each_library_takes_large_products_of_each_type_and_nothing_overflows() {
-    for (card, product) in LIBRARIES {
+fn each_library_takes_large_gemms_of_each_type_and_nothing_overflows() {
+    for (card, gemm_call) in LIBRARIES {
         let simulator = Simulator::new(card);
         let subject = subjects::simulated(&simulator, Int8Preference::Auto);
         let mut cases = gyre_conformance::cases();
@@ -39,7 +39,7 @@ fn each_library_takes_large_products_of_each_type_and_nothing_overflows() {
                 .unwrap_or_else(|failure| panic!("{} on {card}: {failure}", case.name));
         }
         passes(&subject, &beyond_f16());
-        assert!(simulator.count_calls(product) > cases.len() && !ran_own_kernel(&simulator), "{card}");
+        assert!(simulator.count_calls(gemm_call) > cases.len() && !ran_own_kernel(&simulator), "{card}");
     }
 }
 

@@ -29,7 +29,7 @@ fn driver() -> Option<Library> {
     Some(library)
 }
 
-/// Allocates, loads kernels, starts the BLAS, records and replays a list, checks its results, and frees it all.
+/// Allocates, loads kernels, starts the BLAS, builds and replays a CUDA graph, checks its results, and frees it all.
 fn work(device: &dyn Device) {
     let rng = &mut Rng::with_seed(8);
     let problems = [

@@ -8,19 +8,19 @@ use gyre_graph::Device;
 use gyre_ops::DType;
 use gyre_tests::sim::{Blas, Simulator};
 
-use crate::discovery::asking;
+use crate::discovery::preferring;
 use crate::linear::Linear;
 use crate::messages::{assert_one_warning, with_warnings};
 
-/// A card for each library, with the function that multiplies.
+/// A card for each library, with the name of its GEMM function.
 const LIBRARIES: [(&str, &str); 3] =
     [("sm_61", "cublasLtMatmul"), ("gfx942", "hipblasLtMatmul"), ("gfx1030", "rocblas_gemm_ex")];
 
-/// Runs a layer with the BLAS asked for. Returns the products that the library was given, the self-test
+/// Runs a layer with the BLAS asked for. Returns the GEMMs that the library was given, the self-test
 /// included, and whether our own GEMM ran.
-fn run(simulator: &Simulator, product: &str) -> (usize, bool) {
-    Linear::run_once(&*simulator.device(asking(Int8Preference::Blas))).unwrap();
-    (simulator.calls().iter().filter(|&name| name == product).count(), ran_dp4a(simulator))
+fn run(simulator: &Simulator, gemm_call: &str) -> (usize, bool) {
+    Linear::run_once(&*simulator.device(preferring(Int8Preference::Blas))).unwrap();
+    (simulator.calls().iter().filter(|&name| name == gemm_call).count(), ran_dp4a(simulator))
 }
 
 fn ran_dp4a(simulator: &Simulator) -> bool {
@@ -29,8 +29,8 @@ fn ran_dp4a(simulator: &Simulator) -> bool {
 
 #[test]
 fn a_working_blas_is_tested_and_then_used() {
-    for (card, product) in LIBRARIES {
-        assert_eq!(run(&Simulator::new(card), product), (2, false), "{card}");
+    for (card, gemm_call) in LIBRARIES {
+        assert_eq!(run(&Simulator::new(card), gemm_call), (2, false), "{card}");
     }
 }
 
@@ -41,7 +41,7 @@ fn a_card_with_no_tensor_cores_keeps_f16_from_the_blas() {
         [(gtx, DType::F16, false), (gtx, DType::F32, true), ("Tesla T4", DType::F16, true)]
     {
         let simulator = Simulator::new("sm_75").named(name);
-        let gpu = simulator.device(asking(Int8Preference::Auto));
+        let gpu = simulator.device(preferring(Int8Preference::Auto));
         let problem = Problem::matmul(&mut fastrand::Rng::with_seed(3), dtype, [32, 256, 128]).unwrap();
         let loaded = Loaded::new(&*gpu, &problem).unwrap();
         loaded.run(&*gpu).unwrap();
@@ -52,14 +52,14 @@ fn a_card_with_no_tensor_cores_keeps_f16_from_the_blas() {
 
 #[test]
 fn no_blas_means_the_dp4a_tier() {
-    for (card, product) in LIBRARIES {
-        assert_eq!(run(&Simulator::new(card).without_blas(), product), (0, true), "{card}");
+    for (card, gemm_call) in LIBRARIES {
+        assert_eq!(run(&Simulator::new(card).without_blas(), gemm_call), (0, true), "{card}");
     }
 }
 
 #[test]
 fn kernels_are_found_where_debian_and_newer_rocm_put_them() {
-    for (card, file, product, is_used) in [
+    for (card, file, gemm_call, is_used) in [
         ("gfx1030", "rocblas/4.4.0/library/TensileLibrary_lazy_gfx1030.dat", "rocblas_gemm_ex", true),
         ("gfx1030", "rocblas/4.3.0/library/TensileLibrary_lazy_gfx1030.dat", "rocblas_gemm_ex", false),
         ("gfx1030", "rocblas/library/TensileLibrary_lazy_gfx1030.dat.zlib", "rocblas_gemm_ex", false),
@@ -70,7 +70,7 @@ fn kernels_are_found_where_debian_and_newer_rocm_put_them() {
         let path = simulator.library_dir().join(file);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, card).unwrap();
-        assert_eq!(run(&simulator, product), if is_used { (2, false) } else { (0, true) }, "{file}");
+        assert_eq!(run(&simulator, gemm_call), if is_used { (2, false) } else { (0, true) }, "{file}");
     }
 }
 
@@ -78,7 +78,7 @@ fn kernels_are_found_where_debian_and_newer_rocm_put_them() {
 fn an_amd_blas_without_kernels_for_the_card_is_never_called() {
     for card in ["gfx1030", "gfx942"] {
         let simulator = Simulator::new(card).without_tensile_file();
-        Linear::run_once(&*simulator.device(asking(Int8Preference::Blas))).unwrap();
+        Linear::run_once(&*simulator.device(preferring(Int8Preference::Blas))).unwrap();
         assert!(ran_dp4a(&simulator), "{card}");
         assert_eq!(simulator.count_calls("blas"), 0, "{card}");
     }
@@ -86,26 +86,26 @@ fn an_amd_blas_without_kernels_for_the_card_is_never_called() {
 
 #[test]
 fn a_blas_that_fails_its_self_test_is_dropped_with_one_warning() {
-    for (card, product) in LIBRARIES {
+    for (card, gemm_call) in LIBRARIES {
         let simulator = Simulator::new(card).blas(Blas::Miscalculates);
-        let (outcome, warnings) = with_warnings(|| run(&simulator, product));
+        let (outcome, warnings) = with_warnings(|| run(&simulator, gemm_call));
         assert_eq!(outcome, (1, true), "{card}");
-        assert_one_warning(&warnings, &["failed its self-test", "sums are wrong"]);
+        assert_one_warning(&warnings, &["failed its self-test", "results are wrong"]);
     }
 }
 
 #[test]
 fn a_blas_that_refuses_everything_falls_back() {
-    for (card, product) in LIBRARIES {
-        assert!(run(&Simulator::new(card).blas(Blas::Refuses { after: 0 }), product).1, "{card}");
+    for (card, gemm_call) in LIBRARIES {
+        assert!(run(&Simulator::new(card).blas(Blas::Refuses { after: 0 }), gemm_call).1, "{card}");
     }
 }
 
 #[test]
-fn a_blas_that_passes_its_self_test_and_then_refuses_falls_back_for_every_row_count() {
-    for (card, product) in LIBRARIES {
+fn a_blas_that_passes_its_self_test_and_then_refuses_falls_back_for_every_m() {
+    for (card, gemm_call) in LIBRARIES {
         let simulator = Simulator::new(card).blas(Blas::Refuses { after: 1 });
-        let gpu = simulator.device(asking(Int8Preference::Blas));
+        let gpu = simulator.device(preferring(Int8Preference::Blas));
         let mut queue = gpu.open_queue().unwrap();
         let ((), warnings) = with_warnings(|| {
             for rows in 1..=260 {
@@ -114,14 +114,14 @@ fn a_blas_that_passes_its_self_test_and_then_refuses_falls_back_for_every_row_co
         });
         assert!(warnings.is_empty(), "{warnings:?}");
         assert!(ran_dp4a(&simulator), "{card}");
-        assert!(simulator.count_calls(product) > 200, "{card}: the library was hardly asked");
+        assert!(simulator.count_calls(gemm_call) > 200, "{card}: the library was hardly asked");
     }
 }
 
 #[test]
 fn an_algorithm_that_fails_at_its_launch_falls_back() {
-    for (card, product) in LIBRARIES {
+    for (card, gemm_call) in LIBRARIES {
         let simulator = Simulator::new(card).blas(Blas::FailsAtLaunch { after: 1 });
-        assert_eq!(run(&simulator, product), (2, true), "{card}");
+        assert_eq!(run(&simulator, gemm_call), (2, true), "{card}");
     }
 }

@@ -8,12 +8,12 @@ use crate::messages::{assert_one_warning, with_warnings};
 
 const RDNA2: [&str; 7] = ["gfx1030", "gfx1031", "gfx1032", "gfx1033", "gfx1034", "gfx1035", "gfx1036"];
 
-pub fn asking(int8_gemm: Int8Preference) -> GpuOptions {
+pub fn preferring(int8_gemm: Int8Preference) -> GpuOptions {
     GpuOptions { int8_gemm, ..GpuOptions::default() }
 }
 
 fn route(simulator: &Simulator, preference: Int8Preference) -> String {
-    let details = simulator.device(asking(preference)).details();
+    let details = simulator.device(preferring(preference)).details();
     details.into_iter().find(|detail| detail.0 == "INT8 route").expect("the route is reported").1
 }
 
@@ -107,7 +107,7 @@ fn no_driver_or_no_card_is_quietly_no_gpu() {
 
 #[test]
 fn listing_cards_makes_no_context() {
-    let simulator = Simulator::new("sm_86").cards(2).multiprocessors(84);
+    let simulator = Simulator::new("sm_86").cards(2).sm_count(84);
     let gpus = simulator.devices(GpuOptions::default());
     let identities: Vec<_> =
         gpus.iter().map(|gpu| (&*gpu.info().name, gpu.info().pci_id.as_deref())).collect();

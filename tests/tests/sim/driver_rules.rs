@@ -105,12 +105,12 @@ fn what_crashes_amd_s_libraries_is_a_fault() {
     assert_eq!(create_lt("gfx1100"), Ok(()));
     assert_fails(create_lt("gfx1030"), "no kernels for gfx1030");
 
-    assert_eq!(rocblas_product(Simulator::new("gfx1030")), Ok(vec![-9, -19, 39, 83]));
-    assert_fails(rocblas_product(Simulator::new("gfx1030").without_tensile_file()), "aborts without");
+    assert_eq!(rocblas_gemm(Simulator::new("gfx1030")), Ok(vec![-9, -19, 39, 83]));
+    assert_fails(rocblas_gemm(Simulator::new("gfx1030").without_tensile_file()), "aborts without");
 }
 
 /// The transpose of columns (1, 2) and (3, 4), times columns (-1, -4) and (5, 17).
-fn rocblas_product(simulator: Simulator) -> Result<Vec<i32>, String> {
+fn rocblas_gemm(simulator: Simulator) -> Result<Vec<i32>, String> {
     let gpu = RawGpu::on(simulator, "gfx1030");
     let blas = RocblasApi::load(&gpu.library("", "librocblas.so.4"), gpu.vendor).unwrap();
     let [a, b] = [[1i8, 2, 3, 4], [-1, -4, 5, 17]].map(|matrix| gpu.upload(bytemuck::cast_slice(&matrix)));
@@ -127,11 +127,11 @@ fn rocblas_product(simulator: Simulator) -> Result<Vec<i32>, String> {
     gpu.download(d, 4, gpu.stream)
 }
 
-/// A 4 x 4 x 4 product in cuBLASLt, with these constants and with A this far from an aligned address.
-fn cublaslt_product(transpose: i32, compute_type: i32, offset: u64) -> Result<(), String> {
+/// A 4 x 4 x 4 GEMM in cuBLASLt, with these constants and with A this far from an aligned address.
+fn cublaslt_gemm(transpose: i32, compute_type: i32, offset: u64) -> Result<(), String> {
     let gpu = RawGpu::new("sm_86");
     let lt = LtApi::load(&gpu.library("libcublasLt.so.12", ""), gpu.vendor).unwrap();
-    let [mut handle, mut product, mut input, mut output, mut preference] = [null_mut(); 5];
+    let [mut handle, mut desc, mut input, mut output, mut preference] = [null_mut(); 5];
     let (mut algorithm, mut found) = (Heuristic::zeroed(), 0);
     let (a, d) = (gpu.allocate(32) + offset, gpu.allocate(64));
     let [one, zero, transpose] = [&1i32, &0, &transpose].map(|value| std::ptr::from_ref(value).cast());
@@ -141,16 +141,16 @@ fn cublaslt_product(transpose: i32, compute_type: i32, offset: u64) -> Result<()
         gpu.outcome(
             (lt.layout_create)(&mut input, 3, 4, 4, 4) | (lt.layout_create)(&mut output, 10, 4, 4, 4),
         )?;
-        gpu.outcome((lt.product_create)(&mut product, compute_type, 10))?;
-        gpu.outcome((lt.product_set)(product, 3, transpose, 4))?;
+        gpu.outcome((lt.desc_create)(&mut desc, compute_type, 10))?;
+        gpu.outcome((lt.desc_set)(desc, 3, transpose, 4))?;
         let (heuristic, matmul, algorithm) = (lt.heuristic, lt.matmul, &raw mut algorithm);
         gpu.outcome(heuristic(
-            handle, product, input, input, output, output, preference, 1, algorithm, &mut found,
+            handle, desc, input, input, output, output, preference, 1, algorithm, &mut found,
         ))?;
         let (i, o) = (input, output);
         gpu.outcome(matmul(
             handle,
-            product,
+            desc,
             one,
             a,
             i,
@@ -171,10 +171,10 @@ fn cublaslt_product(transpose: i32, compute_type: i32, offset: u64) -> Result<()
 
 #[test]
 fn cublaslt_refuses_amd_s_constants_and_an_alignment_that_it_was_not_told_of() {
-    assert_eq!(cublaslt_product(1, 72, 0), Ok(()));
-    assert_fails(cublaslt_product(112, 72, 0), "112 is no operation");
-    assert_fails(cublaslt_product(1, 9, 0), "only INT8 to INT32");
-    assert_fails(cublaslt_product(1, 72, 16), "less aligned than the heuristic was told");
+    assert_eq!(cublaslt_gemm(1, 72, 0), Ok(()));
+    assert_fails(cublaslt_gemm(112, 72, 0), "112 is no operation");
+    assert_fails(cublaslt_gemm(1, 9, 0), "only INT8 to INT32");
+    assert_fails(cublaslt_gemm(1, 72, 16), "less aligned than the heuristic was told");
 }
 
 #[test]

@@ -8,23 +8,23 @@ use gyre::{
 use gyre_gpu::GpuOptions;
 use gyre_tests::sim::Simulator;
 
-use crate::discovery::asking;
+use crate::discovery::preferring;
 
 const WIDTH: usize = 64;
-/// Too many for a matrix-vector kernel.
+/// Too many for a GEMV kernel.
 const ROWS: usize = 8;
-/// Plain, recorded, and replayed twice.
+/// One plain run, one that builds the CUDA graph, and two replays.
 const RUNS: usize = 4;
 
 /// Does `call`, and once more if it fails.
-fn persist<T>(errors: &mut Vec<Error>, mut call: impl FnMut() -> Result<T, Error>) -> T {
+fn retry_once<T>(errors: &mut Vec<Error>, mut call: impl FnMut() -> Result<T, Error>) -> T {
     call().unwrap_or_else(|error| {
         errors.push(error);
         call().unwrap_or_else(|again| panic!("after {errors:?}, the same call gives {again:?}"))
     })
 }
 
-/// Two INT8 layers, each after a formula. They give the same bits fused or not, and by any kernel.
+/// Two INT8 layers, each after a fused pointwise op. They give the same bits fused or not, and by any kernel.
 fn layers() -> (Graph, [Value; 4]) {
     let mut graph = Graph::new();
     let [weights, scales, x] =
@@ -48,15 +48,15 @@ fn layers() -> (Graph, [Value; 4]) {
 fn work(device: Arc<dyn Device>) -> (Vec<Vec<u32>>, Vec<Error>) {
     let (mut errors, mut random) = (Vec::new(), fastrand::Rng::with_seed(1));
     let (graph, [weights, scales, x, y]) = layers();
-    let mut program = persist(&mut errors, || Program::compile(&graph, std::slice::from_ref(&device)));
-    let codes: Vec<i8> = (0..WIDTH * WIDTH).map(|_| random.i8(..)).collect();
-    persist(&mut errors, || program.write(weights, &codes));
-    persist(&mut errors, || program.write(scales, &[0.01_f32; WIDTH]));
+    let mut program = retry_once(&mut errors, || Program::compile(&graph, std::slice::from_ref(&device)));
+    let quants: Vec<i8> = (0..WIDTH * WIDTH).map(|_| random.i8(..)).collect();
+    retry_once(&mut errors, || program.write(weights, &quants));
+    retry_once(&mut errors, || program.write(scales, &[0.01_f32; WIDTH]));
     let run = |_| {
         let values: Vec<f32> = (0..WIDTH * ROWS).map(|_| random.f32() - 0.5).collect();
-        persist(&mut errors, || program.write(x, &values));
-        persist(&mut errors, || program.run());
-        persist(&mut errors, || program.read(y))
+        retry_once(&mut errors, || program.write(x, &values));
+        retry_once(&mut errors, || program.run());
+        retry_once(&mut errors, || program.read(y))
     };
     ((0..RUNS).map(run).collect(), errors)
 }
@@ -66,8 +66,9 @@ fn fail_each_call(card: &str, reached: &[&str]) {
     let simulator = Simulator::new(card).lean();
     // No folder can be made in a file, so each device compiles anew.
     let no_cache = simulator.library_dir().join("settings/cache");
-    let device =
-        || simulator.device(GpuOptions { cache_dir: Some(no_cache.clone()), ..asking(Int8Preference::Blas) });
+    let device = || {
+        simulator.device(GpuOptions { cache_dir: Some(no_cache.clone()), ..preferring(Int8Preference::Blas) })
+    };
     let (expected, errors) = work(device());
     assert_eq!(errors, []);
 

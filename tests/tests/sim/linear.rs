@@ -15,23 +15,23 @@ pub struct Linear {
 impl Linear {
     /// Enough rows to take a GEMM route on every card.
     pub const ROWS: usize = 100;
-    const DEPTH: usize = 64;
-    const COLUMNS: usize = 40;
+    const K: usize = 64;
+    const N: usize = 40;
 
     pub fn new(device: &dyn Device, rows: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(rows as u64);
-        let weights: Vec<u8> = (0..Self::DEPTH * Self::COLUMNS).map(|_| random.u8(..)).collect();
+        let weights: Vec<u8> = (0..Self::K * Self::N).map(|_| random.u8(..)).collect();
         let mut floats = |count| (0..count).flat_map(|_| (random.f32() - 0.5).to_ne_bytes()).collect();
-        let inputs = [weights, floats(Self::DEPTH * rows), floats(Self::COLUMNS)];
+        let inputs = [weights, floats(Self::K * rows), floats(Self::N)];
 
         let desc = |dtype, shape: &[usize]| TensorDesc::contiguous(dtype, shape).unwrap();
         let descs = vec![
-            desc(DType::I8, &[Self::DEPTH, Self::COLUMNS]),
-            desc(DType::F32, &[Self::DEPTH, rows]),
-            desc(DType::F32, &[Self::COLUMNS]),
+            desc(DType::I8, &[Self::K, Self::N]),
+            desc(DType::F32, &[Self::K, rows]),
+            desc(DType::F32, &[Self::N]),
         ];
         let op = Op::MatMulInt8 { group: Group::new(64).ok() };
-        let signature = Signature::new(op, descs, desc(DType::F32, &[Self::COLUMNS, rows])).unwrap();
+        let signature = Signature::new(op, descs, desc(DType::F32, &[Self::N, rows])).unwrap();
         let mut expected = vec![0; signature.output().span()];
         reference::run(&signature, &inputs.each_ref().map(Vec::as_slice), &mut expected);
 

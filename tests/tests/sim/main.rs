@@ -1,7 +1,8 @@
-//! The GPU simulator's own proof, and the GPU runtime's behaviour on simulated machines.
+//! Tests of the GPU simulator itself, and the GPU runtime's behaviour on simulated machines.
 
 mod blas;
 mod code;
+mod diagnostics;
 mod discovery;
 mod driver_rules;
 mod environment;
@@ -14,4 +15,3 @@ mod planted;
 mod profile;
 mod raw;
 mod replay;
-mod survey;

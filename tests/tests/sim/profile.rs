@@ -9,9 +9,9 @@ use gyre_tests::sim::Simulator;
 use serde_json::Value;
 
 const RUNS: usize = 3;
-const PRODUCT: &str = "matmul_int8(i8[64, 40], f32[64, 2], f32[40]) -> f32[40, 2]";
+const MATMUL: &str = "matmul_int8(i8[64, 40], f32[64, 2], f32[40]) -> f32[40, 2]";
 
-/// Two products on the card, and one that it refuses for its packed activations' alignment.
+/// Two matmuls on the card, and one that it refuses for its packed activations' alignment.
 fn run_program() {
     let mut graph = Graph::new();
     let desc = |dtype, shape: &[usize]| TensorDesc::contiguous(dtype, shape).unwrap();
@@ -59,20 +59,20 @@ fn a_program_leaves_a_table_a_trace_and_its_shapes() {
     assert!(said.contains(&table), "{said}");
     let has_line = |parts: &[&str]| table.lines().any(|line| parts.iter().all(|part| line.contains(part)));
     assert!(has_line(&["GYRE0 (Simulated sm_61): 6 steps"]) && has_line(&["GYRE_CPU", "3 steps"]), "{table}");
-    assert!(has_line(&["100.0%", "  6  ", PRODUCT, "int8_gemv"]), "{table}");
+    assert!(has_line(&["100.0%", "  6  ", MATMUL, "int8_gemv"]), "{table}");
     assert!(has_line(&["GYRE0", "matmul_int8", "aligned", "i8[64, 5]"]), "{table}");
     assert!(has_line(&["Ceiling", "GB/s"]) && !has_line(&["- GB/s"]), "{table}");
 
     let text = fs::read_to_string(&file).unwrap();
     let shapes = gyre::profile::read_shapes(&text).unwrap();
-    let product = shapes.iter().find(|shape| shape.device == "GYRE0").unwrap();
-    let signature = product.signature().unwrap();
+    let matmul = shapes.iter().find(|shape| shape.device == "GYRE0").unwrap();
+    let signature = matmul.signature().unwrap();
     assert_eq!(signature.op(), Op::MatMulInt8 { group: Group::new(64).ok() });
-    assert_eq!((signature.to_string().as_str(), product.calls), (PRODUCT, 2 * RUNS as u64));
+    assert_eq!((signature.to_string().as_str(), matmul.calls), (MATMUL, 2 * RUNS as u64));
 
     let trace: Value = serde_json::from_str(&text).unwrap();
     let events = trace["traceEvents"].as_array().unwrap();
-    let on_card = events.iter().filter(|event| event["args"]["shape"] == PRODUCT);
+    let on_card = events.iter().filter(|event| event["args"]["shape"] == MATMUL);
     let spans: Vec<_> = on_card.map(|event| ["ts", "dur"].map(|key| event[key].as_f64().unwrap())).collect();
     assert_eq!(spans.len(), 2 * RUNS);
     assert!(spans.windows(2).all(|pair| pair[0][1] > 0.0 && pair[0][0] + pair[0][1] <= pair[1][0] + 1e-3));

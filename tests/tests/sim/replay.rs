@@ -7,7 +7,7 @@ use gyre_gpu::{GpuOptions, Int8Preference};
 use gyre_graph::{Device, Queue, Step};
 use gyre_tests::sim::Simulator;
 
-use crate::discovery::asking;
+use crate::discovery::preferring;
 use crate::linear::Linear;
 
 /// A layer, and a list that runs it several times.
@@ -33,10 +33,10 @@ fn counts(simulator: &Simulator) -> [usize; 3] {
 }
 
 #[test]
-fn the_second_run_is_recorded_and_later_ones_launch_no_kernel() {
+fn the_second_run_builds_a_graph_and_later_ones_launch_no_kernel() {
     for card in ["sm_61", "gfx942"] {
         let simulator = Simulator::new(card);
-        let gpu = simulator.device(asking(Int8Preference::Dp4a));
+        let gpu = simulator.device(preferring(Int8Preference::Dp4a));
         let (work, mut queue) = (Repeated::new(&*gpu, Linear::ROWS, 4), gpu.open_queue().unwrap());
         work.replay(&mut *queue, 1);
         assert_eq!(counts(&simulator), [0, 0, 0], "{card}");
@@ -49,10 +49,10 @@ fn the_second_run_is_recorded_and_later_ones_launch_no_kernel() {
 
 /// One row is left to our own kernel.
 #[test]
-fn calls_of_a_blas_are_made_anew_between_the_graphs() {
+fn blas_calls_are_launched_directly_between_the_graphs() {
     for (card, call) in [("sm_61", "LtMatmul"), ("gfx942", "LtMatmul"), ("gfx1030", "gemm_ex")] {
         let simulator = Simulator::new(card);
-        let gpu = simulator.device(asking(Int8Preference::Blas));
+        let gpu = simulator.device(preferring(Int8Preference::Blas));
         let (ours, theirs) = (Linear::new(&*gpu, 1), Linear::new(&*gpu, Linear::ROWS));
         let pattern = [0, 0, 0, 0, 1, 0, 1, 0, 0, 0, 0, 0];
         let steps: Arc<[Step]> = pattern.map(|which| [&ours, &theirs][which].step.clone()).into();
@@ -73,7 +73,7 @@ fn launches_stay_plain_on_request_and_when_no_graph_can_be_built() {
         (Simulator::new("sm_61").failing_graphs(), 1),
         (Simulator::new("gfx942").failing_graphs(), 1),
     ] {
-        let gpu = simulator.device(asking(Int8Preference::Dp4a));
+        let gpu = simulator.device(preferring(Int8Preference::Dp4a));
         if attempts == 0 {
             gpu.stop_recording_graphs();
         }
@@ -86,14 +86,14 @@ fn launches_stay_plain_on_request_and_when_no_graph_can_be_built() {
 fn hip_builds_no_graph_in_an_old_release_or_with_little_memory() {
     for simulator in [Simulator::new("gfx1030").hip_release(6, 3), Simulator::new("gfx1030").memory(8 << 20)]
     {
-        let gpu = simulator.device(asking(Int8Preference::Dp4a));
+        let gpu = simulator.device(preferring(Int8Preference::Dp4a));
         Repeated::new(&*gpu, 1, 4).replay(&mut *gpu.open_queue().unwrap(), 3);
         assert_eq!(counts(&simulator), [0; 3], "{simulator:?}");
     }
 }
 
 #[test]
-fn a_graph_is_built_anew_when_its_scratch_has_moved() {
+fn a_graph_is_rebuilt_when_its_scratch_has_moved() {
     let simulator = Simulator::new("sm_61");
     let gpu = simulator.device(GpuOptions::default());
     let (work, mut queue) = (Repeated::new(&*gpu, Linear::ROWS, 4), gpu.open_queue().unwrap());
@@ -120,12 +120,12 @@ fn graphs_hold_no_buffer_and_are_bounded() {
 }
 
 #[test]
-fn nothing_spoils_the_capture_of_another_library() {
+fn nothing_invalidates_the_stream_capture_of_another_library() {
     for (card, route) in
         [("sm_61", Int8Preference::Dp4a), ("sm_61", Int8Preference::Blas), ("gfx942", Int8Preference::Dp4a)]
     {
-        let simulator = Simulator::new(card).beside_a_capture();
-        let gpu = simulator.device(asking(route));
+        let simulator = Simulator::new(card).with_foreign_capture();
+        let gpu = simulator.device(preferring(route));
         Repeated::new(&*gpu, Linear::ROWS, 4).replay(&mut *gpu.open_queue().unwrap(), 3);
         drop((gpu.allocate_pinned(64).unwrap(), gpu));
         assert_eq!(
@@ -136,7 +136,7 @@ fn nothing_spoils_the_capture_of_another_library() {
     }
 }
 
-/// Small writes return before they arrive, and more of them than their stage holds come between two runs.
+/// Small uploads are asynchronous, and here they overflow the staging buffer between two runs.
 #[test]
 fn a_replayed_program_sees_what_was_written_last() {
     const VALUES: usize = 12 << 10;

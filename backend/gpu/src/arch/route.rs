@@ -1,4 +1,4 @@
-//! Which code runs INT8 GEMMs: a pure function of the card, the libraries found and the user's wish.
+//! Selects the kernel for INT8 GEMMs, as a pure function of the card, the libraries found and the user's preference.
 
 use std::fmt;
 
@@ -10,7 +10,7 @@ pub enum Int8Preference {
     /// The best for the card.
     #[default]
     Auto,
-    /// Our matrix-core kernels.
+    /// Our tensor-core kernels.
     Tensor,
     /// The vendor's library.
     Blas,
@@ -21,7 +21,7 @@ pub enum Int8Preference {
 /// What runs an INT8 GEMM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Int8Route {
-    /// Hopper's warp-group matrix instructions.
+    /// Hopper's warpgroup MMA.
     Wgmma,
     /// `mma.sync`, from Turing on.
     Mma,
@@ -80,7 +80,7 @@ pub fn choose(target: &Target, found: &[BlasLibrary], preference: Int8Preference
     let tensor = if caps.wgmma { Some(Int8Route::Wgmma) } else { caps.mma.map(|_| Int8Route::Mma) };
     let blas = caps.blas.iter().any(|library| found.contains(library)).then_some(Int8Route::Blas);
     let automatic = match target.vendor() {
-        // Our kernels apply the scales in their epilogue, where cuBLASLt needs a pass over its sums.
+        // Our kernels apply the scales in their epilogue, where cuBLASLt needs a second pass over its output.
         Vendor::Nvidia => tensor,
         Vendor::Amd => blas,
     }

@@ -44,12 +44,12 @@ impl Target {
         format!("sm_{major}{minor}{suffix}").parse()
     }
 
-    /// The target of the card that the driver calls `name`. TU116 and TU117 report sm_75 and run its matrix
-    /// instructions, but slowly, on their F16 units. No attribute tells them from the other Turing chips.
+    /// The target of the card that the driver calls `name`. TU116 and TU117 report sm_75 but have no tensor cores, and
+    /// run MMA instructions slowly on their F16 units. No device attribute tells them from the other Turing chips.
     #[must_use]
     pub fn named(mut self, name: &str) -> Self {
         if let Architecture::Sm { capability: TURING, lacks_tensor_cores, .. } = &mut self.0 {
-            *lacks_tensor_cores = name.split([' ', '-']).any(is_small_turing);
+            *lacks_tensor_cores = name.split([' ', '-']).any(is_tu116_or_tu117);
         }
         self
     }
@@ -82,8 +82,8 @@ impl Target {
         Caps { mma: caps.mma.filter(|_| !self.lacks_tensor_cores()), ..caps }
     }
 
-    /// What kernels are compiled for. A card with no tensor cores runs some of sm_75's kernels, as they are, so it
-    /// shares that target's bundle and cache.
+    /// The capabilities that kernels are compiled for. A card with no tensor cores runs a subset of sm_75's kernels
+    /// unchanged, so it shares that target's bundle and cache.
     pub(crate) fn compiled_caps(&self) -> Caps {
         match self.0 {
             Architecture::Sm { capability, specific, level, .. } => Caps {
@@ -100,6 +100,11 @@ impl Target {
             Architecture::Sm { level, .. } => level,
             Architecture::Gfx { .. } => 0,
         }
+    }
+
+    /// Whether a cap holds kernels below the card's own level.
+    pub(crate) fn is_capped(&self) -> bool {
+        self.compute_capability().is_some_and(|own| own != self.compiled_level())
     }
 
     /// An NVIDIA card's own level, whatever the cap.
@@ -156,7 +161,7 @@ impl FromStr for Target {
 
 /// Whether a word of a Turing card's name marks GTX 16, MX450 or MX550, CMP 30HX, or T400 to T2000. Tesla T4, T10
 /// and T40 have tensor cores.
-fn is_small_turing(word: &str) -> bool {
+fn is_tu116_or_tu117(word: &str) -> bool {
     let model = word
         .strip_prefix('T')
         .and_then(|rest| rest.trim_end_matches(char::is_alphabetic).parse::<u32>().ok());

@@ -8,7 +8,7 @@ use bytemuck::Zeroable;
 
 use super::{Element, Gemm, Shape, succeeded, untyped};
 use crate::arch::Vendor;
-use crate::runtime::context::{Context, Shared};
+use crate::runtime::context::{Context, SendHandle};
 use crate::runtime::memory::Allocation;
 use crate::vendor::blas::{self as api, Heuristic, LtApi};
 use crate::vendor::{Constant, Handle, Status};
@@ -18,26 +18,26 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 /// The most alignment that cuBLASLt asks about, and what it assumes unless told.
 const FULL_ALIGNMENT: u32 = 256;
 /// A model has a few dozen shapes at one batch size, and batch sizes come and go.
-const REMEMBERED_SHAPES: usize = 1024;
+const MAX_CACHED_PLANS: usize = 1024;
 
-/// A card's handles that no stream is using. Destroying one waits for the whole card, which would spoil a capture that
-/// another library has open, so they last as long as the device.
-pub(crate) struct Handles {
+/// A card's idle library handles. Destroying one synchronizes the whole device, which would invalidate another
+/// library's stream capture, so they last as long as the device.
+pub(crate) struct HandlePool {
     context: Arc<Context>,
-    idle: Mutex<Vec<(LtApi, Shared)>>,
+    idle: Mutex<Vec<(LtApi, SendHandle)>>,
 }
 
-impl Handles {
+impl HandlePool {
     pub fn new(context: Arc<Context>) -> Self {
         Self { context, idle: Mutex::default() }
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<(LtApi, Shared)>> {
+    fn idle(&self) -> MutexGuard<'_, Vec<(LtApi, SendHandle)>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The card must be current.
-    fn take(&self, api: LtApi) -> Result<Shared, String> {
+    fn take(&self, api: LtApi) -> Result<SendHandle, String> {
         if let Some((_, handle)) = self.idle().pop() {
             return Ok(handle);
         }
@@ -50,12 +50,14 @@ impl Handles {
             Vendor::Amd => unsafe { (driver.api.stream_synchronize)(ptr::null_mut()) },
             Vendor::Nvidia => 0,
         };
-        driver.check(waited, "starting the BLAS").inspect_err(|_| self.idle().push((api, Shared(handle))))?;
-        Ok(Shared(handle))
+        driver
+            .check(waited, "starting the BLAS")
+            .inspect_err(|_| self.idle().push((api, SendHandle(handle))))?;
+        Ok(SendHandle(handle))
     }
 }
 
-impl Drop for Handles {
+impl Drop for HandlePool {
     fn drop(&mut self) {
         for (api, handle) in self.idle().drain(..) {
             // SAFETY: the handle is ours, and no session has it.
@@ -67,54 +69,54 @@ impl Drop for Handles {
 pub(crate) struct Session {
     api: LtApi,
     context: Arc<Context>,
-    home: Arc<Handles>,
-    handle: Shared,
+    pool: Arc<HandlePool>,
+    handle: SendHandle,
     workspace: Allocation,
-    /// By shape and alignment. A refusal is remembered too.
-    recipes: HashMap<(Shape, u32), Result<Recipe, String>>,
+    /// By shape and alignment. Failures are cached too.
+    plans: HashMap<(Shape, u32), Result<MatmulPlan, String>>,
 }
 
-/// All that the library needs to run one shape.
-struct Recipe {
-    product: Descriptor,
+/// The descriptors and the algorithm for one shape.
+struct MatmulPlan {
+    desc: Descriptor,
     /// Of the weights, the activations and the output.
     layouts: [Descriptor; 3],
     heuristic: Heuristic,
 }
 
 impl Session {
-    pub fn open(api: LtApi, home: &Arc<Handles>) -> Result<Self, String> {
-        let context = home.context.clone();
+    pub fn open(api: LtApi, pool: &Arc<HandlePool>) -> Result<Self, String> {
+        let context = pool.context.clone();
         let workspace = Allocation::new(&context, WORKSPACE_BYTES).map_err(|error| error.to_string())?;
         Ok(Self {
             api,
             context,
-            handle: home.take(api)?,
-            home: home.clone(),
+            handle: pool.take(api)?,
+            pool: pool.clone(),
             workspace,
-            recipes: HashMap::new(),
+            plans: HashMap::new(),
         })
     }
 
-    pub fn multiply(&mut self, stream: Shared, gemm: Gemm) -> Result<(), String> {
+    pub fn gemm(&mut self, stream: SendHandle, gemm: Gemm) -> Result<(), String> {
         let [weights, activations, output] = gemm.operands;
         let alignment = 1 << (weights | activations | output | u64::from(FULL_ALIGNMENT)).trailing_zeros();
         let key = (gemm.shape, alignment);
-        if !self.recipes.contains_key(&key) {
-            if self.recipes.len() == REMEMBERED_SHAPES {
-                self.recipes.clear();
+        if !self.plans.contains_key(&key) {
+            if self.plans.len() == MAX_CACHED_PLANS {
+                self.plans.clear();
             }
-            self.recipes.insert(key, self.recipe(gemm.shape, alignment));
+            self.plans.insert(key, self.plan(gemm.shape, alignment));
         }
-        let recipe = self.recipes[&key].as_ref().map_err(Clone::clone)?;
-        let [a, b, d] = recipe.layouts.each_ref().map(Descriptor::raw);
-        let (alpha, beta) = (gemm.shape.one(), 0_u32);
+        let plan = self.plans[&key].as_ref().map_err(Clone::clone)?;
+        let [a, b, d] = plan.layouts.each_ref().map(Descriptor::raw);
+        let (alpha, beta) = (gemm.shape.alpha_bits(), 0_u32);
         // SAFETY: the descriptors are live and describe the operands, and the workspace is this stream's alone.
         // The output is also C, which both libraries allow and which a beta of 0 leaves unread.
         let status = unsafe {
             (self.api.matmul)(
                 self.handle.0,
-                recipe.product.raw(),
+                plan.desc.raw(),
                 untyped(&alpha),
                 weights,
                 a,
@@ -125,7 +127,7 @@ impl Session {
                 d,
                 output,
                 d,
-                untyped(&recipe.heuristic),
+                untyped(&plan.heuristic),
                 self.workspace.address,
                 WORKSPACE_BYTES,
                 stream.0,
@@ -134,7 +136,7 @@ impl Session {
         succeeded(status, "a GEMM")
     }
 
-    fn recipe(&self, shape: Shape, alignment: u32) -> Result<Recipe, String> {
+    fn plan(&self, shape: Shape, alignment: u32) -> Result<MatmulPlan, String> {
         let constant = |element| match element {
             Element::I8 => api::LT_I8,
             Element::I32 => api::LT_I32,
@@ -142,13 +144,14 @@ impl Session {
             Element::Bf16 => api::LT_BF16,
             Element::F32 => api::LT_F32,
         };
-        let Shape { input, output, rows, depth, columns, weight_stride } = shape;
-        let compute = if input.sums() == Element::I32 { api::LT_COMPUTE_I32 } else { api::LT_COMPUTE_F32 };
-        let product = self.product(compute, constant(input.sums()))?;
+        let Shape { input, output, rows: m, depth: k, columns: n, weight_stride } = shape;
+        let compute =
+            if input.accumulator() == Element::I32 { api::LT_COMPUTE_I32 } else { api::LT_COMPUTE_F32 };
+        let desc = self.matmul_desc(compute, constant(input.accumulator()))?;
         let layouts = [
-            self.layout(constant(input), depth, columns, weight_stride)?,
-            self.layout(constant(input), depth, rows, depth)?,
-            self.layout(constant(output), columns, rows, columns)?,
+            self.layout(constant(input), k, n, weight_stride)?,
+            self.layout(constant(input), k, m, k)?,
+            self.layout(constant(output), n, m, n)?,
         ];
         let preference = self.preference(alignment)?;
         let [a, b, d] = layouts.each_ref().map(Descriptor::raw);
@@ -157,7 +160,7 @@ impl Session {
         let status = unsafe {
             (self.api.heuristic)(
                 self.handle.0,
-                product.raw(),
+                desc.raw(),
                 a,
                 b,
                 d,
@@ -171,21 +174,19 @@ impl Session {
         if status != 0 || found < 1 {
             return Err(format!("the BLAS has no kernel for {shape:?} (status {status})"));
         }
-        Ok(Recipe { product, layouts, heuristic })
+        Ok(MatmulPlan { desc, layouts, heuristic })
     }
 
-    fn product(&self, compute: Constant, scale: Constant) -> Result<Descriptor, String> {
+    fn matmul_desc(&self, compute: Constant, scale: Constant) -> Result<Descriptor, String> {
         let constant = |constant| self.context.constant(constant);
         // SAFETY: the pointer is to a live handle.
-        let product = Descriptor::new(self.api.product_destroy, |handle| unsafe {
-            (self.api.product_create)(handle, constant(compute), constant(scale))
+        let desc = Descriptor::new(self.api.desc_destroy, |handle| unsafe {
+            (self.api.desc_create)(handle, constant(compute), constant(scale))
         })?;
-        for (attribute, operation) in
-            [(api::LT_OPERATION_A, api::LT_TRANSPOSE), (api::LT_OPERATION_B, api::LT_AS_STORED)]
-        {
-            self.set(self.api.product_set, &product, attribute, constant(operation))?;
+        for (attribute, operation) in [(api::LT_TRANS_A, api::LT_OP_T), (api::LT_TRANS_B, api::LT_OP_N)] {
+            self.set(self.api.desc_set, &desc, attribute, constant(operation))?;
         }
-        Ok(product)
+        Ok(desc)
     }
 
     /// A column-major matrix.
@@ -194,7 +195,7 @@ impl Session {
         element: Constant,
         height: usize,
         width: usize,
-        leading: usize,
+        ld: usize,
     ) -> Result<Descriptor, String> {
         // SAFETY: the pointer is to a live handle.
         Descriptor::new(self.api.layout_destroy, |handle| unsafe {
@@ -203,7 +204,7 @@ impl Session {
                 self.context.constant(element),
                 height as u64,
                 width as u64,
-                leading as i64,
+                ld as i64,
             )
         })
     }
@@ -213,7 +214,7 @@ impl Session {
         let preference = Descriptor::new(self.api.preference_destroy, |handle| unsafe {
             (self.api.preference_create)(handle)
         })?;
-        self.set(self.api.preference_set, &preference, api::LT_WORKSPACE_LIMIT, WORKSPACE_BYTES as u64)?;
+        self.set(self.api.preference_set, &preference, api::LT_MAX_WORKSPACE_BYTES, WORKSPACE_BYTES as u64)?;
         if self.context.driver.vendor() == Vendor::Nvidia {
             for operand in
                 [api::LT_ALIGNMENT_A, api::LT_ALIGNMENT_B, api::LT_ALIGNMENT_C, api::LT_ALIGNMENT_D]
@@ -242,16 +243,16 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        self.recipes.clear();
+        self.plans.clear();
         // This waits for the handle's work, so that another stream may have it.
         self.context.release(|_| 0);
-        self.home.idle().push((self.api, self.handle));
+        self.pool.idle().push((self.api, self.handle));
     }
 }
 
-/// A description in host memory, which the library has finished with when a call returns.
+/// A host-side descriptor, which the library no longer uses once a call has returned.
 struct Descriptor {
-    handle: Shared,
+    handle: SendHandle,
     destroy: unsafe extern "C" fn(Handle) -> Status,
 }
 
@@ -262,7 +263,7 @@ impl Descriptor {
     ) -> Result<Self, String> {
         let mut handle = ptr::null_mut();
         succeeded(create(&mut handle), "a descriptor")?;
-        Ok(Self { handle: Shared(handle), destroy })
+        Ok(Self { handle: SendHandle(handle), destroy })
     }
 
     fn raw(&self) -> Handle {

@@ -1,8 +1,8 @@
-//! GEMMs in the vendor's library, behind the guards that keep it from aborting the host or giving wrong sums.
+//! GEMMs in the vendor's library, behind checks that keep it from aborting the host or giving wrong results.
 //!
-//! The libraries are column-major, where our row-major `output[rows][columns]` is a matrix of `columns` by
-//! `rows`. So each call is `D = transpose(A) * B` with the weights as A and the activations as B, both stored
-//! with `depth` innermost. That is also the one form for which there are fast INT8 kernels.
+//! The libraries are column-major, so our row-major `output[M][N]` is their N by M matrix. Each call is therefore `D =
+//! transpose(A) * B`, with the weights as A and the activations as B, both K-major. This TN layout is also the only one
+//! with fast INT8 kernels.
 
 mod lt;
 mod rocblas;
@@ -16,22 +16,22 @@ use std::sync::{Arc, Once, OnceLock};
 use crate::arch::route::BlasLibrary;
 use crate::arch::{Target, Vendor};
 use crate::os::{self, Library};
-use crate::runtime::context::{Context, Shared};
+use crate::runtime::context::{Context, SendHandle};
 use crate::runtime::memory::memory;
 use crate::vendor::blas::{LtApi, RocblasApi};
 use crate::vendor::search;
 use crate::vendor::{Address, Status};
 
-/// What the fast kernels of every library want of each operand's address.
+/// The operand alignment that every library's fast kernels require.
 const OPERAND_ALIGNMENT: u64 = 16;
 /// cuBLASLt's INT8 kernels want the leading dimensions in multiples of this.
 const WIDTH_MULTIPLE: usize = 4;
 /// Some kernels index an operand with 32 bits.
 pub(crate) const LARGEST_OPERAND_BYTES: usize = i32::MAX as usize;
 /// AMD's libraries allocate as they start, and end the process if that fails.
-const AMD_START_BYTES: usize = 192 << 20;
+const AMD_MIN_FREE_BYTES: usize = 192 << 20;
 
-/// `sums[rows][columns] = activations[rows][depth] * weights[columns][depth]`, all dense.
+/// `output[M][N] = activations[M][K] * transpose(weights[N][K])`, all contiguous.
 #[derive(Clone, Copy, Debug)]
 pub struct Int8Gemm {
     /// The address of the I8 weights.
@@ -40,28 +40,28 @@ pub struct Int8Gemm {
     pub activations: u64,
     /// The address of the I32 result.
     pub sums: u64,
-    /// Rows of activations.
+    /// M, the rows of activations.
     pub rows: usize,
-    /// Values in a row of either input.
+    /// K, the length of a row of either input.
     pub depth: usize,
-    /// Rows of weights.
+    /// N, the rows of weights.
     pub columns: usize,
 }
 
 /// The types of a GEMM in the vendor's library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum VendorGemm {
-    /// BF16 in and out, summed in F32.
+    /// BF16 in and out, accumulated in F32.
     Bf16,
     /// I8 in, I32 out.
     Int8,
 }
 
 impl VendorGemm {
-    pub(crate) fn shape(self, rows: usize, depth: usize, columns: usize) -> Shape {
+    pub(crate) fn shape(self, m: usize, k: usize, n: usize) -> Shape {
         match self {
-            Self::Bf16 => Shape::dense(Element::Bf16, Element::Bf16, rows, depth, columns),
-            Self::Int8 => Shape::dense(Element::I8, Element::I32, rows, depth, columns),
+            Self::Bf16 => Shape::dense(Element::Bf16, Element::Bf16, m, k, n),
+            Self::Int8 => Shape::dense(Element::I8, Element::I32, m, k, n),
         }
     }
 }
@@ -88,8 +88,8 @@ impl Element {
         }
     }
 
-    /// The type in which products of this type are summed.
-    fn sums(self) -> Self {
+    /// The accumulator type for inputs of this type.
+    fn accumulator(self) -> Self {
         if self == Self::I8 { Self::I32 } else { Self::F32 }
     }
 }
@@ -101,28 +101,28 @@ pub(crate) struct Shape {
     pub rows: usize,
     pub depth: usize,
     pub columns: usize,
-    /// Values from one row of weights to the next. The other operands have no gaps.
+    /// The weights' leading dimension. The other operands are contiguous.
     pub weight_stride: usize,
 }
 
 impl Shape {
-    fn dense(input: Element, output: Element, rows: usize, depth: usize, columns: usize) -> Self {
-        Self { input, output, rows, depth, columns, weight_stride: depth }
+    fn dense(input: Element, output: Element, m: usize, k: usize, n: usize) -> Self {
+        Self { input, output, rows: m, depth: k, columns: n, weight_stride: k }
     }
 
-    /// Of the weights, the activations and the output.
+    /// The sizes of the weights, the activations and the output.
     pub fn operand_bytes(self) -> [usize; 3] {
         let Self { input, output, rows, depth, columns, weight_stride } = self;
         [(columns, weight_stride, input), (rows, depth, input), (rows, columns, output)]
             .map(|(rows, width, element)| rows.saturating_mul(width).saturating_mul(element.bytes()))
     }
 
-    /// The bits of alpha, which is 1 in the type of the sums. Beta is 0, which is the same bits in both.
-    fn one(self) -> u32 {
-        if self.input.sums() == Element::I32 { 1 } else { 1.0_f32.to_bits() }
+    /// The bits of alpha, which is 1 in the accumulator type. Beta is 0, which has the same bits in I32 and F32.
+    fn alpha_bits(self) -> u32 {
+        if self.input.accumulator() == Element::I32 { 1 } else { 1.0_f32.to_bits() }
     }
 
-    /// Keeps the libraries to the cases that all of them document. What passes has sizes that fit an `i32`.
+    /// Accepts only the cases that all the libraries document. The sizes of an accepted shape fit an `i32`.
     pub fn check(self) -> Result<(), String> {
         let Self { depth, columns, weight_stride, .. } = self;
         if !self.operand_bytes().iter().all(|bytes| (1..=LARGEST_OPERAND_BYTES).contains(bytes)) {
@@ -174,10 +174,10 @@ pub(crate) enum Session {
 
 impl Session {
     /// rocBLAS keeps the `stream` that it was opened on.
-    fn multiply(&mut self, stream: Shared, gemm: Gemm) -> Result<(), String> {
+    fn gemm(&mut self, stream: SendHandle, gemm: Gemm) -> Result<(), String> {
         match self {
-            Self::Lt(session) => session.multiply(stream, gemm),
-            Self::Rocblas(session) => session.multiply(gemm),
+            Self::Lt(session) => session.gemm(stream, gemm),
+            Self::Rocblas(session) => session.gemm(gemm),
         }
     }
 }
@@ -187,34 +187,30 @@ pub(crate) struct Blas {
     context: Arc<Context>,
     target: Target,
     api: OnceLock<Result<(BlasLibrary, Api), String>>,
-    /// The self-test's, for each type of input.
-    verdicts: [OnceLock<Result<(), String>>; Element::COUNT],
-    handles: Arc<lt::Handles>,
+    /// The self-test's result for each input type.
+    self_tests: [OnceLock<Result<(), String>>; Element::COUNT],
+    handles: Arc<lt::HandlePool>,
     warning: Once,
-    /// How many products it ran, and how many it left to our kernels.
-    pub outcomes: [AtomicUsize; 2],
+    /// How many GEMMs the library ran, and how many fell back to our kernels.
+    pub gemm_counts: [AtomicUsize; 2],
 }
 
 impl Blas {
     pub fn new(context: Arc<Context>, target: Target) -> Self {
         Self {
-            handles: Arc::new(lt::Handles::new(context.clone())),
+            handles: Arc::new(lt::HandlePool::new(context.clone())),
             context,
             target,
             api: OnceLock::new(),
-            verdicts: Default::default(),
+            self_tests: Default::default(),
             warning: Once::new(),
-            outcomes: Default::default(),
+            gemm_counts: Default::default(),
         }
     }
 
     /// The card's library, if it loads and has kernels for the card. This does not touch the card.
     pub fn find(&self) -> Result<BlasLibrary, String> {
         self.loaded().map(|(library, _)| library)
-    }
-
-    fn api(&self) -> Result<Api, String> {
-        self.loaded().map(|(_, api)| api)
     }
 
     fn loaded(&self) -> Result<(BlasLibrary, Api), String> {
@@ -268,31 +264,34 @@ impl Blas {
         Ok(api)
     }
 
-    /// False once it is known that no product of `input` will run, or none that is worth it.
-    pub fn may_multiply(&self, input: Element) -> bool {
+    /// False once it is known that the library cannot run GEMMs on `input`, or only slowly.
+    pub fn may_support(&self, input: Element) -> bool {
         // For F16, cuBLASLt picks kernels for tensor cores on every sm_75 card.
-        let would_crawl = input == Element::F16 && self.target.lacks_tensor_cores();
-        !would_crawl && self.api().is_ok() && !matches!(self.verdicts[input as usize].get(), Some(Err(_)))
+        let is_emulated = input == Element::F16 && self.target.lacks_tensor_cores();
+        !is_emulated
+            && self.loaded().is_ok()
+            && !matches!(self.self_tests[input as usize].get(), Some(Err(_)))
     }
 
     /// Starts `gemm` on `stream`, whose session this opens if need be. The context must be current.
-    pub fn multiply(&self, session: &mut Option<Session>, stream: Shared, gemm: Gemm) -> Result<(), String> {
+    pub fn gemm(&self, session: &mut Option<Session>, stream: SendHandle, gemm: Gemm) -> Result<(), String> {
         gemm.check()?;
-        let session = self.tested(self.api()?, session, stream, gemm.shape.input).inspect_err(|reason| {
+        self.loaded()?;
+        let session = self.tested_session(session, stream, gemm.shape.input).inspect_err(|reason| {
             self.warning.call_once(|| log::warn!("{}: {reason}; using our own kernels", self.context.name));
         })?;
-        session.multiply(stream, gemm)
+        session.gemm(stream, gemm)
     }
 
-    /// A shortage of memory may pass, so only the self-test's verdict is kept.
-    fn tested<'a>(
+    /// Opens the session and runs the self-test, if either is still to do. Running out of memory may be temporary, so
+    /// only the self-test's result is cached.
+    fn tested_session<'a>(
         &self,
-        api: Api,
         slot: &'a mut Option<Session>,
-        stream: Shared,
+        stream: SendHandle,
         input: Element,
     ) -> Result<&'a mut Session, String> {
-        let (library, verdict) = (self.find()?, &self.verdicts[input as usize]);
+        let ((library, api), verdict) = (self.loaded()?, &self.self_tests[input as usize]);
         verdict.get().cloned().unwrap_or(Ok(()))?;
         let mut session = slot.take().map_or_else(|| self.open(api, stream), Ok)?;
         if verdict.get().is_none() {
@@ -305,9 +304,9 @@ impl Blas {
         verdict.wait().clone().map(|()| slot.insert(session))
     }
 
-    fn open(&self, api: Api, stream: Shared) -> Result<Session, String> {
+    fn open(&self, api: Api, stream: SendHandle) -> Result<Session, String> {
         if self.target.vendor() == Vendor::Amd
-            && memory(&self.context).map_err(|error| error.to_string())?.free < AMD_START_BYTES
+            && memory(&self.context).map_err(|error| error.to_string())?.free < AMD_MIN_FREE_BYTES
         {
             return Err(format!("too little memory is free to start {}", self.find()?));
         }

@@ -4,22 +4,22 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::{Element, Gemm, succeeded, untyped};
-use crate::runtime::context::{Context, Shared};
+use crate::runtime::context::{Context, SendHandle};
 use crate::runtime::driver::up_to_nul;
 use crate::vendor::blas::{self as api, RocblasApi};
 
 pub(crate) struct Session {
     api: RocblasApi,
     context: Arc<Context>,
-    handle: Shared,
+    handle: SendHandle,
 }
 
 impl Session {
-    pub fn open(api: RocblasApi, context: &Arc<Context>, stream: Shared) -> Result<Self, String> {
+    pub fn open(api: RocblasApi, context: &Arc<Context>, stream: SendHandle) -> Result<Self, String> {
         let mut handle = ptr::null_mut();
         // SAFETY: the pointer is to a live handle, which is bound to the current card.
         succeeded(unsafe { (api.create)(&mut handle) }, "starting")?;
-        let session = Self { api, context: context.clone(), handle: Shared(handle) };
+        let session = Self { api, context: context.clone(), handle: SendHandle(handle) };
         // SAFETY: the stream outlives its session.
         succeeded(unsafe { (api.set_stream)(handle, stream.0) }, "taking the stream")?;
         // Before ROCm 7 it may otherwise add floats in an order that varies.
@@ -29,13 +29,13 @@ impl Session {
         Ok(session)
     }
 
-    pub fn multiply(
+    pub fn gemm(
         &mut self,
         Gemm { shape, operands: [weights, activations, output] }: Gemm,
     ) -> Result<(), String> {
         let constant = |constant| self.context.constant(constant);
-        let [input_type, output_type, compute_type] =
-            [shape.input, shape.output, shape.input.sums()].map(|element| {
+        let [input_type, output_type, compute_type] = [shape.input, shape.output, shape.input.accumulator()]
+            .map(|element| {
                 constant(match element {
                     Element::I8 => api::ROCBLAS_I8,
                     Element::I32 => api::ROCBLAS_I32,
@@ -46,15 +46,15 @@ impl Session {
             });
         let [m, n, k, weight_stride] =
             [shape.columns, shape.rows, shape.depth, shape.weight_stride].map(|size| size as i32);
-        let (alpha, beta) = (shape.one(), 0_u32);
+        let (alpha, beta) = (shape.alpha_bits(), 0_u32);
         let (any_solution, no_flags) = (0, 0);
         // SAFETY: the sizes describe the operands. A new handle reads alpha and beta from host memory. C and D
         // may be one matrix when their types and leading dimensions agree.
         let status = unsafe {
             (self.api.gemm)(
                 self.handle.0,
-                constant(api::ROCBLAS_TRANSPOSE),
-                constant(api::ROCBLAS_AS_STORED),
+                constant(api::ROCBLAS_OP_T),
+                constant(api::ROCBLAS_OP_N),
                 m,
                 n,
                 k,

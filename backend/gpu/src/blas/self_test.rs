@@ -1,5 +1,6 @@
-//! Libraries have shipped with kernels that are missing, or that read another layout. So each type of input must
-//! first multiply matrices of three different sizes over the whole I8 range, which every type holds and sums exactly.
+//! Libraries have shipped with kernels that are missing, or that assume another layout. So each input type must first
+//! pass a GEMM with distinct M, N and K and values over the whole I8 range, which every type represents and accumulates
+//! exactly.
 
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use gyre_graph::{Buffer, Error};
 use half::{bf16, f16};
 
 use super::{Element, Gemm, Session, Shape};
-use crate::runtime::context::{Context, Shared};
+use crate::runtime::context::{Context, SendHandle};
 use crate::runtime::memory::Allocation;
 use crate::vendor::Address;
 
@@ -26,32 +27,32 @@ fn encode(element: Element, values: impl Iterator<Item = i32>) -> Vec<u8> {
 pub(super) fn run(
     context: &Arc<Context>,
     session: &mut Session,
-    stream: Shared,
+    stream: SendHandle,
     input: Element,
 ) -> Result<Result<(), String>, Error> {
-    let shape = Shape::dense(input, input.sums(), 32, 128, 64);
-    let [weight_bytes, activation_bytes, sum_bytes] = shape.operand_bytes();
+    let shape = Shape::dense(input, input.accumulator(), 32, 128, 64);
+    let [weight_bytes, activation_bytes, output_bytes] = shape.operand_bytes();
     let scramble = |index: usize| i32::from(((index * index).wrapping_mul(0x9e37_79b1) >> 16) as i8);
     let values: Vec<i32> = (0..(shape.columns + shape.rows) * shape.depth).map(scramble).collect();
     let (weights, activations) = values.split_at(shape.columns * shape.depth);
 
     let input_bytes = weight_bytes + activation_bytes;
-    let buffer = Allocation::new(context, input_bytes + sum_bytes)?;
+    let buffer = Allocation::new(context, input_bytes + output_bytes)?;
     buffer.write(0, &encode(input, values.iter().copied()))?;
-    buffer.fill(input_bytes, sum_bytes, 0x55)?;
+    buffer.fill(input_bytes, output_bytes, 0x55)?;
     let operands = [0, weight_bytes, input_bytes].map(|offset| buffer.address + offset as Address);
-    if let Err(reason) = session.multiply(stream, Gemm { shape, operands }) {
+    if let Err(reason) = session.gemm(stream, Gemm { shape, operands }) {
         return Ok(Err(reason));
     }
     // SAFETY: the stream is live, and its context is current.
     let status = unsafe { (context.driver.api.stream_synchronize)(stream.0) };
     context.check(status, "testing the BLAS")?;
-    let mut sums = vec![0; sum_bytes];
-    buffer.read(input_bytes, &mut sums)?;
+    let mut output = vec![0; output_bytes];
+    buffer.read(input_bytes, &mut output)?;
 
     let dot = |a: &[i32], b: &[i32]| a.iter().zip(b).map(|(a, b)| a * b).sum();
     let exact = activations
         .chunks(shape.depth)
         .flat_map(|row| weights.chunks(shape.depth).map(move |it| dot(row, it)));
-    Ok(if encode(shape.output, exact) == sums { Ok(()) } else { Err("its sums are wrong".into()) })
+    Ok(if encode(shape.output, exact) == output { Ok(()) } else { Err("its results are wrong".into()) })
 }

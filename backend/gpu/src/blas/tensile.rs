@@ -21,10 +21,10 @@ pub(super) fn check_rocblas(library: &Path, version: &str, target: &Target) -> R
     ];
     let folders = match env::var_os("ROCBLAS_TENSILE_LIBPATH") {
         Some(folder) => vec![folder.into()],
-        None => settled_on(library, &searches),
+        None => search_results(library, &searches),
     };
     folders.into_iter().try_for_each(|folder| {
-        // It enters the target's own folder, whatever that holds.
+        // It uses the target's subfolder if there is one, whatever that holds.
         let own = folder.join(target.to_string());
         check_index(if own.exists() { &own } else { &folder }, target, &["dat"])
     })
@@ -41,14 +41,14 @@ pub(super) fn check_hipblaslt(library: &Path, target: &Target) -> Result<(), Str
         vec!["../Tensile/library", "hipblaslt/library"],
         vec!["hipblaslt/library", "../Tensile/library", "library"],
     ];
-    settled_on(library, &searches)
+    search_results(library, &searches)
         .iter()
         .try_for_each(|folder| check(&folder.join(target.to_string())).or_else(|_| check(folder)))
 }
 
 /// The folder at which each release's search ends: its first that exists beside `library`, or else its last.
 /// Releases cannot all be told apart, so each of these must have the kernels.
-fn settled_on(library: &Path, searches: &[Vec<&str>]) -> Vec<PathBuf> {
+fn search_results(library: &Path, searches: &[Vec<&str>]) -> Vec<PathBuf> {
     let end_of = |search: &Vec<&str>| {
         let mut folders = search.iter().map(|folder| library.with_file_name(folder));
         folders.clone().find(|folder| folder.exists()).or_else(|| folders.next_back())

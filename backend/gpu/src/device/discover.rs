@@ -9,7 +9,7 @@ use log::Level;
 use crate::arch::Vendor;
 use crate::arch::route::Int8Preference;
 use crate::device::Gpu;
-use crate::jit::{Supplier, bundle};
+use crate::jit::{Jit, bundle};
 use crate::os;
 use crate::os::machine::{GpuKind, Machine};
 use crate::runtime::driver::{Card, Driver};
@@ -43,46 +43,48 @@ pub fn discover(options: &GpuOptions) -> Vec<Arc<Gpu>> {
     discover_divided(options, 1)
 }
 
-/// The same, with each card as so many devices in a row, which report equal shares of its memory.
-pub fn discover_divided(options: &GpuOptions, shares: usize) -> Vec<Arc<Gpu>> {
-    let (mut gpus, mut obstacles) = (Vec::new(), Vec::new());
+/// The same, but divides each card into consecutive devices, which report equal parts of its memory.
+pub fn discover_divided(options: &GpuOptions, partitions: usize) -> Vec<Arc<Gpu>> {
+    let (mut gpus, mut errors) = (Vec::new(), Vec::new());
     for vendor in [Vendor::Nvidia, Vendor::Amd] {
         let started = start_driver(vendor, options, &options.machine());
-        let Ok((driver, cards)) = started.map_err(|obstacle| obstacles.push(obstacle)) else { continue };
+        let Ok((driver, cards)) = started.map_err(|error| errors.push(error)) else { continue };
         for ordinal in 0..cards {
             let first = gpus.len();
-            match open_card(&driver, ordinal, shares, |share| format!("GYRE{}", first + share), options) {
+            match open_card(&driver, ordinal, partitions, |index| format!("GYRE{}", first + index), options) {
                 Ok(opened) => gpus.extend(opened.into_iter().map(Arc::new)),
-                Err(obstacle) => {
+                Err(error) => {
                     let reason =
-                        format!("card {ordinal} of {} is not used: {}", driver.describe(), obstacle.reason);
-                    obstacles.push(Obstacle { reason, ..obstacle });
+                        format!("card {ordinal} of {} is not used: {}", driver.describe(), error.reason);
+                    errors.push(DiscoveryError { reason, ..error });
                 }
             }
         }
     }
     let has_discrete = gpus.iter().any(|gpu| !gpu.is_integrated());
-    for obstacle in obstacles {
-        let level = match obstacle.loses {
-            _ if obstacle.matters(has_discrete) => Level::Warn,
+    for error in errors {
+        let level = match error.affected_gpu {
+            _ if error.matters(has_discrete) => Level::Warn,
             Some(_) => Level::Info,
             None => Level::Debug,
         };
-        let advice = match obstacle.cause {
-            Cause::Runtime | Cause::Access if obstacle.loses.is_some() => "; `gyre doctor` gives the cure",
+        let advice = match error.cause {
+            Cause::Runtime | Cause::Access if error.affected_gpu.is_some() => {
+                "; `gyre doctor` says how to fix this"
+            }
             _ => "",
         };
-        log::log!(level, "{}{advice}", obstacle.reason);
+        log::log!(level, "{}{advice}", error.reason);
     }
     gpus
 }
 
-/// What keeps gyre from a vendor's driver, or from one card.
-pub(crate) struct Obstacle {
+/// Why a vendor's driver, or one card, cannot be used.
+pub(crate) struct DiscoveryError {
     pub reason: String,
     pub cause: Cause,
-    /// The best GPU behind it, if there is any sign of one.
-    pub loses: Option<GpuKind>,
+    /// The best GPU that this makes unusable, if there is any sign of one.
+    pub affected_gpu: Option<GpuKind>,
 }
 
 #[derive(Clone, Copy)]
@@ -93,17 +95,17 @@ pub(crate) enum Cause {
     Compiler,
 }
 
-impl Obstacle {
-    /// Whether it costs a GPU that would be used, given whether a discrete card works.
+impl DiscoveryError {
+    /// Whether it affects a GPU that would be used, given whether a discrete card works.
     pub fn matters(&self, has_discrete: bool) -> bool {
-        self.loses.is_some_and(|kind| kind == GpuKind::Discrete || !has_discrete)
+        self.affected_gpu.is_some_and(|kind| kind == GpuKind::Discrete || !has_discrete)
     }
 }
 
-fn share_of(card: &Card, share: usize, shares: usize) -> Card {
+fn partition_of(card: &Card, index: usize, partitions: usize) -> Card {
     // Of two devices with one address, llama.cpp uses only the first.
-    let pci_id = card.pci_id.as_ref().map(|id| if share == 0 { id.clone() } else { format!("{id}-{share}") });
-    Card { pci_id, shares, ..card.clone() }
+    let pci_id = card.pci_id.as_ref().map(|id| if index == 0 { id.clone() } else { format!("{id}-{index}") });
+    Card { pci_id, partitions, ..card.clone() }
 }
 
 /// The driver, and how many cards it has.
@@ -111,55 +113,55 @@ pub(crate) fn start_driver(
     vendor: Vendor,
     options: &GpuOptions,
     machine: &Machine,
-) -> Result<(Arc<Driver>, i32), Obstacle> {
+) -> Result<(Arc<Driver>, i32), DiscoveryError> {
     // Whoever installed a runtime has a card for it, even where the bus cannot be seen.
-    let broken = |cause, reason| Obstacle {
+    let broken = |cause, reason| DiscoveryError {
         reason,
         cause,
-        loses: machine.best_gpu(vendor).or(Some(GpuKind::Discrete)),
+        affected_gpu: machine.best_gpu(vendor).or(Some(GpuKind::Discrete)),
     };
     let driver = Driver::find(vendor, options.library_dir.as_deref()).map_err(|reason| match reason {
         NotFound::Unusable(_) => broken(Cause::Runtime, reason.to_string()),
         NotFound::Absent(_) => {
             // NVIDIA's library comes with its driver, but AMD's cards work as displays without HIP.
-            let loses =
+            let affected_gpu =
                 (vendor == Vendor::Amd && machine.is_searched).then(|| machine.best_gpu(vendor)).flatten();
-            let preface = if loses.is_some() { "there is an AMD GPU, but gyre " } else { "" };
-            Obstacle { reason: format!("{preface}{reason}"), cause: Cause::Runtime, loses }
+            let preface = if affected_gpu.is_some() { "there is an AMD GPU, but gyre " } else { "" };
+            DiscoveryError { reason: format!("{preface}{reason}"), cause: Cause::Runtime, affected_gpu }
         }
     })?;
     let counted = driver.count_cards();
     let unused = |cause, reason| broken(cause, format!("{} is not used: {reason}", driver.describe()));
     if !matches!(counted, Ok(1..))
-        && let Some(denial) = machine.denial(vendor)
+        && let Some(access_error) = machine.access_error(vendor)
     {
-        return Err(unused(Cause::Access, denial));
+        return Err(unused(Cause::Access, access_error));
     }
     let cards = counted.map_err(|reason| unused(Cause::Runtime, reason))?;
     Ok((Arc::new(driver), cards))
 }
 
-/// A card as `shares` devices, each named by its number among them.
+/// Opens a card as `partitions` devices, each named by its index among them.
 pub(crate) fn open_card(
     driver: &Arc<Driver>,
     ordinal: i32,
-    shares: usize,
+    partitions: usize,
     name: impl Fn(usize) -> String,
     options: &GpuOptions,
-) -> Result<Vec<Gpu>, Obstacle> {
-    let mut card = driver.card(ordinal).map_err(|reason| Obstacle {
+) -> Result<Vec<Gpu>, DiscoveryError> {
+    let mut card = driver.card(ordinal).map_err(|reason| DiscoveryError {
         reason,
         cause: Cause::Card,
-        loses: Some(GpuKind::Discrete),
+        affected_gpu: Some(GpuKind::Discrete),
     })?;
     card.target = card.target.capped(options.isa_cap);
-    let loses = Some(if card.is_integrated { GpuKind::Integrated } else { GpuKind::Discrete });
+    let affected_gpu = Some(if card.is_integrated { GpuKind::Integrated } else { GpuKind::Discrete });
     let cache_dir = options.cache_dir.clone().or_else(os::default_cache_folder);
     let bundle_dir = options.bundle_dir.clone().or_else(|| bundle::installed(&card.target));
-    let open = |share| {
-        let supplier = Supplier::new(&card.target, &driver.search, bundle_dir.as_deref(), cache_dir.clone())
-            .map_err(|reason| Obstacle { reason, cause: Cause::Compiler, loses })?;
-        Ok(Gpu::new(name(share), driver.clone(), share_of(&card, share, shares), supplier, options))
+    let open = |index| {
+        let jit = Jit::new(&card.target, &driver.search, bundle_dir.as_deref(), cache_dir.clone())
+            .map_err(|reason| DiscoveryError { reason, cause: Cause::Compiler, affected_gpu })?;
+        Ok(Gpu::new(name(index), driver.clone(), partition_of(&card, index, partitions), jit, options))
     };
-    (0..shares).map(open).collect()
+    (0..partitions).map(open).collect()
 }

@@ -1,4 +1,4 @@
-//! A card as a device.
+//! A card as a [`Device`].
 
 pub mod diagnostics;
 pub(crate) mod discover;
@@ -19,33 +19,27 @@ use gyre_graph::{
 use gyre_ops::{Refusal, Signature};
 
 pub use self::stream::GpuStream;
-use crate::arch::DeviceProps;
 use crate::arch::route::{self, BlasLibrary, Int8Preference, Int8Route};
-use crate::arch::{Target, Vendor};
+use crate::arch::{DeviceProps, Vendor};
 use crate::blas::{Blas, Gemm, VendorGemm};
 use crate::device::discover::GpuOptions;
 use crate::device::queue::{GpuPlan, GpuQueue};
-use crate::jit::Supplier;
-use crate::ops;
-use crate::os;
+use crate::jit::Jit;
 use crate::runtime::context::Context;
 use crate::runtime::driver::{Card, Driver};
 use crate::runtime::event::GpuEvent;
 use crate::runtime::functions::Functions;
 use crate::runtime::host_memory::HostMemory;
 use crate::runtime::memory::{Allocation, memory};
+use crate::{ops, os};
 
 /// An NVIDIA or AMD card. It has no context, and takes none of the card's memory, until it is used.
 pub struct Gpu {
     info: DeviceInfo,
-    pub(crate) target: Target,
-    is_integrated: bool,
-    sm_count: u32,
-    bytes_per_microsecond: u32,
-    shares: usize,
+    card: Card,
     preference: Int8Preference,
-    records_graphs: AtomicBool,
-    /// Settled at first use, since it may load a BLAS.
+    uses_graphs: AtomicBool,
+    /// Computed at first use, since that may load a BLAS.
     props: OnceLock<DeviceProps>,
     pub(crate) context: Arc<Context>,
     functions: Arc<Functions>,
@@ -54,32 +48,22 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    pub(crate) fn new(
-        name: String,
-        driver: Arc<Driver>,
-        card: Card,
-        supplier: Supplier,
-        options: &GpuOptions,
-    ) -> Self {
+    pub(crate) fn new(name: String, driver: Arc<Driver>, card: Card, jit: Jit, options: &GpuOptions) -> Self {
         let context = Arc::new(Context::new(driver, name.clone(), &card));
         Self {
             info: DeviceInfo {
                 name,
-                description: card.description,
+                description: card.description.clone(),
                 kind: DeviceKind::Gpu,
-                pci_id: card.pci_id,
+                pci_id: card.pci_id.clone(),
             },
-            is_integrated: card.is_integrated,
-            sm_count: card.sm_count,
-            bytes_per_microsecond: card.bytes_per_microsecond,
-            shares: card.shares,
             preference: options.int8_gemm,
             fuses: AtomicBool::new(true),
-            records_graphs: AtomicBool::new(true),
+            uses_graphs: AtomicBool::new(true),
             props: OnceLock::new(),
-            functions: Arc::new(Functions::new(context.clone(), supplier)),
+            functions: Arc::new(Functions::new(context.clone(), jit)),
             blas: Arc::new(Blas::new(context.clone(), card.target.clone())),
-            target: card.target,
+            card,
             context,
         }
     }
@@ -90,29 +74,29 @@ impl Gpu {
         self.fuses.store(false, Ordering::Relaxed);
     }
 
-    /// Queues that are opened from now on launch each kernel by itself.
+    /// Queues that are opened from now on use no CUDA or HIP graphs.
     #[doc(hidden)]
     pub fn stop_recording_graphs(&self) {
-        self.records_graphs.store(false, Ordering::Relaxed);
+        self.uses_graphs.store(false, Ordering::Relaxed);
     }
 
-    /// Copies to another card from now on map its memory, where the two have a link.
+    /// Enables peer access for later copies to other cards, where the hardware supports it.
     #[doc(hidden)]
     pub fn map_peers(&self) {
-        self.context.peers.are_mapped.store(true, Ordering::Relaxed);
+        self.context.peers.is_enabled.store(true, Ordering::Relaxed);
     }
 
     /// Sets how many generated kernels may stay loaded.
     #[doc(hidden)]
-    pub fn keep_generated_kernels(&self, most: usize) {
-        self.functions.most_generated.store(most, Ordering::Relaxed);
+    pub fn keep_generated_kernels(&self, limit: usize) {
+        self.functions.max_generated.store(limit, Ordering::Relaxed);
     }
 
     /// What the planners know about this card.
     #[doc(hidden)]
     pub fn props(&self) -> &DeviceProps {
         self.props.get_or_init(|| {
-            let (name, target) = (&self.info.name, &self.target);
+            let (name, target) = (&self.info.name, &self.card.target);
             let choose =
                 |found: Option<BlasLibrary>| route::choose(target, found.as_slice(), self.preference);
             let is_wanted = self.preference == Int8Preference::Blas
@@ -132,17 +116,12 @@ impl Gpu {
             }
             DeviceProps {
                 target: target.clone(),
-                sm_count: self.sm_count,
-                bytes_per_microsecond: self.bytes_per_microsecond,
+                sm_count: self.card.sm_count,
+                bytes_per_microsecond: self.card.bytes_per_microsecond,
                 int8_route: choice.route,
                 own_route: choice.own_route,
             }
         })
-    }
-
-    /// The card's BLAS, or why it cannot be used.
-    pub(crate) fn find_blas(&self) -> Result<BlasLibrary, String> {
-        self.blas.find()
     }
 
     fn describe_route(&self, route: Int8Route) -> String {
@@ -155,26 +134,26 @@ impl Gpu {
     /// A stream on which to launch and time any kernel.
     #[doc(hidden)]
     pub fn open_stream(&self) -> Result<GpuStream, Error> {
-        GpuStream::open(&self.context, &self.target, &self.functions, &self.blas)
+        GpuStream::open(self)
     }
 
     /// The mean time of one bare GEMM in the vendor's library, over `repeats` of them after a warm-up.
     ///
-    /// The GEMMs take `operands` in turn: each is `[weights[columns][depth], activations[rows][depth],
-    /// output[rows][columns]]`. The library picks its kernel, and the Lt libraries get 32 MiB of workspace.
+    /// The GEMMs cycle through `operands`, each of which is `[weights[N][K], activations[M][K], output[M][N]]`. The
+    /// library picks its kernel, and the Lt libraries get 32 MiB of workspace.
     pub fn time_vendor_gemm(
         &self,
         kind: VendorGemm,
-        rows: usize,
-        depth: usize,
-        columns: usize,
+        m: usize,
+        k: usize,
+        n: usize,
         operands: &[[&dyn Buffer; 3]],
         repeats: u32,
     ) -> Result<Duration, Error> {
         if operands.is_empty() || repeats == 0 {
             return Err(Error::Misuse("timing a GEMM takes operands and at least one repeat".into()));
         }
-        let shape = kind.shape(rows, depth, columns);
+        let shape = kind.shape(m, k, n);
         let mut gemms = Vec::new();
         for buffers in operands {
             for (&buffer, bytes) in buffers.iter().zip(shape.operand_bytes()) {
@@ -198,24 +177,25 @@ impl Device for Gpu {
     }
 
     fn details(&self) -> Vec<(&'static str, String)> {
-        let mut architecture = self.target.to_string();
-        if self.target.compute_capability().is_some_and(|own| own != self.target.compiled_level()) {
-            architecture += &format!(", held to sm_{}", self.target.compiled_level());
+        let target = &self.card.target;
+        let mut architecture = target.to_string();
+        if target.is_capped() {
+            architecture += &format!(", held to sm_{}", target.compiled_level());
         }
-        if self.target.lacks_tensor_cores() {
+        if target.lacks_tensor_cores() {
             architecture += ", with no tensor cores";
         }
-        if self.is_integrated {
+        if self.card.is_integrated {
             architecture += ", integrated";
         }
         let mut details = vec![
             ("architecture", architecture),
-            ("multiprocessors", self.sm_count.to_string()),
+            ("multiprocessors", self.card.sm_count.to_string()),
             ("driver", self.context.driver.describe()),
-            ("kernels from", self.functions.supplier.describe()),
+            ("kernels from", self.functions.jit.describe()),
             ("INT8 route", self.describe_route(self.props().int8_route)),
         ];
-        let [ran, declined] = self.blas.outcomes.each_ref().map(|count| count.load(Ordering::Relaxed));
+        let [ran, declined] = self.blas.gemm_counts.each_ref().map(|count| count.load(Ordering::Relaxed));
         if ran + declined > 0 {
             details.push(("BLAS products", format!("{ran} run, {declined} left to our kernels")));
         }
@@ -225,14 +205,14 @@ impl Device for Gpu {
     fn memory(&self) -> Result<Memory, Error> {
         let Memory { mut free, total } = memory(&self.context)?;
         // CUDA counts the page cache as used, though the kernel gives it up. AMD's APUs have a pool of their own.
-        if self.is_integrated && self.target.vendor() == Vendor::Nvidia {
+        if self.card.is_integrated && self.card.target.vendor() == Vendor::Nvidia {
             free = os::available_memory().map_or(free, |available| available.min(total));
         }
-        Ok(Memory { free: free / self.shares, total: total / self.shares })
+        Ok(Memory { free: free / self.card.partitions, total: total / self.card.partitions })
     }
 
     fn is_integrated(&self) -> bool {
-        self.is_integrated
+        self.card.is_integrated
     }
 
     fn fuses(&self) -> bool {
@@ -240,7 +220,7 @@ impl Device for Gpu {
     }
 
     fn plan(&self, signature: &Signature) -> Result<Arc<dyn Plan>, Refusal> {
-        if signature.pointwise().is_some() && !self.functions.supplier.has_compiler() {
+        if signature.pointwise().is_some() && !self.functions.jit.has_compiler() {
             return Err(Refusal::Layout { operand: "a generated kernel", required: "given a compiler" });
         }
         let launcher =
@@ -260,7 +240,7 @@ impl Device for Gpu {
         Ok(Box::new(GpuQueue::new(
             self.context.clone(),
             self.open_stream()?,
-            self.records_graphs.load(Ordering::Relaxed),
+            self.uses_graphs.load(Ordering::Relaxed),
         )))
     }
 

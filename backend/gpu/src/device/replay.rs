@@ -1,4 +1,4 @@
-//! Which lists of steps a queue has run before, and their recordings.
+//! The cache of CUDA or HIP graphs for the lists of steps that a queue runs repeatedly.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -6,26 +6,27 @@ use std::sync::{Arc, Weak};
 
 use gyre_graph::{Error, Step};
 
-use crate::device::stream::Log;
+use crate::device::stream::LaunchLog;
 use crate::runtime::graph::Recording;
 use crate::runtime::stream::Launch;
 
-/// Fewer steps start sooner one by one than as a graph.
+/// Below this many steps, separate launches are faster than a graph launch.
 pub(crate) const FEWEST_STEPS: usize = 4;
-/// A recorded launch takes a few KiB on each side of the bus. This is some dozens of large models' graphs.
-const MOST_STEPS: usize = 16 << 10;
+/// A graph node takes a few KiB on both host and card. This allows for some dozens of large models' graphs.
+const MAX_STEPS: usize = 16 << 10;
 
 /// Consecutive steps of a list.
 pub(crate) enum Part {
     Graph(Recording),
-    /// Steps that call the vendor's BLAS, which only a capture could put in a graph, and short runs between them.
+    /// Steps that are launched directly: BLAS calls, which only stream capture could put in a graph, and short
+    /// sequences between them.
     Launched(Range<usize>),
 }
 
-/// Cuts a list into its parts, from the log of each step. `record` makes a graph.
+/// Splits a list into parts, given each step's launch log. `build_graph` makes a graph of launches.
 pub(crate) fn parts(
-    logs: Vec<Log>,
-    record: impl Fn(&[Launch]) -> Result<Recording, Error>,
+    logs: Vec<LaunchLog>,
+    build_graph: impl Fn(&[Launch]) -> Result<Recording, Error>,
 ) -> Result<Vec<Part>, Error> {
     let (mut parts, mut logs, mut end) = (Vec::new(), logs.into_iter().peekable(), 0);
     while logs.peek().is_some() {
@@ -35,7 +36,7 @@ pub(crate) fn parts(
             end += 1;
         }
         if end - start >= FEWEST_STEPS && !launches.is_empty() {
-            parts.push(Part::Graph(record(&launches)?));
+            parts.push(Part::Graph(build_graph(&launches)?));
             continue;
         }
         end += usize::from(logs.next().is_some());
@@ -55,8 +56,8 @@ pub(crate) enum Stage {
     Unrecordable,
 }
 
-/// The most recently used comes first. Lists that were only seen count against the bound too, so a cycle of lists
-/// that is too long for it is never recorded, where it would be recorded again and again.
+/// An LRU cache, most recent first. Lists with no graph yet count against the limit too, so that a cycle of lists that
+/// exceeds it gets no graphs, instead of rebuilding them forever.
 #[derive(Default)]
 pub(crate) struct Replays(VecDeque<(Weak<[Step]>, Stage)>);
 
@@ -76,12 +77,13 @@ impl Replays {
         self.0.retain(|(list, _)| {
             let is_live = list.strong_count() > 0;
             total += if is_live { list.as_ptr().len() } else { 0 };
-            is_live && total <= MOST_STEPS
+            is_live && total <= MAX_STEPS
         });
         self.0.push_front((Arc::downgrade(steps), Stage::Seen));
     }
 
-    /// Drops the recordings, whose scratch has moved or whose kernels may go. Their next run makes them anew.
+    /// Drops the graphs, because their scratch has moved or their kernels may be unloaded. Each is rebuilt at its next
+    /// run.
     pub fn outdate(&mut self) {
         for (_, stage) in &mut self.0 {
             if let Stage::Recorded(_) = stage {

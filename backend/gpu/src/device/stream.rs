@@ -7,17 +7,15 @@ use std::time::Duration;
 
 use gyre_graph::Error;
 
-use crate::arch::Target;
 use crate::blas::{Blas, Element, Gemm, Session};
+use crate::device::Gpu;
 use crate::jit::Kernel;
 use crate::ops::dispatch::Dispatch;
-use crate::runtime::context::Context;
 use crate::runtime::event::GpuEvent;
-use crate::runtime::functions::Functions;
 use crate::runtime::stream::{Geometry, Launch, Stream, TensorMap, TmaLayout};
 
-/// What a stream has started.
-pub(super) struct Log {
+/// The launches of one step.
+pub(super) struct LaunchLog {
     pub launches: Vec<Launch>,
     /// Whether the vendor's BLAS has started kernels too, which are not listed.
     pub used_blas: bool,
@@ -33,42 +31,33 @@ pub struct GpuStream {
 }
 
 impl GpuStream {
-    pub(super) fn open(
-        context: &Arc<Context>,
-        target: &Target,
-        functions: &Arc<Functions>,
-        blas: &Arc<Blas>,
-    ) -> Result<Self, Error> {
-        Ok(Self {
-            session: None,
-            stream: Stream::open(context, target, functions)?,
-            blas: blas.clone(),
-            used_blas: false,
-        })
+    pub(super) fn open(gpu: &Gpu) -> Result<Self, Error> {
+        let stream = Stream::open(&gpu.context, &gpu.card.target, &gpu.functions)?;
+        Ok(Self { session: None, stream, blas: gpu.blas.clone(), used_blas: false })
     }
 
     /// The inner error is the library's reason for not starting `gemm`.
     pub(super) fn blas(&mut self, gemm: Gemm) -> Result<Result<(), String>, Error> {
         self.stream.begin_work()?;
         let _current = self.stream.context.enter()?;
-        let started = self.blas.multiply(&mut self.session, self.stream.handle, gemm);
+        let started = self.blas.gemm(&mut self.session, self.stream.handle, gemm);
         self.used_blas |= started.is_ok();
         Ok(started)
     }
 
-    /// Lets `launch` start its work, and returns what that was.
+    /// Calls `launch`, and returns the launches that it made.
     pub(super) fn logged(
         &mut self,
         launch: impl FnOnce(&mut Self) -> Result<(), Error>,
-    ) -> Result<Log, Error> {
+    ) -> Result<LaunchLog, Error> {
         (self.stream.log, self.used_blas) = (Some(Vec::new()), false);
         let launched = launch(self);
         let launches = self.stream.log.take().unwrap_or_default();
-        launched.map(|()| Log { launches, used_blas: self.used_blas })
+        launched.map(|()| LaunchLog { launches, used_blas: self.used_blas })
     }
 
-    /// Runs what `launch` starts to its end, and returns the time that it took on the card. Call
-    /// [`Stream::prepare`] first, or the time includes compiling.
+    /// Calls `launch`, waits for its work, and returns the GPU time that this took. Call [`Stream::prepare`] first, or
+    /// the time includes compiling.
     pub fn time(&mut self, launch: impl FnOnce(&mut Self) -> Result<(), Error>) -> Result<Duration, Error> {
         let (start, end) = (GpuEvent::timed(&self.context)?, GpuEvent::timed(&self.context)?);
         self.record(&start)?;
@@ -113,12 +102,12 @@ impl Dispatch for GpuStream {
     }
 
     fn may_have_blas(&self, input: Element) -> bool {
-        self.blas.may_multiply(input)
+        self.blas.may_support(input)
     }
 
     fn try_blas(&mut self, gemm: Gemm) -> Result<bool, Error> {
         let declined = self.blas(gemm)?.err();
-        self.blas.outcomes[usize::from(declined.is_some())].fetch_add(1, Ordering::Relaxed);
+        self.blas.gemm_counts[usize::from(declined.is_some())].fetch_add(1, Ordering::Relaxed);
         if let Some(reason) = &declined {
             log::debug!("{}: our own kernel takes a GEMM: {reason}", self.context.name);
         }

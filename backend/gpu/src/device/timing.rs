@@ -1,4 +1,4 @@
-//! Timing each of many steps on the card, with no wait between them.
+//! Event timings of each of many steps, with no synchronization between them.
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -12,15 +12,15 @@ use crate::runtime::context::Context;
 use crate::runtime::event::GpuEvent;
 use crate::runtime::stream::Stream;
 
-/// Their launches and events fit the driver's queue, which makes the caller wait when it is full.
-const STEPS_AT_ONCE: usize = 128;
-/// Frees a caller that waits for the stream that it holds, as a BLAS does when it starts.
-const LONGEST_HOLD: Duration = Duration::from_millis(50);
+/// This many steps' launches and events fit the driver's queue, which blocks the caller when it is full.
+const STEPS_PER_BATCH: usize = 128;
+/// Prevents a deadlock if a step synchronizes the stalled stream, as a BLAS does when it initializes.
+const MAX_STALL: Duration = Duration::from_millis(50);
 
 /// Starts each of `steps` through `launch`, with an event after it.
 ///
-/// A card runs short kernels faster than the processor launches them, and the time between two events would then
-/// be the processor's. So the stream is held back until a batch of steps is queued.
+/// A card runs short kernels faster than the CPU launches them, so the time between two events would measure the CPU.
+/// The stream is therefore stalled until a batch of steps is enqueued.
 pub(crate) fn start(
     context: &Arc<Context>,
     stream: &mut GpuStream,
@@ -28,9 +28,9 @@ pub(crate) fn start(
     launch: impl Fn(&mut GpuStream, &[Step]) -> Result<(), Error>,
 ) -> Result<Timings, Error> {
     let mut batches = Vec::new();
-    for batch in steps.chunks(STEPS_AT_ONCE) {
+    for batch in steps.chunks(STEPS_PER_BATCH) {
         let events = (0..=batch.len()).map(|_| GpuEvent::timed(context)).collect::<Result<Vec<_>, _>>()?;
-        let _held = hold(stream)?;
+        let _stall = stall(stream)?;
         stream.record(&events[0])?;
         for (step, end) in batch.chunks(1).zip(&events[1..]) {
             launch(stream, step)?;
@@ -45,17 +45,18 @@ pub(crate) fn start(
     }))
 }
 
-/// Keeps `stream` from what comes next, until the result is dropped.
-fn hold(stream: &Stream) -> Result<Sender<()>, Error> {
+/// Stalls `stream` in a host function until the result is dropped.
+fn stall(stream: &Stream) -> Result<Sender<()>, Error> {
     unsafe extern "C" fn wait(receiver: *mut c_void) {
         // SAFETY: the argument is the box made below, and the driver calls this once.
-        _ = unsafe { Box::from_raw(receiver.cast::<Receiver<()>>()) }.recv_timeout(LONGEST_HOLD);
+        _ = unsafe { Box::from_raw(receiver.cast::<Receiver<()>>()) }.recv_timeout(MAX_STALL);
     }
     let (sender, receiver) = mpsc::channel::<()>();
     let receiver = Box::into_raw(Box::new(receiver));
     // SAFETY: the stream is live, and the function calls no driver.
-    let held = stream
-        .call("holding a stream", |api, stream| unsafe { (api.call_host)(stream, wait, receiver.cast()) });
+    let queued = stream.call("stalling a stream", |api, stream| unsafe {
+        (api.launch_host_function)(stream, wait, receiver.cast())
+    });
     // SAFETY: the function was not queued, so the box is still ours.
-    held.inspect_err(|_| drop(unsafe { Box::from_raw(receiver) })).map(|()| sender)
+    queued.inspect_err(|_| drop(unsafe { Box::from_raw(receiver) })).map(|()| sender)
 }

@@ -52,11 +52,11 @@ fn write<'a>(
     Ok(paths)
 }
 
-/// The folder of bundles that was installed with this library, if it has one for `target`. They are built for all
-/// that a card can do, so one that is held to a lower level has none.
+/// The folder of bundles that was installed with this library, if it has one for `target`. They are built for a card's
+/// full feature level, so a capped target has none.
 pub(crate) fn installed(target: &Target) -> Option<PathBuf> {
-    let is_whole = target.compute_capability().is_none_or(|own| own == target.compiled_level());
-    os::installed_bundle_folder().filter(|folder| is_whole && manifest_path(folder, target).exists())
+    os::installed_bundle_folder()
+        .filter(|folder| !target.is_capped() && manifest_path(folder, target).exists())
 }
 
 /// One target's bundle, known to be built from our source.
@@ -77,7 +77,7 @@ impl Bundle {
     ) -> Result<Self, CodeError> {
         let mut bundle =
             Self { manifest: manifest_path(folder, target), target: target.clone(), digests: HashMap::new() };
-        // Its digests vouch for the code objects.
+        // The manifest's digests authenticate the code objects.
         let (_, bytes) = read_trusted(&bundle.manifest)
             .map_err(|error| bundle.problem(format!("cannot be used: {error}")))?;
         let text = String::from_utf8_lossy(&bytes);

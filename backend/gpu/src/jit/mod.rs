@@ -80,15 +80,15 @@ impl CodeError {
     }
 }
 
-/// Supplies one target's machine code.
-pub(crate) struct Supplier {
+/// Provides one target's machine code.
+pub(crate) struct Jit {
     bundle: Option<Bundle>,
     compiler: Option<Compiler>,
     cache: Cache,
     notice: Once,
 }
 
-impl Supplier {
+impl Jit {
     /// Fails, naming what is wrong with each, unless there is a compiler or a bundle.
     pub fn new(
         target: &Target,
@@ -111,7 +111,7 @@ impl Supplier {
         Ok(Self { bundle, compiler, cache: Cache::new(cache_folder), notice: Once::new() })
     }
 
-    /// Whether it can supply generated kernels.
+    /// Whether it can compile generated kernels.
     pub fn has_compiler(&self) -> bool {
         self.compiler.is_some()
     }
@@ -123,8 +123,8 @@ impl Supplier {
     }
 
     /// The code of each of `kernels`, in order. What has to be compiled is compiled in parallel.
-    pub fn supply(&self, kernels: &[&Kernel]) -> Result<Vec<Vec<u8>>, CodeError> {
-        let stored = kernels.iter().map(|kernel| self.stored(kernel)).collect::<Result<Vec<_>, _>>()?;
+    pub fn load_code(&self, kernels: &[&Kernel]) -> Result<Vec<Vec<u8>>, CodeError> {
+        let stored = kernels.iter().map(|kernel| self.lookup(kernel)).collect::<Result<Vec<_>, _>>()?;
         let missing: Vec<_> =
             kernels.iter().zip(&stored).filter(|(_, code)| code.is_none()).map(|(it, _)| it).collect();
         let Some(compiler) = self.compiler.as_ref().filter(|_| !missing.is_empty()) else {
@@ -146,8 +146,8 @@ impl Supplier {
         Ok(stored.into_iter().filter_map(|code| code.or_else(|| compiled.next())).collect())
     }
 
-    /// The code from the bundle or the cache. None if it is for the compiler to make.
-    fn stored(&self, kernel: &Kernel) -> Result<Option<Vec<u8>>, CodeError> {
+    /// The code from the bundle or the cache, or None if the kernel must be compiled.
+    fn lookup(&self, kernel: &Kernel) -> Result<Option<Vec<u8>>, CodeError> {
         let bundle = self.bundle.as_ref().filter(|_| kernel.text().is_none() || self.compiler.is_none());
         match bundle.map(|bundle| bundle.read(kernel)) {
             Some(Err(error)) if self.compiler.is_some() => log::warn!("{error}"),
@@ -171,7 +171,7 @@ fn check_trust(path: &Path, metadata: &fs::Metadata) -> io::Result<()> {
 fn read_trusted(path: &Path) -> io::Result<(File, Vec<u8>)> {
     let folder = path.with_file_name(".");
     check_trust(folder.components().as_path(), &fs::metadata(&folder)?)?;
-    // The open file is judged, since its name may be given to another at any time.
+    // The open file is checked and not the path, which may be replaced at any time.
     let (mut file, mut bytes) = (File::open(path)?, Vec::new());
     check_trust(path, &file.metadata()?)?;
     file.read_to_end(&mut bytes)?;

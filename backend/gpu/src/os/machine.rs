@@ -1,4 +1,4 @@
-//! What Linux says of a machine's GPUs, with or without the vendors' software for them.
+//! The GPUs that Linux lists on the PCI bus, whether or not their vendor's software is installed.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -19,7 +19,7 @@ pub enum GpuKind {
 pub struct Machine {
     /// The folder that holds `sys` and `dev`.
     pub root: PathBuf,
-    /// Whether a runtime is looked for everywhere, so that finding none means that the machine has none.
+    /// Whether the library search covers the whole system, so that finding no runtime means that none is installed.
     pub is_searched: bool,
 }
 
@@ -30,13 +30,13 @@ impl Default for Machine {
 }
 
 impl Machine {
-    /// The best that `vendor` has on the bus.
+    /// The best kind of GPU that `vendor` has on the bus.
     pub fn best_gpu(&self, vendor: Vendor) -> Option<GpuKind> {
         self.gpus(vendor).iter().map(|gpu| kind_of(gpu)).max()
     }
 
     /// Why this process cannot reach `vendor`'s GPUs on the bus. The runtimes then only say that there are none.
-    pub(crate) fn denial(&self, vendor: Vendor) -> Option<String> {
+    pub(crate) fn access_error(&self, vendor: Vendor) -> Option<String> {
         let gpus = Some(self.gpus(vendor)).filter(|gpus| !gpus.is_empty())?;
         let refusal = |name: &Path| {
             let file = self.root.join("dev").join(name);
@@ -47,7 +47,7 @@ impl Machine {
             return refusal("nvidiactl".as_ref());
         }
         refusal("kfd".as_ref()).or_else(|| {
-            // A container may be given some of the cards alone.
+            // A container may be given only some of the cards.
             let nodes = gpus.iter().flat_map(|gpu| os::children(&gpu.join("drm"), "renderD"));
             let refusals = nodes.map(|node| refusal(&Path::new("dri").join(node.file_name()?)));
             refusals.collect::<Option<Vec<_>>>()?.pop()
@@ -66,8 +66,8 @@ impl Machine {
     }
 }
 
-/// A Ryzen's GPU is one function of a PCI device whose others, such as the security processor, have the vendor
-/// number of AMD's processors. All of a card's functions have that of its graphics.
+/// A Ryzen's GPU is one function of a PCI device whose other functions, such as the security processor, have the vendor
+/// ID of AMD's CPUs. All of a discrete card's functions have the GPU vendor ID.
 fn kind_of(gpu: &Path) -> GpuKind {
     const AMD_PROCESSORS: &str = "0x1022";
     let is_shared = (0..8)

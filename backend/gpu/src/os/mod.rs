@@ -189,7 +189,7 @@ pub(crate) fn create_public_folder(folder: &Path) -> io::Result<()> {
     fs::DirBuilder::new().recursive(true).mode(0o755).create(folder)
 }
 
-/// Leaves the right to write `file` to its owner.
+/// Removes the group's and others' permission to write `file`.
 pub(crate) fn protect(file: &Path) -> io::Result<()> {
     fs::set_permissions(file, fs::Permissions::from_mode(fs::metadata(file)?.mode() & !0o022))
 }
@@ -214,7 +214,8 @@ pub(crate) fn available_memory() -> Option<usize> {
     available_in(&fs::read_to_string("/proc/meminfo").ok()?)
 }
 
-/// Where a pool of huge pages is set aside, ggml-cuda reports that pool, and hosts must get one answer from both.
+/// If huge pages are reserved, ggml-cuda reports the free ones. This does too, so that hosts get the same answer from
+/// both.
 fn available_in(meminfo: &str) -> Option<usize> {
     let number = |key: &str| {
         let value = meminfo.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;

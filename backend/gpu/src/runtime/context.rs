@@ -13,21 +13,21 @@ use crate::runtime::live_streams;
 use crate::runtime::peers::Peers;
 use crate::runtime::uploads::Uploads;
 use crate::vendor::driver::{
-    CAPTURE_RELAXED, CudaApi, DriverApi, SCHEDULE_MASK, SCHEDULE_SPIN, STREAM_NON_BLOCKING,
+    CAPTURE_RELAXED, CudaApi, DriverApi, OUT_OF_MEMORY, SCHEDULE_MASK, SCHEDULE_SPIN, STREAM_NON_BLOCKING,
 };
 use crate::vendor::{Constant, Handle, Status};
 
-/// GB10's compute capability. Its driver's default way of waiting is slow to notice that a stream is done.
+/// GB10's compute capability. Its default scheduling policy is slow to notice that a stream has finished.
 const GB10: u32 = 121;
 
-/// A handle that may cross threads.
+/// A vendor's handle that is `Send` and `Sync`.
 #[derive(Clone, Copy)]
-pub(crate) struct Shared(pub Handle);
+pub(crate) struct SendHandle(pub Handle);
 
 // SAFETY: the vendors' objects belong to a context and not to a thread, and we never read through a handle.
-unsafe impl Send for Shared {}
+unsafe impl Send for SendHandle {}
 // SAFETY: the drivers lock what they share. BLAS handles, which do not, are used through `&mut` alone.
-unsafe impl Sync for Shared {}
+unsafe impl Sync for SendHandle {}
 
 pub(crate) struct Context {
     pub driver: Arc<Driver>,
@@ -35,11 +35,11 @@ pub(crate) struct Context {
     pub name: String,
     pub device: c_int,
     pub peers: Peers,
-    should_spin: bool,
+    spins_on_wait: bool,
     /// CUDA's primary context, which a host's own CUDA backend shares.
-    primary: OnceLock<Shared>,
-    /// The stream of every buffer's transfers.
-    transfers: OnceLock<Shared>,
+    primary: OnceLock<SendHandle>,
+    /// The stream for all buffer reads, writes and fills.
+    transfers: OnceLock<SendHandle>,
     uploads: Mutex<Uploads>,
 }
 
@@ -50,7 +50,7 @@ impl Context {
             name,
             device: card.device,
             peers: Peers::default(),
-            should_spin: card.target.compute_capability() == Some(GB10),
+            spins_on_wait: card.target.compute_capability() == Some(GB10),
             primary: OnceLock::new(),
             transfers: OnceLock::new(),
             uploads: Mutex::default(),
@@ -62,7 +62,7 @@ impl Context {
     }
 
     /// Makes the card this thread's current one, until the guard puts back whatever the host had.
-    pub fn enter(&self) -> Result<Current<'_>, Error> {
+    pub fn enter(&self) -> Result<ContextGuard<'_>, Error> {
         let mut previous = self.device;
         match &self.driver.platform {
             Platform::Cuda { api, .. } => {
@@ -77,24 +77,24 @@ impl Context {
                 self.check(unsafe { (api.set_device)(self.device) }, "selecting the card")?;
             }
         }
-        // In the default mode, an allocation, a free or a wait on this thread would fail while another library
-        // captures a stream, and spoil its capture.
+        // In the default capture mode, an allocation, a free or a synchronization on this thread would fail while
+        // another library captures a stream, and would invalidate that capture.
         let mut mode = self.constant(CAPTURE_RELAXED);
         // SAFETY: the pointer is to a live integer.
-        let swapped = unsafe { (self.driver.api.swap_capture_mode)(&mut mode) };
+        let swapped = unsafe { (self.driver.api.exchange_capture_mode)(&mut mode) };
         let capture_mode = self.check(swapped, "relaxing the capture mode").ok().map(|()| mode);
-        Ok(Current { context: self, previous, capture_mode, _this_thread: PhantomData })
+        Ok(ContextGuard { context: self, previous, capture_mode, _this_thread: PhantomData })
     }
 
     pub fn primary(&self, api: &CudaApi) -> Result<Handle, Error> {
         if self.primary.get().is_none() {
-            if self.should_spin {
+            if self.spins_on_wait {
                 self.spin_while_waiting(api).unwrap_or_else(|error| log::debug!("{error}"));
             }
             let mut context = ptr::null_mut();
             // SAFETY: the pointer is to a live handle.
             self.check(unsafe { (api.context_retain)(&mut context, self.device) }, "making a context")?;
-            if self.primary.set(Shared(context)).is_err() {
+            if self.primary.set(SendHandle(context)).is_err() {
                 // SAFETY: another thread came first, and this gives back only the reference just taken.
                 unsafe { (api.context_release)(self.device) };
             }
@@ -102,7 +102,7 @@ impl Context {
         Ok(self.primary.wait().0)
     }
 
-    /// The host shares the primary context, so a way of waiting that it has chosen stands.
+    /// The host shares the primary context, so a scheduling policy that it has set is left alone.
     fn spin_while_waiting(&self, api: &CudaApi) -> Result<(), Error> {
         let [mask, spin] = [SCHEDULE_MASK, SCHEDULE_SPIN].map(|flag| self.constant(flag).cast_unsigned());
         let (mut flags, mut is_active) = (0, 0);
@@ -119,7 +119,7 @@ impl Context {
         )
     }
 
-    /// Whether one driver runs both, so that each can copy to the other and wait for its events.
+    /// Whether both belong to one driver, so that each can copy to the other and wait for its events.
     pub fn is_peer_of(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.driver, &other.driver)
     }
@@ -130,6 +130,21 @@ impl Context {
 
     pub fn check(&self, status: Status, action: impl Display) -> Result<(), Error> {
         self.driver.check(status, action).map_err(|message| self.error(message))
+    }
+
+    /// Like [`Self::check`], but reports exhaustion as [`Error::OutOfMemory`] of the memory that `pool` names.
+    pub fn check_allocation(
+        &self,
+        status: Status,
+        action: &str,
+        bytes: usize,
+        pool: &str,
+    ) -> Result<(), Error> {
+        let checked = self.check(status, format_args!("{action} {bytes} bytes"));
+        if status == self.constant(OUT_OF_MEMORY) {
+            return Err(Error::OutOfMemory { device: pool.into(), bytes });
+        }
+        checked
     }
 
     pub fn error(&self, message: impl Display) -> Error {
@@ -170,29 +185,29 @@ impl Drop for Context {
     }
 }
 
-/// Proof that a card is current on this thread.
-pub(crate) struct Current<'a> {
+/// Keeps a card current on this thread, and restores the previous state when dropped.
+pub(crate) struct ContextGuard<'a> {
     context: &'a Context,
-    /// HIP's device before we came. CUDA keeps a stack instead.
+    /// HIP's previous device. CUDA keeps a context stack instead.
     previous: c_int,
-    /// The thread's before we came.
+    /// The thread's previous stream capture mode.
     capture_mode: Option<c_int>,
     _this_thread: PhantomData<Handle>,
 }
 
-impl Current<'_> {
+impl ContextGuard<'_> {
     pub fn api(&self) -> &DriverApi {
         &self.context.driver.api
     }
 
     /// A stream that is not ordered against the host's default stream. The caller [destroys](live_streams::destroy) it.
-    pub fn create_stream(&self) -> Result<Shared, Error> {
+    pub fn create_stream(&self) -> Result<SendHandle, Error> {
         let mut stream = ptr::null_mut();
         let flags = self.context.constant(STREAM_NON_BLOCKING).cast_unsigned();
         // SAFETY: the pointer is to a live handle.
         self.context.check(unsafe { (self.api().stream_create)(&mut stream, flags) }, "making a stream")?;
-        live_streams::add(self.context, Shared(stream));
-        Ok(Shared(stream))
+        live_streams::add(self.context, SendHandle(stream));
+        Ok(SendHandle(stream))
     }
 
     pub fn transfer_stream(&self) -> Result<Handle, Error> {
@@ -207,11 +222,11 @@ impl Current<'_> {
     }
 }
 
-impl Drop for Current<'_> {
+impl Drop for ContextGuard<'_> {
     fn drop(&mut self) {
         if let Some(mut mode) = self.capture_mode {
             // SAFETY: the pointer is to a live integer.
-            unsafe { (self.api().swap_capture_mode)(&mut mode) };
+            unsafe { (self.api().exchange_capture_mode)(&mut mode) };
         }
         match &self.context.driver.platform {
             // SAFETY: `enter` pushed on this thread.

@@ -40,19 +40,19 @@ pub(crate) struct Card {
     pub is_integrated: bool,
     pub sm_count: u32,
     pub bytes_per_microsecond: u32,
-    /// How many devices it is offered as.
-    pub shares: usize,
+    /// How many devices the card is divided into.
+    pub partitions: usize,
 }
 
 impl Driver {
     /// Takes the copy that the host has loaded, if there is one: two HIP runtimes cannot share a process.
     pub fn find(vendor: Vendor, only_in: Option<&Path>) -> Result<Self, NotFound> {
         let search = Search::new(vendor, only_in);
-        let wanted = match vendor {
+        let spec = match vendor {
             Vendor::Nvidia => search::CUDA,
             Vendor::Amd => search::HIP,
         };
-        search.find(wanted, |library| Self::load(library, vendor, search.clone()))
+        search.find(spec, |library| Self::load(library, vendor, search.clone()))
     }
 
     fn load(library: &Library, vendor: Vendor, search: Search) -> Result<Self, String> {
@@ -128,23 +128,23 @@ impl Driver {
         let description = self.text(self.api.device_name, device)?;
         let target = self.target(device)?.named(&description);
         Ok(Card {
-            shares: 1,
+            partitions: 1,
             device,
             description,
             pci_id: self.text(self.api.device_pci_id, device).ok().map(|id| id.to_lowercase()),
             // Not every release of HIP 6 sets the attribute.
             is_integrated: self.attribute(api::INTEGRATED, device)? != 0 || target.is_apu(),
             target,
-            sm_count: self.attribute(api::MULTIPROCESSORS, device)?.max(1).cast_unsigned(),
-            bytes_per_microsecond: self.memory_rate(device).unwrap_or(0),
+            sm_count: self.attribute(api::SM_COUNT, device)?.max(1).cast_unsigned(),
+            bytes_per_microsecond: self.memory_bandwidth(device).unwrap_or(0),
         })
     }
 
-    /// In bytes a microsecond. Only kernels for NVIDIA's cards pace themselves by it.
-    fn memory_rate(&self, device: c_int) -> Option<u32> {
+    /// The peak bandwidth in bytes per microsecond. Only kernels for NVIDIA cards use it.
+    fn memory_bandwidth(&self, device: c_int) -> Option<u32> {
         let Platform::Cuda { .. } = self.platform else { return None };
         let read = |attribute| u64::try_from(self.attribute(attribute, device).ok()?).ok();
-        // Two transfers a clock.
+        // Double data rate.
         u32::try_from(2 * read(api::MEMORY_KILOHERTZ)? * read(api::MEMORY_BUS_BITS)? / 8000).ok()
     }
 
@@ -183,7 +183,7 @@ impl Driver {
         self.check(status, "reading the card's name").map(|()| up_to_nul(&text))
     }
 
-    /// Turns a failure into the driver's words for it.
+    /// Turns a failing status into the driver's error message.
     pub fn check(&self, status: Status, action: impl std::fmt::Display) -> Result<(), String> {
         if status == 0 {
             return Ok(());

@@ -1,4 +1,4 @@
-//! Points in a stream, for timing it and for ordering others behind it.
+//! Events, for timing a stream and for synchronizing with it.
 
 use std::any::Any;
 use std::ptr;
@@ -7,23 +7,23 @@ use std::time::Duration;
 
 use gyre_graph::{Error, Event};
 
-use crate::runtime::context::{Context, Shared};
-use crate::vendor::driver::EVENT_UNTIMED;
+use crate::runtime::context::{Context, SendHandle};
+use crate::vendor::driver::EVENT_DISABLE_TIMING;
 
 pub(crate) struct GpuEvent {
     context: Arc<Context>,
-    pub handle: Shared,
+    pub handle: SendHandle,
 }
 
 impl GpuEvent {
-    /// An event that keeps the time at which it is reached.
+    /// An event that records a timestamp.
     pub fn timed(context: &Arc<Context>) -> Result<Self, Error> {
         Self::new(context, 0)
     }
 
     /// An event that only orders work, which is cheaper.
     pub fn untimed(context: &Arc<Context>) -> Result<Self, Error> {
-        Self::new(context, context.constant(EVENT_UNTIMED).cast_unsigned())
+        Self::new(context, context.constant(EVENT_DISABLE_TIMING).cast_unsigned())
     }
 
     fn new(context: &Arc<Context>, flags: u32) -> Result<Self, Error> {
@@ -31,10 +31,10 @@ impl GpuEvent {
         let mut handle = ptr::null_mut();
         // SAFETY: the pointer is to a live handle.
         context.check(unsafe { (current.api().event_create)(&mut handle, flags) }, "making an event")?;
-        Ok(Self { context: context.clone(), handle: Shared(handle) })
+        Ok(Self { context: context.clone(), handle: SendHandle(handle) })
     }
 
-    /// The time from `start` to this. Both are timed, and have been reached.
+    /// The time from `start` to this event. Both must be timed events that have completed.
     pub fn since(&self, start: &Self) -> Result<Duration, Error> {
         let current = self.context.enter()?;
         let mut milliseconds = 0.0;

@@ -8,32 +8,31 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use gyre_graph::Error;
 
-use crate::jit::Kernel;
-use crate::jit::Supplier;
-use crate::runtime::context::{Context, Current, Shared};
+use crate::jit::{Jit, Kernel};
+use crate::runtime::context::{Context, ContextGuard, SendHandle};
 use crate::runtime::driver::Platform;
 use crate::vendor::Handle;
-use crate::vendor::driver::DYNAMIC_SHARED_LIMIT;
+use crate::vendor::driver::MAX_DYNAMIC_SHARED_BYTES;
 
-/// A model needs a few dozen generated kernels, but each new width of a row may bring more.
-const MOST_GENERATED: usize = 512;
+/// A model needs a few dozen generated kernels, but each new row length may add more.
+const MAX_GENERATED: usize = 512;
 
 /// Loads each kernel once for all of a card's streams.
 pub(crate) struct Functions {
     context: Arc<Context>,
-    pub supplier: Supplier,
+    pub jit: Jit,
     loaded: Mutex<HashMap<Kernel, Arc<Function>>>,
     /// Beyond this many generated kernels, those that no stream holds are unloaded.
-    pub most_generated: AtomicUsize,
+    pub max_generated: AtomicUsize,
 }
 
 impl Functions {
-    pub fn new(context: Arc<Context>, supplier: Supplier) -> Self {
-        Self { context, supplier, loaded: Mutex::default(), most_generated: MOST_GENERATED.into() }
+    pub fn new(context: Arc<Context>, jit: Jit) -> Self {
+        Self { context, jit, loaded: Mutex::default(), max_generated: MAX_GENERATED.into() }
     }
 
-    pub fn are_too_many<'a>(&self, kernels: impl Iterator<Item = &'a Kernel>) -> bool {
-        kernels.filter(|kernel| kernel.text().is_some()).count() > self.most_generated.load(Ordering::Relaxed)
+    pub fn exceeds_limit<'a>(&self, kernels: impl Iterator<Item = &'a Kernel>) -> bool {
+        kernels.filter(|kernel| kernel.text().is_some()).count() > self.max_generated.load(Ordering::Relaxed)
     }
 
     /// The function of each of `kernels`, in order.
@@ -46,12 +45,12 @@ impl Functions {
                 missing.push(kernel);
             }
         }
-        let codes = self.supplier.supply(&missing).map_err(|error| self.context.error(error))?;
+        let codes = self.jit.load_code(&missing).map_err(|error| self.context.error(error))?;
         for (kernel, code) in missing.into_iter().zip(codes) {
             loaded.insert(kernel.clone(), Arc::new(Function::load(&self.context, kernel, code)?));
         }
         let functions = kernels.iter().map(|&kernel| loaded[kernel].clone()).collect();
-        if self.are_too_many(loaded.keys()) {
+        if self.exceeds_limit(loaded.keys()) {
             loaded.retain(|kernel, function| kernel.text().is_none() || Arc::strong_count(function) > 1);
         }
         Ok(functions)
@@ -61,8 +60,8 @@ impl Functions {
 /// A loaded kernel.
 pub(crate) struct Function {
     context: Arc<Context>,
-    module: Shared,
-    entry: Shared,
+    module: SendHandle,
+    entry: SendHandle,
     pub name: String,
     /// The size of its one argument, where the driver tells.
     pub argument_bytes: Option<usize>,
@@ -83,8 +82,8 @@ impl Function {
         context.check(status, format_args!("loading kernel {name}"))?;
         let mut function = Self {
             context: context.clone(),
-            module: Shared(module),
-            entry: Shared(ptr::null_mut()),
+            module: SendHandle(module),
+            entry: SendHandle(ptr::null_mut()),
             name,
             argument_bytes: None,
             shared_limit: Mutex::new(0),
@@ -104,12 +103,16 @@ impl Function {
         Ok(function)
     }
 
-    /// The handle, ready for a launch with this much dynamic shared memory. HIP allows any amount unasked.
-    pub fn allowing(&self, _current: &Current<'_>, shared_bytes: u32) -> Result<Handle, Error> {
+    /// The handle, after opting in to this much dynamic shared memory. HIP needs no opt-in.
+    pub fn with_shared_memory(
+        &self,
+        _current: &ContextGuard<'_>,
+        shared_bytes: u32,
+    ) -> Result<Handle, Error> {
         if let Platform::Cuda { api, .. } = &self.context.driver.platform {
             let mut limit = self.shared_limit.lock().unwrap_or_else(PoisonError::into_inner);
             if shared_bytes > *limit {
-                let attribute = self.context.constant(DYNAMIC_SHARED_LIMIT);
+                let attribute = self.context.constant(MAX_DYNAMIC_SHARED_BYTES);
                 // SAFETY: the function is loaded in the current context.
                 let status = unsafe { (api.function_set)(self.entry.0, attribute, shared_bytes as c_int) };
                 let action =

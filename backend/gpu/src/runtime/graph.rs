@@ -1,6 +1,6 @@
-//! Launches that a stream has made, as a CUDA or HIP graph.
+//! A sequence of kernel launches as a CUDA or HIP graph.
 //!
-//! The graph is built node by node, and no stream is captured: during a capture, a wait for the whole card fails in
+//! The graph is built node by node and not by stream capture: during a capture, a device-wide synchronization fails in
 //! every thread of the process.
 
 use std::ffi::c_void;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use gyre_graph::Error;
 
 use crate::arch::Vendor;
-use crate::runtime::context::{Context, Shared};
+use crate::runtime::context::{Context, SendHandle};
 use crate::runtime::driver::Platform;
 use crate::runtime::memory::memory;
 use crate::runtime::stream::{Geometry, Launch, Stream};
@@ -18,20 +18,20 @@ use crate::vendor::Handle;
 use crate::vendor::driver::{self as api, CudaKernelNode, Edge, GraphApi, HipKernelNode, LaunchAttribute};
 
 /// HIP keeps a graph's arguments on the card, and may crash if it finds no room for them.
-const AMD_FREE_BYTES: usize = 64 << 20;
+const AMD_MIN_FREE_BYTES: usize = 64 << 20;
 
-/// It holds the addresses and the kernels of its launches, and owns none of them.
+/// An instantiated graph. It refers to its launches' buffers and kernels, but does not keep them alive.
 pub(crate) struct Recording {
     context: Arc<Context>,
     api: GraphApi,
-    executable: Shared,
+    executable: SendHandle,
 }
 
 impl Recording {
     /// Makes a graph that repeats `launches` in order, and runs none of them.
     pub fn of(context: &Arc<Context>, api: GraphApi, launches: &[Launch]) -> Result<Self, Error> {
         let _current = context.enter()?;
-        if context.driver.vendor() == Vendor::Amd && memory(context)?.free < AMD_FREE_BYTES {
+        if context.driver.vendor() == Vendor::Amd && memory(context)?.free < AMD_MIN_FREE_BYTES {
             return Err(context.error("too little memory is free to build a graph"));
         }
         let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
@@ -44,7 +44,7 @@ impl Recording {
         });
         // SAFETY: the graph is ours, and its executable does not depend on it.
         unsafe { (api.destroy_graph)(graph) };
-        made.map(|()| Self { context: context.clone(), api, executable: Shared(executable) })
+        made.map(|()| Self { context: context.clone(), api, executable: SendHandle(executable) })
     }
 
     pub fn launch(&self, stream: &Stream) -> Result<(), Error> {
@@ -53,7 +53,7 @@ impl Recording {
     }
 }
 
-/// Adds a node that follows the one `before` it. An early launch gets an edge that allows the same overlap.
+/// Adds a kernel node that depends on `before`. A PDL launch gets a programmatic edge, which allows the same overlap.
 fn add_node(
     context: &Context,
     api: &GraphApi,
@@ -61,7 +61,7 @@ fn add_node(
     before: Option<Handle>,
     launch: &Launch,
 ) -> Result<Handle, Error> {
-    let (hopper, early_edges) = match &context.driver.platform {
+    let (hopper, pdl_edges) = match &context.driver.platform {
         Platform::Cuda { hopper, edges, .. } => (*hopper, edges.filter(|_| launch.uses_pdl)),
         Platform::Hip(_) => (None, None),
     };
@@ -74,19 +74,19 @@ fn add_node(
         Vendor::Nvidia => (&raw const cuda).cast(),
         Vendor::Amd => (&raw const hip).cast(),
     };
-    let (mut node, awaited) = (ptr::null_mut(), before.filter(|_| early_edges.is_none()));
-    let count = awaited.as_slice().len();
-    let awaited = awaited.as_ref().map_or(ptr::null(), ptr::from_ref);
+    let (mut node, dependency) = (ptr::null_mut(), before.filter(|_| pdl_edges.is_none()));
+    let count = dependency.as_slice().len();
+    let dependency = dependency.as_ref().map_or(ptr::null(), ptr::from_ref);
     // SAFETY: the graph, the node before and the function are live, and the driver copies the argument.
-    let status = unsafe { (api.add_kernel)(&mut node, graph, awaited, count, kernel) };
+    let status = unsafe { (api.add_kernel)(&mut node, graph, dependency, count, kernel) };
     context.check(status, "adding to a graph")?;
     if let Some((hopper, extents)) = hopper.zip(launch.cluster) {
-        let LaunchAttribute { id, value, .. } = &LaunchAttribute::new(api::LAUNCH_CLUSTER_EXTENTS, &extents);
+        let LaunchAttribute { id, value, .. } = &LaunchAttribute::new(api::LAUNCH_CLUSTER_DIM, &extents);
         // SAFETY: the node is a kernel's, and the value is a whole union.
         let status = unsafe { (hopper.set_node_attribute)(node, *id, value.as_ptr().cast()) };
         context.check(status, "giving a graph's kernel its clusters")?;
     }
-    if let Some((edges, before)) = early_edges.zip(before) {
+    if let Some((edges, before)) = pdl_edges.zip(before) {
         // SAFETY: both nodes are kernels' in this graph, and each list has one entry.
         let status = unsafe { (edges.add_edges)(graph, &before, &node, &Edge::EARLY, 1) };
         context.check(status, "ordering a graph")?;

@@ -1,4 +1,4 @@
-//! Host memory as one end of a queued copy.
+//! Host memory as the source or destination of an asynchronous copy.
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use gyre_graph::{Buffer, Error, check_range};
 
 use crate::runtime::context::Context;
-use crate::vendor::driver::{OUT_OF_MEMORY, PINNED_FOR_ALL_CARDS};
+use crate::vendor::driver::HOST_ALLOC_PORTABLE;
 
 /// As with a card's memory, whoever holds the buffer orders its uses.
 pub(crate) struct HostMemory {
@@ -39,18 +39,11 @@ impl HostMemory {
     pub fn pin(context: &Arc<Context>, size: usize) -> Result<Self, Error> {
         let current = context.enter()?;
         let mut start = ptr::null_mut();
-        let flags = context.constant(PINNED_FOR_ALL_CARDS).cast_unsigned();
+        let flags = context.constant(HOST_ALLOC_PORTABLE).cast_unsigned();
         // SAFETY: the pointer is to a live address. Hosts want an address even for no bytes.
         let status = unsafe { (current.api().allocate_pinned)(&mut start, size.max(1), flags) };
-        match context.check(status, format_args!("pinning {size} bytes")) {
-            Ok(()) => {
-                Ok(Self { start: start.cast(), size, pinned_in: Some(context.clone()), lock: Mutex::new(()) })
-            }
-            Err(_) if status == context.constant(OUT_OF_MEMORY) => {
-                Err(Error::OutOfMemory { device: format!("{}'s pinned pool", context.name), bytes: size })
-            }
-            Err(error) => Err(error),
-        }
+        context.check_allocation(status, "pinning", size, &format!("{}'s pinned pool", context.name))?;
+        Ok(Self { start: start.cast(), size, pinned_in: Some(context.clone()), lock: Mutex::new(()) })
     }
 
     pub fn of(buffer: &dyn Buffer) -> Option<&Self> {

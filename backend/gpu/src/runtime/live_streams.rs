@@ -1,22 +1,22 @@
-//! Every stream that gyre has, so that a free can wait for those alone. A wait for the whole card would spoil a
-//! capture that another library has open.
+//! A registry of gyre's streams, so that a free can synchronize only those. A device-wide synchronization would
+//! invalidate another library's stream capture.
 
 use std::ffi::c_int;
 use std::sync::{PoisonError, RwLock};
 
-use crate::runtime::context::{Context, Shared};
+use crate::runtime::context::{Context, SendHandle};
 use crate::vendor::Status;
 
-/// A driver and one of its cards. Several contexts may stand for one, and use each other's memory.
+/// Identifies a driver and one of its cards. Several `Context`s may refer to one card, and use each other's memory.
 type Card = (usize, c_int);
 
-static STREAMS: RwLock<Vec<(Card, Shared)>> = RwLock::new(Vec::new());
+static STREAMS: RwLock<Vec<(Card, SendHandle)>> = RwLock::new(Vec::new());
 
 fn card_of(context: &Context) -> Card {
     (context.driver.api.init as usize, context.device)
 }
 
-pub(crate) fn add(context: &Context, stream: Shared) {
+pub(crate) fn add(context: &Context, stream: SendHandle) {
     STREAMS.write().unwrap_or_else(PoisonError::into_inner).push((card_of(context), stream));
 }
 
@@ -24,7 +24,7 @@ pub(crate) fn add(context: &Context, stream: Shared) {
 ///
 /// # Safety
 /// The card is current, and the stream is one of its own that is not used again.
-pub(crate) unsafe fn destroy(context: &Context, stream: Shared) -> Status {
+pub(crate) unsafe fn destroy(context: &Context, stream: SendHandle) -> Status {
     // SAFETY: the caller's promise.
     unsafe { (context.driver.api.stream_synchronize)(stream.0) };
     let ours = (card_of(context), stream.0);
@@ -33,7 +33,7 @@ pub(crate) unsafe fn destroy(context: &Context, stream: Shared) -> Status {
     unsafe { (context.driver.api.stream_destroy)(stream.0) }
 }
 
-/// Waits for all that gyre has started on a card, and gives the last failure.
+/// Synchronizes all of gyre's streams on a card, and returns the last failure.
 ///
 /// # Safety
 /// The card is current.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gyre_graph::{Buffer, Error, Memory, check_range};
 
 use crate::runtime::context::Context;
-use crate::vendor::driver::{DriverApi, OUT_OF_MEMORY};
+use crate::vendor::driver::DriverApi;
 use crate::vendor::{Address, Handle, Status};
 
 pub(crate) fn memory(context: &Context) -> Result<Memory, Error> {
@@ -29,17 +29,13 @@ impl Allocation {
     pub fn new(context: &Arc<Context>, size: usize) -> Result<Self, Error> {
         let current = context.enter()?;
         let mut address = 0;
-        // CUDA refuses zero bytes, and hosts want an address even so. Kernels read blocks by whole words.
+        // CUDA refuses zero bytes, but hosts still want an address. Kernels read quantized blocks in whole 4-byte
+        // words.
         let padded = size.max(1).checked_next_multiple_of(4).unwrap_or(size);
         // SAFETY: the pointer is to a live address.
         let status = unsafe { (current.api().allocate)(&mut address, padded) };
-        match context.check(status, format_args!("allocating {size} bytes")) {
-            Ok(()) => Ok(Self { context: context.clone(), address, size, is_borrowed: false }),
-            Err(_) if status == context.constant(OUT_OF_MEMORY) => {
-                Err(Error::OutOfMemory { device: context.name.clone(), bytes: size })
-            }
-            Err(error) => Err(error),
-        }
+        context.check_allocation(status, "allocating", size, &context.name)?;
+        Ok(Self { context: context.clone(), address, size, is_borrowed: false })
     }
 
     /// Memory that someone else owns and frees.

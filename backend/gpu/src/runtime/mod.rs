@@ -1,4 +1,4 @@
-//! A card through its driver: its context, memory, loaded kernels, streams and graphs.
+//! The driver API made safe: a card's context, memory, loaded kernels, streams and graphs.
 
 pub(crate) mod context;
 pub(crate) mod driver;

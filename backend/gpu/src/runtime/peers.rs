@@ -1,7 +1,7 @@
-//! Copies from one card to another of the same driver.
+//! Peer-to-peer copies between cards of the same driver.
 //!
-//! The driver orders such a copy in a stream whether or not the cards map each other's memory. If they do not, it
-//! passes the bytes through buffers of its own.
+//! Such a copy is stream-ordered whether or not peer access is enabled. Without it, the driver stages the bytes through
+//! host memory.
 
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,20 +14,20 @@ use crate::runtime::driver::Platform;
 use crate::runtime::stream::Stream;
 use crate::vendor::Address;
 
-/// The cards whose memory one card maps.
+/// One card's peer access to others.
 #[derive(Default)]
 pub(crate) struct Peers {
-    /// Some mainboards claim direct transfers and then corrupt them, so the user must ask.
-    pub are_mapped: AtomicBool,
+    /// Some mainboards report peer access and then corrupt the transfers, so the user must opt in.
+    pub is_enabled: AtomicBool,
     tried: Mutex<Vec<c_int>>,
 }
 
 impl Peers {
-    fn is_due(&self, peer: c_int) -> bool {
+    fn should_enable(&self, peer: c_int) -> bool {
         let mut tried = self.tried.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_due = self.are_mapped.load(Ordering::Relaxed) && !tried.contains(&peer);
-        tried.extend(is_due.then_some(peer));
-        is_due
+        let should_enable = self.is_enabled.load(Ordering::Relaxed) && !tried.contains(&peer);
+        tried.extend(should_enable.then_some(peer));
+        should_enable
     }
 }
 
@@ -39,10 +39,10 @@ pub(crate) fn copy(
     bytes: usize,
 ) -> Result<(), Error> {
     const ACTION: &str = "copying to another card";
-    if source.device != peer.device && source.peers.is_due(peer.device) {
-        match map(source, peer) {
+    if source.device != peer.device && source.peers.should_enable(peer.device) {
+        match enable_access(source, peer) {
             Ok(()) => log::info!("{} copies directly to {}", source.name, peer.name),
-            // That includes a mapping which the host has already made, and which the copy then uses.
+            // This includes access that the host has already enabled, which the copy then uses.
             Err(error) => log::info!("{error}"),
         }
     }
@@ -62,20 +62,20 @@ pub(crate) fn copy(
     }
 }
 
-fn map(source: &Context, peer: &Context) -> Result<(), Error> {
+fn enable_access(source: &Context, peer: &Context) -> Result<(), Error> {
     let current = source.enter()?;
-    let mut reaches = 0;
+    let mut can_access = 0;
     // SAFETY: the pointer is to a live integer, and the driver listed both devices.
-    let status = unsafe { (current.api().reaches_peer)(&mut reaches, source.device, peer.device) };
+    let status = unsafe { (current.api().can_access_peer)(&mut can_access, source.device, peer.device) };
     source.check(status, "asking about a peer")?;
-    if reaches == 0 {
+    if can_access == 0 {
         return Err(source.error(format_args!("it has no direct link to {}", peer.name)));
     }
     let status = match &source.driver.platform {
         // SAFETY: the source is current, and the peer's context lives as long as `peer`.
-        Platform::Cuda { api, .. } => unsafe { (api.map_peer)(peer.primary(api)?, 0) },
+        Platform::Cuda { api, .. } => unsafe { (api.enable_peer_access)(peer.primary(api)?, 0) },
         // SAFETY: the source is current.
-        Platform::Hip(api) => unsafe { (api.map_peer)(peer.device, 0) },
+        Platform::Hip(api) => unsafe { (api.enable_peer_access)(peer.device, 0) },
     };
     source.check(status, format_args!("mapping {}", peer.name))
 }

@@ -1,4 +1,4 @@
-//! Work on a card, in order: what a launcher launches on.
+//! Streams and kernel launches.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -6,12 +6,12 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use gyre_graph::Error;
 
 use crate::arch::Target;
 use crate::jit::Kernel;
-use crate::runtime::context::{Context, Shared};
+use crate::runtime::context::{Context, SendHandle};
 use crate::runtime::driver::Platform;
 use crate::runtime::event::GpuEvent;
 use crate::runtime::functions::{Function, Functions};
@@ -20,7 +20,7 @@ pub use crate::vendor::driver::TensorMap;
 use crate::vendor::driver::{self as api, DriverApi, HopperApi, LaunchAttribute, LaunchConfig};
 use crate::vendor::{Handle, Status};
 
-/// The shape of a launch.
+/// A launch configuration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Geometry {
     /// Blocks along x, y and z. The last two stop at 65535.
@@ -42,32 +42,32 @@ pub struct TmaLayout<'a> {
     pub strides: &'a [u64],
     /// Of the box that one copy moves, each at most 256.
     pub box_extents: &'a [u32],
-    /// Elements are bytes and boxes land with the 128-byte swizzle, or else they are pairs of bytes and land as they are.
+    /// If true, elements are 8-bit and boxes use the 128-byte swizzle. If false, they are 16-bit and not swizzled.
     pub is_swizzled: bool,
 }
 
-/// All that it takes to start a kernel again.
+/// A logged launch, with everything that a graph node needs.
 pub(crate) struct Launch {
-    pub entry: Shared,
+    pub entry: SendHandle,
     pub geometry: Geometry,
     pub cluster: Option<[u32; 3]>,
     pub uses_pdl: bool,
     pub args: Box<[u8]>,
 }
 
-/// One stream. Addresses are taken on trust: the planners derive them from checked steps.
+/// One stream. It does not check addresses: the planners derive them from validated steps.
 pub struct Stream {
     pub(crate) context: Arc<Context>,
-    pub(crate) handle: Shared,
+    pub(crate) handle: SendHandle,
     uses_pdl: bool,
     functions: Arc<Functions>,
     /// The functions that this stream has used, so that a launch never waits for another stream's compile.
     ready: HashMap<Kernel, Arc<Function>>,
-    /// By kernel, block, shared bytes and cluster size.
-    residency: HashMap<(Kernel, u32, u32, u32), u32>,
-    /// Nothing was started since the last wait. Hosts wait a dozen times for each token.
+    /// The maximum number of active clusters, by kernel, block size, shared bytes and cluster size.
+    cluster_occupancy: HashMap<(Kernel, u32, u32, u32), u32>,
+    /// Whether nothing was enqueued since the last synchronization. Hosts synchronize a dozen times per token.
     is_idle: Cell<bool>,
-    /// What it has started, while somebody wants to know.
+    /// The launches so far, while a graph is being built from them.
     pub(crate) log: Option<Vec<Launch>>,
 }
 
@@ -83,7 +83,7 @@ impl Stream {
             uses_pdl: target.caps().pdl,
             functions: functions.clone(),
             ready: HashMap::new(),
-            residency: HashMap::new(),
+            cluster_occupancy: HashMap::new(),
             is_idle: Cell::new(true),
             log: None,
         })
@@ -101,10 +101,10 @@ impl Stream {
 
     /// Whether it holds more generated kernels than a card keeps loaded.
     pub(crate) fn is_crowded(&self) -> bool {
-        self.functions.are_too_many(self.ready.keys())
+        self.functions.exceeds_limit(self.ready.keys())
     }
 
-    /// Lets the card unload the generated kernels. No recording of this stream may be left.
+    /// Lets the card unload the generated kernels. No graph built from this stream's launches may remain.
     pub(crate) fn release_generated(&mut self) {
         self.ready.retain(|kernel, _| kernel.text().is_none());
     }
@@ -117,11 +117,7 @@ impl Stream {
         Ok(self.ready[kernel].clone())
     }
 
-    /// Starts `kernel` with `args` as its one argument.
-    pub fn launch<A: Pod>(&mut self, kernel: &Kernel, geometry: Geometry, args: &A) -> Result<(), Error> {
-        self.launch_bytes(kernel, geometry, None, bytemuck::bytes_of(args))
-    }
-
+    /// Launches `kernel` with `args` as the bytes of its one argument.
     pub(crate) fn launch_bytes(
         &mut self,
         kernel: &Kernel,
@@ -137,17 +133,17 @@ impl Stream {
         }
         self.begin_work()?;
         let current = self.context.enter()?;
-        let entry = function.allowing(&current, geometry.shared_bytes)?;
+        let entry = function.with_shared_memory(&current, geometry.shared_bytes)?;
         if let Some(log) = &mut self.log {
             let uses_pdl = self.uses_pdl;
-            log.push(Launch { entry: Shared(entry), geometry, cluster, uses_pdl, args: args.into() });
+            log.push(Launch { entry: SendHandle(entry), geometry, cluster, uses_pdl, args: args.into() });
         }
         let mut parameters = [args.as_ptr().cast_mut().cast::<c_void>()];
         let (parameters, extra) = (parameters.as_mut_ptr(), ptr::null_mut());
         let status = if self.uses_pdl {
             let attributes = [
-                LaunchAttribute::new(api::LAUNCH_EARLY, &[1]),
-                LaunchAttribute::new(api::LAUNCH_CLUSTER_EXTENTS, &cluster.unwrap_or_default()),
+                LaunchAttribute::new(api::LAUNCH_PDL, &[1]),
+                LaunchAttribute::new(api::LAUNCH_CLUSTER_DIM, &cluster.unwrap_or_default()),
             ];
             let config = self.config(geometry, &attributes[..1 + usize::from(cluster.is_some())]);
             // SAFETY: the function is loaded, and the driver copies the argument before it returns.
@@ -177,13 +173,13 @@ impl Stream {
     pub(crate) fn encode_map(&self, layout: &TmaLayout<'_>) -> Result<TensorMap, Error> {
         let &TmaLayout { address, extents, strides, box_extents, is_swizzled } = layout;
         let [element, swizzle] = if is_swizzled {
-            [api::MAP_BYTES, api::MAP_SWIZZLE_128]
+            [api::TMA_U8, api::TMA_SWIZZLE_128B]
         } else {
-            [api::MAP_PAIRS, api::MAP_NO_SWIZZLE]
+            [api::TMA_U16, api::TMA_SWIZZLE_NONE]
         };
-        const STEPS: [u32; 5] = [1; 5];
+        const ELEMENT_STRIDES: [u32; 5] = [1; 5];
         let axes = extents.len();
-        assert!(axes <= STEPS.len() && strides.len() + 1 == axes && box_extents.len() == axes);
+        assert!(axes <= ELEMENT_STRIDES.len() && strides.len() + 1 == axes && box_extents.len() == axes);
         let encode = self.hopper()?.encode_tensor_map;
         let _current = self.context.enter()?;
         let constant = |constant| self.context.constant(constant);
@@ -198,11 +194,11 @@ impl Stream {
                 extents.as_ptr(),
                 strides.as_ptr(),
                 box_extents.as_ptr(),
-                STEPS.as_ptr(),
-                constant(api::MAP_NO_INTERLEAVE),
+                ELEMENT_STRIDES.as_ptr(),
+                constant(api::TMA_INTERLEAVE_NONE),
                 constant(swizzle),
-                constant(api::MAP_L2_PROMOTION_256),
-                constant(api::MAP_ZERO_FILL),
+                constant(api::TMA_L2_PROMOTION_256B),
+                constant(api::TMA_OOB_ZERO_FILL),
             )
         };
         let action = format_args!(
@@ -220,15 +216,15 @@ impl Stream {
         cluster_size: u32,
     ) -> Result<u32, Error> {
         let key = (kernel.clone(), geometry.block, geometry.shared_bytes, cluster_size);
-        if let Some(&clusters) = self.residency.get(&key) {
+        if let Some(&clusters) = self.cluster_occupancy.get(&key) {
             return Ok(clusters);
         }
         let query = self.hopper()?.resident_clusters;
         let function = self.function(kernel)?;
         let current = self.context.enter()?;
-        let entry = function.allowing(&current, geometry.shared_bytes)?;
+        let entry = function.with_shared_memory(&current, geometry.shared_bytes)?;
         let one_cluster = [cluster_size, 1, 1];
-        let attribute = LaunchAttribute::new(api::LAUNCH_CLUSTER_EXTENTS, &one_cluster);
+        let attribute = LaunchAttribute::new(api::LAUNCH_CLUSTER_DIM, &one_cluster);
         let config =
             self.config(Geometry { grid: one_cluster, ..geometry }, std::slice::from_ref(&attribute));
         let mut clusters = 0;
@@ -240,7 +236,7 @@ impl Stream {
                 .context
                 .error(format_args!("no cluster of kernel {} fits the card", function.name)));
         }
-        self.residency.insert(key, clusters.cast_unsigned());
+        self.cluster_occupancy.insert(key, clusters.cast_unsigned());
         Ok(clusters.cast_unsigned())
     }
 
@@ -254,7 +250,7 @@ impl Stream {
         Ok(())
     }
 
-    /// Waits until all that was written to the card has arrived.
+    /// Marks the stream as busy, and waits for the pending uploads, which its work may read.
     pub(crate) fn begin_work(&self) -> Result<(), Error> {
         self.is_idle.set(false);
         self.context.uploads().finish(&self.context)

@@ -1,43 +1,44 @@
-//! Small writes to a card, which return before they arrive.
+//! Asynchronous uploads of small buffers.
 //!
-//! A host sends half a dozen small inputs for each token, and waiting for each costs more than sending it. So they
-//! are copied aside and queued on the stream of transfers, for which every other stream waits before it starts work.
+//! A host sends half a dozen small inputs per token, and synchronizing after each costs more than the copy. So they are
+//! copied to a pinned staging buffer and enqueued on the transfer stream, which every other stream waits for before it
+//! starts work.
 
 use std::ptr;
 
 use gyre_graph::Error;
 
-use crate::runtime::context::{Context, Current, Shared};
+use crate::runtime::context::{Context, ContextGuard, SendHandle};
 use crate::vendor::Address;
 use crate::vendor::driver::DriverApi;
 
-/// Beyond this, copying aside takes longer than the wait that it saves.
-const LARGEST_BYTES: usize = 64 << 10;
-const STAGE_BYTES: usize = 4 * LARGEST_BYTES;
+/// Beyond this, staging takes longer than the synchronization that it saves.
+const MAX_UPLOAD_BYTES: usize = 64 << 10;
+const STAGING_BYTES: usize = 4 * MAX_UPLOAD_BYTES;
 const CACHE_LINE_BYTES: usize = 64;
 
-/// Pinned memory, whose first `used` bytes the card may still be reading.
+/// The staging buffer, whose first `used` bytes the card may still be reading.
 #[derive(Default)]
 pub(crate) struct Uploads {
-    stage: Option<Shared>,
+    staging: Option<SendHandle>,
     used: usize,
 }
 
 impl Uploads {
-    /// Starts a write to a checked range. False leaves it to the caller.
+    /// Starts a write to a checked range. Returns false if the caller must do the write itself.
     pub fn start(&mut self, context: &Context, to: Address, data: &[u8]) -> Result<bool, Error> {
-        if !(1..=LARGEST_BYTES).contains(&data.len()) {
+        if !(1..=MAX_UPLOAD_BYTES).contains(&data.len()) {
             return Ok(false);
         }
         let current = context.enter()?;
         let stream = current.transfer_stream()?;
-        let Some(stage) = self.stage(context, &current) else { return Ok(false) };
-        if self.used + data.len() > STAGE_BYTES {
+        let Some(staging) = self.staging(context, &current) else { return Ok(false) };
+        if self.used + data.len() > STAGING_BYTES {
             self.finish(context)?;
         }
-        let from = stage.wrapping_add(self.used);
+        let from = staging.wrapping_add(self.used);
         self.used += data.len().next_multiple_of(CACHE_LINE_BYTES);
-        // SAFETY: this part of the stage is in bounds and unused, and stays as it is until `finish` has waited.
+        // SAFETY: this part of the staging buffer is in bounds and unused, and stays as it is until `finish` has waited.
         let status = unsafe {
             from.copy_from_nonoverlapping(data.as_ptr(), data.len());
             (current.api().copy_to_device)(to, from.cast(), data.len(), stream)
@@ -45,14 +46,14 @@ impl Uploads {
         context.check(status, "copying to the card").map(|()| true)
     }
 
-    fn stage(&mut self, context: &Context, current: &Current<'_>) -> Option<*mut u8> {
-        if self.stage.is_none() {
+    fn staging(&mut self, context: &Context, current: &ContextGuard<'_>) -> Option<*mut u8> {
+        if self.staging.is_none() {
             let mut start = ptr::null_mut();
             // SAFETY: the pointer is to a live address.
-            let status = unsafe { (current.api().allocate_pinned)(&mut start, STAGE_BYTES, 0) };
-            self.stage = context.check(status, "pinning memory").ok().map(|()| Shared(start));
+            let status = unsafe { (current.api().allocate_pinned)(&mut start, STAGING_BYTES, 0) };
+            self.staging = context.check(status, "pinning memory").ok().map(|()| SendHandle(start));
         }
-        self.stage.map(|start| start.0.cast())
+        self.staging.map(|start| start.0.cast())
     }
 
     /// Waits for the writes that were started.
@@ -67,9 +68,9 @@ impl Uploads {
         Ok(())
     }
 
-    /// Frees the stage, once the card is idle.
+    /// Frees the staging buffer, once the card is idle.
     pub fn free(&mut self, api: &DriverApi) {
-        if let Some(Shared(start)) = self.stage.take() {
+        if let Some(SendHandle(start)) = self.staging.take() {
             // SAFETY: the memory is ours, and no longer named.
             unsafe { (api.free_pinned)(start) };
         }

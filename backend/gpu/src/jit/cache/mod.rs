@@ -16,7 +16,7 @@ use super::{DIGEST_LENGTH, check_trust, digest, read_trusted};
 use crate::os;
 
 /// Some thousands of kernels. Each new release, compiler and generated kernel adds to them.
-const MOST_BYTES: u64 = 256 << 20;
+const MAX_BYTES: u64 = 256 << 20;
 /// A write takes milliseconds, so one that began this long ago was killed.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 const ENTRY: &str = ".kernel";
@@ -25,13 +25,13 @@ const PARTIAL: &str = ".partial";
 pub(super) struct Cache {
     /// None for a user with no home.
     folder: Option<PathBuf>,
-    most_bytes: u64,
+    max_bytes: u64,
     warning: Once,
 }
 
 impl Cache {
     pub fn new(folder: Option<PathBuf>) -> Self {
-        Self { folder, most_bytes: MOST_BYTES, warning: Once::new() }
+        Self { folder, max_bytes: MAX_BYTES, warning: Once::new() }
     }
 
     pub fn read(&self, key: &str) -> Option<Vec<u8>> {
@@ -71,7 +71,7 @@ impl Cache {
         let mut total = 0;
         for (_, bytes, path) in entries.into_iter().rev() {
             total += bytes;
-            if total > self.most_bytes {
+            if total > self.max_bytes {
                 _ = fs::remove_file(path);
             }
         }

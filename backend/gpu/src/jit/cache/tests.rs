@@ -153,7 +153,7 @@ fn an_entry_that_others_can_write_is_not_read() {
 fn the_entries_unused_longest_make_room_and_other_files_stay() {
     let home = tempfile::tempdir().unwrap();
     let folder = home.path().join("cache");
-    let cache = Cache { most_bytes: 3 * (CODE.len() + DIGEST_LENGTH) as u64, ..cache_in(&folder) };
+    let cache = Cache { max_bytes: 3 * (CODE.len() + DIGEST_LENGTH) as u64, ..cache_in(&folder) };
     for number in 0..5 {
         cache.write(&key(number), CODE);
         make_old(&entry(&folder, &key(number)), (10 - number).into());

@@ -3,7 +3,7 @@
 use std::fs;
 
 use gyre_gpu::GpuOptions;
-use gyre_gpu::device::diagnostics::survey_of;
+use gyre_gpu::device::diagnostics::diagnose;
 use gyre_gpu::os::machine::Machine;
 use gyre_tests::sim::Simulator;
 
@@ -16,7 +16,7 @@ const GEFORCE: &[Function] = &[["0000:01:00.0", "0x10de", "0x030000"]];
 const RADEON: &[Function] = &[["0000:03:00.0", "0x1002", "0x030000"], ["0000:03:00.1", "0x1002", "0x040300"]];
 const RYZEN: &[Function] = &[["0000:0d:00.0", "0x1002", "0x030000"], ["0000:0d:00.2", "0x1022", "0x108000"]];
 
-/// Each fault with its cure, where the files `devices` can be opened.
+/// Each fault with its remedy, where the files `devices` can be opened.
 fn faults(simulator: &Simulator, bus: &[&[Function]], devices: &[&str]) -> Vec<String> {
     let root = tempfile::tempdir().unwrap();
     for [address, vendor, class] in bus.concat() {
@@ -29,7 +29,7 @@ fn faults(simulator: &Simulator, bus: &[&[Function]], devices: &[&str]) -> Vec<S
     devices.iter().for_each(|name| fs::write(root.path().join("dev").join(name), "").unwrap());
     let options =
         GpuOptions { library_dir: Some(simulator.library_dir().to_owned()), ..GpuOptions::default() };
-    let findings = survey_of(&Machine { root: root.path().to_owned(), is_searched: true }, &options);
+    let findings = diagnose(&Machine { root: root.path().to_owned(), is_searched: true }, &options);
     let faults = findings.iter().filter(|finding| finding.is_fault);
     faults.map(|fault| format!("{}: {}", fault.state, fault.cure.unwrap())).collect()
 }
