@@ -7,7 +7,7 @@ use gyre_conformance::{Linear, Loaded, Size, Z_IMAGE_SHAPES};
 use gyre_tests::tools;
 
 use crate::subjects::{self, Subject};
-use crate::{blas, cases, router};
+use crate::{blas, cases, hardware_record, router};
 
 const SPARE_BYTES: usize = 256 << 20;
 const LARGE_CARD_BYTES: usize = 15 << 30;
@@ -34,6 +34,9 @@ fn every_route_passes_whole_layers() {
             scope.spawn(|| cases::passes(route, Size::Medium, ""));
         }
     });
+    if let Some(route) = routes.first() {
+        hardware_record::report_pass(&route.device.info().description);
+    }
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod cases;
 mod catalog;
 mod fusion;
 mod hardware;
+mod hardware_record;
 mod other_libraries;
 mod router;
 mod snapshots;
