@@ -214,7 +214,7 @@ SIM_UNCHECKED inline void mma_16x8x32(int* acc, const unsigned (&a)[4], unsigned
     sim::require_level(80);
     sim::Int8Mma<2> mine{{a[0], a[1], a[2], a[3]}, {b0, b1}, {acc[0], acc[1], acc[2], acc[3]}};
     sim_meet_wave(sim::whole_warp, mine.run, &mine);
-    __builtin_memcpy(acc, mine.acc, sizeof acc);
+    __builtin_memcpy(acc, mine.acc, sizeof mine.acc);
 }
 
 template <bool IsBf16>
