@@ -6,8 +6,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use crate::layer::Rotation;
-use crate::{Tensor, json};
+use crate::{Rotation, Tensor, json};
 
 /// The last part of a descriptor tensor's name.
 pub const TENSOR_PART: &str = "comfy_quant";

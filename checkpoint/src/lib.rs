@@ -7,33 +7,27 @@
 #![forbid(unsafe_code)]
 
 mod checkpoint;
-mod codec;
-mod companions;
+mod convert;
 mod descriptor;
-mod destination;
 mod file;
-mod foreign;
 mod json;
 mod layer;
 mod os;
-mod plan;
-mod scaled;
-mod select;
+mod rotation;
 mod shards;
-mod siblings;
 pub mod stable_diffusion;
 mod values;
-mod write;
 
 use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
 pub use checkpoint::Checkpoint;
+pub use convert::write::Progress;
+pub use convert::{Entry, Options, Plan};
 pub use file::Tensor;
-pub use layer::{Layer, Rotation};
-pub use plan::{Entry, Options, Plan};
-pub use write::Progress;
+pub use layer::Layer;
+pub use rotation::Rotation;
 
 /// Why a checkpoint cannot be read or written.
 #[derive(Debug, thiserror::Error)]

@@ -6,11 +6,11 @@
 
 use std::mem::offset_of;
 
-#[path = "../../ffi/src/ggml/layout.rs"]
+#[path = "../../ffi/src/ggml/abi/layout.rs"]
 mod layout;
-#[path = "../../ffi/src/ggml/abi.rs"]
+#[path = "../../ffi/src/ggml/abi/types.rs"]
 mod ours;
-#[path = "../../ffi/src/ggml/signatures.rs"]
+#[path = "../../ffi/src/ggml/abi/signatures.rs"]
 mod signatures;
 
 mod host {
@@ -18,7 +18,7 @@ mod host {
 }
 
 /// Stands where `signatures` looks for our types, so that it is compiled with the host's.
-mod abi {
+mod types {
     pub use crate::host::{
         ggml_backend as Backend, ggml_backend_buffer as Buffer, ggml_backend_buffer_type as BufferType,
         ggml_backend_dev_props as DeviceProps, ggml_backend_device as Device, ggml_backend_event as Event,
@@ -27,7 +27,7 @@ mod abi {
 }
 
 const BINDINGS: &str = include_str!(env!("BINDINGS"));
-const OURS: &str = include_str!("../../ffi/src/ggml/abi.rs");
+const OURS: &str = include_str!("../../ffi/src/ggml/abi/types.rs");
 
 /// Compiles only if every function has the host's signature. A struct literal must name every field, so
 /// none can be left out here.

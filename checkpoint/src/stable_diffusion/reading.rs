@@ -4,9 +4,8 @@ use safetensors::Dtype;
 use serde_json::Value;
 
 use super::Generation;
-use crate::Tensor;
 use crate::descriptor::Descriptor;
-use crate::layer::Rotation;
+use crate::{Rotation, Tensor};
 
 pub const W4A4_FORMAT: &str = "convrot_w4a4";
 pub const W4A8_FORMAT: &str = "asym_w4a8_int8";

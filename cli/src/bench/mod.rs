@@ -4,7 +4,6 @@ mod attention;
 mod card;
 mod cpu;
 mod gpu;
-mod hipblaslt;
 mod layers;
 mod replay;
 mod table;

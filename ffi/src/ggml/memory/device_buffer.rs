@@ -8,13 +8,13 @@ use std::{ptr, slice};
 use gyre_graph::{BUFFER_ALIGNMENT, Buffer, Device, Error, Operand, check_range};
 
 use super::Int8Weights;
+use super::plan_cache::PlanCache;
 use crate::ggml::abi;
+use crate::ggml::abi::layout::{Layout, Slots};
+use crate::ggml::abi::object::{Object, Word, c_string, fields};
+use crate::ggml::abi::signatures::{BufferCallbacks, BufferTypeCallbacks};
 use crate::ggml::host::ggml;
-use crate::ggml::layout::{Layout, Slots};
-use crate::ggml::object::{Object, Word, c_string, fields};
-use crate::ggml::plan_cache::PlanCache;
-use crate::ggml::signatures::{BufferCallbacks, BufferTypeCallbacks};
-use crate::ggml::tensor::Tensor;
+use crate::ggml::host::tensor::Tensor;
 use crate::guard::guard;
 
 const TYPE_CALLBACKS: BufferTypeCallbacks =

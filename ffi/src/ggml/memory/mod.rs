@@ -3,6 +3,7 @@
 mod device_buffer;
 mod int8;
 mod pinned;
+pub mod plan_cache;
 
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -11,11 +12,11 @@ use gyre::Precision;
 use gyre_graph::{Device, DeviceKind, Error, Operand, Step};
 pub use int8::Int8Weights;
 
-use super::abi;
-use super::host::ggml;
-use super::layout::Layout;
-use super::plan_cache::PlanCache;
-use super::tensor::Tensor;
+use self::plan_cache::PlanCache;
+use crate::ggml::abi;
+use crate::ggml::abi::layout::Layout;
+use crate::ggml::host::ggml;
+use crate::ggml::host::tensor::Tensor;
 
 /// The buffers that a device works in.
 pub enum Memory {

@@ -11,10 +11,10 @@ use gyre_graph::{Buffer, Device};
 
 use super::device_buffer::get_alignment;
 use crate::ggml::abi;
+use crate::ggml::abi::layout::Layout;
+use crate::ggml::abi::object::{Object, Word, c_string, fields};
+use crate::ggml::abi::signatures::BufferTypeCallbacks;
 use crate::ggml::host::ggml;
-use crate::ggml::layout::Layout;
-use crate::ggml::object::{Object, Word, c_string, fields};
-use crate::ggml::signatures::BufferTypeCallbacks;
 use crate::guard::guard;
 
 const CALLBACKS: BufferTypeCallbacks = BufferTypeCallbacks { get_name, alloc_buffer, get_alignment, is_host };

@@ -4,10 +4,12 @@ use std::num::NonZeroUsize;
 
 use gyre_ops::{Attention, Op, Refusal};
 
-use super::Node;
+use super::{Node, Ops};
 use crate::ggml::abi::{GGML_PREC_BF16, GGML_PREC_F16, GGML_PREC_F32};
 
-pub fn flash_attn_ext(node: &mut Node) -> Result<Op, Refusal> {
+pub const OPS: Ops = &[("FLASH_ATTN_EXT", flash_attn_ext)];
+
+fn flash_attn_ext(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the queries")?;
     node.input(1, "the keys")?;
     node.input(2, "the values")?;

@@ -2,9 +2,25 @@
 
 use gyre_ops::{Function, Op, Refusal, Unary};
 
-use super::{Node, unsupported};
+use super::{Node, Ops, unsupported};
 
-pub fn map(node: &mut Node) -> Result<Op, Refusal> {
+pub const OPS: Ops = &[
+    ("ADD", map),
+    ("ADD_ID", add_id),
+    ("CLAMP", map),
+    ("DIV", map),
+    ("FILL", map),
+    ("GLU", glu),
+    ("LOG", map),
+    ("MUL", map),
+    ("SCALE", map),
+    ("SQR", map),
+    ("SQRT", map),
+    ("SUB", map),
+    ("UNARY", map),
+];
+
+fn map(node: &mut Node) -> Result<Op, Refusal> {
     let function = match node.result().op() {
         "ADD" => Function::Add,
         "CLAMP" => Function::Clamp { low: node.float(0), high: node.float(1) },
@@ -51,7 +67,7 @@ fn unary(name: &str) -> Result<Unary, Refusal> {
     })
 }
 
-pub fn glu(node: &mut Node) -> Result<Op, Refusal> {
+fn glu(node: &mut Node) -> Result<Op, Refusal> {
     let function = match node.variant() {
         "GEGLU" => Function::Gated(Unary::Gelu),
         "GEGLU_ERF" => Function::Gated(Unary::GeluErf),
@@ -73,7 +89,7 @@ pub fn glu(node: &mut Node) -> Result<Op, Refusal> {
     })
 }
 
-pub fn add_id(node: &mut Node) -> Result<Op, Refusal> {
+fn add_id(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the input")?;
     node.input(1, "the table")?;
     node.input(2, "the row numbers")?;

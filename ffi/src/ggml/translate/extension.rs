@@ -7,9 +7,9 @@ use gyre_ops::convrot::Scales;
 use gyre_ops::{DType, Op, Refusal};
 
 use super::matmul::group;
-use super::{Node, Work, unsupported};
-use crate::ggml::extensions::abi::HEADER_WORDS;
-use crate::ggml::extensions::{ExtensionOp, agreement};
+use super::{Node, Work, unsupported, verify};
+use crate::ggml::abi::extensions::HEADER_WORDS;
+use crate::ggml::host::extensions::ExtensionOp;
 
 /// The words of a linear's attributes: the result's three outer sizes in 64 bits each, the group and the flags.
 const SHAPE: usize = HEADER_WORDS;
@@ -42,7 +42,7 @@ pub fn translate(mut node: Node<'_>, op: ExtensionOp) -> Result<Work<'_>, Refusa
     if work.inputs.iter().any(|input| input.overlaps(work.output)) {
         return Err(Refusal::Layout { operand: "the result", required: "apart from the inputs" });
     }
-    agreement::check(&work, (op, form))?;
+    verify::check(&work, (op, form))?;
     Ok(work)
 }
 

@@ -4,7 +4,17 @@ use std::array;
 
 use gyre_ops::{Convolution, GroupNorm, Op, Refusal, Resize, Sampling, Space, Timesteps, Unfold, Window};
 
-use super::Node;
+use super::{Node, Ops};
+
+pub const OPS: Ops = &[
+    ("CONV_2D", conv_2d),
+    ("GROUP_NORM", group_norm),
+    ("IM2COL", im2col),
+    ("IM2COL_3D", im2col),
+    ("PAD", pad),
+    ("TIMESTEP_EMBEDDING", timestep_embedding),
+    ("UPSCALE", upscale),
+];
 
 /// The first parameters are `stored` strides, as many paddings and as many dilations, of which `axes` count.
 fn window(node: &mut Node, stored: usize, axes: usize) -> Result<Window, Refusal> {
@@ -20,7 +30,7 @@ fn window(node: &mut Node, stored: usize, axes: usize) -> Result<Window, Refusal
     Ok(window)
 }
 
-pub fn im2col(node: &mut Node) -> Result<Op, Refusal> {
+fn im2col(node: &mut Node) -> Result<Op, Refusal> {
     // Only the kernel's size counts.
     node.skip_source(0);
     node.input(1, "the input")?;
@@ -36,13 +46,13 @@ pub fn im2col(node: &mut Node) -> Result<Op, Refusal> {
     Ok(Op::Unfold(Unfold { window, space, to: node.result().dtype()? }))
 }
 
-pub fn conv_2d(node: &mut Node) -> Result<Op, Refusal> {
+fn conv_2d(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the weights")?;
     node.input(1, "the images")?;
     Ok(Op::Convolution(Convolution { window: window(node, 2, 2)?, bias: false }))
 }
 
-pub fn pad(node: &mut Node) -> Result<Op, Refusal> {
+fn pad(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the input")?;
     // The result's shape tells what follows the input.
     let start = array::from_fn(|axis| [0, 1].map(|side| node.integer(2 * axis + side))[0]);
@@ -51,19 +61,19 @@ pub fn pad(node: &mut Node) -> Result<Op, Refusal> {
     Ok(Op::Resize(Resize { shape: node.result().shape(), sampling }))
 }
 
-pub fn upscale(node: &mut Node) -> Result<Op, Refusal> {
+fn upscale(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the input")?;
     // Mode 0 takes the nearest value.
     node.allow(0, "the interpolation", &[])?;
     Ok(Op::Resize(Resize { shape: node.result().shape(), sampling: Sampling::Nearest }))
 }
 
-pub fn group_norm(node: &mut Node) -> Result<Op, Refusal> {
+fn group_norm(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the input")?;
     Ok(Op::GroupNorm(GroupNorm { groups: node.integer(0).max(0) as usize, epsilon: node.float(1) }))
 }
 
-pub fn timestep_embedding(node: &mut Node) -> Result<Op, Refusal> {
+fn timestep_embedding(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the timesteps")?;
     let [width, max_period] = [0, 1].map(|index| node.integer(index).max(0).cast_unsigned());
     Ok(Op::Timesteps(Timesteps { width, max_period }))

@@ -2,17 +2,24 @@
 
 use gyre_ops::{DType, Group, Op, Refusal};
 
-use super::Node;
+use super::{Node, Ops};
 use crate::ggml::abi::{
     GGML_HINT_SRC0_IS_HADAMARD, GGML_PREC_BF16, GGML_PREC_F16, GGML_PREC_F32, GGML_PREC_Q4, GGML_PREC_Q8,
 };
 
-pub fn quantize_convrot(node: &mut Node) -> Result<Op, Refusal> {
+pub const OPS: Ops = &[
+    ("GET_ROWS", get_rows),
+    ("MUL_MAT", mul_mat),
+    ("MUL_MAT_ID", mul_mat_id),
+    ("QUANTIZE_I8_CONVROT", quantize_convrot),
+];
+
+fn quantize_convrot(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the activations")?;
     Ok(Op::QuantizeConvRot { group: group(node.integer(0))? })
 }
 
-pub fn mul_mat(node: &mut Node) -> Result<Op, Refusal> {
+fn mul_mat(node: &mut Node) -> Result<Op, Refusal> {
     let weights = node.input(0, "the weights")?;
     let activations = node.input(1, "the activations")?;
     allow_precisions(node, weights.dtype()?)?;
@@ -29,7 +36,7 @@ pub fn mul_mat(node: &mut Node) -> Result<Op, Refusal> {
     Ok(Op::MatMulInt8 { group: rotates.then(|| group(size)).transpose()? })
 }
 
-pub fn mul_mat_id(node: &mut Node) -> Result<Op, Refusal> {
+fn mul_mat_id(node: &mut Node) -> Result<Op, Refusal> {
     let weights = node.input(0, "the weights")?;
     node.input(1, "the activations")?;
     node.input(2, "the expert ids")?;
@@ -37,7 +44,7 @@ pub fn mul_mat_id(node: &mut Node) -> Result<Op, Refusal> {
     Ok(Op::MatMulId)
 }
 
-pub fn get_rows(node: &mut Node) -> Result<Op, Refusal> {
+fn get_rows(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the table")?;
     node.input(1, "the row indices")?;
     Ok(Op::GetRows)

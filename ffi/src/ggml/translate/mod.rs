@@ -1,23 +1,30 @@
 //! Turns one ggml node into one of gyre's ops.
 //!
-//! To add an op, write a function that reads the node through a [`Node`] and name it in [`translate`].
+//! To add an op, write a function that reads the node through a [`Node`] and list it in the `OPS` of its file.
 //! Whatever source or parameter that function leaves unread must be empty, or the node is refused. That is
 //! what keeps gyre right when a host gives an op a new option.
 
 mod attention;
+mod copy;
 mod elementwise;
 mod extension;
 mod image;
 mod matmul;
-mod moves;
 mod node;
+mod reduce;
 mod rope;
-mod rows;
+mod verify;
 
 use gyre_ops::{Op, Refusal, Signature, TensorDesc};
 
-use super::tensor::Tensor;
+use crate::ggml::host::tensor::Tensor;
 use node::Node;
+
+/// ggml's names of some ops, each with the function that reads such a node.
+type Ops = &'static [(&'static str, fn(&mut Node) -> Result<Op, Refusal>)];
+
+const OPS: [Ops; 7] =
+    [attention::OPS, copy::OPS, elementwise::OPS, image::OPS, matmul::OPS, reduce::OPS, rope::OPS];
 
 /// What a node asks of a device.
 pub struct Work<'a> {
@@ -57,37 +64,9 @@ pub fn translate(tensor: Tensor<'_>) -> Result<Option<Work<'_>>, Refusal> {
     if let Some(op) = tensor.extension() {
         return extension::translate(Node::new(tensor), op).map(Some);
     }
-    let read = match tensor.op() {
-        "ADD" | "CLAMP" | "DIV" | "FILL" | "LOG" | "MUL" | "SCALE" | "SQR" | "SQRT" | "SUB" | "UNARY" => {
-            elementwise::map
-        }
-        "ADD_ID" => elementwise::add_id,
-        "ARGSORT" => rows::argsort,
-        "CONCAT" => moves::concat,
-        "CONT" | "CPY" | "DUP" => moves::copy,
-        "CONV_2D" => image::conv_2d,
-        "GET_ROWS" => matmul::get_rows,
-        "GLU" => elementwise::glu,
-        "FLASH_ATTN_EXT" => attention::flash_attn_ext,
-        "GROUP_NORM" => image::group_norm,
-        "IM2COL" | "IM2COL_3D" => image::im2col,
-        "MUL_MAT" => matmul::mul_mat,
-        "MUL_MAT_ID" => matmul::mul_mat_id,
-        "NORM" => rows::norm,
-        "PAD" => image::pad,
-        "QUANTIZE_I8_CONVROT" => matmul::quantize_convrot,
-        "REPEAT" => moves::repeat,
-        "RMS_NORM" => rows::rms_norm,
-        "ROPE" => rope::rope,
-        "SET" => moves::set,
-        "SET_ROWS" => moves::set_rows,
-        "SOFT_MAX" => rows::soft_max,
-        "SUM_ROWS" => rows::sum_rows,
-        "TIMESTEP_EMBEDDING" => image::timestep_embedding,
-        "TOP_K" => rows::top_k,
-        "UPSCALE" => image::upscale,
-        _ => return Err(unsupported(tensor.variant())),
-    };
+    let name = tensor.op();
+    let known = OPS.into_iter().flatten().find(|(known, _)| *known == name);
+    let (_, read) = known.ok_or_else(|| unsupported(tensor.variant()))?;
     let mut node = Node::new(tensor);
     let op = read(&mut node)?;
     let work = node.finish(op)?;

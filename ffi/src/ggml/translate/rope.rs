@@ -4,13 +4,15 @@ use std::f32::consts::TAU;
 
 use gyre_ops::{Op, Refusal, Rope, RopeMode, Yarn};
 
-use super::Node;
+use super::{Node, Ops};
 use crate::ggml::abi::{
     GGML_ROPE_TYPE_IMROPE, GGML_ROPE_TYPE_MROPE, GGML_ROPE_TYPE_NEOX, GGML_ROPE_TYPE_NORMAL,
     GGML_ROPE_TYPE_VISION,
 };
 
-pub fn rope(node: &mut Node) -> Result<Op, Refusal> {
+pub const OPS: Ops = &[("ROPE", rope)];
+
+fn rope(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the input")?;
     node.input(1, "the positions")?;
     node.optional_input(2);

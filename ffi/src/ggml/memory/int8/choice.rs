@@ -5,8 +5,8 @@ use gyre_ops::{DType, Group, Op};
 
 use super::matrix::{self, Matrix};
 use crate::ggml::abi::{GGML_PREC_Q4, GGML_PREC_Q8};
+use crate::ggml::host::tensor::Tensor;
 use crate::ggml::memory::Memory;
-use crate::ggml::tensor::Tensor;
 use crate::ggml::translate::Work;
 
 /// What the lists of a model's repeated blocks are called, in part.

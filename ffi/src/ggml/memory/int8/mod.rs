@@ -16,8 +16,8 @@ use gyre_graph::{Device, Error, Operand, Queue, Step};
 use matrix::Matrix;
 
 use super::Memory;
-use crate::ggml::plan_cache::PlanCache;
-use crate::ggml::tensor::Tensor;
+use super::plan_cache::PlanCache;
+use crate::ggml::host::tensor::Tensor;
 use crate::ggml::translate::translate;
 
 /// After the first conversion, only one of this many matrices is another model's, and worth a warning.

@@ -1,0 +1,94 @@
+//! What a host still needs of the nodes that it gives a device, once they have run.
+
+use std::collections::{HashMap, HashSet};
+use std::iter::successors;
+use std::ops::Range;
+use std::slice;
+
+use super::tensor::Tensor;
+use crate::ggml::abi;
+
+/// How often each tensor is a source in the host's whole graph, of which a device may see only a part.
+#[derive(Clone, Copy)]
+pub struct Uses<'a>(Option<&'a abi::Cgraph>);
+
+impl<'a> Uses<'a> {
+    /// # Safety
+    /// `graph` is null, or valid and unchanged for as long as this is used.
+    pub unsafe fn new(graph: *const abi::Cgraph) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { graph.as_ref() })
+    }
+
+    /// The nodes and the leaves of the whole graph, in no order.
+    pub fn tensors(self) -> impl Iterator<Item = Tensor<'a>> {
+        let set = self
+            .0
+            .map(|graph| &graph.visited_hash_set)
+            .filter(|set| !set.used.is_null() && !set.keys.is_null());
+        set.into_iter().flat_map(|set| {
+            // SAFETY: the bits cover `size` slots.
+            let words = unsafe { slice::from_raw_parts(set.used, set.size.div_ceil(32)) };
+            let slots = words.iter().enumerate().flat_map(|(index, &word)| {
+                let rests = successors(Some(word), |rest| Some(rest & rest.wrapping_sub(1)))
+                    .take_while(|&rest| rest != 0);
+                rests.map(move |rest| 32 * index + rest.trailing_zeros() as usize)
+            });
+            // SAFETY: the key of a slot in use is a tensor of the graph.
+            slots.filter_map(|slot| unsafe { Tensor::new(*set.keys.add(slot)) })
+        })
+    }
+
+    /// None if the host has not counted them.
+    pub fn of(self, tensor: Tensor) -> Option<usize> {
+        let (set, counts) = (&self.0?.visited_hash_set, self.0?.use_counts);
+        if counts.is_null() || set.used.is_null() || set.keys.is_null() {
+            return None;
+        }
+        // The set is open-addressed, from a slot that the tensor's address gives.
+        let first = (tensor.identity() >> 4).checked_rem(set.size)?;
+        // SAFETY: the counts, the bits and the keys all cover `size` slots, and a slot in use has a key.
+        unsafe {
+            let is_used = |slot: &usize| *set.used.add(slot / 32) >> (slot % 32) & 1 != 0;
+            let mut slots = (first..set.size).chain(0..first).take_while(is_used);
+            let slot = slots.find(|&slot| (*set.keys.add(slot)).addr() == tensor.identity())?;
+            usize::try_from(*counts.add(slot)).ok()
+        }
+    }
+}
+
+/// The addresses that must end up as `nodes`, run one by one, would leave them. None if that is all of them.
+pub fn lasting(nodes: &[Tensor], uses: Uses) -> Option<Vec<Range<usize>>> {
+    let addresses = |tensor: Tensor| tensor.data().addr()..tensor.data().addr() + tensor.span();
+    // A caller that gives every result memory of its own may read any of them, marked as an output or not.
+    let mut starts = HashSet::new();
+    if nodes
+        .iter()
+        .filter(|node| node.owner() == **node && !node.is_empty())
+        .all(|node| starts.insert(node.data()))
+    {
+        return None;
+    }
+
+    let mut uses_here: HashMap<Tensor, usize> = nodes.iter().map(|&node| (node, 0)).collect();
+    for source in nodes.iter().flat_map(|node| node.sources()) {
+        uses_here.entry(source).and_modify(|count| *count += 1);
+    }
+    // A cast is a source of itself.
+    let is_unread =
+        |node: Tensor| uses_here[&node] == node.sources().filter(|&source| source == node).count();
+    let lasts = |&node: &Tensor| {
+        let is_in_older_memory = !uses_here.contains_key(&node.owner());
+        node.is_output() || is_unread(node) || is_in_older_memory || uses.of(node) != Some(uses_here[&node])
+    };
+    // An eval callback may read the last node's inputs. Older llama.cpp reads the input of its output head as the
+    // embeddings, without marking it, also where a bias, a soft cap or a LoRA then ends the graph in the head's memory.
+    let last = *nodes.last()?;
+    let ending = successors((uses.of(last) == Some(0)).then_some(last), |&node| {
+        node.sources()
+            .find(|&source| source != node && source.data() == node.data() && uses_here.contains_key(&source))
+    });
+    let last_inputs =
+        ending.filter(|node| node.op() == "MUL_MAT").chain([last]).flat_map(|node| node.sources());
+    Some(nodes.iter().copied().filter(lasts).chain(last_inputs).map(addresses).collect())
+}

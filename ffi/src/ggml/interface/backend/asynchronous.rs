@@ -1,0 +1,197 @@
+//! What a GPU's backend does while the host goes on: copies, events, and the wait for them.
+
+use std::ffi::c_void;
+use std::{ptr, slice};
+
+use gyre_graph::{Error, Event, Operand, Queue};
+
+use super::{Backend, GUID};
+use crate::ggml::abi;
+use crate::ggml::abi::object::{Object, Word};
+use crate::ggml::abi::signatures::AsyncCallbacks;
+use crate::ggml::host::tensor::Tensor;
+use crate::ggml::interface::event;
+use crate::ggml::memory::Int8Weights;
+use crate::guard::guard;
+
+pub const CALLBACKS: AsyncCallbacks = AsyncCallbacks {
+    set_tensor_async,
+    get_tensor_async,
+    cpy_tensor_async,
+    synchronize,
+    event_record,
+    event_wait,
+};
+
+impl Backend {
+    /// Where the byte at `offset` of a tensor is on the card.
+    ///
+    /// # Safety
+    /// `tensor` is the host's, and its memory stays valid until the queue is done with it.
+    unsafe fn place(&self, tensor: *const abi::Tensor, offset: usize) -> Result<Operand, Error> {
+        // SAFETY: the caller's promise.
+        let tensor =
+            unsafe { Tensor::new(tensor) }.ok_or_else(|| Error::Misuse("a copy has no tensor".into()))?;
+        // SAFETY: likewise.
+        let start = unsafe { self.offer.memory.locate(tensor) }?;
+        Ok(Operand { offset: start.offset.saturating_add(offset), ..start })
+    }
+
+    /// The device's weights, if a copy of `bytes` bytes at `at` meets any that may not be in the host's form.
+    fn weights_at(&self, at: &Operand, bytes: usize) -> Option<&Int8Weights> {
+        self.offer.memory.int8().filter(|int8| int8.meets(at, bytes))
+    }
+
+    /// Starts a scheduler's copy of an input, if its bytes are on the card already.
+    ///
+    /// # Safety
+    /// As for [`Self::place`].
+    unsafe fn repeat_input(&self, from: *const abi::Tensor, to: *const abi::Tensor) -> Option<()> {
+        // SAFETY: the caller's promise.
+        let (from, copy, to) = unsafe { (Tensor::new(from)?, Tensor::new(to)?, self.place(to, 0).ok()?) };
+        copy.is_copy_for(&self.offer.device.info().name).then_some(())?;
+        let mut state = self.state();
+        let earlier = state.input_copies.find_or_add(from, &to)?;
+        state.queue.copy(&earlier, &to, from.span()).inspect_err(|error| log::debug!("{error}")).ok()
+    }
+
+    /// # Safety
+    /// `handle` is a live event of any backend.
+    unsafe fn event<'a>(&self, handle: *mut abi::Event) -> Result<&'a dyn Event, Error> {
+        // SAFETY: the caller's promise.
+        unsafe { event::of(handle, self.owner) }
+            .ok_or_else(|| Error::WrongDevice { device: self.offer.to_string() })
+    }
+}
+
+/// Runs a callback that returns no status, behind the guard, and keeps its failure for the next graph.
+///
+/// # Safety
+/// `backend` is ours, as any that the host finds these callbacks in is.
+unsafe fn with(backend: *mut abi::Backend, body: impl FnOnce(&Backend, &mut dyn Queue) -> Result<(), Error>) {
+    guard((), || {
+        // SAFETY: the caller's promise.
+        let backend = unsafe { Object::<Backend>::state(backend) };
+        let mut state = backend.state();
+        if let Err(error) = body(backend, &mut *state.queue) {
+            log::error!("{} failed: {error}", backend.offer);
+            state.unreported = Some(error);
+        }
+    });
+}
+
+/// # Safety
+/// As for [`gyre_gpu::borrow_host_memory`].
+unsafe fn lent(data: *const c_void, bytes: usize) -> Operand {
+    // SAFETY: the caller's promise.
+    Operand { buffer: unsafe { gyre_gpu::borrow_host_memory(data.cast_mut().cast(), bytes) }, offset: 0 }
+}
+
+unsafe extern "C" fn set_tensor_async(
+    backend: *mut abi::Backend,
+    tensor: *mut abi::Tensor,
+    data: *const c_void,
+    offset: usize,
+    bytes: usize,
+) {
+    // SAFETY: the backend is ours, and the host lends the tensor's memory and `data` until it synchronizes.
+    unsafe {
+        with(backend, |this, queue| {
+            // llama.cpp uploads weights through a backend that runs no graph, so the buffer must remember.
+            let spoil =
+                |_: &Error| Tensor::new(tensor).into_iter().for_each(|it| this.offer.memory.spoil(it));
+            let to = this.place(tensor, offset)?;
+            if let Some(weights) = this.weights_at(&to, bytes) {
+                queue.synchronize().and_then(|()| weights.release(&to, bytes)).inspect_err(spoil)?;
+            }
+            queue.copy(&lent(data, bytes), &to, bytes).inspect_err(spoil)
+        })
+    }
+}
+
+unsafe extern "C" fn get_tensor_async(
+    backend: *mut abi::Backend,
+    tensor: *const abi::Tensor,
+    data: *mut c_void,
+    offset: usize,
+    bytes: usize,
+) {
+    // SAFETY: the backend is ours, and the host lends the tensor's memory and `data` until it synchronizes.
+    unsafe {
+        with(backend, |this, queue| {
+            let from = this.place(tensor, offset)?;
+            let Some(weights) = this.weights_at(&from, bytes) else {
+                return queue.copy(&from, &lent(data, bytes), bytes);
+            };
+            queue.synchronize()?;
+            weights.read(&from, slice::from_raw_parts_mut(data.cast(), bytes))
+        })
+    }
+}
+
+/// Copies within a card, or to another of the same vendor. False leaves the copy to the host, which stages it.
+unsafe extern "C" fn cpy_tensor_async(
+    source: *mut abi::Backend,
+    destination: *mut abi::Backend,
+    from: *const abi::Tensor,
+    to: *mut abi::Tensor,
+) -> bool {
+    // SAFETY: the destination is ours. Every backend starts with its GUID, so the source is too past the first check.
+    // The host lends the tensors' memory until it synchronizes.
+    guard(false, || unsafe {
+        if source.is_null() || !ptr::addr_eq(source.cast::<Word>().read(), GUID.as_ptr()) {
+            return Object::<Backend>::state(destination).repeat_input(from, to).is_some();
+        }
+        let [source, destination] = [source, destination].map(|it| Object::<Backend>::state(it));
+        let bytes = Tensor::new(from).map_or(0, Tensor::span);
+        let (Ok(from), Ok(to)) = (source.place(from, 0), destination.place(to, 0)) else { return false };
+        let is_plain = source.weights_at(&from, bytes).or(destination.weights_at(&to, bytes)).is_none();
+        let copy = || copy_between(source, destination, &from, &to, bytes);
+        is_plain
+            && !source.offer.memory.is_host()
+            && copy().inspect_err(|error| log::debug!("{error}")).is_ok()
+    })
+}
+
+/// The source's queue copies, so that its later work cannot overwrite `from` too early. Each queue waits for the
+/// other: the destination may still be reading `to`, and must then see the copy.
+fn copy_between(
+    source: &Backend,
+    destination: &Backend,
+    from: &Operand,
+    to: &Operand,
+    bytes: usize,
+) -> Result<(), Error> {
+    let order = |first: &Backend, second: &Backend| {
+        let event = first.offer.device.create_event()?;
+        first.state().queue.record(&*event)?;
+        second.state().queue.wait(&*event)
+    };
+    order(destination, source)?;
+    source.state().queue.copy(from, to, bytes)?;
+    order(source, destination)
+}
+
+unsafe extern "C" fn synchronize(backend: *mut abi::Backend) {
+    // SAFETY: the backend is ours.
+    unsafe { with(backend, |_, queue| queue.synchronize()) }
+}
+
+unsafe extern "C" fn event_record(backend: *mut abi::Backend, event: *mut abi::Event) {
+    // SAFETY: the backend is ours, and the host lends the event.
+    unsafe { with(backend, |this, queue| queue.record(this.event(event)?)) }
+}
+
+unsafe extern "C" fn event_wait(backend: *mut abi::Backend, event: *mut abi::Event) {
+    // SAFETY: the backend is ours, and the host lends the event.
+    unsafe {
+        with(backend, |this, queue| {
+            let event = this.event(event)?;
+            match queue.wait(event) {
+                // One vendor's queue cannot wait for another's event, so the host does.
+                Err(Error::WrongDevice { .. }) => event.synchronize(),
+                outcome => outcome,
+            }
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! Ops that move values, and at most change their type.
+
+use gyre_ops::{Op, Refusal};
+
+use super::{Node, Ops};
+
+pub const OPS: Ops = &[
+    ("CONCAT", concat),
+    ("CONT", copy),
+    ("CPY", copy),
+    ("DUP", copy),
+    ("REPEAT", repeat),
+    ("SET", set),
+    ("SET_ROWS", set_rows),
+];
+
+fn copy(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the source")?;
+    if node.result().op() == "CPY" {
+        // The destination, of which the node is a view.
+        node.skip_source(1);
+    }
+    Ok(Op::Copy { to: node.result().dtype()? })
+}
+
+/// Only the form that writes in place. A host that ran that one elsewhere would write through a card's address.
+fn set(node: &mut Node) -> Result<Op, Refusal> {
+    // The destination, of which the node is a view.
+    node.skip_source(0);
+    let (shape, to) = (node.input(1, "the source")?.shape(), node.result().dtype()?);
+    let [row, plane, volume, offset] = [0, 1, 2, 3].map(|index| node.integer(index).cast_unsigned() as usize);
+    if !node.flag(4, "whether it is in place")? {
+        return Err(Refusal::Layout { operand: "the result", required: "its destination's own memory" });
+    }
+    node.write_part(shape, [to.block_bytes(), row, plane, volume], offset)?;
+    Ok(Op::Copy { to })
+}
+
+fn set_rows(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the rows")?;
+    node.input(1, "the row numbers")?;
+    // The table, of which the node is a view. Older hosts do not list it.
+    node.skip_source(2);
+    node.update();
+    Ok(Op::SetRows)
+}
+
+fn repeat(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the source")?;
+    Ok(Op::Repeat { shape: node.result().desc()?.shape() })
+}
+
+fn concat(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the first part")?;
+    node.input(1, "the second part")?;
+    Ok(Op::Concat { axis: node.integer(0).cast_unsigned() as usize })
+}

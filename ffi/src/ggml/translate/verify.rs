@@ -1,0 +1,132 @@
+//! Holds each form of an extension op, once, against the host's own CPU kernel for it.
+//!
+//! The host has changed its ops without renaming them, and a new order of sources or another packing shows in no
+//! shape. The trial's inputs are small integers and powers of two, so the order of a sum or a product changes no bit.
+//! Any other difference counts, even in how a scale is rounded, since gyre promises the host's bits.
+
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+use gyre_ops::convrot::{Packed, Scales};
+use gyre_ops::{DType, Group, Op, Refusal, Signature, TensorDesc, reference};
+
+use super::Work;
+use crate::ggml::abi::extensions::HEADER_WORDS;
+use crate::ggml::host::cpu_backend::{self, HostCpu, StandIn};
+use crate::ggml::host::extensions::ExtensionOp;
+
+/// The trial's activations. Every group divides their width, and their rows need padding.
+const ACTIVATIONS: [usize; 4] = [256, 2, 3, 1];
+const ROWS: usize = ACTIVATIONS[1] * ACTIVATIONS[2];
+const OUTPUTS: usize = 5;
+
+/// An op with its attributes, but for a shape.
+type Form = (ExtensionOp, [i32; 2]);
+
+static VERDICTS: LazyLock<Mutex<HashMap<Form, bool>>> = LazyLock::new(Mutex::default);
+
+/// Refuses `work` if the host computes its `form` differently. Without a kernel of the host's, nothing can be compared.
+pub fn check(work: &Work, form: Form) -> Result<(), Refusal> {
+    let verdicts = || VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
+    let known = verdicts().get(&form).copied();
+    let agrees = match known {
+        Some(agrees) => agrees,
+        None if !cpu_backend::supports(work.output) => true,
+        None => {
+            let agrees = agrees(work, &miniature(&work.signature()?)?);
+            *verdicts().entry(form).or_insert(agrees)
+        }
+    };
+    let required = "one that the host's own kernel computes as gyre does";
+    agrees.then_some(()).ok_or(Refusal::Layout { operand: "the op", required })
+}
+
+/// A signature with the bytes of its inputs, in words so that they are aligned.
+struct Trial {
+    signature: Signature,
+    inputs: Vec<Vec<u64>>,
+}
+
+fn words(bytes: &[u8]) -> Vec<u64> {
+    bytemuck::pod_collect_to_vec(bytes)
+}
+
+/// Data that tells input `index` from the others.
+fn fill(index: usize, desc: &TensorDesc) -> Vec<u64> {
+    let integers = (0..desc.values()).map(|at| ((at + 1) * (at + index + 3) % 251) as i32 - 125);
+    match desc.dtype() {
+        DType::I8 => words(&integers.map(|integer| integer as u8).collect::<Vec<_>>()),
+        _ if desc.shape() == ACTIVATIONS => {
+            words(bytemuck::cast_slice(&integers.map(|it| it as f32).collect::<Vec<_>>()))
+        }
+        _ => {
+            let powers: Vec<f32> = (0..desc.values()).map(|at| 0.5_f32.powi((at + index) as i32)).collect();
+            words(bytemuck::cast_slice(&powers))
+        }
+    }
+}
+
+impl Trial {
+    fn new(op: Op, descs: Vec<TensorDesc>) -> Result<Self, Refusal> {
+        let inputs = descs.iter().enumerate().map(|(index, desc)| fill(index, desc)).collect();
+        let output = op.output(&descs, Some(ACTIVATIONS))?;
+        Ok(Self { signature: Signature::new(op, descs, output)?, inputs })
+    }
+
+    fn empty_result(&self) -> Vec<u64> {
+        words(&vec![0; self.signature.output().span()])
+    }
+
+    fn expected(&self) -> Vec<u64> {
+        let inputs: Vec<&[u8]> = self.inputs.iter().map(|input| bytemuck::cast_slice(input)).collect();
+        let mut result = self.empty_result();
+        reference::run(&self.signature, &inputs, bytemuck::cast_slice_mut(&mut result));
+        result
+    }
+}
+
+/// The same op on the trial's sizes.
+fn miniature(signature: &Signature) -> Result<Trial, Refusal> {
+    let (op, rows) = (signature.op(), |dtype| TensorDesc::contiguous(dtype, &ACTIVATIONS));
+    if let Op::QuantizeConvRot { .. } = op {
+        return Trial::new(op, vec![rows(DType::F32)?]);
+    }
+    let given = Scales::of(op).inputs(signature.inputs())?;
+    let is_packed = given.activations.dtype() == DType::I8 && given.row_scales.is_none();
+    let packing = Trial::new(Op::QuantizeConvRot { group: Group::ONE }, vec![rows(DType::F32)?])?;
+    let mut descs = vec![
+        TensorDesc::contiguous(DType::I8, &[ACTIVATIONS[0], OUTPUTS])?,
+        if is_packed { *packing.signature.output() } else { rows(given.activations.dtype())? },
+    ];
+    for (vector, length) in [(given.row_scales, ROWS), (given.weight_scales, OUTPUTS), (given.bias, OUTPUTS)]
+    {
+        descs.extend(vector.map(|_| TensorDesc::contiguous(DType::F32, &[length])).transpose()?);
+    }
+    let mut trial = Trial::new(op, descs)?;
+    if is_packed {
+        trial.inputs[1] = packing.expected();
+    }
+    Ok(trial)
+}
+
+/// Whether the host gives the reference's result for a node like that of `work`, with the operands of `trial`.
+fn agrees(work: &Work, trial: &Trial) -> bool {
+    let Trial { signature, inputs } = trial;
+    let (mut inputs, mut found) = (inputs.clone(), trial.empty_result());
+    let operands = work.inputs.iter().zip(signature.inputs()).zip(&mut inputs);
+    let sources = operands
+        .map(|((&like, desc), data)| StandIn::new(like, data.as_mut_ptr().cast()).leaf().resized(desc));
+    let mut node = StandIn::new(work.output, found.as_mut_ptr().cast()).resized(signature.output());
+    let mut written = signature.output().span();
+    if let Op::QuantizeConvRot { .. } = signature.op() {
+        written = Packed { depth: ACTIVATIONS[0], rows: ROWS }.scales_offset() + ROWS * size_of::<f32>();
+    } else {
+        let shape: Vec<i64> = ACTIVATIONS[1..].iter().map(|&size| size as i64).collect();
+        node.parameters()[HEADER_WORDS..][..2 * shape.len()].copy_from_slice(bytemuck::cast_slice(&shape));
+    }
+    // SAFETY: each stand-in has the type of its operand, and memory for its new shape that outlives the call.
+    let outcome =
+        HostCpu::open().and_then(|mut cpu| unsafe { cpu.compute(node, sources.map(Some).collect(), 1) });
+    let written = |result: &[u64]| bytemuck::cast_slice::<_, u8>(result)[..written].to_vec();
+    outcome.is_ok() && written(&found) == written(&trial.expected())
+}
