@@ -14,6 +14,8 @@ pub const TENSOR_PART: &str = "comfy_quant";
 pub const HEADER_KEY: &str = "_quantization_metadata";
 /// The one format that every reader knows.
 pub const INT8_FORMAT: &str = "int8_tensorwise";
+pub const W4A4_FORMAT: &str = "convrot_w4a4";
+pub const W4A8_FORMAT: &str = "asym_w4a8_int8";
 const FULL_PRECISION: &str = "full_precision_matrix_mult";
 /// stable-diffusion.cpp's limit too.
 const MAX_BYTES: usize = 64 << 10;

@@ -38,11 +38,8 @@ pub struct Args {
 }
 
 fn group(text: &str) -> Result<Group> {
-    let size: usize = text.parse()?;
-    Group::ALL
-        .into_iter()
-        .find(|group| group.size() == size)
-        .context("the rotation group must be 4, 16, 64 or 256")
+    let group = Group::new(text.parse()?).ok().filter(|&group| group != Group::ONE);
+    group.context("the rotation group must be 4, 16, 64 or 256")
 }
 
 pub fn run(args: &Args) -> Result<()> {

@@ -7,3 +7,4 @@ mod api;
 mod ggml;
 mod guard;
 mod os;
+mod sync;

@@ -11,7 +11,7 @@ use safetensors::Dtype;
 
 use self::companions::INPUT_SCALES;
 use self::scaled::{EARLIER_SCALE, Format, Scaled};
-use crate::descriptor::{self, Descriptor, INT8_FORMAT};
+use crate::descriptor::{self, Descriptor, INT8_FORMAT, W4A4_FORMAT, W4A8_FORMAT};
 use crate::values::Floats;
 use crate::{Checkpoint, Error, Rotation, Tensor};
 
@@ -156,8 +156,8 @@ impl<'a> Reader<'a> {
         let int8 = || self.int8(if descriptor.flag("convrot")? { group()? } else { Rotation::None });
         let storage = match descriptor.format()? {
             Some(INT8_FORMAT | "int8_rowwise") => int8()?,
-            Some("convrot_w4a4") => self.nibbles(group()?)?,
-            Some("asym_w4a8_int8" | "w6a8_int8" | "w5a8_int8" | "w3a8_int8") => {
+            Some(W4A4_FORMAT) => self.nibbles(group()?)?,
+            Some(W4A8_FORMAT | "w6a8_int8" | "w5a8_int8" | "w3a8_int8") => {
                 self.grouped(descriptor.size("group_size", DEFAULT_SCALE_GROUP)?, group()?)?
             }
             Some(name) => {

@@ -11,11 +11,11 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 
-use crate::descriptor::{INT8_FORMAT, TENSOR_PART};
+use crate::descriptor::{INT8_FORMAT, TENSOR_PART, W4A4_FORMAT, W4A8_FORMAT};
 use crate::layer::scaled::{EARLIER_SCALE, Scaled};
 use crate::layer::{Grouped, Integer, Layer, Packing, Storage};
 use crate::{Checkpoint, Rotation, Tensor};
-use reading::{DEFAULT_GROUP, Reading, SCALE_GROUP, W4A4_FORMAT, W4A8_FORMAT};
+use reading::{DEFAULT_GROUP, Reading, SCALE_GROUP};
 use roles::has_marker;
 pub(crate) use roles::{Role, Roles};
 

@@ -4,11 +4,9 @@ use safetensors::Dtype;
 use serde_json::Value;
 
 use super::Generation;
-use crate::descriptor::Descriptor;
+use crate::descriptor::{Descriptor, W4A4_FORMAT, W4A8_FORMAT};
 use crate::{Rotation, Tensor};
 
-pub const W4A4_FORMAT: &str = "convrot_w4a4";
-pub const W4A8_FORMAT: &str = "asym_w4a8_int8";
 /// The inputs that share a scale in the one W4A8 that the newer host reads.
 pub const SCALE_GROUP: usize = 16;
 /// The rotation group that the newer host assumes: for four bits always, and for INT8 in its later commits.

@@ -8,7 +8,7 @@ use gyre_conformance::timing::{load_copies, race};
 use gyre_conformance::{AttentionLayer, Loaded};
 
 use super::card::{Bench, replayer};
-use super::table::Table;
+use super::table::{Table, streaming_cells};
 
 /// Layers in one replay, unless they are so long that the gap between replays does not matter.
 const REPLAY_LAYERS: usize = 64;
@@ -65,14 +65,9 @@ pub fn run(bench: &mut Bench, filter: &str) -> Result<()> {
         copies[0].judge(&problem)?;
 
         let pairs = queries * keys - if layer.op.mask { queries * (queries - 1) / 2 } else { 0 };
-        let (operations, rate) = ((4 * sequences * heads * pairs * width) as f64, bytes as f64 / seconds);
-        let cells = [
-            format!("{:.1}", seconds * 1e6),
-            format!("{:.0}", operations / seconds / 1e12),
-            format!("{:.0}", rate / 1e9),
-            format!("{:.0}", bandwidth / 1e9),
-            format!("{:.0}%", 100.0 * rate / bandwidth),
-        ];
+        let operations = (4 * sequences * heads * pairs * width) as f64;
+        let mut cells = streaming_cells(seconds, bytes, bandwidth);
+        cells.insert(1, format!("{:.0}", operations / seconds / 1e12));
         table.row(&name, &cells);
     }
     Ok(())

@@ -19,20 +19,13 @@ pub fn run(args: &Args, options: &CpuOptions) -> Result<()> {
         Table::new("ConvRot linear, F32 to F32, beside the tier's exact INT8 rate from registers", &headings);
     for shape in args.shapes(Suite::Linear, &SHAPES) {
         let problem = Linear::new(shape, rotation(shape[1])).problem(rng)?;
-        time_tiers(&mut table, &label(shape), &problem, operations(shape), args, options)?;
+        time_tiers(&mut table, &label(shape), &problem, shape, args, options)?;
     }
     let mut table = Table::new("W4A8, F32 to F32", &headings);
     for shape in args.shapes(Suite::W4a8, &SHAPES) {
         for group in w4a8_groups(shape[1]) {
             let problem = W4a8Layer::new(shape, group).problem(rng)?;
-            time_tiers(
-                &mut table,
-                &format!("{} G{group}", label(shape)),
-                &problem,
-                operations(shape),
-                args,
-                options,
-            )?;
+            time_tiers(&mut table, &format!("{} G{group}", label(shape)), &problem, shape, args, options)?;
         }
     }
     Ok(())
@@ -42,10 +35,11 @@ fn time_tiers(
     table: &mut Table,
     name: &str,
     problem: &Problem,
-    operations: f64,
+    shape: [usize; 3],
     args: &Args,
     options: &CpuOptions,
 ) -> Result<()> {
+    let operations = operations(shape);
     for isa in Isa::available().into_iter().filter(|&isa| options.isa_cap.is_none_or(|cap| isa <= cap)) {
         let cpu = Cpu::new(&CpuOptions { isa_cap: Some(isa), threads: options.threads });
         let loaded = [Loaded::new(&cpu, problem)?];

@@ -79,8 +79,7 @@ type Span = (Option<NonNull<abi::Buffer>>, Range<usize>);
 
 impl Mirror {
     fn of(tensors: &[Tensor]) -> Result<Self, Error> {
-        let mut spans: Vec<Span> =
-            tensors.iter().map(|it| (it.buffer(), it.data().addr()..it.data().addr() + it.span())).collect();
+        let mut spans: Vec<Span> = tensors.iter().map(|it| (it.buffer(), it.addresses())).collect();
         spans.sort_by_key(|(buffer, span)| (*buffer, span.start));
         spans.dedup_by(|(buffer, next), (last_buffer, last)| {
             let overlaps = buffer == last_buffer && next.start <= last.end;

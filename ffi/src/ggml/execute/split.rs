@@ -130,7 +130,7 @@ impl<'a> Split<'a> {
         for results in by_buffer.into_values() {
             let tensors = results.iter().map(|&result| self.tensors[result].0);
             let start = tensors.clone().map(Tensor::data).min().expect("the buffer has a result");
-            let end = tensors.map(|tensor| tensor.data().addr() + tensor.span()).max().unwrap_or(0);
+            let end = tensors.map(|tensor| tensor.addresses().end).max().unwrap_or(0);
             // SAFETY: a buffer is one allocation, and steps touch only the tensors that they were given in it.
             let buffer = unsafe { gyre_cpu::borrow_memory(start, end - start.addr()) };
             for result in results {

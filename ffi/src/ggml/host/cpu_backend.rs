@@ -15,17 +15,12 @@ use crate::ggml::abi::{
     GGML_TENSOR_FLAG_COMPUTE,
 };
 
-fn device() -> Option<NonNull<abi::Device>> {
-    // SAFETY: the function takes any device type.
-    NonNull::new(unsafe { (ggml().functions.ggml_backend_dev_by_type)(GGML_BACKEND_DEVICE_TYPE_CPU) })
-}
-
 /// Whether the host has a CPU backend that runs `node`.
 pub fn supports(node: Tensor) -> bool {
     // SAFETY: the device is the host's, and the node is valid.
-    device().is_some_and(|cpu| unsafe {
-        (ggml().functions.ggml_backend_dev_supports_op)(cpu.as_ptr(), node.as_ptr())
-    })
+    ggml()
+        .device(GGML_BACKEND_DEVICE_TYPE_CPU)
+        .is_some_and(|cpu| unsafe { (ggml().functions.ggml_backend_dev_supports_op)(cpu, node.as_ptr()) })
 }
 
 /// A private instance of the host's CPU backend.
@@ -36,7 +31,8 @@ pub struct HostCpu {
 
 impl HostCpu {
     pub fn open() -> Result<Self, Error> {
-        let device = device().ok_or_else(|| failure("it is not loaded".into()))?.as_ptr();
+        let device =
+            ggml().device(GGML_BACKEND_DEVICE_TYPE_CPU).ok_or_else(|| failure("it is not loaded".into()))?;
         // SAFETY: the device is the host's, and needs no parameters. That is the type of the function of this name.
         unsafe {
             let backend = NonNull::new((ggml().functions.ggml_backend_dev_init)(device, ptr::null()));

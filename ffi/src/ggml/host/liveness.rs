@@ -59,7 +59,6 @@ impl<'a> Uses<'a> {
 
 /// The addresses that must end up as `nodes`, run one by one, would leave them. None if that is all of them.
 pub fn lasting(nodes: &[Tensor], uses: Uses) -> Option<Vec<Range<usize>>> {
-    let addresses = |tensor: Tensor| tensor.data().addr()..tensor.data().addr() + tensor.span();
     // A caller that gives every result memory of its own may read any of them, marked as an output or not.
     let mut starts = HashSet::new();
     if nodes
@@ -90,5 +89,5 @@ pub fn lasting(nodes: &[Tensor], uses: Uses) -> Option<Vec<Range<usize>>> {
     });
     let last_inputs =
         ending.filter(|node| node.op() == "MUL_MAT").chain([last]).flat_map(|node| node.sources());
-    Some(nodes.iter().copied().filter(lasts).chain(last_inputs).map(addresses).collect())
+    Some(nodes.iter().copied().filter(lasts).chain(last_inputs).map(Tensor::addresses).collect())
 }

@@ -4,13 +4,13 @@
 use std::io::Write;
 use std::mem::take;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use super::Ggml;
 use crate::ggml::abi::object::c_string;
 use crate::ggml::abi::{GGML_LOG_LEVEL_ERROR, GGML_LOG_LEVEL_WARN};
+use crate::sync::Mutex;
 
 const MAX_KEPT_WARNINGS: usize = 16;
 
@@ -24,10 +24,7 @@ struct Warnings {
     unseen: Vec<String>,
 }
 
-fn warnings() -> MutexGuard<'static, Warnings> {
-    static WARNINGS: Mutex<Warnings> = Mutex::new(Warnings { recent: Vec::new(), unseen: Vec::new() });
-    WARNINGS.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static WARNINGS: Mutex<Warnings> = Mutex::new(Warnings { recent: Vec::new(), unseen: Vec::new() });
 
 struct HostLogger;
 
@@ -46,7 +43,7 @@ pub fn show(level: LevelFilter) {
 
 /// Takes note that the host has planned graphs and dropped them unused, so that it may have shown no warning.
 pub fn end_dry_run() {
-    let Warnings { recent, unseen } = &mut *warnings();
+    let Warnings { recent, unseen } = &mut *WARNINGS.lock();
     unseen.append(recent);
     unseen.truncate(MAX_KEPT_WARNINGS);
 }
@@ -54,7 +51,7 @@ pub fn end_dry_run() {
 /// Takes note that the host is at real work, and repeats the warnings of any dry run.
 pub fn resume() {
     let unseen = {
-        let mut warnings = warnings();
+        let mut warnings = WARNINGS.lock();
         warnings.recent.clear();
         take(&mut warnings.unseen)
     };
@@ -89,7 +86,7 @@ impl Log for HostLogger {
             send(GGML_LOG_LEVEL_ERROR, &line);
         } else if !is_direct {
             send(GGML_LOG_LEVEL_WARN, &line);
-            let recent = &mut warnings().recent;
+            let recent = &mut WARNINGS.lock().recent;
             recent.extend((recent.len() < MAX_KEPT_WARNINGS).then_some(line));
         }
     }

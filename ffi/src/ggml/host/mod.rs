@@ -6,7 +6,7 @@ pub mod liveness;
 pub mod logger;
 pub mod tensor;
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, c_char, c_uint, c_void};
 use std::sync::OnceLock;
 use std::{mem, ptr};
 
@@ -84,19 +84,18 @@ impl Ggml {
         ptr::fn_addr_eq(first.functions.ggml_op_name, identity).then_some(first).ok_or(HostError::SecondCopy)
     }
 
-    /// Whether some backend has registered a discrete GPU, and whether one has registered an integrated GPU.
-    fn gpus(&self) -> [bool; 2] {
-        [GGML_BACKEND_DEVICE_TYPE_GPU, GGML_BACKEND_DEVICE_TYPE_IGPU]
-            // SAFETY: the function takes any device type.
-            .map(|kind| !unsafe { (self.functions.ggml_backend_dev_by_type)(kind) }.is_null())
+    /// The first registered device of a type.
+    fn device(&self, kind: c_uint) -> Option<*mut abi::Device> {
+        // SAFETY: the function takes any device type.
+        Some(unsafe { (self.functions.ggml_backend_dev_by_type)(kind) }).filter(|device| !device.is_null())
     }
 
     pub fn has_gpu(&self) -> bool {
-        self.gpus().contains(&true)
+        self.device(GGML_BACKEND_DEVICE_TYPE_GPU).or(self.device(GGML_BACKEND_DEVICE_TYPE_IGPU)).is_some()
     }
 
     pub fn has_only_integrated_gpus(&self) -> bool {
-        self.gpus() == [false, true]
+        self.has_gpu() && self.device(GGML_BACKEND_DEVICE_TYPE_GPU).is_none()
     }
 
     /// stable-diffusion.cpp compiles only against a ggml with longer tensor names than upstream's 64 bytes.
@@ -108,13 +107,10 @@ impl Ggml {
 
     /// Lets the CPU device compute on the threads of the host's CPU backend, if those are OpenMP's.
     pub fn lend_threads(&self) {
-        // SAFETY: the function takes any device type.
-        let device = unsafe { (self.functions.ggml_backend_dev_by_type)(GGML_BACKEND_DEVICE_TYPE_CPU) };
+        let Some(device) = self.device(GGML_BACKEND_DEVICE_TYPE_CPU) else { return };
         // SAFETY: a device starts with a callback, which lies in its backend's module.
-        let callback = (!device.is_null()).then(|| unsafe { device.cast::<*const c_void>().read() });
-        if let Some(parallel) =
-            callback.and_then(Module::pin).and_then(|module| module.symbol("GOMP_parallel"))
-        {
+        let callback = unsafe { device.cast::<*const c_void>().read() };
+        if let Some(parallel) = Module::pin(callback).and_then(|module| module.symbol("GOMP_parallel")) {
             log::info!("GYRE_CPU takes turns with the host's CPU backend, and so uses its OpenMP threads");
             // SAFETY: that is the type of the function of this name, whose runtime is pinned.
             unsafe { gyre_cpu::borrow_threads(mem::transmute::<*mut c_void, OpenMpParallel>(parallel)) };
@@ -176,10 +172,7 @@ impl Ggml {
         // SAFETY: each object is checked for null and alive while it is read, and reading stops at a field
         // of it. A registry starts with its API version in every ggml.
         unsafe {
-            let device = (self.functions.ggml_backend_dev_by_type)(GGML_BACKEND_DEVICE_TYPE_CPU);
-            if device.is_null() {
-                return None;
-            }
+            let device = self.device(GGML_BACKEND_DEVICE_TYPE_CPU)?;
             let registry = (self.functions.ggml_backend_dev_backend_reg)(device);
             let backend = (self.functions.ggml_backend_dev_init)(device, ptr::null());
             if backend.is_null() {

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ffi::{CStr, c_uint};
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use gyre_ops::{DType, Refusal, TensorDesc};
@@ -150,14 +151,11 @@ impl<'a> Tensor<'a> {
     /// Appends all that says what this tensor is and where, so that equal words mean an equal operand.
     pub fn identify(self, origin: usize, words: &mut Vec<usize>) {
         let fields = self.fields();
-        // SAFETY: a valid tensor's buffer is valid.
-        let buffer_type =
-            self.buffer().map(|it| unsafe { (ggml().functions.ggml_backend_buffer_get_type)(it.as_ptr()) });
         words.extend([
             self.place_in_graph(origin),
             fields.data.addr(),
             fields.view_offs,
-            buffer_type.map_or(0, |it| it.addr()),
+            self.buffer_type().map_or(0, |it| it.addr()),
             fields.type_ as usize,
             fields.op as usize,
         ]);
@@ -189,8 +187,7 @@ impl<'a> Tensor<'a> {
 
     /// Whether both have memory, and share some of it.
     pub fn overlaps(self, other: Self) -> bool {
-        let starts_before_end =
-            |a: Self, b: Self| a.is_placed() && a.data().addr() < b.data().addr() + b.span();
+        let starts_before_end = |a: Self, b: Self| a.is_placed() && a.data().addr() < b.addresses().end;
         starts_before_end(self, other) && starts_before_end(other, self)
     }
 
@@ -205,8 +202,18 @@ impl<'a> Tensor<'a> {
         unsafe { (ggml().functions.ggml_nbytes)(self.0.as_ptr()) }
     }
 
+    pub fn addresses(self) -> Range<usize> {
+        self.data().addr()..self.data().addr() + self.span()
+    }
+
     /// The buffer that holds the data, if there is one yet.
     pub fn buffer(self) -> Option<NonNull<abi::Buffer>> {
         NonNull::new(self.owner().fields().buffer)
+    }
+
+    pub fn buffer_type(self) -> Option<*mut abi::BufferType> {
+        // SAFETY: a valid tensor's buffer is valid.
+        self.buffer()
+            .map(|buffer| unsafe { (ggml().functions.ggml_backend_buffer_get_type)(buffer.as_ptr()) })
     }
 }

@@ -5,7 +5,6 @@ mod int8;
 mod pinned;
 pub mod plan_cache;
 
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use gyre::Precision;
@@ -64,10 +63,7 @@ impl Memory {
 
     /// Whether `tensor` is in a buffer of that type.
     pub fn owns(&self, tensor: Tensor) -> bool {
-        // SAFETY: a valid tensor's buffer is valid.
-        let type_of =
-            |buffer: NonNull<_>| unsafe { (ggml().functions.ggml_backend_buffer_get_type)(buffer.as_ptr()) };
-        self.has_own_buffers() && tensor.buffer().map(type_of) == Some(self.buffer_type())
+        self.has_own_buffers() && tensor.buffer_type() == Some(self.buffer_type())
     }
 
     /// The weights that may be converted, under `GYRE_PRECISION=int8`.
@@ -116,9 +112,8 @@ impl Memory {
 
     /// Whether the device can work in a tensor's buffer, if it has one.
     pub fn holds(&self, tensor: Tensor) -> Option<bool> {
-        let buffer = tensor.buffer()?.as_ptr();
-        // SAFETY: a valid tensor's buffer is valid, and so is that buffer's type.
-        Some(unsafe { self.reaches((ggml().functions.ggml_backend_buffer_get_type)(buffer)) })
+        // SAFETY: a valid tensor's buffer type is valid.
+        Some(unsafe { self.reaches(tensor.buffer_type()?) })
     }
 
     /// Where the device finds a tensor.

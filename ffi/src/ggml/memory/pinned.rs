@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::ffi::{CString, c_char};
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use gyre_graph::{Buffer, Device};
 
@@ -16,6 +16,7 @@ use crate::ggml::abi::object::{Object, Word, c_string, fields};
 use crate::ggml::abi::signatures::BufferTypeCallbacks;
 use crate::ggml::host::ggml;
 use crate::guard::guard;
+use crate::sync::Mutex;
 
 const CALLBACKS: BufferTypeCallbacks = BufferTypeCallbacks { get_name, alloc_buffer, get_alignment, is_host };
 
@@ -28,12 +29,6 @@ struct Allocator {
     /// Which word of a buffer is its type: the first after its table.
     type_word: usize,
     allocations: Mutex<Allocations>,
-}
-
-impl Allocator {
-    fn allocations(&self) -> MutexGuard<'_, Allocations> {
-        self.allocations.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 /// Makes the pinned type of `device`, which the host knows as `owner`. It lives as long as the process.
@@ -83,7 +78,7 @@ unsafe extern "C" fn alloc_buffer(buffer_type: *mut abi::BufferType, bytes: usiz
             buffer.cast::<Word>().add(allocator.type_word).write(buffer_type.cast());
             buffer
         };
-        allocator.allocations().insert(buffer.addr(), memory);
+        allocator.allocations.lock().insert(buffer.addr(), memory);
         buffer
     })
 }
@@ -93,6 +88,6 @@ unsafe extern "C" fn free_buffer(buffer: *mut abi::Buffer) {
         // SAFETY: only buffers of a pinned type have this callback.
         let allocator =
             unsafe { Object::<Allocator>::state((ggml().functions.ggml_backend_buffer_get_type)(buffer)) };
-        allocator.allocations().remove(&buffer.addr());
+        allocator.allocations.lock().remove(&buffer.addr());
     });
 }

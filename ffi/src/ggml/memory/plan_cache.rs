@@ -6,8 +6,8 @@
 //! which finds an entry sooner.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gyre_graph::{Buffer, Step};
 
@@ -15,6 +15,7 @@ use crate::ggml::abi::GGML_MAX_SRC;
 use crate::ggml::abi::extensions::PADDING_WORD;
 use crate::ggml::host::liveness::Uses;
 use crate::ggml::host::tensor::Tensor;
+use crate::sync::Mutex;
 
 /// A model whose experts stay on the CPU is a few splits for each layer.
 const MAX_GRAPHS: usize = 1024;
@@ -75,18 +76,13 @@ impl Entry {
     }
 }
 
-/// One device's graphs. The one that has been unused longest goes first.
+/// One device's graphs. The most recently used comes first, and the last is evicted.
 #[derive(Default)]
 pub struct PlanCache(Mutex<VecDeque<Arc<Entry>>>);
 
 impl PlanCache {
-    /// The most recently used comes first.
-    fn entries(&self) -> MutexGuard<'_, VecDeque<Arc<Entry>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn find(&self, is_wanted: impl Fn(&Arc<Entry>) -> bool) -> Option<Arc<Entry>> {
-        let mut entries = self.entries();
+        let mut entries = self.0.lock();
         let position = entries.iter().position(is_wanted)?;
         let entry = entries.remove(position)?;
         entries.push_front(entry.clone());
@@ -107,7 +103,7 @@ impl PlanCache {
 
     /// The newest graph is kept whatever its size.
     pub fn insert(&self, key: &[usize], steps: Arc<[Step]>) -> Arc<Entry> {
-        let mut entries = self.entries();
+        let mut entries = self.0.lock();
         let mut words = key.len();
         let fits = |entry: &&Arc<Entry>| {
             words += entry.key.len();
@@ -122,12 +118,12 @@ impl PlanCache {
     /// Drops the graphs that use `buffer`. Steps keep their buffers alive, so this must follow whenever the host
     /// frees one.
     pub fn forget(&self, buffer: &Arc<dyn Buffer>) {
-        self.entries().retain(|entry| !entry.uses(buffer));
+        self.0.lock().retain(|entry| !entry.uses(buffer));
     }
 
     /// Drops the graphs of a backend that is being freed, and with them its workspace.
     pub fn forget_backend(&self, backend: usize) {
-        self.entries().retain(|entry| entry.key.first() != Some(&backend));
+        self.0.lock().retain(|entry| entry.key.first() != Some(&backend));
     }
 }
 

@@ -5,9 +5,10 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gyre_ops::{Refusal, Signature, TensorDesc};
+
+use crate::sync::Mutex;
 
 /// The models of a diffusion pipeline have a few hundred between them. A language model's change with each batch.
 const MAX_SIGNATURES: usize = 1024;
@@ -42,10 +43,6 @@ impl Accepted {
 }
 
 impl GateCache {
-    fn accepted(&self) -> MutexGuard<'_, Accepted> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Asks `gate` about `signature`, unless it is known to accept it.
     pub fn check(
         &self,
@@ -53,10 +50,10 @@ impl GateCache {
         gate: impl FnOnce(&Signature) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         let is_among = |known: &Vec<Signature>| known.iter().rev().any(|it| *it == signature);
-        if self.accepted().by_output.get(signature.output()).is_some_and(is_among) {
+        if self.0.lock().by_output.get(signature.output()).is_some_and(is_among) {
             return Ok(());
         }
-        gate(&signature).map(|()| self.accepted().insert(signature))
+        gate(&signature).map(|()| self.0.lock().insert(signature))
     }
 }
 

@@ -5,11 +5,11 @@
 //! is early enough: the host measures a copy of each new graph before it places the graph itself.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::ggml::host::extensions::ExtensionOp;
 use crate::ggml::host::ggml;
 use crate::ggml::host::tensor::Tensor;
+use crate::sync::Mutex;
 
 /// How many extension nodes are looked at above one ordinary node. A layer is two.
 const MAX_NODES_ABOVE: usize = 64;
@@ -19,10 +19,6 @@ const MAX_NODES_ABOVE: usize = 64;
 pub struct Kernels(Mutex<HashMap<ExtensionOp, bool>>);
 
 impl Kernels {
-    fn ops(&self) -> MutexGuard<'_, HashMap<ExtensionOp, bool>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Calls `register` once for the op of each extension node that `node` reads, directly or through others.
     /// Ops that gyre lacks get one too, so that the device can stage them.
     pub fn learn(&self, node: Tensor, register: impl Fn(Tensor, ExtensionOp) -> bool) {
@@ -32,14 +28,14 @@ impl Kernels {
         let mut found: Vec<_> = extension_sources(node).collect();
         for index in 0..MAX_NODES_ABOVE {
             let Some(&(source, op)) = found.get(index) else { break };
-            self.ops().entry(op).or_insert_with(|| register(source, op));
+            self.0.lock().entry(op).or_insert_with(|| register(source, op));
             found.extend(extension_sources(source));
         }
     }
 
     /// Whether the host lets the device answer for `node`.
     pub fn cover(&self, node: Tensor) -> bool {
-        node.extension().is_none_or(|op| self.ops().get(&op) == Some(&true))
+        node.extension().is_none_or(|op| self.0.lock().get(&op) == Some(&true))
     }
 }
 

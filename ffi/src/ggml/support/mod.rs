@@ -6,7 +6,7 @@ mod extension_ops;
 use std::collections::HashSet;
 use std::ffi::CString;
 use std::fmt;
-use std::sync::{Arc, Mutex, Once, PoisonError};
+use std::sync::{Arc, Once};
 
 use gyre::Settings;
 use gyre_graph::Device;
@@ -23,6 +23,7 @@ use crate::ggml::host::tensor::Tensor;
 use crate::ggml::memory::Memory;
 use crate::ggml::memory::plan_cache::PlanCache;
 use crate::ggml::translate::translate;
+use crate::sync::Mutex;
 
 /// Reasons can hold shapes, which change from call to call, so what is remembered of them is bounded.
 const MAX_REPORTED_REFUSALS: usize = 1024;
@@ -170,7 +171,7 @@ impl Offer {
     }
 
     fn is_first(&self, op: &'static str, refusal: &Refusal, fate: Fate) -> bool {
-        let mut reported = self.reported.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reported = self.reported.lock();
         reported.len() < MAX_REPORTED_REFUSALS && reported.insert((op, refusal.clone(), fate))
     }
 

@@ -10,9 +10,7 @@ use crate::ggml::abi::{GGML_PREC_BF16, GGML_PREC_F16, GGML_PREC_F32};
 pub const OPS: Ops = &[("FLASH_ATTN_EXT", flash_attn_ext)];
 
 fn flash_attn_ext(node: &mut Node) -> Result<Op, Refusal> {
-    node.input(0, "the queries")?;
-    node.input(1, "the keys")?;
-    node.input(2, "the values")?;
+    node.inputs(&["the queries", "the keys", "the values"])?;
     node.allow(3, "the precision of the sums", &[GGML_PREC_F32, GGML_PREC_BF16, GGML_PREC_F16])?;
     // `n_kv_max` only promises that the mask is sparse. Hidden keys are never read, with or without it.
     node.integer(4);

@@ -37,8 +37,7 @@ fn set(node: &mut Node) -> Result<Op, Refusal> {
 }
 
 fn set_rows(node: &mut Node) -> Result<Op, Refusal> {
-    node.input(0, "the rows")?;
-    node.input(1, "the row numbers")?;
+    node.inputs(&["the rows", "the row numbers"])?;
     // The table, of which the node is a view. Older hosts do not list it.
     node.skip_source(2);
     node.update();
@@ -51,7 +50,6 @@ fn repeat(node: &mut Node) -> Result<Op, Refusal> {
 }
 
 fn concat(node: &mut Node) -> Result<Op, Refusal> {
-    node.input(0, "the first part")?;
-    node.input(1, "the second part")?;
+    node.inputs(&["the first part", "the second part"])?;
     Ok(Op::Concat { axis: node.integer(0).cast_unsigned() as usize })
 }

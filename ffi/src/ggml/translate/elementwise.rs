@@ -90,8 +90,6 @@ fn glu(node: &mut Node) -> Result<Op, Refusal> {
 }
 
 fn add_id(node: &mut Node) -> Result<Op, Refusal> {
-    node.input(0, "the input")?;
-    node.input(1, "the table")?;
-    node.input(2, "the row numbers")?;
+    node.inputs(&["the input", "the table", "the row numbers"])?;
     Ok(Op::AddRows)
 }

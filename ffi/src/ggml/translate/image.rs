@@ -47,8 +47,7 @@ fn im2col(node: &mut Node) -> Result<Op, Refusal> {
 }
 
 fn conv_2d(node: &mut Node) -> Result<Op, Refusal> {
-    node.input(0, "the weights")?;
-    node.input(1, "the images")?;
+    node.inputs(&["the weights", "the images"])?;
     Ok(Op::Convolution(Convolution { window: window(node, 2, 2)?, bias: false }))
 }
 

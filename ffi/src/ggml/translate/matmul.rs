@@ -45,8 +45,7 @@ fn mul_mat_id(node: &mut Node) -> Result<Op, Refusal> {
 }
 
 fn get_rows(node: &mut Node) -> Result<Op, Refusal> {
-    node.input(0, "the table")?;
-    node.input(1, "the row indices")?;
+    node.inputs(&["the table", "the row indices"])?;
     Ok(Op::GetRows)
 }
 

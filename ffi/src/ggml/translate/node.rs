@@ -26,6 +26,11 @@ impl<'a> Node<'a> {
         self.optional_input(index).ok_or(Refusal::Layout { operand: role, required: "a tensor of its own" })
     }
 
+    /// Takes the first sources, one for each of `roles`.
+    pub fn inputs(&mut self, roles: &[&'static str]) -> Result<(), Refusal> {
+        roles.iter().enumerate().try_for_each(|(index, role)| self.input(index, role).map(drop))
+    }
+
     /// Takes a source if it is there.
     pub fn optional_input(&mut self, index: usize) -> Option<Tensor<'a>> {
         self.sources_read |= 1 << index;

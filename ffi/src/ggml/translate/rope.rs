@@ -13,8 +13,7 @@ use crate::ggml::abi::{
 pub const OPS: Ops = &[("ROPE", rope)];
 
 fn rope(node: &mut Node) -> Result<Op, Refusal> {
-    node.input(0, "the input")?;
-    node.input(1, "the positions")?;
+    node.inputs(&["the input", "the positions"])?;
     node.optional_input(2);
     let (dimensions, mode) = (node.integer(1).cast_unsigned(), mode(node)?);
     let pairs = match mode {

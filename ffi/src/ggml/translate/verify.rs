@@ -5,7 +5,7 @@
 //! Any other difference counts, even in how a scale is rounded, since gyre promises the host's bits.
 
 use std::collections::HashMap;
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::sync::LazyLock;
 
 use gyre_ops::convrot::{Packed, Scales};
 use gyre_ops::{DType, Group, Op, Refusal, Signature, TensorDesc, reference};
@@ -14,6 +14,7 @@ use super::Work;
 use crate::ggml::abi::extensions::HEADER_WORDS;
 use crate::ggml::host::cpu_backend::{self, HostCpu, StandIn};
 use crate::ggml::host::extensions::ExtensionOp;
+use crate::sync::Mutex;
 
 /// The trial's activations. Every group divides their width, and their rows need padding.
 const ACTIVATIONS: [usize; 4] = [256, 2, 3, 1];
@@ -27,14 +28,13 @@ static VERDICTS: LazyLock<Mutex<HashMap<Form, bool>>> = LazyLock::new(Mutex::def
 
 /// Refuses `work` if the host computes its `form` differently. Without a kernel of the host's, nothing can be compared.
 pub fn check(work: &Work, form: Form) -> Result<(), Refusal> {
-    let verdicts = || VERDICTS.lock().unwrap_or_else(PoisonError::into_inner);
-    let known = verdicts().get(&form).copied();
+    let known = VERDICTS.lock().get(&form).copied();
     let agrees = match known {
         Some(agrees) => agrees,
         None if !cpu_backend::supports(work.output) => true,
         None => {
             let agrees = agrees(work, &miniature(&work.signature()?)?);
-            *verdicts().entry(form).or_insert(agrees)
+            *VERDICTS.lock().entry(form).or_insert(agrees)
         }
     };
     let required = "one that the host's own kernel computes as gyre does";

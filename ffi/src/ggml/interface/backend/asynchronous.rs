@@ -50,7 +50,7 @@ impl Backend {
         // SAFETY: the caller's promise.
         let (from, copy, to) = unsafe { (Tensor::new(from)?, Tensor::new(to)?, self.place(to, 0).ok()?) };
         copy.is_copy_for(&self.offer.device.info().name).then_some(())?;
-        let mut state = self.state();
+        let mut state = self.state.lock();
         let earlier = state.input_copies.find_or_add(from, &to)?;
         state.queue.copy(&earlier, &to, from.span()).inspect_err(|error| log::debug!("{error}")).ok()
     }
@@ -72,7 +72,7 @@ unsafe fn with(backend: *mut abi::Backend, body: impl FnOnce(&Backend, &mut dyn 
     guard((), || {
         // SAFETY: the caller's promise.
         let backend = unsafe { Object::<Backend>::state(backend) };
-        let mut state = backend.state();
+        let mut state = backend.state.lock();
         if let Err(error) = body(backend, &mut *state.queue) {
             log::error!("{} failed: {error}", backend.offer);
             state.unreported = Some(error);
@@ -164,11 +164,11 @@ fn copy_between(
 ) -> Result<(), Error> {
     let order = |first: &Backend, second: &Backend| {
         let event = first.offer.device.create_event()?;
-        first.state().queue.record(&*event)?;
-        second.state().queue.wait(&*event)
+        first.state.lock().queue.record(&*event)?;
+        second.state.lock().queue.wait(&*event)
     };
     order(destination, source)?;
-    source.state().queue.copy(from, to, bytes)?;
+    source.state.lock().queue.copy(from, to, bytes)?;
     order(source, destination)
 }
 

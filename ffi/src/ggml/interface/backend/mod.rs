@@ -5,7 +5,7 @@ mod inputs;
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use gyre_graph::{Error, Queue, Step, Workspace};
 use gyre_ops::Refusal;
@@ -25,6 +25,7 @@ use crate::ggml::host::{ggml, logger};
 use crate::ggml::memory::plan_cache;
 use crate::ggml::support::Offer;
 use crate::guard::guard;
+use crate::sync::Mutex;
 
 /// Tells our backends from the host's own.
 static GUID: [u8; 16] = *b"gyre ggml plugin";
@@ -91,17 +92,13 @@ pub fn create(owner: *mut abi::Device, offer: &'static Offer) -> Result<*mut abi
 impl Drop for Backend {
     fn drop(&mut self) {
         self.offer.plans.forget_backend(ptr::from_ref(self).addr());
-        if matches!(*self.state(), State { has_planned: true, has_run: false, .. }) {
+        if matches!(*self.state.lock(), State { has_planned: true, has_run: false, .. }) {
             logger::end_dry_run();
         }
     }
 }
 
 impl Backend {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Starts `nodes`, and gives ggml's status for a success or an abort. `serial` is the host's number for them,
     /// or zero.
     ///
@@ -247,7 +244,7 @@ unsafe extern "C" fn graph_optimize(backend: *mut abi::Backend, graph: *mut abi:
     guard((), || unsafe {
         let (host, backend) = (&ggml().functions, Object::<Backend>::state(backend));
         let nodes = tensors((host.ggml_graph_nodes)(graph), (host.ggml_graph_n_nodes)(graph));
-        let (state, name) = (&mut *backend.state(), &backend.offer.device.info().name);
+        let (state, name) = (&mut *backend.state.lock(), &backend.offer.device.info().name);
         state.has_planned = true;
         state.mender.mend(&nodes, Uses::new(graph), name);
     });
@@ -280,19 +277,15 @@ pub unsafe fn compute_nodes(
         // SAFETY: the caller's promise.
         let (backend, outcome) = unsafe {
             let backend = Object::<Backend>::state(backend);
-            let (mut nodes, mut state) = (tensors(first, count), backend.state());
+            let (mut nodes, mut state) = (tensors(first, count), backend.state.lock());
             let mended = state.mender.check(&nodes);
             if backend.offer.layout.marks_nodes() {
                 nodes.retain(|node| node.is_marked_for_computing());
             } else {
                 split::drop_unmarked(&mut nodes);
             }
-            (
-                backend,
-                mended.and_then(|()| {
-                    backend.compute(&mut state, &nodes, Uses::new(graph), backend.serial(graph))
-                }),
-            )
+            let (uses, serial) = (Uses::new(graph), backend.serial(graph));
+            (backend, mended.and_then(|()| backend.compute(&mut state, &nodes, uses, serial)))
         };
         match outcome.inspect_err(|error| log::error!("{} failed: {error}", backend.offer)) {
             Ok(status) => status,
@@ -307,7 +300,7 @@ pub unsafe extern "C" fn set_threads(backend: *mut abi::Backend, threads: c_int)
     guard((), || {
         if let Ok(threads @ 1..) = usize::try_from(threads) {
             // SAFETY: the host passes a backend of the registry that gave it this function.
-            let mut state = unsafe { Object::<Backend>::state(backend) }.state();
+            let mut state = unsafe { Object::<Backend>::state(backend) }.state.lock();
             state.queue.set_threads(threads);
             state.staging_threads = threads;
         }
@@ -321,5 +314,5 @@ pub unsafe extern "C" fn set_abort_callback(
     argument: *mut c_void,
 ) {
     // SAFETY: the host passes a backend of the registry that gave it this function.
-    guard((), || unsafe { Object::<Backend>::state(backend) }.state().abort = (callback, argument));
+    guard((), || unsafe { Object::<Backend>::state(backend) }.state.lock().abort = (callback, argument));
 }

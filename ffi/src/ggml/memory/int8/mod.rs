@@ -9,8 +9,8 @@ mod matrix;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gyre_graph::{Device, Error, Operand, Queue, Step};
 use matrix::Matrix;
@@ -19,6 +19,7 @@ use super::Memory;
 use super::plan_cache::PlanCache;
 use crate::ggml::host::tensor::Tensor;
 use crate::ggml::translate::translate;
+use crate::sync::Mutex;
 
 /// After the first conversion, only one of this many matrices is another model's, and worth a warning.
 const FEWEST_OF_A_MODEL: usize = 16;
@@ -72,13 +73,9 @@ impl Int8Weights {
         Self { device, plans, records: Mutex::default(), has_spoken: AtomicBool::new(false) }
     }
 
-    fn records(&self) -> MutexGuard<'_, Records> {
-        self.records.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Puts each matrix that `nodes` touch in the form that they need, before they are translated.
     pub fn prepare(&self, nodes: &[Tensor], memory: &Memory, queue: &mut dyn Queue) -> Result<(), Error> {
-        let mut records = self.records();
+        let mut records = self.records.lock();
         let mut wanted = Vec::new();
         for (address, uses) in self.survey(nodes, memory, &mut records) {
             let record = records.get_mut(&address).expect("the survey names records");
@@ -132,9 +129,7 @@ impl Int8Weights {
                 {
                     records.insert(matrix.at.address(), Record { matrix, state: State::New });
                 }
-                for Record { matrix, .. } in
-                    overlapping(records, &addresses(tensor.data().addr(), tensor.span()))
-                {
+                for Record { matrix, .. } in overlapping(records, &tensor.addresses()) {
                     let unused = Uses { tensor, is_multiplied: false, is_read: false, is_written: false };
                     let uses = survey.entry(matrix.at.address()).or_insert(unused);
                     match index {
@@ -176,7 +171,7 @@ impl Int8Weights {
 
     /// Turns each product by converted weights into the INT8 layer. The steps are those of prepared nodes.
     pub fn substitute(&self, steps: Vec<Step>) -> Result<Vec<Step>, Error> {
-        let records = self.records();
+        let records = self.records.lock();
         let substitute = |step: Step| {
             let weights = step.inputs().first().and_then(|weights| records.get(&weights.address()));
             let Some(Record { matrix, state: State::Converted }) = weights else { return Ok(step) };
@@ -188,12 +183,12 @@ impl Int8Weights {
 
     /// Whether a transfer of `bytes` bytes at `at` meets weights that have a record.
     pub fn meets(&self, at: &Operand, bytes: usize) -> bool {
-        overlapping(&self.records(), &addresses(at.address(), bytes)).next().is_some()
+        overlapping(&self.records.lock(), &addresses(at.address(), bytes)).next().is_some()
     }
 
     /// Reads the memory at `at` as the host knows it. No queue may be writing it.
     pub fn read(&self, at: &Operand, data: &mut [u8]) -> Result<(), Error> {
-        let (records, range) = (self.records(), addresses(at.address(), data.len()));
+        let (records, range) = (self.records.lock(), addresses(at.address(), data.len()));
         at.buffer.read(at.offset, data)?;
         let mut converted = overlapping(&records, &range).filter(|record| record.state == State::Converted);
         converted.try_for_each(|record| record.matrix.read(range.start, data))
@@ -201,7 +196,7 @@ impl Int8Weights {
 
     /// Makes way for a write of `bytes` bytes at `at`, or for freeing them. No queue may be using them.
     pub fn release(&self, at: &Operand, bytes: usize) -> Result<(), Error> {
-        let (mut records, range) = (self.records(), addresses(at.address(), bytes));
+        let (mut records, range) = (self.records.lock(), addresses(at.address(), bytes));
         let met: Vec<_> = overlapping(&records, &range).map(|record| record.matrix.at.address()).collect();
         for Record { matrix, state } in met.iter().filter_map(|address| records.remove(address)) {
             self.plans.forget(&matrix.at.buffer);
