@@ -215,7 +215,7 @@ enum gyre_status gyre_graph_view(struct gyre_graph *graph,
 // Adds a node, and infers its result.
 enum gyre_status gyre_graph_apply(struct gyre_graph *graph, const struct gyre_node *node, gyre_tensor *out);
 
-// Adds a node whose result is stated: a copy into another shape, or a product of activations packed elsewhere.
+// Adds a node whose result is stated: a copy into another shape, or a matmul of activations packed elsewhere.
 enum gyre_status gyre_graph_apply_into(struct gyre_graph *graph,
                                        const struct gyre_node *node,
                                        const struct gyre_desc *desc,

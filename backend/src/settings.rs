@@ -91,7 +91,7 @@ impl Settings {
     fn parse(lookup: impl Fn(&str) -> Option<OsString>) -> (Self, Vec<BadSetting>) {
         let mut reader = Reader { lookup: &lookup, mistakes: Vec::new() };
         let levels = [LevelFilter::Error, LevelFilter::Warn, LevelFilter::Info, LevelFilter::Debug];
-        let routes = [
+        let int8_kernels = [
             ("auto", Int8Preference::Auto),
             ("tensor", Int8Preference::Tensor),
             ("blas", Int8Preference::Blas),
@@ -114,7 +114,7 @@ impl Settings {
                 }),
             },
             gpu: GpuOptions {
-                int8_gemm: match reader.choice("GYRE_INT8_GEMM", &routes).unwrap_or_default() {
+                int8_gemm: match reader.choice("GYRE_INT8_GEMM", &int8_kernels).unwrap_or_default() {
                     Int8Preference::Auto if forces_mmq => Int8Preference::Dp4a,
                     asked => asked,
                 },
@@ -243,11 +243,11 @@ mod tests {
     }
 
     #[test]
-    fn ggmls_switch_forces_dp4a_unless_our_own_names_a_route() {
-        let route =
+    fn ggmls_switch_forces_dp4a_unless_our_own_names_a_kernel() {
+        let preference =
             |ours| parse(&[("GGML_CUDA_FORCE_I8_MMQ", "1"), ("GYRE_INT8_GEMM", ours)]).0.gpu.int8_gemm;
         assert_eq!(
-            ["", "auto", "blas"].map(route),
+            ["", "auto", "blas"].map(preference),
             [Int8Preference::Dp4a, Int8Preference::Dp4a, Int8Preference::Blas]
         );
     }

@@ -1,4 +1,4 @@
-//! Text that nobody vouches for, made fit for a terminal.
+//! Untrusted text, made safe for a terminal.
 
 /// `text` as one line that shows what it holds. Whatever a terminal would obey or hide, such as a control character,
 /// a line break or a change of direction, is written as Rust escapes it. Letters of every script stay as they are.

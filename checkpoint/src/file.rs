@@ -22,7 +22,7 @@ pub const SIZE_BYTES: u64 = 8;
 pub const METADATA: &str = "__metadata__";
 
 /// How other kinds of file start.
-const IMPOSTORS: [(&[u8], &str); 3] = [
+const OTHER_MAGICS: [(&[u8], &str); 3] = [
     (b"GGUF", "a GGUF file"),
     (b"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint"),
     (b"version ", "a Git LFS pointer to a file that was not fetched"),
@@ -91,11 +91,11 @@ pub struct Header {
 
 /// Opens a file, and gives its size. Opening a pipe would wait for ever.
 pub fn open_regular(path: &Path) -> Result<(File, u64), Error> {
-    let facts = fs::metadata(path).map_err(Error::io(path))?;
-    if !facts.is_file() {
+    let metadata = fs::metadata(path).map_err(Error::io(path))?;
+    if !metadata.is_file() {
         return Err(Error::file(path, "it is not a regular file"));
     }
-    Ok((File::open(path).map_err(Error::io(path))?, facts.len()))
+    Ok((File::open(path).map_err(Error::io(path))?, metadata.len()))
 }
 
 pub fn read_header(path: &Path) -> Result<Header, Error> {
@@ -108,7 +108,7 @@ pub fn read_header(path: &Path) -> Result<Header, Error> {
     os::read_at(&file, 0, &mut start).map_err(Error::io(path))?;
     let length = u64::from_le_bytes(start);
     if length > MAX_HEADER_BYTES {
-        return Err(refuse(match IMPOSTORS.iter().find(|(sign, _)| start.starts_with(sign)) {
+        return Err(refuse(match OTHER_MAGICS.iter().find(|(sign, _)| start.starts_with(sign)) {
             Some((_, kind)) => format!("it is {kind}, and not a safetensors file"),
             None if start.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) => {
                 "it is text, such as the error page of a failed download, and not a safetensors file".into()

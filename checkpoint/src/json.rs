@@ -1,4 +1,4 @@
-//! JSON from files that nobody vouches for.
+//! JSON from untrusted files.
 
 use std::fmt;
 use std::marker::PhantomData;

@@ -21,26 +21,26 @@ pub fn read_at(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
 
 /// Whether two paths lead to one file, by whatever links.
 pub fn is_same_file(a: &Path, b: &Path) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|facts| (facts.dev(), facts.ino()));
+    let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
     identity(a).is_some_and(|a| identity(b) == Some(a))
 }
 
 /// A file that vanishes unless it is published, even if the process is killed.
-pub struct Draft {
+pub struct AtomicFile {
     file: File,
     /// None on file systems that have files with no name.
-    named: Option<(TempPath, Sweeper)>,
+    named: Option<(TempPath, Cleaner)>,
 }
 
-impl Draft {
+impl AtomicFile {
     /// Reserves `size` bytes beside `destination`, so that a disk without room says so at once.
     pub fn new(destination: &Path, size: u64) -> io::Result<Self> {
         let folder = folder_of(destination);
-        let draft = Self::nameless(folder).map_or_else(|| Self::named(folder), Ok)?;
-        match rustix::fs::fallocate(&draft.file, FallocateFlags::empty(), 0, size) {
+        let output = Self::nameless(folder).map_or_else(|| Self::named(folder), Ok)?;
+        match rustix::fs::fallocate(&output.file, FallocateFlags::empty(), 0, size) {
             Err(error @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => Err(error.into()),
             // Not every file system can reserve.
-            _ => Ok(draft),
+            _ => Ok(output),
         }
     }
 
@@ -52,8 +52,8 @@ impl Draft {
 
     fn named(folder: &Path) -> io::Result<Self> {
         let (file, path) = hidden_name().tempfile_in(folder)?.into_parts();
-        let sweeper = Sweeper::new(&path);
-        Ok(Self { file, named: Some((path, sweeper)) })
+        let cleaner = Cleaner::new(&path);
+        Ok(Self { file, named: Some((path, cleaner)) })
     }
 
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
@@ -68,8 +68,8 @@ impl Draft {
                 .map_err(io::Error::from)
         };
         match self.named {
-            Some((path, _sweeper)) if replace => Ok(path.persist(destination)?),
-            Some((path, _sweeper)) => Ok(path.persist_noclobber(destination)?),
+            Some((path, _cleaner)) if replace => Ok(path.persist(destination)?),
+            Some((path, _cleaner)) => Ok(path.persist_noclobber(destination)?),
             // A link cannot take another file's place, but a renaming can.
             None if replace => {
                 Ok(hidden_name().make_in(folder_of(destination), link)?.persist(destination)?)
@@ -94,9 +94,9 @@ fn hidden_name() -> tempfile::Builder<'static, 'static> {
 }
 
 /// A shell that removes a file when its input closes, which happens however this process ends.
-struct Sweeper(Option<Child>);
+struct Cleaner(Option<Child>);
 
-impl Sweeper {
+impl Cleaner {
     fn new(file: &Path) -> Self {
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", r#"read -r line; rm -f -- "$0""#]).arg(file).stdin(Stdio::piped());
@@ -105,7 +105,7 @@ impl Sweeper {
     }
 }
 
-impl Drop for Sweeper {
+impl Drop for Cleaner {
     fn drop(&mut self) {
         // Waiting closes the input first.
         _ = self.0.as_mut().map(Child::wait);
@@ -119,14 +119,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn either_kind_of_draft_replaces_only_when_asked_and_leaves_nothing_else() {
+    fn either_kind_of_file_replaces_only_when_asked_and_leaves_nothing_else() {
         let folder = tempfile::tempdir().unwrap();
         let out = folder.path().join("out");
         for is_named in [false, true] {
             let publish = |text: &str, replace| {
-                let draft = if is_named { Draft::named(folder.path()) } else { Draft::new(&out, 1) }.unwrap();
-                draft.write_at(0, text.as_bytes()).unwrap();
-                (draft.publish(&out, replace).is_ok(), fs::read_to_string(&out).unwrap())
+                let output =
+                    if is_named { AtomicFile::named(folder.path()) } else { AtomicFile::new(&out, 1) }
+                        .unwrap();
+                output.write_at(0, text.as_bytes()).unwrap();
+                (output.publish(&out, replace).is_ok(), fs::read_to_string(&out).unwrap())
             };
             assert_eq!(publish("a", false), (true, "a".into()));
             assert_eq!(publish("b", false), (false, "a".into()));
@@ -137,12 +139,12 @@ mod tests {
     }
 
     #[test]
-    fn a_named_draft_is_swept_when_its_owner_is_gone() {
+    fn a_named_file_is_removed_when_its_owner_is_gone() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, sweeper) = Draft::named(folder.path()).unwrap().named.unwrap();
+        let (path, cleaner) = AtomicFile::named(folder.path()).unwrap().named.unwrap();
         let path = path.keep().unwrap();
         assert!(path.exists());
-        drop(sweeper);
+        drop(cleaner);
         assert!(!path.exists());
     }
 }

@@ -8,7 +8,7 @@ use std::str::FromStr;
 pub enum Rotation {
     /// They are not.
     None,
-    /// In runs of this many, a power of four.
+    /// In groups of this many, a power of four.
     Group(usize),
 }
 

@@ -15,7 +15,7 @@ const CHUNK_VALUES: usize = 4 << 20;
 /// Bytes that one thread checks at a time: whole values of every type, and within its cache once widened.
 const CHECKED_BYTES: usize = 32 << 10;
 
-/// Runs of `rows`, of `width` values each, that are small enough to hold.
+/// Ranges of `rows`, of `width` values each, that are small enough to hold.
 pub fn chunks(rows: usize, width: usize) -> impl Iterator<Item = Range<usize>> {
     let step = (CHUNK_VALUES / width).max(1);
     (0..rows).step_by(step).map(move |first| first..rows.min(first + step))

@@ -1,4 +1,4 @@
-//! `gyre demo`: one feed-forward block of Z-Image, as stable-diffusion.cpp spells it, through the router.
+//! `gyre demo`: one feed-forward block of Z-Image, as stable-diffusion.cpp builds it, compiled as a `Program`.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ const WIDTH: usize = 3840;
 const HIDDEN: usize = 10240;
 /// The host scales the last layer's input down and its output up by this, to spare its own F16 kernels.
 const PRE_SCALE: f32 = 128.0;
-/// A 1024 x 1024 picture with its caption on a GPU, and a 256 x 256 one on a CPU.
+/// A 1024 x 1024 image with its caption on a GPU, and a 256 x 256 one on a CPU.
 const GPU_ROWS: u32 = 4128;
 const CPU_ROWS: u32 = 256;
 const TIMED_RUNS: usize = 5;
@@ -75,11 +75,11 @@ impl Block {
         Ok(value)
     }
 
-    fn linear(&mut self, name: &'static str, x: Value, depth: usize, columns: usize) -> Result<Value> {
-        let weights = self.input(DType::I8, &[depth, columns], random::codes)?;
-        // Codes have a spread near 32 and scales lie near 0.01, so this keeps the spread of the activations.
-        let gain = 3.0 / (depth as f32).sqrt();
-        let scales = self.input(DType::F32, &[columns], |rng, count| {
+    fn linear(&mut self, name: &'static str, x: Value, k: usize, n: usize) -> Result<Value> {
+        let weights = self.input(DType::I8, &[k, n], random::codes)?;
+        // Quants have a spread near 32 and scales lie near 0.01, so this keeps the spread of the activations.
+        let gain = 3.0 / (k as f32).sqrt();
+        let scales = self.input(DType::F32, &[n], |rng, count| {
             random::scales(rng, count).iter().map(|scale| scale * gain).collect()
         })?;
         self.node(name, Op::MatMulInt8 { group: Some(Group::new(256)?) }, &[weights, x, scales])
@@ -133,7 +133,7 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
         whole = whole.min(start.elapsed());
     }
 
-    println!("{:<20} {:<9} {:>10} {:>11}  route", "node", "device", "time", "speed");
+    println!("{:<20} {:<9} {:>10} {:>11}  kernels", "node", "device", "time", "speed");
     let costs: Vec<_> = block.graph.nodes().iter().map(|node| Cost::of(&node.signature)).collect();
     for (((&cost, name), place), time) in
         costs.iter().zip(&block.names).zip(program.placements()).zip(node_times)

@@ -1,4 +1,4 @@
-//! `gyre doctor`: what gyre finds on this machine, and the cure for what it lacks.
+//! `gyre doctor`: what gyre finds on this machine, and the fix for what it lacks.
 
 use std::env;
 use std::ffi::OsString;
@@ -16,8 +16,8 @@ use crate::host::{Family, Host};
 use crate::tiers::tiers;
 use crate::{flash_attention, plugin};
 
-/// Parts of the lines in which the plugin or a loader gives up, each with its cure.
-const COMPLAINTS: [(&str, &str); 5] = [
+/// Parts of the lines in which the plugin or a loader gives up, each with its fix.
+const KNOWN_ERRORS: [(&str, &str); 5] = [
     (
         "does not export",
         "build the host with -DBUILD_SHARED_LIBS=ON, and stable-diffusion.cpp with -DSD_BUILD_SHARED_GGML_LIB=ON too",
@@ -40,17 +40,17 @@ pub struct Args {
     host: Vec<OsString>,
 }
 
-/// Prints findings, and counts those that need a cure.
+/// Prints findings, and counts those that need a fix.
 #[derive(Default)]
 struct Report {
     faults: usize,
 }
 
 impl Report {
-    fn fault(&mut self, subject: &str, state: impl Display, cure: &str) {
+    fn fault(&mut self, subject: &str, state: impl Display, fix: &str) {
         self.faults += 1;
         print_detail((subject, format!("FAULT: {state}")));
-        print_detail(("", format!("cure: {cure}")));
+        print_detail(("", format!("fix: {fix}")));
     }
 }
 
@@ -75,8 +75,8 @@ pub fn run(args: &Args, settings: &Settings, mistakes: &[BadSetting]) -> Result<
     }
     for finding in survey(&settings.gpu) {
         match finding.cure {
-            Some(cure) if finding.is_fault => report.fault(&finding.subject, finding.state, cure),
-            Some(cure) => print_detail((&finding.subject, format!("{}; {cure}", finding.state))),
+            Some(fix) if finding.is_fault => report.fault(&finding.subject, finding.state, fix),
+            Some(fix) => print_detail((&finding.subject, format!("{}; {fix}", finding.state))),
             None => print_detail((&finding.subject, finding.state)),
         }
     }
@@ -113,16 +113,16 @@ fn check_device(device: &dyn Device, settings: &Settings, report: &mut Report) {
     devices::describe(device);
     let tiers: Vec<_> = tiers(device, settings).into_iter().map(|tier| tier.name).collect();
     print_detail(("tiers", tiers.join(", ")));
-    let trial = || -> Result<String> {
+    let self_test = || -> Result<String> {
         let problem = Linear::new([24, 256, 32], 256).problem(&mut Rng::with_seed(1))?;
         let loaded = Loaded::new(device, &problem)?;
         loaded.run(device)?;
         loaded.judge(&problem)?;
         Ok(loaded.step.plan().route())
     };
-    match trial() {
-        Ok(route) => print_detail(("trial", format!("a ConvRot layer is exact ({route})"))),
-        Err(error) => report.fault("trial", error, "`gyre test-ops --tiers` shows which tiers work"),
+    match self_test() {
+        Ok(route) => print_detail(("self-test", format!("a ConvRot layer is exact ({route})"))),
+        Err(error) => report.fault("self-test", error, "`gyre test-ops --tiers` shows which kernels work"),
     }
 }
 
@@ -141,8 +141,8 @@ fn check_host(host: &Host, plugin: &Path, device: &str, report: &mut Report) {
     // A host that hides ggml's log still lists its devices.
     let has_device =
         |line: &str| line.contains(&format!("offering {device}")) || line.trim().starts_with(device);
-    let complaint = printed.lines().find_map(|line| {
-        COMPLAINTS.iter().find(|(sign, _)| line.contains(sign)).map(|(_, cure)| (line.trim(), cure))
+    let known_error = printed.lines().find_map(|line| {
+        KNOWN_ERRORS.iter().find(|(sign, _)| line.contains(sign)).map(|(_, fix)| (line.trim(), fix))
     });
     if printed.lines().any(has_device) {
         print_detail(("plugin", format!("loads, and offers {device}")));
@@ -151,10 +151,10 @@ fn check_host(host: &Host, plugin: &Path, device: &str, report: &mut Report) {
         } else {
             print_detail(("start it with", format!("gyre run -- {} ...", host.name())));
         }
-    } else if let Some((line, cure)) = complaint {
-        report.fault("plugin", line, cure);
+    } else if let Some((line, fix)) = known_error {
+        report.fault("plugin", line, fix);
     } else {
-        let cure = match host.family {
+        let fix = match host.family {
             Family::StableDiffusion => {
                 "stable-diffusion.cpp loads no plugin when its CPU backend is linked in: take an official release, or \
                  build a current one with -DSD_BUILD_SHARED_LIBS=ON -DSD_BUILD_SHARED_GGML_LIB=ON \
@@ -166,7 +166,7 @@ fn check_host(host: &Host, plugin: &Path, device: &str, report: &mut Report) {
             }
             _ => "build a current one with -DBUILD_SHARED_LIBS=ON -DGGML_BACKEND_DL=ON -DGGML_NATIVE=OFF",
         };
-        report.fault("plugin", "the host did not load it", cure);
+        report.fault("plugin", "the host did not load it", fix);
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{output, verdict};
 /// A longer name pushes its own line out, and not the whole table.
 pub const WIDEST_NAME: usize = 72;
 /// A fault in one layer is mostly in all of them.
-const MOST_FAULTS: usize = 10;
+const MAX_FAULTS: usize = 10;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -57,7 +57,7 @@ pub fn run(args: &Args) -> Result<()> {
     faults.extend(checkpoint.check_values(&layers));
     if !faults.is_empty() {
         println!("stable-diffusion.cpp will NOT read it rightly: some layers are unsound.");
-        faults.iter().take(MOST_FAULTS).for_each(|fault| output::complain(format_args!("{fault}")));
+        faults.iter().take(MAX_FAULTS).for_each(|fault| output::complain(format_args!("{fault}")));
         bail!("unsound layers: {}", faults.len());
     }
     verdict::print(&checkpoint, &layers);

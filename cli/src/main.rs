@@ -36,7 +36,7 @@ use rayon::ThreadPoolBuilder;
 enum Command {
     /// Start a ggml host, such as llama-server or sd-cli, on gyre's best device
     Run(run::Args),
-    /// Check the cards, their libraries and a host, and name the cure for what is missing
+    /// Check the cards, their libraries and a host, and name the fix for what is missing
     Doctor(doctor::Args),
     /// Write a safetensors checkpoint as the INT8 ConvRot that ComfyUI and stable-diffusion.cpp load
     Convert(convert::Args),
@@ -46,7 +46,7 @@ enum Command {
     Devices,
     /// Run a feed-forward block of Z-Image on the best device, check it and time it
     Demo(demo::Args),
-    /// Time the best device's routes beside the vendor's library and the hardware's limits
+    /// Time the best device's kernels beside the vendor's library and the hardware's limits
     Bench(bench::Args),
     /// Check each device against the reference, and print a report
     TestOps(test_ops::Args),

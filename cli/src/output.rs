@@ -38,7 +38,7 @@ pub fn note(written: io::Result<()>) {
     }
 }
 
-/// From now on the process fails as soon as standard output does. It is for long work whose only product is its report.
+/// From now on the process fails as soon as standard output does. It is for long work whose only result is its report.
 pub fn end_with_report() {
     ENDS_WITH_REPORT.store(true, Ordering::Relaxed);
 }

@@ -1,18 +1,18 @@
-//! The ways in which one device can run, each as a device of its own.
+//! The ISA levels and kernel choices of a device (`--tier`), each as a device of its own.
 
 use std::sync::Arc;
 
 use gyre::{CpuOptions, Device, DeviceKind, GpuOptions, Int8Preference, Isa, Settings};
 use gyre_cpu::Cpu;
 
-/// A device that is held to one of the ways in which it can run.
+/// A device that is restricted to one ISA level or kernel choice.
 pub struct Tier {
     /// Such as `avx2`, `wgmma` or `mma@sm_75`.
     pub name: String,
     pub device: Arc<dyn Device>,
 }
 
-/// Each SIMD tier of the CPU, or each INT8 route and older feature level of a card, best first.
+/// Each ISA level of the CPU, or each INT8 kernel and older feature level of a card, best first.
 pub fn tiers(device: &dyn Device, settings: &Settings) -> Vec<Tier> {
     if device.info().kind == DeviceKind::Cpu {
         let tier = |isa: Isa| Tier {
@@ -22,8 +22,8 @@ pub fn tiers(device: &dyn Device, settings: &Settings) -> Vec<Tier> {
         return Isa::available().into_iter().rev().map(tier).collect();
     }
     use Int8Preference::{Auto, Blas, Dp4a};
-    let (mut profiles, mut tiers) = (Vec::new(), Vec::new());
-    // Asking for a route that the card lacks, and finding the cards again, would each warn.
+    let (mut seen, mut tiers) = (Vec::new(), Vec::new());
+    // Asking for a kernel that the card lacks, and finding the cards again, would each warn.
     let level = log::max_level();
     log::set_max_level(level.min(log::LevelFilter::Error));
     for (int8_gemm, isa_cap) in
@@ -31,11 +31,11 @@ pub fn tiers(device: &dyn Device, settings: &Settings) -> Vec<Tier> {
     {
         let gpus = gyre_gpu::discover(&GpuOptions { int8_gemm, isa_cap, ..settings.gpu.clone() });
         let Some(gpu) = gpus.into_iter().find(|gpu| gpu.info() == device.info()) else { continue };
-        let profile = gpu.props().clone();
-        if !profiles.contains(&profile) {
+        let props = gpu.props().clone();
+        if !seen.contains(&props) {
             let held = isa_cap.map(|level| format!("@sm_{level}")).unwrap_or_default();
-            tiers.push(Tier { name: format!("{}{held}", profile.int8_route), device: gpu });
-            profiles.push(profile);
+            tiers.push(Tier { name: format!("{}{held}", props.int8_route), device: gpu });
+            seen.push(props);
         }
     }
     log::set_max_level(level);

@@ -1,4 +1,4 @@
-"""Draws a picture with the stable-diffusion.cpp in cyllama, from the models that diffusion_models.py wrote."""
+"""Draws an image with the stable-diffusion.cpp in cyllama, from the models that diffusion_models.py wrote."""
 
 import argparse
 import sys
@@ -20,7 +20,7 @@ ROLES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("pictures", nargs="+", help="PPM files, each drawn anew in the same way")
+    parser.add_argument("images", nargs="+", help="PPM files, each drawn anew in the same way")
     parser.add_argument("--size", type=int, required=True)
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--flash-attention", action="store_true")
@@ -35,7 +35,7 @@ def main() -> None:
     for file in arguments.folder.glob("*.safetensors"):
         setattr(settings, ROLES[file.stem], str(file))
     context = sd.SDContext(settings)
-    for picture in arguments.pictures:
+    for image in arguments.images:
         (image,) = context.generate(
             prompt="a lighthouse at dusk",
             width=arguments.size,
@@ -45,7 +45,7 @@ def main() -> None:
             cfg_scale=1.0,
             init_image=arguments.start and sd.SDImage.load_ppm(arguments.start),
         )
-        image.save_ppm(picture)
+        image.save_ppm(image)
 
 
 if __name__ == "__main__":

@@ -15,11 +15,11 @@ static const char USAGE[] = R"(usage: GGML_BACKEND_PATH=PLUGIN in_place DEVICE G
   up        such an op comes after weights on the CPU, and before weights on the device
   up-lacking  the same with an op that gyre lacks
   down      the op has weights on the CPU, and overwrites a result of the device
-  up-twice, down-twice  a second op in place follows, and then a view
+  up-twice, down-twice  a second in-place op follows, and then a view
   part-up   the device writes a part of a result of the CPU, and then reads it whole
   layers    three layers alike, in each of which the op lies between weights on the CPU
   part      the CPU writes a part of a result of the device, which the device then reads whole
-It prints the backend of the op in place, and whether two runs gave the same values as on the CPU.)";
+It prints the backend of the in-place op, and whether two runs gave the same values as on the CPU.)";
 
 [[noreturn]] static void fail(const std::string &why) {
     std::fprintf(stderr, "in_place: %s\n", why.c_str());
@@ -31,7 +31,7 @@ struct Leaves {
     ggml_tensor *x, *y, *on_cpu, *input;
 };
 
-// Returns the op in place, and sets `end` to what the graph goes on with.
+// Returns the in-place op, and sets `end` to what the graph goes on with.
 static ggml_tensor *overwrite(ggml_context *ctx, ggml_cgraph *nodes, const std::string &graph, const Leaves &leaves, ggml_tensor *&end) {
     const auto [x, y, on_cpu, input] = leaves;
     auto accumulate = [&, y = y](ggml_tensor *whole) {
@@ -104,7 +104,7 @@ static std::vector<float> run(std::vector<ggml_backend_t> backends, const std::s
 
     ggml_cgraph *graph = ggml_new_graph(ctx);
     ggml_tensor *end, *in_place = overwrite(ctx, graph, name, leaves, end);
-    // The scheduler puts a view where the memory is, and not where the op in place ran.
+    // The scheduler puts a view where the memory is, and not where the in-place op ran.
     ggml_tensor *result = ggml_add(ctx, ggml_scale(ctx, ggml_reshape_2d(ctx, end, 12, 10), 2), y);
     ggml_set_output(result);
     ggml_build_forward_expand(graph, result);

@@ -1,5 +1,5 @@
 // Runs a model through libllama's public interface: a prompt, and then single tokens. It reports where the nodes
-// ran and how far the logits are from an earlier run's, one fact a line, and the tests judge it.
+// ran and how far the logits are from an earlier run's, one fact a line, and the tests verify it.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>

@@ -13,7 +13,9 @@ pub fn table_of(file: &Path) -> PathBuf {
 
 /// Fails if a profile could not be written to `file` now. It changes no file.
 pub fn check(file: &Path) -> io::Result<()> {
-    [file, &table_of(file)].into_iter().try_for_each(|path| draft_for(path).map(drop).map_err(naming(path)))
+    [file, &table_of(file)]
+        .into_iter()
+        .try_for_each(|path| temporary_for(path).map(drop).map_err(naming(path)))
 }
 
 /// Gives `path` the bytes that `fill` writes. If that fails, it keeps those that it had.
@@ -22,9 +24,9 @@ pub fn write(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -
         let mut file = BufWriter::new(file);
         fill(&mut file).and_then(|()| file.flush())
     };
-    let written = draft_for(path).and_then(|draft| match draft {
-        Some((draft, target)) => {
-            fill(draft.as_file()).and_then(|()| Ok(draft.into_temp_path().persist(target)?))
+    let written = temporary_for(path).and_then(|temporary| match temporary {
+        Some((temporary, target)) => {
+            fill(temporary.as_file()).and_then(|()| Ok(temporary.into_temp_path().persist(target)?))
         }
         None => fill(&File::create(path)?),
     });
@@ -32,9 +34,9 @@ pub fn write(path: &Path, fill: impl FnOnce(&mut dyn Write) -> io::Result<()>) -
 }
 
 /// An empty file, and the place that it can take: `path`, past any links. A pipe or a device has none.
-fn draft_for(path: &Path) -> io::Result<Option<(NamedTempFile, PathBuf)>> {
+fn temporary_for(path: &Path) -> io::Result<Option<(NamedTempFile, PathBuf)>> {
     let target = match fs::metadata(path) {
-        Ok(facts) if facts.is_file() || facts.is_dir() => {
+        Ok(metadata) if metadata.is_file() || metadata.is_dir() => {
             File::options().write(true).open(path)?;
             fs::canonicalize(path)?
         }
@@ -47,8 +49,9 @@ fn draft_for(path: &Path) -> io::Result<Option<(NamedTempFile, PathBuf)>> {
     };
     let folder = target.parent().unwrap_or(&target);
     // Made this way, it has the permissions of any new file, and an error does not name it.
-    let draft = tempfile::Builder::new().prefix(".gyre-").make_in(folder, |name| File::create_new(name))?;
-    Ok(Some((draft, target)))
+    let temporary =
+        tempfile::Builder::new().prefix(".gyre-").make_in(folder, |name| File::create_new(name))?;
+    Ok(Some((temporary, target)))
 }
 
 fn naming(path: &Path) -> impl Fn(io::Error) -> io::Error {

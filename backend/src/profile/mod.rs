@@ -4,16 +4,16 @@
 //! |---|---|
 //! | `queue` | times a queue's steps |
 //! | `record` | adds the times up by shape |
-//! | `cost`, `ceiling` | the least that a shape must do, and the most that a device can |
+//! | `cost`, `roofline` | the minimum work of a shape, and the peak rates of a device |
 //! | `table`, `file` | the report for people, and the trace from which `gyre bench` replays |
 //! | `destination` | checks and replaces their files |
 
-mod ceiling;
 mod cost;
 mod destination;
 mod file;
 mod queue;
 mod record;
+mod roofline;
 mod table;
 
 use std::fmt::Display;
@@ -24,7 +24,6 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 use std::{io, panic};
 
-pub use ceiling::Ceiling;
 pub use cost::Cost;
 pub(crate) use destination::check;
 pub use file::{Shape, read_shapes};
@@ -33,6 +32,8 @@ use gyre_graph::{Device, Queue};
 use gyre_ops::Refusal;
 use queue::TimedQueue;
 use record::Record;
+pub use roofline::Roofline;
+use roofline::Roofline as Ceiling;
 
 use crate::visible;
 

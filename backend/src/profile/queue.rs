@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use gyre_graph::{Device, Error, Event, Operand, Queue, Step, Timings};
 
-use super::{Ceiling, Profiler};
+use super::{Profiler, Roofline};
 
 /// Runs whose times may be outstanding. A host that waits only for events never asks for them.
-const MOST_PENDING: usize = 16;
+const MAX_PENDING: usize = 16;
 
 pub struct TimedQueue {
     profiler: &'static Profiler,
@@ -25,7 +25,7 @@ struct Run {
     started: Duration,
     /// Of each step.
     rows: Vec<usize>,
-    laps: Timings,
+    timings: Timings,
 }
 
 impl TimedQueue {
@@ -36,8 +36,8 @@ impl TimedQueue {
 
     /// Waits for all runs but the last `kept`, and records their times.
     fn collect(&mut self, kept: usize) -> Result<(), Error> {
-        for Run { started, rows, laps } in self.pending.drain(..self.pending.len().saturating_sub(kept)) {
-            let times = laps()?;
+        for Run { started, rows, timings } in self.pending.drain(..self.pending.len().saturating_sub(kept)) {
+            let times = timings()?;
             self.profiler.record().add_run(self.track, started, rows.into_iter().zip(times));
         }
         Ok(())
@@ -48,16 +48,16 @@ impl Queue for TimedQueue {
     fn run(&mut self, steps: &[Step]) -> Result<(), Error> {
         let info = self.device.info();
         // By now the host has named its thread count.
-        let measure = || (info.description.clone(), Ceiling::measure(&*self.device, self.threads));
+        let measure = || (info.description.clone(), Roofline::measure(&*self.device, self.threads));
         self.profiler.record().devices.entry(info.name.clone()).or_insert_with(measure);
 
         let started = self.profiler.start.elapsed();
-        let laps = self.queue.run_timed(steps)?;
+        let timings = self.queue.run_timed(steps)?;
         let mut record = self.profiler.record();
         let rows = steps.iter().map(|step| record.row(&info.name, step.plan())).collect();
         drop(record);
-        self.pending.push_back(Run { started, rows, laps });
-        self.collect(if info.kind == gyre_graph::DeviceKind::Cpu { 0 } else { MOST_PENDING })
+        self.pending.push_back(Run { started, rows, timings });
+        self.collect(if info.kind == gyre_graph::DeviceKind::Cpu { 0 } else { MAX_PENDING })
     }
 
     fn synchronize(&mut self) -> Result<(), Error> {

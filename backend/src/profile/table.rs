@@ -3,29 +3,29 @@
 use std::collections::BTreeMap;
 
 use super::record::{Record, Row};
-use super::{Ceiling, Cost};
+use super::{Cost, Roofline};
 
 /// Rows that together take less than this share of the time are summed up in one line.
-const LEAST_SHARE: f64 = 0.001;
-const MOST_SHAPES: usize = 200;
+const MIN_SHARE: f64 = 0.001;
+const MAX_SHAPES: usize = 200;
 
 pub fn render(record: &Record) -> String {
     let mut text = String::new();
-    for (device, (hardware, ceiling)) in &record.devices {
+    for (device, (hardware, roofline)) in &record.devices {
         let rows: Vec<_> = record.by_time().into_iter().filter(|row| row.device == *device).collect();
         let (total, calls) = (seconds(&rows), calls(&rows));
         text += &format!("\n{device} ({hardware}): {calls} steps in {:.3} ms\n", total * 1e3);
-        text += &format!("Ceiling: {}\n", describe(ceiling));
+        text += &format!("Ceilings of the roofline: {}\n", describe(roofline));
         text += &columns(4, ["share", "ms", "calls", "us each", "op"], by_op(&rows, total));
         let headings =
-            ["share", "ms", "calls", "us each", "GB/s", "TOPS", "of ceiling", "op and shape", "kernels"];
+            ["share", "ms", "calls", "us each", "GB/s", "TOPS", "of roofline", "op and shape", "kernels"];
         let mut left = total;
         let matters = |row: &&&Row| {
             left -= row.seconds();
-            left + row.seconds() >= LEAST_SHARE * total
+            left + row.seconds() >= MIN_SHARE * total
         };
-        let (shown, rest) = rows.split_at(rows.iter().take(MOST_SHAPES).take_while(matters).count());
-        text += &columns(7, headings, shown.iter().map(|row| shape(row, total, ceiling)));
+        let (shown, rest) = rows.split_at(rows.iter().take(MAX_SHAPES).take_while(matters).count());
+        text += &columns(7, headings, shown.iter().map(|row| shape(row, total, roofline)));
         if !rest.is_empty() {
             text += &format!("and {} more shapes, {:.3} ms in all\n", rest.len(), seconds(rest) * 1e3);
         }
@@ -48,11 +48,11 @@ fn calls(rows: &[&Row]) -> u64 {
     rows.iter().map(|row| row.calls).sum()
 }
 
-fn describe(ceiling: &Ceiling) -> String {
+fn describe(roofline: &Roofline) -> String {
     let rates = [
-        (ceiling.bytes, 1e9, "GB/s"),
-        (ceiling.integer_operations, 1e12, "INT8 TOPS"),
-        (ceiling.float_operations, 1e12, "BF16 TFLOPS"),
+        (roofline.bytes, 1e9, "GB/s"),
+        (roofline.integer_operations, 1e12, "INT8 TOPS"),
+        (roofline.float_operations, 1e12, "BF16 TFLOPS"),
     ];
     rates.map(|(rate, unit, name)| format!("{} {name}", figure(rate.unwrap_or(0.0) / unit))).join(", ")
 }
@@ -87,15 +87,15 @@ fn by_op(rows: &[&Row], total: f64) -> impl Iterator<Item = [String; 5]> {
     })
 }
 
-fn shape(row: &Row, total: f64, ceiling: &Ceiling) -> [String; 9] {
+fn shape(row: &Row, total: f64, roofline: &Roofline) -> [String; 9] {
     let (cost, seconds) = (Cost::of(&row.signature), row.seconds_each());
     let [share, ms, calls, each] = times(&[row], total);
     let [bandwidth, rate] = [cost.bytes / 1e9, cost.operations / 1e12].map(|work| figure(work / seconds));
-    let of_ceiling = ceiling.share(cost, seconds);
-    [share, ms, calls, each, bandwidth, rate, of_ceiling, row.signature.to_string(), row.kernels.clone()]
+    let of_roofline = roofline.share(cost, seconds);
+    [share, ms, calls, each, bandwidth, rate, of_roofline, row.signature.to_string(), row.kernels.clone()]
 }
 
-/// A table after an empty line. Its first `figures` columns are set to the right.
+/// A table after an empty line. Its first `figures` columns are right-aligned.
 fn columns<const N: usize>(
     figures: usize,
     headings: [&str; N],

@@ -1,4 +1,4 @@
-//! Rows of weights, from what a file holds to INT8 codes and scales.
+//! Rows of weights, from what a file holds to INT8 quants and scales.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ const SMALLEST_SCALE: f32 = 1e-30;
 
 /// Consecutive rows of an INT8 layer.
 pub struct Rows {
-    pub codes: Vec<i8>,
+    pub quants: Vec<i8>,
     pub scales: Vec<f32>,
 }
 
@@ -37,13 +37,13 @@ impl Loss {
 
 /// Rotates and quantizes some rows, of `inputs` weights each, of `layer`.
 pub fn quantize(layer: &str, chunk: &Chunk<'_>, inputs: usize, group: Group) -> Result<(Rows, Loss), Error> {
-    let mut codes = vec![0; chunk.rows.len() * inputs];
-    let quantize = |(codes, row): (&mut [i8], usize)| {
+    let mut quants = vec![0; chunk.rows.len() * inputs];
+    let quantize = |(quants, row): (&mut [i8], usize)| {
         let mut row = chunk.row(row);
         convrot::rotate(&mut row, group);
-        quantize_row(&row, codes)
+        quantize_row(&row, quants)
     };
-    let results: Vec<_> = codes.par_chunks_mut(inputs).zip(chunk.rows.clone()).map(quantize).collect();
+    let results: Vec<_> = quants.par_chunks_mut(inputs).zip(chunk.rows.clone()).map(quantize).collect();
     let (mut scales, mut loss) = (Vec::new(), Loss::default());
     for (row, result) in chunk.rows.clone().zip(results) {
         let problem = || format!("row {row} is not finite once rotated");
@@ -51,20 +51,20 @@ pub fn quantize(layer: &str, chunk: &Chunk<'_>, inputs: usize, group: Group) -> 
         scales.push(scale);
         loss = loss.plus(row_loss);
     }
-    Ok((Rows { codes, scales }, loss))
+    Ok((Rows { quants, scales }, loss))
 }
 
 /// The scale and the loss, unless a value is not finite. The rotation is orthogonal, so the loss is also that
 /// of the weights as they were.
-fn quantize_row(row: &[f32], codes: &mut [i8]) -> Option<(f32, Loss)> {
+fn quantize_row(row: &[f32], quants: &mut [i8]) -> Option<(f32, Loss)> {
     // Magnitudes order as their bits do, with NaN last.
     let largest = f32::from_bits(row.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())));
     let scale = (largest / 127.0).max(SMALLEST_SCALE);
     let mut loss = Loss::default();
-    for (code, value) in codes.iter_mut().zip(row) {
+    for (quant, value) in quants.iter_mut().zip(row) {
         let exact = value / scale;
-        *code = round_to_code(exact);
-        loss.error += f64::from(exact - f32::from(*code)).powi(2);
+        *quant = round_to_quant(exact);
+        loss.error += f64::from(exact - f32::from(*quant)).powi(2);
         loss.weights += f64::from(exact).powi(2);
     }
     let square = f64::from(scale).powi(2);
@@ -74,13 +74,13 @@ fn quantize_row(row: &[f32], codes: &mut [i8]) -> Option<(f32, Loss)> {
 }
 
 /// To nearest, ties to even, within -127..=127. `round_ties_even` is a library call on baseline x86-64.
-fn round_to_code(value: f32) -> i8 {
+fn round_to_quant(value: f32) -> i8 {
     /// From here on F32 holds whole numbers only, and its low bits are the number less this.
     const WHOLE: f32 = 12_582_912.0;
     (value.clamp(-127.0, 127.0) + WHOLE).to_bits() as i8
 }
 
-/// The codes and scales that `rows` of a quantized layer stand for, exactly.
+/// The quants and scales that `rows` of a quantized layer stand for, exactly.
 pub fn unpack(weight: &Tensor, integer: &Integer<'_>, rows: Range<usize>) -> Result<Rows, Error> {
     let row_bytes = weight.shape[1];
     let bytes = weight.read(rows.start * row_bytes..rows.end * row_bytes)?;
@@ -88,33 +88,34 @@ pub fn unpack(weight: &Tensor, integer: &Integer<'_>, rows: Range<usize>) -> Res
         1 => integer.scales.read(0..1)?.repeat(rows.len()),
         _ => integer.scales.read(rows.clone())?,
     };
-    let codes = match integer.packing {
+    let quants = match integer.packing {
         Packing::Bytes => bytemuck::cast_vec(bytes),
         Packing::Nibbles => {
             bytes.iter().flat_map(|&byte| [byte << 4, byte].map(|high| high.cast_signed() >> 4)).collect()
         }
-        Packing::Grouped(Grouped { bits, group, stretches, codebook, .. }) => {
+        Packing::Grouped(Grouped { bits, group, group_scales, codebook, .. }) => {
             let inputs = integer.shape[1];
             let groups = inputs / group;
-            let stretches = stretches.read(rows.start * groups..rows.end * groups)?;
+            let group_scales = group_scales.read(rows.start * groups..rows.end * groups)?;
             let levels = match codebook {
                 Some(codebook) => codebook.read(0..1 << bits)?,
-                None => (0..1 << bits).map(|code| (code - (1 << (bits - 1))) as f32).collect(),
+                None => (0..1 << bits).map(|quant| (quant - (1 << (bits - 1))) as f32).collect(),
             };
-            let mut codes = vec![0; rows.len() * inputs];
-            let sources = bytes.par_chunks(row_bytes).zip(stretches.par_chunks(groups));
-            codes.par_chunks_mut(inputs).zip(sources).for_each(|(codes, (bytes, stretches))| {
-                for (at, code) in codes.iter_mut().enumerate() {
-                    *code = round_to_code(levels[level(bytes, bits, inputs, at)] * stretches[at / group]);
+            let mut quants = vec![0; rows.len() * inputs];
+            let sources = bytes.par_chunks(row_bytes).zip(group_scales.par_chunks(groups));
+            quants.par_chunks_mut(inputs).zip(sources).for_each(|(quants, (bytes, group_scales))| {
+                for (at, quant) in quants.iter_mut().enumerate() {
+                    *quant =
+                        round_to_quant(levels[level(bytes, bits, inputs, at)] * group_scales[at / group]);
                 }
             });
-            codes
+            quants
         }
     };
-    Ok(Rows { codes, scales })
+    Ok(Rows { quants, scales })
 }
 
-/// A row is a plane of each code's low four bits (two, for 3-bit codes), and then a plane of the rest.
+/// A row is a plane of each quant's low four bits (two, for 3-bit quants), and then a plane of the rest.
 fn level(row: &[u8], bits: usize, inputs: usize, at: usize) -> usize {
     let field =
         |plane: &[u8], width: usize| usize::from(plane[at * width / 8] >> (at * width % 8)) % (1 << width);
@@ -126,8 +127,8 @@ fn level(row: &[u8], bits: usize, inputs: usize, at: usize) -> usize {
 impl Rows {
     /// The weights that these stand for, rotated back.
     pub fn expand(&self, rotation: Rotation) -> Vec<f32> {
-        let inputs = self.codes.len() / self.scales.len();
-        let mut values: Vec<_> = self.codes.iter().map(|&code| f32::from(code)).collect();
+        let inputs = self.quants.len() / self.scales.len();
+        let mut values: Vec<_> = self.quants.iter().map(|&quant| f32::from(quant)).collect();
         values.par_chunks_mut(inputs).zip(&self.scales).for_each(|(row, scale)| {
             // Rotating whole numbers is exact, so each weight is rounded once.
             if let Rotation::Group(group) = rotation {

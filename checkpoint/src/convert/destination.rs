@@ -28,7 +28,7 @@ pub fn check(path: &Path, replace: bool, input: &Checkpoint) -> Result<(), Error
     }
     if input.files().iter().chain(&input.indexes).any(|input| os::is_same_file(input, path)) {
         Err(Error::file(path, "it is the input; write to another file"))
-    } else if path.metadata().is_ok_and(|facts| !facts.is_file()) {
+    } else if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
         Err(Error::file(path, "it is not a regular file; name the file to write"))
     } else if replace {
         Ok(())

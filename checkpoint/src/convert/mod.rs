@@ -21,7 +21,7 @@ use crate::{Checkpoint, Error, Rotation, Tensor};
 /// A smaller group spreads outliers too little to be worth a layer's precision, unless it is asked for.
 const SMALLEST_GROUP: usize = 16;
 
-/// A user's wishes.
+/// The options of a conversion.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     /// Patterns for layers to have in INT8, though they are sensitive.
@@ -103,11 +103,11 @@ impl<'a> Plan<'a> {
         let replaced = checkpoint.replaced(&layers);
         let mut layers: BTreeMap<_, _> = layers.into_iter().map(|it| (it.weight.name.as_str(), it)).collect();
 
-        let chooser = Chooser::new(checkpoint, options)?;
+        let selector = Selector::new(checkpoint, options)?;
         let mut entries: Vec<_> = (checkpoint
             .tensors()
             .filter(|tensor| !replaced.contains(tensor.name.as_str())))
-        .map(|tensor| Entry { tensor, action: chooser.action(tensor, layers.remove(tensor.name.as_str())) })
+        .map(|tensor| Entry { tensor, action: selector.action(tensor, layers.remove(tensor.name.as_str())) })
         .collect();
         entries.sort_by_cached_key(|entry| natural_order(&entry.tensor.name));
         if entries.iter().all(|entry| matches!(entry.action, Action::Copy | Action::Keep(_))) {
@@ -130,7 +130,7 @@ fn natural_order(name: &str) -> Vec<Result<u64, &str>> {
     name.split('.').map(|part| part.parse().map_err(|_| part)).collect()
 }
 
-struct Chooser<'a> {
+struct Selector<'a> {
     checkpoint: &'a Checkpoint,
     include: Patterns,
     exclude: Patterns,
@@ -140,7 +140,7 @@ struct Chooser<'a> {
     groups: Vec<Group>,
 }
 
-impl<'a> Chooser<'a> {
+impl<'a> Selector<'a> {
     fn new(checkpoint: &'a Checkpoint, options: &Options) -> Result<Self, Error> {
         let names = checkpoint.tensors().map(|tensor| tensor.name.as_str());
         let weights: Vec<_> = names.filter(|name| name.ends_with(".weight")).collect();
@@ -174,7 +174,7 @@ impl<'a> Chooser<'a> {
             None if !tensor.is_float() && !tensor.is_fp8() => {
                 Action::Keep("only F32, F16, BF16 and FP8 are quantized")
             }
-            None if self.checkpoint.alterers(name, tensor).next().is_some()
+            None if self.checkpoint.quantization_parameters(name, tensor).next().is_some()
                 || self.checkpoint.part(name, TENSOR_PART).is_some() =>
             {
                 Action::Keep("it has scales or a descriptor of its own")
@@ -195,7 +195,7 @@ impl<'a> Chooser<'a> {
         let obstacles = [
             self.exclude.match_name(&layer.weight.name).then_some("excluded"),
             sensitive.filter(|_| !self.is_included(layer.weight)),
-            (inputs > MAX_DEPTH).then_some("its rows are too long for an INT8 product"),
+            (inputs > MAX_DEPTH).then_some("its rows are too long for an INT8 matmul"),
         ];
         let group = self.groups.iter().copied().find(|group| inputs.is_multiple_of(group.size()));
         obstacles

@@ -17,7 +17,7 @@ const SENSITIVE: [(&str, &str); 7] = [
 ];
 
 /// More outputs than this make a `gate` the gate of a feed-forward block, and not a router.
-const MOST_EXPERTS: usize = 512;
+const MAX_EXPERTS: usize = 512;
 
 /// The layers that converters leave alone: they are small or see few rows, and their errors reach everything.
 pub struct Sensitive(Vec<(&'static str, Pattern)>);
@@ -35,7 +35,7 @@ impl Sensitive {
         let name = bare(layer).to_lowercase();
         let parts: Vec<_> = name.split('.').collect();
         match parts[..] {
-            [.., "gate"] if outputs <= MOST_EXPERTS && outputs < inputs => Some("a router"),
+            [.., "gate"] if outputs <= MAX_EXPERTS && outputs < inputs => Some("a router"),
             // In these blocks it is the largest layer, and not the model's last.
             [.., "single_transformer_blocks", _, "proj_out"] => None,
             [.., "proj_out"] | ["output"] => Some("an output layer"),

@@ -11,30 +11,30 @@ use super::codec::{self, Loss, Rows};
 use super::{Action, Entry, Plan, destination};
 use crate::descriptor::{Descriptor, TENSOR_PART};
 use crate::file::{MAX_HEADER_BYTES, METADATA, SIZE_BYTES};
-use crate::os::Draft;
+use crate::os::AtomicFile;
 use crate::values::{self, Floats, chunks};
 use crate::{Error, Rotation, Tensor};
 
 /// How the keys of metadata start that hold a hash of the input's tensors: ModelSpec's, and sd-scripts' two.
 const HASH_KEYS: [&str; 3] = ["modelspec.hash_", "sshs_model_hash", "sshs_legacy_hash"];
 
-/// Hears how a conversion goes.
+/// Receives the progress of a conversion.
 pub trait Progress {
     /// This many more of [`Plan::bytes`] are written.
     fn advanced(&mut self, bytes: u64);
 
-    /// An entry is done. One that was quantized has an error: the root of its squares over that of the weights'.
+    /// An entry is done. One that was quantized has an error: its RMS error, relative to the RMS of the weights.
     fn finished(&mut self, entry: &Entry<'_>, error: Option<f64>);
 }
 
 /// A tensor of the output.
-struct Piece {
+struct OutputTensor {
     name: String,
     dtype: Dtype,
     shape: Vec<usize>,
 }
 
-impl Piece {
+impl OutputTensor {
     fn bytes(&self) -> u64 {
         (self.shape.iter().product::<usize>() as u128 * self.dtype.bitsize() as u128 / 8) as u64
     }
@@ -53,10 +53,13 @@ impl Entry<'_> {
         }
     }
 
-    fn pieces(&self) -> Vec<Piece> {
+    fn pieces(&self) -> Vec<OutputTensor> {
         let Tensor { name, dtype, shape, .. } = self.tensor;
-        let piece =
-            |name: &str, dtype, shape: &[usize]| Piece { name: name.into(), dtype, shape: shape.into() };
+        let piece = |name: &str, dtype, shape: &[usize]| OutputTensor {
+            name: name.into(),
+            dtype,
+            shape: shape.into(),
+        };
         let int8 = |shape: &[usize]| {
             vec![piece(name, Dtype::I8, shape), piece(&self.part("weight_scale"), Dtype::F32, &[shape[0], 1])]
         };
@@ -87,16 +90,16 @@ impl Plan<'_> {
     /// is done on the current rayon pool.
     pub fn write(&self, path: &Path, replace: bool, progress: &mut dyn Progress) -> Result<(), Error> {
         let (header, places) = self.layout();
-        let draft = self.reserve(path, replace, &header)?;
-        let mut writer = Writer { path, draft: &draft, data_start: header.len() as u64, places, progress };
+        let output = self.reserve(path, replace, &header)?;
+        let mut writer = Writer { path, output: &output, data_start: header.len() as u64, places, progress };
         for entry in self.entries() {
             let error = writer.entry(entry)?;
             writer.progress.finished(entry, error);
         }
-        draft.write_at(0, &header).and_then(|()| draft.publish(path, replace)).map_err(Error::io(path))
+        output.write_at(0, &header).and_then(|()| output.publish(path, replace)).map_err(Error::io(path))
     }
 
-    fn reserve(&self, path: &Path, replace: bool, header: &[u8]) -> Result<Draft, Error> {
+    fn reserve(&self, path: &Path, replace: bool, header: &[u8]) -> Result<AtomicFile, Error> {
         destination::check(path, replace, self.checkpoint)?;
         if header.len() as u64 > SIZE_BYTES + MAX_HEADER_BYTES {
             return Err(Error::file(
@@ -105,7 +108,7 @@ impl Plan<'_> {
             ));
         }
         let size = header.len() as u64 + self.bytes();
-        Draft::new(path, size)
+        AtomicFile::new(path, size)
             .map_err(|error| Error::file(path, format!("cannot write {size} bytes: {error}")))
     }
 
@@ -126,7 +129,7 @@ impl Plan<'_> {
         let mut members =
             BTreeMap::from_iter((!metadata.is_empty()).then_some((METADATA, Member::Metadata(metadata))));
         let (mut places, mut end) = (BTreeMap::new(), 0);
-        for piece @ Piece { name, dtype, shape } in &pieces {
+        for piece @ OutputTensor { name, dtype, shape } in &pieces {
             let data_offsets = [end, end + piece.bytes()];
             members.insert(name, Member::Tensor { dtype: *dtype, shape, data_offsets });
             places.insert(name.clone(), end);
@@ -140,7 +143,7 @@ impl Plan<'_> {
 
 struct Writer<'a> {
     path: &'a Path,
-    draft: &'a Draft,
+    output: &'a AtomicFile,
     data_start: u64,
     /// Where each tensor's next bytes go.
     places: BTreeMap<String, u64>,
@@ -198,13 +201,13 @@ impl Writer<'_> {
     }
 
     fn append_rows(&mut self, entry: &Entry<'_>, rows: &Rows) -> Result<(), Error> {
-        self.append(&entry.tensor.name, bytemuck::cast_slice(&rows.codes))?;
+        self.append(&entry.tensor.name, bytemuck::cast_slice(&rows.quants))?;
         self.append(&entry.part("weight_scale"), bytemuck::cast_slice(&rows.scales))
     }
 
     fn append(&mut self, tensor: &str, bytes: &[u8]) -> Result<(), Error> {
         let place = self.places.get_mut(tensor).expect("an entry writes only its own pieces");
-        self.draft.write_at(self.data_start + *place, bytes).map_err(Error::io(self.path))?;
+        self.output.write_at(self.data_start + *place, bytes).map_err(Error::io(self.path))?;
         *place += bytes.len() as u64;
         self.progress.advanced(bytes.len() as u64);
         Ok(())

@@ -38,7 +38,7 @@ const MODEL_WORDS: [&str; 14] = [
 ];
 
 /// Whether a `tensor` beside `weight` may change what it means.
-fn may_alter(weight: &Tensor, tensor: &Tensor) -> bool {
+fn may_be_quantization_parameter(weight: &Tensor, tensor: &Tensor) -> bool {
     let part = tensor.last_part();
     let is_of_activations =
         part.starts_with("input_") || INPUT_SCALES.contains(&part) || OUTPUT_SCALES.contains(&part);
@@ -50,13 +50,13 @@ fn may_alter(weight: &Tensor, tensor: &Tensor) -> bool {
 }
 
 impl<'a> Storage<'a> {
-    /// The tensors that turn its codes into weights.
+    /// The tensors that turn its quants into weights.
     fn factors(&self) -> Vec<Floats<'a>> {
         match self {
             Self::Scaled(scaled) => scaled.factors.iter().map(|scales| scales.values).collect(),
             Self::Integer(Integer { scales, packing: Packing::Grouped(grouped), .. }) => {
-                let Grouped { stretches, codebook, .. } = *grouped;
-                [*scales, stretches].into_iter().chain(codebook).collect()
+                let Grouped { group_scales, codebook, .. } = *grouped;
+                [*scales, group_scales].into_iter().chain(codebook).collect()
             }
             Self::Integer(Integer { scales, .. }) => vec![*scales],
         }
@@ -67,7 +67,7 @@ impl Reader<'_> {
     /// Refuses a layer with a scale or a zero point that `storage` does not apply.
     pub fn check_nothing_is_ignored(&self, storage: &Storage<'_>) -> Result<(), String> {
         let factors = storage.factors();
-        for tensor in self.checkpoint.alterers(self.name, self.weight) {
+        for tensor in self.checkpoint.quantization_parameters(self.name, self.weight) {
             let part = tensor.last_part();
             let is_applied = factors.iter().any(|it| it.tensor.name == tensor.name);
             if !(is_applied || part == ZERO_POINT && is_zero(tensor).map_err(|error| error.to_string())?) {
@@ -88,9 +88,15 @@ fn is_zero(tensor: &Tensor) -> Result<bool, Error> {
 
 impl Checkpoint {
     /// The tensors `LAYER.PART` that may change what the layer's `weight` means.
-    pub(crate) fn alterers(&self, layer: &str, weight: &Tensor) -> impl Iterator<Item = &Tensor> {
+    pub(crate) fn quantization_parameters(
+        &self,
+        layer: &str,
+        weight: &Tensor,
+    ) -> impl Iterator<Item = &Tensor> {
         let parts = self.parts(layer).filter(|part| !part.contains('.'));
-        parts.filter_map(move |part| self.part(layer, part)).filter(move |tensor| may_alter(weight, tensor))
+        parts
+            .filter_map(move |part| self.part(layer, part))
+            .filter(move |tensor| may_be_quantization_parameter(weight, tensor))
     }
 
     /// The names of the tensors that have no use once `layers` are converted.
@@ -110,13 +116,13 @@ impl Checkpoint {
         let replaced = self.replaced(layers);
         let plain =
             self.tensors().filter(|tensor| !replaced.contains(tensor.name.as_str())).filter_map(Floats::of);
-        let codes = layers.iter().filter_map(|layer| match &layer.storage {
-            Storage::Scaled(scaled) if scaled.codes != Dtype::F4 => {
-                Floats::or_bytes(layer.weight, scaled.codes)
+        let quants = layers.iter().filter_map(|layer| match &layer.storage {
+            Storage::Scaled(scaled) if scaled.quants != Dtype::F4 => {
+                Floats::or_bytes(layer.weight, scaled.quants)
             }
             _ => None,
         });
-        let all = plain.chain(codes).chain(layers.iter().flat_map(|layer| layer.storage.factors()));
+        let all = plain.chain(quants).chain(layers.iter().flat_map(|layer| layer.storage.factors()));
         let by_name: BTreeMap<_, _> = all.map(|floats| (&floats.tensor.name, floats)).collect();
         let fault =
             |floats: Floats<'_>| chunks(floats.tensor.count(), 1).find_map(|it| floats.checked(it).err());

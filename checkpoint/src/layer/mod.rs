@@ -35,7 +35,7 @@ pub enum Storage<'a> {
     Scaled(Scaled<'a>),
 }
 
-/// Weights that are INT8 codes times a scale for each row, however the codes are packed.
+/// Weights that are INT8 quants times a scale for each row, however the quants are packed.
 #[derive(Debug)]
 pub struct Integer<'a> {
     /// Outputs and inputs.
@@ -61,18 +61,18 @@ pub enum Packing<'a> {
     Grouped(Grouped<'a>),
 }
 
-/// Codes of a few bits that name levels, which each group of inputs stretches to INT8.
+/// Quants of a few bits that index levels, which a scale for each group of inputs maps to INT8.
 #[derive(Debug)]
 pub struct Grouped<'a> {
     pub bits: usize,
     pub group: usize,
-    pub stretches: Floats<'a>,
+    pub group_scales: Floats<'a>,
     pub codebook: Option<Floats<'a>>,
     pub has_correction: bool,
 }
 
 impl Layer<'_> {
-    /// Whether converting keeps its values exactly. Floating-point codes are rounded again.
+    /// Whether converting keeps its values exactly. Floating-point quants are rounded again.
     pub fn converts_exactly(&self) -> bool {
         matches!(&self.storage, Storage::Integer(integer) if !integer.is_asymmetric())
     }
@@ -139,7 +139,7 @@ impl<'a> Reader<'a> {
         };
         let descriptor = described.clone().unwrap_or_default();
         let has_scale = || {
-            self.checkpoint.alterers(self.name, self.weight).next().is_some()
+            self.checkpoint.quantization_parameters(self.name, self.weight).next().is_some()
                 || INPUT_SCALES.iter().any(|part| self.optional(part).is_some())
         };
         // In ComfyUI's earlier files, every linear layer has its scale applied, whatever its type.
@@ -198,31 +198,32 @@ impl<'a> Reader<'a> {
 
     fn grouped(&self, group: usize, rotation: Rotation) -> Result<Storage<'a>, String> {
         let [rows, bytes] = self.matrix(&[Dtype::I8, Dtype::U8])?;
-        let stretches = self.required("weight_s_rel")?;
-        let is_typed = stretches.is_float() || matches!(stretches.dtype, Dtype::F8_E4M3 | Dtype::U8);
-        let (stretches, inputs) = match (Floats::or_bytes(stretches, Dtype::F8_E4M3), &stretches.shape[..]) {
-            (Some(floats), &[height, groups]) if is_typed && height == rows => {
-                (floats, groups.saturating_mul(group))
-            }
-            _ => return Err(misfit(stretches, format!("F8_E4M3 or F32 with {rows} rows"))),
-        };
+        let group_scales = self.required("weight_s_rel")?;
+        let is_typed = group_scales.is_float() || matches!(group_scales.dtype, Dtype::F8_E4M3 | Dtype::U8);
+        let (group_scales, inputs) =
+            match (Floats::or_bytes(group_scales, Dtype::F8_E4M3), &group_scales.shape[..]) {
+                (Some(floats), &[height, groups]) if is_typed && height == rows => {
+                    (floats, groups.saturating_mul(group))
+                }
+                _ => return Err(mismatch(group_scales, format!("F8_E4M3 or F32 with {rows} rows"))),
+            };
         let fits = |bits: &usize| inputs.is_multiple_of(16) && inputs / 8 * bits == bytes;
         let bits = (3..=6).find(fits).ok_or_else(|| {
             format!(
-                "its rows of {bytes} bytes do not hold {inputs} codes (in groups of {group}) of 3 to 6 bits"
+                "its rows of {bytes} bytes do not hold {inputs} quants (in groups of {group}) of 3 to 6 bits"
             )
         })?;
         let codebook = self.optional("weight_codebook");
         match codebook {
             Some(table) if !table.is_float() || table.count() != 1 << bits => {
-                return Err(misfit(table, format!("{} floating-point values", 1 << bits)));
+                return Err(mismatch(table, format!("{} floating-point values", 1 << bits)));
             }
             None if bits == 3 => _ = self.required("weight_codebook")?,
             _ => {}
         }
         let codebook = codebook.and_then(Floats::of);
         let has_correction = self.optional("weight_correction").is_some();
-        let packing = Packing::Grouped(Grouped { bits, group, stretches, codebook, has_correction });
+        let packing = Packing::Grouped(Grouped { bits, group, group_scales, codebook, has_correction });
         self.integer([rows, inputs], rotation, "weight_s_channel", packing)
     }
 
@@ -234,7 +235,7 @@ impl<'a> Reader<'a> {
         packing: Packing<'a>,
     ) -> Result<Storage<'a>, String> {
         if inputs > MAX_DEPTH {
-            return Err(format!("it has {inputs} inputs, and an INT8 product is safe up to {MAX_DEPTH}"));
+            return Err(format!("it has {inputs} inputs, and an INT8 matmul is safe up to {MAX_DEPTH}"));
         }
         let scales = self.scales(scales, rows)?;
         Ok(Storage::Integer(Integer { shape, rotation: rotation.checked(inputs)?, scales, packing }))
@@ -252,7 +253,7 @@ impl<'a> Reader<'a> {
         let scales = self.required(part)?;
         let fits = scales.count() == 1 || scales.shape == [rows] || scales.shape == [rows, 1];
         Floats::of(scales).filter(|_| fits && scales.is_float()).ok_or_else(|| {
-            misfit(scales, format!("F32, F16 or BF16, with one value or one for each of {rows} rows"))
+            mismatch(scales, format!("F32, F16 or BF16, with one value or one for each of {rows} rows"))
         })
     }
 
@@ -268,6 +269,6 @@ impl<'a> Reader<'a> {
     }
 }
 
-pub fn misfit(tensor: &Tensor, needed: String) -> String {
+pub fn mismatch(tensor: &Tensor, needed: String) -> String {
     format!("{} is {} {:?}, and must be {needed}", tensor.name, tensor.dtype, tensor.shape)
 }

@@ -1,5 +1,5 @@
 //! The tensors of quantizers that gyre does not read. Copied, they would make a file that looks converted and that
-//! no host draws rightly.
+//! no host reads correctly.
 
 use safetensors::Dtype;
 
@@ -26,14 +26,14 @@ pub fn refusal(checkpoint: &Checkpoint, tensor: &Tensor) -> Option<Error> {
         return Some(Error::layer(layer, problem));
     }
     let has = |start: &str, end: &str| checkpoint.tensor(&format!("{start}{end}")).is_some();
-    // Whatever belongs to a layer is judged with it.
-    let is_judged = |(layer, _)| has(layer, ".weight") || MARKS.iter().any(|(end, _)| has(layer, end));
+    // Whatever belongs to a layer is checked with it.
+    let is_part_of_layer = |(layer, _)| has(layer, ".weight") || MARKS.iter().any(|(end, _)| has(layer, end));
     let is_quantized = match dtype {
         Dtype::I8 | Dtype::U8 => !tensor.is_mask(),
         _ if dtype.bitsize() < 8 => true,
         _ => tensor.is_fp8() && ["_scale", "_scale_inv"].iter().any(|end| has(name, end)),
     };
-    (shape.len() > 1 && is_quantized && !name.rsplit_once('.').is_some_and(is_judged)).then(|| {
+    (shape.len() > 1 && is_quantized && !name.rsplit_once('.').is_some_and(is_part_of_layer)).then(|| {
         let problem = format!(
             "{name} is {dtype} {shape:?}, quantized in a format that is unknown; convert the original"
         );

@@ -1,6 +1,6 @@
 //! Which files make up the checkpoint that a path names.
 //!
-//! An index decides. Without one, only a complete run of names such as `model-00002-of-00003` is joined, and a file
+//! An index decides. Without one, only a complete sequence of names such as `model-00002-of-00003` is joined, and a file
 //! that may be part of a model is refused: converting it would lose the rest without a word.
 
 mod siblings;
@@ -61,7 +61,7 @@ impl Shards {
             };
         }
         if let Some(shard) = Numbered::parse(&name) {
-            let names = shard.whole_run(&neighbours).map_err(|problem| Error::file(file, problem))?;
+            let names = shard.whole_sequence(&neighbours).map_err(|problem| Error::file(file, problem))?;
             return Ok(Self { files: names.map(|name| file.with_file_name(name)).collect(), indexes });
         }
         // A link may lead to a shard. One step at a time, as a model cache's links lead on to nameless blobs.
@@ -201,7 +201,10 @@ impl<'a> Numbered<'a> {
 
     /// The names of all the shards, if the folder leaves no doubt. Most writers number them from 1 to the count, and
     /// gpt-oss's from 0 to the count.
-    fn whole_run(&self, neighbours: &'a [String]) -> Result<impl Iterator<Item = &'a str> + use<'a>, String> {
+    fn whole_sequence(
+        &self,
+        neighbours: &'a [String],
+    ) -> Result<impl Iterator<Item = &'a str> + use<'a>, String> {
         let &Self { start, digits, count, end, .. } = self;
         let mut run = BTreeMap::new();
         for name in neighbours {
@@ -225,7 +228,7 @@ fn is_digit(letter: char) -> bool {
     letter.is_ascii_digit()
 }
 
-/// The folder's one index; or else its one file or run of numbered shards.
+/// The folder's one index; or else its one file or sequence of numbered shards.
 fn only_checkpoint_in(folder: &Path) -> Result<PathBuf, Error> {
     let mut names = names_in(folder)?;
     names.retain(|name| !name.starts_with('.'));

@@ -39,11 +39,11 @@ pub fn check_is_alone(
         }
     };
     neighbours.iter().find(may_be_shard).map_or(Ok(()), |other| {
-        let cure =
+        let fix =
             "put their .index.json beside them, or if this file is a whole model, move it to another folder";
         Err(Error::file(
             file,
-            format!("it and {other} may be shards of one model, and no index lists them; {cure}"),
+            format!("it and {other} may be shards of one model, and no index lists them; {fix}"),
         ))
     })
 }

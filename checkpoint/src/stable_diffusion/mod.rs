@@ -58,8 +58,8 @@ impl fmt::Display for Generation {
 pub enum Outcome {
     /// It is read rightly, but goes to the CPU on the host's own CUDA backend, or for a little work on gyre.
     Slow,
-    /// It is read rightly, but gyre leaves its products to the host's scalar CPU kernel.
-    Crawls,
+    /// It is read rightly, but gyre leaves its matmuls to the host's scalar CPU kernel.
+    VerySlow,
     /// Some commits of the generation read it rightly, and others refuse it.
     Varies,
     /// It is read wrongly, and nothing says so.
@@ -68,44 +68,44 @@ pub enum Outcome {
     Fails,
 }
 
-/// A tensor that the host does not take in its stride.
+/// A tensor that the host does not read correctly at full speed.
 #[derive(Clone, Debug)]
-pub struct Remark<'a> {
+pub struct Finding<'a> {
     /// The tensor's name.
     pub tensor: &'a str,
     /// What comes of it.
     pub outcome: Outcome,
     /// Why.
     pub reason: String,
-    /// Whether converting the file mends it.
-    pub is_curable: bool,
+    /// Whether converting the file fixes it.
+    pub is_fixable: bool,
 }
 
-/// Every remark of `generation` on `checkpoint`, whose sound layers are `layers`.
+/// Every finding of `generation` on `checkpoint`, whose sound layers are `layers`.
 pub fn review<'a>(
     checkpoint: &'a Checkpoint,
     layers: &[Layer<'a>],
     generation: Generation,
-) -> Vec<Remark<'a>> {
-    let remark = |tensor: &'a Tensor, (outcome, reason, is_curable): Verdict| Remark {
+) -> Vec<Finding<'a>> {
+    let finding = |tensor: &'a Tensor, (outcome, reason, is_fixable): Verdict| Finding {
         tensor: &tensor.name,
         outcome,
         reason,
-        is_curable,
+        is_fixable,
     };
     let applies_fp8_scales = generation == Generation::Newer || has_marker(checkpoint, APPLIES_FP8_SCALES);
     let (roles, replaced) = (Roles::of(checkpoint), checkpoint.replaced(layers));
     let host = Host { checkpoint, generation, roles, replaced, applies_fp8_scales };
-    let on_layers = layers.iter().filter_map(|layer| Some(remark(layer.weight, host.review_layer(layer)?)));
-    let on_tensors = checkpoint.tensors().filter_map(|it| Some(remark(it, host.review_tensor(it)?)));
+    let on_layers = layers.iter().filter_map(|layer| Some(finding(layer.weight, host.review_layer(layer)?)));
+    let on_tensors = checkpoint.tensors().filter_map(|it| Some(finding(it, host.review_tensor(it)?)));
     on_tensors.chain(on_layers).collect()
 }
 
-/// An outcome, its reason, and whether converting mends it.
+/// An outcome, its reason, and whether converting fixes it.
 type Verdict = (Outcome, String, bool);
 
-fn fails(reason: impl Into<String>, is_curable: bool) -> Verdict {
-    (Outcome::Fails, reason.into(), is_curable)
+fn fails(reason: impl Into<String>, is_fixable: bool) -> Verdict {
+    (Outcome::Fails, reason.into(), is_fixable)
 }
 
 /// One generation, as it loads one checkpoint.
@@ -146,8 +146,8 @@ impl Host<'_> {
             }
             Storage::Scaled(scaled) => self.review_fp8(layer, scaled),
             Storage::Integer(integer) => {
-                let (outcome, reason, is_curable) = self.review_integer(layer, integer)?;
-                Some((outcome, reason, is_curable && !integer.is_asymmetric()))
+                let (outcome, reason, is_fixable) = self.review_integer(layer, integer)?;
+                Some((outcome, reason, is_fixable && !integer.is_asymmetric()))
             }
         }
     }
@@ -197,7 +197,7 @@ impl Host<'_> {
         let Some(descriptor) = beside else {
             return Some(fails("it needs a descriptor tensor in the weight's own file", true));
         };
-        // A descriptor that it cannot parse has a remark of its own.
+        // A descriptor that it cannot parse has a finding of its own.
         let reading = Reading::of(descriptor, self.generation)?;
         let believed = reading.rotation();
         let needs_group = "it needs convrot_groupsize at the top of the descriptor";
@@ -219,7 +219,7 @@ impl Host<'_> {
             Some((Outcome::Wrong, "it ignores weight_correction".into(), false))
         } else if is_packed {
             let reason = "gyre leaves four-bit layers to the host's scalar CPU kernel, at every step";
-            Some((Outcome::Crawls, reason.into(), true))
+            Some((Outcome::VerySlow, reason.into(), true))
         } else if role == Role::Table {
             Some((Outcome::Slow, "gyre leaves the lookups in an INT8 table to the host's CPU".into(), true))
         } else {
@@ -238,17 +238,17 @@ impl Host<'_> {
             Packing::Grouped(Grouped {
                 bits: 4,
                 group: SCALE_GROUP,
-                stretches,
+                group_scales,
                 codebook: Some(levels),
                 ..
-            }) if stretches.tensor.dtype == Dtype::F8_E4M3
+            }) if group_scales.tensor.dtype == Dtype::F8_E4M3
                 && levels.dtype == Dtype::F32
                 && levels.tensor.shape == [16] =>
             {
                 Ok(W4A8_FORMAT)
             }
             Packing::Grouped(_) => {
-                Err("it reads only 4-bit codes, with an F32 codebook and an F8_E4M3 scale for each 16")
+                Err("it reads only 4-bit quants, with an F32 codebook and an F8_E4M3 scale for each 16")
             }
         }
     }

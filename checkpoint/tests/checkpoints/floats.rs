@@ -46,12 +46,12 @@ fn each_type_and_width_gets_its_group_and_decodes_with_the_reported_error() {
             (Dtype::F32, &[3, 1][..])
         );
         assert_eq!(out.tensors["a.bias"], file.tensors["a.bias"]);
-        let codes = out.values::<i8>("a.weight");
+        let quants = out.values::<i8>("a.weight");
         assert!(
-            codes.chunks(inputs).all(|row| row.iter().map(|code| code.unsigned_abs()).max() == Some(127))
+            quants.chunks(inputs).all(|row| row.iter().map(|quant| quant.unsigned_abs()).max() == Some(127))
         );
 
-        let decoded = decode(&codes, &out.values("a.weight_scale"), group);
+        let decoded = decode(&quants, &out.values("a.weight_scale"), group);
         let squares =
             decoded.iter().zip(&original).map(|(found, &wanted)| (found - f64::from(wanted)).powi(2));
         let error =

@@ -1,6 +1,6 @@
 //! Layers that the two generations of stable-diffusion.cpp read differently.
 
-use gyre_checkpoint::stable_diffusion::Outcome::{Crawls, Fails, Slow, Wrong};
+use gyre_checkpoint::stable_diffusion::Outcome::{Fails, Slow, VerySlow, Wrong};
 use half::f16;
 use safetensors::Dtype;
 
@@ -23,8 +23,8 @@ fn four_bit_layers_crawl_in_the_newer_host_if_they_have_its_one_form() {
     let nested = r#"{"format": "convrot_w4a4", "params": {"convrot_groupsize": 64}}"#;
     let wide = w4a8().with("a.weight_s_rel", Dtype::F8_E4M3, &[4, 8], &[0x38_u8; 32]);
     for (at, (file, newer)) in [
-        (nibbles("a"), Crawls),
-        (w4a8(), Crawls),
+        (nibbles("a"), VerySlow),
+        (w4a8(), VerySlow),
         (nibbles("a").described("a", nested), Wrong),
         (nibbles("a").without("a.comfy_quant").described_in_header("a", W4A4), Fails),
         (nibbles("a").with("a.weight", Dtype::U8, &[4, 128], &[0x17_u8; 512]), Fails),
@@ -38,10 +38,10 @@ fn four_bit_layers_crawl_in_the_newer_host_if_they_have_its_one_form() {
     {
         assert_eq!(file.outcomes(), [Some(Fails), Some(newer)], "case {at}");
         let [older, newer] = file.converted().outcomes();
-        assert!(file.is_curable() && older <= Some(Slow) && newer.is_none(), "case {at}");
+        assert!(file.is_fixable() && older <= Some(Slow) && newer.is_none(), "case {at}");
     }
     let asymmetric = w4a8().with("a.weight_correction", Dtype::F32, &[16, 4], &[0.5_f32; 64]);
-    assert_eq!((asymmetric.outcomes(), asymmetric.is_curable()), ([Some(Fails), Some(Wrong)], false));
+    assert_eq!((asymmetric.outcomes(), asymmetric.is_fixable()), ([Some(Fails), Some(Wrong)], false));
 }
 
 #[test]
@@ -81,11 +81,11 @@ fn what_a_weight_is_used_for_decides_whether_it_may_be_integers() {
         (nibbles("model.embed_tokens"), Fails),
         (int8("text_model.token_embedding"), Fails),
         (in_z_image(int8("final_layer.linear")), Fails),
-        (in_z_image(nibbles("final_layer.linear")), Crawls),
+        (in_z_image(nibbles("final_layer.linear")), VerySlow),
     ] {
         let names = Vec::from_iter(file.tensors.keys());
         assert_eq!(file.outcomes(), [Some(Fails), Some(newer)], "{names:?}");
-        assert!(file.is_curable() && file.converted().outcomes() == [None; 2], "{names:?}");
+        assert!(file.is_fixable() && file.converted().outcomes() == [None; 2], "{names:?}");
     }
 }
 

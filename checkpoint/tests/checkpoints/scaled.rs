@@ -9,7 +9,7 @@ use crate::support::{Contents, assert_refused};
 use crate::variants::PORTABLE;
 
 /// Bytes with their values as E4M3 and as E5M2.
-const CODES: [(u8, f32, f32); 5] = [
+const QUANTS: [(u8, f32, f32); 5] = [
     (0x00, 0.0, 0.0),
     (0x38, 1.0, 0.5),
     (0xc2, -2.5, -3.0),
@@ -17,10 +17,10 @@ const CODES: [(u8, f32, f32); 5] = [
     (0x03, 3.0 / 512.0, 3.0 / 65536.0),
 ];
 
-/// A layer `a` of FP8 codes with no scale yet, and their values.
-fn codes(dtype: Dtype, shape: &[usize]) -> (Contents, Vec<f32>) {
+/// A layer `a` of FP8 quants with no scale yet, and their values.
+fn quants(dtype: Dtype, shape: &[usize]) -> (Contents, Vec<f32>) {
     let mut rng = Rng::with_seed(1);
-    let drawn: Vec<_> = (0..shape.iter().product()).map(|_: usize| CODES[rng.usize(..5)]).collect();
+    let drawn: Vec<_> = (0..shape.iter().product()).map(|_: usize| QUANTS[rng.usize(..5)]).collect();
     let values = drawn.iter().map(|it| if dtype == Dtype::F8_E5M2 { it.2 } else { it.1 }).collect();
     (Contents::default().with("a.weight", dtype, shape, &Vec::from_iter(drawn.iter().map(|it| it.0))), values)
 }
@@ -50,7 +50,7 @@ fn assert_means(file: &Contents, shape: &[usize], weights: &[f32]) {
     let rounded = Vec::from_iter(weights.iter().copied().map(bf16::from_f32));
     let kept = file.convert(&Options { exclude: vec!["a".into()], ..Options::default() }).unwrap().contents;
     assert!(kept == Contents::default().with("a.weight", Dtype::BF16, shape, &rounded), "{names:?}");
-    assert!(file.is_curable() && kept.outcomes() == [None; 2], "{names:?}");
+    assert!(file.is_fixable() && kept.outcomes() == [None; 2], "{names:?}");
     if shape.len() == 2 {
         let original = Contents::default().with("a.weight", Dtype::F32, shape, weights);
         assert!(file.converted() == original.converted(), "{names:?}");
@@ -60,7 +60,7 @@ fn assert_means(file: &Contents, shape: &[usize], weights: &[f32]) {
 #[test]
 fn comfyuis_files_of_both_generations_lose_their_scales_and_markers() {
     for (dtype, format) in [(Dtype::F8_E4M3, "float8_e4m3fn"), (Dtype::F8_E5M2, "float8_e5m2")] {
-        let (bare, values) = codes(dtype, &[4, 256]);
+        let (bare, values) = quants(dtype, &[4, 256]);
         let earlier = with_scales(with_scales(bare.clone(), "scale_weight", &[1]), "scale_input", &[]);
         let later = with_scales(with_scales(bare.clone(), "weight_scale", &[]), "input_scale", &[]);
         let descriptor = format!(r#"{{"format": "{format}", "full_precision_matrix_mult": true}}"#);
@@ -97,14 +97,14 @@ fn a_scale_may_cover_a_row_or_a_block() {
         // More than is held at a time, cut within a block.
         ([1100, 3840], "weight_scale_inv", &[9, 30], None, [128, 128]),
     ] {
-        let (file, values) = codes(Dtype::F8_E4M3, &shape);
+        let (file, values) = quants(Dtype::F8_E4M3, &shape);
         let file =
             descriptor.iter().fold(with_scales(file, part, scales), |file, text| file.described("a", text));
         let across = shape[1].div_ceil(width);
         let weights = times(&values, shape[1], |row, column| scale(row / height * across + column / width));
         assert_means(&file, &shape, &weights);
     }
-    let (convolution, values) = codes(Dtype::F8_E4M3, &[2, 4, 3, 3]);
+    let (convolution, values) = quants(Dtype::F8_E4M3, &[2, 4, 3, 3]);
     let convolution = with_scales(convolution, "scale_weight", &[2, 1, 1, 1]);
     assert_means(&convolution, &[2, 4, 3, 3], &times(&values, 36, |row, _| scale(row)));
 }
@@ -136,7 +136,7 @@ fn swizzled(byte: impl Fn(usize, usize) -> u8) -> Vec<u8> {
 
 #[test]
 fn mxfp8_and_nvfp4_are_read_from_their_tiles() {
-    let (file, values) = codes(Dtype::F8_E4M3, &[160, 192]);
+    let (file, values) = quants(Dtype::F8_E4M3, &[160, 192]);
     let exponent = |row: usize, group: usize| (row * 3 + group) % 13;
     for dtype in [Dtype::U8, Dtype::F8_E8M0] {
         let scales = swizzled(|row, group| 120 + exponent(row, group) as u8);
@@ -147,12 +147,12 @@ fn mxfp8_and_nvfp4_are_read_from_their_tiles() {
 
     let bytes = [0x01_u8, 0x23, 0x45, 0x67, 0x9a, 0xfd].repeat(160 * 8);
     let values = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.5, -1.0, -6.0, -3.0].repeat(160 * 8);
-    let code = |row: usize, group: usize| CODES[(row / 3 + group) % 5];
+    let quant = |row: usize, group: usize| QUANTS[(row / 3 + group) % 5];
     let file = (Contents::default().with("a.weight", Dtype::U8, &[160, 48], &bytes))
-        .with("a.weight_scale", Dtype::F8_E4M3, &[256, 8], &swizzled(|row, group| code(row, group).0))
+        .with("a.weight_scale", Dtype::F8_E4M3, &[256, 8], &swizzled(|row, group| quant(row, group).0))
         .with("a.weight_scale_2", Dtype::F32, &[], &[0.25_f32])
         .described_in_header("a", r#"{"format": "nvfp4"}"#);
-    let weights = times(&values, 96, |row, column| code(row, column / 16).1 * 0.25);
+    let weights = times(&values, 96, |row, column| quant(row, column / 16).1 * 0.25);
     assert_means(&file, &[160, 96], &weights);
     let smoothed = with_scales(file, "pre_quant_scale", &[96]);
     assert_means(&smoothed, &[160, 96], &times(&weights, 96, |_, column| scale(column)));
@@ -160,7 +160,7 @@ fn mxfp8_and_nvfp4_are_read_from_their_tiles() {
 
 #[test]
 fn scales_whose_meaning_is_in_doubt_are_refused() {
-    let fp8 = |part, shape: &[usize]| with_scales(codes(Dtype::F8_E4M3, &[192, 64]).0, part, shape);
+    let fp8 = |part, shape: &[usize]| with_scales(quants(Dtype::F8_E4M3, &[192, 64]).0, part, shape);
     let single = || fp8("weight_scale", &[]);
     for (file, cause) in [
         (fp8("weight_scale", &[2, 1]), "a.weight_scale is F32 [2, 1], and must be"),
@@ -180,7 +180,7 @@ fn scales_whose_meaning_is_in_doubt_are_refused() {
 
 #[test]
 fn a_models_own_scales_are_copied_and_leave_the_weight_alone() {
-    let plain = codes(Dtype::F8_E4M3, &[4, 256]).0;
+    let plain = quants(Dtype::F8_E4M3, &[4, 256]).0;
     for file in [plain.clone(), with_scales(plain, "weight_scale", &[])] {
         for part in ["scale_shift_table", "logit_scale", "layer_scale_1"] {
             let with = |file| with_scales(file, part, &[2, 4]);

@@ -30,8 +30,8 @@ fn assert_unsound(file: &Contents, cause: &str) {
 fn a_value_that_is_no_number_is_found_in_any_tensor() {
     let mut long = vec![bf16::ONE; (4 << 20) + 9];
     *long.last_mut().unwrap() = bf16::NAN;
-    let fp8 = |code: u8, scale: f32| {
-        let file = sound().with("img_in.weight", Dtype::U8, &[1, 2], &[0x38, code]);
+    let fp8 = |quant: u8, scale: f32| {
+        let file = sound().with("img_in.weight", Dtype::U8, &[1, 2], &[0x38, quant]);
         file.with("img_in.weight_scale", Dtype::F32, &[], &[scale]).described("img_in", r#""float8_e4m3fn""#)
     };
     for (file, cause) in [

@@ -35,7 +35,7 @@ impl Contents {
 
     /// With a 4 by 256 INT8 weight and its scales, and no descriptor.
     pub fn int8(self, layer: &str) -> Self {
-        self.with(&format!("{layer}.weight"), Dtype::I8, &[4, 256], &codes()).with(
+        self.with(&format!("{layer}.weight"), Dtype::I8, &[4, 256], &quants()).with(
             &format!("{layer}.weight_scale"),
             Dtype::F32,
             &[4, 1],
@@ -89,23 +89,23 @@ impl Contents {
 
     /// The worst that the older and the newer stable-diffusion.cpp make of it.
     pub fn outcomes(&self) -> [Option<Outcome>; 2] {
-        self.remarks().map(|remarks| remarks.into_iter().map(|(outcome, _)| outcome).max())
+        self.findings().map(|findings| findings.into_iter().map(|(outcome, _)| outcome).max())
     }
 
-    /// Whether converting is said to mend every fault, in both generations.
-    pub fn is_curable(&self) -> bool {
-        self.remarks()
+    /// Whether converting is said to fix every fault, in both generations.
+    pub fn is_fixable(&self) -> bool {
+        self.findings()
             .concat()
             .into_iter()
-            .all(|(outcome, is_curable)| is_curable || outcome == Outcome::Slow)
+            .all(|(outcome, is_fixable)| is_fixable || outcome == Outcome::Slow)
     }
 
-    fn remarks(&self) -> [Vec<(Outcome, bool)>; 2] {
+    fn findings(&self) -> [Vec<(Outcome, bool)>; 2] {
         let checkpoint = with_file(&self.bytes(), Checkpoint::open).unwrap();
         let layers: Vec<_> = checkpoint.layers(None).map(Result::unwrap).collect();
         Generation::BOTH.map(|generation| {
-            let remarks = stable_diffusion::review(&checkpoint, &layers, generation);
-            remarks.iter().map(|remark| (remark.outcome, remark.is_curable)).collect()
+            let findings = stable_diffusion::review(&checkpoint, &layers, generation);
+            findings.iter().map(|finding| (finding.outcome, finding.is_fixable)).collect()
         })
     }
 }
@@ -113,7 +113,7 @@ impl Contents {
 pub const SCALES: [f32; 4] = [0.5, 0.25, -2.0, 0.015625];
 
 /// Every byte four times over, -128 included.
-pub fn codes() -> Vec<i8> {
+pub fn quants() -> Vec<i8> {
     (0..1024).map(|at| (at * 37 + at / 256) as i8).collect()
 }
 
@@ -124,18 +124,18 @@ pub fn weights(count: usize) -> Vec<f32> {
 }
 
 /// The weights that INT8 rows stand for, by the rotation's definition as a matrix.
-pub fn decode(codes: &[i8], scales: &[f32], group: usize) -> Vec<f64> {
+pub fn decode(quants: &[i8], scales: &[f32], group: usize) -> Vec<f64> {
     let entry = |i: usize, j: usize| {
         let flips =
             (0..group.ilog2() / 2).filter(|digit| (i >> (2 * digit) & 3) + (j >> (2 * digit) & 3) == 3);
         (-1.0_f64).powi(flips.count() as i32) / (group as f64).sqrt()
     };
     let value = |at: usize| {
-        let run = codes[at - at % group..][..group].iter().enumerate();
-        let sum: f64 = run.map(|(j, &code)| entry(at % group, j) * f64::from(code)).sum();
-        sum * f64::from(scales[at / (codes.len() / scales.len())])
+        let run = quants[at - at % group..][..group].iter().enumerate();
+        let sum: f64 = run.map(|(j, &quant)| entry(at % group, j) * f64::from(quant)).sum();
+        sum * f64::from(scales[at / (quants.len() / scales.len())])
     };
-    (0..codes.len()).map(value).collect()
+    (0..quants.len()).map(value).collect()
 }
 
 pub fn with_file<T>(bytes: &[u8], act: impl FnOnce(&Path) -> T) -> T {

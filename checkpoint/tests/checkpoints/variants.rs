@@ -1,11 +1,11 @@
 //! Quantized files as the various converters write them.
 
-use gyre_checkpoint::stable_diffusion::Outcome::{Crawls, Fails, Slow, Varies, Wrong};
+use gyre_checkpoint::stable_diffusion::Outcome::{Fails, Slow, Varies, VerySlow, Wrong};
 use gyre_checkpoint::{Options, Rotation};
 use half::{bf16, f16};
 use safetensors::Dtype;
 
-use crate::support::{Contents, SCALES, assert_refused, codes, decode};
+use crate::support::{Contents, SCALES, assert_refused, decode, quants};
 
 pub const PORTABLE: &str = r#"{"convrot":true,"convrot_groupsize":256,"format":"int8_tensorwise"}"#;
 const UNROTATED: &str = r#"{"convrot":false,"format":"int8_tensorwise"}"#;
@@ -149,20 +149,20 @@ fn unsound_and_unknown_layers_are_refused_with_their_cause() {
     }
 }
 
-/// A layer of `bits`-bit codes, and the INT8 codes that it means.
+/// A layer of `bits`-bit quants, and the INT8 quants that it means.
 pub fn grouped(bits: usize, has_codebook: bool) -> (Contents, Vec<i8>) {
     // Bytes of FP8 E4M3 with their values: a subnormal, one that makes ties, and one that saturates.
-    let stretches = [(0x03_u8, 3.0 / 512.0), (0x42, 2.5), (0x5b, 22.0), (0x6f, 120.0_f32)];
-    let stretch = |at: usize| stretches[(at / 16 + at / 256) % 4];
+    let group_scales = [(0x03_u8, 3.0 / 512.0), (0x42, 2.5), (0x5b, 22.0), (0x6f, 120.0_f32)];
+    let stretch = |at: usize| group_scales[(at / 16 + at / 256) % 4];
     let level =
-        |code: u8| (f32::from(code) - (1 << (bits - 1)) as f32) * if has_codebook { 0.11 } else { 1.0 };
-    let raw: Vec<_> = codes().iter().map(|code| code.cast_unsigned() >> (8 - bits)).collect();
+        |quant: u8| (f32::from(quant) - (1 << (bits - 1)) as f32) * if has_codebook { 0.11 } else { 1.0 };
+    let raw: Vec<_> = quants().iter().map(|quant| quant.cast_unsigned() >> (8 - bits)).collect();
     let low = if bits == 3 { 2 } else { 4 };
     let mut bytes = Vec::new();
     for row in raw.chunks(256) {
         for plane in [0..low, low..bits] {
             let stream: Vec<_> =
-                row.iter().flat_map(|code| plane.clone().map(move |bit| code >> bit & 1)).collect();
+                row.iter().flat_map(|quant| plane.clone().map(move |bit| quant >> bit & 1)).collect();
             bytes.extend(stream.chunks(8).map(|byte| byte.iter().rfold(0_u8, |sum, bit| 2 * sum + bit)));
         }
     }
@@ -187,16 +187,16 @@ pub fn grouped(bits: usize, has_codebook: bool) -> (Contents, Vec<i8>) {
             &Vec::from_iter((0..1 << bits).map(level)),
         );
     }
-    let mean = |(at, &code)| (level(code) * stretch(at).1).round_ties_even().clamp(-127.0, 127.0) as i8;
+    let mean = |(at, &quant)| (level(quant) * stretch(at).1).round_ties_even().clamp(-127.0, 127.0) as i8;
     (file, raw.iter().enumerate().map(mean).collect())
 }
 
 #[test]
 fn packed_layers_become_the_int8_that_they_mean() {
     for (bits, has_codebook) in [(4, true), (4, false), (3, true), (5, false), (6, false)] {
-        let (mut file, codes) = grouped(bits, has_codebook);
-        let expected = portable().with("a.weight", Dtype::I8, &[4, 256], &codes);
-        let before = [Some(Fails), Some(if bits == 4 && has_codebook { Crawls } else { Fails })];
+        let (mut file, quants) = grouped(bits, has_codebook);
+        let expected = portable().with("a.weight", Dtype::I8, &[4, 256], &quants);
+        let before = [Some(Fails), Some(if bits == 4 && has_codebook { VerySlow } else { Fails })];
         assert_eq!((file.outcomes(), &file.converted()), (before, &expected), "{bits} bits");
         file.tensors.get_mut("a.weight_s_rel").unwrap().0 = Dtype::U8;
         assert_eq!(file.converted(), expected);
@@ -213,11 +213,11 @@ fn packed_layers_become_the_int8_that_they_mean() {
 fn an_int8_table_becomes_f32_unless_it_is_included() {
     for (rows, group) in [(4, 256), (1, 1024)] {
         let file =
-            (Contents::default().with("model.embed_tokens.weight", Dtype::I8, &[rows, group], &codes()))
+            (Contents::default().with("model.embed_tokens.weight", Dtype::I8, &[rows, group], &quants()))
                 .with("model.embed_tokens.weight_scale", Dtype::F32, &[rows, 1], &SCALES[..rows])
                 .described("model.embed_tokens", &PORTABLE.replace("256", &group.to_string()));
         let values: Vec<_> =
-            decode(&codes(), &SCALES[..rows], group).iter().map(|&value| value as f32).collect();
+            decode(&quants(), &SCALES[..rows], group).iter().map(|&value| value as f32).collect();
         let out = file.converted();
         assert_eq!(out.tensors.len(), 1);
         assert_eq!(out.values::<f32>("model.embed_tokens.weight"), values);

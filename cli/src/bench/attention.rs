@@ -18,12 +18,12 @@ const LONG_LAYER_BYTES: usize = 1 << 30;
 fn rows() -> Vec<(String, AttentionLayer, usize)> {
     let mut rows = vec![("Z-Image".to_owned(), AttentionLayer::new(128, [30, 30], 4224, 4224), 0)];
     // llama.cpp pads its keys to a multiple of 256.
-    for (queries, depth) in
+    for (queries, cached) in
         [(512, 0), (512, 32768), (64, 0), (16, 0), (4, 0), (1, 127), (1, 511), (1, 32768_usize)]
     {
-        let keys = (depth + queries).next_multiple_of(256);
+        let keys = (cached + queries).next_multiple_of(256);
         let layer = AttentionLayer::new(128, [32, 8], queries, keys).with(|op| op.mask = true);
-        rows.push((format!("{queries} at depth {depth}"), layer, keys - depth - queries));
+        rows.push((format!("{queries} at depth {cached}"), layer, keys - cached - queries));
     }
     for (sequences, keys) in [(128, 16384), (1, 1 << 20)] {
         let layer =
@@ -41,7 +41,7 @@ pub fn run(bench: &mut Bench, filter: &str) -> Result<()> {
     let chosen: Vec<_> = rows().into_iter().filter(|(name, ..)| name.contains(filter)).collect();
     ensure!(!chosen.is_empty(), "no attention layer has `{filter}` in its name");
     let title = "Attention with heads of 128: Z-Image's 30, and Llama 3's 32 over 8";
-    let mut table = Table::new(title, &["us", "TFLOPS", "GB/s", "read limit", "share"]);
+    let mut table = Table::new(title, &["us", "TFLOPS", "GB/s", "peak GB/s", "share"]);
     let bandwidth = bench.bandwidth()?;
     for (name, layer, padding) in chosen {
         let AttentionLayer { widths: [width, _], heads: [heads, cache_heads], queries, sequences, .. } =

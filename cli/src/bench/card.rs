@@ -21,16 +21,20 @@ pub struct Bench {
 }
 
 impl Bench {
-    /// The seconds that each of `entries` takes, and then each of `peers`. Each entry's result is checked.
-    pub fn race(&self, entries: &[(&Gpu, &Problem)], peers: Vec<Contestant<'_>>) -> Result<Vec<f64>> {
+    /// The seconds that each of `entries` takes, and then each of `baselines`. Each entry's result is checked.
+    pub fn benchmark(
+        &self,
+        entries: &[(&Gpu, &Problem)],
+        baselines: Vec<Contestant<'_>>,
+    ) -> Result<Vec<f64>> {
         let loaded: Vec<Vec<Loaded>> =
             entries.iter().map(|&(gpu, problem)| load_copies(gpu, problem)).collect::<Result<_, _>>()?;
         let ours = entries.iter().zip(&loaded).map(|(&(gpu, _), copies)| contestant(gpu, copies));
-        let mut contestants = ours.collect::<Result<Vec<_>, _>>()?;
-        for peer in peers {
-            contestants.push(peer);
+        let mut candidates = ours.collect::<Result<Vec<_>, _>>()?;
+        for baseline in baselines {
+            candidates.push(baseline);
         }
-        let times = race(&mut contestants, self.rounds)?;
+        let times = race(&mut candidates, self.rounds)?;
         entries.iter().zip(&loaded).try_for_each(|((_, problem), copies)| copies[0].judge(problem))?;
         Ok(times.iter().map(|time| time.as_secs_f64()).collect())
     }
@@ -51,13 +55,13 @@ impl Bench {
     /// That kernel's bytes a second.
     pub fn bandwidth(&mut self) -> Result<f64> {
         let reader = self.reader()?;
-        Ok(BANDWIDTH_BYTES as f64 / self.race(&[], vec![reader])?[0])
+        Ok(BANDWIDTH_BYTES as f64 / self.benchmark(&[], vec![reader])?[0])
     }
 
     /// Times `problem` beside that kernel. Returns its seconds, and the kernel's bytes a second.
     pub fn beside_bandwidth(&mut self, problem: &Problem) -> Result<(f64, f64)> {
         let reader = self.reader()?;
-        let times = self.race(&[(&self.gpu, problem)], vec![reader])?;
+        let times = self.benchmark(&[(&self.gpu, problem)], vec![reader])?;
         Ok((times[0], BANDWIDTH_BYTES as f64 / times[1]))
     }
 }

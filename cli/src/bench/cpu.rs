@@ -1,4 +1,4 @@
-//! The benchmarks of the CPU, tier by tier.
+//! The benchmarks of the CPU, at each ISA level.
 
 use anyhow::Result;
 use fastrand::Rng;
@@ -14,24 +14,33 @@ const SHAPES: [[usize; 3]; 1] = [[512, 3840, 3840]];
 
 pub fn run(args: &Args, options: &CpuOptions) -> Result<()> {
     let rng = &mut Rng::with_seed(1);
-    let headings = ["tier", "ms", "GOPS", "INT8 ceiling", "share"];
-    let mut table =
-        Table::new("ConvRot linear, F32 to F32, beside the tier's exact INT8 rate from registers", &headings);
+    let headings = ["ISA level", "ms", "GOPS", "INT8 peak", "share"];
+    let mut table = Table::new(
+        "ConvRot linear, F32 to F32, beside the ISA level's exact INT8 rate from registers",
+        &headings,
+    );
     for shape in args.shapes(Suite::Linear, &SHAPES) {
         let problem = Linear::new(shape, rotation(shape[1])).problem(rng)?;
-        time_tiers(&mut table, &label(shape), &problem, shape, args, options)?;
+        time_isa_levels(&mut table, &label(shape), &problem, shape, args, options)?;
     }
     let mut table = Table::new("W4A8, F32 to F32", &headings);
     for shape in args.shapes(Suite::W4a8, &SHAPES) {
         for group in w4a8_groups(shape[1]) {
             let problem = W4a8Layer::new(shape, group).problem(rng)?;
-            time_tiers(&mut table, &format!("{} G{group}", label(shape)), &problem, shape, args, options)?;
+            time_isa_levels(
+                &mut table,
+                &format!("{} G{group}", label(shape)),
+                &problem,
+                shape,
+                args,
+                options,
+            )?;
         }
     }
     Ok(())
 }
 
-fn time_tiers(
+fn time_isa_levels(
     table: &mut Table,
     name: &str,
     problem: &Problem,
@@ -43,9 +52,9 @@ fn time_tiers(
     for isa in Isa::available().into_iter().filter(|&isa| options.isa_cap.is_none_or(|cap| isa <= cap)) {
         let cpu = Cpu::new(&CpuOptions { isa_cap: Some(isa), threads: options.threads });
         let loaded = [Loaded::new(&cpu, problem)?];
-        let at_ceiling: Contestant<'_> =
+        let at_peak: Contestant<'_> =
             Box::new(|_| Ok(std::time::Duration::from_secs_f64(operations / cpu.int8_ceiling())));
-        let times = race(&mut [contestant(&cpu, &loaded)?, at_ceiling], args.rounds.into())?;
+        let times = race(&mut [contestant(&cpu, &loaded)?, at_peak], args.rounds.into())?;
         loaded[0].judge(problem)?;
         let [ours, least] = [0, 1].map(|place| times[place].as_secs_f64());
         let giga = |seconds: f64| format!("{:.0}", operations / seconds / 1e9);

@@ -31,30 +31,30 @@ pub fn run(args: &Args, options: &GpuOptions, name: &str) -> Result<()> {
         gpus.into_iter().find(|gpu| gpu.info().name == name).context("the card is gone")
     };
     let gpu = open(options.int8_gemm, options.isa_cap)?;
-    let mut routes = vec![Arc::clone(&gpu)];
+    let mut variants = vec![Arc::clone(&gpu)];
     if options.int8_gemm == Int8Preference::Auto {
         // Hopper runs the mma.sync kernel of older cards when it is held to their features.
         let older = gpu.props().target.caps().wgmma.then_some((Int8Preference::Tensor, Some(80)));
         let forced = [Int8Preference::Blas, Int8Preference::Dp4a].map(|route| (route, options.isa_cap));
         for (preference, isa_cap) in older.into_iter().chain(forced) {
             let other = open(preference, isa_cap)?;
-            if routes.iter().all(|known| known.props().int8_route != other.props().int8_route) {
-                routes.push(other);
+            if variants.iter().all(|known| known.props().int8_route != other.props().int8_route) {
+                variants.push(other);
             }
         }
     }
 
     let mut bench = Bench { gpu, rounds: args.rounds.into(), rng: Rng::with_seed(1) };
-    bench.linear(&routes, &args.shapes(Suite::Linear, &Z_IMAGE_SHAPES))?;
+    bench.linear(&variants, &args.shapes(Suite::Linear, &Z_IMAGE_SHAPES))?;
     bench.decode(&args.shapes(Suite::Decode, &[[1, 4096, 14336]]))?;
     bench.quantize(&args.shapes(Suite::Quantize, &QUANTIZE_SHAPES))?;
     bench.w4a8(&args.shapes(Suite::W4a8, &[[4096, 4096, 14336]]))?;
-    // The layers of these three are no shapes of products.
+    // These three suites have their own layers, and take no shapes.
     if args.wants(Suite::Blocks) && args.shapes.is_empty() {
-        super::layers::run(&mut bench)?;
+        super::layers::run_decode(&mut bench)?;
     }
     if args.wants(Suite::Prompts) && args.shapes.is_empty() {
-        super::layers::run_prompts(&mut bench)?;
+        super::layers::run_prefill(&mut bench)?;
     }
     if args.wants(Suite::Attention) && args.shapes.is_empty() {
         super::attention::run(&mut bench, &args.layer)?;
@@ -66,12 +66,12 @@ pub fn run(args: &Args, options: &GpuOptions, name: &str) -> Result<()> {
 type VendorOperands = Vec<[Arc<dyn Buffer>; 3]>;
 
 impl Bench {
-    fn linear(&mut self, routes: &[Arc<Gpu>], shapes: &[[usize; 3]]) -> Result<()> {
+    fn linear(&mut self, variants: &[Arc<Gpu>], shapes: &[[usize; 3]]) -> Result<()> {
         let route = |gpu: &Arc<Gpu>| gpu.props().int8_route;
         let mut headings: Vec<String> =
-            routes.iter().map(route).map(|route: Int8Route| route.to_string()).collect();
+            variants.iter().map(route).map(|route: Int8Route| route.to_string()).collect();
         headings.extend([format!("{} G64", headings[0]), "bare BF16".into(), "bare INT8".into()]);
-        let title = "ConvRot linear, F32 to F32, by route, beside the vendor's GEMMs alone (microseconds)";
+        let title = "ConvRot linear, F32 to F32, by kernel, beside the vendor's GEMMs alone (microseconds)";
         let mut table = Table::new(title, &headings);
         let mut log_times = vec![0.0; headings.len()];
         for &shape in shapes {
@@ -81,15 +81,15 @@ impl Bench {
             let (usual, small) = (usual?, small?);
             let kinds = [VendorGemm::Bf16, VendorGemm::Int8];
             let operands = [self.vendor_operands(kinds[0], shape)?, self.vendor_operands(kinds[1], shape)?];
-            let peers = [0, 1].map(|peer| self.vendor_contestant(kinds[peer], shape, &operands[peer]));
-            let present = peers.each_ref().map(Option::is_some);
+            let baselines = [0, 1].map(|index| self.vendor_benchmark(kinds[index], shape, &operands[index]));
+            let present = baselines.each_ref().map(Option::is_some);
 
             let entries: Vec<_> =
-                routes.iter().map(|gpu| (&**gpu, &usual)).chain([(&*routes[0], &small)]).collect();
-            let mut timed = self.race(&entries, peers.into_iter().flatten().collect())?.into_iter();
-            let columns = entries.iter().map(|_| true).chain(present);
+                variants.iter().map(|gpu| (&**gpu, &usual)).chain([(&*variants[0], &small)]).collect();
+            let mut timed = self.benchmark(&entries, baselines.into_iter().flatten().collect())?.into_iter();
+            let ran = entries.iter().map(|_| true).chain(present);
             let times: Vec<f64> =
-                columns.map(|ran| if ran { timed.next() } else { None }.unwrap_or(f64::NAN)).collect();
+                ran.map(|ran| if ran { timed.next() } else { None }.unwrap_or(f64::NAN)).collect();
             table.row(&label(shape), &cells(&times, 1, |seconds| seconds * 1e6));
             log_times.iter_mut().zip(times).for_each(|(sum, time)| *sum += time.ln());
         }
@@ -98,16 +98,12 @@ impl Bench {
             let work = mean(shapes.iter().map(|&shape| operations(shape).ln()).sum());
             let means: Vec<f64> = log_times.into_iter().map(mean).collect();
             table.row("TOPS, geometric mean", &cells(&means, 0, |seconds| work / seconds / 1e12));
-            table.row("times bare BF16", &cells(&means, 2, |seconds| means[routes.len() + 1] / seconds));
+            table.row("times bare BF16", &cells(&means, 2, |seconds| means[variants.len() + 1] / seconds));
         }
         Ok(())
     }
 
-    fn vendor_operands(
-        &mut self,
-        kind: VendorGemm,
-        [rows, depth, columns]: [usize; 3],
-    ) -> Result<VendorOperands> {
+    fn vendor_operands(&mut self, kind: VendorGemm, [m, k, n]: [usize; 3]) -> Result<VendorOperands> {
         let mut draw = |count| -> Vec<u8> {
             match kind {
                 VendorGemm::Int8 => bytemuck::cast_vec(random::codes(&mut self.rng, count)),
@@ -117,16 +113,16 @@ impl Bench {
                     .collect(),
             }
         };
-        let (weights, activations) = (draw(columns * depth), draw(rows * depth));
+        let (weights, activations) = (draw(n * k), draw(m * k));
         let upload = |data: &[u8]| {
             self.gpu.allocate(data.len()).and_then(|buffer| buffer.write(0, data).map(|()| buffer))
         };
-        let set = |_| Ok([upload(&weights)?, upload(&activations)?, self.gpu.allocate(4 * rows * columns)?]);
+        let set = |_| Ok([upload(&weights)?, upload(&activations)?, self.gpu.allocate(4 * m * n)?]);
         (0..copies(weights.len() + activations.len())).map(set).collect()
     }
 
     /// None if the library is missing or declines the shape.
-    fn vendor_contestant<'a>(
+    fn vendor_benchmark<'a>(
         &'a self,
         kind: VendorGemm,
         shape: [usize; 3],
@@ -135,7 +131,7 @@ impl Bench {
         let sets: Vec<[&dyn Buffer; 3]> =
             operands.iter().map(|set| set.each_ref().map(|buffer| &**buffer)).collect();
         let time = move |runs| self.gpu.time_vendor_gemm(kind, shape[0], shape[1], shape[2], &sets, runs);
-        time(1).inspect_err(|why| log::warn!("no {kind:?} peer for {}: {why}", label(shape))).ok()?;
+        time(1).inspect_err(|why| log::warn!("no {kind:?} baseline for {}: {why}", label(shape))).ok()?;
         Some(Box::new(time))
     }
 
@@ -147,14 +143,14 @@ impl Bench {
 
     fn decode(&mut self, shapes: &[[usize; 3]]) -> Result<()> {
         let mut table = streaming_table("Weights streamed from memory, F32 to F32");
-        for &[_, depth, columns] in shapes {
-            let shape = [1, depth, columns];
-            let problem = Linear::new(shape, rotation(depth)).problem(&mut self.rng)?;
-            self.stream(&mut table, &format!("{} INT8", label(shape)), &problem, depth * columns)?;
-            for group in w4a8_groups(depth) {
+        for &[_, k, n] in shapes {
+            let shape = [1, k, n];
+            let problem = Linear::new(shape, rotation(k)).problem(&mut self.rng)?;
+            self.stream(&mut table, &format!("{} INT8", label(shape)), &problem, k * n)?;
+            for group in w4a8_groups(k) {
                 let problem = W4a8Layer::new(shape, group).problem(&mut self.rng)?;
-                // Codes, scales and zero points.
-                let bytes = problem.inputs.iter().map(Vec::len).sum::<usize>() - 4 * depth;
+                // Quants, scales and zero points.
+                let bytes = problem.inputs.iter().map(Vec::len).sum::<usize>() - 4 * k;
                 self.stream(&mut table, &format!("{} W4 G{group}", label(shape)), &problem, bytes)?;
             }
         }
@@ -163,9 +159,9 @@ impl Bench {
 
     fn quantize(&mut self, shapes: &[[usize; 3]]) -> Result<()> {
         let mut table = streaming_table("Rotate and quantize, counting 5 bytes a value");
-        for &[rows, depth, _] in shapes.iter().filter(|shape| rotation(shape[1]) > 0) {
-            let problem = Problem::quantize(&mut self.rng, rows, depth, rotation(depth))?;
-            self.stream(&mut table, &format!("{rows}x{depth}"), &problem, 5 * rows * depth)?;
+        for &[m, k, _] in shapes.iter().filter(|shape| rotation(shape[1]) > 0) {
+            let problem = Problem::quantize(&mut self.rng, m, k, rotation(k))?;
+            self.stream(&mut table, &format!("{m}x{k}"), &problem, 5 * m * k)?;
         }
         Ok(())
     }
@@ -175,7 +171,7 @@ impl Bench {
         for &shape in shapes {
             for group in w4a8_groups(shape[1]) {
                 let problem = W4a8Layer::new(shape, group).problem(&mut self.rng)?;
-                let seconds = self.race(&[(&self.gpu, &problem)], Vec::new())?[0];
+                let seconds = self.benchmark(&[(&self.gpu, &problem)], Vec::new())?[0];
                 let row = cells(&[seconds * 1e6, operations(shape) / seconds / 1e12], 1, |figure| figure);
                 table.row(&format!("{} G{group}", label(shape)), &row);
             }

@@ -1,4 +1,4 @@
-//! The products of a language model's block, fused and replayed as in a host.
+//! The matmuls of a language model's decoder layer, fused and replayed as in a host.
 
 use anyhow::Result;
 use gyre::DType::{self, F16, Q4_0, Q4_K, Q6_K, Q8_0};
@@ -17,7 +17,7 @@ const BLOCKS: usize = 32;
 const MIXES: [(&str, DType, DType); 4] =
     [("Q4_K, Q6_K", Q4_K, Q6_K), ("Q4_0", Q4_0, Q4_0), ("Q8_0", Q8_0, Q8_0), ("F16", F16, F16)];
 
-/// Llama-3-8B's. Its values and its last product have the `finer` type.
+/// Llama-3-8B's. Its values and its last matmul have the `finer` type.
 fn dense_block(tokens: usize, dtype: DType, finer: DType) -> Vec<FusedLayer> {
     vec![
         FusedLayer::new(tokens, 4096, &[(dtype, 4096), (dtype, 1024), (finer, 1024)], Stacked(3)),
@@ -42,14 +42,12 @@ fn expert_block(tokens: usize) -> Vec<FusedLayer> {
 }
 
 fn weight_bytes_read(layer: &FusedLayer) -> usize {
-    let bytes = |&(dtype, columns): &(DType, usize)| {
-        layer.depth / dtype.block_values() * dtype.block_bytes() * columns
-    };
+    let bytes = |&(dtype, n): &(DType, usize)| layer.depth / dtype.block_values() * dtype.block_bytes() * n;
     layer.matrices.iter().map(bytes).sum::<usize>() * layer.experts.map_or(1, |experts| experts.used)
 }
 
-pub fn run(bench: &mut Bench) -> Result<()> {
-    let title = "A block's four fused products: Llama-3-8B's by type and tokens, and Qwen3-30B-A3B's";
+pub fn run_decode(bench: &mut Bench) -> Result<()> {
+    let title = "Decode, a layer's four fused matmuls: Llama-3-8B's by type and tokens, and Qwen3-30B-A3B's";
     let mut table = streaming_table(title);
     let bandwidth = bench.bandwidth()?;
     let dense = MIXES.into_iter().flat_map(|(name, dtype, finer)| {
@@ -64,9 +62,9 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     Ok(())
 }
 
-pub fn run_prompts(bench: &mut Bench) -> Result<()> {
+pub fn run_prefill(bench: &mut Bench) -> Result<()> {
     let title =
-        "A prompt's fused products: a block of Llama-3-8B by type and tokens, and Qwen3-30B-A3B's experts";
+        "Prefill, fused matmuls: a layer of Llama-3-8B by type and tokens, and Qwen3-30B-A3B's experts";
     let mut table = Table::new(title, &["us", "TFLOPS"]);
     for tokens in [512, 64] {
         let experts =
@@ -85,7 +83,7 @@ pub fn run_prompts(bench: &mut Bench) -> Result<()> {
 
 fn layer_operations(layer: &FusedLayer) -> f64 {
     let rows = layer.rows * layer.experts.map_or(1, |experts| experts.used);
-    layer.matrices.iter().map(|&(_, columns)| operations([rows, layer.depth, columns])).sum()
+    layer.matrices.iter().map(|&(_, n)| operations([rows, layer.depth, n])).sum()
 }
 
 /// The seconds that `layers` take one after another, over `copies` of their data. None if the card refuses one.
@@ -93,7 +91,7 @@ fn time(bench: &mut Bench, name: &str, layers: &[FusedLayer], copies: usize) -> 
     let problems: Vec<Problem> =
         layers.iter().map(|layer| layer.problem(&mut bench.rng)).collect::<Result<_, _>>()?;
     if problems.iter().any(|problem| bench.gpu.plan(&problem.signature).is_err()) {
-        log::warn!("this card does not fuse the products of {name}");
+        log::warn!("this card does not fuse the matmuls of {name}");
         return Ok(None);
     }
     let blocks = problems.iter().cycle().take(copies * problems.len());

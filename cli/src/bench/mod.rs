@@ -1,4 +1,4 @@
-//! `gyre bench`: our routes beside their peers and limits, on random data, in one run.
+//! `gyre bench`: our kernels beside the vendor's libraries and the roofline, on random data, in one run.
 
 mod attention;
 mod card;
@@ -26,15 +26,15 @@ enum Suite {
     Linear,
     /// One row through weights that no cache holds (GPU)
     Decode,
-    /// The fused products of a language model's block, for 1 to 16 tokens (GPU)
+    /// Decode: the fused matmuls of a language model's layer, for 1 to 16 tokens (GPU)
     Blocks,
-    /// The same for 64 and 512 tokens (GPU)
+    /// Prefill: the same for 64 and 512 tokens (GPU)
     Prompts,
     /// Rotate-and-quantize, over ever wider rows (GPU)
     Quantize,
     /// Grouped W4A8
     W4a8,
-    /// Attention over pictures, prompts and long caches (GPU)
+    /// Attention for images, prefill and long KV caches (GPU)
     Attention,
 }
 
@@ -65,8 +65,8 @@ pub struct Args {
     /// What to time [default: everything]
     #[arg(value_parser = SuiteParser)]
     suites: Vec<Suite>,
-    /// A shape to time in place of the usual ones; may be repeated
-    #[arg(long = "shape", value_name = "ROWSxINPUTSxOUTPUTS", value_parser = parse_shape)]
+    /// A shape (activation rows, inputs, outputs) to time in place of the usual ones; may be repeated
+    #[arg(long = "shape", value_name = "MxKxN", value_parser = parse_shape)]
     shapes: Vec<[usize; 3]>,
     /// Time only the attention layers whose names hold this text
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
@@ -77,7 +77,7 @@ pub struct Args {
     /// How many shapes to replay: those that took longest, or in a log came most often
     #[arg(long, value_name = "COUNT", default_value_t = 50, requires = "replay")]
     top: usize,
-    /// How often the contestants take turns. Each figure is the median
+    /// How many times each kernel is timed, in alternation. Each figure is the median
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
 }
@@ -88,14 +88,11 @@ const MAX_VALUES: usize = 1 << 31;
 fn parse_shape(text: &str) -> Result<[usize; 3]> {
     let sizes: Option<Vec<usize>> =
         text.split(['x', 'X']).map(|size| size.trim().parse().ok().filter(|&size| size > 0)).collect();
-    let shape @ [rows, depth, columns] = sizes
+    let shape @ [m, k, n] = sizes
         .and_then(|sizes| sizes.try_into().ok())
         .ok_or_else(|| anyhow::anyhow!("a shape is three positive numbers, such as 512x4096x14336"))?;
     let fits = |(a, b): (usize, usize)| a.saturating_mul(b) <= MAX_VALUES;
-    ensure!(
-        [(rows, depth), (depth, columns), (rows, columns)].into_iter().all(fits),
-        "a tensor would have more than 2^31 values"
-    );
+    ensure!([(m, k), (k, n), (m, n)].into_iter().all(fits), "a tensor would have more than 2^31 values");
     Ok(shape)
 }
 
@@ -106,20 +103,17 @@ impl Args {
 
     /// A suite that is asked for by name must be able to take every shape, or it would be passed over in silence.
     fn check_shapes(&self) -> Result<()> {
-        for (suite, &shape @ [_, depth, _]) in
+        for (suite, &shape @ [_, k, _]) in
             self.suites.iter().flat_map(|it| iter::repeat(it).zip(&self.shapes))
         {
             let shape = label(shape);
             match suite {
                 Suite::Linear | Suite::Decode => {}
                 Suite::Quantize => {
-                    ensure!(rotation(depth) > 0, "{shape}: a rotation needs a multiple of 4 inputs")
+                    ensure!(rotation(k) > 0, "{shape}: a rotation needs a multiple of 4 inputs")
                 }
                 Suite::W4a8 => {
-                    ensure!(
-                        w4a8_groups(depth).next().is_some(),
-                        "{shape}: W4A8 needs a multiple of 32 inputs"
-                    );
+                    ensure!(w4a8_groups(k).next().is_some(), "{shape}: W4A8 needs a multiple of 32 inputs");
                 }
                 Suite::Blocks | Suite::Prompts | Suite::Attention => {
                     bail!(
@@ -140,22 +134,22 @@ impl Args {
     }
 }
 
-/// The largest rotation that divides `depth`, or 0 for none.
-fn rotation(depth: usize) -> usize {
-    gyre::Group::ALL.iter().map(|group| group.size()).rfind(|&size| depth.is_multiple_of(size)).unwrap_or(0)
+/// The largest rotation that divides `k`, or 0 for none.
+fn rotation(k: usize) -> usize {
+    gyre::Group::ALL.iter().map(|group| group.size()).rfind(|&size| k.is_multiple_of(size)).unwrap_or(0)
 }
 
-fn operations([rows, depth, columns]: [usize; 3]) -> f64 {
-    2.0 * rows as f64 * depth as f64 * columns as f64
+fn operations([m, k, n]: [usize; 3]) -> f64 {
+    2.0 * m as f64 * k as f64 * n as f64
 }
 
-fn label([rows, depth, columns]: [usize; 3]) -> String {
-    format!("{rows}x{depth}x{columns}")
+fn label([m, k, n]: [usize; 3]) -> String {
+    format!("{m}x{k}x{n}")
 }
 
-/// The W4A8 groups that divide `depth`.
-fn w4a8_groups(depth: usize) -> impl Iterator<Item = usize> {
-    gyre::W4a8::GROUPS.into_iter().filter(move |&group| depth.is_multiple_of(group))
+/// The W4A8 groups that divide `k`.
+fn w4a8_groups(k: usize) -> impl Iterator<Item = usize> {
+    gyre::W4a8::GROUPS.into_iter().filter(move |&group| k.is_multiple_of(group))
 }
 
 pub fn run(args: &Args, settings: &Settings) -> Result<()> {

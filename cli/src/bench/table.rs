@@ -7,7 +7,7 @@ pub struct Table {
 }
 
 const FIRST_WIDTH: usize = 22;
-const LEAST_WIDTH: usize = 9;
+const MIN_WIDTH: usize = 9;
 
 impl Table {
     /// `headings` leaves out the first column, which names the row.
@@ -28,7 +28,7 @@ impl Table {
         let padded = cells
             .iter()
             .zip(&self.headings)
-            .map(|(cell, heading)| format!("  {cell:>0$}", heading.len().max(LEAST_WIDTH)));
+            .map(|(cell, heading)| format!("  {cell:>0$}", heading.len().max(MIN_WIDTH)));
         println!("{name:<FIRST_WIDTH$}{}", padded.collect::<String>());
     }
 }
@@ -43,7 +43,7 @@ pub fn streaming_cells(seconds: f64, bytes: usize, bandwidth: f64) -> Vec<String
 }
 
 pub fn streaming_table(title: &str) -> Table {
-    Table::new(title, &["us", "GB/s", "read limit", "share"])
+    Table::new(title, &["us", "GB/s", "peak GB/s", "share"])
 }
 
 /// What was not measured is NaN, and shows as a dash.

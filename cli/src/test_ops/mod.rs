@@ -38,16 +38,16 @@ pub struct Args {
     /// The largest cases to run
     #[arg(long, value_enum, default_value_t = Size::Medium)]
     size: Size,
-    /// Run every SIMD tier of the CPU, and every INT8 route and older feature level of a card
+    /// Run every ISA level of the CPU, and every INT8 kernel and older feature level of a card
     #[arg(long)]
     tiers: bool,
-    /// Run these tiers, as `gyre doctor` names them, with commas between
+    /// Run these ISA levels or kernels, as `gyre doctor` names them, with commas between
     #[arg(long, value_delimiter = ',', conflicts_with = "tiers")]
     tier: Vec<String>,
     /// Makes the data, and the shapes of some cases
     #[arg(long, default_value_t = 1)]
     seed: u64,
-    /// List the cases that pass too, with their routes
+    /// List the cases that pass too, with their kernels
     #[arg(long, short)]
     verbose: bool,
     /// Time each case that passes, which takes up to a second
@@ -151,7 +151,7 @@ fn test<'a>(tiers: &'a [Tier], cases: &[Case], args: &Args) -> Vec<Subject<'a>> 
     }
     for case in cases {
         for (subject, result) in subjects.iter_mut().zip(attempt(case, &devices, args.seed)) {
-            let outcome = judge(result, case, &*subject.tier.device, args);
+            let outcome = outcome_of(result, case, &*subject.tier.device, args);
             if !args.json && (args.verbose || args.time || outcome.verdict == Verdict::Failed) {
                 outcome.print(case, &subject.tier.name);
             }
@@ -177,7 +177,7 @@ fn attempt(case: &Case, devices: &[&dyn Device], seed: u64) -> Vec<Result<String
     )
 }
 
-fn judge(result: Result<String, Failure>, case: &Case, device: &dyn Device, args: &Args) -> Outcome {
+fn outcome_of(result: Result<String, Failure>, case: &Case, device: &dyn Device, args: &Args) -> Outcome {
     let (verdict, mut detail) = match result {
         Ok(route) => (Verdict::Passed, route),
         Err(Failure::Refused(why)) => (Verdict::Refused, why.to_string()),

@@ -27,7 +27,7 @@ impl Verdict {
 
 pub struct Outcome {
     pub verdict: Verdict,
-    /// The route, or the reason.
+    /// The kernels, or the reason.
     pub detail: String,
     pub time: Option<Duration>,
 }
@@ -62,7 +62,7 @@ impl Subject<'_> {
 
     pub fn print_summary(&self) {
         let [passed, refused, failed] = self.counts();
-        println!("{}: {passed} passed, {refused} refused by the gate, {failed} failed", self.name());
+        println!("{}: {passed} passed, {refused} refused by the planner, {failed} failed", self.name());
     }
 
     /// Such as `all`, `none`, `3 of 5` or `2 FAILED`.

@@ -46,7 +46,7 @@ pub struct Node {
     pub param_count: usize,
 }
 
-/// A graph's values. The upper half of a [`Tensor`] names the graph, so that a stranger is noticed.
+/// A graph's values. The upper half of a [`Tensor`] names the graph, so that another graph's is detected.
 #[derive(Clone)]
 pub(super) struct Tensors {
     first: Tensor,
@@ -188,7 +188,7 @@ pub unsafe extern "C" fn gyre_graph_apply(
     unsafe { add_node(graph, node, out, |graph, _, op, inputs| Ok(graph.apply(op, inputs)?)) }
 }
 
-/// Adds a node whose result is stated: a copy into another shape, or a product of activations packed elsewhere.
+/// Adds a node whose result is stated: a copy into another shape, or a matmul of activations packed elsewhere.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gyre_graph_apply_into(
     graph: Option<&mut Graph>,

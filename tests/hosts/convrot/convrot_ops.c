@@ -1,8 +1,8 @@
-// These check nothing, so that tests can put bad nodes before the gate.
+// These check nothing, so that tests can put bad nodes before the support check.
 #include "ggml.h"
 
 struct ggml_tensor *ggml_quantize_i8_convrot(struct ggml_context *ctx, struct ggml_tensor *x, int group) {
-    // Rows of codes up to a multiple of four, then as many rows as hold one F32 scale for each real row.
+    // Rows of quants up to a multiple of four, then as many rows as hold one F32 scale for each real row.
     const int64_t width = x->ne[0], rows = ggml_nrows(x);
     const int64_t height = (rows + 3) / 4 * 4 + (4 * rows + width - 1) / width;
     struct ggml_tensor *node = ggml_new_tensor_2d(ctx, GGML_TYPE_I8, width, height);

@@ -3,7 +3,7 @@
 
 #include "harness.h"
 
-void gate(const Arguments &arguments) {
+void supports(const Arguments &arguments) {
     ggml_backend_ptr backend = open_backend(arguments.at(0));
     ggml_context_ptr owner = new_context();
     ggml_context *ctx = owner.get();
@@ -49,7 +49,7 @@ void failures(const Arguments &arguments) {
     ggml_backend_ptr backend = open_backend(arguments.at(0));
     ggml_context_ptr ctx = new_context();
     ggml_tensor *x = ggml_new_tensor_2d(ctx.get(), GGML_TYPE_F32, 64, 4);
-    // The host's CPU backend lacks it too, so it cannot be staged.
+    // The host's CPU backend lacks it too, so it cannot use host fallback.
     ggml_tensor *integers = ggml_new_tensor_2d(ctx.get(), GGML_TYPE_I32, 64, 4);
     ggml_cgraph *refused = graph_of(ctx.get(), ggml_set_name(ggml_mul_mat(ctx.get(), x, integers), "odd"));
     ggml_cgraph *good = graph_of(ctx.get(), ggml_quantize_i8_convrot(ctx.get(), x, 64));

@@ -1,4 +1,4 @@
-// A small ggml host. It reports what happened, one fact a line, and the tests judge it.
+// A small ggml host. It reports what happened, one fact a line, and the tests verify it.
 #pragma once
 
 #include <array>
@@ -88,7 +88,7 @@ inline std::array<int64_t, 4> read_shape(const std::string &folder) {
 
 // The commands, which main.cpp describes.
 void linear(const Arguments &arguments);
-void gate(const Arguments &arguments);
+void supports(const Arguments &arguments);
 void failures(const Arguments &arguments);
 void unmarked(const Arguments &arguments);
 void transfers(const Arguments &arguments);

@@ -10,7 +10,7 @@ static const char USAGE[] = R"(usage: GGML_BACKEND_PATH=PLUGIN harness COMMAND
                              pack the activations first
   linear PACKER DEVICE CASE...
                              pack on the device PACKER, with ggml's scheduler between the two
-  gate DEVICE                ask about good and bad nodes
+  supports DEVICE            ask about good and bad nodes
   failures DEVICE            make requests that cannot succeed
   unmarked DEVICE            run a graph with a node that is not marked for computing
   transfers DEVICE           write, fill and read parts of a tensor
@@ -55,7 +55,7 @@ static void copy(const Arguments &arguments) {
 
 int main(int count, char **words) {
     const std::map<std::string, void (*)(const Arguments &)> commands = {
-        {"devices", devices},   {"copy", copy},         {"linear", linear},       {"gate", gate},
+        {"devices", devices},   {"copy", copy},         {"linear", linear},       {"supports", supports},
         {"failures", failures}, {"unmarked", unmarked}, {"transfers", transfers}, {"background", background},
         {"repeats", repeats},   {"aborts", aborts},     {"weights", weights},     {"endure", endure},
         {"faults", faults},     {"planning", planning},

@@ -43,24 +43,24 @@ void report(const char *what, const Floats &found, const Floats &expected) {
 struct Layer {
     ggml_backend_t backend;
     ggml_type type;
-    int64_t depth, columns;
+    int64_t k, n;
     ggml_context_ptr ctx = new_context();
-    ggml_tensor *weights = ggml_new_tensor_2d(ctx.get(), type, depth, columns);
+    ggml_tensor *weights = ggml_new_tensor_2d(ctx.get(), type, k, n);
     ggml_tensor *spare = ggml_dup_tensor(ctx.get(), weights);
-    ggml_tensor *x = ggml_new_tensor_2d(ctx.get(), GGML_TYPE_F32, depth, TOKENS);
+    ggml_tensor *x = ggml_new_tensor_2d(ctx.get(), GGML_TYPE_F32, k, TOKENS);
     ggml_tensor *first = ggml_new_tensor_1d(ctx.get(), GGML_TYPE_I32, 1);
-    ggml_tensor *second_row = ggml_view_1d(ctx.get(), weights, depth, weights->nb[1]);
-    ggml_tensor *product = ggml_mul_mat(ctx.get(), weights, x);
+    ggml_tensor *second_row = ggml_view_1d(ctx.get(), weights, k, weights->nb[1]);
+    ggml_tensor *matmul = ggml_mul_mat(ctx.get(), weights, x);
     ggml_tensor *lookup = ggml_get_rows(ctx.get(), weights, first);
     ggml_tensor *replacement = ggml_cpy(ctx.get(), spare, weights);
     ggml_cgraph *graph = ggml_new_graph(ctx.get());
     ggml_backend_buffer_ptr memory = allocate(ctx.get(), backend);
-    Floats activations = draw(depth * TOKENS);
-    Bytes known = encode(columns);
+    Floats activations = draw(k * TOKENS);
+    Bytes known = encode(n);
 
     // Uploads as llama.cpp does with no mmap: in the background, in chunks that end anywhere.
-    Layer(const char *name, ggml_backend_t backend, ggml_type type, int64_t depth, int64_t columns)
-        : backend(backend), type(type), depth(depth), columns(columns) {
+    Layer(const char *name, ggml_backend_t backend, ggml_type type, int64_t k, int64_t n)
+        : backend(backend), type(type), k(k), n(n) {
         ggml_set_name(weights, name);
         ggml_backend_tensor_set(x, activations.data(), 0, ggml_nbytes(x));
         upload_in_chunks();
@@ -74,12 +74,12 @@ struct Layer {
 
     Bytes encode(int64_t rows) const {
         Bytes bytes(rows * weights->nb[1]);
-        ggml_quantize_chunk(type, draw(rows * depth).data(), bytes.data(), 0, rows, depth, nullptr);
+        ggml_quantize_chunk(type, draw(rows * k).data(), bytes.data(), 0, rows, k, nullptr);
         return bytes;
     }
 
     Floats decode(const Bytes &bytes) const {
-        Floats values(bytes.size() / weights->nb[1] * depth);
+        Floats values(bytes.size() / weights->nb[1] * k);
         ggml_get_type_traits(type)->to_float(bytes.data(), values.data(), values.size());
         return values;
     }
@@ -95,21 +95,21 @@ struct Layer {
     }
 
     void multiply(const char *what) {
-        run({product});
+        run({matmul});
         const Floats matrix = decode(known);
-        Floats expected(columns * TOKENS);
+        Floats expected(n * TOKENS);
         for (size_t at = 0; at < expected.size(); at++) {
-            const float *row = &matrix[at % columns * depth], *token = &activations[at / columns * depth];
-            for (int64_t k = 0; k < depth; k++) expected[at] += row[k] * token[k];
+            const float *row = &matrix[at % n * k], *token = &activations[at / n * k];
+            for (int64_t i = 0; i < k; i++) expected[at] += row[i] * token[i];
         }
-        report(what, read_floats(product), expected);
+        report(what, read_floats(matmul), expected);
     }
 
     void read_back(const char *what) const { report(what, decode(read(weights)), decode(known)); }
 };
 
 void reads(Layer &layer) {
-    layer.multiply("near: the first product");
+    layer.multiply("near: the first matmul");
     layer.read_back("rounded: the whole matrix");
     const Bytes whole = read(layer.weights);
     Bytes part(layer.weights->nb[1] + 7), fetched(whole.size());
@@ -132,32 +132,32 @@ void writes(Layer &layer) {
     std::printf("exact: a row that was written: %d\n", read(layer.second_row) != row);
     layer.multiply("near: after a row was written");
 
-    layer.known = layer.encode(layer.columns);
+    layer.known = layer.encode(layer.n);
     ggml_backend_tensor_set(layer.weights, layer.known.data(), 0, layer.known.size());
     layer.read_back("exact: new weights");
     layer.multiply("near: with new weights");
 
-    layer.known = layer.encode(layer.columns);
+    layer.known = layer.encode(layer.n);
     layer.upload_in_chunks();
     layer.multiply("near: with new weights in chunks");
 
     for (int round = 0; round < 2; round++) {
-        layer.known = layer.encode(layer.columns);
+        layer.known = layer.encode(layer.n);
         ggml_backend_tensor_set(layer.spare, layer.known.data(), 0, layer.known.size());
         layer.run({layer.replacement});
         layer.read_back("exact: weights that a graph wrote");
         layer.multiply("near: with weights that a graph wrote");
     }
-    layer.read_back("rounded: those weights after their product");
+    layer.read_back("rounded: those weights after their matmul");
 
     layer.run({layer.lookup});
     report("rounded: a late lookup", read_floats(layer.lookup), layer.decode(layer.known_row(0)));
     layer.multiply("near: after a late lookup");
 
     ggml_backend_tensor_set(layer.weights, layer.known.data(), 0, layer.known.size());
-    layer.run({layer.product});
-    ggml_backend_tensor_memset(layer.weights, 0, 0, layer.known.size() / layer.columns);
-    std::memset(layer.known.data(), 0, layer.known.size() / layer.columns);
+    layer.run({layer.matmul});
+    ggml_backend_tensor_memset(layer.weights, 0, 0, layer.known.size() / layer.n);
+    std::memset(layer.known.data(), 0, layer.known.size() / layer.n);
     layer.multiply("near: after a row was cleared");
     ggml_backend_buffer_clear(layer.memory.get(), 1);
     std::printf("exact: a cleared buffer: %d\n", read(layer.weights) != Bytes(layer.known.size(), 1));
@@ -185,7 +185,7 @@ void weights(const Arguments &arguments) {
     layer_named(linear).multiply("near: in a new buffer");
     for (const char *name : {"output.weight", "blk.0.ffn_gate_inp.weight", linear}) {
         Layer layer = layer_named(name);
-        if (name == linear) layer.run({layer.product, layer.lookup});
+        if (name == linear) layer.run({layer.matmul, layer.lookup});
         layer.multiply("near: with weights that keep their type");
         layer.read_back("exact: those weights");
     }

@@ -119,7 +119,7 @@ static void report(uint64_t seed, const ggml_tensor *node, const std::string &fa
 }
 
 // The node's op and what became of it, or nothing if ggml would not make the node.
-static std::optional<std::string> judge(uint64_t seed, ggml_backend_t device, ggml_backend_t cpu) {
+static std::optional<std::string> verify(uint64_t seed, ggml_backend_t device, ggml_backend_t cpu) {
     Draft draft(seed, true), dense(seed, false);
     ggml_tensor *node = nullptr, *twin = nullptr;
     if (!survives([&] { node = draw_node(draft); }) || !node) return std::nullopt;
@@ -154,7 +154,7 @@ int main(int count, char **words) {
     bool is_right = true;
     for (uint64_t seed = first; seed < end && ggml_time_ms() < deadline; seed++) {
         std::snprintf(last_words, sizeof last_words, "seed %lu crashed\n", seed);
-        if (const auto verdict = judge(seed, device.get(), cpu.get())) {
+        if (const auto verdict = verify(seed, device.get(), cpu.get())) {
             tally[*verdict]++;
             is_right &= verdict->find("wrong") == std::string::npos;
         }

@@ -27,7 +27,7 @@ inline ggml_tensor *unary(Draft &d) {
     const auto function = ggml_unary_op(d.between(0, GGML_UNARY_OP_COUNT - 1));
     const auto make = d.pick({ggml_unary, ggml_unary_inplace});
     const float range = d.pick({1, 4, 30});
-    // ggml looks the GELUs up in a table of halves.
+    // ggml looks the GELUs up in an F16 table.
     if (function == GGML_UNARY_OP_GELU || function == GGML_UNARY_OP_GELU_QUICK) d.absolute = d.relative = 2e-3;
     return make(d.ctx, any_floats(d, -range, range), function);
 }
@@ -151,16 +151,16 @@ inline ggml_tensor *by_index(Draft &d) {
 }
 
 // Each side may round the activations to 8 bits, or to the weights' type. This allows about eight deviations.
-inline void allow_for_product(Draft &d, ggml_type weights, int64_t depth) {
-    d.absolute = std::sqrt(depth + 1.f) * (weights == F32 ? 1e-5 : weights == F16 ? 1e-3 : 0.015);
+inline void allow_for_matmul(Draft &d, ggml_type weights, int64_t k) {
+    d.absolute = std::sqrt(k + 1.f) * (weights == F32 ? 1e-5 : weights == F16 ? 1e-3 : 0.015);
 }
 
-inline ggml_tensor *product(Draft &d) {
+inline ggml_tensor *matmul(Draft &d) {
     const ggml_type type = d.weight_type();
     const Shape shape = {d.width(type), d.one_in(3) ? 16 * d.between(1, 9) : d.extent(40), d.extent(2), d.one_in(4) ? 2 : 1};
     const Shape batch = {shape[0], d.extent(d.one_in(3) ? 70 : 9), shape[2] * d.pick({1, 1, 2}), shape[3] * d.pick({1, 1, 1, 2})};
     ggml_tensor *weights = d.floats(type, shape);
-    allow_for_product(d, type, shape[0]);
+    allow_for_matmul(d, type, shape[0]);
     return ggml_mul_mat(d.ctx, weights, d.floats(d.one_in(8) ? F16 : F32, batch));
 }
 
@@ -170,7 +170,7 @@ inline ggml_tensor *experts(Draft &d) {
     const int64_t used = d.between(1, shape[2]), tokens = d.extent(d.one_in(3) ? 50 : 5);
     ggml_tensor *weights = d.floats(type, shape);
     ggml_tensor *activations = d.floats(F32, {shape[0], d.one_in(2) ? 1 : used, tokens, 1});
-    allow_for_product(d, type, shape[0]);
+    allow_for_matmul(d, type, shape[0]);
     return ggml_mul_mat_id(d.ctx, weights, activations, d.indices(I32, {used, tokens, 1, 1}, shape[2]));
 }
 
@@ -188,7 +188,7 @@ inline ggml_tensor *attention(Draft &d) {
     const float bias = mask && d.one_in(4) ? 8 : 0, cap = d.one_in(4) ? 1.5 : 0;
     ggml_tensor *node = ggml_flash_attn_ext(d.ctx, q, k, v, mask, 2 / std::sqrt(float(head)), bias, cap);
     if (d.one_in(4)) ggml_flash_attn_ext_add_sinks(node, d.floats(F32, {heads, 1, 1, 1}));
-    // ggml rounds the queries to the keys' type, and sums halves in halves.
+    // ggml rounds the queries to the keys' type, and accumulates F16 in F16.
     d.absolute = type == F32 && value_type == F32 ? 1e-4 : 0.015;
     return node;
 }
@@ -204,7 +204,7 @@ inline ggml_tensor *windowed(Draft &d) {
     ggml_tensor *a = d.floats(type, kernel), *b = d.floats(F32, image);
     if (kind == 3) return ggml_im2col_3d(d.ctx, a, b, channels, s[0], s[1], 1, p[0], p[1], p[1], gap[0], gap[1], 1, type);
     if (kind != 0) return ggml_im2col(d.ctx, a, b, s[0], s[1], p[0], p[1], gap[0], gap[1], kind == 1, type);
-    allow_for_product(d, type, kernel[0] * kernel[1] * channels);
+    allow_for_matmul(d, type, kernel[0] * kernel[1] * channels);
     return ggml_conv_2d_direct(d.ctx, a, b, s[0], s[1], p[0], p[1], gap[0], gap[1]);
 }
 
@@ -235,7 +235,7 @@ inline ggml_tensor *foreign(Draft &d) {
 // Now and then a node gets a source or a parameter that a later ggml might give a meaning.
 inline ggml_tensor *draw_node(Draft &d) {
     ggml_tensor *node = d.pick({binary, unary, with_constants, gated, along_rows, sorted, soft_max, rope, copy, copy, rearranged,
-                                by_index, product, product, experts, attention, windowed, resized, foreign})(d);
+                                by_index, matmul, matmul, experts, attention, windowed, resized, foreign})(d);
     if (!node) return nullptr;
     if (d.one_in(40)) node->src[d.between(6, GGML_MAX_SRC - 1)] = node->src[0];
     if (d.one_in(20) && node->op != GGML_OP_ROPE) node->op_params[d.between(10, 15)] = 1;

@@ -38,9 +38,9 @@ ggml_tensor *z_image_block(Model &model, ggml_tensor *x, ggml_tensor *table, ggm
         ggml_tensor *y = model.linear(input, outputs, 256, prescale);
         if (!has_lora) return y;
         auto scaled = [&](ggml_tensor *z, float factor) { return factor == 1 ? z : ggml_scale(ctx, z, factor); };
-        auto product = [&](ggml_tensor *w, ggml_tensor *z) { return scaled(ggml_mul_mat(ctx, w, scaled(z, prescale)), 1 / prescale); };
-        ggml_tensor *down = product(model.noise(input->ne[0], 8, 2 / std::sqrt(input->ne[0])), input);
-        return ggml_add_inplace(ctx, y, ggml_scale_inplace(ctx, product(model.noise(8, outputs), down), 0.5f));
+        auto matmul = [&](ggml_tensor *w, ggml_tensor *z) { return scaled(ggml_mul_mat(ctx, w, scaled(z, prescale)), 1 / prescale); };
+        ggml_tensor *down = matmul(model.noise(input->ne[0], 8, 2 / std::sqrt(input->ne[0])), input);
+        return ggml_add_inplace(ctx, y, ggml_scale_inplace(ctx, matmul(model.noise(8, outputs), down), 0.5f));
     };
 
     ggml_tensor *modulation = ggml_mul_mat(ctx, model.noise(TIMESTEP_WIDTH, 4 * width, 0.1f), timestep);

@@ -82,7 +82,7 @@ ggml_tensor *Model::noise(int64_t width, int64_t rows, float size, float mean) {
     return stored(GGML_TYPE_F32, width, rows, PERIOD, [&](int64_t) { return mean + size * uniform(); });
 }
 
-ggml_tensor *Model::codes(int64_t width, int64_t rows) {
+ggml_tensor *Model::quants(int64_t width, int64_t rows) {
     auto code = [&](int64_t) { return float(int(generator() % 255) - 127); };
     return stored(is_quantized ? GGML_TYPE_I8 : GGML_TYPE_F32, width, rows, PERIOD, code);
 }
@@ -100,7 +100,7 @@ ggml_tensor *Model::input(int64_t width, int64_t rows) {
 
 ggml_tensor *Model::linear(ggml_tensor *x, int64_t outputs, int group, float prescale, bool has_bias) {
     ggml_context *ctx = builder.ctx;
-    ggml_tensor *matrix = codes(x->ne[0], outputs), *factors = scales(x->ne[0], outputs);
+    ggml_tensor *matrix = quants(x->ne[0], outputs), *factors = scales(x->ne[0], outputs);
     ggml_tensor *bias = has_bias ? noise(outputs, 1) : nullptr;
     if (is_quantized) return int8_linear(builder, x, matrix, factors, bias, group, prescale);
 

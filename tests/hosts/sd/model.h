@@ -26,8 +26,8 @@ class Model {
     ggml_tensor *weight(ggml_type, int64_t width, int64_t rows, const std::function<float(int64_t)> &value);
     ggml_tensor *weight(ggml_type, int64_t width, int64_t rows, std::vector<char> bytes);
     ggml_tensor *noise(int64_t width, int64_t rows, float size = 1, float mean = 0);
-    ggml_tensor *codes(int64_t width, int64_t rows);
-    // Scales for rows of `width` codes that keep a layer's results about as large as its inputs.
+    ggml_tensor *quants(int64_t width, int64_t rows);
+    // Scales for rows of `width` quants that keep a layer's results about as large as its inputs.
     ggml_tensor *scales(int64_t width, int64_t rows);
     // Noise that lives in the graph's own memory, and is uploaded at every step.
     ggml_tensor *input(int64_t width, int64_t rows);

@@ -15,7 +15,7 @@ Tensors int8_forms(Model &model, const Arguments &) {
     Builder &builder = model.builder;
     Tensors outputs;
     auto add = [&](ggml_tensor *input, int group, ggml_tensor *input_scales = nullptr) {
-        ggml_tensor *weights = model.codes(input->ne[0], 7), *scales = model.scales(input->ne[0], 7), *bias = model.noise(7, 1);
+        ggml_tensor *weights = model.quants(input->ne[0], 7), *scales = model.scales(input->ne[0], 7), *bias = model.noise(7, 1);
         for (int has = 0; has < 4; has++) {
             const Layer layer = {weights, input, input_scales, has & 1 ? scales : nullptr, has & 2 ? bias : nullptr, nullptr, nullptr};
             outputs.push_back(read_on(model, linear_i8(builder, layer, group)));
@@ -28,7 +28,7 @@ Tensors int8_forms(Model &model, const Arguments &) {
         if (group) add(quantize(builder, x, group), group);
     }
     for (int width : {37, 64}) {
-        ggml_tensor *rows = batched(model.codes(width, 18));
+        ggml_tensor *rows = batched(model.quants(width, 18));
         add(rows, 0, model.scales(width, 18));
     }
     return outputs;
@@ -45,7 +45,7 @@ Tensors two_layers(Model &model, const Arguments &) {
 Tensors four_bits(Model &model, const Arguments &form) {
     Builder &builder = model.builder;
     ggml_tensor *packed = quantize(builder, ggml_neg(builder.ctx, model.noise(64, 5)), 64);
-    ggml_tensor *weights = model.codes(32, 48), *scales = model.scales(64, 48), *codebook = model.noise(16, 1, 60);
+    ggml_tensor *weights = model.quants(32, 48), *scales = model.scales(64, 48), *codebook = model.noise(16, 1, 60);
     ggml_tensor *relative = model.weight(GGML_TYPE_F8_E4M3, 4, 48, [](int64_t at) { return 48 + at % 16; });
     ggml_tensor *y = form.at(0) == "w4a4" ? linear_w4(builder, weights, packed, scales)
                                           : linear_i8(builder, {weights, packed, nullptr, scales, nullptr, codebook, relative}, 64);
@@ -53,7 +53,7 @@ Tensors four_bits(Model &model, const Arguments &form) {
 }
 
 Tensors embedding(Model &model, const Arguments &) {
-    ggml_tensor *table = model.codes(64, 50), *scales = model.scales(64, 50);
+    ggml_tensor *table = model.quants(64, 50), *scales = model.scales(64, 50);
     ggml_tensor *ids = model.weight(GGML_TYPE_I32, 6, 1, [](int64_t at) { return at * 17 % 50; });
     ggml_tensor *rows = embedding_i8(model.builder, table, ids, scales, 16);
     return {read_on(model, model.linear(ggml_add_inplace(model.builder.ctx, rows, model.noise(64, 1)), 9, 16))};
@@ -145,7 +145,7 @@ void merge(const Arguments &arguments) {
         // The second matrix has an odd number of bytes.
         for (auto [outputs, group] : {std::pair{37, 256}, {5, 0}}) {
             const int64_t width = x->ne[0];
-            ggml_tensor *weights = model.codes(width, outputs), *scales = model.scales(width, outputs);
+            ggml_tensor *weights = model.quants(width, outputs), *scales = model.scales(width, outputs);
             ggml_tensor *down = model.noise(1, width, 0.1f), *up = model.noise(1, outputs);
             x = ggml_neg(builder.ctx, int8_linear(builder, x, weights, scales, nullptr, group, 1));
             ggml_tensor *delta = ggml_cont(builder.ctx, ggml_transpose(builder.ctx, ggml_mul_mat(builder.ctx, up, down)));

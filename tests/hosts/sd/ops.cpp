@@ -73,16 +73,16 @@ void rotate(std::vector<float> &row, int group) {
     }
 }
 
-// Rows of codes, with a scale for each.
+// Rows of quants, with a scale for each.
 struct Rows {
-    std::vector<int8_t> codes;
+    std::vector<int8_t> quants;
     std::vector<float> scales;
 
     void append(const std::vector<float> &row) {
         float largest = 0;
         for (float value : row) largest = std::max(largest, std::abs(value));
         const float scale = scales.emplace_back(largest / 127);
-        for (float value : row) codes.push_back(scale == 0 ? 0 : std::clamp(std::lrint(value * (1 / scale)), -127L, 127L));
+        for (float value : row) quants.push_back(scale == 0 ? 0 : std::clamp(std::lrint(value * (1 / scale)), -127L, 127L));
     }
 
     static Rows quantized(const ggml_tensor *x, int group) {
@@ -115,7 +115,7 @@ std::vector<float> multiply(const Rows &x, const Layer &layer, const std::functi
     for (size_t row = 0; row < x.scales.size(); row++) {
         for (int64_t column = 0; column < layer.weights->ne[1]; column++) {
             uint32_t sum = 0;
-            for (int64_t i = 0; i < width; i++) sum += weight(column * width + i) * x.codes[row * width + i];
+            for (int64_t i = 0; i < width; i++) sum += weight(column * width + i) * x.quants[row * width + i];
             float &result = results.emplace_back(float(int32_t(sum)) * x.scales[row]);
             if (layer.weight_scales) result *= floats(layer.weight_scales)[column];
             if (layer.bias) result += floats(layer.bias)[column];
@@ -130,8 +130,8 @@ int nibble(const ggml_tensor *weights, int64_t at) { return bytes(weights)[at / 
 
 void run_quantize(ggml_tensor *node) {
     Rows rows = Rows::quantized(node->src[0], attributes<int32_t>(node));
-    rows.codes.resize(padded(rows.scales.size()) * node->ne[0]);
-    store(store(node->data, rows.codes), rows.scales);
+    rows.quants.resize(padded(rows.scales.size()) * node->ne[0]);
+    store(store(node->data, rows.quants), rows.scales);
 }
 
 void run_linear(ggml_tensor *node) {
@@ -172,7 +172,7 @@ void run_merge(ggml_tensor *node) {
         merged.append(values);
     }
     const std::vector<uint32_t> changed = {1};
-    store(store(store(node->data, changed), merged.scales), merged.codes);
+    store(store(store(node->data, changed), merged.scales), merged.quants);
 }
 
 void run_rope(ggml_tensor *node) {

@@ -1,5 +1,5 @@
 // A stand-in for stable-diffusion.cpp. older.cpp and newer.cpp each give it one generation's way of writing and
-// running a graph. It reports what happened, one fact a line, and the tests judge it.
+// running a graph. It reports what happened, one fact a line, and the tests verify it.
 #pragma once
 
 #include <functional>

@@ -99,12 +99,12 @@ fn an_output_that_cannot_serve_is_refused_before_any_layer_is_converted() {
 }
 
 #[test]
-fn inspect_says_what_is_wrong_and_what_mends_it() {
+fn inspect_says_what_is_wrong_and_what_fixes_it() {
     let weight = ("a.weight".into(), "I8", [4, 256]);
     let folder = folder_with(&[weight.clone(), ("a.weight_scale".into(), "F32", [4, 1])]);
     says(&mut within(&folder, "inspect in"), false, &["a.weight: no descriptor", "--assume"]);
     let parts =
-        ["will NOT read it rightly", "a.weight: it needs a descriptor tensor", "`gyre convert` mends"];
+        ["will NOT read it rightly", "a.weight: it needs a descriptor tensor", "`gyre convert` fixes"];
     says(&mut within(&folder, "inspect in --assume 256"), true, &parts);
     says(&mut within(&folder, "convert in out --assume 256"), true, &["exactly", "will read it rightly"]);
     let no_scale = folder_with(&[weight]);
@@ -136,7 +136,7 @@ fn the_generations_of_the_host_are_named_only_where_they_differ() {
             "The newer stable-diffusion.cpp will read it rightly, if it knows the architecture, but VERY SLOWLY on gyre.",
             "  in the older host, a.weight: it reads no packed weights",
             "  in the newer host, a.weight: gyre leaves four-bit layers to the host's scalar CPU kernel, at every step",
-            "`gyre convert` mends that without loss.",
+            "`gyre convert` fixes that without loss.",
             legend,
         ]
     );
@@ -149,13 +149,13 @@ fn the_generations_of_the_host_are_named_only_where_they_differ() {
         [
             "stable-diffusion.cpp will NOT read it rightly: it refuses the file, or aborts.",
             "  a.weight and 1 more: it needs a descriptor tensor in the weight's own file",
-            "`gyre convert` mends that without loss.",
+            "`gyre convert` fixes that without loss.",
         ]
     );
 
     let with_fp8 = folder_describing(&[layer("a", "I8", 4), layer("b", "F8_E4M3", 1)].concat(), &w4a4);
     let parts =
-        ["in the older host, b.weight: it ignores the scale", "mends that, and rounds the floating-point"];
+        ["in the older host, b.weight: it ignores the scale", "fixes that, and rounds the floating-point"];
     says(&mut within(&with_fp8, "inspect in"), true, &parts);
     says(&mut within(&with_fp8, "convert in out --dry-run"), true, &["scaled F8_E4M3 -> INT8 ConvRot 256"]);
     assert_eq!(

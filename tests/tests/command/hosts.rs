@@ -142,16 +142,16 @@ fn the_doctor_names_each_fault_with_its_cure() {
     let no_compiler = Simulator::new("sm_86").without(Library::Compiler);
     finds_fault(
         gyre("doctor").envs(no_compiler.environment()),
-        &["FAULT: no compiler", "cure: install NVRTC"],
+        &["FAULT: no compiler", "fix: install NVRTC"],
     );
     finds_fault(gyre("doctor").env("GYRE_THREADS", "many"), &["GYRE_THREADS is `many`", "GYRE_CPU: "]);
     finds_fault(gyre("doctor").env("GYRE_DEVICES", "GYRE3"), &["GYRE3, which is not here"]);
     let folder = tempfile::tempdir().unwrap();
-    for (name, script, cure) in [
+    for (name, script, fix) in [
         ("sd-cli", r"printf 'CPU\tsome processor\n'", "-DGGML_BACKEND_DL=ON"),
         ("whisper-cli", "echo 'gyre: this host does not export ggml_op_name' >&2", "-DBUILD_SHARED_LIBS=ON"),
     ] {
-        finds_fault(gyre("doctor").arg(stand_in(folder.path(), name, script)), &[cure]);
+        finds_fault(gyre("doctor").arg(stand_in(folder.path(), name, script)), &[fix]);
     }
 }
 
@@ -168,7 +168,7 @@ fn the_doctor_takes_a_whole_command_line_and_notes_a_misspelt_setting() {
 }
 
 #[test]
-fn the_doctor_says_that_float_products_need_cublas_too() {
+fn the_doctor_says_that_float_matmuls_need_cublas_too() {
     let simulator = Simulator::new("sm_86").without_blas();
     says(gyre("doctor").envs(simulator.environment()), true, &["nvidia-cublas-cu12", "float weights"]);
 }

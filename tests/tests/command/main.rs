@@ -81,18 +81,14 @@ fn a_hip_runtime_that_is_already_loaded_is_used_with_its_neighbours() {
 
 #[test]
 fn bench_times_each_cpu_tier() {
-    says(
-        &mut on_cpu("bench linear --shape 4x64x8 --rounds 1"),
-        true,
-        &["4x64x8", "portable", "INT8 ceiling"],
-    );
+    says(&mut on_cpu("bench linear --shape 4x64x8 --rounds 1"), true, &["4x64x8", "portable", "INT8 peak"]);
 }
 
 #[test]
 fn a_report_says_whether_the_blas_really_ran() {
-    for (blas, products) in [(Blas::Works, "2 run, 0 left"), (Blas::Refuses { after: 1 }, "0 run, 2 left")] {
+    for (blas, matmuls) in [(Blas::Works, "2 run, 0 left"), (Blas::Refuses { after: 1 }, "0 run, 2 left")] {
         let simulator = Simulator::new("gfx1030").blas(blas);
-        says(gyre("test-ops 17x4096x20").envs(simulator.environment()), true, &[products, "GYRE0: 2 passed"]);
+        says(gyre("test-ops 17x4096x20").envs(simulator.environment()), true, &[matmuls, "GYRE0: 2 passed"]);
     }
 }
 

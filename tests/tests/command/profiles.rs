@@ -18,7 +18,7 @@ pub fn profile_named(name: &str) -> String {
     serde_json::json!({ "shapes": [shape] }).to_string()
 }
 
-/// A card whose ceiling is measured at once, as a processor's is not.
+/// A card whose roofline is measured at once, as a processor's is not.
 pub fn small_card() -> Simulator {
     Simulator::new("sm_86").memory(1 << 20).without_blas()
 }
@@ -43,7 +43,7 @@ fn bench_replays_a_profile_or_a_log_and_names_what_it_cannot() {
     fs::write(&file, &profile[..profile.len() / 2]).unwrap();
     replay(false, &["is no whole profile"]);
     fs::write(&file, "hipblaslt-bench -m 32 -n 4 -k 64 --a_type bf16_r\nhipblaslt-bench -r f8_r").unwrap();
-    replay(true, &["matmul(bf16[64, 32], f32[64, 4])", "no product of f8_r", "Replayed 1 of 2"]);
+    replay(true, &["matmul(bf16[64, 32], f32[64, 4])", "no matmul of f8_r", "Replayed 1 of 2"]);
     fs::write(&file, "nothing").unwrap();
     replay(false, &["has neither"]);
 }
@@ -95,6 +95,6 @@ fn a_profile_that_fails_at_the_exit_fails_the_command_and_spares_the_old_one() {
     let mut limited = Command::new("sh");
     limited.args(["-c", r#"trap '' XFSZ; ulimit -f 1; exec "$0" demo --rows 1"#]).arg(gyre("").get_program());
     limited.current_dir(&folder).envs([("GYRE_PROFILE", "old"), ("GYRE_DEVICES", "GYRE_CPU")]);
-    says(&mut limited, false, &["of ceiling", "cannot write the profile", "File too large"]);
+    says(&mut limited, false, &["of roofline", "cannot write the profile", "File too large"]);
     assert_eq!((files(&folder), fs::read(folder.path().join("old")).unwrap()), (1, b"old".into()));
 }

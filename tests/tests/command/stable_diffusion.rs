@@ -129,6 +129,6 @@ fn the_doctor_names_the_generation_with_its_flags_and_what_becomes_of_int8() {
     ] {
         says(&mut doctor(help, lines), true, &parts);
     }
-    let parts = ["the newer, with", "FAULT: stays on the host's CPU", "cure: use a newer gyre", adds];
+    let parts = ["the newer, with", "FAULT: stays on the host's CPU", "fix: use a newer gyre", adds];
     finds_fault(&mut doctor(NEWER_HELP, &[DOES_NOT_KNOW, OFFERS]), &parts);
 }

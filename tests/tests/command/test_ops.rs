@@ -40,7 +40,7 @@ fn json_has_every_tier_of_the_cpu_and_the_seed_draws_shapes_that_pass() {
 }
 
 #[test]
-fn the_timing_mode_times_products_and_light_ops() {
+fn the_timing_mode_times_matmuls_and_memory_bound_ops() {
     let report = document(&mut on_cpu("test-ops --op w4a8,argsort --size small seed 37 --time --json"));
     let cases = report["devices"][0]["cases"].as_array().unwrap();
     assert!(

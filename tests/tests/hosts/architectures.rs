@@ -112,11 +112,11 @@ fn every_cache_type_stays_on_the_device() {
 
 /// llama.cpp aborts if a device refuses to write a cache that lies in its memory.
 #[test]
-fn a_cache_of_a_type_that_gyre_lacks_is_written_by_staging() {
+fn a_cache_of_a_type_that_gyre_lacks_is_written_by_host_fallback() {
     let Some(models) = Models::write(&["narrow.f16"]) else { return };
     let gpu = Subject::Gpu(Simulator::new("gfx1030"));
     let report = matches_the_host(&models, "narrow.f16", "--cache f8_e4m3 --flash on", &gpu, None);
-    assert!(report.0.stderr.contains("GYRE0 stages SET_ROWS"), "{}", report.0.stderr);
+    assert!(report.0.stderr.contains("GYRE0 uses host fallback for SET_ROWS"), "{}", report.0.stderr);
 }
 
 #[test]

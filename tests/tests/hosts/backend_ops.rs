@@ -27,7 +27,7 @@ pub fn passes_with_cases_of(command: &mut Command, kinds: &[&str]) {
 pub struct Case {
     pub op: String,
     pub parameters: String,
-    /// Whether the gate takes its last node, which is all that the suite asks without running it.
+    /// Whether the support check accepts its last node, which is all that the suite asks without running it.
     pub is_accepted: bool,
 }
 
@@ -45,7 +45,7 @@ impl Case {
     }
 }
 
-/// Every case, with the gate's answer.
+/// Every case, with the support check's answer.
 pub fn cases(subject: &Subject) -> Option<Vec<Case>> {
     let printed = run(subject.runs(&mut test_backend_ops()?).args([
         "support",

@@ -30,15 +30,15 @@ pub fn matches_the_fork(harness: &mut Command, form: &str, device: &str) -> Prin
             }
         }
         let [x, y, group] = ["x", "y", "group"].map(|name| part(case, name).unwrap());
-        let (rows, depth, columns) = (x.shape()[0], x.shape()[1], y.shape()[1]);
+        let (rows, k, n) = (x.shape()[0], x.shape()[1], y.shape()[1]);
         let group = i32::from_le_bytes(group.data().try_into().unwrap());
-        fs::write(folder.join("shape"), format!("{depth} {columns} {rows} {group}")).unwrap();
+        fs::write(folder.join("shape"), format!("{k} {n} {rows} {group}")).unwrap();
         harness.arg(&folder);
 
         checks.push((folder.join("y"), y.data()));
         if packs {
             // Nothing writes the bytes after the scales.
-            let written = rows.next_multiple_of(4) * depth + 4 * rows;
+            let written = rows.next_multiple_of(4) * k + 4 * rows;
             checks.push((folder.join("packed"), &part(case, "packed").unwrap().data()[..written]));
         }
     }
@@ -78,11 +78,8 @@ fn a_processor_with_only_sse2_loads_and_runs_the_plugin() {
         let mut emulated = with_plugin(&qemu);
         emulated.args(["-cpu", "Opteron_G1,-pni"]).arg(program).env("GYRE_LOG", "debug");
         let printed = matches_the_fork(&mut harness_under(emulated).unwrap(), form, "GYRE_CPU");
-        let products: Vec<_> =
+        let matmuls: Vec<_> =
             printed.log().into_iter().filter(|line| line.contains("runs matmul_int8")).collect();
-        assert!(
-            !products.is_empty() && products.iter().all(|line| line.contains("portable")),
-            "{products:#?}"
-        );
+        assert!(!matmuls.is_empty() && matmuls.iter().all(|line| line.contains("portable")), "{matmuls:#?}");
     }
 }

@@ -60,7 +60,7 @@ fn a_hosts_profile_has_its_steps_and_its_refused_nodes() {
     let file = folder.path().join("profile");
     for (command, parts) in [
         ("repeats", ["GYRE0 (Simulated sm_86): 7 steps", "scale(f32[4, 2])"]),
-        ("gate", ["Refused nodes", "an unknown parameter"]),
+        ("supports", ["Refused nodes", "an unknown parameter"]),
     ] {
         let (Some(mut harness), machine) = (harness(), Simulator::new("sm_86").without_blas()) else {
             return;

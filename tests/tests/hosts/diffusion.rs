@@ -1,4 +1,4 @@
-//! stable-diffusion.cpp: whole pictures through a packaged build, and its graphs in the stand-in for each generation.
+//! stable-diffusion.cpp: whole images through a packaged build, and its graphs in the stand-in for each generation.
 
 use std::fs;
 use std::path::PathBuf;
@@ -41,12 +41,12 @@ impl Studio {
         command
     }
 
-    fn picture(&self, name: &str) -> Vec<u8> {
+    fn image(&self, name: &str) -> Vec<u8> {
         fs::read(self.folder.path().join(name)).unwrap()
     }
 
     /// Draws `runs` times on the device that the host picks unasked, which must run all of `ops` and every other
-    /// node, and give the picture of the host's CPU backend.
+    /// node, and give the image of the host's CPU backend.
     fn check(&self, subject: &Subject, options: &str, runs: usize, ops: &[&str]) {
         run(on_the_host(&mut self.draw(&format!("host.ppm {options}"))));
         let names: Vec<_> = (0..runs).map(|run| format!("{run}.ppm")).collect();
@@ -57,44 +57,44 @@ impl Studio {
             assert!(printed.stderr.contains(&format!("{} runs {op}", subject.name())), "no {op} ran");
         }
 
-        let (expected, found) = (self.picture("host.ppm"), self.picture(&names[0]));
-        assert!(names.iter().all(|name| self.picture(name) == found), "the runs differ");
+        let (expected, found) = (self.image("host.ppm"), self.image(&names[0]));
+        assert!(names.iter().all(|name| self.image(name) == found), "the runs differ");
         let mut levels = expected.clone();
         levels.sort_unstable();
         levels.dedup();
-        assert!(levels.len() > 128 && found.len() == expected.len(), "the picture is blank or cut");
+        assert!(levels.len() > 128 && found.len() == expected.len(), "the image is blank or cut");
         let squares: f64 = found.iter().zip(&expected).map(|(a, b)| f64::from(a.abs_diff(*b)).powi(2)).sum();
         let psnr = 10.0 * (255.0 * 255.0 * found.len() as f64 / squares).log10();
         println!("{} with {options}: {psnr:.1} dB", subject.name());
-        assert!(psnr >= LEAST_PSNR, "the picture is {psnr:.1} dB from the host's");
+        assert!(psnr >= LEAST_PSNR, "the image is {psnr:.1} dB from the host's");
     }
 }
 
 const Z_IMAGE: &[&str] = &["z_image", "qwen3", "vae"];
 
 #[test]
-fn z_image_draws_and_redraws_the_hosts_picture_on_the_cpu() {
+fn z_image_draws_and_redraws_the_hosts_image_on_the_cpu() {
     let Some(studio) = Studio::new(Z_IMAGE) else { return };
     studio.check(&Subject::Cpu, "--size 48 --flash-attention", 2, &["timesteps", "attention", "upscale"]);
-    fs::write(studio.folder.path().join("start.ppm"), studio.picture("host.ppm")).unwrap();
+    fs::write(studio.folder.path().join("start.ppm"), studio.image("host.ppm")).unwrap();
     studio.check(&Subject::Cpu, "--size 48 --start start.ppm", 1, &["pad", "convolution", "attention"]);
 }
 
 #[test]
-fn flux_draws_the_hosts_picture_on_the_cpu() {
+fn flux_draws_the_hosts_image_on_the_cpu() {
     let Some(studio) = Studio::new(&["flux", "clip", "t5", "vae"]) else { return };
     studio.check(&Subject::Cpu, "--size 64", 2, &["timesteps", "group_norm"]);
 }
 
 #[test]
-fn z_image_draws_the_hosts_picture_on_a_gpu() {
+fn z_image_draws_the_hosts_image_on_a_gpu() {
     let Some(studio) = Studio::new(Z_IMAGE) else { return };
     studio.check(&card(), "--size 32 --steps 1 --flash-attention", 2, &["attention", "convolution"]);
 }
 
 /// CLIP has one size, which is too large to simulate.
 #[test]
-fn flux_without_clip_draws_the_hosts_picture_on_a_gpu() {
+fn flux_without_clip_draws_the_hosts_image_on_a_gpu() {
     let Some(studio) = Studio::new(&["flux", "t5", "vae"]) else { return };
     studio.check(&card(), "--size 32 --steps 1", 1, &["timesteps", "group_norm"]);
 }
@@ -131,8 +131,8 @@ fn channels_beyond_f16_stay_finite_with_and_without_the_prescale() {
 }
 
 #[test]
-fn ops_that_gyre_lacks_are_staged_with_one_warning_even_in_place() {
-    // The CPU's memory is the host's, so it lets a scheduler take them, and stages what it is given anyway.
+fn ops_that_gyre_lacks_use_host_fallback_with_one_warning_even_in_place() {
+    // The CPU's memory is the host's, so it lets a scheduler take them, and uses host fallback for what it is given anyway.
     for (subject, refused) in [(Subject::Cpu, 3 * STEPS), (card(), 0)] {
         for generation in [Generation::Older, Generation::Newer] {
             let Some(printed) = generation.compare(&subject, "lacking", 1e-12) else { return };

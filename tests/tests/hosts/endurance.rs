@@ -84,8 +84,9 @@ fn each_failed_call_reaches_the_host_and_the_next_graph_runs() {
     }
     // The backend that uploads the three weights is not the one that runs graphs.
     let uploads = calls.iter().zip(&lines).filter(|(call, _)| call.contains("HtoD"));
-    let spoiled = uploads.take(3).filter(|(_, line)| line.starts_with("ffff rr") && line.contains("spoiled"));
-    assert_eq!(spoiled.count(), 3, "{}", printed.stdout);
+    let corrupted =
+        uploads.take(3).filter(|(_, line)| line.starts_with("ffff rr") && line.contains("corrupted"));
+    assert_eq!(corrupted.count(), 3, "{}", printed.stdout);
     assert!(calls.iter().any(|call| call == "cuGraphLaunch"));
 }
 

@@ -37,9 +37,9 @@ fn lines_with<'a>(printed: &'a Printed, part: &str) -> Vec<&'a str> {
 
 /// A card must take every node, as the host's fallback is unsafe with its memory. The CPU may leave some.
 #[track_caller]
-fn assert_staged_or_left(subject: &Subject, printed: &Printed, op: &str, reason: &str) {
+fn assert_fallback_or_left(subject: &Subject, printed: &Printed, op: &str, reason: &str) {
     let is_card = !matches!(subject, Subject::Cpu);
-    assert_one_warning(printed, &format!("{} {op} ", if is_card { "stages" } else { "leaves" }));
+    assert_one_warning(printed, &format!("{} {op} ", if is_card { "host fallback for" } else { "leaves" }));
     assert_one_warning(printed, reason);
     assert_eq!(facts(printed, "refused").is_empty(), is_card, "{}", printed.stdout);
 }
@@ -109,7 +109,7 @@ fn an_op_that_has_changed_under_its_name_is_not_misread() {
         ("handle", "CUSTOM", "the host's record of the op"),
     ] {
         with_the_hosts_bits("bits", &format!("layers --drift={drift}"), |subject, printed| {
-            assert_staged_or_left(subject, printed, op, reason);
+            assert_fallback_or_left(subject, printed, op, reason);
         });
     }
 }
@@ -122,7 +122,7 @@ fn four_bit_layers_and_plain_callbacks_go_to_the_hosts_kernels() {
         ("embedding", "CUSTOM", "is not supported"),
     ] {
         with_the_hosts_bits("bits", graph, |subject, printed| {
-            assert_staged_or_left(subject, printed, op, reason);
+            assert_fallback_or_left(subject, printed, op, reason);
             assert_eq!(lines_with(printed, " runs matmul_int8").len(), STEPS);
         });
     }
@@ -130,7 +130,7 @@ fn four_bit_layers_and_plain_callbacks_go_to_the_hosts_kernels() {
 
 /// If a card took it, the host would use it in place of the ordinary ops that gyre fuses.
 #[test]
-fn the_fused_rope_of_another_devices_graph_is_refused_and_not_staged() {
+fn the_fused_rope_of_another_devices_graph_is_refused_without_host_fallback() {
     with_the_hosts_bits("bits", "rope", |_, printed| {
         assert_eq!(facts(printed, "refused "), ["CUSTOM"; STEPS]);
         assert_one_warning(printed, "leaves sd.rope_apply.v1");
@@ -176,7 +176,7 @@ fn the_step_after_a_lora_merge_uses_the_new_weights() {
         };
         assert!(before == replayed && after == again && before != after);
         assert_eq!(facts(printed, "step: ")[4..], [WHOLE; 2]);
-        assert_staged_or_left(subject, printed, "sd.i8_lora_merge.v1", "is not supported");
+        assert_fallback_or_left(subject, printed, "sd.i8_lora_merge.v1", "is not supported");
     });
 }
 

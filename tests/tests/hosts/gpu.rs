@@ -6,8 +6,8 @@ use gyre_tests::sim::Simulator;
 
 use crate::backend_ops::{passes_with_cases_of, test_backend_ops};
 use crate::convrot::matches_the_fork;
-use crate::gate::failures_are_statuses;
 use crate::support::{self, run};
+use crate::support_check::failures_are_statuses;
 
 fn machine() -> Simulator {
     Simulator::new("sm_86")
@@ -108,7 +108,7 @@ fn activations_packed_on_one_device_multiply_on_another() {
 }
 
 #[test]
-fn ggmls_small_products_of_every_type_pass_in_device_buffers() {
+fn ggmls_small_matmuls_of_every_type_pass_in_device_buffers() {
     let machine = machine();
     let Some(mut suite) = test_backend_ops() else { return };
     suite.envs(machine.environment()).env("GYRE_DEVICES", "GYRE0");

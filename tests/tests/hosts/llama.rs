@@ -17,7 +17,7 @@ fn generate(host: &str, weights: &str, prompt: &str, tokens: usize, log: Option<
     Some(run(command.args(["-n", &tokens.to_string(), prompt]).envs(log.map(|level| ("GYRE_LOG", level)))))
 }
 
-/// How many products ran on `GYRE_CPU` with this type of weights, and activations whose shape ends so.
+/// How many matmuls ran on `GYRE_CPU` with this type of weights, and activations whose shape ends so.
 fn matmuls(printed: &Printed, weights: &str, shape_end: &str) -> usize {
     let (start, end) = (format!("GYRE_CPU runs matmul({weights}["), format!("{shape_end}) ->"));
     printed.log().iter().filter(|line| line.contains(&start) && line.contains(&end)).count()
@@ -29,10 +29,10 @@ fn continues(host: &str, weights: &str, prompt: &str, sequel: &str) {
     assert!(matmuls(&printed, weights, "]") >= LAYERS * MATMULS_PER_LAYER, "gyre took little part");
 }
 
-/// conda-forge's builds have a BLAS backend that would like these products, but only from 32 rows on.
+/// conda-forge's builds have a BLAS backend that would like these matmuls, but only from 32 rows on.
 fn runs_a_long_prompt_on_gyre(host: &str) {
     let Some(printed) = generate(host, "q8_0", &" word".repeat(128), 1, Some("debug")) else { return };
-    // The last layer's three feed-forward products see only the final token.
+    // The last layer's three feed-forward matmuls see only the final token.
     assert_eq!(matmuls(&printed, "q8_0", ", 128]"), LAYERS * MATMULS_PER_LAYER - 3);
 }
 

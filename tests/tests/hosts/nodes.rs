@@ -1,4 +1,4 @@
-//! Seeded random nodes: what a gate accepts matches ggml's CPU backend, and writes nothing outside its result.
+//! Seeded random nodes: what the support check accepts matches ggml's CPU backend, and writes nothing outside its result.
 
 use std::path::PathBuf;
 use std::process::Command;

@@ -76,7 +76,7 @@ fn two_servers_match_a_local_run(
         assert_eq!(remote.figure(phase, "nmse"), 0.0, "{phase}");
     }
     for log in servers.iter().map(Server::log) {
-        assert!(log.contains(&format!("runs {fused}")) && !log.contains("stages"), "{log}");
+        assert!(log.contains(&format!("runs {fused}")) && !log.contains("host fallback"), "{log}");
     }
     Some(())
 }
@@ -100,7 +100,7 @@ fn two_servers_give_the_local_text_of_a_real_model() {
 
 /// The client claims every op for its server, which aborts if a graph fails.
 #[test]
-fn a_server_stages_the_products_of_a_type_that_gyre_lacks() {
+fn a_server_uses_host_fallback_for_matmuls_of_a_type_that_gyre_lacks() {
     let Some(models) = Models::write(&["llama.tq2_0"]) else { return };
     let logits = || models.logits("llama.tq2_0", "--prompt 2 --singles 1");
     models.record(&mut logits());
@@ -108,6 +108,6 @@ fn a_server_stages_the_products_of_a_type_that_gyre_lacks() {
         let Some(server) = Server::start(&subject, &models) else { return };
         let Some(report) = through(std::slice::from_ref(&server), &models, logits()) else { return };
         assert!(PHASES.iter().all(|phase| report.figure(phase, "nmse") < 2e-3), "{}", report.0.stdout);
-        assert!(server.log().contains("stages MUL_MAT"), "{}", server.log());
+        assert!(server.log().contains("host fallback for MUL_MAT"), "{}", server.log());
     }
 }

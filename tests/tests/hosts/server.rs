@@ -130,7 +130,7 @@ fn exercise(server: &Server) -> Vec<(&'static str, Vec<f64>)> {
     replies.iter().map(|(feature, reply)| (*feature, log_probabilities(reply))).collect()
 }
 
-/// Whether a logged step is a product, alone or fused with others, of that many rows.
+/// Whether a logged step is a matmul, alone or fused with others, of that many rows.
 fn multiplies_the_long_prompt(step: &str) -> bool {
     let inputs = step.split_once(" -> ").unwrap_or_default().0;
     ["matmul(", "linear("].iter().any(|op| step.starts_with(op))
@@ -164,13 +164,13 @@ fn serves_like_the_host(subject: Subject, layers: &str) {
         );
     }
 
-    // The last layer's three feed-forward products see only the final token.
+    // The last layer's three feed-forward matmuls see only the final token.
     let log = read_log(models.folder());
     let steps = log.lines().filter_map(|line| line.split_once(&format!("{} runs ", subject.name())));
-    let products: Vec<_> =
+    let matmuls: Vec<_> =
         steps.map(|(_, step)| step).filter(|step| multiplies_the_long_prompt(step)).collect();
-    let matrices: usize = products.iter().map(|step| step.matches("f16[").count()).sum();
-    assert_eq!(matrices, 2 * 7 - 3, "{products:#?}");
+    let matrices: usize = matmuls.iter().map(|step| step.matches("f16[").count()).sum();
+    assert_eq!(matrices, 2 * 7 - 3, "{matmuls:#?}");
 }
 
 #[test]

@@ -53,6 +53,6 @@ fn whisper_runs_whole_on_the_cpu() {
 #[test]
 #[ignore = "its vocabulary takes the simulator long"]
 fn whisper_runs_whole_on_a_gpu() {
-    // A profile measures the BLAS with a product that the simulator lacks.
+    // A profile measures the BLAS with a matmul that the simulator lacks.
     gives_the_hosts_transcript(&Subject::Gpu(Simulator::new("sm_86").without_blas()));
 }

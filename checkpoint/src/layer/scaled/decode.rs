@@ -1,4 +1,4 @@
-//! The weights that floating-point codes and their scales stand for.
+//! The weights that floating-point quants and their scales stand for.
 
 use std::ops::Range;
 
@@ -17,24 +17,24 @@ const FP4: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 pub struct Chunk<'a> {
     scaled: &'a Scaled<'a>,
     pub rows: Range<usize>,
-    codes: Vec<u8>,
+    quants: Vec<u8>,
     /// For each factor, the place of the first value that was read, and the values.
     scales: Vec<(usize, Vec<f32>)>,
 }
 
 impl Scaled<'_> {
     fn row_bytes(&self) -> usize {
-        self.matrix()[1] * self.codes.bitsize() / 8
+        self.matrix()[1] * self.quants.bitsize() / 8
     }
 
     pub fn read(&self, rows: Range<usize>) -> Result<Chunk<'_>, Error> {
-        let codes = self.weight.read(rows.start * self.row_bytes()..rows.end * self.row_bytes())?;
+        let quants = self.weight.read(rows.start * self.row_bytes()..rows.end * self.row_bytes())?;
         let read = |scales: &Scales<'_>| {
             let places = scales.places(&rows, self.matrix()[1]);
             Ok((places.start, scales.values.read(places)?))
         };
         let scales = self.factors.iter().map(read).collect::<Result<_, _>>()?;
-        Ok(Chunk { scaled: self, rows, codes, scales })
+        Ok(Chunk { scaled: self, rows, quants, scales })
     }
 }
 
@@ -69,9 +69,9 @@ impl Chunk<'_> {
     /// The weights of one of its rows.
     pub fn row(&self, row: usize) -> Vec<f32> {
         let length = self.scaled.row_bytes();
-        let bytes = &self.codes[(row - self.rows.start) * length..][..length];
-        let fp4 = |code: u8| FP4[usize::from(code & 7)] * if code & 8 == 0 { 1.0 } else { -1.0 };
-        let mut weights = match self.scaled.codes {
+        let bytes = &self.quants[(row - self.rows.start) * length..][..length];
+        let fp4 = |quant: u8| FP4[usize::from(quant & 7)] * if quant & 8 == 0 { 1.0 } else { -1.0 };
+        let mut weights = match self.scaled.quants {
             Dtype::F4 => bytes.iter().flat_map(|&byte| [byte >> 4, byte].map(fp4)).collect(),
             dtype => widen(dtype, bytes),
         };

@@ -1,4 +1,4 @@
-//! Weights that are floating-point codes times scales: FP8 in all its forms, MXFP8 and NVFP4. A plain matrix of
+//! Weights that are floating-point quants times scales: FP8 in all its forms, MXFP8 and NVFP4. A plain matrix of
 //! floats is the case with no scales.
 
 mod decode;
@@ -9,7 +9,7 @@ use safetensors::Dtype;
 
 pub use decode::Chunk;
 
-use super::{Reader, misfit};
+use super::{Reader, mismatch};
 use crate::Tensor;
 use crate::descriptor::Descriptor;
 use crate::values::Floats;
@@ -29,7 +29,7 @@ const NVFP4_GROUP: usize = 16;
 /// The rows and columns of a tile of cuBLAS's layout, in which ComfyUI stores the scales of both.
 const SWIZZLE: [usize; 2] = [128, 4];
 
-/// A descriptor's name for floating-point codes.
+/// A descriptor's name for floating-point quants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     /// With the type that bytes stand for. A weight's own type wins, as ComfyUI calls all earlier files E4M3.
@@ -58,9 +58,9 @@ pub struct Scaled<'a> {
     pub weight: &'a Tensor,
     /// Of the weight that it stands for. It has at least one value.
     pub shape: Vec<usize>,
-    /// The type of the codes. F4 is two in a byte, the even column high.
-    pub codes: Dtype,
-    /// Every one multiplies the codes.
+    /// The type of the quants. F4 is two in a byte, the even column high.
+    pub quants: Dtype,
+    /// Every one multiplies the quants.
     pub factors: Vec<Scales<'a>>,
 }
 
@@ -75,7 +75,7 @@ pub struct Scales<'a> {
 
 impl<'a> Scaled<'a> {
     pub fn plain(weight: &'a Tensor) -> Self {
-        Self { weight, shape: weight.shape.clone(), codes: weight.dtype, factors: Vec::new() }
+        Self { weight, shape: weight.shape.clone(), quants: weight.dtype, factors: Vec::new() }
     }
 
     /// Its rows, over all outer axes, and its columns.
@@ -86,7 +86,7 @@ impl<'a> Scaled<'a> {
 
     /// The type that it takes where it stays in floating point. BF16 has five more bits than FP8, and its range.
     pub fn plain_type(&self) -> Dtype {
-        if matches!(self.codes, Dtype::F32 | Dtype::F16) { Dtype::F32 } else { Dtype::BF16 }
+        if matches!(self.quants, Dtype::F32 | Dtype::F16) { Dtype::F32 } else { Dtype::BF16 }
     }
 
     /// The block that each of `scales` covers, going by their shape and a descriptor's `stated` size.
@@ -126,10 +126,10 @@ impl fmt::Display for Scaled<'_> {
     /// Such as `scaled F8_E4M3`.
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.factors.first() {
-            _ if self.codes == Dtype::F4 => formatter.write_str("NVFP4"),
+            _ if self.quants == Dtype::F4 => formatter.write_str("NVFP4"),
             Some(Scales { is_swizzled: true, .. }) => formatter.write_str("MXFP8"),
-            Some(_) => write!(formatter, "scaled {}", self.codes),
-            None => write!(formatter, "{}", self.codes),
+            Some(_) => write!(formatter, "scaled {}", self.quants),
+            None => write!(formatter, "{}", self.quants),
         }
     }
 }
@@ -139,8 +139,8 @@ impl<'a> Reader<'a> {
         let mut scaled = match format {
             Format::Fp8(meant) => self.fp8(meant, descriptor)?,
             Format::Mxfp8 => {
-                let codes = Scaled { codes: self.codes(Dtype::F8_E4M3)?, ..Scaled::plain(self.weight) };
-                self.swizzled(codes, MXFP8_GROUP, Dtype::F8_E8M0)?
+                let quants = Scaled { quants: self.quants(Dtype::F8_E4M3)?, ..Scaled::plain(self.weight) };
+                self.swizzled(quants, MXFP8_GROUP, Dtype::F8_E8M0)?
             }
             Format::Nvfp4 => self.nvfp4()?,
         };
@@ -148,23 +148,23 @@ impl<'a> Reader<'a> {
             let [rows, columns] = scaled.matrix();
             let values = Floats::of(smoothing).filter(|_| smoothing.count() == columns);
             let values =
-                values.ok_or_else(|| misfit(smoothing, format!("{columns} floating-point values")))?;
+                values.ok_or_else(|| mismatch(smoothing, format!("{columns} floating-point values")))?;
             scaled.factors.push(Scales { values, block: [rows, 1], is_swizzled: false });
         }
         Ok(scaled)
     }
 
-    fn codes(&self, meant: Dtype) -> Result<Dtype, String> {
+    fn quants(&self, meant: Dtype) -> Result<Dtype, String> {
         let Tensor { dtype, shape, .. } = self.weight;
         let is_typed = self.weight.is_fp8() || self.weight.is_float() || *dtype == Dtype::U8;
-        let codes = Floats::or_bytes(self.weight, meant).filter(|_| is_typed && self.weight.bytes() > 0);
-        codes
+        let quants = Floats::or_bytes(self.weight, meant).filter(|_| is_typed && self.weight.bytes() > 0);
+        quants
             .map(|it| it.dtype)
             .ok_or_else(|| format!("it is {dtype} {shape:?}, and its format needs FP8 values"))
     }
 
     fn fp8(&self, meant: Dtype, descriptor: &Descriptor) -> Result<Scaled<'a>, String> {
-        let mut scaled = Scaled { codes: self.codes(meant)?, ..Scaled::plain(self.weight) };
+        let mut scaled = Scaled { quants: self.quants(meant)?, ..Scaled::plain(self.weight) };
         // ComfyUI takes a missing scale for 1.
         let Some(scales) = WEIGHT_SCALES.iter().find_map(|part| self.optional(part)) else {
             return Ok(scaled);
@@ -175,7 +175,7 @@ impl<'a> Reader<'a> {
             values.zip(scaled.block(scales, descriptor.stated_size("group_size")?)).ok_or_else(|| {
                 let blocks =
                     format!("each row or each block of {:?}, in blocks of one plain size", scaled.shape);
-                misfit(scales, format!("F32, F16 or BF16, with one value or one for {blocks}"))
+                mismatch(scales, format!("F32, F16 or BF16, with one value or one for {blocks}"))
             })?;
         scaled.factors.push(Scales { values, block, is_swizzled: false });
         Ok(scaled)
@@ -183,11 +183,11 @@ impl<'a> Reader<'a> {
 
     fn nvfp4(&self) -> Result<Scaled<'a>, String> {
         let [rows, bytes] = self.matrix(&[Dtype::U8])?;
-        let codes = Scaled { shape: vec![rows, 2 * bytes], codes: Dtype::F4, ..Scaled::plain(self.weight) };
-        let mut scaled = self.swizzled(codes, NVFP4_GROUP, Dtype::F8_E4M3)?;
+        let quants = Scaled { shape: vec![rows, 2 * bytes], quants: Dtype::F4, ..Scaled::plain(self.weight) };
+        let mut scaled = self.swizzled(quants, NVFP4_GROUP, Dtype::F8_E4M3)?;
         let outer = self.required(OUTER_SCALE)?;
         let values = Floats::of(outer).filter(|_| outer.count() == 1);
-        let values = values.ok_or_else(|| misfit(outer, "one floating-point value".into()))?;
+        let values = values.ok_or_else(|| mismatch(outer, "one floating-point value".into()))?;
         scaled.factors.push(Scales { values, block: scaled.matrix(), is_swizzled: false });
         Ok(scaled)
     }
@@ -204,7 +204,7 @@ impl<'a> Reader<'a> {
             [rows.next_multiple_of(SWIZZLE[0]), columns.div_ceil(group).next_multiple_of(SWIZZLE[1])];
         let fits = |it: &Floats<'_>| it.dtype == meant && scales.count() == padded[0] * padded[1];
         let values = Floats::or_bytes(scales, meant).filter(fits);
-        let values = values.ok_or_else(|| misfit(scales, format!("{meant} {padded:?}")))?;
+        let values = values.ok_or_else(|| mismatch(scales, format!("{meant} {padded:?}")))?;
         scaled.factors.push(Scales { values, block: [1, group], is_swizzled: true });
         Ok(scaled)
     }

@@ -1,4 +1,4 @@
-//! The products in a log of `hipblaslt-bench` commands, which `HIPBLASLT_LOG_MASK=32` makes any program write.
+//! The matmuls in a log of `hipblaslt-bench` commands, which `HIPBLASLT_LOG_MASK=32` makes any program write.
 
 use std::collections::HashMap;
 
@@ -10,7 +10,7 @@ use crate::bench::rotation;
 
 pub const COMMAND: &str = "hipblaslt-bench";
 
-/// One entry for each product, the most frequent first.
+/// One entry for each matmul, the most frequent first.
 pub fn entries(log: &str) -> Vec<Entry> {
     let mut entries: Vec<Entry> = Vec::new();
     let mut numbers = HashMap::new();
@@ -29,7 +29,7 @@ pub fn entries(log: &str) -> Vec<Entry> {
     entries
 }
 
-/// Our product of the same sizes, with A as its weights and F32 activations and results.
+/// Our matmul of the same sizes, with A as its weights and F32 activations and results.
 fn signature(arguments: &str) -> Result<Signature> {
     let words: Vec<_> = arguments.split([' ', '\t', '=']).filter(|word| !word.is_empty()).collect();
     let option = |names: &[&str]| words.windows(2).rfind(|pair| names.contains(&pair[0])).map(|pair| pair[1]);
@@ -39,23 +39,22 @@ fn signature(arguments: &str) -> Result<Signature> {
         }
         None => Ok(default),
     };
-    let [columns, rows, depth] =
-        [["-m", "--sizem"], ["-n", "--sizen"], ["-k", "--sizek"]].map(|it| size(&it, 128));
-    let (columns, rows, depth, batches) = (columns?, rows?, depth?, size(&["--batch_count"], 1)?);
+    let [n, m, k] = [["-m", "--sizem"], ["-n", "--sizen"], ["-k", "--sizek"]].map(|it| size(&it, 128));
+    let (n, m, k, batches) = (n?, m?, k?, size(&["--batch_count"], 1)?);
     let dtype = match option(&["--a_type"]).or(option(&["-r", "--precision"])).unwrap_or("f16_r") {
         "f32_r" | "s" => DType::F32,
         "f16_r" | "h" => DType::F16,
         "bf16_r" => DType::BF16,
         "i8_r" => DType::I8,
-        other => bail!("gyre has no product of {other}"),
+        other => bail!("gyre has no matmul of {other}"),
     };
     let mut inputs = vec![
-        TensorDesc::contiguous(dtype, &[depth, columns, batches])?,
-        TensorDesc::contiguous(DType::F32, &[depth, rows, batches])?,
+        TensorDesc::contiguous(dtype, &[k, n, batches])?,
+        TensorDesc::contiguous(DType::F32, &[k, m, batches])?,
     ];
     let op = if dtype == DType::I8 {
-        inputs.push(TensorDesc::contiguous(DType::F32, &[columns])?);
-        Op::MatMulInt8 { group: Group::new(rotation(depth)).ok() }
+        inputs.push(TensorDesc::contiguous(DType::F32, &[n])?);
+        Op::MatMulInt8 { group: Group::new(rotation(k)).ok() }
     } else {
         Op::MatMul
     };
@@ -79,7 +78,7 @@ mod tests {
         let expected = [
             (8, "matmul_int8(i8[64, 48], f32[64, 5], f32[48]) -> f32[48, 5]"),
             (1, "matmul(bf16[128, 16, 3], f32[128, 2, 3]) -> f32[16, 2, 3]"),
-            (1, "gyre has no product of f8_r"),
+            (1, "gyre has no matmul of f8_r"),
             (1, "-m is `-1`"),
         ];
         assert_eq!(found.collect::<Vec<_>>(), expected.map(|(calls, text)| (calls, text.to_owned())));

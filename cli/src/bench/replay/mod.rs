@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
-use gyre::profile::{self, Ceiling, Cost};
+use gyre::profile::{self, Cost, Roofline};
 use gyre::{Device, Signature, TensorDesc};
 use gyre_conformance::Problem;
 use gyre_conformance::timing::{contestant, load_copies};
@@ -17,7 +17,7 @@ use super::MAX_VALUES;
 
 /// A file has many shapes, so each timing is shorter than the suites' are.
 const BATCH: Duration = Duration::from_millis(50);
-const MOST_RUNS: f64 = 1000.0;
+const MAX_RUNS: f64 = 1000.0;
 
 /// A shape to time.
 pub struct Entry {
@@ -60,12 +60,12 @@ pub fn run(file: &Path, device: &dyn Device, most: usize, rounds: usize) -> Resu
         }
         bail!("{} has neither the shapes of a GYRE_PROFILE nor {} lines", file.display(), hipblaslt::COMMAND);
     }
-    let (ceiling, rng) = (Ceiling::measure(device, None), &mut Rng::with_seed(1));
+    let (roofline, rng) = (Roofline::measure(device, None), &mut Rng::with_seed(1));
     let line = |[calls, before, now, share]: [&str; 4], shape: &str| {
         println!("{calls:>8}  {before:>11}  {now:>10}  {share:>11}  {shape}");
     };
     println!();
-    line(["calls", "us recorded", "us now", "of ceiling"], "op and shape: kernels");
+    line(["calls", "us recorded", "us now", "of roofline"], "op and shape: kernels");
     let (mut total, mut replayed) = (0.0, 0);
     for Entry { name, calls, microseconds, signature } in entries.iter().take(most) {
         let before = microseconds.map_or("-".into(), |time| format!("{time:.1}"));
@@ -74,7 +74,7 @@ pub fn run(file: &Path, device: &dyn Device, most: usize, rounds: usize) -> Resu
         let (now, share, outcome) = match timed {
             Ok((seconds, cost, kernels)) => {
                 (total, replayed) = (total + seconds * *calls as f64, replayed + 1);
-                (format!("{:.1}", seconds * 1e6), ceiling.share(cost, seconds), kernels)
+                (format!("{:.1}", seconds * 1e6), roofline.share(cost, seconds), kernels)
             }
             Err(why) => ("-".into(), "-".into(), format!("not replayed, as {why:#}")),
         };
@@ -103,7 +103,7 @@ fn time(
     let copies = load_copies(device, &Problem::filled(rng, signature))?;
     let mut run = contestant(device, &copies)?;
     run(1)?;
-    let runs = BATCH.div_duration_f64(run(1)?).clamp(1.0, MOST_RUNS) as u32;
+    let runs = BATCH.div_duration_f64(run(1)?).clamp(1.0, MAX_RUNS) as u32;
     let mut times = (0..rounds).map(|_| run(runs)).collect::<Result<Vec<_>, _>>()?;
     times.sort();
     Ok((times[rounds / 2].as_secs_f64(), cost, kernels))

@@ -1,6 +1,6 @@
 //! Runs a node that has operands in another device's memory, over copies of those.
 //!
-//! ggml's scheduler makes such nodes around an [op in place](super::in_place) that it has parted from its tensor.
+//! ggml's scheduler makes such nodes around an [in-place op](super::in_place) that it has separated from its tensor.
 
 use std::collections::HashMap;
 
@@ -13,11 +13,11 @@ use crate::ggml::memory::Memory;
 
 /// The operands of `node`, itself included, that lie where the device cannot work.
 pub fn operands<'a>(node: Tensor<'a>, memory: &Memory) -> impl Iterator<Item = Tensor<'a>> {
-    let is_foreign = |tensor: &Tensor| !tensor.is_empty() && memory.holds(*tensor) == Some(false);
-    node.sources().chain([node]).filter(move |it| is_foreign(it) && !node.is_leaf_or_view())
+    let is_on_other_device = |tensor: &Tensor| !tensor.is_empty() && memory.holds(*tensor) == Some(false);
+    node.sources().chain([node]).filter(move |it| is_on_other_device(it) && !node.is_leaf_or_view())
 }
 
-/// Computes `node`, which the gate accepts, and waits for it.
+/// Computes `node`, which the support check accepts, and waits for it.
 ///
 /// # Safety
 /// The operands' memory is valid and idle.
@@ -33,7 +33,7 @@ pub unsafe fn run(
         bytes.resize(tensor.span(), 0);
         // SAFETY: the caller's promise; `bytes` has room for the tensor's span.
         unsafe { (host.ggml_backend_tensor_get)(tensor.as_ptr(), bytes.as_mut_ptr().cast(), 0, bytes.len()) };
-        // The gate has seen this alignment.
+        // The support check assumed this alignment.
         let offset = tensor.data().addr() % BUFFER_ALIGNMENT;
         let buffer = device.allocate(offset + bytes.len())?;
         buffer.write(offset, &bytes)?;

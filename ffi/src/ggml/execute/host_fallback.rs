@@ -1,9 +1,8 @@
-//! Runs a node that gyre lacks on the host's own CPU backend, over copies of its operands.
+//! Host fallback: runs a node that gyre lacks on the host's own CPU backend, over copies of its operands.
 //!
-//! This is for hosts that have nowhere else to run it. stable-diffusion.cpp's fallback writes in place through a
-//! card's addresses, and its older releases have none. ggml's RPC client claims every op for its server, which
-//! never asks the gate and aborts on a graph that fails. And no host can run an op in place anywhere but on the
-//! device that has its tensor.
+//! This is for hosts that have nowhere else to run it. stable-diffusion.cpp's own fallback writes in place through GPU
+//! addresses, and its older releases have none. ggml's RPC client claims every op for its server, which never calls
+//! `supports_op` and aborts on a graph that fails. And an in-place op can run only on the device that has its tensor.
 
 use std::ops::Range;
 use std::ptr::NonNull;
@@ -12,60 +11,67 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use gyre_graph::Error;
 
 use crate::ggml::abi::{self, GGML_MAX_SRC};
-use crate::ggml::host::cpu_backend::{self, HostCpu, StandIn};
+use crate::ggml::host::cpu_backend::{self, CpuBackend, ShadowTensor};
 use crate::ggml::host::ggml;
 use crate::ggml::host::tensor::Tensor;
 use crate::ggml::memory::Memory;
 
-/// A copy keeps its place within this many bytes, which suits any vector type.
+/// A copy keeps its address modulo this, which suits any vector type.
 const ALIGNMENT: usize = 64;
 
-static HOST_ASKS: AtomicBool = AtomicBool::new(false);
+static HOST_CHECKS_SUPPORT: AtomicBool = AtomicBool::new(false);
 
-/// Records that the host asks the gate, and so can run a refused node elsewhere.
-pub fn note_question() {
-    HOST_ASKS.store(true, Ordering::Relaxed);
+/// Records that the host calls `supports_op`, and so can run a refused node elsewhere.
+pub fn note_support_query() {
+    HOST_CHECKS_SUPPORT.store(true, Ordering::Relaxed);
 }
 
-/// Whether `node` may be staged, if the gate refuses it. It `is_tied` if no other device could reach its result.
-pub fn can_stage(node: Tensor, is_tied: bool) -> bool {
+/// Whether `node` may use host fallback, if it is refused. It `is_tied` to a device if no other can reach its result.
+pub fn can_fall_back(node: Tensor, is_tied: bool) -> bool {
     // A custom op names a function in what may be another process, and AdamW also writes its sources.
-    let travels = || !node.op().contains("CUSTOM") && node.op() != "OPT_STEP_ADAMW";
-    let has_no_fallback = is_tied || !HOST_ASKS.load(Ordering::Relaxed);
-    let is_needed = ggml().is_built_for_stable_diffusion() || (has_no_fallback && travels());
+    let is_portable = || !node.op().contains("CUSTOM") && node.op() != "OPT_STEP_ADAMW";
+    let has_no_fallback = is_tied || !HOST_CHECKS_SUPPORT.load(Ordering::Relaxed);
+    let is_needed = ggml().is_built_for_stable_diffusion() || (has_no_fallback && is_portable());
     is_needed && cpu_backend::supports(node)
 }
 
-/// Computes `node` for the device that has `memory`, with so many `threads`. A card's operands are copied.
+/// Computes `node` for the device that has `memory`, on `threads` threads. A card's operands are copied.
 ///
 /// # Safety
 /// The operands' memory is valid and idle.
-pub unsafe fn run(cpu: &mut HostCpu, node: Tensor, memory: &Memory, threads: usize) -> Result<(), Error> {
+pub unsafe fn run(cpu: &mut CpuBackend, node: Tensor, memory: &Memory, threads: usize) -> Result<(), Error> {
     let host = &ggml().functions;
     let sources = (0..GGML_MAX_SRC).map(|index| node.source(index));
     // The result is fetched too: the op may write only a part of it, and it may have gaps.
     let mut copied: Vec<_> = sources.clone().flatten().chain([node]).filter(|it| !it.is_empty()).collect();
-    let is_foreign = |tensor: Tensor| memory.holds(tensor) == Some(false);
-    for &tensor in copied.iter().filter(|&&tensor| !is_foreign(tensor)) {
+    let is_on_other_device = |tensor: Tensor| memory.holds(tensor) == Some(false);
+    for &tensor in copied.iter().filter(|&&tensor| !is_on_other_device(tensor)) {
         // SAFETY: the caller's promise. This checks that it has memory.
         unsafe { memory.locate(tensor) }?;
     }
-    copied.retain(|&tensor| memory.has_own_buffers() || is_foreign(tensor));
+    copied.retain(|&tensor| memory.has_own_buffers() || is_on_other_device(tensor));
     let mut mirror = Mirror::of(&copied)?;
     for &tensor in &copied {
         // SAFETY: the caller's promise; the mirror has room for the tensor's span.
         unsafe {
-            (host.ggml_backend_tensor_get)(tensor.as_ptr(), mirror.place(tensor).cast(), 0, tensor.span())
+            (host.ggml_backend_tensor_get)(
+                tensor.as_ptr(),
+                mirror.address_of(tensor).cast(),
+                0,
+                tensor.span(),
+            )
         };
     }
 
-    let mut stand_in = |tensor| StandIn::new(tensor, mirror.place(tensor));
-    let (result, sources) = (stand_in(node), sources.map(|source| source.map(&mut stand_in)).collect());
+    let mut shadow = |tensor| ShadowTensor::new(tensor, mirror.address_of(tensor));
+    let (result, sources) = (shadow(node), sources.map(|source| source.map(&mut shadow)).collect());
     // SAFETY: the caller's promise, and the mirror has room for each tensor that it stands for.
     unsafe { cpu.compute(result, sources, threads) }?;
     if copied.contains(&node) {
         // SAFETY: as for fetching it.
-        unsafe { (host.ggml_backend_tensor_set)(node.as_ptr(), mirror.place(node).cast(), 0, node.span()) };
+        unsafe {
+            (host.ggml_backend_tensor_set)(node.as_ptr(), mirror.address_of(node).cast(), 0, node.span())
+        };
     }
     Ok(())
 }
@@ -96,7 +102,7 @@ impl Mirror {
     }
 
     /// Where the copy of `tensor` is, or the tensor itself if it has none.
-    fn place(&mut self, tensor: Tensor) -> *mut u8 {
+    fn address_of(&mut self, tensor: Tensor) -> *mut u8 {
         let address = tensor.data().addr();
         let holder = self.0.iter_mut().find(|((buffer, span), _)| {
             *buffer == tensor.buffer() && (span.start..=span.end).contains(&address)

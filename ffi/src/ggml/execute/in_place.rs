@@ -1,8 +1,8 @@
-//! Mends a graph in which ggml's scheduler has parted an op in place from the tensor that it overwrites.
+//! Repairs a graph in which ggml's scheduler has put an in-place op and the tensor that it overwrites on different backends.
 //!
-//! The scheduler gives such an op a copy of the tensor to read, but its result still lies in the first. Later readers
-//! on the op's backend get copies too, which are made before the op has run. This runs between the
-//! splitting of a graph and its allocation, when both can still be changed.
+//! The scheduler gives such an op a copy of the tensor to read, but its result still lies in the original. Later readers
+//! on the op's backend get copies too, which are made before the op has run. The repair happens after the graph is
+//! split and before it is allocated, when both can still be changed.
 
 use std::collections::{HashMap, HashSet};
 use std::ptr;
@@ -13,7 +13,7 @@ use gyre_graph::{Buffer, Device, Error};
 
 use crate::ggml::abi::{self, GGML_MAX_SRC};
 use crate::ggml::host::ggml;
-use crate::ggml::host::liveness::Uses;
+use crate::ggml::host::liveness::UseCounts;
 use crate::ggml::host::tensor::Tensor;
 
 const HOST_CPU: &str = "CPU";
@@ -31,26 +31,26 @@ impl Drop for HostMemory {
     }
 }
 
-/// What a backend keeps of the graphs that it has mended, by the addresses of their tensors' structs. Nothing says when
+/// What a backend keeps of the graphs that it has repaired, by the addresses of their tensors' structs. Nothing says when
 /// a graph ends, but a tensor has ended once another is built in its place.
 #[derive(Default)]
-pub struct Mender {
+pub struct InPlaceRepairs {
     memory: HashMap<usize, HostMemory>,
-    /// For the first node of each split that could not be mended, the reason.
+    /// For the first node of each split that could not be repaired, the reason.
     failures: HashMap<usize, String>,
 }
 
-impl Mender {
-    /// Mends what concerns `split`, the nodes that the `backend` of this name is given from `graph`. The backend of a
-    /// parted op then uses the tensor itself, and no copy. If that is the host's CPU backend, the tensor moves to host
+impl InPlaceRepairs {
+    /// Repairs what concerns `split`, the nodes that the `backend` of this name is given from `graph`. The backend of a
+    /// separated op then uses the tensor itself, and no copy. If that is the host's CPU backend, the tensor moves to host
     /// memory, where our devices [reach it](super::cross_device).
     ///
     /// # Safety
     /// The graph has been split, and not yet allocated. Nothing else reads its tensors meanwhile.
-    pub unsafe fn mend(&mut self, split: &[Tensor], graph: Uses, backend: &str) {
+    pub unsafe fn repair(&mut self, split: &[Tensor], graph: UseCounts, backend: &str) {
         let Some(first) = split.first().map(|first| first.identity()) else { return };
         // SAFETY: the caller's promise.
-        match unsafe { self.try_to_mend(split, graph, backend) } {
+        match unsafe { self.try_repair(split, graph, backend) } {
             Ok(()) => self.failures.remove(&first),
             Err(error) => self.failures.insert(first, error.to_string()),
         };
@@ -63,24 +63,24 @@ impl Mender {
     }
 
     /// # Safety
-    /// As for [`Self::mend`].
-    unsafe fn try_to_mend(&mut self, split: &[Tensor], graph: Uses, backend: &str) -> Result<(), Error> {
-        let ours = split.iter().filter(|&&node| is_parted(node, backend));
-        let mut parted: HashSet<_> = ours.map(|node| (node.owner(), backend)).collect();
-        let mut homes = Vec::new();
-        for owner in graph.tensors().filter(|&node| is_parted(node, HOST_CPU)).map(Tensor::owner) {
+    /// As for [`Self::repair`].
+    unsafe fn try_repair(&mut self, split: &[Tensor], graph: UseCounts, backend: &str) -> Result<(), Error> {
+        let ours = split.iter().filter(|&&node| is_separated(node, backend));
+        let mut separated: HashSet<_> = ours.map(|node| (node.owner(), backend)).collect();
+        let mut moves = Vec::new();
+        for owner in graph.tensors().filter(|&node| is_separated(node, HOST_CPU)).map(Tensor::owner) {
             let mut touched = split.iter().flat_map(|&ours| ours.sources().chain([ours]));
             if owner.buffer().is_none() && touched.any(|ours| ours.owner() == owner) {
                 let memory = self.memory_for(owner)?;
-                homes.push((owner.as_ptr(), memory.buffer, memory.bytes.address()));
-                parted.insert((owner, HOST_CPU));
+                moves.push((owner.as_ptr(), memory.buffer, memory.bytes.address()));
+                separated.insert((owner, HOST_CPU));
             }
         }
-        if parted.is_empty() {
+        if separated.is_empty() {
             return Ok(());
         }
         let (reads, mut sources) = (Reads::of(graph), Vec::new());
-        for (owner, backend) in parted {
+        for (owner, backend) in separated {
             for alias in graph.tensors().filter(|alias| alias.owner() == owner) {
                 let copied =
                     reads.of_copies(alias)?.into_iter().filter(|read| read.source.is_copy_for(backend));
@@ -90,7 +90,7 @@ impl Mender {
         // SAFETY: the caller's promise, and no `Tensor` is used from here on. The allocator passes over a tensor that
         // has memory, and lays its views there.
         unsafe {
-            for (owner, buffer, address) in homes {
+            for (owner, buffer, address) in moves {
                 ((*owner).buffer, (*owner).data) = (buffer, ptr::with_exposed_provenance_mut(address));
             }
             for (reader, index, alias) in sources {
@@ -113,7 +113,7 @@ impl Mender {
 }
 
 /// Whether the scheduler has put `node` on the backend of this name, and what it overwrites on another.
-fn is_parted(node: Tensor, backend: &str) -> bool {
+fn is_separated(node: Tensor, backend: &str) -> bool {
     node.owner() != node
         && node.sources().all(|source| source.owner() != node.owner())
         && node.sources().any(|source| source.is_copy_for(backend))
@@ -135,7 +135,7 @@ struct Reads<'a> {
 }
 
 impl<'a> Reads<'a> {
-    fn of(graph: Uses<'a>) -> Self {
+    fn of(graph: UseCounts<'a>) -> Self {
         let mut by_source = HashMap::<Tensor, Vec<Read>>::new();
         for (reader, index) in
             graph.tensors().flat_map(|reader| (0..GGML_MAX_SRC).map(move |at| (reader, at)))
@@ -170,7 +170,7 @@ impl<'a> Reads<'a> {
         let reads: Vec<_> = self.copies.iter().filter(is_its_copy).flatten().copied().collect();
         if reads.len() != count {
             return Err(Error::Misuse(format!(
-                "the scheduler has parted an op in place from its tensor, and gyre cannot tell apart the copies of the \
+                "the scheduler has separated an in-place op from its tensor, and gyre cannot tell apart the copies of the \
                  tensors named `{}`; give them names of their own",
                 original.name()
             )));

@@ -1,11 +1,11 @@
-//! Turns the part of a graph that the host gives one device into steps.
+//! Translates, plans and fuses a split.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use gyre_graph::{Device, Error, Graph, Operand, Step, Value, Workspace};
 
-use crate::ggml::host::liveness::{self, Uses};
+use crate::ggml::host::liveness::{self, UseCounts};
 use crate::ggml::host::tensor::Tensor;
 use crate::ggml::memory::Memory;
 use crate::ggml::translate::translate;
@@ -34,7 +34,7 @@ pub fn drop_unmarked(nodes: &mut Vec<Tensor>) {
 /// The nodes' memory stays valid, and nothing else touches it, whenever the steps run.
 pub unsafe fn steps(
     nodes: &[Tensor],
-    uses: Uses,
+    uses: UseCounts,
     device: &dyn Device,
     memory: &Memory,
     workspace: &mut Workspace,
@@ -48,7 +48,7 @@ pub unsafe fn steps(
     }
     let steps = gyre_graph::lower(&split.graph, device, |value| places[value.index()].clone())?;
     let steps = memory.adapt(steps)?;
-    Ok(match liveness::lasting(nodes, uses) {
+    Ok(match liveness::live_ranges(nodes, uses) {
         Some(kept) => gyre_graph::fuse(steps, &kept, device, workspace),
         None => steps,
     })
@@ -95,11 +95,12 @@ impl<'a> Split<'a> {
     }
 
     fn add(&mut self, node: Tensor<'a>) -> Result<(), Error> {
-        let Some(work) = translate(node)? else { return Ok(()) };
-        let inputs = work.inputs.iter().map(|&input| self.value(input)).collect::<Result<Vec<_>, _>>()?;
-        let result = self.graph.apply_into(work.op, &inputs, work.result()?)?;
+        let Some(operation) = translate(node)? else { return Ok(()) };
+        let inputs =
+            operation.inputs.iter().map(|&input| self.value(input)).collect::<Result<Vec<_>, _>>()?;
+        let result = self.graph.apply_into(operation.op, &inputs, operation.result()?)?;
         self.graph.mark_output(result)?;
-        match work.part {
+        match operation.part {
             Some(part) => self.tensors.push((node, part.offset)),
             None => self.record(node, result),
         }

@@ -1,4 +1,4 @@
-//! Runs single nodes of our own making on the host's CPU backend.
+//! Runs single nodes that gyre builds on the host's CPU backend.
 
 use std::ffi::c_int;
 use std::mem::transmute;
@@ -24,12 +24,12 @@ pub fn supports(node: Tensor) -> bool {
 }
 
 /// A private instance of the host's CPU backend.
-pub struct HostCpu {
+pub struct CpuBackend {
     backend: NonNull<abi::Backend>,
     set_threads: Option<SetThreads>,
 }
 
-impl HostCpu {
+impl CpuBackend {
     pub fn open() -> Result<Self, Error> {
         let device =
             ggml().device(GGML_BACKEND_DEVICE_TYPE_CPU).ok_or_else(|| failure("it is not loaded".into()))?;
@@ -46,26 +46,26 @@ impl HostCpu {
     /// Computes `node` from `sources`, if the backend supports it.
     ///
     /// # Safety
-    /// Each stand-in's memory is valid for its shape and strides, and idle.
+    /// Each shadow tensor's memory is valid for its shape and strides, and idle.
     pub unsafe fn compute(
         &mut self,
-        mut node: StandIn,
-        mut sources: Vec<Option<StandIn>>,
+        mut node: ShadowTensor,
+        mut sources: Vec<Option<ShadowTensor>>,
         threads: usize,
     ) -> Result<(), Error> {
         node.fields().flags |= GGML_TENSOR_FLAG_COMPUTE;
         for (slot, source) in node.fields().src.iter_mut().zip(&mut sources) {
-            *slot = source.as_mut().map_or(ptr::null_mut(), StandIn::as_ptr);
+            *slot = source.as_mut().map_or(ptr::null_mut(), ShadowTensor::as_ptr);
         }
         let mut nodes = [node.as_ptr()];
-        // SAFETY: a stand-in is a whole tensor, and its sources outlive this call.
-        let tensor = unsafe { Tensor::new(nodes[0]) }.expect("a stand-in has an address");
+        // SAFETY: a shadow tensor is a whole tensor, and its sources outlive this call.
+        let tensor = unsafe { Tensor::new(nodes[0]) }.expect("a shadow tensor has an address");
         let op = tensor.variant();
         if !supports(tensor) {
             return Err(failure(format!("it refuses {op}")));
         }
         let mut graph =
-            GraphOfOne { size: 1, n_nodes: 1, n_leafs: 0, nodes: nodes.as_mut_ptr(), rest: [0; 16] };
+            SingleNodeGraph { size: 1, n_nodes: 1, n_leafs: 0, nodes: nodes.as_mut_ptr(), rest: [0; 16] };
         // SAFETY: the backend is the CPU's. The graph, its tensors and their memory outlive the call, which ends the work.
         let status = unsafe {
             self.set_threads.inspect(|set| set(self.backend.as_ptr(), threads as c_int));
@@ -79,7 +79,7 @@ impl HostCpu {
     }
 }
 
-impl Drop for HostCpu {
+impl Drop for CpuBackend {
     fn drop(&mut self) {
         // SAFETY: the backend is this value's own.
         unsafe { (ggml().functions.ggml_backend_free)(self.backend.as_ptr()) }
@@ -92,7 +92,7 @@ fn failure(message: String) -> Error {
 
 /// A `ggml_cgraph` whose later fields are all empty, as they are in a view of another graph.
 #[repr(C)]
-struct GraphOfOne {
+struct SingleNodeGraph {
     size: i32,
     n_nodes: i32,
     n_leafs: i32,
@@ -101,9 +101,9 @@ struct GraphOfOne {
 }
 
 /// A tensor like one of the host's, with its data elsewhere, and no buffer, name or `extra`.
-pub struct StandIn(Vec<u64>);
+pub struct ShadowTensor(Vec<u64>);
 
-impl StandIn {
+impl ShadowTensor {
     pub fn new(tensor: Tensor, data: *mut u8) -> Self {
         // SAFETY: the function has no conditions.
         let bytes = unsafe { (ggml().functions.ggml_tensor_overhead)() };

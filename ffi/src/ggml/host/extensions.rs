@@ -33,7 +33,7 @@ impl Extensions {
         }
     }
 
-    /// Says whether gyre can serve them. `gyre doctor` reads these lines.
+    /// Logs whether gyre supports them. `gyre doctor` reads these lines.
     pub fn announce(&self) {
         match self.register_kernel {
             Some(_) => log::info!("the host has operator extensions, which gyre serves"),

@@ -1,4 +1,4 @@
-//! What a host still needs of the nodes that it gives a device, once they have run.
+//! Liveness: which results of a split the host may still read after it has run. Fusion may skip the others.
 
 use std::collections::{HashMap, HashSet};
 use std::iter::successors;
@@ -10,9 +10,9 @@ use crate::ggml::abi;
 
 /// How often each tensor is a source in the host's whole graph, of which a device may see only a part.
 #[derive(Clone, Copy)]
-pub struct Uses<'a>(Option<&'a abi::Cgraph>);
+pub struct UseCounts<'a>(Option<&'a abi::Cgraph>);
 
-impl<'a> Uses<'a> {
+impl<'a> UseCounts<'a> {
     /// # Safety
     /// `graph` is null, or valid and unchanged for as long as this is used.
     pub unsafe fn new(graph: *const abi::Cgraph) -> Self {
@@ -58,7 +58,7 @@ impl<'a> Uses<'a> {
 }
 
 /// The addresses that must end up as `nodes`, run one by one, would leave them. None if that is all of them.
-pub fn lasting(nodes: &[Tensor], uses: Uses) -> Option<Vec<Range<usize>>> {
+pub fn live_ranges(nodes: &[Tensor], uses: UseCounts) -> Option<Vec<Range<usize>>> {
     // A caller that gives every result memory of its own may read any of them, marked as an output or not.
     let mut starts = HashSet::new();
     if nodes
@@ -76,7 +76,7 @@ pub fn lasting(nodes: &[Tensor], uses: Uses) -> Option<Vec<Range<usize>>> {
     // A cast is a source of itself.
     let is_unread =
         |node: Tensor| uses_here[&node] == node.sources().filter(|&source| source == node).count();
-    let lasts = |&node: &Tensor| {
+    let is_live = |&node: &Tensor| {
         let is_in_older_memory = !uses_here.contains_key(&node.owner());
         node.is_output() || is_unread(node) || is_in_older_memory || uses.of(node) != Some(uses_here[&node])
     };
@@ -89,5 +89,5 @@ pub fn lasting(nodes: &[Tensor], uses: Uses) -> Option<Vec<Range<usize>>> {
     });
     let last_inputs =
         ending.filter(|node| node.op() == "MUL_MAT").chain([last]).flat_map(|node| node.sources());
-    Some(nodes.iter().copied().filter(lasts).chain(last_inputs).map(Tensor::addresses).collect())
+    Some(nodes.iter().copied().filter(is_live).chain(last_inputs).map(Tensor::addresses).collect())
 }

@@ -41,14 +41,14 @@ pub fn show(level: LevelFilter) {
     log::set_max_level(level);
 }
 
-/// Takes note that the host has planned graphs and dropped them unused, so that it may have shown no warning.
+/// Records that the host has planned graphs and dropped them unused, so that it may have shown no warning.
 pub fn end_dry_run() {
     let Warnings { recent, unseen } = &mut *WARNINGS.lock();
     unseen.append(recent);
     unseen.truncate(MAX_KEPT_WARNINGS);
 }
 
-/// Takes note that the host is at real work, and repeats the warnings of any dry run.
+/// Records that the host is running real work, and repeats the warnings of any dry run.
 pub fn resume() {
     let unseen = {
         let mut warnings = WARNINGS.lock();

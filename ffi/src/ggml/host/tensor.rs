@@ -85,7 +85,7 @@ impl<'a> Tensor<'a> {
         (0..GGML_MAX_SRC).filter_map(move |index| self.source(index))
     }
 
-    /// The tensor whose memory this one is: itself, unless it is a view or the result of an op in place.
+    /// The tensor whose memory this one is: itself, unless it is a view or the result of an in-place op.
     pub fn owner(self) -> Self {
         // SAFETY: the promise made to `new` covers the tensor that this one is a view of.
         unsafe { Self::new(self.fields().view_src) }.unwrap_or(self)
@@ -173,7 +173,7 @@ impl<'a> Tensor<'a> {
         })
     }
 
-    /// Whether it has its address. The gate sees tensors before they have memory, when that is null or, in
+    /// Whether it has its address. The support check sees tensors before they have memory, when that is null or, in
     /// stable-diffusion.cpp, a placeholder.
     fn is_placed(self) -> bool {
         self.data().addr() >= self.fields().view_offs.saturating_add(FIRST_REAL_ADDRESS)

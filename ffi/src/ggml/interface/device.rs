@@ -13,7 +13,7 @@ use crate::ggml::abi::{
 use crate::ggml::execute::{host_fallback, split};
 use crate::ggml::host::ggml;
 use crate::ggml::host::tensor::Tensor;
-use crate::ggml::support::Offer;
+use crate::ggml::support::DeviceContext;
 use crate::guard::guard;
 
 const CALLBACKS: DeviceCallbacks = DeviceCallbacks {
@@ -37,21 +37,21 @@ const CALLBACKS: DeviceCallbacks = DeviceCallbacks {
 /// Makes a device of `registry`. `context` gets the address by which the host will know it.
 pub fn create(
     registry: *mut abi::Registry,
-    context: impl FnOnce(*mut abi::Device) -> Offer,
+    context: impl FnOnce(*mut abi::Device) -> DeviceContext,
 ) -> *mut abi::Device {
     Object::create(|this| (fields(&[], layout::DEVICE, &CALLBACKS, &[registry.cast()]), context(this)))
 }
 
-impl Offer {
+impl DeviceContext {
     /// llama.cpp gives whole layers to an integrated GPU, but only stray ops to an accelerator.
     ///
     /// It also neither uses nor queries an integrated GPU while it has another, unless that one is named. As a
     /// second discrete GPU, ours would be skipped only if both spelled the card's id alike, and only after a query
     /// of its memory had made a context there.
     fn device_type(&self) -> c_uint {
-        if self.is_sparing {
+        if self.is_convrot_only {
             GGML_BACKEND_DEVICE_TYPE_ACCEL
-        } else if self.memory.is_host() || self.stands_back {
+        } else if self.memory.is_host() || self.is_secondary {
             GGML_BACKEND_DEVICE_TYPE_IGPU
         } else {
             GGML_BACKEND_DEVICE_TYPE_GPU
@@ -77,7 +77,7 @@ impl Offer {
             caps: DeviceCaps {
                 async_: is_gpu,
                 host_buffer: is_gpu,
-                // stable-diffusion.cpp takes this as leave to pass plain CPU buffers.
+                // stable-diffusion.cpp takes this as permission to pass plain CPU buffers.
                 buffer_from_host_ptr: !self.memory.has_own_buffers(),
                 events: is_gpu,
                 // A mapped file would be in memory twice, where the device copies it within the same memory.
@@ -91,40 +91,44 @@ impl Offer {
 ///
 /// # Safety
 /// `device` came from [`create`], as any that the host finds these callbacks in did.
-unsafe fn with<T>(device: *mut abi::Device, fallback: T, body: impl FnOnce(&'static Offer) -> T) -> T {
+unsafe fn with<T>(
+    device: *mut abi::Device,
+    fallback: T,
+    body: impl FnOnce(&'static DeviceContext) -> T,
+) -> T {
     // SAFETY: the caller's promise; devices are never destroyed.
     guard(fallback, || body(unsafe { Object::state(device) }))
 }
 
 unsafe extern "C" fn get_name(device: *mut abi::Device) -> *const c_char {
     // SAFETY: the device is ours.
-    unsafe { with(device, ptr::null(), |offer| offer.name.as_ptr()) }
+    unsafe { with(device, ptr::null(), |context| context.name.as_ptr()) }
 }
 
 unsafe extern "C" fn get_description(device: *mut abi::Device) -> *const c_char {
     // SAFETY: the device is ours.
-    unsafe { with(device, ptr::null(), |offer| offer.description.as_ptr()) }
+    unsafe { with(device, ptr::null(), |context| context.description.as_ptr()) }
 }
 
 unsafe extern "C" fn get_memory(device: *mut abi::Device, free: *mut usize, total: *mut usize) {
     // SAFETY: the device is ours, and the host gives room for both answers.
-    unsafe { (*free, *total) = with(device, (0, 0), Offer::capacity) }
+    unsafe { (*free, *total) = with(device, (0, 0), DeviceContext::capacity) }
 }
 
 unsafe extern "C" fn get_type(device: *mut abi::Device) -> c_uint {
     // SAFETY: the device is ours.
-    unsafe { with(device, GGML_BACKEND_DEVICE_TYPE_GPU, Offer::device_type) }
+    unsafe { with(device, GGML_BACKEND_DEVICE_TYPE_GPU, DeviceContext::device_type) }
 }
 
 unsafe extern "C" fn get_props(device: *mut abi::Device, properties: *mut DeviceProps) {
     // SAFETY: the device is ours, and the struct has the same size in every supported host.
-    unsafe { with(device, (), |offer| properties.write(offer.properties())) }
+    unsafe { with(device, (), |context| properties.write(context.properties())) }
 }
 
 unsafe extern "C" fn init_backend(device: *mut abi::Device, _parameters: *const c_char) -> *mut abi::Backend {
-    let open = |offer| {
-        let backend = backend::create(device, offer);
-        backend.inspect_err(|error| log::error!("{offer} cannot start: {error}")).unwrap_or_default()
+    let open = |context| {
+        let backend = backend::create(device, context);
+        backend.inspect_err(|error| log::error!("{context} cannot start: {error}")).unwrap_or_default()
     };
     // SAFETY: the device is ours.
     unsafe { with(device, ptr::null_mut(), open) }
@@ -132,12 +136,12 @@ unsafe extern "C" fn init_backend(device: *mut abi::Device, _parameters: *const 
 
 unsafe extern "C" fn get_buffer_type(device: *mut abi::Device) -> *mut abi::BufferType {
     // SAFETY: the device is ours.
-    unsafe { with(device, ptr::null_mut(), |offer| offer.memory.buffer_type()) }
+    unsafe { with(device, ptr::null_mut(), |context| context.memory.buffer_type()) }
 }
 
 unsafe extern "C" fn get_host_buffer_type(device: *mut abi::Device) -> *mut abi::BufferType {
     // SAFETY: the device is ours.
-    unsafe { with(device, ptr::null_mut(), |offer| offer.memory.pinned_type()) }
+    unsafe { with(device, ptr::null_mut(), |context| context.memory.pinned_type()) }
 }
 
 unsafe extern "C" fn buffer_from_host_ptr(
@@ -148,9 +152,9 @@ unsafe extern "C" fn buffer_from_host_ptr(
 ) -> *mut abi::Buffer {
     // SAFETY: the device is ours, and the host's own memory goes to the host's own function.
     unsafe {
-        with(device, ptr::null_mut(), |offer| {
+        with(device, ptr::null_mut(), |context| {
             let wrap = ggml().functions.ggml_backend_cpu_buffer_from_ptr;
-            if offer.memory.has_own_buffers() { ptr::null_mut() } else { wrap(start, bytes) }
+            if context.memory.has_own_buffers() { ptr::null_mut() } else { wrap(start, bytes) }
         })
     }
 }
@@ -158,16 +162,16 @@ unsafe extern "C" fn buffer_from_host_ptr(
 unsafe extern "C" fn supports_op(device: *mut abi::Device, node: *const abi::Tensor) -> bool {
     // SAFETY: the host lends the node for the call.
     let Some(node) = (unsafe { Tensor::new(node) }) else { return false };
-    let judge = |offer: &Offer| {
+    let check = |context: &DeviceContext| {
         split::observe(node);
-        host_fallback::note_question();
-        offer
-            .kernels
+        host_fallback::note_support_query();
+        context
+            .extension_ops
             .learn(node, |source, op| extension_kernels::register(device, source, op, supports_extension));
-        offer.supports(node)
+        context.supports(node)
     };
     // SAFETY: the device is ours.
-    unsafe { with(device, false, judge) }
+    unsafe { with(device, false, check) }
 }
 
 unsafe extern "C" fn supports_extension(
@@ -181,17 +185,19 @@ unsafe extern "C" fn supports_extension(
 
 unsafe extern "C" fn supports_buft(device: *mut abi::Device, buffer_type: *mut abi::BufferType) -> bool {
     // SAFETY: the device is ours, and the buffer type is one of the host's.
-    unsafe { with(device, false, |offer| offer.memory.reaches(buffer_type)) }
+    unsafe { with(device, false, |context| context.memory.reaches(buffer_type)) }
 }
 
 unsafe extern "C" fn offload_op(device: *mut abi::Device, node: *const abi::Tensor) -> bool {
     // SAFETY: the device is ours, and the host lends the node for the call.
-    unsafe { with(device, false, |offer| Tensor::new(node).is_some_and(|node| offer.wants(node))) }
+    unsafe {
+        with(device, false, |context| Tensor::new(node).is_some_and(|node| context.should_offload(node)))
+    }
 }
 
 unsafe extern "C" fn event_new(device: *mut abi::Device) -> *mut abi::Event {
-    let create = |offer: &Offer| {
-        let made = (!offer.memory.is_host()).then(|| offer.device.create_event());
+    let create = |context: &DeviceContext| {
+        let made = (!context.memory.is_host()).then(|| context.device.create_event());
         let made = made.and_then(|made| made.inspect_err(|error| log::error!("{error}")).ok());
         made.map_or(ptr::null_mut(), |made| event::create(device, made))
     };

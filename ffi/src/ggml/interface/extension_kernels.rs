@@ -15,7 +15,7 @@ use crate::ggml::host::extensions::{ExtensionOp, UNKNOWN_REVISION};
 use crate::ggml::host::ggml;
 use crate::ggml::host::tensor::Tensor;
 
-/// A step of a model has more extension nodes than this, and a host's small trials have fewer.
+/// A step of a model has more extension nodes than this, and a host's small test graphs have fewer.
 const MANY_SINGLE_NODES: usize = 64;
 
 /// Registers a kernel on `device` for `op`, the op of `node`. Returns whether the host accepted it.

@@ -16,7 +16,7 @@ use crate::ggml::abi::object::{Object, fields};
 use crate::ggml::abi::signatures::{RegistryCallbacks, SetAbortCallback, SetThreads};
 use crate::ggml::abi::{self};
 use crate::ggml::host::{Ggml, HostError, logger};
-use crate::ggml::support::Offer;
+use crate::ggml::support::DeviceContext;
 use crate::guard::guard;
 use crate::os;
 
@@ -61,18 +61,18 @@ fn create(ggml: &Ggml, layout: &'static Layout) -> *mut abi::Registry {
     }
 
     Object::create(|this| {
-        let (is_unasked, devices) = (settings.devices.is_none(), devices_to_offer(ggml, &settings));
-        let integrated_leads = !is_unasked && has_only_integrated_rivals(ggml, &devices);
-        let offer = |device: Arc<dyn Device>| {
+        let (is_automatic, devices) = (settings.devices.is_none(), devices_to_offer(ggml, &settings));
+        let prefers_integrated = !is_automatic && competes_only_with_integrated(ggml, &devices);
+        let register = |device: Arc<dyn Device>| {
             device::create(this, |owner| {
-                let mut offer = Offer::new(owner, layout, device.clone(), &settings);
-                offer.stands_back =
-                    is_unasked && ggml.has_gpu() || device.is_integrated() && !integrated_leads;
-                offer.is_sparing = is_unasked && has_no_vector_tier(&*device);
-                offer
+                let mut context = DeviceContext::new(owner, layout, device.clone(), &settings);
+                context.is_secondary =
+                    is_automatic && ggml.has_gpu() || device.is_integrated() && !prefers_integrated;
+                context.is_convrot_only = is_automatic && has_no_simd_kernels(&*device);
+                context
             })
         };
-        let devices: Devices = devices.into_iter().map(offer).collect();
+        let devices: Devices = devices.into_iter().map(register).collect();
         logger::resume();
         // The version is an `int`, padded to a word; every supported processor is little-endian.
         let version = ptr::without_provenance(layout.api_version as usize);
@@ -82,18 +82,18 @@ fn create(ggml: &Ggml, layout: &'static Layout) -> *mut abi::Registry {
 
 /// Whether an integrated GPU among `devices` has no discrete card beside it, but another device of the IGPU type:
 /// the host's, or `GYRE_CPU`. llama.cpp would give that one some or all of the layers, unless ours has the GPU type.
-fn has_only_integrated_rivals(ggml: &Ggml, devices: &[Arc<dyn Device>]) -> bool {
+fn competes_only_with_integrated(ggml: &Ggml, devices: &[Arc<dyn Device>]) -> bool {
     let is_cpu = |device: &Arc<dyn Device>| device.info().kind == DeviceKind::Cpu;
     devices.iter().all(|device| is_cpu(device) || device.is_integrated())
         && if ggml.has_gpu() { ggml.has_only_integrated_gpus() } else { devices.iter().any(is_cpu) }
 }
 
 /// Whether it is a processor for which ggml may have vector code, while gyre has none.
-fn has_no_vector_tier(device: &dyn Device) -> bool {
+fn has_no_simd_kernels(device: &dyn Device) -> bool {
     let is_portable = (device as &dyn Any).downcast_ref().is_some_and(|cpu: &Cpu| cpu.isa() == Isa::Portable);
     if is_portable {
         log::info!(
-            "GYRE_CPU has only its portable tier here, and takes only ConvRot; naming it in GYRE_DEVICES gives it all"
+            "GYRE_CPU has only its portable kernels here, and takes only ConvRot; naming it in GYRE_DEVICES gives it all"
         );
     }
     is_portable
@@ -101,8 +101,8 @@ fn has_no_vector_tier(device: &dyn Device) -> bool {
 
 /// The devices that are named; or else our GPUs; or else the CPU, unless it would take work from a GPU.
 fn devices_to_offer(ggml: &Ggml, settings: &Settings) -> Vec<Arc<dyn Device>> {
-    let is_unasked = settings.devices.is_none();
-    if is_unasked && ggml.has_only_integrated_gpus() {
+    let is_automatic = settings.devices.is_none();
+    if is_automatic && ggml.has_only_integrated_gpus() {
         // Hosts prefer a discrete GPU, and older ones spread a model over every integrated one.
         log::info!(
             "nothing is offered, as it would take work from the host's integrated GPU; GYRE_DEVICES can name a device"
@@ -111,7 +111,7 @@ fn devices_to_offer(ggml: &Ggml, settings: &Settings) -> Vec<Arc<dyn Device>> {
     }
     let mut devices = gyre::devices(settings);
     let is_gpu = |device: &Arc<dyn Device>| device.info().kind != DeviceKind::Cpu;
-    if is_unasked && (ggml.has_gpu() || devices.iter().any(is_gpu)) {
+    if is_automatic && (ggml.has_gpu() || devices.iter().any(is_gpu)) {
         log::info!("GYRE_CPU is not offered beside a GPU; GYRE_DEVICES can name it");
         devices.retain(is_gpu);
     }

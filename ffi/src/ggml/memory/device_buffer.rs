@@ -38,7 +38,7 @@ struct Allocation {
     plans: Arc<PlanCache>,
     int8: Option<Arc<Int8Weights>>,
     /// ggml's transfers return no status, so a failed one makes graphs that use this buffer fail instead.
-    spoiled: AtomicBool,
+    is_corrupt: AtomicBool,
 }
 
 /// Makes the buffer type of `device`, which the host knows as `owner`. It lives as long as the process.
@@ -68,8 +68,8 @@ pub unsafe fn locate(buffer: *mut abi::Buffer, tensor: Tensor) -> Result<Operand
     let fault = |fault| Error::Misuse(format!("the tensor `{}` is in a buffer that {fault}", tensor.name()));
     // SAFETY: the caller's promise. The context is null in the empty buffers that the host makes itself.
     let allocation = unsafe { context(buffer).as_ref() }.ok_or_else(|| fault("is empty"))?;
-    if allocation.spoiled.load(Ordering::Relaxed) {
-        return Err(fault("a failed transfer has spoiled"));
+    if allocation.is_corrupt.load(Ordering::Relaxed) {
+        return Err(fault("a failed transfer has corrupted"));
     }
     Ok(Operand { buffer: allocation.memory.clone(), offset: allocation.offset(tensor.data(), 0) })
 }
@@ -78,16 +78,16 @@ pub unsafe fn locate(buffer: *mut abi::Buffer, tensor: Tensor) -> Result<Operand
 ///
 /// # Safety
 /// As for [`locate`].
-pub unsafe fn spoil(buffer: *mut abi::Buffer) {
+pub unsafe fn mark_corrupt(buffer: *mut abi::Buffer) {
     // SAFETY: as in `locate`.
     if let Some(allocation) = unsafe { context(buffer).as_ref() } {
-        allocation.spoil();
+        allocation.mark_corrupt();
     }
 }
 
 impl Allocation {
-    fn spoil(&self) {
-        self.spoiled.store(true, Ordering::Relaxed);
+    fn mark_corrupt(&self) {
+        self.is_corrupt.store(true, Ordering::Relaxed);
         self.plans.forget(&self.memory);
     }
 
@@ -142,7 +142,7 @@ unsafe fn transfer(buffer: *mut abi::Buffer, body: impl FnOnce(&Allocation) -> R
         let attempt =
             || body(allocation).inspect_err(|error| log::error!("a transfer failed: {error}")).is_ok();
         if !guard(false, attempt) {
-            allocation.spoil();
+            allocation.mark_corrupt();
         }
     });
 }
@@ -171,7 +171,7 @@ unsafe extern "C" fn alloc_buffer(buffer_type: *mut abi::BufferType, bytes: usiz
             memory,
             plans: allocator.plans.clone(),
             int8: allocator.int8.clone(),
-            spoiled: AtomicBool::new(false),
+            is_corrupt: AtomicBool::new(false),
         }));
         let fields = fields(&[], allocator.buffer_slots, &CALLBACKS, &[buffer_type.cast(), context.cast()]);
         // The host frees buffers with its own allocator, so we take over one of its making.

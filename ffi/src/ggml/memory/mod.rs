@@ -22,9 +22,9 @@ pub enum Memory {
     /// Any of the host's that are plain memory. The device allocates through the host's CPU buffer type, so
     /// it shares mapped files, the KV cache and scratch with the CPU backend, and a split copies nothing.
     Host,
-    /// Those too, but the host allocates for it in its `own` type. That is host memory which the host takes for a
-    /// card's, so that it reaches weights only through us.
-    Guarded { own: *mut abi::BufferType, int8: Arc<Int8Weights> },
+    /// The same, but the host allocates in our `own` type. That is host memory which the host treats as a GPU's, so
+    /// that it reaches converted weights only through our callbacks.
+    Opaque { own: *mut abi::BufferType, int8: Arc<Int8Weights> },
     /// Those of its `own` type, which only the device can touch. The `pinned` type is for what the host copies
     /// to and from them.
     Device { own: *mut abi::BufferType, pinned: *mut abi::BufferType, int8: Option<Arc<Int8Weights>> },
@@ -44,7 +44,7 @@ impl Memory {
         let own = || device_buffer::create_type(owner, layout, device.clone(), plans.clone(), int8.clone());
         match (device.info().kind, int8.clone()) {
             (DeviceKind::Cpu, None) => Self::Host,
-            (DeviceKind::Cpu, Some(int8)) => Self::Guarded { own: own(), int8 },
+            (DeviceKind::Cpu, Some(int8)) => Self::Opaque { own: own(), int8 },
             (_, int8) => {
                 Self::Device { own: own(), pinned: pinned::create_type(owner, layout, device.clone()), int8 }
             }
@@ -70,12 +70,12 @@ impl Memory {
     pub fn int8(&self) -> Option<&Int8Weights> {
         match self {
             Self::Host => None,
-            Self::Guarded { int8, .. } => Some(int8),
+            Self::Opaque { int8, .. } => Some(int8),
             Self::Device { int8, .. } => int8.as_deref(),
         }
     }
 
-    /// Makes `steps`, which take each tensor for what the host says it is, fit the form that it has.
+    /// Adapts `steps`, which assume the host's tensor types, to any weights that were converted to INT8.
     pub fn adapt(&self, steps: Vec<Step>) -> Result<Vec<Step>, Error> {
         match self.int8() {
             Some(int8) => int8.substitute(steps),
@@ -88,14 +88,14 @@ impl Memory {
         match *self {
             // SAFETY: the function has no conditions.
             Self::Host => unsafe { (ggml().functions.ggml_backend_cpu_buffer_type)() },
-            Self::Guarded { own, .. } | Self::Device { own, .. } => own,
+            Self::Opaque { own, .. } | Self::Device { own, .. } => own,
         }
     }
 
     /// The type of host memory that the device copies fastest, or null.
     pub fn pinned_type(&self) -> *mut abi::BufferType {
         match *self {
-            Self::Host | Self::Guarded { .. } => std::ptr::null_mut(),
+            Self::Host | Self::Opaque { .. } => std::ptr::null_mut(),
             Self::Device { pinned, .. } => pinned,
         }
     }
@@ -141,10 +141,10 @@ impl Memory {
     }
 
     /// Records that a write to `tensor` failed, if it is in our buffers, so that graphs which use its buffer fail.
-    pub fn spoil(&self, tensor: Tensor) {
+    pub fn mark_corrupt(&self, tensor: Tensor) {
         if let Some(buffer) = tensor.buffer().filter(|_| self.owns(tensor)) {
             // SAFETY: the buffer is of our own type.
-            unsafe { device_buffer::spoil(buffer.as_ptr()) }
+            unsafe { device_buffer::mark_corrupt(buffer.as_ptr()) }
         }
     }
 }

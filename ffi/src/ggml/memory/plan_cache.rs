@@ -2,7 +2,7 @@
 //!
 //! Hosts rebuild graphs in the same memory and edit them in place, so no address tells that one is unchanged. The
 //! key is everything that translation reads, and is compared whole. A tensor's contents are no part of it, as no
-//! step depends on them, and nor is where the graph itself lies. Newer hosts' schedulers also number their graphs,
+//! step depends on them, and nor is where the graph itself lies. Newer hosts' schedulers also give graphs a `uid`,
 //! which finds an entry sooner.
 
 use std::collections::VecDeque;
@@ -13,7 +13,7 @@ use gyre_graph::{Buffer, Step};
 
 use crate::ggml::abi::GGML_MAX_SRC;
 use crate::ggml::abi::extensions::PADDING_WORD;
-use crate::ggml::host::liveness::Uses;
+use crate::ggml::host::liveness::UseCounts;
 use crate::ggml::host::tensor::Tensor;
 use crate::sync::Mutex;
 
@@ -23,7 +23,7 @@ const MAX_GRAPHS: usize = 1024;
 const MAX_KEY_WORDS: usize = 2 << 20;
 
 /// Makes `key` the key of a graph on one backend, whose workspace its steps may use.
-pub fn write_key(backend: usize, nodes: &[Tensor], uses: Uses, key: &mut Vec<usize>) {
+pub fn write_key(backend: usize, nodes: &[Tensor], uses: UseCounts, key: &mut Vec<usize>) {
     key.clear();
     key.push(backend);
     let origin = nodes.first().map_or(0, |first| first.identity());
@@ -55,8 +55,8 @@ pub fn write_key(backend: usize, nodes: &[Tensor], uses: Uses, key: &mut Vec<usi
 pub struct Entry {
     key: Box<[usize]>,
     pub steps: Arc<[Step]>,
-    /// The host's number for the graph that last had this key, or zero.
-    serial: AtomicU64,
+    /// The `uid` of the graph that last had this key, or zero.
+    uid: AtomicU64,
 }
 
 impl Entry {
@@ -64,8 +64,8 @@ impl Entry {
         *self.key == *key
     }
 
-    pub fn set_serial(&self, serial: u64) {
-        self.serial.store(serial, Ordering::Relaxed);
+    pub fn set_uid(&self, uid: u64) {
+        self.uid.store(uid, Ordering::Relaxed);
     }
 
     fn uses(&self, buffer: &Arc<dyn Buffer>) -> bool {
@@ -93,12 +93,11 @@ impl PlanCache {
         self.find(|entry| entry.has_key(key))
     }
 
-    /// The graph that last came to `backend` with this number, which zero is not. A graph keeps its number when
+    /// The graph that last came to `backend` with this `uid`, unless that is zero. A graph keeps its `uid` when
     /// the host gives it to another backend.
-    pub fn get_by_serial(&self, backend: usize, serial: u64) -> Option<Arc<Entry>> {
-        let is_it =
-            |entry: &Arc<Entry>| entry.serial.load(Ordering::Relaxed) == serial && entry.key[0] == backend;
-        (serial != 0).then(|| self.find(is_it))?
+    pub fn get_by_uid(&self, backend: usize, uid: u64) -> Option<Arc<Entry>> {
+        let is_it = |entry: &Arc<Entry>| entry.uid.load(Ordering::Relaxed) == uid && entry.key[0] == backend;
+        (uid != 0).then(|| self.find(is_it))?
     }
 
     /// The newest graph is kept whatever its size.
@@ -111,7 +110,7 @@ impl PlanCache {
         };
         let kept = entries.iter().take(MAX_GRAPHS - 1).take_while(fits).count();
         entries.truncate(kept);
-        entries.push_front(Arc::new(Entry { key: key.into(), steps, serial: AtomicU64::new(0) }));
+        entries.push_front(Arc::new(Entry { key: key.into(), steps, uid: AtomicU64::new(0) }));
         entries[0].clone()
     }
 
@@ -132,7 +131,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_graph_unused_longest_makes_room() {
+    fn the_least_recently_used_graph_is_evicted() {
         let cache = PlanCache::default();
         for graph in 0..MAX_GRAPHS {
             cache.insert(&[graph], Arc::new([]));
@@ -146,10 +145,10 @@ mod tests {
     }
 
     #[test]
-    fn a_number_finds_only_the_steps_of_its_own_backend() {
+    fn a_uid_finds_only_the_steps_of_its_own_backend() {
         let cache = PlanCache::default();
-        cache.insert(&[1, 99], Arc::new([])).set_serial(7);
-        assert_eq!([1, 2].map(|backend| cache.get_by_serial(backend, 7).is_some()), [true, false]);
+        cache.insert(&[1, 99], Arc::new([])).set_uid(7);
+        assert_eq!([1, 2].map(|backend| cache.get_by_uid(backend, 7).is_some()), [true, false]);
     }
 
     #[test]

@@ -14,7 +14,7 @@ use crate::sync::Mutex;
 const MAX_SIGNATURES: usize = 1024;
 
 #[derive(Default)]
-pub struct GateCache(Mutex<Accepted>);
+pub struct SupportCache(Mutex<Accepted>);
 
 #[derive(Default)]
 struct Accepted {
@@ -42,18 +42,18 @@ impl Accepted {
     }
 }
 
-impl GateCache {
-    /// Asks `gate` about `signature`, unless it is known to accept it.
+impl SupportCache {
+    /// Calls `plan` on `signature`, unless it is known to accept it.
     pub fn check(
         &self,
         signature: Signature,
-        gate: impl FnOnce(&Signature) -> Result<(), Refusal>,
+        plan: impl FnOnce(&Signature) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         let is_among = |known: &Vec<Signature>| known.iter().rev().any(|it| *it == signature);
         if self.0.lock().by_output.get(signature.output()).is_some_and(is_among) {
             return Ok(());
         }
-        gate(&signature).map(|()| self.0.lock().insert(signature))
+        plan(&signature).map(|()| self.0.lock().insert(signature))
     }
 }
 
@@ -63,8 +63,8 @@ mod tests {
 
     use super::*;
 
-    /// Whether the gate is asked about a scaling of four values, which it accepts unless `factor` is negative.
-    fn asks(cache: &GateCache, factor: f32) -> bool {
+    /// Whether the planner is asked about a scaling of four values, which it accepts unless `factor` is negative.
+    fn asks(cache: &SupportCache, factor: f32) -> bool {
         let desc = TensorDesc::contiguous(DType::F32, &[4]).unwrap();
         let signature = Signature::new(Op::Map(Function::Scale { factor, offset: 0.0 }), vec![desc], desc);
         let mut is_asked = false;
@@ -77,15 +77,15 @@ mod tests {
     }
 
     #[test]
-    fn only_the_very_same_signature_is_accepted_unasked() {
-        let cache = GateCache::default();
+    fn only_the_very_same_signature_is_accepted_without_planning() {
+        let cache = SupportCache::default();
         let asked = [1.0, 2.0, 1.0, -1.0, -1.0].map(|factor| asks(&cache, factor));
         assert_eq!(asked, [true, true, false, true, true]);
     }
 
     #[test]
-    fn the_oldest_signature_makes_room() {
-        let cache = GateCache::default();
+    fn the_oldest_signature_is_evicted() {
+        let cache = SupportCache::default();
         assert!((0..=MAX_SIGNATURES).all(|factor| asks(&cache, factor as f32)));
         assert_eq!([MAX_SIGNATURES, 1, 0].map(|factor| asks(&cache, factor as f32)), [false, false, true]);
     }

@@ -14,13 +14,13 @@ use crate::sync::Mutex;
 /// How many extension nodes are looked at above one ordinary node. A layer is two.
 const MAX_NODES_ABOVE: usize = 64;
 
-/// The ops that one device has heard of, and whether the host took its kernel for each.
+/// The ops that one device has seen, and whether the host accepted its kernel for each.
 #[derive(Default)]
-pub struct Kernels(Mutex<HashMap<ExtensionOp, bool>>);
+pub struct ExtensionOps(Mutex<HashMap<ExtensionOp, bool>>);
 
-impl Kernels {
+impl ExtensionOps {
     /// Calls `register` once for the op of each extension node that `node` reads, directly or through others.
-    /// Ops that gyre lacks get one too, so that the device can stage them.
+    /// Ops that gyre lacks get one too, so that they can use host fallback.
     pub fn learn(&self, node: Tensor, register: impl Fn(Tensor, ExtensionOp) -> bool) {
         if ggml().extensions.is_none() {
             return;
@@ -34,7 +34,7 @@ impl Kernels {
     }
 
     /// Whether the host lets the device answer for `node`.
-    pub fn cover(&self, node: Tensor) -> bool {
+    pub fn covers(&self, node: Tensor) -> bool {
         node.extension().is_none_or(|op| self.0.lock().get(&op) == Some(&true))
     }
 }

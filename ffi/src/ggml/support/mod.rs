@@ -12,8 +12,8 @@ use gyre::Settings;
 use gyre_graph::Device;
 use gyre_ops::{DType, Op, Refusal};
 
-use self::cache::GateCache;
-use self::extension_ops::Kernels;
+use self::cache::SupportCache;
+use self::extension_ops::ExtensionOps;
 use crate::ggml::abi;
 use crate::ggml::abi::layout::Layout;
 use crate::ggml::abi::object::c_string;
@@ -25,49 +25,50 @@ use crate::ggml::memory::plan_cache::PlanCache;
 use crate::ggml::translate::translate;
 use crate::sync::Mutex;
 
-/// Reasons can hold shapes, which change from call to call, so what is remembered of them is bounded.
+/// Reasons can include shapes, which change from call to call, so only this many are remembered.
 const MAX_REPORTED_REFUSALS: usize = 1024;
 
-/// From this many tokens on, sending a weight to the card costs less than using it where it is. ggml's own GPU
-/// backends draw the line at the same place.
+/// From this many tokens on, uploading a weight costs less than using it on the CPU. ggml's own GPU
+/// backends use the same threshold.
 const MIN_OFFLOADED_TOKENS: usize = 32;
 
-/// Ops that stable-diffusion.cpp writes out in others when they are refused, which is faster than staging them.
-const WRITTEN_OUT: [&str; 5] =
+/// Ops that stable-diffusion.cpp decomposes into simpler ones when refused, which is faster than host fallback.
+const DECOMPOSED_BY_HOST: [&str; 5] =
     ["FLASH_ATTN_EXT", "sd.rope_apply.v1", "sd.sage_attn.v1", "sd.sol_attn.v1", "sd.window_attn.v1"];
 
-/// A device offered to the host. It lives as long as the process.
-pub struct Offer {
+/// The state of a device that is registered with the host. It lives as long as the process.
+pub struct DeviceContext {
     pub device: Arc<dyn Device>,
     pub layout: &'static Layout,
     pub memory: Memory,
     pub plans: Arc<PlanCache>,
     pub name: CString,
-    /// The threads for a staged node, unless the host names a count.
+    /// The threads for host fallback, unless the host sets a count.
     pub threads: usize,
-    pub kernels: Kernels,
-    accepted: GateCache,
-    /// Whether the host should pass it over unless the user names it.
-    pub stands_back: bool,
+    pub extension_ops: ExtensionOps,
+    accepted: SupportCache,
+    /// Whether the host should prefer its other GPUs, unless the user names this one.
+    pub is_secondary: bool,
     /// Whether it leaves all but ConvRot to the host, whose own code is faster.
-    pub is_sparing: bool,
+    pub is_convrot_only: bool,
     pub description: CString,
     pub pci_id: Option<CString>,
-    reported: Mutex<HashSet<(&'static str, Refusal, Fate)>>,
+    reported: Mutex<HashSet<(&'static str, Refusal, Disposition)>>,
 }
 
-/// What becomes of a node that the gate refuses.
+/// What becomes of a node that the support check refuses.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Fate {
-    Left,
-    Stranded,
-    Staged,
+enum Disposition {
+    LeftToHost,
+    /// It writes our memory, so no other backend can run it either.
+    Unrunnable,
+    HostFallback,
 }
 
 /// Of the nodes that gyre does not run, the first gets a warning, since it explains a slow model.
 static WARNING: Once = Once::new();
 
-/// So does the first that a card stages, even after another was left to the host: each one stalls the card.
+/// So does the first host fallback on a GPU, even after another node was left to the host: each one stalls the GPU.
 static STALL_WARNING: Once = Once::new();
 
 fn warn_of_first(warning: &Once, message: &str) {
@@ -79,12 +80,12 @@ fn warn_of_first(warning: &Once, message: &str) {
 
 /// Whether `node` multiplies by FP8 weights in stable-diffusion.cpp. That host asks before it writes such a node, and
 /// at a refusal casts the weights to BF16 on the device, so nothing is left to it.
-fn gets_a_cast(node: Tensor) -> bool {
+fn host_casts_weights(node: Tensor) -> bool {
     let is_fp8 = |weights: Tensor| weights.dtype().is_ok_and(|dtype| DType::FP8.contains(&dtype));
     node.op() == "MUL_MAT" && node.source(0).is_some_and(is_fp8) && ggml().is_built_for_stable_diffusion()
 }
 
-impl Offer {
+impl DeviceContext {
     /// The context of `device`, which the host knows as `owner`.
     pub fn new(
         owner: *mut abi::Device,
@@ -98,10 +99,10 @@ impl Offer {
             memory: Memory::of(owner, layout, &device, &plans, settings.precision),
             plans,
             threads: settings.cpu.thread_count(),
-            kernels: Kernels::default(),
-            accepted: GateCache::default(),
-            stands_back: false,
-            is_sparing: false,
+            extension_ops: ExtensionOps::default(),
+            accepted: SupportCache::default(),
+            is_secondary: false,
+            is_convrot_only: false,
             name: c_string(&device.info().name),
             description: c_string(&device.info().description),
             pci_id: device.info().pci_id.as_deref().map(c_string),
@@ -110,11 +111,12 @@ impl Offer {
         }
     }
 
-    pub fn gate(&self, node: Tensor) -> Result<(), Refusal> {
-        let Some(work) = translate(node)? else { return Ok(()) };
-        if self.is_sparing
+    /// Whether the device itself can run `node`: translation and planning must both succeed.
+    pub fn check_support(&self, node: Tensor) -> Result<(), Refusal> {
+        let Some(operation) = translate(node)? else { return Ok(()) };
+        if self.is_convrot_only
             && !matches!(
-                work.op,
+                operation.op,
                 Op::QuantizeConvRot { .. } | Op::MatMulInt8 { .. } | Op::MatMulInt8With { .. }
             )
         {
@@ -123,56 +125,59 @@ impl Offer {
                 required: "one that gyre has vector code for",
             });
         }
-        self.accepted.check(work.signature()?, |signature| self.device.plan(signature).map(drop))
+        self.accepted.check(operation.signature()?, |signature| self.device.plan(signature).map(drop))
     }
 
-    /// For a node that works in place on a result which has no memory yet, whether we take that result's node.
+    /// For a node that works in place on a result which has no memory yet, whether we accept that result's node.
     ///
     /// ggml's scheduler places the two separately, and the first decides the memory of both. Only the same answer
     /// for both keeps them on one device.
-    fn takes_owner(&self, node: Tensor) -> Option<bool> {
+    fn accepts_owner(&self, node: Tensor) -> Option<bool> {
         let owner = node.owner();
         let is_undecided = node.is_in_place() && owner.buffer().is_none() && !owner.is_leaf_or_view();
-        (is_undecided && self.memory.has_own_buffers())
-            .then(|| self.kernels.cover(owner) && (self.gate(owner).is_ok() || self.takes_to_stage(owner)))
+        (is_undecided && self.memory.has_own_buffers()).then(|| {
+            self.extension_ops.covers(owner)
+                && (self.check_support(owner).is_ok() || self.accepts_with_fallback(owner))
+        })
     }
 
-    /// Whether `node` may be staged, if the gate refuses it.
-    pub fn can_stage(&self, node: Tensor) -> bool {
-        let is_tied = self.takes_owner(node).unwrap_or_else(|| node.is_in_place() && self.memory.owns(node));
-        host_fallback::can_stage(node, is_tied)
+    /// Whether `node` may use host fallback, if the support check refuses it.
+    pub fn can_fall_back(&self, node: Tensor) -> bool {
+        let is_tied =
+            self.accepts_owner(node).unwrap_or_else(|| node.is_in_place() && self.memory.owns(node));
+        host_fallback::can_fall_back(node, is_tied)
     }
 
-    /// Whether to take a node that the gate refuses, and stage it. A scheduler's fallback is safe in host memory.
-    fn takes_to_stage(&self, node: Tensor) -> bool {
+    /// Whether to accept a refused node and run it by host fallback. In host memory, the scheduler's own fallback is safe.
+    fn accepts_with_fallback(&self, node: Tensor) -> bool {
         self.memory.has_own_buffers()
-            && !WRITTEN_OUT.contains(&node.variant())
-            && !gets_a_cast(node)
-            && self.can_stage(node)
+            && !DECOMPOSED_BY_HOST.contains(&node.variant())
+            && !host_casts_weights(node)
+            && self.can_fall_back(node)
     }
 
     /// The answer to a host that asks whether `node` can run here.
     pub fn supports(&self, node: Tensor) -> bool {
-        let (refusal, is_taken) = if self.takes_owner(node) == Some(false) {
+        let (refusal, is_accepted) = if self.accepts_owner(node) == Some(false) {
             let required = "the result of a node that gyre takes";
             (Refusal::Layout { operand: "what it overwrites", required }, false)
         } else {
-            let Err(refusal) = self.gate(node) else { return true };
-            (refusal, self.takes_to_stage(node))
+            let Err(refusal) = self.check_support(node) else { return true };
+            (refusal, self.accepts_with_fallback(node))
         };
-        if gets_a_cast(node) {
+        if host_casts_weights(node) {
             return false;
         }
         self.note_in_profile(node, &refusal);
-        if !is_taken {
+        if !is_accepted {
             self.report(node, refusal);
         }
-        is_taken
+        is_accepted
     }
 
-    fn is_first(&self, op: &'static str, refusal: &Refusal, fate: Fate) -> bool {
+    fn is_first(&self, op: &'static str, refusal: &Refusal, disposition: Disposition) -> bool {
         let mut reported = self.reported.lock();
-        reported.len() < MAX_REPORTED_REFUSALS && reported.insert((op, refusal.clone(), fate))
+        reported.len() < MAX_REPORTED_REFUSALS && reported.insert((op, refusal.clone(), disposition))
     }
 
     fn note_in_profile(&self, node: Tensor, refusal: &Refusal) {
@@ -182,13 +187,14 @@ impl Offer {
         }
     }
 
-    /// Logs each reason for staging once.
-    pub fn report_staged(&self, node: Tensor, refusal: &Refusal) {
+    /// Logs each reason for host fallback once.
+    pub fn report_fallback(&self, node: Tensor, refusal: &Refusal) {
         self.note_in_profile(node, refusal);
         let op = node.variant();
-        if self.is_first(op, refusal, Fate::Staged) {
-            let message =
-                format!("{self} stages {op} through the host's CPU backend, which is slow: {refusal}");
+        if self.is_first(op, refusal, Disposition::HostFallback) {
+            let message = format!(
+                "{self} uses host fallback for {op} (the host's CPU backend), which is slow: {refusal}"
+            );
             warn_of_first(if self.memory.is_host() { &WARNING } else { &STALL_WARNING }, &message);
         }
     }
@@ -199,20 +205,21 @@ impl Offer {
         if self.memory.is_host() {
             THREADS_ARE_SHARED.call_once(|| ggml().lend_threads());
         }
-        let is_stranded = self.memory.owns(node);
-        let (op, fate) = (node.variant(), if is_stranded { Fate::Stranded } else { Fate::Left });
-        let is_news = !self.is_sparing && !WARNING.is_completed();
-        let is_heard = is_stranded || is_news || log::log_enabled!(log::Level::Info);
-        if !is_heard || !self.is_first(op, &refusal, fate) {
+        let is_unrunnable = self.memory.owns(node);
+        let (op, disposition) =
+            (node.variant(), if is_unrunnable { Disposition::Unrunnable } else { Disposition::LeftToHost });
+        let should_warn = !self.is_convrot_only && !WARNING.is_completed();
+        let is_logged = is_unrunnable || should_warn || log::log_enabled!(log::Level::Info);
+        if !is_logged || !self.is_first(op, &refusal, disposition) {
             return;
         }
-        if is_stranded {
+        if is_unrunnable {
             log::error!(
                 "the host wants {op} to write `{}` in {self}'s memory, but {refusal}; \
                  keep that tensor on the CPU (in llama.cpp, pass --no-kv-offload)",
                 node.name()
             );
-        } else if is_news {
+        } else if should_warn {
             warn_of_first(&WARNING, &format!("{self} leaves {op} to the host: {refusal}"));
         } else {
             log::info!("{self} leaves {op} to the host: {refusal}");
@@ -220,7 +227,7 @@ impl Offer {
     }
 
     /// Whether a node whose weights are in host memory is worth copying them for.
-    pub fn wants(&self, node: Tensor) -> bool {
+    pub fn should_offload(&self, node: Tensor) -> bool {
         let [_, rows, matrices, batches] = node.shape();
         let tokens = match node.op() {
             // It reads a few rows of a large table.
@@ -233,7 +240,7 @@ impl Offer {
     }
 }
 
-impl fmt::Display for Offer {
+impl fmt::Display for DeviceContext {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.device.info().name)
     }

@@ -11,8 +11,8 @@ pub const OPS: Ops = &[("FLASH_ATTN_EXT", flash_attn_ext)];
 
 fn flash_attn_ext(node: &mut Node) -> Result<Op, Refusal> {
     node.inputs(&["the queries", "the keys", "the values"])?;
-    node.allow(3, "the precision of the sums", &[GGML_PREC_F32, GGML_PREC_BF16, GGML_PREC_F16])?;
-    // `n_kv_max` only promises that the mask is sparse. Hidden keys are never read, with or without it.
+    node.allow(3, "the precision of the accumulators", &[GGML_PREC_F32, GGML_PREC_BF16, GGML_PREC_F16])?;
+    // `n_kv_max` only promises that the mask is sparse. Masked keys are never read, with or without it.
     node.integer(4);
     Ok(Op::Attention(Attention {
         mask: node.optional_input(3).is_some(),

@@ -1,4 +1,4 @@
-//! Ops that move values, and at most change their type.
+//! Ops that copy values, and at most change their type.
 
 use gyre_ops::{Op, Refusal};
 
@@ -37,7 +37,7 @@ fn set(node: &mut Node) -> Result<Op, Refusal> {
 }
 
 fn set_rows(node: &mut Node) -> Result<Op, Refusal> {
-    node.inputs(&["the rows", "the row numbers"])?;
+    node.inputs(&["the rows", "the row indices"])?;
     // The table, of which the node is a view. Older hosts do not list it.
     node.skip_source(2);
     node.update();

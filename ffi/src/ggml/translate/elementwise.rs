@@ -1,4 +1,4 @@
-//! Ops that work value by value.
+//! Elementwise ops and GLUs.
 
 use gyre_ops::{Function, Op, Refusal, Unary};
 
@@ -90,6 +90,6 @@ fn glu(node: &mut Node) -> Result<Op, Refusal> {
 }
 
 fn add_id(node: &mut Node) -> Result<Op, Refusal> {
-    node.inputs(&["the input", "the table", "the row numbers"])?;
+    node.inputs(&["the input", "the table", "the row indices"])?;
     Ok(Op::AddRows)
 }

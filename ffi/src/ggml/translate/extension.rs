@@ -7,7 +7,7 @@ use gyre_ops::convrot::Scales;
 use gyre_ops::{DType, Op, Refusal};
 
 use super::matmul::group;
-use super::{Node, Work, unsupported, verify};
+use super::{Node, Operation, unsupported, verify};
 use crate::ggml::abi::extensions::HEADER_WORDS;
 use crate::ggml::host::extensions::ExtensionOp;
 
@@ -21,8 +21,8 @@ const INPUT_SCALE: i32 = 2;
 const WEIGHT_SCALE: i32 = 4;
 const BIAS: i32 = 8;
 
-/// The work behind a node of `op`.
-pub fn translate(mut node: Node<'_>, op: ExtensionOp) -> Result<Work<'_>, Refusal> {
+/// The operation of a node of `op`.
+pub fn translate(mut node: Node<'_>, op: ExtensionOp) -> Result<Operation<'_>, Refusal> {
     let unreadable =
         Refusal::Layout { operand: "the host's record of the op", required: "laid out as gyre knows it" };
     let (name, attribute_bytes) = op.definition().ok_or(unreadable)?;
@@ -36,14 +36,14 @@ pub fn translate(mut node: Node<'_>, op: ExtensionOp) -> Result<Work<'_>, Refusa
         return Err(Refusal::Parameter { name: "its attributes", allowed: "those that gyre knows", found });
     }
     (0..HEADER_WORDS).for_each(|index| _ = node.integer(index));
-    let (ours, form) = read(&mut node)?;
-    let work = node.finish(ours)?;
+    let (ours, variant) = read(&mut node)?;
+    let operation = node.finish(ours)?;
     // The host allows that of a result which has memory before its graph is placed, as a segment's has.
-    if work.inputs.iter().any(|input| input.overlaps(work.output)) {
+    if operation.inputs.iter().any(|input| input.overlaps(operation.output)) {
         return Err(Refusal::Layout { operand: "the result", required: "apart from the inputs" });
     }
-    verify::check(&work, (op, form))?;
-    Ok(work)
+    verify::check(&operation, (op, variant))?;
+    Ok(operation)
 }
 
 /// Gives the op, and its group and flags.

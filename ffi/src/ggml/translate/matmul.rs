@@ -1,4 +1,4 @@
-//! Matrix products, the packing of their activations, and the picking of rows.
+//! Matmuls, the packing of their activations, and `GET_ROWS`.
 
 use gyre_ops::{DType, Group, Op, Refusal};
 
@@ -49,11 +49,11 @@ fn get_rows(node: &mut Node) -> Result<Op, Refusal> {
     Ok(Op::GetRows)
 }
 
-/// A precision is the least that the host will take. Our sums are exact or F32, and our activations have the
+/// A precision is the lowest that the host accepts. Our accumulators are exact or F32, and our activations have the
 /// type of float weights, or else 8 bits.
 fn allow_precisions(node: &mut Node, weights: DType) -> Result<(), Refusal> {
     const DESCENDING: [i32; 5] = [GGML_PREC_F32, GGML_PREC_BF16, GGML_PREC_F16, GGML_PREC_Q8, GGML_PREC_Q4];
-    node.allow(0, "the precision of the sums", &[GGML_PREC_F32, GGML_PREC_BF16, GGML_PREC_F16])?;
+    node.allow(0, "the precision of the accumulators", &[GGML_PREC_F32, GGML_PREC_BF16, GGML_PREC_F16])?;
     let ours = match weights {
         DType::F32 => 0,
         DType::BF16 => 1,

@@ -26,8 +26,8 @@ type Ops = &'static [(&'static str, fn(&mut Node) -> Result<Op, Refusal>)];
 const OPS: [Ops; 7] =
     [attention::OPS, copy::OPS, elementwise::OPS, image::OPS, matmul::OPS, reduce::OPS, rope::OPS];
 
-/// What a node asks of a device.
-pub struct Work<'a> {
+/// A ggml node as one of gyre's ops, with its operands.
+pub struct Operation<'a> {
     pub op: Op,
     /// In the op's order.
     pub inputs: Vec<Tensor<'a>>,
@@ -44,7 +44,7 @@ pub struct Part {
     pub offset: usize,
 }
 
-impl Work<'_> {
+impl Operation<'_> {
     /// The form of what the op writes.
     pub fn result(&self) -> Result<TensorDesc, Refusal> {
         self.part.map_or_else(|| self.output.desc(), |part| Ok(part.desc))
@@ -56,8 +56,8 @@ impl Work<'_> {
     }
 }
 
-/// The work behind `tensor`, or `None` if there is nothing to compute.
-pub fn translate(tensor: Tensor<'_>) -> Result<Option<Work<'_>>, Refusal> {
+/// The operation of `tensor`, or `None` if there is nothing to compute.
+pub fn translate(tensor: Tensor<'_>) -> Result<Option<Operation<'_>>, Refusal> {
     if tensor.is_leaf_or_view() {
         return Ok(None);
     }
@@ -69,8 +69,8 @@ pub fn translate(tensor: Tensor<'_>) -> Result<Option<Work<'_>>, Refusal> {
     let (_, read) = known.ok_or_else(|| unsupported(tensor.variant()))?;
     let mut node = Node::new(tensor);
     let op = read(&mut node)?;
-    let work = node.finish(op)?;
-    Ok((!tensor.is_empty()).then_some(work))
+    let operation = node.finish(op)?;
+    Ok((!tensor.is_empty()).then_some(operation))
 }
 
 fn unsupported(name: &str) -> Refusal {

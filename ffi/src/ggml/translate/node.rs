@@ -2,7 +2,7 @@
 
 use gyre_ops::{Op, Refusal, TensorDesc};
 
-use super::{Part, Work};
+use super::{Operation, Part};
 use crate::ggml::abi::GGML_MAX_SRC;
 use crate::ggml::host::tensor::Tensor;
 
@@ -102,8 +102,8 @@ impl<'a> Node<'a> {
         self.tensor.variant()
     }
 
-    /// The work, provided that everything left unread is empty.
-    pub fn finish(self, op: Op) -> Result<Work<'a>, Refusal> {
+    /// The operation, provided that everything left unread is empty.
+    pub fn finish(self, op: Op) -> Result<Operation<'a>, Refusal> {
         let unread = |mask: u32, index: usize| mask & (1 << index) == 0;
         let unknown = |name, found| Err(Refusal::Parameter { name, allowed: "unset", found });
         for index in (0..GGML_MAX_SRC).filter(|&index| unread(self.sources_read, index)) {
@@ -116,6 +116,6 @@ impl<'a> Node<'a> {
                 return unknown("an unknown parameter", format!("op_params[{index}] = {value}"));
             }
         }
-        Ok(Work { op, inputs: self.inputs, output: self.tensor, part: self.part })
+        Ok(Operation { op, inputs: self.inputs, output: self.tensor, part: self.part })
     }
 }

@@ -1,8 +1,8 @@
-//! Holds each form of an extension op, once, against the host's own CPU kernel for it.
+//! Verifies each variant of an extension op, once, against the host's own CPU kernel for it.
 //!
 //! The host has changed its ops without renaming them, and a new order of sources or another packing shows in no
-//! shape. The trial's inputs are small integers and powers of two, so the order of a sum or a product changes no bit.
-//! Any other difference counts, even in how a scale is rounded, since gyre promises the host's bits.
+//! shape. The probe's inputs are small integers and powers of two, so the order of the arithmetic changes no bit.
+//! Any other difference counts, even in how a scale is rounded, since gyre promises bit-exact agreement with the host.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -10,31 +10,31 @@ use std::sync::LazyLock;
 use gyre_ops::convrot::{Packed, Scales};
 use gyre_ops::{DType, Group, Op, Refusal, Signature, TensorDesc, reference};
 
-use super::Work;
+use super::Operation;
 use crate::ggml::abi::extensions::HEADER_WORDS;
-use crate::ggml::host::cpu_backend::{self, HostCpu, StandIn};
+use crate::ggml::host::cpu_backend::{self, CpuBackend, ShadowTensor};
 use crate::ggml::host::extensions::ExtensionOp;
 use crate::sync::Mutex;
 
-/// The trial's activations. Every group divides their width, and their rows need padding.
+/// The probe's activations. Every group divides their width, and their rows need padding.
 const ACTIVATIONS: [usize; 4] = [256, 2, 3, 1];
 const ROWS: usize = ACTIVATIONS[1] * ACTIVATIONS[2];
 const OUTPUTS: usize = 5;
 
-/// An op with its attributes, but for a shape.
-type Form = (ExtensionOp, [i32; 2]);
+/// An op with its attributes, excluding the shape.
+type Variant = (ExtensionOp, [i32; 2]);
 
-static VERDICTS: LazyLock<Mutex<HashMap<Form, bool>>> = LazyLock::new(Mutex::default);
+static VERIFIED: LazyLock<Mutex<HashMap<Variant, bool>>> = LazyLock::new(Mutex::default);
 
-/// Refuses `work` if the host computes its `form` differently. Without a kernel of the host's, nothing can be compared.
-pub fn check(work: &Work, form: Form) -> Result<(), Refusal> {
-    let known = VERDICTS.lock().get(&form).copied();
+/// Refuses `operation` if the host computes its `variant` differently. Without a kernel of the host's, nothing can be compared.
+pub fn check(operation: &Operation, variant: Variant) -> Result<(), Refusal> {
+    let known = VERIFIED.lock().get(&variant).copied();
     let agrees = match known {
         Some(agrees) => agrees,
-        None if !cpu_backend::supports(work.output) => true,
+        None if !cpu_backend::supports(operation.output) => true,
         None => {
-            let agrees = agrees(work, &miniature(&work.signature()?)?);
-            *VERDICTS.lock().entry(form).or_insert(agrees)
+            let agrees = agrees(operation, &probe_for(&operation.signature()?)?);
+            *VERIFIED.lock().entry(variant).or_insert(agrees)
         }
     };
     let required = "one that the host's own kernel computes as gyre does";
@@ -42,7 +42,7 @@ pub fn check(work: &Work, form: Form) -> Result<(), Refusal> {
 }
 
 /// A signature with the bytes of its inputs, in words so that they are aligned.
-struct Trial {
+struct Probe {
     signature: Signature,
     inputs: Vec<Vec<u64>>,
 }
@@ -66,7 +66,7 @@ fn fill(index: usize, desc: &TensorDesc) -> Vec<u64> {
     }
 }
 
-impl Trial {
+impl Probe {
     fn new(op: Op, descs: Vec<TensorDesc>) -> Result<Self, Refusal> {
         let inputs = descs.iter().enumerate().map(|(index, desc)| fill(index, desc)).collect();
         let output = op.output(&descs, Some(ACTIVATIONS))?;
@@ -85,15 +85,15 @@ impl Trial {
     }
 }
 
-/// The same op on the trial's sizes.
-fn miniature(signature: &Signature) -> Result<Trial, Refusal> {
+/// The same op on the probe's sizes.
+fn probe_for(signature: &Signature) -> Result<Probe, Refusal> {
     let (op, rows) = (signature.op(), |dtype| TensorDesc::contiguous(dtype, &ACTIVATIONS));
     if let Op::QuantizeConvRot { .. } = op {
-        return Trial::new(op, vec![rows(DType::F32)?]);
+        return Probe::new(op, vec![rows(DType::F32)?]);
     }
     let given = Scales::of(op).inputs(signature.inputs())?;
     let is_packed = given.activations.dtype() == DType::I8 && given.row_scales.is_none();
-    let packing = Trial::new(Op::QuantizeConvRot { group: Group::ONE }, vec![rows(DType::F32)?])?;
+    let packing = Probe::new(Op::QuantizeConvRot { group: Group::ONE }, vec![rows(DType::F32)?])?;
     let mut descs = vec![
         TensorDesc::contiguous(DType::I8, &[ACTIVATIONS[0], OUTPUTS])?,
         if is_packed { *packing.signature.output() } else { rows(given.activations.dtype())? },
@@ -102,21 +102,21 @@ fn miniature(signature: &Signature) -> Result<Trial, Refusal> {
     {
         descs.extend(vector.map(|_| TensorDesc::contiguous(DType::F32, &[length])).transpose()?);
     }
-    let mut trial = Trial::new(op, descs)?;
+    let mut probe = Probe::new(op, descs)?;
     if is_packed {
-        trial.inputs[1] = packing.expected();
+        probe.inputs[1] = packing.expected();
     }
-    Ok(trial)
+    Ok(probe)
 }
 
-/// Whether the host gives the reference's result for a node like that of `work`, with the operands of `trial`.
-fn agrees(work: &Work, trial: &Trial) -> bool {
-    let Trial { signature, inputs } = trial;
-    let (mut inputs, mut found) = (inputs.clone(), trial.empty_result());
-    let operands = work.inputs.iter().zip(signature.inputs()).zip(&mut inputs);
+/// Whether the host gives the reference's result for a node like that of `operation`, with the operands of `probe`.
+fn agrees(operation: &Operation, probe: &Probe) -> bool {
+    let Probe { signature, inputs } = probe;
+    let (mut inputs, mut found) = (inputs.clone(), probe.empty_result());
+    let operands = operation.inputs.iter().zip(signature.inputs()).zip(&mut inputs);
     let sources = operands
-        .map(|((&like, desc), data)| StandIn::new(like, data.as_mut_ptr().cast()).leaf().resized(desc));
-    let mut node = StandIn::new(work.output, found.as_mut_ptr().cast()).resized(signature.output());
+        .map(|((&like, desc), data)| ShadowTensor::new(like, data.as_mut_ptr().cast()).leaf().resized(desc));
+    let mut node = ShadowTensor::new(operation.output, found.as_mut_ptr().cast()).resized(signature.output());
     let mut written = signature.output().span();
     if let Op::QuantizeConvRot { .. } = signature.op() {
         written = Packed { depth: ACTIVATIONS[0], rows: ROWS }.scales_offset() + ROWS * size_of::<f32>();
@@ -124,9 +124,9 @@ fn agrees(work: &Work, trial: &Trial) -> bool {
         let shape: Vec<i64> = ACTIVATIONS[1..].iter().map(|&size| size as i64).collect();
         node.parameters()[HEADER_WORDS..][..2 * shape.len()].copy_from_slice(bytemuck::cast_slice(&shape));
     }
-    // SAFETY: each stand-in has the type of its operand, and memory for its new shape that outlives the call.
+    // SAFETY: each shadow tensor has the type of its operand, and memory for its new shape that outlives the call.
     let outcome =
-        HostCpu::open().and_then(|mut cpu| unsafe { cpu.compute(node, sources.map(Some).collect(), 1) });
+        CpuBackend::open().and_then(|mut cpu| unsafe { cpu.compute(node, sources.map(Some).collect(), 1) });
     let written = |result: &[u64]| bytemuck::cast_slice::<_, u8>(result)[..written].to_vec();
-    outcome.is_ok() && written(&found) == written(&trial.expected())
+    outcome.is_ok() && written(&found) == written(&probe.expected())
 }

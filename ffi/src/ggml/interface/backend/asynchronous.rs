@@ -1,4 +1,4 @@
-//! What a GPU's backend does while the host goes on: copies, events, and the wait for them.
+//! The asynchronous callbacks of a GPU's backend: copies, events and synchronization.
 
 use std::ffi::c_void;
 use std::{ptr, slice};
@@ -28,28 +28,28 @@ impl Backend {
     ///
     /// # Safety
     /// `tensor` is the host's, and its memory stays valid until the queue is done with it.
-    unsafe fn place(&self, tensor: *const abi::Tensor, offset: usize) -> Result<Operand, Error> {
+    unsafe fn locate(&self, tensor: *const abi::Tensor, offset: usize) -> Result<Operand, Error> {
         // SAFETY: the caller's promise.
         let tensor =
             unsafe { Tensor::new(tensor) }.ok_or_else(|| Error::Misuse("a copy has no tensor".into()))?;
         // SAFETY: likewise.
-        let start = unsafe { self.offer.memory.locate(tensor) }?;
+        let start = unsafe { self.context.memory.locate(tensor) }?;
         Ok(Operand { offset: start.offset.saturating_add(offset), ..start })
     }
 
-    /// The device's weights, if a copy of `bytes` bytes at `at` meets any that may not be in the host's form.
+    /// The device's weights, if a copy of `bytes` bytes at `at` overlaps any that may not be in the host's form.
     fn weights_at(&self, at: &Operand, bytes: usize) -> Option<&Int8Weights> {
-        self.offer.memory.int8().filter(|int8| int8.meets(at, bytes))
+        self.context.memory.int8().filter(|int8| int8.overlaps(at, bytes))
     }
 
     /// Starts a scheduler's copy of an input, if its bytes are on the card already.
     ///
     /// # Safety
-    /// As for [`Self::place`].
+    /// As for [`Self::locate`].
     unsafe fn repeat_input(&self, from: *const abi::Tensor, to: *const abi::Tensor) -> Option<()> {
         // SAFETY: the caller's promise.
-        let (from, copy, to) = unsafe { (Tensor::new(from)?, Tensor::new(to)?, self.place(to, 0).ok()?) };
-        copy.is_copy_for(&self.offer.device.info().name).then_some(())?;
+        let (from, copy, to) = unsafe { (Tensor::new(from)?, Tensor::new(to)?, self.locate(to, 0).ok()?) };
+        copy.is_copy_for(&self.context.device.info().name).then_some(())?;
         let mut state = self.state.lock();
         let earlier = state.input_copies.find_or_add(from, &to)?;
         state.queue.copy(&earlier, &to, from.span()).inspect_err(|error| log::debug!("{error}")).ok()
@@ -60,7 +60,7 @@ impl Backend {
     unsafe fn event<'a>(&self, handle: *mut abi::Event) -> Result<&'a dyn Event, Error> {
         // SAFETY: the caller's promise.
         unsafe { event::of(handle, self.owner) }
-            .ok_or_else(|| Error::WrongDevice { device: self.offer.to_string() })
+            .ok_or_else(|| Error::WrongDevice { device: self.context.to_string() })
     }
 }
 
@@ -74,7 +74,7 @@ unsafe fn with(backend: *mut abi::Backend, body: impl FnOnce(&Backend, &mut dyn 
         let backend = unsafe { Object::<Backend>::state(backend) };
         let mut state = backend.state.lock();
         if let Err(error) = body(backend, &mut *state.queue) {
-            log::error!("{} failed: {error}", backend.offer);
+            log::error!("{} failed: {error}", backend.context);
             state.unreported = Some(error);
         }
     });
@@ -82,7 +82,7 @@ unsafe fn with(backend: *mut abi::Backend, body: impl FnOnce(&Backend, &mut dyn 
 
 /// # Safety
 /// As for [`gyre_gpu::borrow_host_memory`].
-unsafe fn lent(data: *const c_void, bytes: usize) -> Operand {
+unsafe fn borrowed(data: *const c_void, bytes: usize) -> Operand {
     // SAFETY: the caller's promise.
     Operand { buffer: unsafe { gyre_gpu::borrow_host_memory(data.cast_mut().cast(), bytes) }, offset: 0 }
 }
@@ -98,13 +98,14 @@ unsafe extern "C" fn set_tensor_async(
     unsafe {
         with(backend, |this, queue| {
             // llama.cpp uploads weights through a backend that runs no graph, so the buffer must remember.
-            let spoil =
-                |_: &Error| Tensor::new(tensor).into_iter().for_each(|it| this.offer.memory.spoil(it));
-            let to = this.place(tensor, offset)?;
+            let mark_corrupt = |_: &Error| {
+                Tensor::new(tensor).into_iter().for_each(|it| this.context.memory.mark_corrupt(it))
+            };
+            let to = this.locate(tensor, offset)?;
             if let Some(weights) = this.weights_at(&to, bytes) {
-                queue.synchronize().and_then(|()| weights.release(&to, bytes)).inspect_err(spoil)?;
+                queue.synchronize().and_then(|()| weights.release(&to, bytes)).inspect_err(mark_corrupt)?;
             }
-            queue.copy(&lent(data, bytes), &to, bytes).inspect_err(spoil)
+            queue.copy(&borrowed(data, bytes), &to, bytes).inspect_err(mark_corrupt)
         })
     }
 }
@@ -119,9 +120,9 @@ unsafe extern "C" fn get_tensor_async(
     // SAFETY: the backend is ours, and the host lends the tensor's memory and `data` until it synchronizes.
     unsafe {
         with(backend, |this, queue| {
-            let from = this.place(tensor, offset)?;
+            let from = this.locate(tensor, offset)?;
             let Some(weights) = this.weights_at(&from, bytes) else {
-                return queue.copy(&from, &lent(data, bytes), bytes);
+                return queue.copy(&from, &borrowed(data, bytes), bytes);
             };
             queue.synchronize()?;
             weights.read(&from, slice::from_raw_parts_mut(data.cast(), bytes))
@@ -129,7 +130,7 @@ unsafe extern "C" fn get_tensor_async(
     }
 }
 
-/// Copies within a card, or to another of the same vendor. False leaves the copy to the host, which stages it.
+/// Copies within a card, or to another of the same vendor. False leaves the copy to the host, which goes through its own memory.
 unsafe extern "C" fn cpy_tensor_async(
     source: *mut abi::Backend,
     destination: *mut abi::Backend,
@@ -144,11 +145,11 @@ unsafe extern "C" fn cpy_tensor_async(
         }
         let [source, destination] = [source, destination].map(|it| Object::<Backend>::state(it));
         let bytes = Tensor::new(from).map_or(0, Tensor::span);
-        let (Ok(from), Ok(to)) = (source.place(from, 0), destination.place(to, 0)) else { return false };
+        let (Ok(from), Ok(to)) = (source.locate(from, 0), destination.locate(to, 0)) else { return false };
         let is_plain = source.weights_at(&from, bytes).or(destination.weights_at(&to, bytes)).is_none();
         let copy = || copy_between(source, destination, &from, &to, bytes);
         is_plain
-            && !source.offer.memory.is_host()
+            && !source.context.memory.is_host()
             && copy().inspect_err(|error| log::debug!("{error}")).is_ok()
     })
 }
@@ -163,7 +164,7 @@ fn copy_between(
     bytes: usize,
 ) -> Result<(), Error> {
     let order = |first: &Backend, second: &Backend| {
-        let event = first.offer.device.create_event()?;
+        let event = first.context.device.create_event()?;
         first.state.lock().queue.record(&*event)?;
         second.state.lock().queue.wait(&*event)
     };

@@ -16,21 +16,21 @@ use crate::ggml::abi::signatures::{AbortCallback, BackendCallbacks, SplitCallbac
 use crate::ggml::abi::{
     self, GGML_STATUS_ABORTED, GGML_STATUS_ALLOC_FAILED, GGML_STATUS_FAILED, GGML_STATUS_SUCCESS,
 };
-use crate::ggml::execute::in_place::Mender;
+use crate::ggml::execute::in_place::InPlaceRepairs;
 use crate::ggml::execute::{cross_device, host_fallback, split};
-use crate::ggml::host::cpu_backend::HostCpu;
-use crate::ggml::host::liveness::Uses;
+use crate::ggml::host::cpu_backend::CpuBackend;
+use crate::ggml::host::liveness::UseCounts;
 use crate::ggml::host::tensor::Tensor;
 use crate::ggml::host::{ggml, logger};
 use crate::ggml::memory::plan_cache;
-use crate::ggml::support::Offer;
+use crate::ggml::support::DeviceContext;
 use crate::guard::guard;
 use crate::sync::Mutex;
 
 /// Tells our backends from the host's own.
 static GUID: [u8; 16] = *b"gyre ggml plugin";
 
-/// About one layer. Asking after every step would make the CPU's threads meet the caller each time.
+/// About one layer. Checking after every step would synchronize the CPU's threads with the caller each time.
 const STEPS_BETWEEN_ABORT_CHECKS: usize = 16;
 
 const CALLBACKS: (BackendCallbacks, SplitCallbacks) =
@@ -38,7 +38,7 @@ const CALLBACKS: (BackendCallbacks, SplitCallbacks) =
 
 struct Backend {
     owner: *mut abi::Device,
-    offer: &'static Offer,
+    context: &'static DeviceContext,
     state: Mutex<State>,
 }
 
@@ -46,11 +46,11 @@ struct State {
     queue: Box<dyn Queue>,
     workspace: Workspace,
     input_copies: InputCopies,
-    mender: Mender,
+    repairs: InPlaceRepairs,
     /// The last graph's key, kept for its capacity.
     key: Vec<usize>,
-    /// Whether equal numbers have meant equal graphs so far, and the device gains by knowing it early.
-    trusts_serials: bool,
+    /// Whether equal `uid`s have meant equal graphs so far, and the device gains from starting early.
+    trusts_uids: bool,
     /// The host's way to ask for a stop, and its argument.
     abort: (AbortCallback, *mut c_void),
     /// A failure in a callback that returns no status. The next graph fails in its place.
@@ -58,40 +58,41 @@ struct State {
     /// Whether the host has split a graph for it, and whether it has run one.
     has_planned: bool,
     has_run: bool,
-    /// Opened for the first node that is staged.
-    host_cpu: Option<HostCpu>,
+    /// Opened for the first node that needs host fallback.
+    cpu_backend: Option<CpuBackend>,
     /// How many threads that may use.
-    staging_threads: usize,
+    fallback_threads: usize,
 }
 
-/// Opens a backend on the device `owner`, whose state is `offer`.
-pub fn create(owner: *mut abi::Device, offer: &'static Offer) -> Result<*mut abi::Backend, Error> {
-    let queue = gyre_graph::observer::open_queue(&offer.device)?;
+/// Opens a backend on the device `owner`, whose state is `context`.
+pub fn create(owner: *mut abi::Device, context: &'static DeviceContext) -> Result<*mut abi::Backend, Error> {
+    let queue = gyre_graph::observer::open_queue(&context.device)?;
     let state = Mutex::new(State {
         queue,
         workspace: Workspace::default(),
         input_copies: InputCopies::default(),
-        mender: Mender::default(),
+        repairs: InPlaceRepairs::default(),
         key: Vec::new(),
-        trusts_serials: !offer.memory.is_host(),
+        trusts_uids: !context.memory.is_host(),
         abort: (None, ptr::null_mut()),
         unreported: None,
         has_planned: false,
         has_run: false,
-        host_cpu: None,
-        staging_threads: offer.threads,
+        cpu_backend: None,
+        fallback_threads: context.threads,
     });
-    let (before, slots, after) = ([GUID.as_ptr().cast()], offer.layout.backend, [owner.cast_const().cast()]);
-    let fields = match offer.memory.is_host() {
+    let (before, slots, after) =
+        ([GUID.as_ptr().cast()], context.layout.backend, [owner.cast_const().cast()]);
+    let fields = match context.memory.is_host() {
         true => fields(&before, slots, &CALLBACKS, &after),
         false => fields(&before, slots, &(CALLBACKS, asynchronous::CALLBACKS), &after),
     };
-    Ok(Object::create(|_| (fields, Backend { owner, offer, state })))
+    Ok(Object::create(|_| (fields, Backend { owner, context, state })))
 }
 
 impl Drop for Backend {
     fn drop(&mut self) {
-        self.offer.plans.forget_backend(ptr::from_ref(self).addr());
+        self.context.plans.forget_backend(ptr::from_ref(self).addr());
         if matches!(*self.state.lock(), State { has_planned: true, has_run: false, .. }) {
             logger::end_dry_run();
         }
@@ -99,7 +100,7 @@ impl Drop for Backend {
 }
 
 impl Backend {
-    /// Starts `nodes`, and gives ggml's status for a success or an abort. `serial` is the host's number for them,
+    /// Starts `nodes`, and gives ggml's status for a success or an abort. `uid` is that of their graph,
     /// or zero.
     ///
     /// # Safety
@@ -108,32 +109,32 @@ impl Backend {
         &self,
         state: &mut State,
         nodes: &[Tensor],
-        uses: Uses,
-        serial: u64,
+        uses: UseCounts,
+        uid: u64,
     ) -> Result<c_int, Error> {
-        let Offer { device, memory, plans, .. } = self.offer;
+        let DeviceContext { device, memory, plans, .. } = self.context;
         state.has_run = true;
         logger::resume();
         state.input_copies.clear();
         state.unreported.take().map_or(Ok(()), Err)?;
-        // A card starts on a graph that it knows by its number, and the key is checked while it works.
+        // A GPU starts a graph that it knows by its `uid`, and the key is checked while it works.
         let identity = ptr::from_ref(self).addr();
-        let known = plans.get_by_serial(identity, serial).filter(|_| state.trusts_serials);
+        let known = plans.get_by_uid(identity, uid).filter(|_| state.trusts_uids);
         let started = known.as_ref().map(|entry| self.start(state, &entry.steps, false)).transpose()?;
         plan_cache::write_key(identity, nodes, uses, &mut state.key);
         if let (Some(entry), Some(status)) = (known, started) {
-            state.trusts_serials = entry.has_key(&state.key);
+            state.trusts_uids = entry.has_key(&state.key);
             let edited = || Error::Misuse("the host edited a graph after its scheduler had split it".into());
-            return state.trusts_serials.then_some(status).ok_or_else(edited);
+            return state.trusts_uids.then_some(status).ok_or_else(edited);
         }
         let (entry, is_new) = match plans.get(&state.key) {
             Some(entry) => (entry, false),
             None if nodes.iter().any(|&node| self.runs_alone(node)) => {
                 // SAFETY: the caller's promise.
-                return unsafe { self.stage(state, nodes, uses) };
+                return unsafe { self.compute_in_parts(state, nodes, uses) };
             }
             None => {
-                log::debug!("{} translates a graph of {} nodes", self.offer, nodes.len());
+                log::debug!("{} translates a graph of {} nodes", self.context, nodes.len());
                 if let Some(weights) = memory.int8() {
                     weights.prepare(nodes, memory, &mut *state.queue)?;
                 }
@@ -142,28 +143,34 @@ impl Backend {
                 (plans.insert(&state.key, steps.into()), true)
             }
         };
-        entry.set_serial(serial);
+        entry.set_uid(uid);
         self.start(state, &entry.steps, is_new)
     }
 
-    fn reason_to_stage(&self, node: Tensor) -> Option<Refusal> {
-        let is_parted =
-            || self.offer.memory.holds(node) == Some(false) && host_fallback::can_stage(node, true);
-        (self.offer.can_stage(node) || is_parted()).then(|| self.offer.gate(node).err())?
+    fn fallback_reason(&self, node: Tensor) -> Option<Refusal> {
+        let is_separated =
+            || self.context.memory.holds(node) == Some(false) && host_fallback::can_fall_back(node, true);
+        (self.context.can_fall_back(node) || is_separated())
+            .then(|| self.context.check_support(node).err())?
     }
 
-    /// Whether `node` is staged, or has operands on another device.
+    /// Whether `node` needs host fallback, or has operands on another device.
     fn runs_alone(&self, node: Tensor) -> bool {
-        self.reason_to_stage(node).is_some()
-            || cross_device::operands(node, &self.offer.memory).next().is_some()
+        self.fallback_reason(node).is_some()
+            || cross_device::operands(node, &self.context.memory).next().is_some()
     }
 
-    /// As [`Self::compute`], for nodes of which some run alone. Each run of others is a graph of its own.
+    /// As [`Self::compute`], for nodes of which some run alone. Each stretch of other nodes is a graph of its own.
     ///
     /// # Safety
     /// Likewise.
-    unsafe fn stage(&self, state: &mut State, nodes: &[Tensor], uses: Uses) -> Result<c_int, Error> {
-        let Offer { device, memory, .. } = self.offer;
+    unsafe fn compute_in_parts(
+        &self,
+        state: &mut State,
+        nodes: &[Tensor],
+        uses: UseCounts,
+    ) -> Result<c_int, Error> {
+        let DeviceContext { device, memory, .. } = self.context;
         let mut start = 0;
         for (index, &node) in nodes.iter().enumerate().filter(|&(_, &node)| self.runs_alone(node)) {
             // SAFETY: the caller's promise.
@@ -172,15 +179,20 @@ impl Backend {
                 return Ok(status);
             }
             state.queue.synchronize()?;
-            if let Some(refusal) = self.reason_to_stage(node) {
-                self.offer.report_staged(node, &refusal);
-                let host_cpu = state.host_cpu.take().map_or_else(HostCpu::open, Ok)?;
+            if let Some(refusal) = self.fallback_reason(node) {
+                self.context.report_fallback(node, &refusal);
+                let cpu_backend = state.cpu_backend.take().map_or_else(CpuBackend::open, Ok)?;
                 // SAFETY: the caller's promise, and the queue is idle.
                 unsafe {
-                    host_fallback::run(state.host_cpu.insert(host_cpu), node, memory, state.staging_threads)
+                    host_fallback::run(
+                        state.cpu_backend.insert(cpu_backend),
+                        node,
+                        memory,
+                        state.fallback_threads,
+                    )
                 }?;
             } else {
-                log::debug!("{} copies operands of `{}` from another device", self.offer, node.name());
+                log::debug!("{} copies operands of `{}` from another device", self.context, node.name());
                 // SAFETY: likewise.
                 unsafe { cross_device::run(node, &**device, memory, &mut *state.queue) }?;
             }
@@ -193,14 +205,14 @@ impl Backend {
     fn start(&self, state: &mut State, steps: &Arc<[Step]>, is_new: bool) -> Result<c_int, Error> {
         if log::log_enabled!(log::Level::Debug) {
             for plan in steps.iter().map(|step| step.plan()) {
-                log::debug!("{} runs {} by {}", self.offer, plan.signature(), plan.route());
+                log::debug!("{} runs {} by {}", self.context, plan.signature(), plan.route());
             }
         }
         let (callback, argument) = state.abort;
         // SAFETY: the host gave the two together, to be called while a graph runs.
         let wants_stop = || callback.is_some_and(|wants_stop| unsafe { wants_stop(argument) });
-        // Starting a known graph on a card takes no time in which to change one's mind. A new one may compile.
-        if callback.is_none() || !(is_new || self.offer.memory.is_host()) {
+        // Replaying a known graph on a GPU returns at once, so one check is enough. A new one may compile kernels.
+        if callback.is_none() || !(is_new || self.context.memory.is_host()) {
             if wants_stop() {
                 return Ok(GGML_STATUS_ABORTED);
             }
@@ -215,12 +227,12 @@ impl Backend {
         Ok(GGML_STATUS_SUCCESS)
     }
 
-    /// The number that the host's scheduler gave `graph` when it made it, or zero.
+    /// The `uid` that the host's scheduler gave `graph` when it made it, or zero.
     ///
     /// # Safety
     /// `graph` is null or valid.
-    unsafe fn serial(&self, graph: *mut abi::Cgraph) -> u64 {
-        match self.offer.layout.api_version {
+    unsafe fn uid(&self, graph: *mut abi::Cgraph) -> u64 {
+        match self.context.layout.api_version {
             // SAFETY: the caller's promise; these hosts have the field.
             3.. if !graph.is_null() => unsafe { graph.byte_add(abi::GRAPH_UID_OFFSET).cast::<u64>().read() },
             _ => 0,
@@ -230,7 +242,7 @@ impl Backend {
 
 unsafe extern "C" fn get_name(backend: *mut abi::Backend) -> *const c_char {
     // SAFETY: the host passes the backend in which it found this callback.
-    guard(ptr::null(), || unsafe { Object::<Backend>::state(backend) }.offer.name.as_ptr())
+    guard(ptr::null(), || unsafe { Object::<Backend>::state(backend) }.context.name.as_ptr())
 }
 
 unsafe extern "C" fn free(backend: *mut abi::Backend) {
@@ -244,9 +256,9 @@ unsafe extern "C" fn graph_optimize(backend: *mut abi::Backend, graph: *mut abi:
     guard((), || unsafe {
         let (host, backend) = (&ggml().functions, Object::<Backend>::state(backend));
         let nodes = tensors((host.ggml_graph_nodes)(graph), (host.ggml_graph_n_nodes)(graph));
-        let (state, name) = (&mut *backend.state.lock(), &backend.offer.device.info().name);
+        let (state, name) = (&mut *backend.state.lock(), &backend.context.device.info().name);
         state.has_planned = true;
-        state.mender.mend(&nodes, Uses::new(graph), name);
+        state.repairs.repair(&nodes, UseCounts::new(graph), name);
     });
 }
 
@@ -278,16 +290,16 @@ pub unsafe fn compute_nodes(
         let (backend, outcome) = unsafe {
             let backend = Object::<Backend>::state(backend);
             let (mut nodes, mut state) = (tensors(first, count), backend.state.lock());
-            let mended = state.mender.check(&nodes);
-            if backend.offer.layout.marks_nodes() {
+            let repaired = state.repairs.check(&nodes);
+            if backend.context.layout.marks_nodes() {
                 nodes.retain(|node| node.is_marked_for_computing());
             } else {
                 split::drop_unmarked(&mut nodes);
             }
-            let (uses, serial) = (Uses::new(graph), backend.serial(graph));
-            (backend, mended.and_then(|()| backend.compute(&mut state, &nodes, uses, serial)))
+            let (uses, uid) = (UseCounts::new(graph), backend.uid(graph));
+            (backend, repaired.and_then(|()| backend.compute(&mut state, &nodes, uses, uid)))
         };
-        match outcome.inspect_err(|error| log::error!("{} failed: {error}", backend.offer)) {
+        match outcome.inspect_err(|error| log::error!("{} failed: {error}", backend.context)) {
             Ok(status) => status,
             Err(Error::OutOfMemory { .. }) => GGML_STATUS_ALLOC_FAILED,
             Err(_) => GGML_STATUS_FAILED,
@@ -302,7 +314,7 @@ pub unsafe extern "C" fn set_threads(backend: *mut abi::Backend, threads: c_int)
             // SAFETY: the host passes a backend of the registry that gave it this function.
             let mut state = unsafe { Object::<Backend>::state(backend) }.state.lock();
             state.queue.set_threads(threads);
-            state.staging_threads = threads;
+            state.fallback_threads = threads;
         }
     });
 }

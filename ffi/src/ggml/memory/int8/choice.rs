@@ -7,7 +7,7 @@ use super::matrix::{self, Matrix};
 use crate::ggml::abi::{GGML_PREC_Q4, GGML_PREC_Q8};
 use crate::ggml::host::tensor::Tensor;
 use crate::ggml::memory::Memory;
-use crate::ggml::translate::Work;
+use crate::ggml::translate::Operation;
 
 /// What the lists of a model's repeated blocks are called, in part.
 const BLOCK_LISTS: [&str; 4] = ["blk", "block", "layer", "refiner"];
@@ -53,13 +53,13 @@ pub fn candidate(tensor: Tensor, memory: &Memory) -> Option<Matrix> {
     Matrix::new(unsafe { memory.locate(tensor) }.ok()?, desc, Group::ALL.into_iter().rfind(divides)?)
 }
 
-/// Whether `work` is a product with `matrix` as its weights, which `device` could run on its INT8 form.
-pub fn can_take(work: &Work, matrix: &Matrix, device: &dyn Device) -> bool {
-    let allows_8_bits = matches!(work.output.parameters()[3], 0 | GGML_PREC_Q8 | GGML_PREC_Q4);
-    work.op == Op::MatMul
+/// Whether `operation` is a matmul with `matrix` as its weights, which `device` could run on its INT8 form.
+pub fn can_take(operation: &Operation, matrix: &Matrix, device: &dyn Device) -> bool {
+    let allows_8_bits = matches!(operation.output.parameters()[3], 0 | GGML_PREC_Q8 | GGML_PREC_Q4);
+    operation.op == Op::MatMul
         && allows_8_bits
-        && work.inputs[0].data().addr() == matrix.addresses().start
-        && work.signature().is_ok_and(|it| matrix::plan_product(matrix, &it, device).is_ok())
+        && operation.inputs[0].data().addr() == matrix.addresses().start
+        && operation.signature().is_ok_and(|it| matrix::plan_matmul(matrix, &it, device).is_ok())
 }
 
 #[cfg(test)]

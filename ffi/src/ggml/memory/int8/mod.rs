@@ -2,7 +2,7 @@
 //!
 //! Only a graph shows what a tensor is for, and by then it has arrived whole, however the host sent it. The host
 //! goes on seeing its own type: it reads the weights back dequantized, and whatever else touches them finds them
-//! turned back first.
+//! converted back first.
 
 mod choice;
 mod matrix;
@@ -21,8 +21,8 @@ use crate::ggml::host::tensor::Tensor;
 use crate::ggml::translate::translate;
 use crate::sync::Mutex;
 
-/// After the first conversion, only one of this many matrices is another model's, and worth a warning.
-const FEWEST_OF_A_MODEL: usize = 16;
+/// After the first conversion, a warning needs this many matrices, which suggests another model.
+const MIN_MODEL_MATRICES: usize = 16;
 
 /// What one device has done to the weights in its buffers.
 pub struct Int8Weights {
@@ -30,7 +30,7 @@ pub struct Int8Weights {
     plans: Arc<PlanCache>,
     /// By the address of their buffer and offset. No two overlap.
     records: Mutex<Records>,
-    has_spoken: AtomicBool,
+    has_logged: AtomicBool,
 }
 
 type Records = BTreeMap<usize, Record>;
@@ -42,7 +42,7 @@ struct Record {
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
-    /// As it was written, and not yet judged.
+    /// As it was written, and not yet used by a graph.
     New,
     Converted,
     /// In the host's type, since something reads it that has no INT8 form.
@@ -70,15 +70,15 @@ fn addresses(start: usize, bytes: usize) -> Range<usize> {
 impl Int8Weights {
     /// Any change of a matrix's form drops the `plans` that use its buffer.
     pub fn new(device: Arc<dyn Device>, plans: Arc<PlanCache>) -> Self {
-        Self { device, plans, records: Mutex::default(), has_spoken: AtomicBool::new(false) }
+        Self { device, plans, records: Mutex::default(), has_logged: AtomicBool::new(false) }
     }
 
     /// Puts each matrix that `nodes` touch in the form that they need, before they are translated.
     pub fn prepare(&self, nodes: &[Tensor], memory: &Memory, queue: &mut dyn Queue) -> Result<(), Error> {
         let mut records = self.records.lock();
         let mut wanted = Vec::new();
-        for (address, uses) in self.survey(nodes, memory, &mut records) {
-            let record = records.get_mut(&address).expect("the survey names records");
+        for (address, uses) in self.find_uses(nodes, memory, &mut records) {
+            let record = records.get_mut(&address).expect("only recorded matrices have uses");
             if !uses.is_read && !uses.is_written {
                 wanted.extend((record.state == State::New).then(|| (record.matrix.clone(), uses.tensor)));
                 continue;
@@ -86,13 +86,13 @@ impl Int8Weights {
             if record.state == State::Converted {
                 if !uses.is_written {
                     log::warn!(
-                        "`{}` is turned back from INT8, as an op needs its own type",
+                        "`{}` is converted back from INT8, as an op needs its own type",
                         uses.tensor.name()
                     );
                 }
                 self.plans.forget(&record.matrix.at.buffer);
                 queue.synchronize()?;
-                record.matrix.restore().inspect_err(|_| memory.spoil(uses.tensor))?;
+                record.matrix.restore().inspect_err(|_| memory.mark_corrupt(uses.tensor))?;
             }
             // A graph that merges a LoRA leaves new weights, which the next graph may convert.
             record.state = if uses.is_written && !uses.is_multiplied { State::New } else { State::Kept };
@@ -103,8 +103,9 @@ impl Int8Weights {
         let (matrices, tensors): (Vec<_>, Vec<_>) = wanted.into_iter().unzip();
         let steps = self.conversion(&matrices)?;
         matrices.iter().for_each(|matrix| self.plans.forget(&matrix.at.buffer));
-        // Kernels may fetch their weights before the one ahead has ended, so this must run to its end.
-        let time = queue.time(&steps).inspect_err(|_| tensors.iter().for_each(|&it| memory.spoil(it)))?;
+        // With PDL, a kernel loads its weights before the previous one ends, so the conversion must finish first.
+        let time =
+            queue.time(&steps).inspect_err(|_| tensors.iter().for_each(|&it| memory.mark_corrupt(it)))?;
         self.report(&matrices, time.as_secs_f64());
         records.extend(
             matrices
@@ -115,15 +116,15 @@ impl Int8Weights {
     }
 
     /// Records the matrices that are new, and finds what `nodes` do with each that has a record.
-    fn survey<'a>(
+    fn find_uses<'a>(
         &self,
         nodes: &[Tensor<'a>],
         memory: &Memory,
         records: &mut Records,
     ) -> BTreeMap<usize, Uses<'a>> {
-        let mut survey = BTreeMap::new();
-        for work in nodes.iter().filter_map(|&node| translate(node).ok().flatten()) {
-            for (index, &tensor) in work.inputs.iter().chain([&work.output]).enumerate() {
+        let mut found = BTreeMap::new();
+        for operation in nodes.iter().filter_map(|&node| translate(node).ok().flatten()) {
+            for (index, &tensor) in operation.inputs.iter().chain([&operation.output]).enumerate() {
                 if let Some(matrix) = choice::candidate(tensor.owner(), memory)
                     && overlapping(records, &matrix.addresses()).next().is_none()
                 {
@@ -131,16 +132,16 @@ impl Int8Weights {
                 }
                 for Record { matrix, .. } in overlapping(records, &tensor.addresses()) {
                     let unused = Uses { tensor, is_multiplied: false, is_read: false, is_written: false };
-                    let uses = survey.entry(matrix.at.address()).or_insert(unused);
+                    let uses = found.entry(matrix.at.address()).or_insert(unused);
                     match index {
-                        _ if tensor == work.output => uses.is_written = true,
-                        0 if choice::can_take(&work, matrix, &*self.device) => uses.is_multiplied = true,
+                        _ if tensor == operation.output => uses.is_written = true,
+                        0 if choice::can_take(&operation, matrix, &*self.device) => uses.is_multiplied = true,
                         _ => uses.is_read = true,
                     }
                 }
             }
         }
-        survey
+        found
     }
 
     fn conversion(&self, matrices: &[Matrix]) -> Result<Vec<Step>, Error> {
@@ -159,9 +160,10 @@ impl Int8Weights {
             .iter()
             .map(|((dtype, group), count)| format!("{count} {dtype} in groups of {group}"))
             .collect();
-        let is_news = !self.has_spoken.swap(true, Ordering::Relaxed) || matrices.len() >= FEWEST_OF_A_MODEL;
+        let should_warn =
+            !self.has_logged.swap(true, Ordering::Relaxed) || matrices.len() >= MIN_MODEL_MATRICES;
         log::log!(
-            if is_news { log::Level::Warn } else { log::Level::Info },
+            if should_warn { log::Level::Warn } else { log::Level::Info },
             "{} converted {} linear layers to INT8 ConvRot in {seconds:.2} s, as GYRE_PRECISION asks: {}",
             self.device.info().name,
             matrices.len(),
@@ -169,20 +171,20 @@ impl Int8Weights {
         );
     }
 
-    /// Turns each product by converted weights into the INT8 layer. The steps are those of prepared nodes.
+    /// Turns each matmul by converted weights into the INT8 layer. The steps are those of prepared nodes.
     pub fn substitute(&self, steps: Vec<Step>) -> Result<Vec<Step>, Error> {
         let records = self.records.lock();
         let substitute = |step: Step| {
             let weights = step.inputs().first().and_then(|weights| records.get(&weights.address()));
             let Some(Record { matrix, state: State::Converted }) = weights else { return Ok(step) };
-            let plan = matrix::plan_product(matrix, step.plan().signature(), &*self.device)?;
+            let plan = matrix::plan_matmul(matrix, step.plan().signature(), &*self.device)?;
             Step::new(plan, [step.inputs(), &[matrix.scales()]].concat(), step.output().clone())
         };
         steps.into_iter().map(substitute).collect()
     }
 
-    /// Whether a transfer of `bytes` bytes at `at` meets weights that have a record.
-    pub fn meets(&self, at: &Operand, bytes: usize) -> bool {
+    /// Whether a transfer of `bytes` bytes at `at` overlaps weights that have a record.
+    pub fn overlaps(&self, at: &Operand, bytes: usize) -> bool {
         overlapping(&self.records.lock(), &addresses(at.address(), bytes)).next().is_some()
     }
 

@@ -21,7 +21,7 @@ const REFUSED: [(&str, &str); 10] = [
 #[test]
 fn whatever_is_unknown_is_refused_and_logged_once() {
     let Some(mut harness) = harness() else { return };
-    let printed = run(harness.args(["gate", "GYRE_CPU"]).env("GYRE_LOG", "info"));
+    let printed = run(harness.args(["supports", "GYRE_CPU"]).env("GYRE_LOG", "info"));
     let accepted = ["linear", "linear with F32 sums", "view of an unknown type", "a placeholder address"]
         .map(|node| format!("{node}: accepted"));
     let refused = REFUSED.map(|(node, _)| format!("{node}: refused"));
@@ -39,7 +39,7 @@ fn whatever_is_unknown_is_refused_and_logged_once() {
 #[test]
 fn only_the_first_refusal_is_told_unasked() {
     let Some(mut harness) = harness() else { return };
-    let printed = run(harness.args(["gate", "GYRE_CPU"]));
+    let printed = run(harness.args(["supports", "GYRE_CPU"]));
     let is_first = |line: &str| line.contains(REFUSED[0].1) && line.contains("GYRE_LOG=info");
     assert!(matches!(printed.log()[..], [line] if is_first(line)), "{:#?}", printed.log());
 }

@@ -1,4 +1,4 @@
-//! The most that a device can do, as measured now.
+//! The roofline of a device: its peak bandwidth and arithmetic rates, measured now.
 
 use std::any::Any;
 use std::hint::black_box;
@@ -13,7 +13,7 @@ use gyre_graph::{Buffer, Device, Error};
 use super::Cost;
 
 /// Several times any cache.
-const MOST_READ_BYTES: usize = 512 << 20;
+const MAX_READ_BYTES: usize = 512 << 20;
 const LARGEST_SIDE: usize = 4096;
 /// Values repeat after this many. It is prime, so no two rows line up.
 const PERIOD: u32 = 65_537;
@@ -21,9 +21,9 @@ const REPEATS: u32 = 8;
 /// A card that takes this long for one size is given no larger one.
 const LONG_ENOUGH: Duration = Duration::from_millis(5);
 
-/// Rates for each second. One that could not be measured is absent.
+/// Rates per second. One that could not be measured is absent.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Ceiling {
+pub struct Roofline {
     /// Of a loop or a kernel that only reads.
     pub bytes: Option<f64>,
     /// Of the vendor's bare INT8 GEMM, or of the processor's instructions from registers.
@@ -32,7 +32,7 @@ pub struct Ceiling {
     pub float_operations: Option<f64>,
 }
 
-impl Ceiling {
+impl Roofline {
     /// Takes a second or two. `threads` are those of the CPU, if not all.
     pub fn measure(device: &dyn Device, threads: Option<usize>) -> Self {
         let device: &dyn Any = device;
@@ -43,13 +43,13 @@ impl Ceiling {
     }
 
     fn of_gpu(gpu: &Gpu) -> Self {
-        let products = |kind| {
+        let gemm_rate = |kind| {
             at_largest(64, LARGEST_SIDE, |side| Ok((2.0 * (side as f64).powi(3), multiply(gpu, kind, side)?)))
         };
         Self {
-            bytes: at_largest(32 << 10, MOST_READ_BYTES, |bytes| Ok((bytes as f64, read(gpu, bytes)?))),
-            integer_operations: products(VendorGemm::Int8),
-            float_operations: products(VendorGemm::Bf16),
+            bytes: at_largest(32 << 10, MAX_READ_BYTES, |bytes| Ok((bytes as f64, read(gpu, bytes)?))),
+            integer_operations: gemm_rate(VendorGemm::Int8),
+            float_operations: gemm_rate(VendorGemm::Bf16),
         }
     }
 
@@ -63,19 +63,19 @@ impl Ceiling {
         }
     }
 
-    /// The least seconds that `cost` takes, and what sets them.
-    pub fn floor(&self, cost: Cost) -> Option<(f64, &'static str)> {
+    /// The minimum seconds that `cost` takes, and the name of the limit that applies.
+    fn min_time(&self, cost: Cost) -> Option<(f64, &'static str)> {
         let (rate, name) =
             if cost.is_integer { (self.integer_operations, "INT8") } else { (self.float_operations, "BF16") };
-        let floors = [(cost.bytes, self.bytes, "memory"), (cost.operations, rate, name)];
-        let known = floors.into_iter().filter_map(|(work, rate, name)| Some((work / rate?, name)));
-        known.filter(|floor| floor.0 > 0.0).max_by(|a, b| a.0.total_cmp(&b.0))
+        let bounds = [(cost.bytes, self.bytes, "memory"), (cost.operations, rate, name)];
+        let known = bounds.into_iter().filter_map(|(work, rate, name)| Some((work / rate?, name)));
+        known.filter(|bound| bound.0 > 0.0).max_by(|a, b| a.0.total_cmp(&b.0))
     }
 
     /// Such as `87% memory`, for `cost` done in `seconds`.
     pub fn share(&self, cost: Cost, seconds: f64) -> String {
-        let floor = self.floor(cost).filter(|_| seconds > 0.0);
-        floor.map_or("-".into(), |(least, bound)| format!("{:.0}% {bound}", 100.0 * least / seconds))
+        let bound = self.min_time(cost).filter(|_| seconds > 0.0);
+        bound.map_or("-".into(), |(least, bound)| format!("{:.0}% {bound}", 100.0 * least / seconds))
     }
 }
 
@@ -118,20 +118,20 @@ fn multiply(gpu: &Gpu, kind: VendorGemm, side: usize) -> Result<Duration, Error>
 /// The best of a few passes, since other programs can only slow one.
 fn host_bandwidth(threads: usize) -> Option<f64> {
     let mut bytes = Vec::new();
-    bytes.try_reserve_exact(MOST_READ_BYTES).ok()?;
-    while bytes.len() < MOST_READ_BYTES {
+    bytes.try_reserve_exact(MAX_READ_BYTES).ok()?;
+    while bytes.len() < MAX_READ_BYTES {
         bytes.extend_from_slice(&[1_u8; 4096]);
     }
     let pass = |_| {
         let start = Instant::now();
         thread::scope(|scope| {
-            for part in bytes.chunks(MOST_READ_BYTES.div_ceil(threads).next_multiple_of(2)) {
+            for part in bytes.chunks(MAX_READ_BYTES.div_ceil(threads).next_multiple_of(2)) {
                 // The C library compares equal halves with the processor's widest loads, however we were built.
                 let (first, second) = part.split_at(part.len() / 2);
                 scope.spawn(move || black_box(black_box(first) == second));
             }
         });
-        MOST_READ_BYTES as f64 / start.elapsed().as_secs_f64()
+        MAX_READ_BYTES as f64 / start.elapsed().as_secs_f64()
     };
     (0..3).map(pass).max_by(f64::total_cmp)
 }
