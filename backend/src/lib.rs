@@ -95,8 +95,6 @@ pub use gyre_ops::{
     RopeMode, Sampling, Signature, SoftMax, Space, TensorDesc, Timesteps, Unary, Unfold, W4a8, Window, Yarn,
     attention, convrot, w4a8,
 };
-#[doc(hidden)]
-pub use hardware::Hardware;
 pub use hardware::devices;
 pub use settings::{BadSetting, Precision, Settings};
 #[doc(hidden)]
