@@ -47,6 +47,17 @@ void for_each_block(const ggml_tensor *tensor, Visit visit) {
                     visit(x * strides[0] + y * strides[1] + z * strides[2] + w * strides[3], number++);
 }
 
+// Every weight format that the host can quantize to without an importance matrix, whether or not gyre supports it.
+inline std::vector<ggml_type> quantized_types() {
+    std::vector<ggml_type> types;
+    for (int number = 0; number < GGML_TYPE_COUNT; number++) {
+        const ggml_type type = ggml_type(number);
+        const ggml_type_traits *traits = ggml_get_type_traits(type);
+        if (traits->is_quantized && traits->to_float && !ggml_quantize_requires_imatrix(type)) types.push_back(type);
+    }
+    return types;
+}
+
 struct Draft : Dice {
     struct Operand {
         ggml_tensor *tensor;
@@ -72,14 +83,14 @@ struct Draft : Dice {
     }
     Shape shape(ggml_type type) { return {width(type), extent(6), extent(3), extent(3)}; }
     ggml_type float_type() { return one_in(3) ? pick({GGML_TYPE_F16, GGML_TYPE_F16, GGML_TYPE_BF16}) : GGML_TYPE_F32; }
+    // The types that llama.cpp allows for a KV cache.
     ggml_type cache_type() {
         return one_in(3) ? pick({GGML_TYPE_Q8_0, GGML_TYPE_Q4_0, GGML_TYPE_Q4_1, GGML_TYPE_Q5_0, GGML_TYPE_Q5_1, GGML_TYPE_IQ4_NL})
                          : pick({GGML_TYPE_F16, GGML_TYPE_F16, GGML_TYPE_BF16, GGML_TYPE_F32});
     }
     ggml_type weight_type() {
-        return one_in(3) ? pick({GGML_TYPE_Q2_K, GGML_TYPE_Q3_K, GGML_TYPE_Q4_K, GGML_TYPE_Q5_K, GGML_TYPE_Q6_K,
-                                 GGML_TYPE_IQ4_XS, GGML_TYPE_MXFP4, GGML_TYPE_TQ2_0})
-                         : cache_type();
+        static const std::vector<ggml_type> types = quantized_types();
+        return one_in(3) ? types[bits() % types.size()] : cache_type();
     }
 
     // Values between `low` and `high`. Of every `hidden`, one is minus infinity.

@@ -92,7 +92,7 @@ fn with_a_lacking_type() -> Option<(PathBuf, TempDir)> {
     let (host, model) = (tools::find("llama-9222")?, tools::find("smollm2")?);
     let folder = tempfile::tempdir().unwrap();
     run(Command::new(host.join("bin/llama-quantize"))
-        .args(["--tensor-type", r"blk\.15\.ffn_down=iq3_s"])
+        .args(["--tensor-type", r"blk\.15\.ffn_down=tq2_0"])
         .args([model.join("f16.gguf"), folder.path().join("mixed.gguf")])
         .arg("Q8_0"));
     Some((host, folder))
@@ -107,7 +107,7 @@ fn the_warning_of_a_node_left_to_the_host_is_shown_once() {
             .args("--device GYRE_CPU -no-cnv -n 2 -c 256 -t 1 -p Hello --fit".split(' '))
             .args([fit, "-m"])
             .arg(folder.path().join("mixed.gguf")));
-        assert!(matches!(printed.log()[..], [line] if line.contains("iq3_s")), "{fit}: {:#?}", printed.log());
+        assert!(matches!(printed.log()[..], [line] if line.contains("tq2_0")), "{fit}: {:#?}", printed.log());
     }
 }
 
@@ -132,7 +132,7 @@ fn a_type_that_gyre_lacks_is_named_and_the_two_backends_share_threads() {
         .args(QUESTION)
         .env("GYRE_LOG", "info"));
     assert!(printed.stdout.contains("is Paris"), "{}", printed.stdout);
-    for words in [["leaves MUL_MAT", "iq3_s"], ["takes turns", "OpenMP"]] {
+    for words in [["leaves MUL_MAT", "tq2_0"], ["takes turns", "OpenMP"]] {
         let says = |line: &&str| words.iter().all(|word| line.contains(word));
         assert!(printed.log().iter().any(says), "{:#?}", printed.log());
     }

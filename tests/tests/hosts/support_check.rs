@@ -15,7 +15,7 @@ const REFUSED: [(&str, &str); 10] = [
     ("block weights with scales", "src[2]"),
     ("unknown type", "iq1_s"),
     ("view offset by one byte", "aligned"),
-    ("unknown op", "ARGMAX"),
+    ("unknown op", "SILU_BACK"),
 ];
 
 #[test]
