@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use serde_json::{Map, json};
 use tempfile::TempDir;
 
-use crate::{gyre, says};
+use crate::{gyre, says, written_by_release};
 
 /// A folder with the file `in`, whose tensors are given by name, type and shape. Each value of F32 is one, and so is
 /// each byte of another type.
@@ -216,4 +216,17 @@ fn a_lack_of_room_is_reported_and_leaves_no_file() {
         .arg(gyre("").get_program());
     says(limited.current_dir(&folder), false, &["gyre: out: ", "File too large"]);
     assert_eq!(files(&folder), 1);
+}
+
+#[test]
+fn a_released_conversion_is_read_and_reproduced_byte_for_byte() {
+    let converted = written_by_release("converted.safetensors");
+    let formats =
+        ["1 of INT8 ConvRot 256", "1 of INT8 ConvRot 64", "1 of INT8 ConvRot 16", "will read it rightly"];
+    says(gyre("inspect").arg(&converted), true, &formats);
+    for input in [written_by_release("original.safetensors"), converted.clone()] {
+        let folder = tempfile::tempdir().unwrap();
+        says(within(&folder, "convert").arg(&input).arg("out"), true, &[]);
+        assert!(fs::read(folder.path().join("out")).unwrap() == fs::read(&converted).unwrap(), "{input:?}");
+    }
 }

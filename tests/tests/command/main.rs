@@ -33,6 +33,11 @@ fn on_cpu(arguments: &str) -> Command {
     command
 }
 
+/// A file of `tests/data/written-by-0.1/`, which holds what release 0.1 wrote. Never write these files again.
+fn written_by_release(name: &str) -> PathBuf {
+    tools::repository().join("tests/data/written-by-0.1").join(name)
+}
+
 /// Checks that `command` succeeds or fails as expected, and says each of `parts` on the stream that goes with that.
 #[track_caller]
 fn says(command: &mut Command, succeeds: bool, parts: &[&str]) {

@@ -4,9 +4,10 @@ use std::fs;
 use std::process::Command;
 
 use gyre_tests::sim::Simulator;
+use serde_json::Value;
 
 use crate::checkpoints::files;
-use crate::{gyre, on_cpu, says};
+use crate::{gyre, on_cpu, says, written_by_release};
 
 /// A profile whose one shape has this `name`.
 pub fn profile_named(name: &str) -> String {
@@ -97,4 +98,54 @@ fn a_profile_that_fails_at_the_exit_fails_the_command_and_spares_the_old_one() {
     limited.current_dir(&folder).envs([("GYRE_PROFILE", "old"), ("GYRE_DEVICES", "GYRE_CPU")]);
     says(&mut limited, false, &["of roofline", "cannot write the profile", "File too large"]);
     assert_eq!((files(&folder), fs::read(folder.path().join("old")).unwrap()), (1, b"old".into()));
+}
+
+/// Whether `new` has every value of `old`. It may have more keys, and numbers are compared as F32.
+fn includes(new: &Value, old: &Value) -> bool {
+    match (new, old) {
+        (Value::Object(_), Value::Object(old)) => {
+            old.iter().all(|(key, old)| new.get(key).is_some_and(|new| includes(new, old)))
+        }
+        (Value::Array(new), Value::Array(old)) => {
+            new.len() == old.len() && new.iter().zip(old).all(|(new, old)| includes(new, old))
+        }
+        (Value::Number(_), Value::Number(_)) => {
+            new.as_f64().map(|it| it as f32) == old.as_f64().map(|it| it as f32)
+        }
+        _ => new == old,
+    }
+}
+
+/// Checks that each entry of a released profile is read as the op that was written, and that `bench` replays it.
+/// Fused pointwise ops are the exception: a profile names them, but has never held their expressions.
+fn replays_released_profile(name: &str, bench: &mut Command) {
+    let file = written_by_release(name);
+    let text = fs::read_to_string(&file).unwrap();
+    let (written, shapes): (Value, _) =
+        (serde_json::from_str(&text).unwrap(), gyre::profile::read_shapes(&text).unwrap());
+    let mut replayable = 0;
+    for (index, shape) in shapes.iter().enumerate() {
+        let old = &written["shapes"][index]["op"];
+        if old.is_null() {
+            assert!(shape.name.starts_with("formula(") && shape.signature().is_err(), "{}", shape.name);
+            continue;
+        }
+        let signature = shape.signature().unwrap_or_else(|why| panic!("{}: {why}", shape.name));
+        let new = serde_json::to_value(signature.op()).unwrap();
+        assert!(includes(&new, old), "{old} is read as {new}");
+        replayable += 1;
+    }
+    let summary = format!("Replayed {replayable} of {} shapes", shapes.len());
+    says(bench.args(["--rounds", "1", "--top", "1000", "--replay"]).arg(file), true, &[&summary]);
+}
+
+#[test]
+fn a_released_profile_with_every_op_of_the_cpu_replays() {
+    replays_released_profile("profile-cpu.json", &mut on_cpu("bench"));
+}
+
+#[test]
+fn a_released_profile_with_the_fused_ops_of_a_gpu_replays() {
+    let card = Simulator::new("sm_86").without_blas();
+    replays_released_profile("profile-gpu.json", gyre("bench").envs(card.environment()));
 }
