@@ -2,8 +2,11 @@
 
 pub mod extensions;
 pub mod layout;
-pub mod object;
-pub mod signatures;
+mod object;
+mod signatures;
 mod types;
 
+pub use layout::{Layout, Slots};
+pub use object::*;
+pub use signatures::*;
 pub use types::*;

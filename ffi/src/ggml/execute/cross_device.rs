@@ -7,8 +7,7 @@ use std::collections::HashMap;
 use gyre_graph::{BUFFER_ALIGNMENT, Device, Error, Operand, Queue};
 
 use super::split;
-use crate::ggml::host::ggml;
-use crate::ggml::host::tensor::Tensor;
+use crate::ggml::host::{Tensor, ggml};
 use crate::ggml::memory::Memory;
 
 /// The operands of `node`, itself included, that lie where the device cannot work.

@@ -12,8 +12,7 @@ use gyre_graph::Error;
 
 use crate::ggml::abi::{self, GGML_MAX_SRC};
 use crate::ggml::host::cpu_backend::{self, CpuBackend, ShadowTensor};
-use crate::ggml::host::ggml;
-use crate::ggml::host::tensor::Tensor;
+use crate::ggml::host::{Tensor, ggml};
 use crate::ggml::memory::Memory;
 
 /// A copy keeps its address modulo this, which suits any vector type.

@@ -12,9 +12,7 @@ use gyre_cpu::{Cpu, CpuOptions};
 use gyre_graph::{Buffer, Device, Error};
 
 use crate::ggml::abi::{self, GGML_MAX_SRC};
-use crate::ggml::host::ggml;
-use crate::ggml::host::liveness::UseCounts;
-use crate::ggml::host::tensor::Tensor;
+use crate::ggml::host::{Tensor, UseCounts, ggml};
 
 const HOST_CPU: &str = "CPU";
 

@@ -5,8 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use gyre_graph::{Device, Error, Graph, Operand, Step, Value, Workspace};
 
-use crate::ggml::host::liveness::{self, UseCounts};
-use crate::ggml::host::tensor::Tensor;
+use crate::ggml::host::{Tensor, UseCounts, liveness};
 use crate::ggml::memory::Memory;
 use crate::ggml::translate::translate;
 

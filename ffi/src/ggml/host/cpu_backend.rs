@@ -7,12 +7,10 @@ use std::ptr::{self, NonNull};
 use gyre_graph::Error;
 use gyre_ops::TensorDesc;
 
-use super::ggml;
-use super::tensor::Tensor;
-use crate::ggml::abi::signatures::SetThreads;
+use super::{Tensor, ggml};
 use crate::ggml::abi::{
     self, GGML_BACKEND_DEVICE_TYPE_CPU, GGML_MAX_SRC, GGML_OP_NONE, GGML_STATUS_SUCCESS,
-    GGML_TENSOR_FLAG_COMPUTE,
+    GGML_TENSOR_FLAG_COMPUTE, SetThreads,
 };
 
 /// Whether the host has a CPU backend that runs `node`.

@@ -5,7 +5,7 @@ use std::iter::successors;
 use std::ops::Range;
 use std::slice;
 
-use super::tensor::Tensor;
+use super::Tensor;
 use crate::ggml::abi;
 
 /// How often each tensor is a source in the host's whole graph, of which a device may see only a part.

@@ -8,8 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use super::Ggml;
-use crate::ggml::abi::object::c_string;
-use crate::ggml::abi::{GGML_LOG_LEVEL_ERROR, GGML_LOG_LEVEL_WARN};
+use crate::ggml::abi::{GGML_LOG_LEVEL_ERROR, GGML_LOG_LEVEL_WARN, c_string};
 use crate::sync::Mutex;
 
 const MAX_KEPT_WARNINGS: usize = 16;

@@ -4,7 +4,7 @@ pub mod cpu_backend;
 pub mod extensions;
 pub mod liveness;
 pub mod logger;
-pub mod tensor;
+mod tensor;
 
 use std::ffi::{CStr, c_char, c_uint, c_void};
 use std::sync::OnceLock;
@@ -12,11 +12,13 @@ use std::{mem, ptr};
 
 use gyre_cpu::OpenMpParallel;
 
-use self::extensions::Extensions;
-use crate::ggml::abi::layout::{BackendMeasurement, LAYOUTS, Layout, Measurement, REGISTRY};
-use crate::ggml::abi::signatures::HostFunctions;
+pub use self::extensions::{ExtensionOp, Extensions};
+pub use self::liveness::UseCounts;
+pub use self::tensor::Tensor;
+use crate::ggml::abi::layout::{BackendMeasurement, LAYOUTS, Measurement, REGISTRY};
 use crate::ggml::abi::{
     self, GGML_BACKEND_DEVICE_TYPE_CPU, GGML_BACKEND_DEVICE_TYPE_GPU, GGML_BACKEND_DEVICE_TYPE_IGPU,
+    HostFunctions, Layout,
 };
 use crate::os::Module;
 

@@ -8,11 +8,10 @@ use std::ptr::NonNull;
 
 use gyre_ops::{DType, Refusal, TensorDesc};
 
-use super::extensions::ExtensionOp;
-use super::ggml;
-use crate::ggml::abi::object::static_name;
+use super::{ExtensionOp, ggml};
 use crate::ggml::abi::{
     self, GGML_MAX_OP_PARAMS, GGML_MAX_SRC, GGML_OP_NONE, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_OUTPUT,
+    static_name,
 };
 
 /// No system maps its first page.

@@ -4,15 +4,12 @@ use std::ffi::{c_char, c_uint, c_void};
 use std::ptr;
 
 use super::{backend, event, extension_kernels};
-use crate::ggml::abi::object::{Object, fields};
-use crate::ggml::abi::signatures::DeviceCallbacks;
 use crate::ggml::abi::{
-    self, DeviceCaps, DeviceProps, GGML_BACKEND_DEVICE_TYPE_ACCEL, GGML_BACKEND_DEVICE_TYPE_GPU,
-    GGML_BACKEND_DEVICE_TYPE_IGPU, layout,
+    self, DeviceCallbacks, DeviceCaps, DeviceProps, GGML_BACKEND_DEVICE_TYPE_ACCEL,
+    GGML_BACKEND_DEVICE_TYPE_GPU, GGML_BACKEND_DEVICE_TYPE_IGPU, Object, fields, layout,
 };
 use crate::ggml::execute::{host_fallback, split};
-use crate::ggml::host::ggml;
-use crate::ggml::host::tensor::Tensor;
+use crate::ggml::host::{Tensor, ggml};
 use crate::ggml::support::DeviceContext;
 use crate::guard::guard;
 

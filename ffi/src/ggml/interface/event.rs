@@ -2,8 +2,7 @@
 
 use gyre_graph::Event;
 
-use crate::ggml::abi;
-use crate::ggml::abi::object::Object;
+use crate::ggml::abi::{self, Object};
 use crate::ggml::host::ggml;
 use crate::guard::guard;
 

@@ -9,11 +9,9 @@ use super::backend;
 use crate::ggml::abi::extensions::{
     ABI_VERSION, ExecutionContext, Executor, KERNEL_CAPTURE_SAFE, KernelDesc, Supports,
 };
-use crate::ggml::abi::object::c_string;
-use crate::ggml::abi::{self, Backend, Cgraph, Device};
-use crate::ggml::host::extensions::{ExtensionOp, UNKNOWN_REVISION};
-use crate::ggml::host::ggml;
-use crate::ggml::host::tensor::Tensor;
+use crate::ggml::abi::{self, Backend, Cgraph, Device, c_string};
+use crate::ggml::host::extensions::UNKNOWN_REVISION;
+use crate::ggml::host::{ExtensionOp, Tensor, ggml};
 
 /// A step of a model has more extension nodes than this, and a host's small test graphs have fewer.
 const MANY_SINGLE_NODES: usize = 64;

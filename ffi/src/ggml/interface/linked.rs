@@ -4,8 +4,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::slice;
 
 use super::registry;
-use crate::ggml::abi;
-use crate::ggml::abi::signatures::HostFunctions;
+use crate::ggml::abi::{self, HostFunctions};
 use crate::ggml::host::extensions::Extensions;
 use crate::ggml::host::{Ggml, HostError};
 

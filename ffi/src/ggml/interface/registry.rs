@@ -11,10 +11,9 @@ use gyre_cpu::{Cpu, Isa};
 
 use super::{backend, device, extension_kernels};
 use crate::ggml::abi::extensions::GetExecutor;
-use crate::ggml::abi::layout::{self, Layout};
-use crate::ggml::abi::object::{Object, fields};
-use crate::ggml::abi::signatures::{RegistryCallbacks, SetAbortCallback, SetThreads};
-use crate::ggml::abi::{self};
+use crate::ggml::abi::{
+    self, Layout, Object, RegistryCallbacks, SetAbortCallback, SetThreads, fields, layout,
+};
 use crate::ggml::host::{Ggml, HostError, logger};
 use crate::ggml::support::DeviceContext;
 use crate::guard::guard;

@@ -7,14 +7,11 @@ use std::{ptr, slice};
 
 use gyre_graph::{BUFFER_ALIGNMENT, Buffer, Device, Error, Operand, check_range};
 
-use super::Int8Weights;
-use super::plan_cache::PlanCache;
-use crate::ggml::abi;
-use crate::ggml::abi::layout::{Layout, Slots};
-use crate::ggml::abi::object::{Object, Word, c_string, fields};
-use crate::ggml::abi::signatures::{BufferCallbacks, BufferTypeCallbacks};
-use crate::ggml::host::ggml;
-use crate::ggml::host::tensor::Tensor;
+use super::{Int8Weights, PlanCache};
+use crate::ggml::abi::{
+    self, BufferCallbacks, BufferTypeCallbacks, Layout, Object, Slots, Word, c_string, fields,
+};
+use crate::ggml::host::{Tensor, ggml};
 use crate::guard::guard;
 
 const TYPE_CALLBACKS: BufferTypeCallbacks =

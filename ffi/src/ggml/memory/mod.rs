@@ -11,11 +11,9 @@ use gyre::Precision;
 use gyre_graph::{Device, DeviceKind, Error, Operand, Step};
 pub use int8::Int8Weights;
 
-use self::plan_cache::PlanCache;
-use crate::ggml::abi;
-use crate::ggml::abi::layout::Layout;
-use crate::ggml::host::ggml;
-use crate::ggml::host::tensor::Tensor;
+pub use self::plan_cache::PlanCache;
+use crate::ggml::abi::{self, Layout};
+use crate::ggml::host::{Tensor, ggml};
 
 /// The buffers that a device works in.
 pub enum Memory {

@@ -10,10 +10,7 @@ use std::sync::Arc;
 use gyre_graph::{Buffer, Device};
 
 use super::device_buffer::get_alignment;
-use crate::ggml::abi;
-use crate::ggml::abi::layout::Layout;
-use crate::ggml::abi::object::{Object, Word, c_string, fields};
-use crate::ggml::abi::signatures::BufferTypeCallbacks;
+use crate::ggml::abi::{self, BufferTypeCallbacks, Layout, Object, Word, c_string, fields};
 use crate::ggml::host::ggml;
 use crate::guard::guard;
 use crate::sync::Mutex;

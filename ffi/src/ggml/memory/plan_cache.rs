@@ -13,8 +13,7 @@ use gyre_graph::{Buffer, Step};
 
 use crate::ggml::abi::GGML_MAX_SRC;
 use crate::ggml::abi::extensions::PADDING_WORD;
-use crate::ggml::host::liveness::UseCounts;
-use crate::ggml::host::tensor::Tensor;
+use crate::ggml::host::{Tensor, UseCounts};
 use crate::sync::Mutex;
 
 /// A model whose experts stay on the CPU is a few splits for each layer.

@@ -6,9 +6,7 @@
 
 use std::collections::HashMap;
 
-use crate::ggml::host::extensions::ExtensionOp;
-use crate::ggml::host::ggml;
-use crate::ggml::host::tensor::Tensor;
+use crate::ggml::host::{ExtensionOp, Tensor, ggml};
 use crate::sync::Mutex;
 
 /// How many extension nodes are looked at above one ordinary node. A layer is two.

@@ -14,14 +14,10 @@ use gyre_ops::{DType, Op, Refusal};
 
 use self::cache::SupportCache;
 use self::extension_ops::ExtensionOps;
-use crate::ggml::abi;
-use crate::ggml::abi::layout::Layout;
-use crate::ggml::abi::object::c_string;
+use crate::ggml::abi::{self, Layout, c_string};
 use crate::ggml::execute::host_fallback;
-use crate::ggml::host::ggml;
-use crate::ggml::host::tensor::Tensor;
-use crate::ggml::memory::Memory;
-use crate::ggml::memory::plan_cache::PlanCache;
+use crate::ggml::host::{Tensor, ggml};
+use crate::ggml::memory::{Memory, PlanCache};
 use crate::ggml::translate::translate;
 use crate::sync::Mutex;
 

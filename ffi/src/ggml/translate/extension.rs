@@ -9,7 +9,7 @@ use gyre_ops::{DType, Op, Refusal};
 use super::matmul::group;
 use super::{Node, Operation, unsupported, verify};
 use crate::ggml::abi::extensions::HEADER_WORDS;
-use crate::ggml::host::extensions::ExtensionOp;
+use crate::ggml::host::ExtensionOp;
 
 /// The words of a linear's attributes: the result's three outer sizes in 64 bits each, the group and the flags.
 const SHAPE: usize = HEADER_WORDS;

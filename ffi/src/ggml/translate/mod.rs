@@ -17,7 +17,7 @@ mod verify;
 
 use gyre_ops::{Op, Refusal, Signature, TensorDesc};
 
-use crate::ggml::host::tensor::Tensor;
+use crate::ggml::host::Tensor;
 use node::Node;
 
 /// ggml's names of some ops, each with the function that reads such a node.

@@ -4,7 +4,7 @@ use gyre_ops::{Op, Refusal, TensorDesc};
 
 use super::{Operation, Part};
 use crate::ggml::abi::GGML_MAX_SRC;
-use crate::ggml::host::tensor::Tensor;
+use crate::ggml::host::Tensor;
 
 /// A node being translated. Each source that is taken becomes the op's next input.
 pub struct Node<'a> {

@@ -12,8 +12,8 @@ use gyre_ops::{DType, Group, Op, Refusal, Signature, TensorDesc, reference};
 
 use super::Operation;
 use crate::ggml::abi::extensions::HEADER_WORDS;
+use crate::ggml::host::ExtensionOp;
 use crate::ggml::host::cpu_backend::{self, CpuBackend, ShadowTensor};
-use crate::ggml::host::extensions::ExtensionOp;
 use crate::sync::Mutex;
 
 /// The probe's activations. Every group divides their width, and their rows need padding.

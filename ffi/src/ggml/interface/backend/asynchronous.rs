@@ -6,10 +6,8 @@ use std::{ptr, slice};
 use gyre_graph::{Error, Event, Operand, Queue};
 
 use super::{Backend, GUID};
-use crate::ggml::abi;
-use crate::ggml::abi::object::{Object, Word};
-use crate::ggml::abi::signatures::AsyncCallbacks;
-use crate::ggml::host::tensor::Tensor;
+use crate::ggml::abi::{self, AsyncCallbacks, Object, Word};
+use crate::ggml::host::Tensor;
 use crate::ggml::interface::event;
 use crate::ggml::memory::Int8Weights;
 use crate::guard::guard;

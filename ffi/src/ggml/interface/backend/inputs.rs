@@ -5,7 +5,7 @@
 
 use gyre_graph::Operand;
 
-use crate::ggml::host::tensor::Tensor;
+use crate::ggml::host::Tensor;
 
 /// A buffer, and an address and a length in it. Some backends number every buffer from the same address.
 type Source = [usize; 3];

@@ -11,17 +11,14 @@ use gyre_graph::{Error, Queue, Step, Workspace};
 use gyre_ops::Refusal;
 
 use self::inputs::InputCopies;
-use crate::ggml::abi::object::{Object, fields};
-use crate::ggml::abi::signatures::{AbortCallback, BackendCallbacks, SplitCallbacks};
 use crate::ggml::abi::{
-    self, GGML_STATUS_ABORTED, GGML_STATUS_ALLOC_FAILED, GGML_STATUS_FAILED, GGML_STATUS_SUCCESS,
+    self, AbortCallback, BackendCallbacks, GGML_STATUS_ABORTED, GGML_STATUS_ALLOC_FAILED, GGML_STATUS_FAILED,
+    GGML_STATUS_SUCCESS, Object, SplitCallbacks, fields,
 };
 use crate::ggml::execute::in_place::InPlaceRepairs;
 use crate::ggml::execute::{cross_device, host_fallback, split};
 use crate::ggml::host::cpu_backend::CpuBackend;
-use crate::ggml::host::liveness::UseCounts;
-use crate::ggml::host::tensor::Tensor;
-use crate::ggml::host::{ggml, logger};
+use crate::ggml::host::{Tensor, UseCounts, ggml, logger};
 use crate::ggml::memory::plan_cache;
 use crate::ggml::support::DeviceContext;
 use crate::guard::guard;

@@ -5,7 +5,7 @@ use gyre_ops::{DType, Group, Op};
 
 use super::matrix::{self, Matrix};
 use crate::ggml::abi::{GGML_PREC_Q4, GGML_PREC_Q8};
-use crate::ggml::host::tensor::Tensor;
+use crate::ggml::host::Tensor;
 use crate::ggml::memory::Memory;
 use crate::ggml::translate::Operation;
 

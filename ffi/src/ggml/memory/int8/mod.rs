@@ -15,9 +15,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use gyre_graph::{Device, Error, Operand, Queue, Step};
 use matrix::Matrix;
 
-use super::Memory;
-use super::plan_cache::PlanCache;
-use crate::ggml::host::tensor::Tensor;
+use super::{Memory, PlanCache};
+use crate::ggml::host::Tensor;
 use crate::ggml::translate::translate;
 use crate::sync::Mutex;
 
