@@ -18,7 +18,7 @@ fn nibbles(layer: &str) -> Contents {
 }
 
 #[test]
-fn four_bit_layers_crawl_in_the_newer_host_if_they_have_its_one_form() {
+fn four_bit_layers_are_very_slow_in_the_newer_host_if_they_have_its_one_form() {
     let w4a8 = || grouped(4, true).0;
     let nested = r#"{"format": "convrot_w4a4", "params": {"convrot_groupsize": 64}}"#;
     let wide = w4a8().with("a.weight_s_rel", Dtype::F8_E4M3, &[4, 8], &[0x38_u8; 32]);

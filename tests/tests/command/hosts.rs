@@ -138,7 +138,7 @@ pub fn finds_fault(command: &mut Command, parts: &[&str]) {
 }
 
 #[test]
-fn the_doctor_names_each_fault_with_its_cure() {
+fn the_doctor_names_each_fault_with_its_fix() {
     let no_compiler = Simulator::new("sm_86").without(Library::Compiler);
     finds_fault(
         gyre("doctor").envs(no_compiler.environment()),

@@ -54,7 +54,7 @@ fn converted_weights_can_be_read_written_and_looked_up() {
 }
 
 #[test]
-fn a_large_matrix_is_converted_in_place_piece_by_piece() {
+fn a_large_matrix_is_converted_in_place_chunk_by_chunk() {
     weights_behave(&Subject::Cpu, "q8_0 4096 1030 reads", 6, "1 q8_0 in groups of 256");
 }
 
