@@ -1,4 +1,4 @@
-// Hopper's own instructions: the tensor copy engine, memory barriers, clusters and warpgroup products.
+// Hopper's instructions: TMA, mbarriers, clusters and wgmma.
 #pragma once
 #include "arch/primitives.cuh"
 
@@ -8,7 +8,7 @@ using ptx::shared_address;
 
 constexpr int WARPGROUP = 128;
 
-// Made by the driver. It must be read in place, from a __grid_constant__ argument.
+// A TMA descriptor, which the driver encodes. It must be read in place, from a __grid_constant__ argument.
 struct alignas(64) TensorMap {
     u64 opaque[16];
 };
@@ -28,17 +28,17 @@ GYRE_INLINE bool is_elected() {
 
 GYRE_INLINE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// Its two halves, which order no memory.
+// The arrive and the wait of a relaxed cluster barrier, which orders no memory.
 GYRE_INLINE void enter_cluster_barrier() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 GYRE_INLINE void leave_cluster_barrier() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 GYRE_INLINE void meet_cluster() { enter_cluster_barrier(), leave_cluster_barrier(); }
 
-// The twin of `shared` in block `rank` of the cluster.
+// Distributed shared memory: `shared` in CTA `rank` of the cluster.
 template <class T>
 GYRE_INLINE const T& in_block(u32 rank, const T& shared) {
-    const T* twin;
-    asm("mapa.u64 %0, %1, %2;" : "=l"(twin) : "l"(&shared), "r"(rank));
-    return *twin;
+    const T* remote;
+    asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(&shared), "r"(rank));
+    return *remote;
 }
 
 // Named barriers, of which 0 is __syncthreads. `threads` counts those that wait and those that only arrive.
@@ -55,7 +55,7 @@ GYRE_INLINE void grow_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-// A barrier in shared memory. A phase ends when all its arrivals, and all the bytes that it expects, are in.
+// An mbarrier in shared memory. A phase completes when all its arrivals and all its expected bytes are in.
 struct MBarrier {
     u64 state;
 
@@ -63,7 +63,7 @@ struct MBarrier {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
     }
 
-    // With a cluster barrier after it, lets other blocks and the copy engine use the barriers.
+    // Followed by a cluster barrier, makes initialized mbarriers visible to other CTAs and to TMA.
     static GYRE_INLINE void publish() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
     GYRE_INLINE void arrive_expecting(int bytes) {
@@ -72,9 +72,9 @@ struct MBarrier {
 
     GYRE_INLINE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
 
-    // Arrives at this barrier's twin in block `rank` of the cluster.
+    // Arrives at this mbarrier in CTA `rank` of the cluster.
     GYRE_INLINE void arrive_in(u32 rank) {
-        asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }"
+        asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
                      ::"r"(shared_address(this)), "r"(rank) : "memory");
     }
 
@@ -86,37 +86,37 @@ struct MBarrier {
         return ended;
     }
 
-    // Waits for the end of the latest phase with this parity. A new barrier has just ended an odd one.
+    // Waits for the latest phase with this parity to complete. A new mbarrier acts as if an odd phase just had.
     GYRE_INLINE void wait(int parity) {
         asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
                      ::"r"(shared_address(this)), "r"(parity) : "memory");
     }
 };
 
-// Writes `value` to the twin of `place` in block `rank` of the cluster, and counts its bytes on the twin of `barrier`.
-// NVRTC 12.0 has no instruction that does both.
+// Stores `value` to `to_shared` in CTA `rank` of the cluster, and completes its bytes on `barrier` there. NVRTC 12.0
+// lacks the instruction that does both.
 #if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0
 #define GYRE_STORE(vector, bytes, values) \
     " st.shared::cluster." vector ".f32 [to], {" values "}; fence.acq_rel.cluster;" \
-    " mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [gate], " bytes ";"
+    " mbarrier.complete_tx.relaxed.cluster.shared::cluster.b64 [mbar], " bytes ";"
 #else
 #define GYRE_STORE(vector, bytes, values) \
-    " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." vector ".f32 [to], {" values "}, [gate];"
+    " st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." vector ".f32 [to], {" values "}, [mbar];"
 #endif
 #define GYRE_SEND(vector, bytes, values) \
-    "{ .reg .b32 to, gate; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 gate, %1, %2;" \
+    "{ .reg .b32 to, mbar; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 mbar, %1, %2;" \
     GYRE_STORE(vector, bytes, values) " }" \
-        ::"r"(shared_address(&place)), "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y)
-GYRE_INLINE void send_to_block(u32 rank, float2& place, const float2& value, MBarrier& barrier) {
+        ::"r"(shared_address(&to_shared)), "r"(shared_address(&barrier)), "r"(rank), "f"(value.x), "f"(value.y)
+GYRE_INLINE void send_to_block(u32 rank, float2& to_shared, const float2& value, MBarrier& barrier) {
     asm volatile(GYRE_SEND("v2", "8", "%3, %4") : "memory");
 }
-GYRE_INLINE void send_to_block(u32 rank, float4& place, const float4& value, MBarrier& barrier) {
+GYRE_INLINE void send_to_block(u32 rank, float4& to_shared, const float4& value, MBarrier& barrier) {
     asm volatile(GYRE_SEND("v4", "16", "%3, %4, %5, %6"), "f"(value.z), "f"(value.w) : "memory");
 }
 #undef GYRE_SEND
 #undef GYRE_STORE
 
-// A place in a ring, with the parity of its lap.
+// A stage of a multistage pipeline, with the parity of its current phase.
 template <int Stages>
 struct PipelineState {
     u32 stage = 0;
@@ -147,8 +147,8 @@ GYRE_INLINE void bulk_copy_evict_first(void* shared, const void* global, u32 byt
                  ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
 }
 
-// Copies the box at `byte`, `row` to `shared` and counts its bytes on `barrier`, in each of the `Blocks` blocks
-// of the cluster.
+// A TMA load of the box at `byte`, `row` to `shared`, completing its bytes on `barrier`. It is multicast to `Blocks`
+// CTAs of the cluster.
 template <int Blocks>
 GYRE_INLINE void tma_load(void* shared, const TensorMap& map, int byte, int row, MBarrier& barrier) {
     if constexpr (Blocks == 1) {
@@ -162,25 +162,25 @@ GYRE_INLINE void tma_load(void* shared, const TensorMap& map, int byte, int row,
     }
 }
 
-// The same for one block, from a map with four axes.
+// The same for one CTA, from a descriptor with four axes.
 GYRE_INLINE void tma_load_4d(void* shared, const TensorMap& map, int byte, int row, int plane, int volume, MBarrier& barrier) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
                  ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(plane), "r"(volume), "r"(shared_address(&barrier)) : "memory");
 }
 
-// Describes an operand that the copy engine wrote in swizzled rows of 128 bytes, so in blocks of eight rows that
-// lie 1024 bytes apart. Adding 1 moves it by 16 bytes.
+// A wgmma descriptor for an operand that TMA wrote with the 128-byte swizzle, so in groups of eight rows that lie 1024
+// bytes apart. Adding 1 advances it by 16 bytes.
 GYRE_INLINE u64 smem_descriptor(const void* shared) {
     constexpr u64 SWIZZLE_128 = 1ull << 62, BLOCK_STRIDE = u64(1024 / 16) << 32, UNUSED_STRIDE = 1ull << 16;
     return SWIZZLE_128 | BLOCK_STRIDE | UNUSED_STRIDE | (shared_address(shared) & 0x3ffff) / 16;
 }
 
-// The same for a right operand whose rows run along its columns. Each 64 columns are a box of `box_bytes`.
+// The same for a B operand stored as K rows of N. Each 64 columns are a box of `box_bytes`.
 GYRE_INLINE u64 transposed_smem_descriptor(const void* shared, u32 box_bytes) {
     return smem_descriptor(shared) + (u64(box_bytes / 16 - 1) << 16);
 }
 
-// With a barrier after it, lets products read what this thread has written to shared memory.
+// Followed by a barrier, makes this thread's writes to shared memory visible to wgmma.
 GYRE_INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 GYRE_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -191,17 +191,17 @@ GYRE_INLINE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(GroupsLeft) : "memory");
 }
 
-// The compiler does not know that products end at the wait, so this keeps reads of their sums after it.
+// The compiler does not know that a wgmma completes at the wait, so this keeps uses of its registers after it.
 template <int Count>
-GYRE_INLINE void pin(int (&sums)[Count]) {
+GYRE_INLINE void pin(int (&acc)[Count]) {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(sums[i])::"memory");
+    for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(acc[i])::"memory");
 }
 
 template <int Count>
-GYRE_INLINE void pin(float (&sums)[Count]) {
+GYRE_INLINE void pin(float (&acc)[Count]) {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+    for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(acc[i])::"memory");
 }
 
 template <int Count>
@@ -210,13 +210,13 @@ GYRE_INLINE void pin(u32 (&operands)[Count]) {
     for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(operands[i])::"memory");
 }
 
-#define GYRE_SUMS_4(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
-#define GYRE_SUMS_16(i) GYRE_SUMS_4(i), GYRE_SUMS_4(i + 4), GYRE_SUMS_4(i + 8), GYRE_SUMS_4(i + 12)
-#define GYRE_SUMS_32(i) GYRE_SUMS_16(i), GYRE_SUMS_16(i + 16)
+#define GYRE_INTS_4(i) "+r"(acc[i]), "+r"(acc[i + 1]), "+r"(acc[i + 2]), "+r"(acc[i + 3])
+#define GYRE_INTS_16(i) GYRE_INTS_4(i), GYRE_INTS_4(i + 4), GYRE_INTS_4(i + 8), GYRE_INTS_4(i + 12)
+#define GYRE_INTS_32(i) GYRE_INTS_16(i), GYRE_INTS_16(i + 16)
 
-// Starts a product of 64 rows by twice as many columns as a thread has sums, over 32 bytes. Lane l of warp w
-// holds rows 16w + l / 4 and 8 below it; sums 4c to 4c + 3 are a pair of each, from column 8c + 2 (l % 4).
-GYRE_INLINE void wgmma_s8(int (&sums)[64], u64 a, u64 b, int accumulates) {
+// Issues a wgmma with M = 64, K = 32 bytes, and N twice the accumulators of a thread. Warp w holds rows 16w to 16w +
+// 15, laid out as a strip of the atoms of `arch/mma.cuh`.
+GYRE_INLINE void wgmma_s8(int (&acc)[64], u64 a, u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -224,11 +224,11 @@ GYRE_INLINE void wgmma_s8(int (&sums)[64], u64 a, u64 b, int accumulates) {
         "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
         "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
         "}, %64, %65, p; }"
-        : GYRE_SUMS_32(0), GYRE_SUMS_32(32)
+        : GYRE_INTS_32(0), GYRE_INTS_32(32)
         : "l"(a), "l"(b), "r"(accumulates));
 }
 
-GYRE_INLINE void wgmma_s8(int (&sums)[96], u64 a, u64 b, int accumulates) {
+GYRE_INLINE void wgmma_s8(int (&acc)[96], u64 a, u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %98, 0; wgmma.mma_async.sync.aligned.m64n192k32.s32.s8.s8 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -238,16 +238,16 @@ GYRE_INLINE void wgmma_s8(int (&sums)[96], u64 a, u64 b, int accumulates) {
         "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
         "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
         "}, %96, %97, p; }"
-        : GYRE_SUMS_32(0), GYRE_SUMS_32(32), GYRE_SUMS_32(64)
+        : GYRE_INTS_32(0), GYRE_INTS_32(32), GYRE_INTS_32(64)
         : "l"(a), "l"(b), "r"(accumulates));
 }
 
-#define GYRE_FLOATS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define GYRE_FLOATS_4(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
 #define GYRE_FLOATS_16(i) GYRE_FLOATS_4(i), GYRE_FLOATS_4(i + 4), GYRE_FLOATS_4(i + 8), GYRE_FLOATS_4(i + 12)
 
-// As `wgmma_s8`, for F16 values. Each warp brings its rows of `a` in registers, laid out as for `mma_16x8x16`.
+// As `wgmma_s8`, for F16 values. Each warp passes its rows of A in registers, as an A fragment of `arch/mma.cuh`.
 template <bool Transposed>
-GYRE_INLINE void wgmma_f16(float (&sums)[8], const u32 (&a)[4], u64 b, int accumulates) {
+GYRE_INLINE void wgmma_f16(float (&acc)[8], const u32 (&a)[4], u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %13, 0; wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {"
         "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -257,7 +257,7 @@ GYRE_INLINE void wgmma_f16(float (&sums)[8], const u32 (&a)[4], u64 b, int accum
 }
 
 template <bool Transposed>
-GYRE_INLINE void wgmma_f16(float (&sums)[16], const u32 (&a)[4], u64 b, int accumulates) {
+GYRE_INLINE void wgmma_f16(float (&acc)[16], const u32 (&a)[4], u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %21, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
@@ -267,7 +267,7 @@ GYRE_INLINE void wgmma_f16(float (&sums)[16], const u32 (&a)[4], u64 b, int accu
 }
 
 template <bool Transposed>
-GYRE_INLINE void wgmma_f16(float (&sums)[32], const u32 (&a)[4], u64 b, int accumulates) {
+GYRE_INLINE void wgmma_f16(float (&acc)[32], const u32 (&a)[4], u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -278,7 +278,7 @@ GYRE_INLINE void wgmma_f16(float (&sums)[32], const u32 (&a)[4], u64 b, int accu
 }
 
 template <bool Transposed>
-GYRE_INLINE void wgmma_f16(float (&sums)[64], const u32 (&a)[4], u64 b, int accumulates) {
+GYRE_INLINE void wgmma_f16(float (&acc)[64], const u32 (&a)[4], u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
@@ -291,7 +291,7 @@ GYRE_INLINE void wgmma_f16(float (&sums)[64], const u32 (&a)[4], u64 b, int accu
 }
 
 template <bool Transposed>
-GYRE_INLINE void wgmma_f16(float (&sums)[128], const u32 (&a)[4], u64 b, int accumulates) {
+GYRE_INLINE void wgmma_f16(float (&acc)[128], const u32 (&a)[4], u64 b, int accumulates) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %133, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 {"
         "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "

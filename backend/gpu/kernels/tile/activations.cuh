@@ -3,7 +3,7 @@
 #include "arch/primitives.cuh"
 
 // value * sigmoid(logit)
-GYRE_INLINE float damped(float value, float logit) { return value / (1.0f + expf(-logit)); }
+GYRE_INLINE float sigmoid_gate(float value, float logit) { return value / (1.0f + expf(-logit)); }
 GYRE_INLINE float hard_sigmoid(float x) { return fminf(1.0f, fmaxf(0.0f, (x + 3.0f) / 6.0f)); }
 
 // Each `gyre_ops::Unary` in the order of its number, with its expression in `x`. In GELU, (1 + tanh(z)) / 2 is
@@ -17,10 +17,10 @@ GYRE_INLINE float hard_sigmoid(float x) { return fminf(1.0f, fmaxf(0.0f, (x + 3.
     ROW(RELU, x > 0.0f ? x : 0.0f)                                        \
     ROW(ELU, x > 0.0f ? x : expm1f(x))                                    \
     ROW(TANH, tanhf(x))                                                   \
-    ROW(SIGMOID, damped(1.0f, x))                                         \
-    ROW(SILU, damped(x, x))                                               \
-    ROW(GELU, damped(x, 1.5957691216f * x * fmaf(0.044715f * x, x, 1.0f))) \
-    ROW(GELU_QUICK, damped(x, 1.702f * x))                                \
+    ROW(SIGMOID, sigmoid_gate(1.0f, x))                                         \
+    ROW(SILU, sigmoid_gate(x, x))                                               \
+    ROW(GELU, sigmoid_gate(x, 1.5957691216f * x * fmaf(0.044715f * x, x, 1.0f))) \
+    ROW(GELU_QUICK, sigmoid_gate(x, 1.702f * x))                                \
     ROW(GELU_ERF, 0.5f * x * (1.0f + erff(0.7071067812f * x)))            \
     ROW(HARD_SIGMOID, hard_sigmoid(x))                                    \
     ROW(HARD_SWISH, x * hard_sigmoid(x))                                  \
@@ -47,9 +47,9 @@ GYRE_INLINE float activate(u32 activation, float x) {
 }
 
 GYRE_INLINE float clamped_swiglu(float x, float y, float sharpness, float limit, float offset) {
-    return damped(fminf(x, limit), sharpness * fminf(x, limit)) * (fmaxf(fminf(y, limit), -limit) + offset);
+    return sigmoid_gate(fminf(x, limit), sharpness * fminf(x, limit)) * (fmaxf(fminf(y, limit), -limit) + offset);
 }
 
 GYRE_INLINE float situ(float x, float y, float gate_cap, float cap) {
-    return damped(gate_cap * tanhf(x / gate_cap), x) * (cap * tanhf(y / cap));
+    return sigmoid_gate(gate_cap * tanhf(x / gate_cap), x) * (cap * tanhf(y / cap));
 }

@@ -1,15 +1,15 @@
-// Turns a running number into an address in a strided tensor, by multiplications alone.
+// The strided indexer: maps a linear index to a byte offset in a strided tensor, without division instructions.
 #pragma once
 #include "arch/primitives.cuh"
 
-// Divides any number below 2^63 by a fixed one.
+// Divides any number below 2^63 by a constant, by multiplying by its reciprocal.
 struct Divisor {
     u64 multiplier;
     i64 shift;
 
     GYRE_INLINE i64 quotient(i64 number) const { return i64(__umul64hi((unsigned long long)number << 1, multiplier) >> int(shift)); }
 
-    // Divides `number` and returns the remainder. `base` is the fixed number.
+    // Replaces `number` by its quotient and returns the remainder. `base` is the constant.
     GYRE_INLINE int take_digit(i64& number, int base) const {
         const u32 low = u32(number);
         number = quotient(number);

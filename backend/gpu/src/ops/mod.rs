@@ -5,7 +5,6 @@
 mod args;
 mod attention;
 mod bandwidth;
-#[allow(dead_code)]
 mod candidate;
 mod conv;
 pub mod dispatch;
@@ -21,6 +20,7 @@ mod norm;
 mod pointwise;
 mod rope;
 mod single;
+mod sort;
 
 use gyre_ops::{Op, Refusal, Signature};
 
@@ -44,21 +44,21 @@ pub fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launch
         Op::Pointwise => pointwise::fused::plan(&props.target, signature)?,
         Op::RopeCache(op) => rope::cache::plan(signature, op)?,
         Op::MoeTopK(op) => moe::top_k::plan(signature, op)?,
-        Op::Attention(op) => Box::new(attention::Flash::plan(props, signature, op)?),
+        Op::Attention(op) => attention::plan(props, signature, op)?,
         Op::W4a8(layer) => Box::new(matmul::simt::dp4a::Dp4aMatmul::w4a8(signature, layer, None)?),
         Op::MatMul | Op::MatMulId | Op::Linear(_) => matmul::plan(props, signature)?,
         Op::GetRows => Box::new(index::get_rows::GetRowsParams::plan(signature)?),
-        Op::Reduce(reduction) => Box::new(norm::Reduce::plan(signature, reduction)?),
+        Op::Reduce(reduction) => norm::reduce_rows::plan(signature, reduction)?,
         Op::Rope(rope) => rope::plan(signature, &rope)?,
-        Op::ArgSort { descending, .. } => Box::new(norm::Rank::plan(signature, descending)?),
+        Op::ArgSort { descending, .. } => sort::argsort::plan(signature, descending)?,
         Op::Convolution(op) => conv::plan(props, signature, op)?,
-        Op::Unfold(op) => Box::new(image::Unfolding::plan(signature, op)?),
-        Op::Resize(op) => Box::new(image::Resizing::plan(signature, op)),
-        Op::GroupNorm(op) => Box::new(image::Normalizing::plan(signature, op)?),
-        Op::Timesteps(op) => Box::new(image::Embedding::plan(signature, op)?),
-        Op::LastRows => Box::new(index::last_rows::LastRows::plan(&signature.inputs()[0])?),
-        Op::SetRows if signature.may_repeat_rows() => Box::new(index::last_rows::Update::plan(signature)?),
-        op if op.is_elementwise() => Box::new(pointwise::elementwise::Sweeps::plan(signature)),
+        Op::Unfold(op) => conv::im2col::plan(signature, op)?,
+        Op::Resize(op) => image::resize::plan(signature, op)?,
+        Op::GroupNorm(op) => norm::group_norm::plan(signature, op)?,
+        Op::Timesteps(op) => image::timesteps::plan(signature, op)?,
+        Op::LastRows => index::last_rows::plan(&signature.inputs()[0])?,
+        Op::SetRows if signature.may_repeat_rows() => index::last_rows::plan_set_rows(signature)?,
+        op if op.is_elementwise() => pointwise::elementwise::plan(signature)?,
         op => return Err(Refusal::Op { name: op.name().into() }),
     })
 }
@@ -72,14 +72,18 @@ pub fn catalog(target: &Target) -> Vec<Kernel> {
         matmul::catalog(target),
         vec![index::get_rows::kernel()],
         pointwise::elementwise::catalog(),
-        norm::catalog(),
+        norm::reduce_rows::catalog(),
+        norm::group_norm::catalog(),
+        sort::argsort::catalog(),
         conv::catalog(target),
-        image::catalog(),
+        conv::im2col::catalog(),
+        image::resize::catalog(),
+        image::timesteps::catalog(),
         rope::catalog(),
         rope::cache::catalog(),
-        vec![index::last_rows::KERNEL],
+        index::last_rows::catalog(),
         moe::top_k::catalog(),
-        vec![bandwidth::kernel()],
+        bandwidth::catalog(),
     ]
     .concat()
 }

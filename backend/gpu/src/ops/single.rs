@@ -7,8 +7,12 @@ use gyre_graph::Error;
 use gyre_ops::Refusal;
 
 use super::dispatch::{Dispatch, Geometry};
-use super::launcher::{Addresses, Launcher};
+use super::launcher::{Addresses, Launcher, blocks};
+use super::limits::passes;
 use crate::jit::Kernel;
+
+/// The most threads in one launch, which keeps its grid within both vendors' limits.
+pub(super) const MAX_GRID_THREADS: usize = 1 << 30;
 
 /// What an op's `plan` returns.
 pub(super) type PlanResult = Result<Box<dyn Launcher>, Refusal>;
@@ -52,4 +56,20 @@ pub(super) fn launch_once<P: Pod>(
     params: impl Fn(&Addresses<'_>) -> P + Send + Sync + 'static,
 ) -> PlanResult {
     launch_with(kernel, 0, move |stream, kernel, at| stream.launch(kernel, geometry, &params(at)))
+}
+
+/// A plan that runs `threads` independent threads in CTAs of `block`, in as many launches as that takes. `params`
+/// gets the index of a launch's first thread.
+pub(super) fn launch_threads<P: Pod>(
+    kernel: Kernel,
+    threads: usize,
+    block: u32,
+    params: impl Fn(&Addresses<'_>, u64) -> P + Send + Sync + 'static,
+) -> PlanResult {
+    launch_with(kernel, 0, move |stream, kernel, at| {
+        passes(threads, MAX_GRID_THREADS).try_for_each(|pass| {
+            let geometry = blocks(pass.len().div_ceil(block as usize), block);
+            stream.launch(kernel, geometry, &params(at, pass.start as u64))
+        })
+    })
 }

@@ -1,11 +1,11 @@
-// Attention for one decoding step over a short F16 cache on Hopper, where the time is that of the longest chain of
-// instructions. So it has no loop over the keys, finds every address before its inputs are ready, and loads the
-// matrix cores' operands straight into registers.
+// Decode attention over a short F16 cache, where the time is that of the longest dependency chain. So it has no loop
+// over the keys, computes every address before the PDL wait, and loads MMA fragments straight from global memory. Needs
+// clusters and mbarriers.
 //
-// A warp takes 16 keys for a tile of 8 rows. A block joins its warps and sends each row to one block
-// of its cluster, which joins the blocks. The grid's axes are the tiles of rows and the cluster.
+// A warp takes 16 keys for a query tile of 8 rows. A CTA merges its warps' partials and sends each row to one CTA of
+// its cluster, which merges the CTAs' partials. The grid's axes are the query tiles and the cluster.
 //
-// HEAD: the values in a key and in a value.
+// HEAD: the head size of K and of V.
 #include "arch/hopper.cuh"
 #include "ops/attention/online_softmax.cuh"
 
@@ -14,19 +14,19 @@ using namespace hopper;
 constexpr int ROWS = 8;
 constexpr int MAX_WARPS = 16;
 constexpr int MAX_CLUSTER = 8;
-// A block's warps are a multiple of this many.
+// A CTA's warps are a multiple of this many.
 constexpr int BATCH = 4;
-constexpr int QUADS = HEAD / 4;
+constexpr int ROW_VECTORS = HEAD / 4;
 
-// A row over some of its keys. The statistics also put the rows in different banks.
-struct Part {
-    float4 sums[QUADS];
+// A row's partial over some of its keys. The statistics also pad the rows into different banks.
+struct RowPartial {
+    float4 acc[ROW_VECTORS];
     float2 statistics;
 
-    GYRE_INLINE Partial at(int quad) const { return {sums[quad], statistics}; }
+    GYRE_INLINE Partial at(int vector) const { return {acc[vector], statistics}; }
 };
 
-// Row r is joined by block r % blocks, from the parts that start at `slot`.
+// CTA r % blocks merges row r, from the partials that start at `slot`.
 struct alignas(16) Destination {
     float4* results;
     u32 block;
@@ -35,56 +35,56 @@ struct alignas(16) Destination {
 
 struct Shared {
     MBarrier received;
-    MBarrier open;
+    MBarrier dummy;
     float sinks[ROWS];
     Destination destinations[ROWS];
-    Part from_blocks[ROWS + MAX_CLUSTER];
+    RowPartial from_blocks[ROWS + MAX_CLUSTER];
     // As many as there are warps.
-    Part from_warps[MAX_WARPS][ROWS];
+    RowPartial from_warps[MAX_WARPS][ROWS];
 };
 
-// A lane has 8 columns of each 32, of its query as of its keys. The first four of them go in the upper half of a
-// left operand, and the others in the lower half.
-GYRE_INLINE float narrow_query(const float4 (&wide)[HEAD / 16], float scale, u32 (&operands)[HEAD / 32][4]) {
-    float tops[2] = {};
+// A lane has 8 of every 32 columns, of its query and of its keys alike. The first four go in the upper eight rows of an
+// A fragment, and the others in the lower eight.
+GYRE_INLINE float downcast_query(const float4 (&f32_queries)[HEAD / 16], float scale, u32 (&fragments)[HEAD / 32][4]) {
+    float maxima[2] = {};
 #pragma unroll
     for (int k = 0; k < HEAD / 16; ++k) {
-        tops[k % 2] = fmaxf(tops[k % 2], fmaxf(fmaxf(fabsf(wide[k].x), fabsf(wide[k].y)), fmaxf(fabsf(wide[k].z), fabsf(wide[k].w))));
+        maxima[k % 2] = fmaxf(maxima[k % 2], fmaxf(fmaxf(fabsf(f32_queries[k].x), fabsf(f32_queries[k].y)), fmaxf(fabsf(f32_queries[k].z), fabsf(f32_queries[k].w))));
     }
-    const QueryScale scaled(fmaxf(tops[0], tops[1]), scale);
+    const QueryScale scaled(fmaxf(maxima[0], maxima[1]), scale);
 #pragma unroll
     for (int k = 0; k < HEAD / 16; ++k) {
-        operands[k / 2][k % 2] = scaled.narrow<false>(wide[k].x, wide[k].y);
-        operands[k / 2][k % 2 + 2] = scaled.narrow<false>(wide[k].z, wide[k].w);
+        fragments[k / 2][k % 2] = scaled.downcast<false>(f32_queries[k].x, f32_queries[k].y);
+        fragments[k / 2][k % 2 + 2] = scaled.downcast<false>(f32_queries[k].z, f32_queries[k].w);
     }
     return scaled.factor;
 }
 
-// The values are the left operand, so a lane sums the columns that it loaded, for rows 2 (lane % 4) and the next.
-// A weight of zero does not cancel a NaN, so only the `kept` keys' values count.
-GYRE_INLINE void store_sums(Part (&parts)[ROWS], const float (&weights)[4], const uint4 (&values)[HEAD / 64][4], const u32 (&kept)[2]) {
+// V is the A operand, so a lane accumulates the columns that it loaded, for the query rows that are its columns of the
+// atom. A probability of zero does not cancel a NaN, so `value_masks` zeroes the values of masked keys.
+GYRE_INLINE void store_pv(RowPartial (&parts)[ROWS], const float (&probs)[4], const uint4 (&values)[HEAD / 64][4], const u32 (&value_masks)[2]) {
     const u32 lane = threadIdx.x % WARP;
-    const u32 narrow[2] = {ptx::pack_pair<false>(weights[0], weights[1]), ptx::pack_pair<false>(weights[2], weights[3])};
+    const u32 b[2] = {ptx::pack_pair<false>(probs[0], probs[1]), ptx::pack_pair<false>(probs[2], probs[3])};
 #pragma unroll
     for (int half = 0; half < HEAD / 64; ++half) {
-        float sums[4][4] = {};
+        float acc[4][4] = {};
 #pragma unroll
         for (int w = 0; w < 4; ++w) {
-            const auto word = [&](const uint4& chunk) { return w == 0 ? chunk.x : w == 1 ? chunk.y : w == 2 ? chunk.z : chunk.w; };
-            const auto pair = [&](int i, u32 bytes) { return __byte_perm(word(values[half][2 * i]), word(values[half][2 * i + 1]), bytes) & kept[i]; };
-            mma_16x8x16<false>(sums[w], {pair(0, 0x5410), pair(0, 0x7632), pair(1, 0x5410), pair(1, 0x7632)}, narrow[0], narrow[1]);
+            const auto word = [&](const uint4& vector) { return w == 0 ? vector.x : w == 1 ? vector.y : w == 2 ? vector.z : vector.w; };
+            const auto pair = [&](int i, u32 bytes) { return __byte_perm(word(values[half][2 * i]), word(values[half][2 * i + 1]), bytes) & value_masks[i]; };
+            mma_16x8x16<false>(acc[w], {pair(0, 0x5410), pair(0, 0x7632), pair(1, 0x5410), pair(1, 0x7632)}, b[0], b[1]);
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const int r = i % 2, w = i / 2 * 2;
-            parts[lane % 4 * 2 + r].sums[16 * half + lane / 4 * 2 + i / 2] = make_float4(sums[w][r], sums[w][r + 2], sums[w + 1][r], sums[w + 1][r + 2]);
+            parts[lane % 4 * 2 + r].acc[16 * half + lane / 4 * 2 + i / 2] = make_float4(acc[w][r], acc[w][r + 2], acc[w + 1][r], acc[w + 1][r + 2]);
         }
     }
 }
 
-// Joins the warps' parts of each row, and then the blocks'.
-GYRE_INLINE void conclude(Shared& shared, u32 rows) {
-    const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, warps = blockDim.x / WARP, quad = lane % QUADS;
+// Merges the warps' partials of each row, and then the CTAs'.
+GYRE_INLINE void merge_partials(Shared& shared, u32 rows) {
+    const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, warps = blockDim.x / WARP, vector = lane % ROW_VECTORS;
 #pragma unroll 1
     for (u32 row = warp; row < rows; row += warps) {
         const Destination to = shared.destinations[row];
@@ -94,11 +94,11 @@ GYRE_INLINE void conclude(Shared& shared, u32 rows) {
 #pragma unroll 1
         do {
 #pragma unroll
-            for (int i = 0; i < BATCH; ++i) parts[1 + i] = shared.from_warps[first + i][row].at(quad);
-            parts[0] = Partial::join(parts);
+            for (int i = 0; i < BATCH; ++i) parts[1 + i] = shared.from_warps[first + i][row].at(vector);
+            parts[0] = Partial::merge(parts);
         } while ((first += BATCH) < warps);
-        Part& part = shared.from_blocks[to.slot + blockIdx.y];
-        if (lane < QUADS) send_to_block(to.block, part.sums[quad], parts[0].sums, shared.received);
+        RowPartial& part = shared.from_blocks[to.slot + blockIdx.y];
+        if (lane < ROW_VECTORS) send_to_block(to.block, part.acc[vector], parts[0].acc, shared.received);
         if (lane == 0) send_to_block(to.block, part.statistics, parts[0].statistics, shared.received);
     }
 #pragma unroll 1
@@ -108,23 +108,23 @@ GYRE_INLINE void conclude(Shared& shared, u32 rows) {
         shared.received.wait(0);
 #pragma unroll
         for (u32 i = 0; i < MAX_CLUSTER; ++i) {
-            parts[i] = shared.from_blocks[slot + min(i, gridDim.y - 1)].at(quad);
+            parts[i] = shared.from_blocks[slot + min(i, gridDim.y - 1)].at(vector);
             // A repeat of the last part gets no weight.
             if (i >= gridDim.y) parts[i].statistics.x = minus_infinity();
         }
-        const Partial whole = Partial::join(parts);
-        if (lane < QUADS) results[quad] = whole.scaled(normalizer(whole.statistics.y));
+        const Partial merged = Partial::merge(parts);
+        if (lane < ROW_VECTORS) results[vector] = merged.scaled(normalizer(merged.statistics.y));
     }
 }
 
 GYRE_KERNEL(MAX_WARPS * WARP, 1) gyre_attention_decode(const AttentionParams p) {
     Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
     const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, row = lane / 4, blocks = gridDim.y, rank = blockIdx.y;
-    const Place place(p, blockIdx.x / u32(p.row_tiles), blockIdx.x % u32(p.row_tiles), ROWS);
+    const QueryTile q_tile(p, blockIdx.x / u32(p.row_tiles), blockIdx.x % u32(p.row_tiles), ROWS);
     if (threadIdx.x == 0) {
-        shared.open.init(1);
+        shared.dummy.init(1);
         shared.received.init(1);
-        shared.received.arrive_expecting((place.rows + blocks - 1 - rank) / blocks * blocks * (QUADS * sizeof(float4) + sizeof(float2)));
+        shared.received.arrive_expecting((q_tile.rows + blocks - 1 - rank) / blocks * blocks * (ROW_VECTORS * sizeof(float4) + sizeof(float2)));
         MBarrier::publish();
     }
     enter_cluster_barrier();
@@ -132,46 +132,46 @@ GYRE_KERNEL(MAX_WARPS * WARP, 1) gyre_attention_decode(const AttentionParams p) 
     const int first_key = (rank * (blockDim.x / WARP) + warp) * 16;
     const auto own_key = [&](int i) { return first_key + int(lane % 4) * 2 + i / 2 * 8 + i % 2; };
     const auto cache_row = [&](const AttentionTensor& cache, int key) {
-        return reinterpret_cast<const uint4*>(cache.head(place.cache_head, place.cache(p)) + min(key, p.positions - 1) * cache.strides[0]);
+        return reinterpret_cast<const uint4*>(cache.head(q_tile.cache_head, q_tile.cache(p)) + min(key, p.positions - 1) * cache.strides[0]);
     };
     const uint4* const key_rows[2] = {cache_row(p.keys, first_key + row) + lane % 4, cache_row(p.keys, first_key + row + 8) + lane % 4};
     const uint4* value_rows[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) value_rows[i] = cache_row(p.values, own_key(i)) + row;
-    const auto key_chunk = [&](int i) { return key_rows[i % 2] + i / 2 * 4; };
-    const auto value_chunk = [&](int i) { return value_rows[i % 4] + i / 4 * 8; };
-    const float4* const query_row = reinterpret_cast<const float4*>(place.query_row(p, row)) + lane % 4 * 2;
-    const u16* const mask_row = place.mask_row(p, row) + own_key(0);
-    // These also keep the compiler from putting the addresses off until after the wait.
+    const auto key_vector = [&](int i) { return key_rows[i % 2] + i / 2 * 4; };
+    const auto value_vector = [&](int i) { return value_rows[i % 4] + i / 4 * 8; };
+    const float4* const query_row = reinterpret_cast<const float4*>(q_tile.query_row(p, row)) + lane % 4 * 2;
+    const u16* const mask_row = q_tile.mask_row(p, row) + own_key(0);
+    // The prefetches also keep the compiler from sinking the address arithmetic below the PDL wait.
 #pragma unroll
-    for (int i = 0; i < HEAD / 16; ++i) ptx::prefetch_line(key_chunk(i)), ptx::prefetch_line(value_chunk(i));
+    for (int i = 0; i < HEAD / 16; ++i) ptx::prefetch_line(key_vector(i)), ptx::prefetch_line(value_vector(i));
     ptx::prefetch_line(query_row);
     if (p.mask && own_key(0) < p.positions) ptx::prefetch_line(mask_row);
     if (threadIdx.x < 4 * ROWS) {
-        shared.destinations[row] = {reinterpret_cast<float4*>(p.results + place.result(p, row) * HEAD), row % blocks, row / blocks * blocks};
+        shared.destinations[row] = {reinterpret_cast<float4*>(p.results + q_tile.result(p, row) * HEAD), row % blocks, row / blocks * blocks};
     }
     leave_cluster_barrier();
     begin_kernel();
 
-    float4 wide[HEAD / 16];
+    float4 f32_queries[HEAD / 16];
     uint4 keys[HEAD / 32][2], values[HEAD / 64][4];
-    u16 entries[4];
+    u16 mask_values[4];
 #pragma unroll
-    for (int i = 0; i < HEAD / 16; ++i) wide[i] = query_row[i / 2 * 8 + i % 2];
+    for (int i = 0; i < HEAD / 16; ++i) f32_queries[i] = query_row[i / 2 * 8 + i % 2];
 #pragma unroll
-    for (int i = 0; i < HEAD / 16; ++i) keys[i / 2][i % 2] = load_once(key_chunk(i));
+    for (int i = 0; i < HEAD / 16; ++i) keys[i / 2][i % 2] = load_once(key_vector(i));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) entries[i] = own_key(i) >= p.positions ? HIDDEN_BY_MASK : p.mask ? mask_row[i / 2 * 8 + i % 2] : u16(0);
+    for (int i = 0; i < 4; ++i) mask_values[i] = own_key(i) >= p.positions ? MASKED_F16 : p.mask ? mask_row[i / 2 * 8 + i % 2] : u16(0);
 #pragma unroll
-    for (int i = 0; i < HEAD / 16; ++i) values[i / 4][i % 4] = load_once(value_chunk(i));
+    for (int i = 0; i < HEAD / 16; ++i) values[i / 4][i % 4] = load_once(value_vector(i));
     float sink = minus_infinity();
-    if (p.sinks && rank == 0) sink = p.sinks[place.head(p, row)];
-    // This wait ends at once. Without it, the compiler starts the last loads only when the first have been used.
-    shared.open.wait(1);
+    if (p.sinks && rank == 0) sink = p.sinks[q_tile.head(p, row)];
+    // This wait returns at once. Without it, the compiler issues the last loads only after the first have been used.
+    shared.dummy.wait(1);
 
     u32 query[HEAD / 32][4];
-    const float factor = narrow_query(wide, p.scale * LOG2_E, query);
-    // Of each product only one half counts: the one whose columns the keys' words have.
+    const float factor = downcast_query(f32_queries, p.scale * LOG2_E, query);
+    // Only half the rows of each MMA are used: those that hold the same columns as the key's words.
     float uppers[2][4] = {}, lowers[2][4] = {};
 #pragma unroll
     for (int i = 0; i < HEAD / 16; ++i) {
@@ -179,21 +179,21 @@ GYRE_KERNEL(MAX_WARPS * WARP, 1) gyre_attention_decode(const AttentionParams p) 
         mma_16x8x16<false>(uppers[i % 2], query[i / 2], key.x, key.y);
         mma_16x8x16<false>(lowers[i % 2], query[i / 2], key.z, key.w);
     }
-    float scores[4], base = LOWEST;
-    u32 kept[2] = {};
+    float scores[4], row_max = LOWEST;
+    u32 value_masks[2] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        const bool is_seen = entries[i] != HIDDEN_BY_MASK;
-        if (__ballot_sync(0xffffffffu, is_seen) & 0x11111111u << lane % 4) kept[i / 2] |= 0xffffu << i % 2 * 16;
-        scores[i] = is_seen ? fmaf(uppers[i / 2][i % 2] + lowers[i / 2][2 + i % 2], factor, half_to_float(entries[i]) * LOG2_E) : minus_infinity();
-        base = fmaxf(base, scores[i]);
+        const bool is_visible = mask_values[i] != MASKED_F16;
+        if (__ballot_sync(0xffffffffu, is_visible) & 0x11111111u << lane % 4) value_masks[i / 2] |= 0xffffu << i % 2 * 16;
+        scores[i] = is_visible ? fmaf(uppers[i / 2][i % 2] + lowers[i / 2][2 + i % 2], factor, half_to_float(mask_values[i]) * LOG2_E) : minus_infinity();
+        row_max = fmaxf(row_max, scores[i]);
     }
-    base = lane_max(base, 4);
+    row_max = lane_max(row_max, 4);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scores[i] = power_of_two(scores[i] - base);
-    shared.from_warps[warp][row].statistics = make_float2(base, lane_sum((scores[0] + scores[1]) + (scores[2] + scores[3]), 4));
-    store_sums(shared.from_warps[warp], scores, values, kept);
+    for (int i = 0; i < 4; ++i) scores[i] = power_of_two(scores[i] - row_max);
+    shared.from_warps[warp][row].statistics = make_float2(row_max, lane_sum((scores[0] + scores[1]) + (scores[2] + scores[3]), 4));
+    store_pv(shared.from_warps[warp], scores, values, value_masks);
     if (warp == 0) shared.sinks[row] = sink * LOG2_E;
     __syncthreads();
-    conclude(shared, place.rows);
+    merge_partials(shared, q_tile.rows);
 }

@@ -1,18 +1,19 @@
-// Rounds an F32 mask to F16 for the matrix cores, and marks the rows whose softmax that would change. A block takes a row.
+// Downcasts an F32 mask to F16 for the tensor-core kernels, and marks the rows whose softmax that would change. A CTA
+// takes one row.
 #include "ops/attention/problem.cuh"
 
 constexpr int THREADS = 128;
-// No score lifts a key from so far below an ordinary one, so it may be hidden outright.
+// No score can offset a mask value this low, so it may be treated as minus infinity.
 constexpr float VANISHING = -16777216.0f;
-// An entry may move by as much as the rounding of the queries moves a score.
+// A mask value may change by as much as rounding the queries changes a score.
 constexpr float TOLERANCE = 1.0f / 1024.0f;
-// Beside a larger entry, an F32 score loses bits in a way that the matrix cores do not repeat.
-constexpr float ORDINARY = 1024.0f;
+// Added to a larger mask value, an F32 score loses bits in a way that the tensor-core kernels do not reproduce.
+constexpr float MAX_MAGNITUDE = 1024.0f;
 
 struct AttentionMaskF16Params {
     const u8* mask;
     i64 strides[3];
-    u16* narrowed;
+    u16* f16_mask;
     u8* marks;
     int width;
     u32 rows;
@@ -20,25 +21,25 @@ struct AttentionMaskF16Params {
 };
 
 GYRE_KERNEL(THREADS, 8) gyre_attention_mask_f16(const AttentionMaskF16Params p) {
-    __shared__ float tops[THREADS / WARP];
+    __shared__ float maxima[THREADS / WARP];
     const u32 row = blockIdx.x % p.rows, plane = blockIdx.x / p.rows % p.planes, volume = blockIdx.x / p.rows / p.planes;
-    const float* const entries = reinterpret_cast<const float*>(p.mask + row * p.strides[0] + plane * p.strides[1] + volume * p.strides[2]);
-    u16* const narrowed = p.narrowed + i64(blockIdx.x) * p.width;
+    const float* const mask_values = reinterpret_cast<const float*>(p.mask + row * p.strides[0] + plane * p.strides[1] + volume * p.strides[2]);
+    u16* const f16_mask = p.f16_mask + i64(blockIdx.x) * p.width;
     begin_kernel();
-    float top = minus_infinity();
+    float maximum = minus_infinity();
 #pragma unroll 4
     for (int key = threadIdx.x; key < p.width; key += THREADS) {
-        const float entry = entries[key];
-        const u16 half = float_to_half(entry);
-        narrowed[key] = half;
-        const bool is_kept = entry <= VANISHING || fabsf(half_to_float(half) - entry) <= TOLERANCE;
-        top = fmaxf(top, is_kept ? entry : -minus_infinity());
+        const float mask_value = mask_values[key];
+        const u16 half = float_to_half(mask_value);
+        f16_mask[key] = half;
+        const bool is_accurate = mask_value <= VANISHING || fabsf(half_to_float(half) - mask_value) <= TOLERANCE;
+        maximum = fmaxf(maximum, is_accurate ? mask_value : -minus_infinity());
     }
-    top = lane_max(top);
-    if (threadIdx.x % WARP == 0) tops[threadIdx.x / WARP] = top;
+    maximum = lane_max(maximum);
+    if (threadIdx.x % WARP == 0) maxima[threadIdx.x / WARP] = maximum;
     __syncthreads();
     if (threadIdx.x > 0) return;
 #pragma unroll
-    for (int warp = 1; warp < THREADS / WARP; ++warp) top = fmaxf(top, tops[warp]);
-    p.marks[blockIdx.x] = top != minus_infinity() && fabsf(top) > ORDINARY;
+    for (int warp = 1; warp < THREADS / WARP; ++warp) maximum = fmaxf(maximum, maxima[warp]);
+    p.marks[blockIdx.x] = maximum != minus_infinity() && fabsf(maximum) > MAX_MAGNITUDE;
 }

@@ -1,5 +1,5 @@
-// Joins the splits of attention, in a fixed order. A warp takes 4 * WARP columns of a row, and the grid's y counts
-// those parts of a row. Where the splits are many, a block's warps share one row, so that all loads start at once.
+// Merges the partials of split-KV attention, in a fixed order. A warp takes 4 * WARP columns of a row, and the grid's y
+// numbers those column ranges. With many splits, a CTA's warps share one row, so that all loads are issued at once.
 #include "ops/attention/problem.cuh"
 
 constexpr int WARPS = 8;
@@ -7,49 +7,49 @@ constexpr int WARPS = 8;
 constexpr int BATCH = 4;
 
 struct AttentionMergeParams {
-    const float* sums;
+    const float* acc;
     const float2* statistics;
-    // The row of the result that each row belongs to, or -1. If this is null, they are the result's.
+    // The output row of each row here, or -1. If this is null, the rows are the output rows.
     const i64* targets;
     float* results;
     u32 rows;
     int splits;
     int width;
-    int shares_rows;
+    int is_cta_per_row;
 };
 
 GYRE_KERNEL(WARPS * WARP, 4) gyre_attention_merge(const AttentionMergeParams p) {
-    __shared__ Partial found[WARPS][WARP];
-    const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, row = p.shares_rows ? blockIdx.x : blockIdx.x * WARPS + warp;
+    __shared__ Partial warp_partials[WARPS][WARP];
+    const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, row = p.is_cta_per_row ? blockIdx.x : blockIdx.x * WARPS + warp;
     const int column = blockIdx.y * 4 * WARP + lane;
     begin_kernel();
     if (row >= p.rows) return;
     const i64 target = p.targets ? p.targets[row] : row;
     Partial parts[1 + BATCH] = {Partial::none()};
 #pragma unroll 1
-    for (int first = p.shares_rows ? warp * BATCH : 0; first < p.splits; first += p.shares_rows ? WARPS * BATCH : BATCH) {
+    for (int first = p.is_cta_per_row ? warp * BATCH : 0; first < p.splits; first += p.is_cta_per_row ? WARPS * BATCH : BATCH) {
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
             const i64 index = i64(row) * p.splits + min(first + i, p.splits - 1);
-            const auto sum = [&](int k) { return p.sums[index * p.width + min(column + k * WARP, p.width - 1)]; };
+            const auto sum = [&](int k) { return p.acc[index * p.width + min(column + k * WARP, p.width - 1)]; };
             parts[1 + i] = {make_float4(sum(0), sum(1), sum(2), sum(3)), p.statistics[index]};
             // A repeat of the last split gets no weight.
             if (first + i >= p.splits) parts[1 + i].statistics.x = minus_infinity();
         }
-        parts[0] = Partial::join(parts);
+        parts[0] = Partial::merge(parts);
     }
-    Partial whole = parts[0];
-    if (p.shares_rows) {
-        found[warp][lane] = whole;
+    Partial merged = parts[0];
+    if (p.is_cta_per_row) {
+        warp_partials[warp][lane] = merged;
         __syncthreads();
         if (warp > 0) return;
-        Partial shares[WARPS];
+        Partial partials[WARPS];
 #pragma unroll
-        for (int i = 0; i < WARPS; ++i) shares[i] = found[i][lane];
-        whole = Partial::join(shares);
+        for (int i = 0; i < WARPS; ++i) partials[i] = warp_partials[i][lane];
+        merged = Partial::merge(partials);
     }
-    const float4 quad = whole.scaled(whole.statistics.y == 0.0f ? 0.0f : 1.0f / whole.statistics.y);
-    const float results[4] = {quad.x, quad.y, quad.z, quad.w};
+    const float4 vector = merged.scaled(merged.statistics.y == 0.0f ? 0.0f : 1.0f / merged.statistics.y);
+    const float results[4] = {vector.x, vector.y, vector.z, vector.w};
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
         if (target >= 0 && column + k * WARP < p.width) p.results[target * p.width + column + k * WARP] = results[k];

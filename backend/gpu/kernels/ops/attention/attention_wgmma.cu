@@ -1,10 +1,10 @@
-// Attention for Hopper over an F16 cache: tensor copies and warpgroup products.
+// Warp-specialized flash attention over an F16 cache, with TMA and wgmma.
 //
-// One warp feeds rings of keys and values. Two warpgroups have 64 rows each, with their queries in registers. Each
-// starts the scores of a tile together with the values of the tile before, and then lets the other do so, so that
-// the matrix cores work for one while the other takes exponentials.
+// One producer warp feeds the multistage pipelines of K and V. Two consumer warpgroups have 64 rows each, with Q in
+// registers. They ping-pong: each issues QK of one tile together with PV of the tile before and then yields, so that
+// the tensor cores work for one while the other computes its softmax.
 //
-// HEAD: the most values in a key or a value. STAGES: the length of the rings. A mask comes with its survey.
+// HEAD: the largest head size. STAGES: the stages of each pipeline. A mask must come with its block map.
 #include "arch/hopper.cuh"
 #include "ops/attention/mask_map.cuh"
 #include "ops/attention/online_softmax.cuh"
@@ -14,24 +14,24 @@ using namespace hopper;
 struct AttentionWgmmaParams {
     TensorMap keys;
     TensorMap values;
-    AttentionParams layer;
-    MaskMap survey;
-    // The row of the result that each split row belongs to, or -1.
+    AttentionParams common;
+    MaskMap mask_map;
+    // The output row of each split row, or -1.
     i64* targets;
-    // Tiles of rows. Each is one piece of work, but for the last `split_tiles`, which are `splits` each.
+    // Query tiles. Each is one work item, except the last `split_tiles`, which are `splits` items each.
     u32 tiles;
     u32 split_tiles;
     u32 splits;
-    // This many cache heads take turns with their tiles. It divides their number.
-    u32 band;
+    // The tiles of this many KV heads are interleaved. It divides the number of KV heads.
+    u32 swizzle_heads;
 
-    GYRE_INLINE u32 pieces() const { return tiles + split_tiles * (splits - 1); }
+    GYRE_INLINE u32 items() const { return tiles + split_tiles * (splits - 1); }
 };
 
 constexpr int CONSUMERS = 2;
 constexpr int ROWS = CONSUMERS * 64;
-constexpr int KEYS = SURVEY_KEYS;
-// A box is 128 bytes of each of a tile's rows.
+constexpr int KEYS = MASK_BLOCK_KEYS;
+// A TMA box is 128 bytes of each row of a KV tile.
 constexpr int BOXES = HEAD / 64;
 constexpr int BOX_BYTES = KEYS * 128;
 // Named barriers, one of each kind for each consumer.
@@ -39,61 +39,61 @@ constexpr int TURN = 1, CLEARED = TURN + CONSUMERS;
 
 using Tile = uint4[BOXES][KEYS][8];
 
-struct Gates {
-    MBarrier filled[STAGES];
-    MBarrier emptied[STAGES];
+struct Barriers {
+    MBarrier full[STAGES];
+    MBarrier empty[STAGES];
 };
 
 struct Shared {
     Tile keys[STAGES];
     Tile values[STAGES];
-    Gates key_gates;
-    Gates value_gates;
+    Barriers key_barriers;
+    Barriers value_barriers;
 };
 
-struct Piece {
-    // The tile's number among the split ones. It is negative for a whole one.
+struct WorkItem {
+    // The tile's index among the split tiles. Negative if it is not split.
     int slot;
     u32 split;
-    Place place;
+    QueryTile q_tile;
 
-    static GYRE_INLINE Place place_of(const AttentionWgmmaParams& p, u32 tile) {
-        const u32 turn = tile / p.band;
-        return Place(p.layer, turn / p.layer.row_tiles * p.band + tile % p.band, turn % p.layer.row_tiles, ROWS);
+    static GYRE_INLINE QueryTile query_tile(const AttentionWgmmaParams& p, u32 tile) {
+        const u32 order = tile / p.swizzle_heads;
+        return QueryTile(p.common, order / p.common.row_tiles * p.swizzle_heads + tile % p.swizzle_heads, order % p.common.row_tiles, ROWS);
     }
 
-    GYRE_INLINE Piece(const AttentionWgmmaParams& p, u32 index)
+    GYRE_INLINE WorkItem(const AttentionWgmmaParams& p, u32 index)
         : slot(index < p.tiles - p.split_tiles ? -1 : int((index - (p.tiles - p.split_tiles)) % p.split_tiles)),
           split(slot < 0 ? 0 : (index - (p.tiles - p.split_tiles)) / p.split_tiles),
-          place(place_of(p, index - split * p.split_tiles)) {}
+          q_tile(query_tile(p, index - split * p.split_tiles)) {}
 
-    GYRE_INLINE int end_of(const AttentionParams& p, int row) const { return p.reach(p.positions, place.query(p, row)).end; }
+    GYRE_INLINE int end_of(const AttentionParams& p, int row) const { return p.key_range(p.positions, q_tile.query(p, row)).end; }
 
-    GYRE_INLINE TileWalk<KEYS> walk(const AttentionWgmmaParams& p) const {
-        const u32 tiles = divide_up(end_of(p.layer, ROWS - 1), KEYS), splits = slot < 0 ? 1 : p.splits;
-        return TileWalk<KEYS>(p.layer, p.survey, place, tiles * split / splits, tiles * (split + 1) / splits);
+    GYRE_INLINE KvTileIterator<KEYS> kv_tiles(const AttentionWgmmaParams& p) const {
+        const u32 tiles = divide_up(end_of(p.common, ROWS - 1), KEYS), splits = slot < 0 ? 1 : p.splits;
+        return KvTileIterator<KEYS>(p.common, p.mask_map, q_tile, tiles * split / splits, tiles * (split + 1) / splits);
     }
 };
 
 GYRE_INLINE void produce(const AttentionWgmmaParams& p, Shared& shared) {
-    PipelineState<STAGES> at;
+    PipelineState<STAGES> state;
     pdl_wait();
-    for (u32 index = blockIdx.x; index < p.pieces(); index += gridDim.x) {
-        const Piece piece(p, index);
-        const int cache = piece.place.cache(p.layer);
-        TileWalk<KEYS> walk = piece.walk(p);
-        for (int tile = walk.next(); tile >= 0; tile = walk.next(), at.advance()) {
-            const auto fill = [&](Tile& to, Gates& gates, const TensorMap& map) {
-                gates.emptied[at.stage].wait(at.parity ^ 1);
-                gates.filled[at.stage].arrive_expecting(sizeof(Tile));
+    for (u32 index = blockIdx.x; index < p.items(); index += gridDim.x) {
+        const WorkItem item(p, index);
+        const int cache = item.q_tile.cache(p.common);
+        KvTileIterator<KEYS> kv_tiles = item.kv_tiles(p);
+        for (int tile = kv_tiles.next(); tile >= 0; tile = kv_tiles.next(), state.advance()) {
+            const auto fill = [&](Tile& to, Barriers& barriers, const TensorMap& map) {
+                barriers.empty[state.stage].wait(state.parity ^ 1);
+                barriers.full[state.stage].arrive_expecting(sizeof(Tile));
 #pragma unroll
                 for (int box = 0; box < BOXES; ++box) {
-                    tma_load_4d(to[box], map, 128 * box, tile * KEYS, piece.place.cache_head, cache, gates.filled[at.stage]);
+                    tma_load_4d(to[box], map, 128 * box, tile * KEYS, item.q_tile.cache_head, cache, barriers.full[state.stage]);
                 }
             };
             if (threadIdx.x == 0) {
-                fill(shared.keys[at.stage], shared.key_gates, p.keys);
-                fill(shared.values[at.stage], shared.value_gates, p.values);
+                fill(shared.keys[state.stage], shared.key_barriers, p.keys);
+                fill(shared.values[state.stage], shared.value_barriers, p.values);
             }
             __syncwarp();
         }
@@ -101,7 +101,7 @@ GYRE_INLINE void produce(const AttentionWgmmaParams& p, Shared& shared) {
     pdl_launch_dependents();
 }
 
-GYRE_INLINE void start_scores(float (&scores)[KEYS / 2], const u32 (&queries)[HEAD / 16][4], const Tile& keys, bool has_biases) {
+GYRE_INLINE void issue_qk(float (&scores)[KEYS / 2], const u32 (&queries)[HEAD / 16][4], const Tile& keys, bool has_biases) {
     const u64 operand = smem_descriptor(keys);
     wgmma_fence();
 #pragma unroll
@@ -109,30 +109,31 @@ GYRE_INLINE void start_scores(float (&scores)[KEYS / 2], const u32 (&queries)[HE
     wgmma_commit();
 }
 
-GYRE_INLINE void start_sums(float (&sums)[HEAD / 2], const u32 (&weights)[KEYS / 16][4], const Tile& values) {
+GYRE_INLINE void issue_pv(float (&acc)[HEAD / 2], const u32 (&probs)[KEYS / 16][4], const Tile& values) {
     const u64 operand = transposed_smem_descriptor(values, BOX_BYTES);
     wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < KEYS / 16; ++k) wgmma_f16<true>(sums, weights[k], operand + k * 128, true);
+    for (int k = 0; k < KEYS / 16; ++k) wgmma_f16<true>(acc, probs[k], operand + k * 128, true);
     wgmma_commit();
 }
 
-// Starts two rows' scores, which lack their factors, at their mask from `key` on.
+// Initializes two rows' scores to their mask from `key` on, divided by `factors`, by which scores are multiplied later.
 GYRE_INLINE void load_mask(float (&scores)[KEYS / 2], const float (&factors)[2], const u16* const (&rows)[2], int key, int positions) {
     u32 pairs[KEYS / 4];
 #pragma unroll
     for (int i = 0; i < KEYS / 4; ++i) {
-        pairs[i] = i / 2 * 8 < positions - key ? reinterpret_cast<const u32*>(rows[i % 2] + key)[i / 2 * 4] : HIDDEN_BY_MASK * 0x10001u;
+        pairs[i] = i / 2 * 8 < positions - key ? reinterpret_cast<const u32*>(rows[i % 2] + key)[i / 2 * 4] : MASKED_F16 * 0x10001u;
     }
     const float gains[2] = {LOG2_E * ptx::reciprocal(factors[0]), LOG2_E * ptx::reciprocal(factors[1])};
 #pragma unroll
     for (int i = 0; i < KEYS / 2; ++i) scores[i] = half_to_float(u16(pairs[i / 2] >> i % 2 * 16)) * gains[i / 2 % 2];
 }
 
-// No mask or weight cancels a NaN, so each thread wipes one key and its value unless some row sees them.
-GYRE_INLINE void clear_unseen(Tile& keys, Tile& values, bool is_seen, int consumer) {
+// Neither a mask nor a probability of zero cancels a NaN, so each thread zeroes one row of K and V unless some query
+// attends to it.
+GYRE_INLINE void zero_masked_keys(Tile& keys, Tile& values, bool is_visible, int consumer) {
     const u32 key = threadIdx.x % WARPGROUP;
-    if (!is_seen) {
+    if (!is_visible) {
 #pragma unroll
         for (u32 i = 0; i < 8 * BOXES; ++i) keys[i / 8][key][(i ^ key) % 8] = values[i / 8][key][(i ^ key) % 8] = make_uint4(0, 0, 0, 0);
     }
@@ -140,134 +141,134 @@ GYRE_INLINE void clear_unseen(Tile& keys, Tile& values, bool is_seen, int consum
     sync_named(CLEARED + consumer, WARPGROUP);
 }
 
-GYRE_INLINE void store_rows(const AttentionWgmmaParams& p, const Piece& piece, int first_row, const float (&sums)[HEAD / 2], const RunningSoftmax& softmax) {
-    const AttentionParams& layer = p.layer;
+GYRE_INLINE void store_rows(const AttentionWgmmaParams& p, const WorkItem& item, int first_row, const float (&acc)[HEAD / 2], const OnlineSoftmax& softmax) {
+    const AttentionParams& common = p.common;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
         const int row = first_row + 8 * r;
-        const i64 result = piece.place.result(layer, row), split_row = i64(piece.slot) * ROWS + row;
+        const i64 result = item.q_tile.result(common, row), split_row = i64(item.slot) * ROWS + row;
         float2 statistics;
-        float factor = softmax.finish(r, layer.sinks && piece.split == 0 ? layer.sinks + piece.place.head(layer, row) : nullptr, statistics);
-        float* to = layer.results + result * layer.values.width;
-        if (piece.slot < 0) {
+        float factor = softmax.finish(r, common.sinks && item.split == 0 ? common.sinks + item.q_tile.head(common, row) : nullptr, statistics);
+        float* to = common.results + result * common.values.width;
+        if (item.slot < 0) {
             factor *= normalizer(statistics.y);
         } else {
-            to = layer.split_sums + (split_row * p.splits + piece.split) * layer.values.width;
-            if (threadIdx.x % 4 == 0) layer.statistics[split_row * p.splits + piece.split] = statistics;
-            if (threadIdx.x % 4 == 0 && piece.split == 0) p.targets[split_row] = row < piece.place.rows ? result : -1;
+            to = common.split_acc + (split_row * p.splits + item.split) * common.values.width;
+            if (threadIdx.x % 4 == 0) common.statistics[split_row * p.splits + item.split] = statistics;
+            if (threadIdx.x % 4 == 0 && item.split == 0) p.targets[split_row] = row < item.q_tile.rows ? result : -1;
         }
-        const int columns = row < piece.place.rows ? layer.values.width : 0;
+        const int columns = row < item.q_tile.rows ? common.values.width : 0;
 #pragma unroll
         for (int c = 0; c < HEAD / 8; ++c) {
-            const float2 pair = make_float2(sums[4 * c + 2 * r] * factor, sums[4 * c + 2 * r + 1] * factor);
+            const float2 pair = make_float2(acc[4 * c + 2 * r] * factor, acc[4 * c + 2 * r + 1] * factor);
             if (8 * c < columns) reinterpret_cast<float2*>(to)[4 * c + threadIdx.x % 4] = pair;
         }
     }
 }
 
 GYRE_INLINE void consume(const AttentionWgmmaParams& p, Shared& shared, int consumer) {
-    const AttentionParams& layer = p.layer;
+    const AttentionParams& common = p.common;
     const int lane = threadIdx.x % WARP, first_row = (threadIdx.x - WARPGROUP) / WARP * 16 + lane / 4;
-    WideQueries<HEAD> wide;
+    QueryRows<HEAD> f32_queries;
     const auto load_queries = [&](u32 index) {
-        const Place place = Piece(p, min(index, p.pieces() - 1)).place;
+        const QueryTile q_tile = WorkItem(p, min(index, p.items() - 1)).q_tile;
 #pragma unroll
-        for (int r = 0; r < 2; ++r) wide.load(r, index < p.pieces() ? place.query_row(layer, first_row + 8 * r) : nullptr, layer.queries.width);
+        for (int r = 0; r < 2; ++r) f32_queries.load(r, index < p.items() ? q_tile.query_row(common, first_row + 8 * r) : nullptr, common.queries.width);
     };
-    const auto release = [&](Gates& gates, u32 stage) {
-        if (lane == 0) gates.emptied[stage].arrive();
+    const auto release = [&](Barriers& barriers, u32 stage) {
+        if (lane == 0) barriers.empty[stage].arrive();
     };
 
-    // A survey lets this kernel start only once the queries are written, so they can load while it runs.
-    if (!layer.mask) pdl_wait();
+    // The mask block map kernel lets this one start only once Q is written, so Q can load while that kernel runs.
+    if (!common.mask) pdl_wait();
     load_queries(blockIdx.x);
     pdl_wait();
     if (consumer == 1) arrive_named(TURN, CONSUMERS * WARPGROUP);
 
-    PipelineState<STAGES> at;
-    for (u32 index = blockIdx.x; index < p.pieces(); index += gridDim.x) {
-        const Piece piece(p, index);
-        TileWalk<KEYS> walk = piece.walk(p);
-        int tile = walk.next();
-        const int common_end = piece.end_of(layer, 0);
-        u32 queries[HEAD / 16][4], weights[KEYS / 16][4];
-        float factors[2], scores[KEYS / 2] = {}, sums[HEAD / 2] = {};
-        wide.narrow<false>(layer.scale * LOG2_E, queries, factors);
-        RunningSoftmax softmax;
+    PipelineState<STAGES> state;
+    for (u32 index = blockIdx.x; index < p.items(); index += gridDim.x) {
+        const WorkItem item(p, index);
+        KvTileIterator<KEYS> kv_tiles = item.kv_tiles(p);
+        int tile = kv_tiles.next();
+        const int common_end = item.end_of(common, 0);
+        u32 queries[HEAD / 16][4], probs[KEYS / 16][4];
+        float factors[2], scores[KEYS / 2] = {}, acc[HEAD / 2] = {};
+        f32_queries.downcast<false>(common.scale * LOG2_E, queries, factors);
+        OnlineSoftmax softmax;
 
-        // Waits for the tile's keys, and returns whether the scores now hold biases.
+        // Waits for the tile of K, and returns whether the scores now hold biases.
         const auto prepare = [&] {
             const int key = tile * KEYS + lane % 4 * 2;
-            const bool needs_mask = walk.needs_mask(layer, tile), is_cut = (tile + 1) * KEYS > common_end;
+            const bool needs_mask = kv_tiles.needs_mask(common, tile), is_boundary = (tile + 1) * KEYS > common_end;
             if (needs_mask) {
                 const u32 own_key = threadIdx.x % WARPGROUP;
-                const u8 seen = p.survey.seen[i64(MaskMap::first_patch(layer, piece.place) + tile) * (KEYS / 8) + own_key / 8];
-                load_mask(scores, factors, {piece.place.mask_row(layer, first_row), piece.place.mask_row(layer, first_row + 8)}, key, layer.positions);
-                shared.key_gates.filled[at.stage].wait(at.parity);
-                shared.value_gates.filled[at.stage].wait(at.parity);
-                clear_unseen(shared.keys[at.stage], shared.values[at.stage], seen >> own_key % 8 & 1, consumer);
-            } else if (is_cut) {
-                const int ends[2] = {piece.end_of(layer, first_row) - key, piece.end_of(layer, first_row + 8) - key};
+                const u8 visible = p.mask_map.visible[i64(MaskMap::first_block(common, item.q_tile) + tile) * (KEYS / 8) + own_key / 8];
+                load_mask(scores, factors, {item.q_tile.mask_row(common, first_row), item.q_tile.mask_row(common, first_row + 8)}, key, common.positions);
+                shared.key_barriers.full[state.stage].wait(state.parity);
+                shared.value_barriers.full[state.stage].wait(state.parity);
+                zero_masked_keys(shared.keys[state.stage], shared.values[state.stage], visible >> own_key % 8 & 1, consumer);
+            } else if (is_boundary) {
+                const int ends[2] = {item.end_of(common, first_row) - key, item.end_of(common, first_row + 8) - key};
 #pragma unroll
                 for (int i = 0; i < KEYS / 2; ++i) scores[i] = i / 4 * 8 + i % 2 < ends[i / 2 % 2] ? 0.0f : minus_infinity();
             }
-            shared.key_gates.filled[at.stage].wait(at.parity);
-            return needs_mask || is_cut;
+            shared.key_barriers.full[state.stage].wait(state.parity);
+            return needs_mask || is_boundary;
         };
 
         if (tile >= 0) {
-            start_scores(scores, queries, shared.keys[at.stage], prepare());
+            issue_qk(scores, queries, shared.keys[state.stage], prepare());
             wgmma_wait<0>();
             pin(scores);
-            release(shared.key_gates, at.stage);
-            softmax.weigh(scores, factors);
-            narrow_weights<false>(scores, weights);
+            release(shared.key_barriers, state.stage);
+            softmax.exponentiate(scores, factors);
+            downcast_probs<false>(scores, probs);
 #pragma unroll 1
-            while ((tile = walk.next()) >= 0) {
-                shared.value_gates.filled[at.stage].wait(at.parity);
-                const u32 before = at.stage;
-                at.advance();
+            while ((tile = kv_tiles.next()) >= 0) {
+                shared.value_barriers.full[state.stage].wait(state.parity);
+                const u32 previous = state.stage;
+                state.advance();
                 const bool has_biases = prepare();
                 sync_named(TURN + consumer, CONSUMERS * WARPGROUP);
-                start_scores(scores, queries, shared.keys[at.stage], has_biases);
-                start_sums(sums, weights, shared.values[before]);
+                issue_qk(scores, queries, shared.keys[state.stage], has_biases);
+                issue_pv(acc, probs, shared.values[previous]);
                 arrive_named(TURN + (consumer ^ 1), CONSUMERS * WARPGROUP);
                 wgmma_wait<1>();
                 pin(scores);
-                release(shared.key_gates, at.stage);
-                softmax.weigh(scores, factors);
+                release(shared.key_barriers, state.stage);
+                softmax.exponentiate(scores, factors);
                 pin(scores);
                 wgmma_wait<0>();
-                pin(sums);
-                release(shared.value_gates, before);
-                narrow_weights<false>(scores, weights);
-                softmax.rescale(sums);
+                pin(acc);
+                release(shared.value_barriers, previous);
+                downcast_probs<false>(scores, probs);
+                softmax.rescale(acc);
             }
-            shared.value_gates.filled[at.stage].wait(at.parity);
-            start_sums(sums, weights, shared.values[at.stage]);
+            shared.value_barriers.full[state.stage].wait(state.parity);
+            issue_pv(acc, probs, shared.values[state.stage]);
             load_queries(index + gridDim.x);
             wgmma_wait<0>();
-            pin(sums);
-            release(shared.value_gates, at.stage);
-            at.advance();
+            pin(acc);
+            release(shared.value_barriers, state.stage);
+            state.advance();
         } else {
             load_queries(index + gridDim.x);
         }
-        store_rows(p, piece, first_row, sums, softmax);
+        store_rows(p, item, first_row, acc, softmax);
     }
 }
 
 GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) gyre_attention_wgmma(const __grid_constant__ AttentionWgmmaParams p) {
     Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
-    // The shuffle tells the compiler that a warp agrees on its role.
+    // The shuffle tells the compiler that the role is uniform across the warp.
     const int warp = __shfl_sync(0xffffffffu, threadIdx.x / WARP, 0), role = warp / (WARPGROUP / WARP);
     if (threadIdx.x < STAGES) {
         prefetch_map(p.keys);
         prefetch_map(p.values);
-        shared.key_gates.filled[threadIdx.x].init(1);
-        shared.value_gates.filled[threadIdx.x].init(1);
-        shared.key_gates.emptied[threadIdx.x].init(ROWS / 16);
-        shared.value_gates.emptied[threadIdx.x].init(ROWS / 16);
+        shared.key_barriers.full[threadIdx.x].init(1);
+        shared.value_barriers.full[threadIdx.x].init(1);
+        shared.key_barriers.empty[threadIdx.x].init(ROWS / 16);
+        shared.value_barriers.empty[threadIdx.x].init(ROWS / 16);
         MBarrier::publish();
     }
     __syncthreads();

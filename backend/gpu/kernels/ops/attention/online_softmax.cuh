@@ -1,17 +1,17 @@
-// Attention's queries and running softmax, as NVIDIA's matrix cores hold them.
+// The queries and the online softmax of the tensor-core kernels, in the register layout of the MMA atom, which wgmma
+// shares.
 //
-// A warp has 16 rows, of which lane l has rows l / 4 and 8 below it. Its scores or sums 4c to 4c + 3 are a pair of
-// each row, from column 8c + 2 (l % 4). Scores are kept as powers of two, so that a weight is one instruction.
+// Scores are in log2 units, so that an exponential is one instruction.
 #pragma once
 #include "ops/attention/problem.cuh"
 
-// `scale` times a row of queries, as 16-bit values and a power of two. That factor puts the largest value near 2^7,
-// so that no size of query overflows or vanishes in F16.
+// Splits `scale` times a query row into 16-bit values and a power of two, `factor`. The largest value comes out near
+// 2^7, so that no query overflows or underflows in F16.
 struct QueryScale {
     float factor;
     float gain;
 
-    // `largest` is the magnitude in this lane's quarter of the row.
+    // `largest` is the largest magnitude in this lane's part of the row.
     GYRE_INLINE QueryScale(float largest, float scale) {
         const u32 exponent = max(__float_as_uint(lane_max(largest, 4) * fabsf(scale)) >> 23, 67u) - 7;
         factor = __uint_as_float(exponent << 23);
@@ -19,96 +19,98 @@ struct QueryScale {
     }
 
     template <bool Bfloat>
-    GYRE_INLINE u32 narrow(float low, float high) const { return ptx::pack_pair<Bfloat>(low * gain, high * gain); }
+    GYRE_INLINE u32 downcast(float low, float high) const { return ptx::pack_pair<Bfloat>(low * gain, high * gain); }
 };
 
-// Two rows of F32 queries. Their width is a multiple of 8.
+// A lane's part of its rows of F32 queries. Their width is a multiple of 8.
 template <int Head>
-struct WideQueries {
+struct QueryRows {
     float2 pairs[2][Head / 8];
 
     // A null row is zeros.
     GYRE_INLINE void load(int r, const u8* row, int width) {
-        const float2* const mine = reinterpret_cast<const float2*>(row) + threadIdx.x % 4;
+        const float2* const lane_pairs = reinterpret_cast<const float2*>(row) + threadIdx.x % 4;
         const int columns = row ? width : 0;
 #pragma unroll
-        for (int c = 0; c < Head / 8; ++c) pairs[r][c] = 8 * c < columns ? mine[4 * c] : make_float2(0.0f, 0.0f);
+        for (int c = 0; c < Head / 8; ++c) pairs[r][c] = 8 * c < columns ? lane_pairs[4 * c] : make_float2(0.0f, 0.0f);
     }
 
-    // Makes the left operands and the factors of `scale` times the queries.
+    // Makes the A fragments and the factors of `scale` times the queries.
     template <bool Bfloat>
-    GYRE_INLINE void narrow(float scale, u32 (&operands)[Head / 16][4], float (&factors)[2]) const {
+    GYRE_INLINE void downcast(float scale, u32 (&fragments)[Head / 16][4], float (&factors)[2]) const {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
-            float tops[2] = {};
+            float maxima[2] = {};
 #pragma unroll
-            for (int c = 0; c < Head / 8; ++c) tops[c % 2] = fmaxf(tops[c % 2], fmaxf(fabsf(pairs[r][c].x), fabsf(pairs[r][c].y)));
-            const QueryScale scaled(fmaxf(tops[0], tops[1]), scale);
+            for (int c = 0; c < Head / 8; ++c) maxima[c % 2] = fmaxf(maxima[c % 2], fmaxf(fabsf(pairs[r][c].x), fabsf(pairs[r][c].y)));
+            const QueryScale scaled(fmaxf(maxima[0], maxima[1]), scale);
             factors[r] = scaled.factor;
 #pragma unroll
-            for (int c = 0; c < Head / 8; ++c) operands[c / 2][c % 2 * 2 + r] = scaled.narrow<Bfloat>(pairs[r][c].x, pairs[r][c].y);
+            for (int c = 0; c < Head / 8; ++c) fragments[c / 2][c % 2 * 2 + r] = scaled.downcast<Bfloat>(pairs[r][c].x, pairs[r][c].y);
         }
     }
 };
 
-struct RunningSoftmax {
-    // A row's base may lag this far behind its largest score, which spares most tiles the rescaling of the sums.
-    static constexpr float SLACK = 8.0f;
+struct OnlineSoftmax {
+    // `row_max` may lag this far behind a row's true maximum, which lets most tiles skip rescaling the accumulators.
+    static constexpr float RESCALE_THRESHOLD = 8.0f;
 
-    // Weights are relative to these. They are never minus infinity, so that gaps are not NaN.
-    float bases[2] = {LOWEST, LOWEST};
-    // The lane's own part of each row's weights.
-    float totals[2] = {};
-    float shrinks[2] = {};
-    bool has_moved = false;
+    // Exponentials are relative to these. They are never minus infinity, so that differences are not NaN.
+    float row_max[2] = {LOWEST, LOWEST};
+    // This lane's part of each row's sum of exponentials.
+    float row_sum[2] = {};
+    float corrections[2] = {};
+    bool max_changed = false;
 
-    // Turns scores, which lack their rows' positive `factors`, into weights. `rescale` must follow before they are used.
+    // Turns scores, not yet multiplied by their rows' positive `factors`, into unnormalized probabilities. Call
+    // `rescale` before accumulating them.
     template <int Count>
-    GYRE_INLINE void weigh(float (&scores)[Count], const float (&factors)[2]) {
-        float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
+    GYRE_INLINE void exponentiate(float (&scores)[Count], const float (&factors)[2]) {
+        float maxima[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
-        for (int i = 4; i < Count; ++i) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
-        const float largest[2] = {fmaxf(tops[0], tops[1]) * factors[0], fmaxf(tops[2], tops[3]) * factors[1]};
-        has_moved = __ballot_sync(0xffffffffu, (largest[0] > bases[0] + SLACK) | (largest[1] > bases[1] + SLACK));
-        if (has_moved) {
+        for (int i = 4; i < Count; ++i) maxima[i % 4] = fmaxf(maxima[i % 4], scores[i]);
+        const float largest[2] = {fmaxf(maxima[0], maxima[1]) * factors[0], fmaxf(maxima[2], maxima[3]) * factors[1]};
+        max_changed = __ballot_sync(0xffffffffu, (largest[0] > row_max[0] + RESCALE_THRESHOLD) | (largest[1] > row_max[1] + RESCALE_THRESHOLD));
+        if (max_changed) {
 #pragma unroll
             for (int r = 0; r < 2; ++r) {
-                const float base = fmaxf(bases[r], lane_max(largest[r], 4));
-                shrinks[r] = ptx::power_of_two(bases[r] - base);
-                totals[r] *= shrinks[r];
-                bases[r] = base;
+                const float new_max = fmaxf(row_max[r], lane_max(largest[r], 4));
+                corrections[r] = ptx::power_of_two(row_max[r] - new_max);
+                row_sum[r] *= corrections[r];
+                row_max[r] = new_max;
             }
         }
 #pragma unroll
         for (int i = 0; i < Count; ++i) {
-            scores[i] = ptx::power_of_two(fmaf(scores[i], factors[i / 2 % 2], -bases[i / 2 % 2]));
-            totals[i / 2 % 2] += scores[i];
+            scores[i] = ptx::power_of_two(fmaf(scores[i], factors[i / 2 % 2], -row_max[i / 2 % 2]));
+            row_sum[i / 2 % 2] += scores[i];
         }
     }
 
     template <int Count>
-    GYRE_INLINE void rescale(float (&sums)[Count]) const {
-        if (!has_moved) return;
+    GYRE_INLINE void rescale(float (&acc)[Count]) const {
+        if (!max_changed) return;
 #pragma unroll
-        for (int i = 0; i < Count; ++i) sums[i] *= shrinks[i / 2 % 2];
+        for (int i = 0; i < Count; ++i) acc[i] *= corrections[i / 2 % 2];
     }
 
-    // Row r's base and whole total, and what its sums must be multiplied by to match them. `sink` may be null.
+    // Writes row r's maximum and sum, and returns the factor that makes its accumulators match them. `sink` may be
+    // null.
     GYRE_INLINE float finish(int r, const float* sink, float2& statistics) const {
-        statistics = make_float2(bases[r], lane_sum(totals[r], 4));
+        statistics = make_float2(row_max[r], lane_sum(row_sum[r], 4));
         if (!sink) return 1.0f;
-        const float score = *sink * LOG2_E, base = fmaxf(bases[r], score), shrink = ptx::power_of_two(bases[r] - base);
-        statistics = make_float2(base, fmaf(statistics.y, shrink, ptx::power_of_two(score - base)));
-        return shrink;
+        const float score = *sink * LOG2_E, new_max = fmaxf(row_max[r], score), correction = ptx::power_of_two(row_max[r] - new_max);
+        statistics = make_float2(new_max, fmaf(statistics.y, correction, ptx::power_of_two(score - new_max)));
+        return correction;
     }
 };
 
-// Makes weights the left operands of their product with the values.
+// Converts probabilities to the A fragments of the PV matmul.
 template <bool Bfloat, int Count>
-GYRE_INLINE void narrow_weights(const float (&weights)[Count], u32 (&operands)[Count / 8][4]) {
+GYRE_INLINE void downcast_probs(const float (&probs)[Count], u32 (&fragments)[Count / 8][4]) {
 #pragma unroll
-    for (int i = 0; i < Count / 2; ++i) operands[i / 4][i % 4] = ptx::pack_pair<Bfloat>(weights[2 * i], weights[2 * i + 1]);
+    for (int i = 0; i < Count / 2; ++i) fragments[i / 4][i % 4] = ptx::pack_pair<Bfloat>(probs[2 * i], probs[2 * i + 1]);
 }
 
-// What turns a row's sums into its results.
+// The factor that turns a row's accumulators into its outputs.
 GYRE_INLINE float normalizer(float total) { return total == 0.0f ? 0.0f : ptx::reciprocal(total); }

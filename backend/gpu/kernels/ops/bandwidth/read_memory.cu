@@ -1,24 +1,24 @@
-// Reads memory and does nothing else: the bandwidth that the matrix-vector kernels are measured against.
+// Only reads memory, to measure the bandwidth roofline that the GEMV kernels are compared with.
 #include "arch/primitives.cuh"
 
 struct ReadMemoryParams {
-    const uint4* chunks;
+    const uint4* vectors;
     i64 count;
-    // Gets a word now and then, so that the reads cannot be dropped.
-    u32* sink;
+    // Written on a rare condition, so that the compiler cannot drop the loads.
+    u32* checksum;
 };
 
 constexpr int THREADS = 256;
-constexpr int CHUNKS = 8;
+constexpr int THREAD_VECTORS = 8;
 
 GYRE_KERNEL(THREADS, 4) gyre_read_memory(const ReadMemoryParams p) {
     begin_kernel();
-    const i64 first = i64(blockIdx.x) * THREADS * CHUNKS + threadIdx.x;
+    const i64 first = i64(blockIdx.x) * THREADS * THREAD_VECTORS + threadIdx.x;
     u32 mixed = 0;
 #pragma unroll
-    for (int i = 0; i < CHUNKS; ++i) {
-        const uint4 chunk = load_once(p.chunks + min(first + i * THREADS, p.count - 1));
-        mixed ^= chunk.x ^ chunk.y ^ chunk.z ^ chunk.w;
+    for (int i = 0; i < THREAD_VECTORS; ++i) {
+        const uint4 vector = load_once(p.vectors + min(first + i * THREADS, p.count - 1));
+        mixed ^= vector.x ^ vector.y ^ vector.z ^ vector.w;
     }
-    if (mixed == 0x9e3779b9u) *p.sink = mixed;
+    if (mixed == 0x9e3779b9u) *p.checksum = mixed;
 }

@@ -1,13 +1,13 @@
-// A kernel's way over an image, as `gyre_ops::Window` describes it.
+// The sliding window of a convolution, as `gyre_ops::Window` describes it.
 #pragma once
 #include "arch/primitives.cuh"
 
-// One axis of it.
-struct Slide {
+// One spatial axis of the window.
+struct WindowAxis {
     int taps, stride, padding, dilation;
-    // The input's size, and the places that the kernel takes.
-    int size, places;
+    // The sizes of the input and of the output along this axis.
+    int in_size, out_size;
 
-    GYRE_INLINE int coordinate(int place, int tap) const { return place * stride - padding + tap * dilation; }
-    GYRE_INLINE bool has(int coordinate) const { return u32(coordinate) < u32(size); }
+    GYRE_INLINE int coordinate(int output, int tap) const { return output * stride - padding + tap * dilation; }
+    GYRE_INLINE bool contains(int coordinate) const { return u32(coordinate) < u32(in_size); }
 };

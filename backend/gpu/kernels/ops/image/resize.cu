@@ -1,4 +1,4 @@
-// Pads or stretches an F32 tensor. A thread writes a few values of one row, `lanes` columns apart.
+// Pads, rolls or scales an F32 tensor. A thread writes COLUMNS values of one row, `lanes` columns apart.
 #include "tile/indexer.cuh"
 
 enum : u32 { PADDED, WRAPPED, NEAREST };
@@ -7,12 +7,12 @@ constexpr int COLUMNS = 4;
 
 struct ResizeAxis {
     i64 stride;
-    // Of the input and of the result.
+    // The sizes of the input and of the output.
     int size, new_size;
     int start;
     float ratio;
 
-    // The input's coordinate for the result's, or a negative one for zero.
+    // The input coordinate that an output coordinate reads. Negative if the output is zero padding.
     GYRE_INLINE int source(u32 sampling, int index) const {
         if (sampling == NEAREST) return size == new_size ? index : min(int(float(index) / ratio), size - 1);
         if (sampling == WRAPPED) return ((index - start) % size + size) % size;
@@ -26,7 +26,7 @@ struct ResizeParams {
     ResizeAxis axes[4];
     // By `lanes`, and by the result's sizes after the first.
     Divisor divisors[4];
-    // The first thread of this launch, and the end of them all.
+    // The first thread of this launch, and the total number of threads.
     i64 first, count;
     int lanes;
     u32 sampling;

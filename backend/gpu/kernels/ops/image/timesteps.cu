@@ -1,4 +1,4 @@
-// The cosines and sines of each timestep. Angles are reduced in F64.
+// Sinusoidal timestep embedding: the cosines, then the sines. Range reduction is done in F64.
 #include "tile/indexer.cuh"
 
 constexpr int THREADS = 256;

@@ -1,24 +1,24 @@
-// Group norm. A block holds one part of a group in registers, so a few huge groups still fill the card.
+// Group norm. A CTA holds one part of a group in registers, so a few huge groups still fill the card. May run in place.
 //
-// A group of one part takes one launch. Larger ones take three: each part is measured, the measures are merged in
-// a fixed order, and each part is normalized. The result may be the input.
+// A group of one part takes one launch. A larger one takes three, which compute each part's moments, merge them in a
+// fixed order, and normalize each part.
 #include "arch/primitives.cuh"
 
-enum : u32 { WHOLE, MEASURE, MERGE, NORMALIZE };
+enum : u32 { SINGLE_PASS, PART_MOMENTS, MERGE, NORMALIZE };
 constexpr int THREADS = 256;
-constexpr int HELD = 32;
-constexpr int PART = THREADS * HELD;
+constexpr int THREAD_VALUES = 32;
+constexpr int PART = THREADS * THREAD_VALUES;
 
 struct Moments {
     float mean;
-    // The sum of the squared distances from it.
+    // The sum of squared deviations from the mean.
     float squares;
 };
 
 struct GroupNormParams {
     const float* x;
     float* results;
-    // One for each part of each group. Merging leaves the group's in its first.
+    // One for each part of each group. The merge writes the group's moments over its first part's.
     Moments* moments;
     i64 group_values, image_values;
     // Groups in an image, and parts in a group. The last group may have empty parts.
@@ -47,8 +47,8 @@ GYRE_KERNEL(THREADS, 4) gyre_group_norm(const GroupNormParams p) {
         for (u32 i = threadIdx.x; i < p.parts; i += THREADS) sum = fmaf(float(part_values(values, i)), moments[i].mean, sum);
         const float mean = block_sum(sum, partials[0]) / float(values);
         for (u32 i = threadIdx.x; i < p.parts; i += THREADS) {
-            const float distance = moments[i].mean - mean;
-            squares += fmaf(float(part_values(values, i)) * distance, distance, moments[i].squares);
+            const float deviation = moments[i].mean - mean;
+            squares += fmaf(float(part_values(values, i)) * deviation, deviation, moments[i].squares);
         }
         squares = block_sum(squares, partials[1]);
         if (threadIdx.x == 0) moments[0] = {mean, squares};
@@ -57,30 +57,30 @@ GYRE_KERNEL(THREADS, 4) gyre_group_norm(const GroupNormParams p) {
 
     const i64 first = group / p.groups * p.image_values + start + i64(part) * PART + threadIdx.x;
     const int count = part_values(values, part), left = count - int(threadIdx.x);
-    float held[HELD];
+    float x[THREAD_VALUES];
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) held[i] = i * THREADS < left ? p.x[first + i * THREADS] : 0.0f;
-    Moments found;
+    for (int i = 0; i < THREAD_VALUES; ++i) x[i] = i * THREADS < left ? p.x[first + i * THREADS] : 0.0f;
+    Moments local;
     if (p.phase == NORMALIZE) {
-        found = moments[0];
+        local = moments[0];
     } else {
 #pragma unroll
-        for (int i = 0; i < HELD; ++i) sum += held[i];
-        found.mean = block_sum(sum, partials[0]) / float(max(count, 1));
+        for (int i = 0; i < THREAD_VALUES; ++i) sum += x[i];
+        local.mean = block_sum(sum, partials[0]) / float(max(count, 1));
 #pragma unroll
-        for (int i = 0; i < HELD; ++i) {
-            const float distance = i * THREADS < left ? held[i] - found.mean : 0.0f;
-            squares = fmaf(distance, distance, squares);
+        for (int i = 0; i < THREAD_VALUES; ++i) {
+            const float deviation = i * THREADS < left ? x[i] - local.mean : 0.0f;
+            squares = fmaf(deviation, deviation, squares);
         }
-        found.squares = block_sum(squares, partials[1]);
+        local.squares = block_sum(squares, partials[1]);
     }
-    if (p.phase == MEASURE) {
-        if (threadIdx.x == 0) moments[part] = found;
+    if (p.phase == PART_MOMENTS) {
+        if (threadIdx.x == 0) moments[part] = local;
         return;
     }
-    const float factor = 1.0f / sqrtf(found.squares / float(values) + p.epsilon);
+    const float factor = 1.0f / sqrtf(local.squares / float(values) + p.epsilon);
 #pragma unroll
-    for (int i = 0; i < HELD; ++i) {
-        if (i * THREADS < left) p.results[first + i * THREADS] = (held[i] - found.mean) * factor;
+    for (int i = 0; i < THREAD_VALUES; ++i) {
+        if (i * THREADS < left) p.results[first + i * THREADS] = (x[i] - local.mean) * factor;
     }
 }

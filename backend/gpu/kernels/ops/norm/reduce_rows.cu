@@ -1,7 +1,7 @@
-// Norms, sums and softmax of F32 rows. A row takes one warp or the whole block.
+// Norms, sums and softmax of F32 rows. A row takes one warp or the whole CTA.
 //
-// Each pass reads the row again, from the cache. A value is written only by the thread that reads it, so the
-// result may be an input.
+// Each pass reads the row again, from the cache. A value is written only by the thread that reads it, so the kernel may
+// run in place.
 #include "formats/elements.cuh"
 #include "tile/indexer.cuh"
 
@@ -14,32 +14,32 @@ struct ReduceRowsParams {
     // Either may be null.
     const u8* mask;
     const float* sinks;
-    // From a row's number to its first byte, and to its head.
+    // Each maps a row index to a byte offset, except `heads`, which maps it to the row's head.
     Indexer x_rows, result_rows, mask_rows, heads;
     i64 rows;
     u32 width;
-    // Threads for each row.
+    // Threads per row.
     u32 lanes;
     u32 reduction;
     u32 mask_type;
     float epsilon;
     float scale;
-    // ALiBi: log2 of the ratio of neighbouring slopes, and the largest power of two among the heads.
+    // ALiBi: log2 of the ratio of neighbouring slopes, and the number of heads rounded down to a power of two.
     float slope_step;
-    u32 whole_heads;
+    u32 heads_pow2;
 };
 
-// Gives each thread of a row the sum or the largest of their values, in a fixed order.
-template <bool LARGEST>
-GYRE_INLINE float combine(const ReduceRowsParams& p, float value, float* partials) {
-    value = LARGEST ? lane_max(value) : lane_sum(value);
+// The sum or maximum over a row's threads, in a fixed order.
+template <bool IsMax>
+GYRE_INLINE float all_reduce(const ReduceRowsParams& p, float value, float* partials) {
+    value = IsMax ? lane_max(value) : lane_sum(value);
     if (p.lanes == WARP) return value;
     const u32 lane = threadIdx.x % WARP;
     if (lane == 0) partials[threadIdx.x / WARP] = value;
     __syncthreads();
-    value = lane < p.lanes / WARP ? partials[lane] : LARGEST ? partials[0] : 0.0f;
+    value = lane < p.lanes / WARP ? partials[lane] : IsMax ? partials[0] : 0.0f;
     __syncthreads();
-    return LARGEST ? lane_max(value) : lane_sum(value);
+    return IsMax ? lane_max(value) : lane_sum(value);
 }
 
 #define FOR_EACH_COLUMN _Pragma("unroll 4") for (int column = lane; column < width; column += int(p.lanes))
@@ -60,26 +60,26 @@ struct Logits {
 GYRE_KERNEL(MAX_THREADS, 1) gyre_reduce_rows(const ReduceRowsParams p) {
     __shared__ float partials[MAX_THREADS / WARP];
     begin_kernel();
-    const bool by_warps = p.lanes == WARP;
-    const int lane = by_warps ? threadIdx.x % WARP : threadIdx.x, block_rows = by_warps ? blockDim.x / WARP : 1;
+    const bool is_warp_per_row = p.lanes == WARP;
+    const int lane = is_warp_per_row ? threadIdx.x % WARP : threadIdx.x, block_rows = is_warp_per_row ? blockDim.x / WARP : 1;
     for (i64 first = i64(blockIdx.x) * block_rows; first < p.rows; first += i64(gridDim.x) * block_rows) {
-        // Warps past the end stay for the shuffles, with a row of no values.
-        const i64 row = first + (by_warps ? threadIdx.x / WARP : 0);
+        // Warps past the last row still take part in the shuffles, with an empty row.
+        const i64 row = first + (is_warp_per_row ? threadIdx.x / WARP : 0);
         const int width = row < p.rows ? p.width : 0;
         const float* x = reinterpret_cast<const float*>(p.x + p.x_rows.offset(row));
         float* y = reinterpret_cast<float*>(p.results + p.result_rows.offset(row));
 
         if (p.reduction == SOFTMAX) {
             const u32 head = u32(p.heads.offset(row));
-            const float steps = head < p.whole_heads ? float(head) + 1.0f : float(head - p.whole_heads) + 0.5f;
-            const Logits logits = {x, p.mask + p.mask_rows.offset(row), exp2f(p.slope_step * steps)};
+            const float slope_index = head < p.heads_pow2 ? float(head) + 1.0f : float(head - p.heads_pow2) + 0.5f;
+            const Logits logits = {x, p.mask + p.mask_rows.offset(row), exp2f(p.slope_step * slope_index)};
             const float sink = p.sinks ? p.sinks[head] : __uint_as_float(0xff800000u);
-            // A finite floor keeps a wholly masked row from making NaN.
+            // A finite initial maximum keeps a fully masked row from producing NaN.
             float largest = fmaxf(sink, -3.4028234e38f), total = 0.0f;
             FOR_EACH_COLUMN largest = fmaxf(largest, logits.at(p, column));
-            largest = combine<true>(p, largest, partials);
+            largest = all_reduce<true>(p, largest, partials);
             FOR_EACH_COLUMN total += expf(logits.at(p, column) - largest);
-            total = combine<false>(p, total, partials) + expf(sink - largest);
+            total = all_reduce<false>(p, total, partials) + expf(sink - largest);
             const float factor = total == 0.0f ? 0.0f : 1.0f / total;
             FOR_EACH_COLUMN y[column] = expf(logits.at(p, column) - largest) * factor;
             continue;
@@ -88,15 +88,15 @@ GYRE_KERNEL(MAX_THREADS, 1) gyre_reduce_rows(const ReduceRowsParams p) {
         float total = 0.0f, squares = 0.0f;
         if (p.reduction != RMS_NORM) {
             FOR_EACH_COLUMN total += x[column];
-            total = combine<false>(p, total, partials);
+            total = all_reduce<false>(p, total, partials);
         }
         if (p.reduction == SUM) {
             if (lane == 0 && row < p.rows) y[0] = total;
             continue;
         }
-        const float centre = total / float(p.width);
-        FOR_EACH_COLUMN squares = fmaf(x[column] - centre, x[column] - centre, squares);
-        const float factor = 1.0f / sqrtf(combine<false>(p, squares, partials) / float(p.width) + p.epsilon);
-        FOR_EACH_COLUMN y[column] = (x[column] - centre) * factor;
+        const float mean = total / float(p.width);
+        FOR_EACH_COLUMN squares = fmaf(x[column] - mean, x[column] - mean, squares);
+        const float factor = 1.0f / sqrtf(all_reduce<false>(p, squares, partials) / float(p.width) + p.epsilon);
+        FOR_EACH_COLUMN y[column] = (x[column] - mean) * factor;
     }
 }

@@ -1,6 +1,6 @@
-// Maps, copies, casts and row updates, to any scalar type. The result may be an input.
+// Strided elementwise maps, copies, casts and row updates, to any scalar type. May run in place.
 //
-// WIDTH: values for each thread. It is 4 where that divides the first axis of every operand, and else 1.
+// WIDTH: values per thread. It is 4 if that divides the first axis of every operand, and otherwise 1.
 #include "tile/activations.cuh"
 #include "ops/pointwise/elementwise.cuh"
 
@@ -8,10 +8,10 @@
 enum : u32 { UNARY, GATED, SCALE, CLAMP, FILL, ADD, SUB, MUL, DIV, CLAMPED_SWIGLU, SITU };
 
 template <class T>
-struct alignas(WIDTH * sizeof(T)) Pack {
+struct alignas(WIDTH * sizeof(T)) Vector {
     T at[WIDTH];
 };
-using Values = Pack<float>;
+using Values = Vector<float>;
 
 // One branch picks the function for all of a thread's values.
 #define RETURN_EACH(expression)                                 \
@@ -52,16 +52,16 @@ GYRE_INLINE Values apply(const ElementwiseParams& p, Values xs, const Values& ys
 
 GYRE_INLINE Values load(const ElementwiseOperand& access, i64 index, i64 skip) {
     const u8* item = access.item(index) + skip;
-    if (access.is_packed && access.dtype == element::F32) return *reinterpret_cast<const Values*>(item);
+    if (access.is_vectorized && access.dtype == element::F32) return *reinterpret_cast<const Values*>(item);
     Values values;
-    if (access.is_packed && element::is_fp8(access.dtype)) {
-        const Pack<u8> pack = *reinterpret_cast<const Pack<u8>*>(item);
+    if (access.is_vectorized && element::is_fp8(access.dtype)) {
+        const Vector<u8> vector = *reinterpret_cast<const Vector<u8>*>(item);
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::upcast_fp8(access.dtype, pack.at[i]);
-    } else if (access.is_packed) {
-        const Pack<u16> pack = *reinterpret_cast<const Pack<u16>*>(item);
+        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::upcast_fp8(access.dtype, vector.at[i]);
+    } else if (access.is_vectorized) {
+        const Vector<u16> vector = *reinterpret_cast<const Vector<u16>*>(item);
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::upcast(access.dtype, pack.at[i]);
+        for (int i = 0; i < WIDTH; ++i) values.at[i] = element::upcast(access.dtype, vector.at[i]);
     } else {
 #pragma unroll
         for (int i = 0; i < WIDTH; ++i) values.at[i] = access.load(item, index, i);
@@ -70,17 +70,17 @@ GYRE_INLINE Values load(const ElementwiseOperand& access, i64 index, i64 skip) {
 }
 
 GYRE_INLINE void store(const ElementwiseOperand& access, i64 index, i64 skip, const Values& values) {
-    u8* item = access.data + access.walk.offset(index) + skip;
-    if (access.is_packed && access.dtype == element::F32) {
+    u8* item = access.data + access.indexer.offset(index) + skip;
+    if (access.is_vectorized && access.dtype == element::F32) {
         *reinterpret_cast<Values*>(item) = values;
-    } else if (access.is_packed) {
-        Pack<u16> pack;
+    } else if (access.is_vectorized) {
+        Vector<u16> vector;
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) pack.at[i] = element::downcast(access.dtype, values.at[i]);
-        *reinterpret_cast<Pack<u16>*>(item) = pack;
+        for (int i = 0; i < WIDTH; ++i) vector.at[i] = element::downcast(access.dtype, values.at[i]);
+        *reinterpret_cast<Vector<u16>*>(item) = vector;
     } else {
 #pragma unroll
-        for (int i = 0; i < WIDTH; ++i) element::store(access.dtype, item + i * access.walk.stride, values.at[i]);
+        for (int i = 0; i < WIDTH; ++i) element::store(access.dtype, item + i * access.indexer.stride, values.at[i]);
     }
 }
 

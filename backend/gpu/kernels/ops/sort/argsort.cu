@@ -1,5 +1,5 @@
-// Sorts the columns of F32 rows by value. Each thread counts the values that precede its own, which needs no
-// barrier and suits rows as short as a model's list of experts.
+// Argsort of F32 rows, by rank sort: each thread counts the values that sort before its own. That needs no barrier, and
+// suits rows as short as a model's list of experts.
 #include "tile/indexer.cuh"
 
 constexpr int THREADS = 128;
@@ -11,9 +11,9 @@ struct ArgsortParams {
     Divisor by_width;
     i64 values;
     u32 width;
-    // Results for each row.
+    // Indices to write per row.
     u32 count;
-    // All ones to sort downward, and else zero.
+    // All ones for descending order, zero for ascending.
     u32 flip;
 };
 

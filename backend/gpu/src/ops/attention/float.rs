@@ -1,17 +1,16 @@
-//! The F32 kernel, which takes every layer on every card.
+//! The F32 kernel, which takes every problem on every card.
 
-use bytemuck::{Pod, Zeroable};
-use gyre_graph::Error;
+use gyre_ops::DType;
 
-use super::{Aids, Engine, Layer, MAX_SPLITS, Needs, Work};
+use super::{AttentionCandidate, MAX_SPLITS, MainPlan, Problem, Workspace};
 use crate::arch::DeviceProps;
 use crate::jit::Kernel;
+use crate::ops::args::AttentionF32Params;
 use crate::ops::count;
-use crate::ops::dispatch::Dispatch;
-use crate::runtime::stream::Geometry;
+use crate::ops::dispatch::Geometry;
 
 const TILE_KEYS: usize = 64;
-/// Values of a result in a slice.
+/// Output columns in a slice.
 const SLICE: usize = 64;
 /// Lanes that share their rows.
 const LANES: u32 = 16;
@@ -32,12 +31,12 @@ const TALL_AND_WIDE: Tiling = Tiling { blocks: 1, value_slices: 4, ..TALL };
 const FLOAT_MASK: Tiling = Tiling { float_mask: true, ..TALL };
 
 impl Tiling {
-    fn choose(work: &Work) -> Self {
-        if work.has_float_mask() {
+    fn choose(problem: &Problem) -> Self {
+        if problem.has_float_mask() {
             FLOAT_MASK
-        } else if work.rows() <= 2 * SHORT.rows() {
+        } else if problem.rows() <= 2 * SHORT.rows() {
             SHORT
-        } else if work.sizes.value_width <= TALL.columns() {
+        } else if problem.sizes.value_width <= TALL.columns() {
             TALL
         } else {
             TALL_AND_WIDE
@@ -64,59 +63,32 @@ impl Tiling {
     }
 }
 
-pub fn catalog() -> Vec<Kernel> {
-    [SHORT, TALL, TALL_AND_WIDE, FLOAT_MASK].map(Tiling::kernel).into()
-}
+pub(super) const CANDIDATE: AttentionCandidate = AttentionCandidate {
+    requires: |_| true,
+    kernels: |_| [SHORT, TALL, TALL_AND_WIDE, FLOAT_MASK].map(Tiling::kernel).into(),
+    plan: |props, problem| Ok(Some(plan(props, problem))),
+};
 
-/// Which rows of the mask ask for their tiles to be run. With no data, all do.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Marks {
-    pub data: u64,
-    pub strides: [u64; 3],
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Params {
-    layer: Layer,
-    marks: Marks,
-}
-
-pub struct Floats {
-    tiling: Tiling,
-    /// Tiles of rows, splits of the keys, and parts of the values.
-    grid: [usize; 3],
-}
-
-impl Floats {
-    pub fn plan(props: &DeviceProps, work: &Work) -> Self {
-        let tiling = Tiling::choose(work);
-        let (tiles, parts) = (work.tiles(tiling.rows()), work.sizes.value_width.div_ceil(tiling.columns()));
-        // Splits fill the card once. That also bounds their scratch.
-        let room = (props.sm_count * tiling.blocks) as usize / (tiles * parts);
-        // The merge takes scores as powers of two, and an F32 mask can make those overflow.
-        let most = if tiling.float_mask { 1 } else { MAX_SPLITS };
-        let splits = room.min(work.keys().div_ceil(TILE_KEYS)).clamp(1, most);
-        Self { tiling, grid: [tiles, splits, parts] }
-    }
-
-    pub fn launch_marked(&self, stream: &mut dyn Dispatch, layer: Layer, marks: Marks) -> Result<(), Error> {
-        let geometry = Geometry { grid: self.grid.map(count), block: self.tiling.threads, shared_bytes: 0 };
-        stream.launch(&self.kernel(), geometry, &Params { layer, marks })
-    }
-}
-
-impl Engine for Floats {
-    fn kernel(&self) -> Kernel {
-        self.tiling.kernel()
-    }
-
-    fn needs(&self) -> Needs {
-        Needs { tile_rows: self.tiling.rows(), splits: self.grid[1], ..Needs::default() }
-    }
-
-    fn launch(&self, stream: &mut dyn Dispatch, layer: Layer, _: Aids) -> Result<(), Error> {
-        self.launch_marked(stream, layer, Marks::zeroed())
+pub(super) fn plan(props: &DeviceProps, problem: &Problem) -> MainPlan {
+    let tiling = Tiling::choose(problem);
+    let (tiles, parts) = (problem.tiles(tiling.rows()), problem.sizes.value_width.div_ceil(tiling.columns()));
+    // The KV splits fill at most one wave, which also bounds their scratch.
+    let room = (props.sm_count * tiling.blocks) as usize / (tiles * parts);
+    // The merge takes scores in log2 units, and an F32 mask can make those overflow.
+    let most = if tiling.float_mask { 1 } else { MAX_SPLITS };
+    let splits = room.min(problem.keys().div_ceil(TILE_KEYS)).clamp(1, most);
+    MainPlan {
+        kernel: tiling.kernel(),
+        precision: DType::F32,
+        problem: *problem,
+        tile_rows: tiling.rows(),
+        has_mask_map: false,
+        splits,
+        split_rows: None,
+        launch: Box::new(move |stream, kernel, common, Workspace { marks, mark_strides, .. }| {
+            let geometry =
+                Geometry { grid: [tiles, splits, parts].map(count), block: tiling.threads, shared_bytes: 0 };
+            stream.launch(kernel, geometry, &AttentionF32Params { common, marks, mark_strides })
+        }),
     }
 }

@@ -1,15 +1,15 @@
-//! An F32 mask on the matrix cores, which read F16. The mask is rounded before the main kernel. After it, the F32
-//! kernel does again any tile with a row that the rounding changed, such as one that is -1e9 throughout.
+//! F32 masks for the tensor-core kernels, which read F16. The mask is downcast before the main kernel. After it, the
+//! F32 kernel recomputes any tile with a row that the rounding changed, such as one that is -1e9 throughout.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use gyre_graph::Error;
 use gyre_ops::attention::Inputs;
 use gyre_ops::{DType, Refusal, TensorDesc};
 
-use super::float::{Floats, Marks};
-use super::{Engine, Layer, MAX_BLOCKS, Work};
+use super::{MAX_BLOCKS, MainPlan, Problem, Workspace, float};
 use crate::arch::DeviceProps;
 use crate::jit::Kernel;
+use crate::ops::args::{AttentionMaskF16Params, AttentionParams};
 use crate::ops::dispatch::Dispatch;
 use crate::ops::formats::outer_strides;
 use crate::ops::{Scratch, blocks, count};
@@ -18,86 +18,84 @@ const THREADS: u32 = 128;
 
 pub const KERNEL: Kernel = Kernel::new("attention_mask_f16", Vec::new());
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Params {
-    mask: u64,
-    strides: [u64; 3],
-    narrowed: u64,
-    marks: u64,
-    width: u32,
-    rows: u32,
-    planes: u32,
-    unused: u32,
-}
-
 pub struct FloatMask {
     /// With offsets in place of the addresses in scratch.
-    params: Params,
+    params: AttentionMaskF16Params,
     blocks: usize,
-    /// Between the marks of queries, planes and volumes.
+    /// The marks' strides for queries, planes and volumes.
     mark_strides: [u64; 3],
-    repair: Floats,
-    layer: Layer,
+    fixup: MainPlan,
+    fixup_params: AttentionParams,
 }
 
-/// The mask without its spare or repeated rows.
-fn distinct_shape(work: &Work, mask: &TensorDesc) -> [usize; 4] {
+/// The mask's shape without its padding rows or broadcast rows.
+fn distinct_shape(problem: &Problem, mask: &TensorDesc) -> [usize; 4] {
     let [width, _, planes, volumes] = mask.shape();
-    [width, if mask.strides()[1] == 0 { 1 } else { work.sizes.queries }, planes, volumes]
+    [width, if mask.strides()[1] == 0 { 1 } else { problem.sizes.queries }, planes, volumes]
 }
 
-/// The same work with its mask rounded, if a row of that mask alone says which keys count and how much.
-pub fn narrowed(work: &Work) -> Option<Work> {
-    let mask = work.inputs.mask.filter(|_| work.is_plain() && !work.op.causal)?;
-    let dense = TensorDesc::contiguous(DType::F16, &distinct_shape(work, &mask)).ok()?;
+/// The same problem with an F16 mask. None unless the mask alone determines which keys a row attends to, and with what
+/// bias.
+pub fn with_f16_mask(problem: &Problem) -> Option<Problem> {
+    let mask = problem.inputs.mask.filter(|_| problem.is_plain() && !problem.op.causal)?;
+    let dense = TensorDesc::contiguous(DType::F16, &distinct_shape(problem, &mask)).ok()?;
     let (mut shape, mut strides) = (dense.shape(), dense.strides());
     if shape[1] == 1 {
-        (shape[1], strides[1]) = (work.sizes.queries, 0);
+        (shape[1], strides[1]) = (problem.sizes.queries, 0);
     }
     let mask = Some(TensorDesc::strided(DType::F16, shape, strides, dense.alignment()).ok()?);
-    (dense.rows() <= MAX_BLOCKS).then_some(Work { inputs: Inputs { mask, ..work.inputs }, ..*work })
+    (dense.rows() <= MAX_BLOCKS).then_some(Problem { inputs: Inputs { mask, ..problem.inputs }, ..*problem })
 }
 
 impl FloatMask {
-    /// For `work` that could be [`narrowed`].
-    pub fn plan(props: &DeviceProps, work: &Work, scratch: &mut Scratch) -> Result<Self, Refusal> {
-        let mask = work.inputs.mask.expect("the work has a mask");
-        let [width, rows, planes, volumes] = distinct_shape(work, &mask);
+    /// For a problem that [`with_f16_mask`] takes.
+    pub fn plan(props: &DeviceProps, problem: &Problem, scratch: &mut Scratch) -> Result<Self, Refusal> {
+        let mask = problem.inputs.mask.expect("the problem has a mask");
+        let [width, rows, planes, volumes] = distinct_shape(problem, &mask);
         let blocks = rows * planes * volumes;
-        let params = Params {
+        let params = AttentionMaskF16Params {
             strides: outer_strides(&mask),
-            narrowed: scratch.reserve(size_of::<u16>() * width * blocks),
+            f16_mask: scratch.reserve(size_of::<u16>() * width * blocks),
             marks: scratch.reserve(blocks),
             width: count(width),
             rows: count(rows),
             planes: count(planes),
-            ..Params::zeroed()
+            ..Zeroable::zeroed()
         };
         let mark_strides = [usize::from(rows > 1), rows, rows * planes].map(|stride| stride as u64);
-        let repair = Floats::plan(props, work);
-        Ok(Self { params, blocks, mark_strides, layer: Layer::new(work, repair.needs().tile_rows)?, repair })
+        let fixup = float::plan(props, problem);
+        Ok(Self {
+            params,
+            blocks,
+            mark_strides,
+            fixup_params: AttentionParams::new(problem, fixup.tile_rows)?,
+            fixup,
+        })
     }
 
     pub fn kernels(&self) -> [Kernel; 2] {
-        [KERNEL, self.repair.kernel()]
+        [KERNEL, self.fixup.kernel.clone()]
     }
 
-    /// Returns the address of the rounded mask.
-    pub fn narrow(&self, stream: &mut dyn Dispatch, mask: u64, scratch: u64) -> Result<u64, Error> {
-        let (narrowed, marks) = (scratch + self.params.narrowed, scratch + self.params.marks);
-        let params = Params { mask, narrowed, marks, ..self.params };
-        stream.launch(&KERNEL, blocks(self.blocks, THREADS), &params).map(|()| narrowed)
+    /// Returns the address of the F16 mask.
+    pub fn downcast(&self, stream: &mut dyn Dispatch, mask: u64, scratch: u64) -> Result<u64, Error> {
+        let (f16_mask, marks) = (scratch + self.params.f16_mask, scratch + self.params.marks);
+        let params = AttentionMaskF16Params { mask, f16_mask, marks, ..self.params };
+        stream.launch(&KERNEL, blocks(self.blocks, THREADS), &params).map(|()| f16_mask)
     }
 
-    pub fn repair(
+    pub fn fix_up(
         &self,
         stream: &mut dyn Dispatch,
         inputs: Inputs<u64>,
         results: u64,
         scratch: u64,
     ) -> Result<(), Error> {
-        let marks = Marks { data: scratch + self.params.marks, strides: self.mark_strides };
-        self.repair.launch_marked(stream, self.layer.at(inputs, results), marks)
+        let workspace = Workspace {
+            marks: scratch + self.params.marks,
+            mark_strides: self.mark_strides,
+            ..Zeroable::zeroed()
+        };
+        (self.fixup.launch)(stream, &self.fixup.kernel, self.fixup_params.at(inputs, results), workspace)
     }
 }

@@ -1,65 +1,61 @@
-//! The look at a mask that lets the main kernel skip its hidden tiles and ignore those of zeros.
+//! The mask block map, which lets the main kernel skip fully masked KV tiles, and not read the mask where it is zero.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use gyre_graph::Error;
 
-use super::{Layer, Work};
+use super::Problem;
 use crate::jit::Kernel;
+use crate::ops::args::{AttentionMaskMapParams, AttentionParams, MaskMap};
 use crate::ops::dispatch::Dispatch;
 use crate::ops::formats::has_aligned_rows;
 use crate::ops::{Scratch, blocks, count};
 
-pub const PATCH_KEYS: usize = 128;
-/// Bounds the scratch. It is a mask of 8,192 queries in groups of 4 by 2 million keys.
-const MAX_PATCHES: usize = 1 << 22;
+pub const MASK_BLOCK_KEYS: usize = 128;
+/// Bounds the scratch. It allows 8,192 queries in GQA groups of 4, by 2 million keys.
+const MAX_MASK_BLOCKS: usize = 1 << 22;
 const THREADS: u32 = 128;
 
-pub fn kernel() -> Kernel {
-    Kernel::new("attention_mask_map", Vec::new())
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Params {
-    layer: Layer,
-    findings: [u64; 2],
-    tile_rows: u32,
-    unused: u32,
-}
+pub const KERNEL: Kernel = Kernel::new("attention_mask_map", Vec::new());
 
 #[derive(Clone, Copy)]
-pub struct Survey {
-    patches: usize,
+pub struct MaskMapPass {
+    mask_blocks: usize,
     tile_rows: usize,
-    /// Where in scratch the patches' kinds go, and their keys' bits.
+    /// The offsets in scratch of the blocks' kinds, and of their bits of visible keys.
     offsets: [u64; 2],
 }
 
-fn patches(work: &Work, tile_rows: usize) -> usize {
-    let volumes = work.inputs.mask.map_or(0, |mask| mask.shape()[3]);
-    work.sizes.positions.div_ceil(PATCH_KEYS) * work.rows().div_ceil(tile_rows) * volumes
+fn mask_blocks(problem: &Problem, tile_rows: usize) -> usize {
+    let volumes = problem.inputs.mask.map_or(0, |mask| mask.shape()[3]);
+    problem.sizes.positions.div_ceil(MASK_BLOCK_KEYS) * problem.rows().div_ceil(tile_rows) * volumes
 }
 
-impl Survey {
-    pub fn is_possible(work: &Work, tile_rows: usize) -> bool {
-        work.inputs.mask.is_some_and(|mask| {
+impl MaskMapPass {
+    pub fn is_possible(problem: &Problem, tile_rows: usize) -> bool {
+        problem.inputs.mask.is_some_and(|mask| {
             mask.shape()[2] == 1 && mask.width().is_multiple_of(8) && has_aligned_rows(&mask, 16)
-        }) && patches(work, tile_rows) <= MAX_PATCHES
+        }) && mask_blocks(problem, tile_rows) <= MAX_MASK_BLOCKS
     }
 
-    pub fn plan(work: &Work, tile_rows: usize, scratch: &mut Scratch) -> Self {
-        let patches = patches(work, tile_rows);
+    pub fn plan(problem: &Problem, tile_rows: usize, scratch: &mut Scratch) -> Self {
+        let mask_blocks = mask_blocks(problem, tile_rows);
         Self {
-            patches,
+            mask_blocks,
             tile_rows,
-            offsets: [1, PATCH_KEYS / 8].map(|bytes| scratch.reserve(patches * bytes)),
+            offsets: [1, MASK_BLOCK_KEYS / 8].map(|bytes| scratch.reserve(mask_blocks * bytes)),
         }
     }
 
-    /// Returns the addresses of its findings.
-    pub fn launch(self, stream: &mut dyn Dispatch, layer: Layer, scratch: u64) -> Result<[u64; 2], Error> {
-        let findings = self.offsets.map(|offset| scratch + offset);
-        let params = Params { layer, findings, tile_rows: count(self.tile_rows), unused: 0 };
-        stream.launch(&kernel(), blocks(self.patches, THREADS), &params).map(|()| findings)
+    /// Returns the map's addresses.
+    pub fn launch(
+        self,
+        stream: &mut dyn Dispatch,
+        common: AttentionParams,
+        scratch: u64,
+    ) -> Result<MaskMap, Error> {
+        let [kinds, visible] = self.offsets.map(|offset| scratch + offset);
+        let (mask_map, tile_rows) = (MaskMap { kinds, visible }, count(self.tile_rows));
+        let params = AttentionMaskMapParams { common, mask_map, tile_rows, ..Zeroable::zeroed() };
+        stream.launch(&KERNEL, blocks(self.mask_blocks, THREADS), &params).map(|()| mask_map)
     }
 }

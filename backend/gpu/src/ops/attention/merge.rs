@@ -1,61 +1,45 @@
-//! Joining the splits of the keys.
+//! The merge of split-KV partials.
 
-use bytemuck::{Pod, Zeroable};
 use gyre_graph::Error;
 
-use super::{Needs, Work};
+use super::MainPlan;
 use crate::jit::Kernel;
-use crate::ops::dispatch::Dispatch;
+use crate::ops::args::AttentionMergeParams;
+use crate::ops::dispatch::{Dispatch, Geometry};
 use crate::ops::{Scratch, WARP, count};
-use crate::runtime::stream::Geometry;
 
 const WARPS: u32 = 8;
-/// With more splits than a warp loads at once, the warps of a block share a row, unless the rows fill the card.
+/// With more splits than a warp loads at once, a CTA's warps share one row, unless the rows alone fill the card.
 const WARP_SPLITS: usize = 4;
 const MAX_SHARED_ROWS: usize = 1024;
 
-pub fn kernel() -> Kernel {
-    Kernel::new("attention_merge", Vec::new())
-}
+pub const KERNEL: Kernel = Kernel::new("attention_merge", Vec::new());
 
-/// The kernel's argument. Until [`Self::at`], its addresses are offsets in scratch.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Merge {
-    pub sums: u64,
-    pub statistics: u64,
-    /// It lies after the others, so 0 means none as an offset too.
-    pub targets: u64,
-    results: u64,
-    rows: u32,
-    splits: u32,
-    width: u32,
-    shares_rows: u32,
-}
-
-impl Merge {
-    pub fn plan(work: &Work, needs: Needs, scratch: &mut Scratch) -> Self {
-        let (rows, width) = (needs.split_rows.unwrap_or(work.output.rows()), work.sizes.value_width);
+impl AttentionMergeParams {
+    /// Until [`Self::at`], the addresses are offsets in scratch. `targets` comes last, so 0 means none there too.
+    pub(super) fn plan(main: &MainPlan, scratch: &mut Scratch) -> Self {
+        let (rows, width) =
+            (main.split_rows.unwrap_or(main.problem.output.rows()), main.problem.sizes.value_width);
         Self {
-            sums: scratch.reserve(rows * needs.splits * width * size_of::<f32>()),
-            statistics: scratch.reserve(rows * needs.splits * size_of::<[f32; 2]>()),
-            targets: needs.split_rows.map_or(0, |rows| scratch.reserve(rows * size_of::<i64>())),
+            acc: scratch.reserve(rows * main.splits * width * size_of::<f32>()),
+            statistics: scratch.reserve(rows * main.splits * size_of::<[f32; 2]>()),
+            targets: main.split_rows.map_or(0, |rows| scratch.reserve(rows * size_of::<i64>())),
             rows: count(rows),
-            splits: count(needs.splits),
+            splits: count(main.splits),
             width: count(width),
-            shares_rows: (needs.splits > WARP_SPLITS && rows <= MAX_SHARED_ROWS).into(),
+            is_cta_per_row: (main.splits > WARP_SPLITS && rows <= MAX_SHARED_ROWS).into(),
             results: 0,
         }
     }
 
-    pub fn at(self, scratch: u64, results: u64) -> Self {
+    pub(super) fn at(self, scratch: u64, results: u64) -> Self {
         let targets = if self.targets == 0 { 0 } else { scratch + self.targets };
-        Self { sums: scratch + self.sums, statistics: scratch + self.statistics, targets, results, ..self }
+        Self { acc: scratch + self.acc, statistics: scratch + self.statistics, targets, results, ..self }
     }
 
-    pub fn launch(&self, stream: &mut dyn Dispatch) -> Result<(), Error> {
-        let block_rows = if self.shares_rows == 0 { WARPS } else { 1 };
+    pub(super) fn launch(&self, stream: &mut dyn Dispatch) -> Result<(), Error> {
+        let block_rows = if self.is_cta_per_row == 0 { WARPS } else { 1 };
         let grid = [self.rows.div_ceil(block_rows), self.width.div_ceil(4 * WARP), 1];
-        stream.launch(&kernel(), Geometry { grid, block: WARPS * WARP, shared_bytes: 0 }, self)
+        stream.launch(&KERNEL, Geometry { grid, block: WARPS * WARP, shared_bytes: 0 }, self)
     }
 }

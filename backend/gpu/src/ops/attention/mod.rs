@@ -1,5 +1,5 @@
-//! Attention: one of four main kernels, with a survey of the mask before it and a merge of split keys after it
-//! where they pay.
+//! Flash attention. One of four main kernels does the work. Where they pay, a mask block map comes before it, and a
+//! split-KV merge after it.
 
 mod decode;
 mod float;
@@ -10,177 +10,136 @@ mod mma;
 mod problem;
 mod wgmma;
 
+use bytemuck::Zeroable;
 use gyre_graph::Error;
 use gyre_ops::attention::Inputs;
-use gyre_ops::{Attention, DType, Refusal, Signature, TensorDesc};
+use gyre_ops::{Attention, DType, Signature};
 
 use self::float_mask::FloatMask;
-use self::mask_map::Survey;
-use self::merge::Merge;
-use self::problem::{Layer, Work};
-use super::formats::has_aligned_rows;
-use super::{Addresses, Launcher, Scratch, is_fully_aligned};
-use crate::arch::DeviceProps;
-use crate::arch::Target;
+use self::mask_map::MaskMapPass;
+use self::problem::Problem;
+use super::args::{AttentionMergeParams, AttentionParams, MaskMap};
+use super::candidate::{self, Candidate};
+use super::dispatch::Dispatch;
+use super::single::PlanResult;
+use super::{Addresses, Launcher, Scratch, check_limits};
+use crate::arch::{DeviceProps, Target};
 use crate::jit::Kernel;
-use crate::ops::dispatch::Dispatch;
 
 /// AMD counts a grid's threads in 32 bits.
 const MAX_BLOCKS: usize = 1 << 23;
 const MAX_SPLITS: usize = 128;
 const MAX_CLUSTER: usize = 8;
 
-/// A main kernel, with its share of the work.
-trait Engine: Send + Sync {
-    fn kernel(&self) -> Kernel;
+type AttentionCandidate = Candidate<Problem, MainPlan>;
 
-    fn needs(&self) -> Needs;
+const CANDIDATES: [AttentionCandidate; 4] =
+    [decode::CANDIDATE, wgmma::CANDIDATE, mma::CANDIDATE, float::CANDIDATE];
 
-    fn launch(&self, stream: &mut dyn Dispatch, layer: Layer, aids: Aids) -> Result<(), Error>;
-}
-
-/// What a main kernel asks of the launches around it.
-#[derive(Clone, Copy, Default)]
-struct Needs {
+/// A candidate's plan: its kernel, and what it needs of the launches around it.
+struct MainPlan {
+    kernel: Kernel,
+    /// As [`Launcher::precision`].
+    precision: DType,
+    /// The problem as the kernel sees it, which may be with the mask downcast to F16.
+    problem: Problem,
     tile_rows: usize,
-    has_survey: bool,
-    /// The parts that it leaves to merge. With one, nothing is left.
+    has_mask_map: bool,
+    /// The KV splits that it leaves to the merge kernel. With one, there is no merge.
     splits: usize,
-    /// If only some rows are split, how many. The kernel then says where each belongs.
+    /// If only some rows are split, how many. The kernel then records the output row of each.
     split_rows: Option<usize>,
+    launch: Box<MainLaunch>,
 }
 
-/// Addresses in scratch, or 0 for what is not used.
-#[derive(Clone, Copy)]
-struct Aids {
-    survey: [u64; 2],
+/// Launches the main kernel. It runs only after [`plan`] has bounded the number of tiles.
+type MainLaunch =
+    dyn Fn(&mut dyn Dispatch, &Kernel, AttentionParams, Workspace) -> Result<(), Error> + Send + Sync;
+
+/// Workspace pointers of the main kernel. Those that are not used are 0.
+#[derive(Clone, Copy, Zeroable)]
+struct Workspace {
+    mask_map: MaskMap,
+    /// The output row of each split row.
     targets: u64,
+    /// A byte for each row of the mask. If given, the F32 kernel runs only the tiles of marked rows.
+    marks: u64,
+    mark_strides: [u64; 3],
 }
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    let for_masks = target.caps().mma.is_some().then(|| [mask_map::kernel(), float_mask::KERNEL]);
-    let aids = for_masks.into_iter().flatten().chain([merge::kernel()]).collect();
-    [float::catalog(), mma::catalog(target), wgmma::catalog(target), decode::catalog(target), aids].concat()
+    let for_masks =
+        if target.caps().mma.is_some() { vec![mask_map::KERNEL, float_mask::KERNEL] } else { vec![] };
+    [candidate::kernels(&CANDIDATES, target), for_masks, vec![merge::KERNEL]].concat()
 }
 
-/// Whether the matrix cores' kernels can move the operands, 16 bytes of the cache at a time.
-fn suits_matrix_cores(work: &Work) -> bool {
-    let Work { inputs, sizes, output, .. } = work;
-    let suits = |cache: &TensorDesc| {
-        cache.width().is_multiple_of(8) && has_aligned_rows(cache, 16) && cache.strides()[1] < 1 << 31
-    };
-    matches!(
-        (inputs.keys.dtype(), inputs.values.dtype()),
-        (DType::F16, DType::F16) | (DType::BF16, DType::BF16)
-    ) && sizes.rows.min(sizes.positions) > 0
-        && suits(&inputs.keys)
-        && suits(&inputs.values)
-        && has_aligned_rows(&inputs.queries, 8)
-        && is_fully_aligned(output)
-}
-
-fn on_matrix_cores(props: &DeviceProps, work: &Work) -> Option<Box<dyn Engine>> {
-    if !suits_matrix_cores(work) {
-        None
-    } else if let Some(engine) = decode::Step::plan(props, work) {
-        Some(Box::new(engine))
-    } else if let Some(engine) = wgmma::Warpgroups::plan(props, work) {
-        Some(Box::new(engine))
-    } else {
-        Some(Box::new(mma::Warps::plan(props, work)?))
-    }
-}
-
-/// The main kernel, and the work as that sees it.
-fn choose(props: &DeviceProps, work: &Work) -> (Box<dyn Engine>, Work, DType) {
-    let narrowed = if work.has_float_mask() { float_mask::narrowed(work) } else { Some(*work) };
-    let fast =
-        narrowed.and_then(|work| Some((on_matrix_cores(props, &work)?, work, work.inputs.keys.dtype())));
-    fast.unwrap_or_else(|| (Box::new(float::Floats::plan(props, work)), *work, DType::F32))
-}
-
-pub(super) struct Flash {
-    op: Attention,
-    precision: DType,
-    layer: Layer,
+struct FlashAttention {
+    /// Complete but for its addresses.
+    params: AttentionParams,
     float_mask: Option<FloatMask>,
-    survey: Option<Survey>,
-    engine: Box<dyn Engine>,
-    merge: Option<Merge>,
+    mask_map: Option<MaskMapPass>,
+    main: MainPlan,
+    merge: Option<AttentionMergeParams>,
     scratch: Scratch,
 }
 
-impl Flash {
-    pub fn plan(props: &DeviceProps, signature: &Signature, op: Attention) -> Result<Self, Refusal> {
-        let inputs = op.inputs(signature.inputs())?;
-        let given = Work { op, inputs, output: *signature.output(), sizes: op.sizes(&inputs) };
-        let (engine, work, precision) = choose(props, &given);
-        let needs = engine.needs();
-        let tiles = work.tiles(needs.tile_rows);
-        for (what, found, limit) in [
-            ("the number of tiles of queries", tiles, MAX_BLOCKS),
-            ("the number of rows that share a cache head", work.rows(), 1 << 30),
-        ] {
-            if found > limit {
-                return Err(Refusal::TooLarge { what, found, limit });
-            }
-        }
-        let mut scratch = Scratch::default();
-        let is_narrowed = given.has_float_mask() && !work.has_float_mask();
-        let float_mask = is_narrowed.then(|| FloatMask::plan(props, &given, &mut scratch)).transpose()?;
-        let survey = needs.has_survey.then(|| Survey::plan(&work, needs.tile_rows, &mut scratch));
-        let merge = (needs.splits > 1).then(|| Merge::plan(&work, needs, &mut scratch));
-        Ok(Self {
-            op,
-            precision,
-            layer: Layer::new(&work, needs.tile_rows)?,
-            float_mask,
-            survey,
-            engine,
-            merge,
-            scratch,
-        })
-    }
+pub(super) fn plan(props: &DeviceProps, signature: &Signature, op: Attention) -> PlanResult {
+    let inputs = op.inputs(signature.inputs())?;
+    let given = Problem { op, inputs, output: *signature.output(), sizes: op.sizes(&inputs) };
+    let main = candidate::select(&CANDIDATES, props, &given)?.expect("the F32 kernel takes every problem");
+    let MainPlan { problem, tile_rows, .. } = main;
+    check_limits([
+        ("the number of tiles of queries", problem.tiles(tile_rows), MAX_BLOCKS),
+        ("the number of rows that share a cache head", problem.rows(), 1 << 30),
+    ])?;
+    let mut scratch = Scratch::default();
+    let downcasts_mask = given.has_float_mask() && !problem.has_float_mask();
+    let float_mask = downcasts_mask.then(|| FloatMask::plan(props, &given, &mut scratch)).transpose()?;
+    let mask_map = main.has_mask_map.then(|| MaskMapPass::plan(&problem, tile_rows, &mut scratch));
+    let merge = (main.splits > 1).then(|| AttentionMergeParams::plan(&main, &mut scratch));
+    let params = AttentionParams::new(&problem, tile_rows)?;
+    Ok(Box::new(FlashAttention { params, float_mask, mask_map, main, merge, scratch }))
 }
 
-impl Launcher for Flash {
+impl Launcher for FlashAttention {
     fn kernels(&self) -> Vec<Kernel> {
-        let (survey, merge) = (self.survey.map(|_| mask_map::kernel()), self.merge.map(|_| merge::kernel()));
-        let [narrow, repair] = self.float_mask.as_ref().map_or([None, None], |mask| mask.kernels().map(Some));
-        [narrow, survey, Some(self.engine.kernel()), merge, repair].into_iter().flatten().collect()
+        let (mask_map, merge) = (self.mask_map.map(|_| mask_map::KERNEL), self.merge.map(|_| merge::KERNEL));
+        let [downcast, fixup] =
+            self.float_mask.as_ref().map_or([None, None], |mask| mask.kernels().map(Some));
+        [downcast, mask_map, Some(self.main.kernel.clone()), merge, fixup].into_iter().flatten().collect()
     }
 
     fn scratch_bytes(&self) -> usize {
         self.scratch.bytes
     }
 
-    /// Without the matrix cores, it loses to the BLAS's products.
+    /// Without tensor cores, it is slower than separate BLAS matmuls.
     fn is_slower_than_its_parts(&self) -> bool {
-        self.precision == DType::F32
+        self.main.precision == DType::F32
     }
 
     fn precision(&self) -> DType {
-        self.precision
+        self.main.precision
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        let inputs = self.op.inputs(at.inputs)?;
+        let inputs = self.main.problem.op.inputs(at.inputs)?;
         let mask = match (&self.float_mask, inputs.mask) {
-            (Some(float_mask), Some(mask)) => Some(float_mask.narrow(stream, mask, at.scratch)?),
+            (Some(float_mask), Some(mask)) => Some(float_mask.downcast(stream, mask, at.scratch)?),
             (_, mask) => mask,
         };
-        let mut layer = self.layer.at(Inputs { mask, ..inputs }, at.outputs[0]);
-        let mut aids = Aids { survey: [0; 2], targets: 0 };
-        if let Some(survey) = self.survey {
-            aids.survey = survey.launch(stream, layer, at.scratch)?;
+        let mut params = self.params.at(Inputs { mask, ..inputs }, at.outputs[0]);
+        let mut workspace = Workspace::zeroed();
+        if let Some(pass) = self.mask_map {
+            workspace.mask_map = pass.launch(stream, params, at.scratch)?;
         }
         let merge = self.merge.map(|merge| merge.at(at.scratch, at.outputs[0]));
         if let Some(merge) = merge {
-            (layer.split_sums, layer.statistics, aids.targets) =
-                (merge.sums, merge.statistics, merge.targets);
+            (params.split_acc, params.statistics, workspace.targets) =
+                (merge.acc, merge.statistics, merge.targets);
         }
-        self.engine.launch(stream, layer, aids)?;
+        (self.main.launch)(stream, &self.main.kernel, params, workspace)?;
         merge.map_or(Ok(()), |merge| merge.launch(stream))?;
-        self.float_mask.as_ref().map_or(Ok(()), |mask| mask.repair(stream, inputs, at.outputs[0], at.scratch))
+        self.float_mask.as_ref().map_or(Ok(()), |mask| mask.fix_up(stream, inputs, at.outputs[0], at.scratch))
     }
 }

@@ -1,18 +1,17 @@
-//! Hopper's kernel for prompts and pictures.
+//! The wgmma kernel, for prefill and for image models.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use gyre_graph::Error;
 use gyre_ops::{DType, TensorDesc};
 
-use super::mask_map::PATCH_KEYS;
+use super::mask_map::MASK_BLOCK_KEYS;
 use super::mma::prefers_short_tiles;
-use super::{Aids, Engine, Layer, MAX_SPLITS, Needs, Survey, Work};
+use super::{AttentionCandidate, MAX_SPLITS, MainPlan, MaskMapPass, Problem};
 use crate::arch::DeviceProps;
-use crate::arch::Target;
 use crate::jit::Kernel;
-use crate::ops::dispatch::Dispatch;
+use crate::ops::args::AttentionWgmmaParams;
+use crate::ops::dispatch::{Dispatch, Geometry, TensorMap, TmaLayout};
 use crate::ops::{blocks, count};
-use crate::runtime::stream::{Geometry, TensorMap, TmaLayout};
 
 const HEADS: [usize; 2] = [64, 128];
 const STAGES: usize = 3;
@@ -21,95 +20,85 @@ const TILE_ROWS: usize = 128;
 /// Splitting fewer keys than the first number, or into fewer than the second, saves less than the merge costs.
 const SPLITTABLE_KEYS: usize = 1024;
 const SPLIT_KEYS: usize = 256;
-/// The most cache heads whose keys are in use at once, so that the L2 cache still serves their tiles.
-const MAX_BAND: usize = 8;
+/// The most KV heads in use at once, so that their tiles still hit in the L2 cache.
+const MAX_SWIZZLE_HEADS: usize = 8;
 
 fn kernel(head: usize) -> Kernel {
     Kernel::new("attention_wgmma", vec![("HEAD", count(head)), ("STAGES", count(STAGES))])
 }
 
-pub fn catalog(target: &Target) -> Vec<Kernel> {
-    HEADS.into_iter().filter(|_| target.caps().wgmma).map(kernel).collect()
-}
+pub(super) const CANDIDATE: AttentionCandidate = AttentionCandidate {
+    requires: |caps| caps.wgmma && caps.tma,
+    kernels: |_| HEADS.map(kernel).into(),
+    plan: |props, problem| Ok(plan(props, problem)),
+};
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Params {
-    keys: TensorMap,
-    values: TensorMap,
-    layer: Layer,
-    survey: [u64; 2],
-    targets: u64,
-    schedule: Schedule,
-    /// Up to the alignment of the maps.
-    padding: [u32; 14],
-}
-
-/// The kernel's source explains the fields.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Schedule {
-    tiles: u32,
-    split_tiles: u32,
-    splits: u32,
-    band: u32,
-}
-
-pub struct Warpgroups {
-    head: usize,
-    caches: [TensorDesc; 2],
-    has_mask: bool,
-    schedule: Schedule,
-    blocks: usize,
-}
-
-fn takes(work: &Work) -> bool {
-    let Work { op, inputs, .. } = work;
-    // The copy engine cannot repeat a row.
+fn takes(problem: &Problem) -> bool {
+    let Problem { op, inputs, .. } = problem;
+    // TMA cannot take a stride of zero.
     let is_mappable = |cache: &TensorDesc| {
         cache.shape().into_iter().zip(cache.strides()).all(|(size, stride)| size == 1 || stride > 0)
     };
     inputs.keys.dtype() == DType::F16
         && is_mappable(&inputs.keys)
         && is_mappable(&inputs.values)
-        && work.is_plain()
-        && (!op.mask || !op.causal && Survey::is_possible(work, TILE_ROWS))
+        && problem.is_plain()
+        && (!op.mask || !op.causal && MaskMapPass::is_possible(problem, TILE_ROWS))
 }
 
-impl Warpgroups {
-    pub fn plan(props: &DeviceProps, work: &Work) -> Option<Self> {
-        let head = HEADS.into_iter().find(|&head| head >= work.width())?;
-        let (tiles, sm_count) = (work.tiles(TILE_ROWS), props.sm_count as usize);
-        if !props.target.caps().wgmma || prefers_short_tiles(props, work) || !takes(work) {
-            return None;
-        }
-
-        // Tiles of equal length go round a grid that stays. Others are handed out by the card, the longest first.
-        let is_even = !work.op.mask && !work.op.causal;
-        // The tiles of a last, short round are split to fill it.
-        let last_round = if is_even || tiles < sm_count { tiles % sm_count } else { 0 };
-        let room = sm_count.checked_div(last_round).filter(|_| work.keys() >= SPLITTABLE_KEYS).unwrap_or(1);
-        let splits = room.min(work.keys() / SPLIT_KEYS).clamp(1, MAX_SPLITS);
-        let split_tiles = if splits > 1 { last_round } else { 0 };
-        let pieces = tiles + split_tiles * (splits - 1);
-        let cache_heads = work.sizes.cache_heads * work.sizes.sequences;
-        let band = (1..=MAX_BAND).rfind(|&band| !is_even && cache_heads.is_multiple_of(band)).unwrap_or(1);
-        Some(Self {
-            head,
-            caches: [work.inputs.keys, work.inputs.values],
-            has_mask: work.op.mask,
-            schedule: Schedule {
-                tiles: u32::try_from(tiles).ok()?,
-                split_tiles: count(split_tiles),
-                splits: count(splits),
-                band: count(band),
-            },
-            blocks: if is_even { pieces.min(sm_count) } else { pieces },
-        })
+fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
+    let problem = &problem.for_tensor_cores()?;
+    let head = HEADS.into_iter().find(|&head| head >= problem.width())?;
+    let (tiles, sm_count) = (problem.tiles(TILE_ROWS), props.sm_count as usize);
+    if prefers_short_tiles(props, problem) || !takes(problem) {
+        return None;
     }
+
+    // Tiles of equal cost run on a persistent grid. Otherwise the hardware schedules a CTA for each, longest first.
+    let is_uniform = !problem.op.mask && !problem.op.causal;
+    // The tiles of a partial last wave are split along the keys to fill it.
+    let last_wave = if is_uniform || tiles < sm_count { tiles % sm_count } else { 0 };
+    let room = sm_count.checked_div(last_wave).filter(|_| problem.keys() >= SPLITTABLE_KEYS).unwrap_or(1);
+    let splits = room.min(problem.keys() / SPLIT_KEYS).clamp(1, MAX_SPLITS);
+    let split_tiles = if splits > 1 { last_wave } else { 0 };
+    let items = tiles + split_tiles * (splits - 1);
+    let kv_heads = problem.sizes.cache_heads * problem.sizes.sequences;
+    let swizzle_heads =
+        (1..=MAX_SWIZZLE_HEADS).rfind(|&heads| !is_uniform && kv_heads.is_multiple_of(heads)).unwrap_or(1);
+    let params = AttentionWgmmaParams {
+        tiles: u32::try_from(tiles).ok()?,
+        split_tiles: count(split_tiles),
+        splits: count(splits),
+        swizzle_heads: count(swizzle_heads),
+        ..Zeroable::zeroed()
+    };
+    let grid = if is_uniform { items.min(sm_count) } else { items };
+    // A stage holds a tile of K and a tile of V, each with two mbarriers.
+    let shared_bytes = count(STAGES * 2 * (MASK_BLOCK_KEYS * head * 2 + 16));
+    let (keys, values) = (problem.inputs.keys, problem.inputs.values);
+    Some(MainPlan {
+        kernel: kernel(head),
+        precision: DType::F16,
+        problem: *problem,
+        tile_rows: TILE_ROWS,
+        has_mask_map: problem.op.mask,
+        splits,
+        split_rows: Some(split_tiles * TILE_ROWS),
+        launch: Box::new(move |stream, kernel, common, workspace| {
+            let params = AttentionWgmmaParams {
+                keys: tma_descriptor(stream, common.keys.data, &keys)?,
+                values: tma_descriptor(stream, common.values.data, &values)?,
+                common,
+                mask_map: workspace.mask_map,
+                targets: workspace.targets,
+                ..params
+            };
+            stream.launch(kernel, Geometry { shared_bytes, ..blocks(grid, THREADS) }, &params)
+        }),
+    })
 }
 
-fn map_cache(stream: &mut dyn Dispatch, address: u64, cache: &TensorDesc) -> Result<TensorMap, Error> {
+fn tma_descriptor(stream: &mut dyn Dispatch, address: u64, cache: &TensorDesc) -> Result<TensorMap, Error> {
     let [_, rows, planes, volumes] = cache.shape();
     let extents = [cache.row_bytes(), rows, planes, volumes];
     // An axis of one entry may have any stride, but the driver still checks it.
@@ -120,34 +109,7 @@ fn map_cache(stream: &mut dyn Dispatch, address: u64, cache: &TensorDesc) -> Res
         address,
         extents: &extents,
         strides: &strides,
-        box_extents: &[128, count(PATCH_KEYS), 1, 1],
+        box_extents: &[128, count(MASK_BLOCK_KEYS), 1, 1],
         is_swizzled: true,
     })
-}
-
-impl Engine for Warpgroups {
-    fn kernel(&self) -> Kernel {
-        kernel(self.head)
-    }
-
-    fn needs(&self) -> Needs {
-        let Schedule { split_tiles, splits, .. } = self.schedule;
-        let split_rows = Some(split_tiles as usize * TILE_ROWS);
-        Needs { tile_rows: TILE_ROWS, has_survey: self.has_mask, splits: splits as usize, split_rows }
-    }
-
-    fn launch(&self, stream: &mut dyn Dispatch, layer: Layer, aids: Aids) -> Result<(), Error> {
-        let params = Params {
-            keys: map_cache(stream, layer.keys.data, &self.caches[0])?,
-            values: map_cache(stream, layer.values.data, &self.caches[1])?,
-            layer,
-            survey: aids.survey,
-            targets: aids.targets,
-            schedule: self.schedule,
-            padding: [0; 14],
-        };
-        // A stage has keys and values, each with two barriers.
-        let shared_bytes = count(STAGES * 2 * (PATCH_KEYS * self.head * 2 + 16));
-        stream.launch(&self.kernel(), Geometry { shared_bytes, ..blocks(self.blocks, THREADS) }, &params)
-    }
 }

@@ -1,64 +1,38 @@
-//! Maps, copies, casts, repeats, concatenations and row updates: a launch for each [`Elementwise`].
+//! Strided elementwise ops (maps, copies, casts, repeats, concatenations and row updates): a launch for each
+//! [`Elementwise`].
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 use gyre_graph::Error;
 use gyre_ops::elementwise::{Access, Element, Elementwise};
 use gyre_ops::{Function, Signature, Unary};
 
 use crate::jit::Kernel;
-use crate::ops::args::Indexer;
+use crate::ops::args::{ElementwiseOperand, ElementwiseParams, Indexer};
 use crate::ops::dispatch::Dispatch;
+use crate::ops::single::PlanResult;
 use crate::ops::{Addresses, Launcher, after, blocks, passes};
 
 const THREADS: u32 = 256;
 /// Values in one launch, which keeps its grid within both vendors' limits. A loop in the kernel would make AMD's
 /// compiler hold all the arguments in registers, and spill.
 const PASS_VALUES: usize = 1 << 30;
-/// Values for each thread, where the operands allow more than one.
-const WIDE: usize = 4;
+/// Values per thread, where the operands allow more than one.
+const VECTOR_SIZE: usize = 4;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Operand {
-    data: u64,
-    element: u32,
-    is_packed: u32,
-    walk: Indexer,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Params {
-    /// In the order of [`accesses`].
-    operands: [Operand; 4],
-    first: u64,
-    count: u64,
-    table_rows: u64,
-    table_stride: u64,
-    function: u32,
-    activation: u32,
-    constants: [f32; 4],
-}
-
-fn to_scalars(width: usize) -> Kernel {
+fn scalar_kernel(width: usize) -> Kernel {
     Kernel::new("elementwise", vec![("WIDTH", width as u32)])
 }
 
-fn to_blocks() -> Kernel {
+fn quantize_kernel() -> Kernel {
     Kernel::new("elementwise_quantize", Vec::new())
 }
 
 pub(crate) fn catalog() -> Vec<Kernel> {
-    vec![to_scalars(1), to_scalars(WIDE), to_blocks()]
+    vec![scalar_kernel(1), scalar_kernel(VECTOR_SIZE), quantize_kernel()]
 }
 
-fn accesses(sweep: &Elementwise) -> [Option<&Access>; 4] {
-    [
-        Some(&sweep.x),
-        sweep.y.as_ref(),
-        Some(&sweep.target),
-        sweep.lookup.as_ref().map(|lookup| &lookup.numbers),
-    ]
+fn accesses(op: &Elementwise) -> [Option<&Access>; 4] {
+    [Some(&op.x), op.y.as_ref(), Some(&op.target), op.lookup.as_ref().map(|lookup| &lookup.numbers)]
 }
 
 /// The kernel's number for the function, its activation and its constants.
@@ -79,66 +53,74 @@ fn encode(function: Function) -> (u32, Unary, [f32; 4]) {
     }
 }
 
-/// Whether each [`WIDE`] values can be moved in one aligned access.
-fn is_packed(signature: &Signature, sweep: &Elementwise, access: &Access) -> bool {
+/// Whether each [`VECTOR_SIZE`] values can be moved in one aligned access.
+fn is_vectorized(signature: &Signature, op: &Elementwise, access: &Access) -> bool {
     let desc = access.input.map_or(signature.output(), |input| &signature.inputs()[input]);
     let (first, outer) = (access.axes()[0], &access.axes()[1..]);
-    let mut steps = (outer.iter().map(|axis| axis.stride))
+    let mut alignments = (outer.iter().map(|axis| axis.stride))
         .chain([desc.alignment(), access.offset])
-        .chain(sweep.lookup.map(|lookup| lookup.stride));
+        .chain(op.lookup.map(|lookup| lookup.stride));
     let is_fp8 = matches!(access.element, Element::F8_E4M3 | Element::F8_E5M2);
     (is_fp8 || matches!(access.element, Element::F32 | Element::F16 | Element::BF16 | Element::U16))
         && first.stride == access.element.bytes()
-        && steps.all(|step| step.is_multiple_of(WIDE * first.stride))
+        && alignments.all(|bytes| bytes.is_multiple_of(VECTOR_SIZE * first.stride))
 }
 
 struct Launch {
-    sweep: Elementwise,
+    op: Elementwise,
     kernel: Kernel,
     width: usize,
     /// Complete but for its addresses.
-    params: Params,
+    params: ElementwiseParams,
 }
 
 impl Launch {
-    fn plan(signature: &Signature, sweep: Elementwise) -> Self {
-        let writes_blocks = sweep.target.element.values() > 1;
-        let has_whole_fours =
-            |access: &Access| (access.axes()[0].size * access.element.values()).is_multiple_of(WIDE);
-        let is_wide = !writes_blocks
-            && accesses(&sweep).into_iter().flatten().all(has_whole_fours)
-            && sweep.lookup.is_none_or(|lookup| lookup.numbers.axes()[0].stride == 0);
-        let width = if is_wide { WIDE } else { 1 };
-        let operand = |access: &Access| Operand {
+    fn plan(signature: &Signature, op: Elementwise) -> Self {
+        let writes_blocks = op.target.element.values() > 1;
+        let has_whole_vectors =
+            |access: &Access| (access.axes()[0].size * access.element.values()).is_multiple_of(VECTOR_SIZE);
+        let uses_vectors = !writes_blocks
+            && accesses(&op).into_iter().flatten().all(has_whole_vectors)
+            && op.lookup.is_none_or(|lookup| lookup.numbers.axes()[0].stride == 0);
+        let width = if uses_vectors { VECTOR_SIZE } else { 1 };
+        let operand = |access: &Access| ElementwiseOperand {
             data: 0,
-            element: access.element as u32,
-            is_packed: (is_wide && is_packed(signature, &sweep, access)).into(),
-            walk: Indexer::new(access.axes()),
+            dtype: access.element as u32,
+            is_vectorized: (uses_vectors && is_vectorized(signature, &op, access)).into(),
+            indexer: Indexer::new(access.axes()),
         };
-        let (function, activation, constants) = encode(sweep.function);
-        let params = Params {
-            operands: accesses(&sweep).map(|access| access.map_or(Operand::zeroed(), operand)),
+        let (function, activation, constants) = encode(op.function);
+        let [x, y, target, indices] = accesses(&op).map(|access| access.map_or(Zeroable::zeroed(), operand));
+        let params = ElementwiseParams {
+            x,
+            y,
+            target,
+            indices,
             first: 0,
-            count: sweep.count as u64,
-            table_rows: sweep.lookup.map_or(0, |lookup| lookup.rows as u64),
-            table_stride: sweep.lookup.map_or(0, |lookup| lookup.stride as u64),
+            count: op.count as u64,
+            table_rows: op.lookup.map_or(0, |lookup| lookup.rows as u64),
+            table_stride: op.lookup.map_or(0, |lookup| lookup.stride as u64),
             function,
             activation: activation as u32,
             constants,
         };
-        Self { sweep, kernel: if writes_blocks { to_blocks() } else { to_scalars(width) }, width, params }
+        Self {
+            op,
+            kernel: if writes_blocks { quantize_kernel() } else { scalar_kernel(width) },
+            width,
+            params,
+        }
     }
 }
 
-pub(crate) struct Sweeps(Vec<Launch>);
+struct Launches(Vec<Launch>);
 
-impl Sweeps {
-    pub fn plan(signature: &Signature) -> Self {
-        Self(Elementwise::all(signature).into_iter().map(|sweep| Launch::plan(signature, sweep)).collect())
-    }
+pub(crate) fn plan(signature: &Signature) -> PlanResult {
+    let launches = Elementwise::all(signature).into_iter().map(|op| Launch::plan(signature, op));
+    Ok(Box::new(Launches(launches.collect())))
 }
 
-impl Launcher for Sweeps {
+impl Launcher for Launches {
     fn kernels(&self) -> Vec<Kernel> {
         self.0.iter().map(|launch| launch.kernel.clone()).collect()
     }
@@ -150,10 +132,9 @@ impl Launcher for Sweeps {
         };
         self.0.iter().try_for_each(|launch| {
             let mut params = launch.params;
-            for (operand, access) in params.operands.iter_mut().zip(accesses(&launch.sweep)) {
-                operand.data = access.map_or(0, address);
-            }
-            passes(launch.sweep.count, PASS_VALUES).try_for_each(|values| {
+            [params.x.data, params.y.data, params.target.data, params.indices.data] =
+                accesses(&launch.op).map(|access| access.map_or(0, address));
+            passes(launch.op.count, PASS_VALUES).try_for_each(|values| {
                 params.first = values.start as u64;
                 let needed = values.len().div_ceil(THREADS as usize * launch.width);
                 stream.launch(&launch.kernel, blocks(needed, THREADS), &params)

@@ -1,0 +1,3 @@
+//! Sorting.
+
+pub(super) mod argsort;
