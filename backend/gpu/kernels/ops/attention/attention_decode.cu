@@ -11,7 +11,10 @@
 
 using namespace hopper;
 
-constexpr int ROWS = 8;
+using Atom = Mma<Float16<false>>;
+static_assert(Atom::M == 16 && Atom::N == 8 && Atom::K == 16 && Atom::ROW_LANES == 4, "fragments are assembled by hand for this shape");
+
+constexpr int ROWS = Atom::N;
 constexpr int MAX_WARPS = 16;
 constexpr int MAX_CLUSTER = 8;
 // A CTA's warps are a multiple of this many.
@@ -45,17 +48,17 @@ struct Shared {
 
 // A lane has 8 of every 32 columns, of its query and of its keys alike. The first four go in the upper eight rows of an
 // A fragment, and the others in the lower eight.
-GYRE_INLINE float downcast_query(const float4 (&f32_queries)[HEAD / 16], float scale, u32 (&fragments)[HEAD / 32][4]) {
+GYRE_INLINE float downcast_query(const float4 (&q)[HEAD / 16], float scale, u32 (&fragments)[HEAD / 32][4]) {
     float maxima[2] = {};
 #pragma unroll
     for (int k = 0; k < HEAD / 16; ++k) {
-        maxima[k % 2] = fmaxf(maxima[k % 2], fmaxf(fmaxf(fabsf(f32_queries[k].x), fabsf(f32_queries[k].y)), fmaxf(fabsf(f32_queries[k].z), fabsf(f32_queries[k].w))));
+        maxima[k % 2] = fmaxf(maxima[k % 2], fmaxf(fmaxf(fabsf(q[k].x), fabsf(q[k].y)), fmaxf(fabsf(q[k].z), fabsf(q[k].w))));
     }
     const QueryScale scaled(fmaxf(maxima[0], maxima[1]), scale);
 #pragma unroll
     for (int k = 0; k < HEAD / 16; ++k) {
-        fragments[k / 2][k % 2] = scaled.downcast<false>(f32_queries[k].x, f32_queries[k].y);
-        fragments[k / 2][k % 2 + 2] = scaled.downcast<false>(f32_queries[k].z, f32_queries[k].w);
+        fragments[k / 2][k % 2] = scaled.downcast<false>(q[k].x, q[k].y);
+        fragments[k / 2][k % 2 + 2] = scaled.downcast<false>(q[k].z, q[k].w);
     }
     return scaled.factor;
 }
@@ -72,12 +75,13 @@ GYRE_INLINE void store_pv(RowPartial (&parts)[ROWS], const float (&probs)[4], co
         for (int w = 0; w < 4; ++w) {
             const auto word = [&](const uint4& vector) { return w == 0 ? vector.x : w == 1 ? vector.y : w == 2 ? vector.z : vector.w; };
             const auto pair = [&](int i, u32 bytes) { return __byte_perm(word(values[half][2 * i]), word(values[half][2 * i + 1]), bytes) & value_masks[i]; };
-            mma_16x8x16<false>(acc[w], {pair(0, 0x5410), pair(0, 0x7632), pair(1, 0x5410), pair(1, 0x7632)}, b[0], b[1]);
+            Atom::multiply(acc[w], {pair(0, 0x5410), pair(0, 0x7632), pair(1, 0x5410), pair(1, 0x7632)}, b);
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const int r = i % 2, w = i / 2 * 2;
-            parts[lane % 4 * 2 + r].acc[16 * half + lane / 4 * 2 + i / 2] = make_float4(acc[w][r], acc[w][r + 2], acc[w + 1][r], acc[w + 1][r + 2]);
+            parts[lane % Atom::ROW_LANES * 2 + r].acc[16 * half + lane / Atom::ROW_LANES * 2 + i / 2] =
+                make_float4(acc[w][r], acc[w][r + 2], acc[w + 1][r], acc[w + 1][r + 2]);
         }
     }
 }
@@ -119,7 +123,8 @@ GYRE_INLINE void merge_partials(Shared& shared, u32 rows) {
 
 GYRE_KERNEL(MAX_WARPS * WARP, 1) gyre_attention_decode(const AttentionParams p) {
     Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
-    const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, row = lane / 4, blocks = gridDim.y, rank = blockIdx.y;
+    const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, row = Atom::first_row(lane), blocks = gridDim.y, rank = blockIdx.y;
+    const u32 lane_in_row = lane % Atom::ROW_LANES;
     const QueryTile q_tile(p, blockIdx.x / u32(p.row_tiles), blockIdx.x % u32(p.row_tiles), ROWS);
     if (threadIdx.x == 0) {
         shared.dummy.init(1);
@@ -130,17 +135,17 @@ GYRE_KERNEL(MAX_WARPS * WARP, 1) gyre_attention_decode(const AttentionParams p) 
     enter_cluster_barrier();
 
     const int first_key = (rank * (blockDim.x / WARP) + warp) * 16;
-    const auto own_key = [&](int i) { return first_key + int(lane % 4) * 2 + i / 2 * 8 + i % 2; };
+    const auto own_key = [&](int i) { return first_key + int(Atom::first_column(lane)) + i / 2 * Atom::N + i % 2; };
     const auto cache_row = [&](const AttentionTensor& cache, int key) {
         return reinterpret_cast<const uint4*>(cache.head(q_tile.cache_head, q_tile.cache(p)) + min(key, p.positions - 1) * cache.strides[0]);
     };
-    const uint4* const key_rows[2] = {cache_row(p.keys, first_key + row) + lane % 4, cache_row(p.keys, first_key + row + 8) + lane % 4};
+    const uint4* const key_rows[2] = {cache_row(p.keys, first_key + row) + lane_in_row, cache_row(p.keys, first_key + row + Atom::N) + lane_in_row};
     const uint4* value_rows[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) value_rows[i] = cache_row(p.values, own_key(i)) + row;
     const auto key_vector = [&](int i) { return key_rows[i % 2] + i / 2 * 4; };
     const auto value_vector = [&](int i) { return value_rows[i % 4] + i / 4 * 8; };
-    const float4* const query_row = reinterpret_cast<const float4*>(q_tile.query_row(p, row)) + lane % 4 * 2;
+    const float4* const query_row = reinterpret_cast<const float4*>(q_tile.query_row(p, row)) + lane_in_row * 2;
     const u16* const mask_row = q_tile.mask_row(p, row) + own_key(0);
     // The prefetches also keep the compiler from sinking the address arithmetic below the PDL wait.
 #pragma unroll
@@ -153,15 +158,15 @@ GYRE_KERNEL(MAX_WARPS * WARP, 1) gyre_attention_decode(const AttentionParams p) 
     leave_cluster_barrier();
     begin_kernel();
 
-    float4 f32_queries[HEAD / 16];
+    float4 q[HEAD / 16];
     uint4 keys[HEAD / 32][2], values[HEAD / 64][4];
     u16 mask_values[4];
 #pragma unroll
-    for (int i = 0; i < HEAD / 16; ++i) f32_queries[i] = query_row[i / 2 * 8 + i % 2];
+    for (int i = 0; i < HEAD / 16; ++i) q[i] = query_row[i / 2 * 8 + i % 2];
 #pragma unroll
     for (int i = 0; i < HEAD / 16; ++i) keys[i / 2][i % 2] = load_once(key_vector(i));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) mask_values[i] = own_key(i) >= p.positions ? MASKED_F16 : p.mask ? mask_row[i / 2 * 8 + i % 2] : u16(0);
+    for (int i = 0; i < 4; ++i) mask_values[i] = own_key(i) >= p.positions ? MASKED_F16 : p.mask ? mask_row[Atom::column_offset(i)] : u16(0);
 #pragma unroll
     for (int i = 0; i < HEAD / 16; ++i) values[i / 4][i % 4] = load_once(value_vector(i));
     float sink = minus_infinity();
@@ -170,28 +175,29 @@ GYRE_KERNEL(MAX_WARPS * WARP, 1) gyre_attention_decode(const AttentionParams p) 
     shared.dummy.wait(1);
 
     u32 query[HEAD / 32][4];
-    const float factor = downcast_query(f32_queries, p.scale * LOG2_E, query);
+    const float factor = downcast_query(q, p.scale * LOG2_E, query);
     // Only half the rows of each MMA are used: those that hold the same columns as the key's words.
     float uppers[2][4] = {}, lowers[2][4] = {};
 #pragma unroll
     for (int i = 0; i < HEAD / 16; ++i) {
         const uint4& key = keys[i / 2][i % 2];
-        mma_16x8x16<false>(uppers[i % 2], query[i / 2], key.x, key.y);
-        mma_16x8x16<false>(lowers[i % 2], query[i / 2], key.z, key.w);
+        const u32 b[] = {key.x, key.y, key.z, key.w};
+        Atom::multiply(uppers[i % 2], query[i / 2], b);
+        Atom::multiply(lowers[i % 2], query[i / 2], b + Atom::B_WORDS);
     }
     float scores[4], row_max = LOWEST;
     u32 value_masks[2] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
         const bool is_visible = mask_values[i] != MASKED_F16;
-        if (__ballot_sync(0xffffffffu, is_visible) & 0x11111111u << lane % 4) value_masks[i / 2] |= 0xffffu << i % 2 * 16;
+        if (__ballot_sync(0xffffffffu, is_visible) & 0x11111111u << lane_in_row) value_masks[i / 2] |= 0xffffu << i % 2 * 16;
         scores[i] = is_visible ? fmaf(uppers[i / 2][i % 2] + lowers[i / 2][2 + i % 2], factor, half_to_float(mask_values[i]) * LOG2_E) : minus_infinity();
         row_max = fmaxf(row_max, scores[i]);
     }
-    row_max = lane_max(row_max, 4);
+    row_max = lane_max(row_max, Atom::ROW_LANES);
 #pragma unroll
     for (int i = 0; i < 4; ++i) scores[i] = power_of_two(scores[i] - row_max);
-    shared.from_warps[warp][row].statistics = make_float2(row_max, lane_sum((scores[0] + scores[1]) + (scores[2] + scores[3]), 4));
+    shared.from_warps[warp][row].statistics = make_float2(row_max, lane_sum((scores[0] + scores[1]) + (scores[2] + scores[3]), Atom::ROW_LANES));
     store_pv(shared.from_warps[warp], scores, values, value_masks);
     if (warp == 0) shared.sinks[row] = sink * LOG2_E;
     __syncthreads();

@@ -19,12 +19,22 @@ struct AttentionMmaParams {
     int is_cluster;
 };
 
+using Atom = Mma<Float16<BFLOAT>>;
+static_assert(Atom::M == 16, "the planner sizes query tiles");
+static_assert(Atom::A_WORDS == 4, "an A fragment is stored as a uint4");
+static_assert(Atom::N == 8 && Atom::B_WORDS == 2, "word w of a B fragment of V holds the keys that the lane has in score atom w");
+
+// The columns of B that one load brings.
+constexpr int LOAD_N = Atom::B_ATOMS * Atom::N;
 constexpr int THREADS = ROW_WARPS * KEY_WARPS * WARP;
-constexpr int ROWS = ROW_WARPS * 16;
+constexpr int ROWS = ROW_WARPS * Atom::M;
 constexpr int WARP_KEYS = ROW_WARPS == 1 ? 16 : 32;
 constexpr int TILE_KEYS = KEY_WARPS * WARP_KEYS;
 // 16-byte vectors in a row of K or V.
 constexpr int KV_VECTORS = HEAD / 8;
+// The K subtiles of QK and of PV, and the atoms across a warp's scores.
+constexpr int QK_SUBTILES = HEAD / Atom::K, PV_SUBTILES = WARP_KEYS / Atom::K, SCORE_ATOMS = WARP_KEYS / Atom::N;
+constexpr int SCORES = LANE_ACCS<WARP_KEYS>;
 
 // Rows are swizzled, so that the same vector of eight consecutive rows covers all the banks.
 struct CacheRows {
@@ -47,7 +57,7 @@ struct Stage {
 // memory, after the pipeline's stages.
 struct Queries {
     static constexpr bool IN_SHARED = HEAD > 128;
-    u32 fragments[HEAD / 16][4];
+    u32 fragments[QK_SUBTILES][Atom::A_WORDS];
 
     static GYRE_INLINE uint4& in_shared(int k) {
         return reinterpret_cast<uint4*>(ptx::dynamic_shared() + KEY_WARPS * STAGES * sizeof(Stage))[k * THREADS + threadIdx.x];
@@ -55,7 +65,7 @@ struct Queries {
 
     GYRE_INLINE void store_to_shared() const {
 #pragma unroll
-        for (int k = 0; k < (IN_SHARED ? HEAD / 16 : 0); ++k) in_shared(k) = make_uint4(fragments[k][0], fragments[k][1], fragments[k][2], fragments[k][3]);
+        for (int k = 0; k < (IN_SHARED ? QK_SUBTILES : 0); ++k) in_shared(k) = make_uint4(fragments[k][0], fragments[k][1], fragments[k][2], fragments[k][3]);
     }
 
     GYRE_INLINE uint4 at(int k) const { return IN_SHARED ? in_shared(k) : make_uint4(fragments[k][0], fragments[k][1], fragments[k][2], fragments[k][3]); }
@@ -139,62 +149,65 @@ struct Row {
 
 // Applies the soft cap, the mask and ALiBi to the scores. `value_masks` gets ones for each of the lane's keys that some
 // row of the warp attends to, in the bits that the key has in a B fragment of V.
-GYRE_INLINE void add_biases(const AttentionParams& p, const KvTile& kv_tile, const Row (&rows)[2], const u32 (&mask_values)[WARP_KEYS / 2],
-                            float (&scores)[WARP_KEYS / 2], u32 (&value_masks)[WARP_KEYS / 8]) {
-    const int own = threadIdx.x % 4 * 2;
+GYRE_INLINE void add_biases(const AttentionParams& p, const KvTile& kv_tile, const Row (&rows)[2], const u32 (&mask_values)[SCORES],
+                            float (&scores)[SCORES], u32 (&value_masks)[SCORE_ATOMS]) {
+    const int own = Atom::first_column(threadIdx.x % WARP);
     if (p.softcap != 0.0f) {
 #pragma unroll
-        for (int i = 0; i < WARP_KEYS / 2; ++i) {
-            scores[i] = p.softcap * LOG2_E * fmaf(-2.0f, ptx::reciprocal(ptx::power_of_two(2.0f * scores[i]) + 1.0f), 1.0f);
+        for (int i = 0; i < SCORES; ++i) {
+            scores[i] = p.softcap * LOG2_E * fmaf(-2.0f, ptx::reciprocal(power_of_two(2.0f * scores[i]) + 1.0f), 1.0f);
         }
     }
     u32 visible = 0;
 #pragma unroll
-    for (int i = 0; i < WARP_KEYS / 2; ++i) {
-        const Row& row = rows[i / 2 % 2];
-        const int offset = i / 4 * 8 + i % 2, key = kv_tile.first_key + own + offset;
+    for (int i = 0; i < SCORES; ++i) {
+        const Row& row = rows[Atom::row_of(i)];
+        const int offset = acc_column(i), key = kv_tile.first_key + own + offset;
         const u32 mask_value = kv_tile.needs_mask ? mask_values[i] : 0;
         const bool is_visible = (kv_tile.present >> own >> offset & 1) & (key >= row.key_range.start) & (key < row.key_range.end) & (mask_value != MASKED_F16);
         const float bias = p.mask ? half_to_float(u16(mask_value)) : -fabsf(float(row.key_range.position - key));
         scores[i] = is_visible ? fmaf(bias, row.slope, scores[i]) : minus_infinity();
-        visible |= u32(is_visible) << (i / 4 + i % 2 * 16);
+        visible |= u32(is_visible) << (i / Atom::ACCS + Atom::column_of(i) % 2 * 16);
     }
 #pragma unroll
-    for (int mask = 4; mask < WARP; mask *= 2) visible |= shuffle_xor(visible, mask);
+    for (int mask = Atom::ROW_LANES; mask < WARP; mask *= 2) visible |= shuffle_xor(visible, mask);
 #pragma unroll
-    for (int c = 0; c < WARP_KEYS / 8; ++c) value_masks[c] = (visible >> c & 0x10001) * 0xffff;
+    for (int c = 0; c < SCORE_ATOMS; ++c) value_masks[c] = (visible >> c & 0x10001) * 0xffff;
 }
 
-GYRE_INLINE void accumulate_qk(float (&scores)[WARP_KEYS / 2], const Queries& queries, CacheRows& keys) {
+GYRE_INLINE void multiply_atoms(float* acc, const u32 (&a)[Atom::A_WORDS], const u32 (&b)[Atom::B_ATOMS * Atom::B_WORDS]) {
+#pragma unroll
+    for (int j = 0; j < Atom::B_ATOMS; ++j) Atom::multiply(acc + j * Atom::ACCS, a, b + j * Atom::B_WORDS);
+}
+
+GYRE_INLINE void accumulate_qk(float (&scores)[SCORES], const Queries& queries, CacheRows& keys) {
     const u32 lane = threadIdx.x % WARP;
 #pragma unroll
-    for (int k = 0; k < HEAD / 16; ++k) {
+    for (int k = 0; k < QK_SUBTILES; ++k) {
         const uint4 fragment = queries.at(k);
-        const u32 query[4] = {fragment.x, fragment.y, fragment.z, fragment.w};
+        const u32 a[Atom::A_WORDS] = {fragment.x, fragment.y, fragment.z, fragment.w};
 #pragma unroll
-        for (int n = 0; n < WARP_KEYS / 16; ++n) {
-            u32 words[4];
-            ptx::ldmatrix(words, keys.at(lane / 16 * 8 + lane % 8, lane / 8 % 2, 16 * n, 2 * k));
-            mma_16x8x16<BFLOAT>(scores + 8 * n, query, words[0], words[1]);
-            mma_16x8x16<BFLOAT>(scores + 8 * n + 4, query, words[2], words[3]);
+        for (int n = 0; n < WARP_KEYS / LOAD_N; ++n) {
+            u32 b[Atom::B_ATOMS * Atom::B_WORDS];
+            Atom::load_b(b, lane, [&](u32 key, u32 vector) { return keys.at(key, vector, LOAD_N * n, Atom::K_VECTORS * k); });
+            multiply_atoms(scores + LANE_ACCS<LOAD_N> * n, a, b);
         }
     }
 }
 
 // A probability of zero does not cancel a NaN, so `Masked` zeroes the values of the keys that no row attends to.
 template <bool Masked>
-GYRE_INLINE void accumulate_pv(float (&acc)[HEAD / 2], const u32 (&probs)[WARP_KEYS / 16][4], CacheRows& values, const u32 (&value_masks)[WARP_KEYS / 8]) {
-    const u32 lane = threadIdx.x % WARP;
+GYRE_INLINE void accumulate_pv(float (&acc)[LANE_ACCS<HEAD>], const u32 (&probs)[PV_SUBTILES][Atom::A_WORDS], CacheRows& values, const u32 (&value_masks)[SCORE_ATOMS]) {
+    const int lane = threadIdx.x % WARP;
 #pragma unroll
-    for (int k = 0; k < WARP_KEYS / 16; ++k) {
+    for (int k = 0; k < PV_SUBTILES; ++k) {
 #pragma unroll
-        for (int n = 0; n < HEAD / 16; ++n) {
-            u32 words[4];
-            ptx::ldmatrix_trans(words, values.at(lane % 16, lane / 16, 16 * k, 2 * n));
+        for (int n = 0; n < HEAD / LOAD_N; ++n) {
+            u32 b[Atom::B_ATOMS * Atom::B_WORDS];
+            Atom::load_b_transposed(b, lane, [&](u32 key, u32 vector) { return values.at(key, vector, Atom::K * k, LOAD_N / 8 * n); });
 #pragma unroll
-            for (int i = 0; i < 4; ++i) words[i] &= Masked ? value_masks[2 * k + i % 2] : ~0u;
-            mma_16x8x16<BFLOAT>(acc + 8 * n, probs[k], words[0], words[1]);
-            mma_16x8x16<BFLOAT>(acc + 8 * n + 4, probs[k], words[2], words[3]);
+            for (int i = 0; i < Atom::B_ATOMS * Atom::B_WORDS; ++i) b[i] &= Masked ? value_masks[Atom::B_WORDS * k + i % Atom::B_WORDS] : ~0u;
+            multiply_atoms(acc + LANE_ACCS<LOAD_N> * n, probs[k], b);
         }
     }
 }
@@ -249,7 +262,7 @@ GYRE_INLINE void merge_partials(const AttentionMmaParams& params, const QueryTil
 GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaParams params) {
     const AttentionParams& p = params.common;
     const u32 lane = threadIdx.x % WARP, key_warp = threadIdx.x / WARP / ROW_WARPS;
-    const int first_row = threadIdx.x / WARP % ROW_WARPS * 16 + lane / 4;
+    const int first_row = threadIdx.x / WARP % ROW_WARPS * Atom::M + Atom::first_row(lane);
     Stage* const stages = reinterpret_cast<Stage*>(ptx::dynamic_shared()) + key_warp * STAGES;
     const QueryTile q_tile(p, blockIdx.x / p.row_tiles, blockIdx.x % p.row_tiles, ROWS);
 
@@ -269,7 +282,7 @@ GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaPa
     const u8* query_rows[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-        const int row = first_row + 8 * r;
+        const int row = first_row + Atom::row_offset(r);
         const float slope = p.log_slope != 0.0f ? p.slope(q_tile.head(p, row)) : p.mask ? 1.0f : 0.0f;
         rows[r] = {q_tile.mask_row(p, row), p.key_range(key_count, q_tile.query(p, row)), slope * LOG2_E};
         query_rows[r] = row < q_tile.rows ? q_tile.query_row(p, row) : nullptr;
@@ -287,18 +300,18 @@ GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaPa
 #pragma unroll
     for (int i = 0; i < STAGES - 1; ++i) in_flight[i] = loader.fetch(p, stages[i]);
     // These are loaded one tile ahead, and are unused for a tile that needs no mask.
-    u32 mask_values[WARP_KEYS / 2] = {};
+    u32 mask_values[SCORES] = {};
     const auto load_mask = [&](const KvTile& kv_tile) {
         if (!kv_tile.needs_mask) return;
-        const int key = kv_tile.first_key + int(lane % 4) * 2;
+        const int key = kv_tile.first_key + int(Atom::first_column(lane));
 #pragma unroll
-        for (int i = 0; i < WARP_KEYS / 2; ++i) {
-            if (i / 4 * 8 + i % 2 < p.positions - key) mask_values[i] = (rows[i / 2 % 2].mask + key)[i / 4 * 8 + i % 2];
+        for (int i = 0; i < SCORES; ++i) {
+            if (acc_column(i) < p.positions - key) mask_values[i] = (rows[Atom::row_of(i)].mask + key)[acc_column(i)];
         }
     };
     load_mask(in_flight[0]);
     Queries queries;
-    float factors[2], acc[HEAD / 2] = {};
+    float factors[2], acc[LANE_ACCS<HEAD>] = {};
     f32_queries.template downcast<BFLOAT>(p.scale * LOG2_E, queries.fragments, factors);
     queries.store_to_shared();
     const bool has_score_mods = p.softcap != 0.0f || (!p.mask && p.log_slope != 0.0f);
@@ -316,17 +329,17 @@ GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaPa
         for (int i = 0; i < STAGES - 2; ++i) in_flight[i] = in_flight[i + 1];
         in_flight[STAGES - 2] = loader.fetch(p, stages[spare]);
 
-        float scores[WARP_KEYS / 2] = {};
+        float scores[SCORES] = {};
         accumulate_qk(scores, queries, stages[stage].keys);
 #pragma unroll
-        for (int i = 0; i < WARP_KEYS / 2; ++i) scores[i] *= factors[i / 2 % 2];
-        u32 value_masks[WARP_KEYS / 8] = {};
+        for (int i = 0; i < SCORES; ++i) scores[i] *= factors[Atom::row_of(i)];
+        u32 value_masks[SCORE_ATOMS] = {};
         const bool is_plain = !has_score_mods && !kv_tile.needs_mask && kv_tile.present == ~0u && kv_tile.first_key >= last.start && kv_tile.first_key + WARP_KEYS <= first.end;
         if (!is_plain) add_biases(p, kv_tile, rows, mask_values, scores, value_masks);
         load_mask(in_flight[0]);
         softmax.exponentiate(scores, {1.0f, 1.0f});
         softmax.rescale(acc);
-        u32 probs[WARP_KEYS / 16][4];
+        u32 probs[PV_SUBTILES][Atom::A_WORDS];
         downcast_probs<BFLOAT>(scores, probs);
         if (is_plain) accumulate_pv<false>(acc, probs, stages[stage].values, value_masks);
         else accumulate_pv<true>(acc, probs, stages[stage].values, value_masks);
@@ -336,15 +349,17 @@ GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaPa
     __syncthreads();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-        const int row = first_row + 8 * r;
+        const int row = first_row + Atom::row_offset(r);
         const bool has_sink = p.sinks && blockIdx.y == 0 && key_warp == 0;
         float2 statistics;
         const float factor = softmax.finish(r, has_sink ? p.sinks + q_tile.head(p, row) : nullptr, statistics);
         if (row >= q_tile.rows) continue;
-        if (lane % 4 == 0) partials.statistics[key_warp][row] = statistics;
-        float2* const pairs = reinterpret_cast<float2*>(partials.acc[key_warp][row]) + lane % 4;
+        if (lane % Atom::ROW_LANES == 0) partials.statistics[key_warp][row] = statistics;
+        float2* const pairs = reinterpret_cast<float2*>(partials.acc[key_warp][row]) + Atom::first_column(lane) / 2;
 #pragma unroll
-        for (int c = 0; c < HEAD / 8; ++c) pairs[4 * c] = make_float2(acc[4 * c + 2 * r] * factor, acc[4 * c + 2 * r + 1] * factor);
+        for (int c = 0; c < HEAD / Atom::N; ++c) {
+            pairs[Atom::N / 2 * c] = make_float2(acc[Atom::index(r, 2 * c)] * factor, acc[Atom::index(r, 2 * c + 1)] * factor);
+        }
     }
     __syncthreads();
     merge_partials(params, q_tile, partials);

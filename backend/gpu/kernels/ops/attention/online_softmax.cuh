@@ -3,7 +3,21 @@
 //
 // Scores are in log2 units, so that an exponential is one instruction.
 #pragma once
+#include "arch/mma.cuh"
 #include "ops/attention/problem.cuh"
+
+// F16 and BF16 atoms have the same layout.
+using Layout = Mma<Float16<false>>;
+static_assert(Layout::LANES == WARP && Layout::LANE_ROWS == 2, "a lane tracks the softmax of two rows");
+static_assert(Layout::LANE_COLUMNS == 2 && Layout::ADJACENT_COLUMNS == 2, "a lane's columns of an atom are one float2");
+static_assert(Layout::K == 2 * Layout::N && Layout::A_WORDS == Layout::ACCS, "two atoms' accumulators, packed in pairs, are an A fragment");
+
+// A lane's accumulators in a strip of atoms that is `Columns` wide.
+template <int Columns>
+constexpr int LANE_ACCS = Columns / Layout::N * Layout::ACCS;
+
+// The column of accumulator `i` of such a strip, from the lane's first.
+constexpr GYRE_INLINE int acc_column(int i) { return Layout::column_offset(Layout::column_of(i)); }
 
 // Splits `scale` times a query row into 16-bit values and a power of two, `factor`. The largest value comes out near
 // 2^7, so that no query overflows or underflows in F16.
@@ -13,7 +27,7 @@ struct QueryScale {
 
     // `largest` is the largest magnitude in this lane's part of the row.
     GYRE_INLINE QueryScale(float largest, float scale) {
-        const u32 exponent = max(__float_as_uint(lane_max(largest, 4) * fabsf(scale)) >> 23, 67u) - 7;
+        const u32 exponent = max(__float_as_uint(lane_max(largest, Layout::ROW_LANES) * fabsf(scale)) >> 23, 67u) - 7;
         factor = __uint_as_float(exponent << 23);
         gain = scale * __uint_as_float((254 - exponent) << 23);
     }
@@ -25,28 +39,29 @@ struct QueryScale {
 // A lane's part of its rows of F32 queries. Their width is a multiple of 8.
 template <int Head>
 struct QueryRows {
-    float2 pairs[2][Head / 8];
+    static constexpr int ATOMS = Head / Layout::N;
+    float2 pairs[2][ATOMS];
 
     // A null row is zeros.
     GYRE_INLINE void load(int r, const u8* row, int width) {
-        const float2* const lane_pairs = reinterpret_cast<const float2*>(row) + threadIdx.x % 4;
+        const float2* const lane_pairs = reinterpret_cast<const float2*>(row) + Layout::first_column(threadIdx.x % WARP) / 2;
         const int columns = row ? width : 0;
 #pragma unroll
-        for (int c = 0; c < Head / 8; ++c) pairs[r][c] = 8 * c < columns ? lane_pairs[4 * c] : make_float2(0.0f, 0.0f);
+        for (int c = 0; c < ATOMS; ++c) pairs[r][c] = Layout::N * c < columns ? lane_pairs[Layout::N / 2 * c] : make_float2(0.0f, 0.0f);
     }
 
     // Makes the A fragments and the factors of `scale` times the queries.
     template <bool Bfloat>
-    GYRE_INLINE void downcast(float scale, u32 (&fragments)[Head / 16][4], float (&factors)[2]) const {
+    GYRE_INLINE void downcast(float scale, u32 (&fragments)[Head / Layout::K][Layout::A_WORDS], float (&factors)[2]) const {
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
             float maxima[2] = {};
 #pragma unroll
-            for (int c = 0; c < Head / 8; ++c) maxima[c % 2] = fmaxf(maxima[c % 2], fmaxf(fabsf(pairs[r][c].x), fabsf(pairs[r][c].y)));
+            for (int c = 0; c < ATOMS; ++c) maxima[c % 2] = fmaxf(maxima[c % 2], fmaxf(fabsf(pairs[r][c].x), fabsf(pairs[r][c].y)));
             const QueryScale scaled(fmaxf(maxima[0], maxima[1]), scale);
             factors[r] = scaled.factor;
 #pragma unroll
-            for (int c = 0; c < Head / 8; ++c) fragments[c / 2][c % 2 * 2 + r] = scaled.downcast<Bfloat>(pairs[r][c].x, pairs[r][c].y);
+            for (int c = 0; c < ATOMS; ++c) fragments[c / 2][Layout::index(r, c % 2 * 2) / 2] = scaled.downcast<Bfloat>(pairs[r][c].x, pairs[r][c].y);
         }
     }
 };
@@ -66,6 +81,7 @@ struct OnlineSoftmax {
     // `rescale` before accumulating them.
     template <int Count>
     GYRE_INLINE void exponentiate(float (&scores)[Count], const float (&factors)[2]) {
+        static_assert(Layout::row_of(1) == 0 && Layout::row_of(2) == 1, "an atom's accumulators go row by row");
         float maxima[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
         for (int i = 4; i < Count; ++i) maxima[i % 4] = fmaxf(maxima[i % 4], scores[i]);
@@ -74,16 +90,16 @@ struct OnlineSoftmax {
         if (max_changed) {
 #pragma unroll
             for (int r = 0; r < 2; ++r) {
-                const float new_max = fmaxf(row_max[r], lane_max(largest[r], 4));
-                corrections[r] = ptx::power_of_two(row_max[r] - new_max);
+                const float new_max = fmaxf(row_max[r], lane_max(largest[r], Layout::ROW_LANES));
+                corrections[r] = power_of_two(row_max[r] - new_max);
                 row_sum[r] *= corrections[r];
                 row_max[r] = new_max;
             }
         }
 #pragma unroll
         for (int i = 0; i < Count; ++i) {
-            scores[i] = ptx::power_of_two(fmaf(scores[i], factors[i / 2 % 2], -row_max[i / 2 % 2]));
-            row_sum[i / 2 % 2] += scores[i];
+            scores[i] = power_of_two(fmaf(scores[i], factors[Layout::row_of(i)], -row_max[Layout::row_of(i)]));
+            row_sum[Layout::row_of(i)] += scores[i];
         }
     }
 
@@ -91,25 +107,25 @@ struct OnlineSoftmax {
     GYRE_INLINE void rescale(float (&acc)[Count]) const {
         if (!max_changed) return;
 #pragma unroll
-        for (int i = 0; i < Count; ++i) acc[i] *= corrections[i / 2 % 2];
+        for (int i = 0; i < Count; ++i) acc[i] *= corrections[Layout::row_of(i)];
     }
 
     // Writes row r's maximum and sum, and returns the factor that makes its accumulators match them. `sink` may be
     // null.
     GYRE_INLINE float finish(int r, const float* sink, float2& statistics) const {
-        statistics = make_float2(row_max[r], lane_sum(row_sum[r], 4));
+        statistics = make_float2(row_max[r], lane_sum(row_sum[r], Layout::ROW_LANES));
         if (!sink) return 1.0f;
-        const float score = *sink * LOG2_E, new_max = fmaxf(row_max[r], score), correction = ptx::power_of_two(row_max[r] - new_max);
-        statistics = make_float2(new_max, fmaf(statistics.y, correction, ptx::power_of_two(score - new_max)));
+        const float score = *sink * LOG2_E, new_max = fmaxf(row_max[r], score), correction = power_of_two(row_max[r] - new_max);
+        statistics = make_float2(new_max, fmaf(statistics.y, correction, power_of_two(score - new_max)));
         return correction;
     }
 };
 
 // Converts probabilities to the A fragments of the PV matmul.
 template <bool Bfloat, int Count>
-GYRE_INLINE void downcast_probs(const float (&probs)[Count], u32 (&fragments)[Count / 8][4]) {
+GYRE_INLINE void downcast_probs(const float (&probs)[Count], u32 (&fragments)[Count / LANE_ACCS<Layout::K>][Layout::A_WORDS]) {
 #pragma unroll
-    for (int i = 0; i < Count / 2; ++i) fragments[i / 4][i % 4] = ptx::pack_pair<Bfloat>(probs[2 * i], probs[2 * i + 1]);
+    for (int i = 0; i < Count / 2; ++i) fragments[i / Layout::A_WORDS][i % Layout::A_WORDS] = ptx::pack_pair<Bfloat>(probs[2 * i], probs[2 * i + 1]);
 }
 
 // The factor that turns a row's accumulators into its outputs.
