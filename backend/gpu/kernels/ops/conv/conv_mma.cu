@@ -2,6 +2,7 @@
 //
 // Both operands come from conv_pack. A K tile is one tap of 32 channels, so im2col is never materialized: each row of
 // the tile is copied from the pixel under that tap, or is zero in the padding.
+#include "arch/mma.cuh"
 #include "tile/pipeline.cuh"
 #include "ops/conv/window.cuh"
 
@@ -13,6 +14,12 @@ constexpr int WARP_TILE = 64;
 constexpr int ROW_BYTES = 64;
 constexpr int STAGES = 4;
 constexpr int ROWS_AT_ONCE = THREADS / (ROW_BYTES / 16);
+
+using Atom = Mma<Float16<false>>;
+constexpr int M_ATOMS = WARP_TILE / Atom::M, N_ATOMS = WARP_TILE / Atom::N;
+static_assert(Atom::LANES == WARP && Atom::M == Atom::B_ATOMS * Atom::N, "one loop loads the fragments of both operands");
+static_assert(2 * Atom::K_VECTORS * 16 == ROW_BYTES, "a K tile is two subtiles");
+static_assert(Atom::LANE_COLUMNS == 2 && Atom::ADJACENT_COLUMNS == 2, "the epilogue stores pairs of pixels");
 
 struct ConvMmaParams {
     const u8* weights;
@@ -60,13 +67,14 @@ GYRE_KERNEL(THREADS, 1) gyre_conv_mma(const ConvMmaParams p) {
     const int warp_output = warp / (TILE_PIXELS / WARP_TILE) * WARP_TILE, warp_pixel = warp % (TILE_PIXELS / WARP_TILE) * WARP_TILE;
     const int outputs_left = p.out_channels - first_output - warp_output, pixels_left = pixels - first_pixel - warp_pixel;
     const bool has_work = outputs_left > 0 && pixels_left > 0;
-    float acc[WARP_TILE / 16][WARP_TILE / 8][4] = {};
-    u32 a[2][WARP_TILE / 16][4], b[2][WARP_TILE / 16][4];
+    float acc[M_ATOMS][N_ATOMS][Atom::ACCS] = {};
+    u32 a[2][M_ATOMS][Atom::A_WORDS], b[2][N_ATOMS / Atom::B_ATOMS][Atom::B_ATOMS * Atom::B_WORDS];
     const auto load_fragments = [&](int stage, int subtile) {
 #pragma unroll
-        for (int i = 0; i < WARP_TILE / 16; ++i) {
-            ptx::ldmatrix(a[subtile][i], &stages[stage].weights.at(warp_output + lane % 16, 2 * subtile + lane / 16, 16 * i));
-            ptx::ldmatrix(b[subtile][i], &stages[stage].pixels.at(warp_pixel + lane % 8 + lane / 16 * 8, 2 * subtile + lane / 8 % 2, 16 * i));
+        for (int i = 0; i < M_ATOMS; ++i) {
+            const int first = Atom::K_VECTORS * subtile;
+            Atom::load_a(a[subtile][i], lane, [&](int r, int v) { return &stages[stage].weights.at(warp_output + r, first + v, Atom::M * i); });
+            Atom::load_b(b[subtile][i], lane, [&](int r, int v) { return &stages[stage].pixels.at(warp_pixel + r, first + v, Atom::M * i); });
         }
     };
 
@@ -102,24 +110,25 @@ GYRE_KERNEL(THREADS, 1) gyre_conv_mma(const ConvMmaParams p) {
 #pragma unroll
             for (int subtile = 0; subtile < 2; ++subtile) {
 #pragma unroll
-                for (int i = 0; i < WARP_TILE / 16; ++i) {
+                for (int i = 0; i < M_ATOMS; ++i) {
 #pragma unroll
-                    for (int j = 0; j < WARP_TILE / 8; ++j) ptx::mma_16x8x16<false>(acc[i][j], a[subtile][i], b[subtile][j / 2][j % 2 * 2], b[subtile][j / 2][j % 2 * 2 + 1]);
+                    for (int j = 0; j < N_ATOMS; ++j) Atom::multiply(acc[i][j], a[subtile][i], b[subtile][j / Atom::B_ATOMS] + j % Atom::B_ATOMS * Atom::B_WORDS);
                 }
             }
         });
     ptx::cp_async_wait<0>();
 
 #pragma unroll
-    for (int i = 0; i < WARP_TILE / 8; ++i) {
-        const int output = 8 * i + lane / 4;
+    for (int i = 0; i < M_ATOMS * Atom::LANE_ROWS; ++i) {
+        const int output = Atom::row_offset(i) + Atom::first_row(lane);
         if (output >= outputs_left) continue;
         const float bias = p.bias ? p.bias[first_output + warp_output + output] : 0.0f;
         float* const results = p.results + (first_output + warp_output + output) * p.plane_values + first_pixel + warp_pixel;
 #pragma unroll
-        for (int j = 0; j < WARP_TILE / 8; ++j) {
-            const int pixel = 8 * j + lane % 4 * 2;
-            const float2 pair = make_float2(acc[i / 2][j][i % 2 * 2] + bias, acc[i / 2][j][i % 2 * 2 + 1] + bias);
+        for (int j = 0; j < N_ATOMS; ++j) {
+            const int pixel = Atom::N * j + Atom::first_column(lane), r = i % Atom::LANE_ROWS;
+            const auto& atom_acc = acc[i / Atom::LANE_ROWS][j];
+            const float2 pair = make_float2(atom_acc[Atom::index(r, 0)] + bias, atom_acc[Atom::index(r, 1)] + bias);
             if (p.has_aligned_pairs && pixel + 1 < pixels_left) {
                 *reinterpret_cast<float2*>(results + pixel) = pair;
             } else {
