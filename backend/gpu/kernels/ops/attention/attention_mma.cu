@@ -306,7 +306,9 @@ GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaPa
         const int key = kv_tile.first_key + int(Atom::first_column(lane));
 #pragma unroll
         for (int i = 0; i < SCORES; ++i) {
-            if (acc_column(i) < p.positions - key) mask_values[i] = (rows[Atom::row_of(i)].mask + key)[acc_column(i)];
+            // Spelled out, because with calls here the compiler reloads `positions` for every value.
+            const int column = i / Atom::ACCS * Atom::N + i % Atom::LANE_COLUMNS, r = i / Atom::LANE_COLUMNS % Atom::LANE_ROWS;
+            if (column < p.positions - key) mask_values[i] = (rows[r].mask + key)[column];
         }
     };
     load_mask(in_flight[0]);
