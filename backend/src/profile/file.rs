@@ -82,7 +82,7 @@ impl Shape {
         let outputs = [&self.output].into_iter().chain(&self.other_outputs);
         let mut outputs: Vec<_> = outputs.map(Operand::desc).collect::<Result<_, _>>()?;
         // A profile without `other_outputs` lists the expert ids of MoE top-k as its last input.
-        if matches!(op, Op::MoeTopK(_)) && self.other_outputs.is_empty() {
+        if matches!(op, Op::MoeTopK(_)) && inputs.len() == 2 {
             outputs.extend(inputs.pop());
         }
         Signature::with_outputs(op, inputs, &outputs).map_err(|why| why.to_string())
