@@ -116,6 +116,8 @@ pub trait Block: Pod {
     const VALUES: usize;
     /// The byte offset of each F16 field. A block is valid with any bits elsewhere.
     const F16_SCALES: &[usize];
+    /// A codebook that is too large for registers. GPU kernels get it as the array `NAME_CODEBOOK`.
+    const CODEBOOK: &[u32] = &[];
 
     /// Unpacks the values from `SUB_BLOCK_VALUES * index` on.
     fn sub_block(&self, index: usize) -> SubBlock;

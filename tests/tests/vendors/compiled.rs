@@ -86,7 +86,7 @@ fn sample(target: &Target) -> Vec<Kernel> {
     let (all, name) = (catalog(target), target.to_string());
     let older: Vec<_> =
         targets_of(target.vendor()).take_while(|it| it != target).flat_map(|it| catalog(&it)).collect();
-    let is_w4a8 = |kernel: &Kernel| kernel.defines.contains(&("FORMAT", 0));
+    let is_w4a8 = |kernel: &Kernel| kernel.file.ends_with("_dp4a") && kernel.formats.is_empty();
     let is_checked = |kernel: &&Kernel| {
         let of_its_file = all.iter().filter(|other| other.file == kernel.file);
         let is_new = older.iter().all(|other| other.file != kernel.file);

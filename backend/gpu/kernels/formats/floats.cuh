@@ -1,9 +1,7 @@
 // Reading rows of F32, F16 or BF16 values, however they are aligned.
 #pragma once
 #include "arch/primitives.cuh"
-
-// Numbered as in `plan/formats.rs`, after the block formats.
-enum { FORMAT_F32 = 14, FORMAT_F16, FORMAT_BF16 };
+#include "formats/ids.cuh"
 
 GYRE_INLINE float widen_bits(int format, u32 bits) {
     return format == FORMAT_F16 ? half_to_float(u16(bits)) : __uint_as_float(format == FORMAT_BF16 ? bits << 16 : bits);
@@ -28,6 +26,8 @@ struct RowFormat {
     int format;
     // Whether `load_vec4` can read every row.
     int has_vec4;
+
+    GYRE_INLINE bool has_blocks() const { return format > FORMAT_BF16; }
 
     GYRE_INLINE u32 bits(const u8* row, int at) const {
         return format == FORMAT_F32 ? reinterpret_cast<const u32*>(row)[at] : reinterpret_cast<const u16*>(row)[at];

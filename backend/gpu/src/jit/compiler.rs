@@ -114,6 +114,8 @@ impl Compiler {
 
     fn options(&self, kernel: &Kernel) -> Vec<String> {
         let mut options = options(&self.target, &kernel.defines);
+        let formats: u64 = kernel.formats.iter().map(|dtype| 1 << dtype.id()).sum();
+        options.push(format!("-DFORMATS={formats}ull"));
         if let Some(level) = self.ptx_level {
             options[0] = format!("--gpu-architecture=compute_{level}");
         }

@@ -3,6 +3,7 @@
 pub mod bundle;
 mod cache;
 pub mod compiler;
+mod formats;
 mod kernel;
 pub mod sources;
 

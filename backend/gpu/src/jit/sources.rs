@@ -18,7 +18,10 @@ impl Sources {
     pub fn embedded() -> &'static Self {
         static EMBEDDED: LazyLock<Sources> = LazyLock::new(|| {
             let files: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
-            Sources::new(files.iter().copied())
+            let generated = super::formats::headers();
+            Sources::new(
+                files.iter().copied().chain(generated.iter().map(|(path, text)| (*path, text.as_str()))),
+            )
         });
         &EMBEDDED
     }

@@ -6,14 +6,24 @@ use gyre_ops::{DType, Refusal, TensorDesc};
 pub(super) use super::args::{FlatRows, RowFormat};
 use super::{check_limits, count};
 
-/// Makes the block format an argument of the kernel.
-pub(super) const ANY_BLOCK: u32 = 255;
+/// The block formats that share kernels, so that a fused layer may mix them. Any other has kernels of its own, and a
+/// layer that mixes it with others runs unfused. Each format here lengthens those kernels and their compile.
+pub(super) const SHARED: &[DType] = {
+    use DType::*;
+    &[Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4]
+};
 
-/// The kernels' number for a float or block format.
-pub(super) fn number(dtype: DType) -> u32 {
-    // Kernels move the bits of an F32 unchanged.
-    let dtype = if dtype == DType::I32 { DType::F32 } else { dtype };
-    DType::BLOCKS.iter().chain(DType::FLOATS).position(|&it| it == dtype).map_or(0, |index| count(index + 1))
+/// The sets of formats that a kernel is compiled for, the narrowest first. Those in `own` get a kernel of their own
+/// beside the shared one.
+pub(super) fn sets(own: &[DType]) -> impl Iterator<Item = &'static [DType]> {
+    let singles =
+        DType::BLOCKS.chunks(1).filter(|single| own.contains(&single[0]) || !SHARED.contains(&single[0]));
+    singles.chain([SHARED])
+}
+
+/// The first of the [`sets`] that has the format of each of `weights`.
+pub(super) fn set_for(own: &[DType], weights: &[TensorDesc]) -> Option<&'static [DType]> {
+    sets(own).find(|set| weights.iter().all(|it| set.contains(&it.dtype())))
 }
 
 /// Whether each row starts at a multiple of `alignment` bytes.
@@ -41,7 +51,9 @@ impl RowFormat {
         }
         check_alignment(operand, desc)?;
         let has_vec4 = !found.is_block() && has_aligned_rows(desc, 4 * found.block_bytes());
-        Ok(Self { format: number(found), has_vec4: has_vec4.into() })
+        // Kernels move the bits of an F32 unchanged.
+        let format = if found == DType::I32 { DType::F32 } else { found }.id();
+        Ok(Self { format, has_vec4: has_vec4.into() })
     }
 }
 

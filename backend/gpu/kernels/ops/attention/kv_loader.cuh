@@ -60,25 +60,17 @@ GYRE_INLINE void stage_floats(SliceRow* slice, const AttentionTensor& cache, con
     }
 }
 
-// Caches have only the formats whose block is one sub-block.
-template <class Format>
-GYRE_INLINE void read_cache_sub_block(SubBlock& decoded, const u8* row, int sub_block) {
-    if constexpr (Format::SUB_BLOCKS == 1) {
-        StoredSubBlock stored{};
-        Format::load(stored, row + sub_block * Format::BYTES, 0);
-        Format::decode(decoded, stored, 0);
-    }
-}
-
-// A thread takes a block.
+// A thread takes a block, which in every format of a cache is one sub-block.
 GYRE_INLINE void stage_blocks(SliceRow* slice, const AttentionTensor& cache, const TileSource& source, int first) {
     const int key = threadIdx.x % TILE_KEYS, sub_block = threadIdx.x / TILE_KEYS;
     if (sub_block >= SLICE / SUB_BLOCK) return;
     SubBlock decoded{};
     if (source.is_seen(key) && first + sub_block * SUB_BLOCK < cache.width) {
-#define GYRE_CASE(number, Format) \
-    case number: read_cache_sub_block<Format>(decoded, source.row(cache, key), first / SUB_BLOCK + sub_block); break;
-        switch (cache.values.format) { GYRE_BLOCK_FORMATS(GYRE_CASE) }
+        const u8* const row = source.row(cache, key);
+        StoredSubBlock stored{};
+#define GYRE_CASE(Format) \
+    case FORMAT_##Format: load_row_sub_block<Format>(stored, row, first / SUB_BLOCK + sub_block), Format::decode(decoded, stored, 0); break;
+        switch (cache.values.format) { GYRE_CACHE_FORMATS(GYRE_CASE) }
 #undef GYRE_CASE
     }
 #pragma unroll
@@ -94,7 +86,7 @@ GYRE_INLINE void stage_blocks(SliceRow* slice, const AttentionTensor& cache, con
 template <int Threads>
 GYRE_INLINE void stage_slice(SliceRow* slice, const AttentionTensor& cache, const TileSource& source, int first) {
     static_assert(Threads >= TILE_KEYS * SLICE / SUB_BLOCK, "each block has a thread");
-    if (cache.values.format < FORMAT_F32) {
+    if (cache.values.has_blocks()) {
         stage_blocks(slice, cache, source, first);
     } else if (cache.values.format != FORMAT_F32 && cache.values.has_vec4 && cache.width % 4 == 0) {
         stage_halves<Threads>(slice, cache, source, first);

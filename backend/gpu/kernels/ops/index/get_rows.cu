@@ -1,4 +1,4 @@
-// Gathers rows of any format as F32. A thread takes four values. An id that names no row gives zeros.
+// Gathers rows of floats, or of the block formats in FORMATS, as F32. A thread takes four values. An id that names no row gives zeros.
 #include "formats/dispatch.cuh"
 #include "formats/floats.cuh"
 
@@ -46,7 +46,7 @@ GYRE_KERNEL(THREADS, 4) gyre_get_rows(const GetRowsParams p) {
         if (id >= 0 && id < p.table_rows) {
             const u8* const source = p.table + id * p.strides[0] + plane * p.strides[1] + volume * p.strides[2];
             const int format = p.values.format;
-            bits = format < FORMAT_F32 ? decode_vec4(format, source, quad) : widen_vec4(format, p.values.quad(source, quad, p.width));
+            bits = p.values.has_blocks() ? decode_vec4(format, source, quad) : widen_vec4(format, p.values.quad(source, quad, p.width));
         }
         u32 words[4];
         set_words(words, bits);

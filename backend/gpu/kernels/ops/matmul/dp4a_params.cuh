@@ -1,15 +1,13 @@
 // What the DP4A kernels share. They multiply quantized weights by INT8 activations, one sub-block of 32 at a time.
 //
-// FORMAT: a block format's number, or one of the two below.
+// FORMATS is empty for W4A8.
 #pragma once
 #include "formats/dispatch.cuh"
 #include "ops/matmul/problem.cuh"
 #include "ops/matmul/prologue/sub_block_terms.cuh"
 
 // W4A8 keeps its nibbles, scales and zero points in three tensors. Its group is one, two or four sub-blocks.
-constexpr bool IS_W4A8 = FORMAT == 0;
-// The block format is an argument.
-constexpr bool IS_ANY_BLOCK = FORMAT == 255;
+constexpr bool IS_W4A8 = FORMATS == 0;
 
 struct Dp4aParams {
     Matmul matmul;
@@ -22,11 +20,10 @@ struct Dp4aParams {
     // A group is 1 << group_shift sub-blocks.
     int group_shift;
     int has_f16_scales;
-    int block_format;
+    int format;
     int sub_blocks;
 
-    GYRE_INLINE int format() const { return IS_ANY_BLOCK ? block_format : FORMAT; }
-    GYRE_INLINE bool has(u32 feature) const { return block_features(format()) & feature; }
+    GYRE_INLINE bool has(u32 feature) const { return block_features(known_format(format)) & feature; }
 
     GYRE_INLINE float bias_of(const Matrix& matrix, int column) const {
         return IS_W4A8 && bias && matrix.exists ? bias[i64(matrix.expert) * matmul.n + column] : 0.0f;
@@ -40,7 +37,7 @@ struct Dp4aParams {
 #pragma unroll
             for (int i = 0; i < 4; ++i) decoded.set_nibbles(i, stored.low[i]);
         } else {
-            decode_sub_block(decoded, format(), stored, sub_block);
+            decode_sub_block(decoded, format, stored, sub_block);
         }
         return decoded;
     }
@@ -74,7 +71,7 @@ struct WeightRow {
             if (!p.has_f16_scales) load_words<1>(stored.head, scale);
             if (p.zero_points) stored.head[1] = zero_points[group];
         } else {
-            load_sub_block(stored, p.format(), data, sub_block);
+            load_sub_block(stored, p.format, data, sub_block);
         }
     }
 };

@@ -10,7 +10,7 @@ use crate::blas::{Element, Gemm, Shape};
 use crate::jit::Kernel;
 use crate::ops::args::{BlasPrologueParams, BlasRescaleParams, FlatRows};
 use crate::ops::dispatch::Dispatch;
-use crate::ops::formats::{self, has_aligned_rows};
+use crate::ops::formats::has_aligned_rows;
 use crate::ops::{Scratch, after, blocks, count, is_fully_aligned};
 
 pub(super) const THREADS: u32 = 256;
@@ -41,7 +41,7 @@ impl BlasPrologueParams {
             rows: FlatRows::of("the activations", activations)?,
             converted: scratch.reserve(m * activations.width() * dtype.block_bytes()),
             factors: scratch.reserve(4 * m),
-            format: formats::number(dtype),
+            format: dtype.id(),
             vectors: count(activations.width() / 4),
             ..Self::zeroed()
         })

@@ -2,11 +2,12 @@
 //
 // A weight is rounded twice, in its scale and as a whole. Both are multiples of an F16 number, so neither loses a bit
 // by being subnormal. A weight too large for F16 becomes infinite, and `Tile::store_overflows` recomputes its results.
-//
-// FORMAT: a block format's number, or 255 for one that is an argument.
 #pragma once
 #include "arch/mma.cuh"
 #include "formats/dispatch.cuh"
+#include "formats/mxfp4.cuh"
+#include "formats/q5_k.cuh"
+#include "formats/q6_k.cuh"
 #include "ops/matmul/prologue/packed_rows.cuh"
 
 // wgmma has the same fragments for each warp.
@@ -55,7 +56,7 @@ struct IntervalExponents {
 // A lane's 64 weights of a K tile, in each of its two rows.
 struct KTileWeights {
     // A kernel for Q4_K alone leaves the quants of both sub-blocks as they are stored.
-    static constexpr bool KEEPS_NIBBLES = FORMAT == 8;
+    static constexpr bool KEEPS_NIBBLES = ONLY_FORMAT == FORMAT_Q4_K;
 
     u32 quants[2][K_SUBTILES][SUBTILE_MMAS];
     // For each of the lane's two sub-blocks, an F16 number for each of its K subtiles.
@@ -104,13 +105,12 @@ struct KTileWeights {
 
     template <bool MayOverrun>
     GYRE_INLINE void load(int format, const u8* const (&rows)[2], int sub_blocks, IntervalExponents& exponents) {
-#define GYRE_CASE(number, Format)                                                                        \
-    case number:                                                                                         \
-        if constexpr (FORMAT != number && FORMAT != 255) __builtin_unreachable();                        \
-        else if constexpr (IS_SAME<Format, Q6_K>) load_q6_k(0, rows[0]), load_q6_k(1, rows[1]); \
-        else load_as<Format, MayOverrun>(rows, sub_blocks, exponents);                                         \
+#define GYRE_CASE(Format)                                                                  \
+    case FORMAT_##Format:                                                                  \
+        if constexpr (IS_SAME<Format, Q6_K>) load_q6_k(0, rows[0]), load_q6_k(1, rows[1]); \
+        else load_as<Format, MayOverrun>(rows, sub_blocks, exponents);                     \
         break;
-        switch (FORMAT == 255 ? format : FORMAT) {
+        switch (known_format(format)) {
             GYRE_BLOCK_FORMATS(GYRE_CASE)
         default: __builtin_unreachable();
         }

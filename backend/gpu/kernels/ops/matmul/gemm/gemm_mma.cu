@@ -3,7 +3,7 @@
 // Lanes load their weights straight from global memory. The packed activations come through a multistage pipeline, with
 // a stage for each K subtile.
 //
-// FORMAT, TILE_M, PROMOTION_INTERVAL.
+// FORMATS, TILE_M, PROMOTION_INTERVAL.
 #include "ops/matmul/gemm/stream_k.cuh"
 
 constexpr int THREADS = TILE_WARPS * WARP;

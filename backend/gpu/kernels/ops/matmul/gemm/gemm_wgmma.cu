@@ -4,7 +4,7 @@
 // activations. Each consumer warpgroup dequantizes its next K subtile of 64 rows of weights while the tensor cores
 // multiply the last. Dequantizing takes issue slots from those, so each instruction in that loop counts.
 //
-// FORMAT, TILE_M, PROMOTION_INTERVAL.
+// FORMATS, TILE_M, PROMOTION_INTERVAL.
 #include "ops/matmul/gemm/stream_k.cuh"
 #include "arch/hopper.cuh"
 
@@ -18,7 +18,7 @@ constexpr int STAGE_SUBTILES = 256 / TILE_M;
 constexpr int K_TILE_STAGES = K_SUBTILES / STAGE_SUBTILES;
 // Small tiles are often far from full, with experts above all. Where the code is short, it also has MMAs for fewer
 // rows.
-constexpr bool HAS_SHORT_MMAS = TILE_M < 256 && FORMAT != 255;
+constexpr bool HAS_SHORT_MMAS = TILE_M < 256 && !MIXES_FORMATS;
 
 // TMA needs rows that start at multiples of 16 bytes. So one row of its tensor map is a group of 1 << shift rows of
 // weights, enough to make that true. One box takes the same member of many groups, from the multiple of 16 before the K

@@ -41,8 +41,8 @@ struct StoredAccumulators {
     GYRE_INLINE void add_to(Accumulators& acc) const {
 #pragma unroll
         for (int i = 0; i < VECTORS; ++i) {
-            // Left alone, the compiler starts more loads than the kernel for all formats has registers for.
-            if (FORMAT == 255 && i % 8 == 0) __syncwarp();
+            // Left alone, the compiler starts more loads than a kernel for many formats has registers for.
+            if (MIXES_FORMATS && i % 8 == 0) __syncwarp();
             const float4 vector = vectors[i * WARP];
             acc[4 * i] += vector.x, acc[4 * i + 1] += vector.y, acc[4 * i + 2] += vector.z, acc[4 * i + 3] += vector.w;
         }
@@ -150,7 +150,7 @@ struct Tile {
     GYRE_INLINE float multiply_in_f32(const GemmParams& p, int half, int own, int position, float factor) const {
         const GemmMatrix& from = p.matrices[matrix(p, half)];
         const u8* const row = from.weights + (rows.expert * from.columns + column(p, half) + own) * from.row_stride;
-        const int format = FORMAT == 255 ? from.format : FORMAT;
+        const int format = from.format;
         float total = 0.0f;
 #pragma unroll 1
         for (int sub_block = 0; sub_block < p.sub_blocks && total == total; ++sub_block) {

@@ -13,7 +13,7 @@ constexpr int RESIDENT_BLOCKS = ROWS > 1 ? (IS_HOPPER && !IS_W4A8 ? 4 : 3) : IS_
 constexpr int PREFETCHED_BYTES = 256;
 
 GYRE_INLINE float add_sub_block(float total, const SubBlock& weights, const uint4 (&quants)[2], const SubBlockTerms& terms) {
-    constexpr u32 FEATURES = block_features(FORMAT);
+    constexpr u32 FEATURES = block_features(ONLY_FORMAT);
     constexpr int PARTS = FEATURES & HAS_HALF_SCALES ? 2 : 1;
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {

@@ -2,8 +2,8 @@
 // reading the weights. They stream through shared memory, and with PDL start to before the previous kernel ends, so
 // that the memory stays busy from one layer to the next.
 //
-// ROWS: the largest M. For 1, each CTA normalizes and quantizes the row itself. Otherwise `gemv_prologue` has. FORMATS:
-// a bit for the number of each format of weights that it takes.
+// ROWS: the largest M. For 1, each CTA normalizes and quantizes the row itself. Otherwise `gemv_prologue` has. FORMATS is empty for
+// 16-bit weights.
 #include "formats/floats.cuh"
 #include "ops/matmul/gemv/mainloop.cuh"
 #include "ops/matmul/gemv/weight_pipeline.cuh"
@@ -153,18 +153,15 @@ GYRE_INLINE void multiply_round(const GemvMmaParams& p, Progress& progress) {
     while (progress.cta_tile < round_end) {
         const GemvMatrix& weights = p.weights_of(progress.cta_tile);
         const int end_cta_tile = min(round_end, weights.end_cta_tile);
-#define GYRE_CASE(number, Format)                                                                               \
-    case number:                                                                                                \
-        if constexpr (FORMATS >> number & 1) multiply_cta_tiles<Format>(p, weights, end_cta_tile, progress);        \
-        break;
-        switch (weights.format) {
 #if FLOAT16_WEIGHTS
-            GYRE_CASE(FORMAT_F16, Float16<false>) GYRE_CASE(FORMAT_BF16, Float16<true>)
+        if (weights.format == FORMAT_F16) multiply_cta_tiles<Float16<false>>(p, weights, end_cta_tile, progress);
+        else multiply_cta_tiles<Float16<true>>(p, weights, end_cta_tile, progress);
 #else
-            GYRE_BLOCK_FORMATS(GYRE_CASE)
-#endif
-        }
+#define GYRE_CASE(Format) \
+    case FORMAT_##Format: multiply_cta_tiles<Format>(p, weights, end_cta_tile, progress); break;
+        switch (known_format(weights.format)) { GYRE_BLOCK_FORMATS(GYRE_CASE) }
 #undef GYRE_CASE
+#endif
     }
 }
 

@@ -23,7 +23,7 @@ use crate::arch::DeviceProps;
 use crate::jit::Kernel;
 use crate::ops::args::{GemmMatrix, GemmParams, Glu};
 use crate::ops::dispatch::Dispatch;
-use crate::ops::formats::{self, ANY_BLOCK, check_alignment, has_aligned_rows};
+use crate::ops::formats::{self, check_alignment, has_aligned_rows};
 use crate::ops::{Addresses, Launcher, Scratch, after, blocks, check_width, count};
 
 pub(super) const WGMMA: MatmulCandidate = MatmulCandidate {
@@ -70,8 +70,9 @@ impl Gemm {
             && activations.width() > 0
             && norm_weights.into_iter().chain([activations]).all(|desc| has_aligned_rows(desc, 16))
             && (!has_glu || weights[0].dtype() == weights[1].dtype())
-            && weights.iter().all(|weights| weights.dtype().is_block() && is_one_matrix(weights));
-        let Some(glu) = Glu::of(layer.epilogue).filter(|_| suits) else { return Ok(None) };
+            && weights.iter().all(is_one_matrix);
+        let formats = formats::set_for(stream_k::own_kernels(is_wgmma), weights).filter(|_| suits);
+        let Some((formats, glu)) = formats.zip(Glu::of(layer.epilogue)) else { return Ok(None) };
         let matmul = layer.product(signature.inputs(), 0)?;
         let m = matmul.output().rows();
         let shares_stride = !has_glu || weights[0].strides()[1] == weights[1].strides()[1];
@@ -122,15 +123,14 @@ impl Gemm {
                 results: 4 * result_values as u64,
                 row_stride: weights.strides()[1] as u64,
                 columns: count(n),
-                format: formats::number(weights.dtype()),
+                format: weights.dtype().id(),
                 k_tile_bytes: count(k_tile_bytes(weights.dtype())),
                 ..*matrix
             };
             result_values += m * n;
         }
-        let is_mixed = weights.iter().any(|other| other.dtype() != weights[0].dtype());
         let prologue = Prologue::new(&layout, activations, layer.norm, tiling.m, &mut scratch)?;
-        let kernel = tiling.kernel(if is_mixed { ANY_BLOCK } else { params.matrices[0].format });
+        let kernel = tiling.kernel(formats);
         Ok(Some(Self { layer, layout, prologue, tiling, kernel, row_groups, params, scratch }))
     }
 

@@ -6,7 +6,7 @@ use super::prologue::K_TILE;
 use crate::arch::{DeviceProps, Tuning};
 use crate::jit::Kernel;
 use crate::ops::args::Matmul;
-use crate::ops::formats::{self, ANY_BLOCK};
+use crate::ops::formats;
 use crate::ops::matmul::problem::Layout;
 use crate::ops::{WARP, count};
 
@@ -16,8 +16,11 @@ const CONSUMERS: u32 = 2;
 /// Rows of weights in each half of a tile.
 pub(super) const HALF_N: u32 = 64;
 const MMA_CTAS_PER_SM: u32 = 2;
-/// The formats that have wgmma kernels of their own. The others share one.
-const OWN_KERNELS: [DType; 2] = [DType::Q4_K, DType::Q6_K];
+
+/// The formats whose kernels are worth specializing.
+pub(super) fn own_kernels(is_wgmma: bool) -> &'static [DType] {
+    if is_wgmma { &[DType::Q4_K, DType::Q6_K] } else { &[] }
+}
 
 /// The choices for a tile's M.
 fn tile_sizes(is_wgmma: bool) -> &'static [u32] {
@@ -30,22 +33,14 @@ fn promotion_interval(is_wgmma: bool) -> u32 {
     if is_wgmma { 28 } else { 16 }
 }
 
-fn kernel(is_wgmma: bool, m: u32, format: u32) -> Kernel {
-    let has_own = is_wgmma && OWN_KERNELS.map(formats::number).contains(&format);
-    let defines = vec![
-        ("FORMAT", if has_own { format } else { ANY_BLOCK }),
-        ("TILE_M", m),
-        ("PROMOTION_INTERVAL", promotion_interval(is_wgmma)),
-    ];
-    Kernel::new(if is_wgmma { "gemm_wgmma" } else { "gemm_mma" }, defines)
+fn kernel(is_wgmma: bool, m: u32, formats: &'static [DType]) -> Kernel {
+    let defines = vec![("TILE_M", m), ("PROMOTION_INTERVAL", promotion_interval(is_wgmma))];
+    Kernel::new(if is_wgmma { "gemm_wgmma" } else { "gemm_mma" }, defines).taking(formats)
 }
 
 pub(super) fn catalog(is_wgmma: bool) -> Vec<Kernel> {
-    let formats = OWN_KERNELS.map(formats::number).into_iter().chain([ANY_BLOCK]);
-    tile_sizes(is_wgmma)
-        .iter()
-        .flat_map(|&m| formats.clone().map(move |format| kernel(is_wgmma, m, format)))
-        .collect()
+    let of_size = |&m| formats::sets(own_kernels(is_wgmma)).map(move |formats| kernel(is_wgmma, m, formats));
+    tile_sizes(is_wgmma).iter().flat_map(of_size).collect()
 }
 
 /// How a launch's CTAs share its tiles.
@@ -93,8 +88,8 @@ impl Tiling {
         tilings.min_by_key(cost).expect("there are tile sizes")
     }
 
-    pub fn kernel(self, format: u32) -> Kernel {
-        kernel(self.is_wgmma, self.m, format)
+    pub fn kernel(self, formats: &'static [DType]) -> Kernel {
+        kernel(self.is_wgmma, self.m, formats)
     }
 
     pub fn promotion_interval(self) -> u32 {

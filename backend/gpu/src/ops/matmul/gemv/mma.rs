@@ -24,7 +24,7 @@ const BATCHED: &[DType] = &[DType::Q8_0, DType::Q4_0, DType::Q4_K, DType::Q5_K, 
 
 pub const CANDIDATE: MatmulCandidate = MatmulCandidate {
     requires: |caps| caps.mma.is_some() && caps.cp_async,
-    kernels: |_| CONFIGS.into_iter().flat_map(Config::kernels).collect(),
+    kernels: |_| configs().flat_map(Config::kernels).collect(),
     plan: |props, signature| boxed(Decode::of(signature).and_then(|decode| Gemv::plan(props, decode))),
 };
 
@@ -35,13 +35,11 @@ struct Config {
 }
 
 /// The first that suits is used.
-const CONFIGS: [Config; 5] = [
-    Config { max_m: 1, formats: FLOAT16 },
-    Config { max_m: 16, formats: FLOAT16 },
-    Config { max_m: 1, formats: DType::BLOCKS },
-    Config { max_m: 8, formats: BATCHED },
-    Config { max_m: 16, formats: BATCHED },
-];
+fn configs() -> impl Iterator<Item = Config> {
+    let one_row = formats::sets(&[]).chain([FLOAT16]).map(|formats| Config { max_m: 1, formats });
+    one_row
+        .chain([(16, FLOAT16), (8, BATCHED), (16, BATCHED)].map(|(max_m, formats)| Config { max_m, formats }))
+}
 
 impl Config {
     fn is_float16(self) -> bool {
@@ -58,8 +56,8 @@ impl Config {
     /// With one row, the GEMV packs the activations itself.
     fn kernels(self) -> Vec<Kernel> {
         let float16 = ("FLOAT16_WEIGHTS", self.is_float16().into());
-        let formats = self.formats.iter().map(|&dtype| 1 << formats::number(dtype)).sum();
-        let gemv = Kernel::new("gemv_mma", vec![float16, ("ROWS", count(self.max_m)), ("FORMATS", formats)]);
+        let blocks = if self.is_float16() { &[] } else { self.formats };
+        let gemv = Kernel::new("gemv_mma", vec![float16, ("ROWS", count(self.max_m))]).taking(blocks);
         (self.max_m > 1)
             .then(|| Kernel::new("gemv_prologue", vec![float16]))
             .into_iter()
@@ -103,7 +101,7 @@ impl Gemv {
         let (first, has_glu) = (&weights[0], matches!(layer.epilogue, Epilogue::Gated(_)));
         let (m, gemvs) = expert_ids.map_or((activations.rows(), 1), |ids| (1, ids.values()));
         let slots = expert_ids.map_or(1, TensorDesc::width);
-        let config = CONFIGS.into_iter().find(|config| weights.iter().all(|it| config.takes(m, it)))?;
+        let config = configs().find(|config| weights.iter().all(|it| config.takes(m, it)))?;
         // Gate and up share an MMA tile, and 16-bit weights share activations of their type.
         let agrees = |other: &TensorDesc| {
             (!has_glu || other.has_layout_of(first))

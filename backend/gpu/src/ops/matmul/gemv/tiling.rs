@@ -103,7 +103,7 @@ impl Problem<'_> {
                 columns: count(n),
                 first_cta_tile: count(cta_tiles),
                 end_cta_tile: count(end),
-                format: crate::ops::formats::number(dtype),
+                format: dtype.id(),
                 k_tile_bytes: count(k_tile_bytes),
                 row_bytes: count(weights.row_bytes()),
                 pitch: count(pitch),

@@ -9,7 +9,7 @@ use super::{Schedule, Tiling, sort_kernel};
 use crate::jit::Kernel;
 use crate::ops::args::{Dp4aParams, Dp4aPrologueParams, ExpertIds, FlatRows};
 use crate::ops::dispatch::Dispatch;
-use crate::ops::formats::{self, ANY_BLOCK, check_alignment, has_aligned_rows};
+use crate::ops::formats::{self, check_alignment, has_aligned_rows};
 use crate::ops::matmul::MatmulCandidate;
 use crate::ops::matmul::problem::{Layout, boxed};
 use crate::ops::{Addresses, Launcher, Scratch, after, blocks, count, is_fully_aligned};
@@ -42,19 +42,18 @@ fn tilings(format: Option<DType>) -> [Tiling; 4] {
     tilings
 }
 
-/// `group` values of K share their scales.
+/// `group` values of K share their scales. The GEMV is compiled for each format.
 fn kernel(tiling: Tiling, format: Option<DType>, group: usize) -> Kernel {
+    let set =
+        |own| formats::sets(own).find(|set| format.is_some_and(|it| set.contains(&it))).unwrap_or_default();
     match tiling {
         Tiling::Gemv { m, n, loads } => {
-            let format = ("FORMAT", format.map_or(0, formats::number));
-            Kernel::new(
-                "gemv_dp4a",
-                vec![format, ("ROWS", m), ("COLUMNS", n), ("SUB_BLOCKS_IN_FLIGHT", loads)],
-            )
+            Kernel::new("gemv_dp4a", vec![("ROWS", m), ("COLUMNS", n), ("SUB_BLOCKS_IN_FLIGHT", loads)])
+                .taking(set(DType::BLOCKS))
         }
         Tiling::Gemm { m } => {
             let folded = ("FOLDED_SUB_BLOCKS", if group == SUB_BLOCK { 1 } else { 2 });
-            Kernel::new("gemm_dp4a", vec![("FORMAT", format.map_or(0, |_| ANY_BLOCK)), ("TILE_M", m), folded])
+            Kernel::new("gemm_dp4a", vec![("TILE_M", m), folded]).taking(set(&[]))
         }
     }
 }
@@ -125,7 +124,7 @@ impl Dp4aMatmul {
             quants: scratch.reserve(layout.pass_inputs() * sub_blocks * SUB_BLOCK),
             terms: scratch.reserve(layout.pass_inputs() * sub_blocks * TERM_BYTES),
             group_shift: (group / SUB_BLOCK).ilog2(),
-            block_format: format.map_or(0, formats::number),
+            format: format.map_or(0, DType::id),
             sub_blocks: count(sub_blocks),
             ..Dp4aParams::zeroed()
         };
