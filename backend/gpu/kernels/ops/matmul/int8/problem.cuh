@@ -20,7 +20,6 @@ struct Int8Params {
     float factor;
     float zero;
     int has_epilogue;
-    int unused;
     int m, n, k;
     int splits;
     // The K of each split: a multiple of every kernel's K tile.
@@ -104,10 +103,10 @@ GYRE_INLINE void store_acc(const Int8Params& p, int split, int row, int column, 
     }
 }
 
-// Stores a lane's MMA accumulators: `sum(r, c)` gives a pair of neighbours, in row `row + row_of(r)` from column
+// Stores a lane's MMA accumulators: `acc(r, c)` gives a pair of neighbours, in row `row + row_of(r)` from column
 // `column + 8c`. `terms(offset)` describes column `column + offset`.
-template <int Rows, int Pairs, class Sum, class RowOf, class Terms>
-GYRE_INLINE void store_fragments(const Int8Params& p, int split, int row, int column, const float (&scales)[Rows], Sum sum,
+template <int Rows, int Pairs, class Acc, class RowOf, class Terms>
+GYRE_INLINE void store_fragments(const Int8Params& p, int split, int row, int column, const float (&scales)[Rows], Acc acc,
                                  RowOf row_of, Terms terms) {
     if (p.stores_pairs && p.splits == 1) {
         const i64 corner = i64(row) * p.n + column;
@@ -123,7 +122,7 @@ GYRE_INLINE void store_fragments(const Int8Params& p, int split, int row, int co
                 const ColumnTerms even = terms(8 * (first + c)), odd = terms(8 * (first + c) + 1);
 #pragma unroll
                 for (int r = 0; r < Rows; ++r) {
-                    const int2 pair = sum(r, first + c);
+                    const int2 pair = acc(r, first + c);
                     results[c][r] = make_float2(dequantize(pair.x, scales[r], even), dequantize(pair.y, scales[r], odd));
                 }
             }
@@ -159,7 +158,7 @@ GYRE_INLINE void store_fragments(const Int8Params& p, int split, int row, int co
 #pragma unroll
         for (int c = 0; c < 2 * Pairs; ++c) {
             const int offset = c / 2 * 8 + c % 2;
-            const int value = c % 2 ? sum(r, c / 2).y : sum(r, c / 2).x;
+            const int value = c % 2 ? acc(r, c / 2).y : acc(r, c / 2).x;
             if (offset < room) to[offset] = is_partial ? value : __float_as_int(dequantize(value, scales[r], terms(offset)));
         }
     }

@@ -4,7 +4,7 @@
 // `SubBlockTerms`, or with several rows their `ScaledTerms`. 1 for F16 and BF16 weights, whose activation block is 64
 // values of their type and then an F32 power of two that keeps them in its range.
 #pragma once
-#include "formats/int8.cuh"
+#include "ops/matmul/prologue/row_stats.cuh"
 #include "ops/matmul/prologue/sub_block_terms.cuh"
 
 constexpr int ACT_BLOCK = 64;
@@ -30,16 +30,8 @@ struct Vector {
         for (int half = 0; half < 2; ++half) unpack_floats(halves[half], reinterpret_cast<const uint4*>(row)[vector / 4 * 8 + vector % 4 + 4 * half]);
     }
 
-    GYRE_INLINE float add_squares(float sum) const {
-#pragma unroll
-        for (int i = 0; i < VECTOR; ++i) sum = fmaf(halves[i / 4][i % 4], halves[i / 4][i % 4], sum);
-        return sum;
-    }
-
-    GYRE_INLINE void multiply(const Vector& factors) {
-#pragma unroll
-        for (int i = 0; i < VECTOR; ++i) halves[i / 4][i % 4] *= factors.halves[i / 4][i % 4];
-    }
+    GYRE_INLINE float add_squares(float sum) const { return ::add_squares(halves[1], ::add_squares(halves[0], sum)); }
+    GYRE_INLINE void multiply(const Vector& factors) { multiply_by(halves[0], factors.halves[0]), multiply_by(halves[1], factors.halves[1]); }
 
     // Writes it to its `act_block`, if it `exists`, with `factor` in its scale. The whole warp must call.
     template <bool IsOneOfSeveral>

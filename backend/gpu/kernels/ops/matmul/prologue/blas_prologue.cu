@@ -2,7 +2,7 @@
 // CTA takes a row. A row that would overflow F16 is divided by a power of two, which a later kernel restores to its
 // results.
 #include "formats/floats.cuh"
-#include "formats/int8.cuh"
+#include "ops/matmul/prologue/row_stats.cuh"
 
 struct BlasPrologueParams {
     FlatRows rows;
@@ -22,11 +22,11 @@ constexpr int HELD = 4;
 constexpr int ROUND = HELD * THREADS;
 
 GYRE_KERNEL(THREADS, 4) gyre_blas_prologue(const BlasPrologueParams p) {
-    __shared__ float warp_largest[THREADS / WARP], warp_squares[THREADS / WARP];
     begin_kernel();
     const u8* const row = p.rows.row(blockIdx.x);
     // The last round's values stay in registers, and most layers have no other round.
-    float held[HELD][4], squares = 0.0f;
+    float held[HELD][4];
+    RowStats stats;
     const auto vector_of = [&](int start, int i) { return start + i * THREADS + int(threadIdx.x); };
     const auto load = [&](int start) {
         uint4 stored[HELD];
@@ -41,11 +41,7 @@ GYRE_KERNEL(THREADS, 4) gyre_blas_prologue(const BlasPrologueParams p) {
 #pragma unroll
         for (int i = 0; i < HELD; ++i) {
             unpack_floats(held[i], widen_vec4(p.rows.values.format, vector_of(start, i) < p.vectors ? stored[i] : make_uint4(0, 0, 0, 0)));
-#pragma unroll
-            for (int j = 0; j < 4; ++j) {
-                squares = fmaf(held[i][j], held[i][j], squares);
-                held[i][j] *= weights[i][j];
-            }
+            stats.apply_norm_weights(held[i], weights[i]);
         }
     };
 
@@ -54,24 +50,18 @@ GYRE_KERNEL(THREADS, 4) gyre_blas_prologue(const BlasPrologueParams p) {
     int shift = 0;
     float normalizer = 1.0f;
     if (measures) {
-        float largest = 0.0f;
         for (int start = 0; start <= last_start; start += ROUND) {
             load(start);
 #pragma unroll
-            for (int i = 0; i < HELD; ++i) largest = largest_magnitude(held[i], largest);
+            for (int i = 0; i < HELD; ++i) stats.measure(held[i]);
         }
-        largest = lane_max(largest), squares = lane_sum(squares);
-        if (threadIdx.x % WARP == 0) warp_largest[threadIdx.x / WARP] = largest, warp_squares[threadIdx.x / WARP] = squares;
-        __syncthreads();
-        largest = lane_max(warp_largest[threadIdx.x % (THREADS / WARP)], THREADS / WARP);
-        squares = lane_sum(warp_squares[threadIdx.x % (THREADS / WARP)], THREADS / WARP);
-        if (p.norm_weights) normalizer = 1.0f / sqrtf(squares / float(4 * p.vectors) + p.epsilon);
-        // That brings the largest below 2^15.
-        if (p.format == FORMAT_F16) shift = max(int(__float_as_uint(largest * normalizer) >> 23 & 255) - (127 + 14), 0);
+        stats.reduce();
+        if (p.norm_weights) normalizer = 1.0f / stats.rms(4 * p.vectors, p.epsilon);
+        if (p.format == FORMAT_F16) shift = max(f16_shift(stats.largest * normalizer), 0);
     }
-    if (threadIdx.x == 0) p.factors[blockIdx.x] = __int_as_float((127 + shift) << 23);
+    if (threadIdx.x == 0) p.factors[blockIdx.x] = exp2_of(shift);
 
-    const float scale = normalizer * __int_as_float((127 - shift) << 23);
+    const float scale = normalizer * exp2_of(-shift);
     for (int start = last_start; start >= 0; start -= ROUND) {
         if (!measures || start != last_start) load(start);
 #pragma unroll

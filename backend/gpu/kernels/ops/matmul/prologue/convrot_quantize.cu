@@ -5,6 +5,7 @@
 //
 // KEPT_SPANS, MAX_THREADS; ALIGNED: rows of values are 16-byte aligned, and rows of quants 4-byte aligned.
 #include "formats/convrot.cuh"
+#include "tile/reduce.cuh"
 
 struct ConvrotQuantizeParams {
     const float* values;
@@ -32,15 +33,6 @@ GYRE_INLINE void load(Span& v, const float* row, int start, int width, bool last
             for (int i = 0; i < 4; ++i) v[j][i] = at + i < width ? row[at + i] : 0.0f;
         }
     }
-}
-
-GYRE_INLINE float block_max(float value) {
-    __shared__ float of_warp[MAX_THREADS / WARP];
-    const int lane = threadIdx.x % WARP;
-    value = lane_max(value);
-    if (lane == 0) of_warp[threadIdx.x / WARP] = value;
-    __syncthreads();
-    return lane_max(lane < blockDim.x / WARP ? of_warp[lane] : 0.0f);
 }
 
 GYRE_KERNEL(MAX_THREADS, 1) gyre_convrot_quantize(const ConvrotQuantizeParams p) {
@@ -74,7 +66,7 @@ GYRE_KERNEL(MAX_THREADS, 1) gyre_convrot_quantize(const ConvrotQuantizeParams p)
         largest = largest_in(kept[n], largest);
     }
 
-    const Quantizer quantizer(block_max(largest));
+    const Quantizer quantizer(cta_reduce<MaxMagnitude>(largest));
     if (threadIdx.x == 0 && is_real) p.scales[blockIdx.x] = quantizer.scale;
 #pragma unroll
     for (int n = 0; n < KEPT_SPANS; ++n) store_quants<ALIGNED>(kept[n], quantizer, quants, first + n * step, p.k);

@@ -3,8 +3,8 @@
 // A power of two brings each row's largest magnitude just under 2^15, so that nothing overflows F16 and small values
 // keep their bits. It goes into the row's factor, with the norm's divisor. Rows are aligned to 16 bytes.
 #include "formats/floats.cuh"
-#include "formats/int8.cuh"
 #include "ops/matmul/prologue/packed_rows.cuh"
+#include "ops/matmul/prologue/row_stats.cuh"
 
 struct GemmPrologueParams {
     FlatRows rows;
@@ -55,33 +55,26 @@ struct VectorValues {
     }
 };
 
-// Loads the thread's vectors from `vector` on, times the norm's weights. Returns the sum of the squares before those.
-GYRE_INLINE float load(VectorValues (&held)[HELD], const GemmPrologueParams& p, const u8* row, u32 vector) {
+// Loads the thread's vectors from `vector` on, times the norm's weights.
+GYRE_INLINE void load(VectorValues (&held)[HELD], RowStats& stats, const GemmPrologueParams& p, const u8* row, u32 vector) {
     const int first = vector / K_TILE_VECTORS * K_TILE + vector % 2 * (K_TILE / 2) + vector % K_TILE_VECTORS / 2 * 4;
     const int stride = blockDim.x / K_TILE_VECTORS * K_TILE;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) held[i].load(row, p.k, first + i * stride);
-    float squares = 0.0f;
-    if (!p.norm_weights) return squares;
+    if (!p.norm_weights) return;
 #pragma unroll
     for (int i = 0; i < HELD; ++i) {
         VectorValues weights;
         weights.load(p.norm_weights, p.k, first + i * stride);
 #pragma unroll
-        for (int j = 0; j < 8; ++j) {
-            float& value = held[i].values[j / 4][j % 4];
-            squares = fmaf(value, value, squares);
-            value *= weights.values[j / 4][j % 4];
-        }
+        for (int j = 0; j < 2; ++j) stats.apply_norm_weights(held[i].values[j], weights.values[j]);
     }
-    return squares;
 }
 
 GYRE_KERNEL(MAX_THREADS, 2) gyre_gemm_prologue(const GemmPrologueParams p) {
-    __shared__ float warp_largest[WARP], warp_squares[WARP];
     __shared__ int first_positions[WARP];
     begin_kernel();
-    const int lane = threadIdx.x % WARP, vectors = divide_up(p.k, K_TILE) * K_TILE_VECTORS;
+    const int vectors = divide_up(p.k, K_TILE) * K_TILE_VECTORS;
     const u8* const row = p.rows.row(blockIdx.x);
     for (int flag = blockIdx.x * blockDim.x + threadIdx.x; flag < p.flag_count; flag += gridDim.x * blockDim.x) p.flags[flag] = 0;
 
@@ -93,28 +86,24 @@ GYRE_KERNEL(MAX_THREADS, 2) gyre_gemm_prologue(const GemmPrologueParams p) {
 
     // The last round's values stay in registers, and most layers have no other round.
     VectorValues held[HELD];
-    float largest = 0.0f, squares = 0.0f;
+    RowStats stats;
     const int round = HELD * blockDim.x, last_start = (vectors - 1) / round * round;
     for (int start = 0; start <= last_start; start += round) {
-        squares += load(held, p, row, start + threadIdx.x);
+        load(held, stats, p, row, start + threadIdx.x);
 #pragma unroll
-        for (int i = 0; i < 2 * HELD; ++i) largest = largest_magnitude(held[i / 2].values[i % 2], largest);
+        for (int i = 0; i < 2 * HELD; ++i) stats.measure(held[i / 2].values[i % 2]);
     }
-    largest = lane_max(largest), squares = lane_sum(squares);
-    if (lane == 0) warp_largest[threadIdx.x / WARP] = largest, warp_squares[threadIdx.x / WARP] = squares;
-    if (threadIdx.x < WARP) first_positions[lane] = own_position;
-    __syncthreads();
-    const bool has_warp = lane < blockDim.x / WARP;
-    largest = lane_max(has_warp ? warp_largest[lane] : 0.0f), squares = lane_sum(has_warp ? warp_squares[lane] : 0.0f);
+    if (threadIdx.x < WARP) first_positions[threadIdx.x] = own_position;
+    stats.reduce();
 
-    const int shift = max(int(__float_as_uint(largest) >> 23) - (127 + 14), -126);
-    const float scale = __int_as_float((127 - shift) << 23);
+    const int shift = max(f16_shift(stats.largest), -126);
+    const float scale = exp2_of(-shift);
     for (int use = threadIdx.x; use < uses; use += blockDim.x) {
-        const float divisor = p.norm_weights ? sqrtf(squares / float(p.k) + p.epsilon) : 1.0f;
-        p.packed.infos[use < WARP ? first_positions[use] : position_of(use)] = RowInfo{__int_as_float((127 + shift) << 23) / divisor, result_row(use)};
+        const float divisor = p.norm_weights ? stats.rms(p.k, p.epsilon) : 1.0f;
+        p.packed.infos[use < WARP ? first_positions[use] : position_of(use)] = RowInfo{exp2_of(shift) / divisor, result_row(use)};
     }
     for (int start = last_start; start >= 0; start -= round) {
-        if (start != last_start) load(held, p, row, start + threadIdx.x);
+        if (start != last_start) load(held, stats, p, row, start + threadIdx.x);
         uint4 converted[HELD];
 #pragma unroll
         for (int i = 0; i < HELD; ++i) converted[i] = held[i].downcast(scale);

@@ -19,7 +19,6 @@ struct GemvPrologueParams {
 constexpr int THREADS = 512;
 
 GYRE_KERNEL(THREADS, 2) gyre_gemv_prologue(const GemvPrologueParams p) {
-    __shared__ float warp_squares[THREADS / WARP];
     // Launching the GEMV first lets it load its weights meanwhile.
     pdl_launch_dependents();
     const u32 vectors = p.k / VECTOR, vector = blockIdx.x * THREADS + threadIdx.x, source = min(vector, vectors - 1);
@@ -39,10 +38,7 @@ GYRE_KERNEL(THREADS, 2) gyre_gemv_prologue(const GemvPrologueParams p) {
             other.load(row, each);
             squares = other.add_squares(squares);
         }
-        squares = lane_sum(squares);
-        if (threadIdx.x % WARP == 0) warp_squares[threadIdx.x / WARP] = squares;
-        __syncthreads();
-        factor = norm_factor(lane_sum(warp_squares[threadIdx.x % (THREADS / WARP)], THREADS / WARP), p.k, p.epsilon);
+        factor = norm_factor(cta_reduce<Sum>(squares), p.k, p.epsilon);
     }
     const u32 act_block = vector / ACT_BLOCK_VECTORS, k_tile = act_block >> p.k_tile_shift;
     u8* const k_tile_row = p.act_blocks + (k_tile * gridDim.y + blockIdx.y) * p.act_pitch;
