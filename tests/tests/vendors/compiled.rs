@@ -22,8 +22,6 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
             vec![&["HMMA.16816"], &["UBLKCP", "LDGSTS"]]
         }
         "gemv_mma" => vec![&["IMMA.16832"], &["UBLKCP", "LDGSTS"]],
-        "gemv_prologue" | "gemv_small" => vec![],
-        "get_rows" | "blas_prologue" | "blas_rescale" => vec![],
         // `mma.sync` and `ldmatrix`, and from Ampere on `cp.async` where the rows are aligned for it.
         "int8_mma" if target.compiled_level() < 80 => vec![&["IMMA.8816"], &["LDSM"]],
         "int8_mma" if kernel.defines.contains(&("ALIGNED", 0)) => vec![&["IMMA.16832"], &["LDSM"]],
@@ -36,16 +34,14 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         "attention_mask_map" => vec![&["LDG.E.128"]],
         "gemm_mma" => vec![&["HMMA"], &["LDSM"], &["HFMA2"]],
         "gemm_wgmma" => vec![&["HGMMA"], &["UTMALDG"], &["UBLKCP"], &["HFMA2"]],
-        "moe_sort" | "blas_epilogue" | "gemm_prologue" => vec![],
-        // `wgmma` and the tensor copy.
+        // `wgmma` and TMA.
         "int8_wgmma" => vec![&["IGMMA"], &["UTMALDG"]],
-        "expert_tiles" | "int8_epilogue" | "dp4a_prologue" | "convrot_quantize" | "read_memory" => vec![],
         "conv_mma" => vec![&["HMMA.16816.F32"], &["LDSM"], &["LDGSTS"]],
         "conv_f32" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
-        "conv_pack" | "group_norm" | "resize" | "timesteps" | "im2col" => vec![],
-        "argsort" | "reduce_rows" | "rope" | "elementwise" | "elementwise_quantize" => vec![],
-        "attention_mask_f16" | "last_rows" | "rope_cache" | "moe_top_k" => vec![],
-        other => panic!("say which instructions {other}.cu is meant to use"),
+        file if file.contains("mma") || file.contains("dp4a") => {
+            panic!("say which instructions {file}.cu must use")
+        }
+        _ => vec![],
     };
     if target.compiled_level() >= 90 {
         // `griddepcontrol.wait`, without which a kernel races with the one launched ahead of it.

@@ -3,19 +3,7 @@
 // Without experts, results come in groups of M rows that share a matrix of weights, and `blockIdx.z` is the group. With
 // experts there is one group, and each row names its matrix.
 #pragma once
-#include "arch/primitives.cuh"
-
-// Each token has `slots` rows of results, which take its `inputs` rows of activations in turn.
-struct ExpertIds {
-    // Null without experts.
-    const u8* ids;
-    i64 token_stride;
-    u32 slots;
-    u32 inputs;
-
-    GYRE_INLINE int expert(u32 row) const { return reinterpret_cast<const int*>(ids + row / slots * token_stride)[row % slots]; }
-    GYRE_INLINE u32 input(u32 row) const { return ids ? row / slots * inputs + row % slots % inputs : row; }
-};
+#include "ops/moe/experts.cuh"
 
 struct Matmul {
     const u8* weights;
@@ -23,9 +11,8 @@ struct Matmul {
     i64 strides[3];
     float* results;
     ExpertIds expert_ids;
-    // From `expert_tiles`, for the tiled kernels with experts.
-    const int* tile_experts;
-    const int* tile_rows;
+    // For the GEMMs.
+    SortedRows sorted;
     // M counts the rows of one group.
     int m, n, k;
     u32 first_group;

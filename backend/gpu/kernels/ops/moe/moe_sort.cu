@@ -4,14 +4,11 @@
 // row's result does not depend on its position.
 //
 // MAX_EXPERTS: sizes the counters.
-#include "ops/matmul/problem.cuh"
-#include "ops/matmul/prologue/packed_rows.cuh"
+#include "ops/moe/experts.cuh"
 
 struct MoeSortParams {
     ExpertIds expert_ids;
-    int* row_positions;
-    RowTile* tiles;
-    int* tile_count;
+    SortedRows sorted;
     int rows;
     int experts;
     int tile_size;
@@ -61,11 +58,11 @@ GYRE_KERNEL(THREADS, 1) gyre_moe_sort(const MoeSortParams p) {
         for (int expert = threadIdx.x; expert - int(threadIdx.x) <= p.experts; expert += WARP) {
             const int count = expert <= p.experts ? counters[expert] : 0;
             const int first = claim(divide_up(count, ROW_GRANULE) * ROW_GRANULE, all_positions);
-            RowTile* tile = p.tiles + claim(divide_up(count, p.tile_size), all_tiles);
+            RowTile* tile = p.sorted.tiles + claim(divide_up(count, p.tile_size), all_tiles);
             if (expert <= p.experts) counters[expert] = first;
             for (int done = 0; done < count; done += p.tile_size) *tile++ = RowTile{first + done, min(count - done, p.tile_size), expert, 0};
         }
-        if (threadIdx.x == 0) *p.tile_count = all_tiles;
+        if (threadIdx.x == 0) *p.sorted.tile_count = all_tiles;
     }
     __syncthreads();
 
@@ -73,7 +70,9 @@ GYRE_KERNEL(THREADS, 1) gyre_moe_sort(const MoeSortParams p) {
         if (first != last_first) load(first);
 #pragma unroll
         for (int i = 0; i < HELD; ++i) {
-            if (first + i * THREADS < p.rows) p.row_positions[first + i * THREADS] = atomicAdd(&counters[held[i]], 1);
+            if (first + i * THREADS >= p.rows) continue;
+            const int position = atomicAdd(&counters[held[i]], 1);
+            p.sorted.positions[first + i * THREADS] = position, p.sorted.rows[position] = first + i * THREADS;
         }
     }
 }

@@ -9,14 +9,13 @@ use gyre_ops::{Linear, Op, Refusal, Signature, TensorDesc, Unary};
 use crate::ops::args::{ExpertIds, Glu, Matmul};
 use crate::ops::candidate::Planned;
 use crate::ops::formats::{check_rows, outer_strides};
+use crate::ops::moe::sort::MAX_EXPERTS;
 use crate::ops::{
     ACTIVATION_BYTES, Launcher, MAX_PASS_ROWS, after, check_limits, check_width, count, pass_rows, passes,
 };
 
 /// Warps in a CTA of the GEMVs that use no tensor cores.
 pub(super) const GEMV_WARPS: u32 = 4;
-/// The sort counts each expert's rows in shared memory.
-pub(super) const MAX_EXPERTS: usize = 4096;
 /// A grid's third axis ends here.
 const MAX_PASS_GROUPS: usize = 65535;
 

@@ -66,8 +66,8 @@ GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_dp4a(const Dp4aParams p) {
     __shared__ Stage stages[STAGES];
     begin_kernel();
     const CtaTile cta(p.matmul);
-    if (cta.expert < 0) return;
-    const Matrix matrix(p.matmul, cta.expert);
+    if (cta.rows.count == 0) return;
+    const Matrix matrix(p.matmul, cta.rows.expert);
     const bool is_signed = p.has(SIGNED_QUANTS), has_half_scales = p.has(HAS_HALF_SCALES), has_offsets = p.has(HAS_OFFSETS);
     const auto first_sub_block = [&](int r) { return input_row(p.matmul, cta.row(p.matmul, r)) * p.sub_blocks; };
 

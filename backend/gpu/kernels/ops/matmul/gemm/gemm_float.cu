@@ -19,8 +19,8 @@ GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_float(const FloatMatmulParams p) {
     __shared__ Stage stages[STAGES];
     begin_kernel();
     const CtaTile cta(p.matmul);
-    if (cta.expert < 0) return;
-    const Matrix matrix(p.matmul, cta.expert);
+    if (cta.rows.count == 0) return;
+    const Matrix matrix(p.matmul, cta.rows.expert);
 
     const int line = threadIdx.x / K_TILE_VECTORS, own_vector = threadIdx.x % K_TILE_VECTORS, k = p.matmul.k;
     const u8* const activation_row = p.activations.row(input_row(p.matmul, cta.row(p.matmul, line % TILE_M)));

@@ -11,20 +11,19 @@ constexpr int ROWS = TILE_M / DOT_SIDE;
 constexpr int COLUMNS = TILE_N / DOT_SIDE;
 
 struct CtaTile {
-    int tile;
+    // Its count is zero for a tile that the experts do not need.
+    RowTile rows;
     int first_column;
-    // Negative for a tile that the experts do not need.
-    int expert;
 
     GYRE_INLINE explicit CtaTile(const Matmul& p) {
-        const int across = divide_up(p.n, TILE_N);
-        tile = blockIdx.x / across;
+        const int across = divide_up(p.n, TILE_N), tile = blockIdx.x / across;
         first_column = blockIdx.x % across * TILE_N;
-        expert = p.expert_ids.ids ? p.tile_experts[tile] : 0;
+        rows = {tile * TILE_M, p.expert_ids.ids ? 0 : TILE_M, 0, 0};
+        if (p.expert_ids.ids && tile < *p.sorted.tile_count) rows = p.sorted.tiles[tile];
     }
 
     // The row of results that row `r` of the tile is, or `p.m` and more for none.
-    GYRE_INLINE int row(const Matmul& p, int r) const { return p.expert_ids.ids ? p.tile_rows[tile * TILE_M + r] : tile * TILE_M + r; }
+    GYRE_INLINE int row(const Matmul& p, int r) const { return !p.expert_ids.ids ? rows.first + r : r < rows.count ? p.sorted.rows[rows.first + r] : p.m; }
     GYRE_INLINE int column(const Matmul& p, int c) const { return min(first_column + c, p.n - 1); }
 
     template <class Bias>

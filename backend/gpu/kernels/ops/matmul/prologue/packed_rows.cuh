@@ -4,15 +4,15 @@
 // 64t + 63 of a K tile, 16 of them for each of its four K subtiles. So a row of a subtile has eight vectors of 16
 // bytes, and word t of vectors 2i and 2i + 1 has the even and the odd ones of lane t's values 4i to 4i + 3. Each
 // subtile holds all the rows, swizzled as in a `SharedTile`, so any rows from a multiple of eight on reach shared
-// memory in one copy. With experts the rows are permuted, and a row's position is its index in that order.
+// memory in one copy. With experts, a row
+// lies at its position.
 #pragma once
-#include "arch/primitives.cuh"
+#include "ops/moe/experts.cuh"
 
 constexpr int K_TILE = 256;
 constexpr int K_SUBTILES = 4;
 constexpr int SUBTILE_BYTES = 128;
 constexpr int SUBTILE_VECTORS = SUBTILE_BYTES / 16;
-constexpr int ROW_GRANULE = 8;
 
 // What is known of a packed row.
 struct alignas(8) RowInfo {
@@ -20,15 +20,6 @@ struct alignas(8) RowInfo {
     float factor;
     // Its row of results.
     int row;
-};
-
-// Positions that meet the same weights. `first` is a multiple of ROW_GRANULE.
-struct alignas(16) RowTile {
-    int first;
-    int count;
-    // The number of experts stands for none.
-    int expert;
-    int unused;
 };
 
 struct PackedRows {

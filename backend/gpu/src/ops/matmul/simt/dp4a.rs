@@ -5,13 +5,14 @@ use gyre_graph::Error;
 use gyre_ops::w4a8::Inputs;
 use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc, W4a8};
 
-use super::{Schedule, Tiling, sort_kernel};
+use super::{Schedule, Tiling};
 use crate::jit::Kernel;
 use crate::ops::args::{Dp4aParams, Dp4aPrologueParams, ExpertIds, FlatRows};
 use crate::ops::dispatch::Dispatch;
 use crate::ops::formats::{self, check_alignment, has_aligned_rows};
 use crate::ops::matmul::MatmulCandidate;
 use crate::ops::matmul::problem::{Layout, boxed};
+use crate::ops::moe::sort;
 use crate::ops::{Addresses, Launcher, Scratch, after, blocks, count, is_fully_aligned};
 
 /// Activations that share a scale and a sum of quants, in scratch.
@@ -63,7 +64,7 @@ fn catalog() -> Vec<Kernel> {
     let formats = W4a8::GROUPS.into_iter().map(|group| (None, group)).chain(gguf);
     let matmuls =
         formats.flat_map(|(format, group)| tilings(format).map(|tiling| kernel(tiling, format, group)));
-    matmuls.chain([PROLOGUE, sort_kernel()]).collect()
+    matmuls.chain([PROLOGUE, sort::kernel()]).collect()
 }
 
 fn scratch_row_bytes(activations: &TensorDesc) -> usize {

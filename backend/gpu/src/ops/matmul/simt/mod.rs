@@ -7,15 +7,15 @@ use gyre_graph::Error;
 
 pub(super) use self::dp4a::CANDIDATE as DP4A;
 pub(super) use self::float::{CANDIDATE as FLOAT, FloatMatmul};
-use super::problem::{GEMV_WARPS, Layout, MAX_EXPERTS, Pass};
+use super::problem::{GEMV_WARPS, Layout, Pass};
 use crate::jit::Kernel;
-use crate::ops::args::{ExpertTilesParams, Matmul};
+use crate::ops::args::Matmul;
 use crate::ops::dispatch::{Dispatch, Geometry};
-use crate::ops::{Scratch, WARP, blocks, count};
+use crate::ops::moe::sort::{self, ExpertSort};
+use crate::ops::{Scratch, WARP, count};
 
 const GEMM_THREADS: u32 = 256;
 const TILE_N: u32 = 128;
-const SORT_THREADS: u32 = 1024;
 /// Up to this many rows for each expert, reading the weights again for each row beats mostly empty tiles.
 const GEMV_ROWS_PER_EXPERT: u32 = 6;
 
@@ -58,36 +58,24 @@ impl Tiling {
     }
 }
 
-fn sort_kernel() -> Kernel {
-    Kernel::new("expert_tiles", vec![("MAX_EXPERTS", count(MAX_EXPERTS))])
-}
-
-/// The most tiles that any routing needs: each expert, and the rows with none, may end in a partial one.
-fn expert_tiles(matmul: &Matmul, tile_size: u32) -> u32 {
-    matmul.m / tile_size + matmul.m.min(matmul.planes + 1)
-}
-
 /// A tiling, with what it needs to run one layout.
 struct Schedule {
     tiling: Tiling,
-    /// Where in scratch the sort leaves each tile's expert and rows.
-    sorted: Option<[u64; 2]>,
+    sort: Option<ExpertSort>,
 }
 
 impl Schedule {
     fn new(tiling: Tiling, layout: &Layout, scratch: &mut Scratch) -> Self {
-        let sorted = match tiling {
-            Tiling::Gemm { m } if layout.has_experts => {
-                let tiles = expert_tiles(&layout.matmul, m) as usize;
-                Some([scratch.reserve(4 * tiles), scratch.reserve(4 * tiles * m as usize)])
-            }
+        let Matmul { m: rows, planes: experts, .. } = layout.matmul;
+        let sort = match tiling {
+            Tiling::Gemm { m } if layout.has_experts => Some(ExpertSort::plan(rows, experts, m, scratch)),
             _ => None,
         };
-        Self { tiling, sorted }
+        Self { tiling, sort }
     }
 
     fn kernel(&self) -> Option<Kernel> {
-        self.sorted.map(|_| sort_kernel())
+        self.sort.map(|_| sort::kernel())
     }
 
     /// Starts the sort if there is one, and returns how to launch the matmul's kernel.
@@ -102,24 +90,11 @@ impl Schedule {
             Tiling::Gemv { m, n, .. } => {
                 ([matmul.n.div_ceil(GEMV_WARPS * n), matmul.m.div_ceil(m)], GEMV_WARPS * WARP)
             }
-            Tiling::Gemm { m: tile_size } => {
-                let mut tiles = matmul.m.div_ceil(tile_size);
-                if let Some(offsets) = self.sorted {
-                    let Matmul { expert_ids, m: rows, planes: experts, .. } = matmul;
-                    let [tile_experts, tile_rows] = offsets.map(|offset| scratch + offset);
-                    matmul = Matmul { tile_experts, tile_rows, ..matmul };
-                    tiles = expert_tiles(&matmul, tile_size);
-                    let sort = ExpertTilesParams {
-                        expert_ids,
-                        tile_experts,
-                        tile_rows,
-                        rows,
-                        experts,
-                        tiles,
-                        tile_size,
-                    };
-                    stream.launch(&sort_kernel(), blocks(1, SORT_THREADS), &sort)?;
+            Tiling::Gemm { m } => {
+                if let Some(sort) = self.sort {
+                    matmul.sorted = sort.launch(stream, matmul.expert_ids, matmul.m, scratch)?;
                 }
+                let tiles = self.sort.map_or(matmul.m.div_ceil(m), |sort| sort.max_tiles(matmul.m));
                 ([count(tiles as usize * matmul.n.div_ceil(TILE_N) as usize), 1], GEMM_THREADS)
             }
         };
