@@ -149,17 +149,3 @@ GYRE_INLINE u32 warp_max(u32 value) {
     return value;
 #endif
 }
-
-#if GYRE_SM >= 75
-// See `ptx::mma_16x8x16`, which Turing makes of two smaller products, and only for F16.
-template <bool Bfloat>
-GYRE_INLINE void mma_16x8x16(float* sums, const u32 (&a)[4], u32 b0, u32 b1) {
-#if GYRE_SM >= 80
-    ptx::mma_16x8x16<Bfloat>(sums, a, b0, b1);
-#else
-    static_assert(!Bfloat, "Turing has no BF16");
-    ptx::mma_16x8x8(sums, a[0], a[1], b0);
-    ptx::mma_16x8x8(sums, a[2], a[3], b1);
-#endif
-}
-#endif

@@ -36,7 +36,7 @@ struct RowFormat {
     GYRE_INLINE float value(const u8* row, int at) const { return widen_bits(format, bits(row, at)); }
 
     // As `load_vec4`, for any row. The values from `width` on are zero.
-    GYRE_INLINE uint4 quad(const u8* row, int vector, int width) const {
+    GYRE_INLINE uint4 vec4(const u8* row, int vector, int width) const {
         if (has_vec4 && 4 * vector + 4 <= width) return load_vec4(format, row, vector);
         const auto single = [&](int i) { return 4 * vector + i < width ? bits(row, 4 * vector + i) : 0; };
         const uint4 singles = make_uint4(single(0), single(1), single(2), single(3));

@@ -12,7 +12,7 @@
 constexpr int LANES = 16;
 constexpr int LANE_KEYS = TILE_KEYS / LANES;
 constexpr int ROWS = THREADS / LANES * LANE_ROWS;
-static_assert(TILE_KEYS == SLICE && LANES == SLICE_QUADS, "probabilities reuse the queries' buffer, and a lane loads one vector");
+static_assert(TILE_KEYS == SLICE && LANES == SLICE_VECTORS, "probabilities reuse the queries' buffer, and a lane loads one vector");
 
 struct AttentionF32Params {
     AttentionParams common;
@@ -161,18 +161,18 @@ GYRE_KERNEL(THREADS, BLOCKS) gyre_attention_f32(const AttentionF32Params params)
         float scores[LANE_ROWS][LANE_KEYS] = {};
 #pragma unroll 1
         for (int first = 0; first < p.keys.width; first += SLICE) {
-            const int vector = threadIdx.x % SLICE_QUADS, first_row = threadIdx.x / SLICE_QUADS * LANE_ROWS;
+            const int vector = threadIdx.x % SLICE_VECTORS, first_row = threadIdx.x / SLICE_VECTORS * LANE_ROWS;
             uint4 x[LANE_ROWS];
 #pragma unroll
             for (int r = 0; r < LANE_ROWS; ++r) {
                 const RowFormat floats{FORMAT_F32, p.queries.values.has_vec4};
-                x[r] = floats.quad(rows[first_row + r].query, first / 4 + vector, p.keys.width);
+                x[r] = floats.vec4(rows[first_row + r].query, first / 4 + vector, p.keys.width);
             }
 #pragma unroll
             for (int r = 0; r < LANE_ROWS; ++r) row_slice[first_row + r][vector] = as_floats(x[r]);
             stage_slice<THREADS>(cache_slice, p.keys, {heads[0], marks, tile}, first);
             __syncthreads();
-            if (visible) accumulate_qk(scores, row_slice + my_row, cache_slice + lane, min(SLICE_QUADS, divide_up(p.keys.width - first, 4)));
+            if (visible) accumulate_qk(scores, row_slice + my_row, cache_slice + lane, min(SLICE_VECTORS, divide_up(p.keys.width - first, 4)));
             __syncthreads();
         }
 

@@ -6,9 +6,9 @@
 // A tile has this many keys, and is staged this many of their values at a time.
 constexpr int TILE_KEYS = 64;
 constexpr int SLICE = 64;
-constexpr int SLICE_QUADS = SLICE / 4;
-// The spare quad puts the rows in different banks.
-using SliceRow = float4[SLICE_QUADS + 1];
+constexpr int SLICE_VECTORS = SLICE / 4;
+// The spare vector puts the rows in different banks.
+using SliceRow = float4[SLICE_VECTORS + 1];
 
 // A key of the current tile that some query sees is marked with the tile's number.
 struct alignas(8) KeyMark {
@@ -32,31 +32,31 @@ GYRE_INLINE float4 as_floats(const uint4& bits) {
 
 // Aligned 16-bit floats, with all of a thread's loads in flight together.
 template <int Threads>
-GYRE_INLINE void stage_halves(SliceRow* slice, const AttentionTensor& cache, const TileSource& source, int first) {
-    constexpr int STEP = Threads / SLICE_QUADS, LOADS = TILE_KEYS / STEP;
-    const int quad = threadIdx.x % SLICE_QUADS, first_key = threadIdx.x / SLICE_QUADS;
+GYRE_INLINE void stage_float16(SliceRow* slice, const AttentionTensor& cache, const TileSource& source, int first) {
+    constexpr int STEP = Threads / SLICE_VECTORS, LOADS = TILE_KEYS / STEP;
+    const int vector = threadIdx.x % SLICE_VECTORS, first_key = threadIdx.x / SLICE_VECTORS;
     uint4 stored[LOADS];
 #pragma unroll
     for (int n = 0; n < LOADS; ++n) {
         const int key = first_key + n * STEP;
         stored[n] = make_uint4(0, 0, 0, 0);
-        if (source.is_seen(key) && first + 4 * quad < cache.width) stored[n] = load_vec4(FORMAT_F16, source.row(cache, key), first / 4 + quad);
+        if (source.is_seen(key) && first + 4 * vector < cache.width) stored[n] = load_vec4(FORMAT_F16, source.row(cache, key), first / 4 + vector);
     }
 #pragma unroll
     for (int n = 0; n < LOADS; ++n) {
         const uint4 bits = cache.values.format == FORMAT_F16 ? widen_vec4(FORMAT_F16, stored[n]) : widen_vec4(FORMAT_BF16, stored[n]);
-        slice[first_key + n * STEP][quad] = as_floats(bits);
+        slice[first_key + n * STEP][vector] = as_floats(bits);
     }
 }
 
 template <int Threads>
 GYRE_INLINE void stage_floats(SliceRow* slice, const AttentionTensor& cache, const TileSource& source, int first) {
-    const int quad = threadIdx.x % SLICE_QUADS;
+    const int vector = threadIdx.x % SLICE_VECTORS;
 #pragma unroll 1
-    for (int key = threadIdx.x / SLICE_QUADS; key < TILE_KEYS; key += Threads / SLICE_QUADS) {
+    for (int key = threadIdx.x / SLICE_VECTORS; key < TILE_KEYS; key += Threads / SLICE_VECTORS) {
         uint4 stored = make_uint4(0, 0, 0, 0);
-        if (source.is_seen(key)) stored = cache.values.quad(source.row(cache, key), first / 4 + quad, cache.width);
-        slice[key][quad] = as_floats(widen_vec4(cache.values.format, stored));
+        if (source.is_seen(key)) stored = cache.values.vec4(source.row(cache, key), first / 4 + vector, cache.width);
+        slice[key][vector] = as_floats(widen_vec4(cache.values.format, stored));
     }
 }
 
@@ -89,7 +89,7 @@ GYRE_INLINE void stage_slice(SliceRow* slice, const AttentionTensor& cache, cons
     if (cache.values.has_blocks()) {
         stage_blocks(slice, cache, source, first);
     } else if (cache.values.format != FORMAT_F32 && cache.values.has_vec4 && cache.width % 4 == 0) {
-        stage_halves<Threads>(slice, cache, source, first);
+        stage_float16<Threads>(slice, cache, source, first);
     } else {
         stage_floats<Threads>(slice, cache, source, first);
     }

@@ -21,12 +21,12 @@ struct GetRowsParams {
 
 constexpr int THREADS = 128;
 
-GYRE_INLINE uint4 decode_vec4(int format, const u8* row, u32 quad) {
+GYRE_INLINE uint4 decode_vec4(int format, const u8* row, u32 vector) {
     StoredSubBlock stored{};
     SubBlock sub_block{};
-    load_sub_block(stored, format, row, quad / SUB_BLOCK_WORDS);
-    decode_sub_block(sub_block, format, stored, quad / SUB_BLOCK_WORDS);
-    const int word = quad % SUB_BLOCK_WORDS;
+    load_sub_block(stored, format, row, vector / SUB_BLOCK_WORDS);
+    decode_sub_block(sub_block, format, stored, vector / SUB_BLOCK_WORDS);
+    const int word = vector % SUB_BLOCK_WORDS;
     // Masks keep the compiler from indexing the quants, which would put them in memory.
     u32 quants = 0;
 #pragma unroll
@@ -37,8 +37,8 @@ GYRE_INLINE uint4 decode_vec4(int format, const u8* row, u32 quad) {
 
 GYRE_KERNEL(THREADS, 4) gyre_get_rows(const GetRowsParams p) {
     begin_kernel();
-    const int quad = blockIdx.x * THREADS + threadIdx.x;
-    if (4 * quad >= p.width) return;
+    const int vector = blockIdx.x * THREADS + threadIdx.x;
+    if (4 * vector >= p.width) return;
     for (u32 index = blockIdx.y; index < p.count; index += gridDim.y) {
         const u32 row = index % p.rows, plane = index / p.rows % p.planes, volume = index / p.rows / p.planes;
         const int id = reinterpret_cast<const int*>(p.ids + plane * p.id_strides[0] + volume * p.id_strides[1])[row];
@@ -46,13 +46,13 @@ GYRE_KERNEL(THREADS, 4) gyre_get_rows(const GetRowsParams p) {
         if (id >= 0 && id < p.table_rows) {
             const u8* const source = p.table + id * p.strides[0] + plane * p.strides[1] + volume * p.strides[2];
             const int format = p.values.format;
-            bits = p.values.has_blocks() ? decode_vec4(format, source, quad) : widen_vec4(format, p.values.quad(source, quad, p.width));
+            bits = p.values.has_blocks() ? decode_vec4(format, source, vector) : widen_vec4(format, p.values.vec4(source, vector, p.width));
         }
         u32 words[4];
         set_words(words, bits);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            if (4 * quad + i < p.width) p.results[i64(index) * p.width + 4 * quad + i] = words[i];
+            if (4 * vector + i < p.width) p.results[i64(index) * p.width + 4 * vector + i] = words[i];
         }
     }
 }

@@ -34,9 +34,9 @@ GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_float(const FloatMatmulParams p) {
         matrix.exists ? divide_up(k, 4 * K_TILE_VECTORS) : 0,
         [&](int k_tile, int) {
             const int vector = k_tile * K_TILE_VECTORS + own_vector;
-            activations = p.activations.values.quad(activation_row, vector, k);
+            activations = p.activations.values.vec4(activation_row, vector, k);
 #pragma unroll
-            for (int pass = 0; pass < WEIGHT_PASSES; ++pass) weights[pass] = p.weights.quad(weight_rows[pass], vector, k);
+            for (int pass = 0; pass < WEIGHT_PASSES; ++pass) weights[pass] = p.weights.vec4(weight_rows[pass], vector, k);
         },
         [&](int stage) {
             if (line < TILE_M) stages[stage].activations.at(line, own_vector) = widen_vec4(p.activations.values.format, activations);

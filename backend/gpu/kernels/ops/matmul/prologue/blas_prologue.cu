@@ -34,7 +34,7 @@ GYRE_KERNEL(THREADS, 4) gyre_blas_prologue(const BlasPrologueParams p) {
 #pragma unroll
         for (int i = 0; i < HELD; ++i) {
             const int vector = min(vector_of(start, i), p.vectors - 1);
-            stored[i] = p.rows.values.has_vec4 ? load_vec4(p.rows.values.format, row, vector) : p.rows.values.quad(row, vector, 4 * p.vectors);
+            stored[i] = p.rows.values.has_vec4 ? load_vec4(p.rows.values.format, row, vector) : p.rows.values.vec4(row, vector, 4 * p.vectors);
 #pragma unroll
             for (int j = 0; j < 4; ++j) weights[i][j] = p.norm_weights ? p.norm_weights[4 * vector + j] : 1.0f;
         }

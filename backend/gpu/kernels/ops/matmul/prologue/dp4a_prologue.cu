@@ -27,7 +27,7 @@ GYRE_KERNEL(THREADS, 4) gyre_dp4a_prologue(const Dp4aPrologueParams p) {
     const RowFormat& format = p.rows.values;
     float values[4];
     unpack_floats(values, p.dense ? load_once(p.dense + 4 * i64(source))
-                                  : widen_vec4(format.format, format.quad(p.rows.row(source / p.width), source % p.width, 4 * p.width)));
+                                  : widen_vec4(format.format, format.vec4(p.rows.row(source / p.width), source % p.width, 4 * p.width)));
     const Quantizer quantizer(lane_max(largest_magnitude(values, 0.0f), p.group));
     const u32 quants = quantizer.quants(values);
     const int half_sum = lane_sum(dot4(quants, 0x01010101u, 0), SUB_BLOCK_LANES / 2), sum = half_sum + shuffle_xor(half_sum, SUB_BLOCK_LANES / 2);
