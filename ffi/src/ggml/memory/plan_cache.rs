@@ -68,7 +68,7 @@ impl Entry {
     }
 
     fn uses(&self, buffer: &Arc<dyn Buffer>) -> bool {
-        let mut operands = self.steps.iter().flat_map(|step| step.inputs().iter().chain([step.output()]));
+        let mut operands = self.steps.iter().flat_map(|step| step.inputs().iter().chain(step.outputs()));
         // By address, since steps may borrow host memory piece by piece.
         let addresses = buffer.address()..=buffer.address() + buffer.size();
         operands.any(|operand| addresses.contains(&operand.address()))
