@@ -106,7 +106,7 @@ typedef struct gyre_param {
     double value;
 } gyre_param;
 
-// One use of an op. docs/c-api.md lists the ops, with their parameters and inputs.
+// One use of an op. docs/reference/c-api.md lists the ops, with their parameters and inputs.
 typedef struct gyre_node {
     // Such as "rms_norm".
     const char *op;

@@ -12,7 +12,6 @@ use regex::Regex;
 
 const CRATES: [&str; 9] =
     ["ops", "graph", "conformance", "checkpoint", "backend", "backend/cpu", "backend/gpu", "ffi", "cli"];
-const CRATES_THAT_STILL_HAVE_CYCLES: &[&str] = &["checkpoint", "ffi"];
 
 /// A path such as `crate::a::b`, or a module's or file's position below the root.
 type Segments = Vec<String>;
@@ -263,7 +262,7 @@ fn assert_none(faults: &[String]) {
 #[test]
 fn no_crate_has_an_import_cycle() {
     let mut cycles = Vec::new();
-    for name in CRATES.iter().filter(|name| !CRATES_THAT_STILL_HAVE_CYCLES.contains(name)) {
+    for name in CRATES {
         let imports = rust_imports(&in_repository(name).join("src"));
         assert!(!imports.0.is_empty(), "found no imports in {name}");
         cycles.extend(imports.cycles().iter().map(|cycle| format!("{name}: {cycle}")));

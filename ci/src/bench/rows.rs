@@ -15,7 +15,7 @@ use crate::{repository, tools};
 
 /// Every type that gyre multiplies, and last one that it leaves to the host.
 const TYPES: &str =
-    "f32,f16,bf16,q8_0,q4_0,q4_1,q5_0,q5_1,q2_K,q3_K,q4_K,q5_K,q6_K,iq4_nl,iq4_xs,mxfp4,iq3_s";
+    "f32,f16,bf16,q8_0,q4_0,q4_1,q5_0,q5_1,q2_K,q3_K,q4_K,q5_K,q6_K,iq4_nl,iq4_xs,mxfp4,iq3_s,tq2_0";
 /// A lower ratio is more than noise.
 const MIN_RATIO: f64 = 0.95;
 /// Noise in one round can raise a ratio that is really below the minimum up to this.

@@ -31,7 +31,7 @@ pub struct Param {
     pub value: f64,
 }
 
-/// One use of an op. docs/c-api.md lists the ops, with their parameters and inputs.
+/// One use of an op. docs/reference/c-api.md lists the ops, with their parameters and inputs.
 #[repr(C)]
 pub struct Node {
     /// Such as "rms_norm".

@@ -2,6 +2,7 @@
 
 use super::*;
 
+// | `add_rows` (ggml's `ADD_ID`) | x, table, row indices | |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[("add_rows", |_| Ok(Op::AddRows))];
 
 pub(super) struct AddRows;

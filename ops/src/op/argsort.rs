@@ -22,6 +22,7 @@ pub(super) fn i32_bytes(indices: &[usize]) -> Vec<u8> {
     indices.iter().flat_map(|&index| (index as i32).to_ne_bytes()).collect()
 }
 
+// | `argsort` | x | **`count`**, `descending` |
 pub(super) const CONSTRUCTORS: &[Constructor] =
     &[("argsort", |p| Ok(Op::ArgSort { descending: p.flag("descending")?, count: p.required("count")? }))];
 

@@ -248,6 +248,7 @@ pub(super) fn alibi_slope(max_bias: f32, head: usize, heads: usize) -> f32 {
     (-max_bias * steps / whole as f32).exp2()
 }
 
+// | [`attention`](attention.md) | queries, keys, values, [mask], [sinks], [page table], [key counts] | **`scale`**, `softcap`, `max_bias`, `causal`, `window`, `mask`, `sinks`, `page_size`, `key_counts` |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[("attention", |p| {
     Ok(Op::Attention(Attention {
         scale: p.required("scale")?,

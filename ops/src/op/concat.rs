@@ -2,6 +2,7 @@
 
 use super::*;
 
+// | `concat` | x, y | **`axis`** |
 pub(super) const CONSTRUCTORS: &[Constructor] =
     &[("concat", |p| Ok(Op::Concat { axis: p.required("axis")? }))];
 

@@ -162,6 +162,7 @@ impl Patches {
     }
 }
 
+// | `convolution` | weights, images, [bias] | the lists `size` = 1 (the weights' width and height), `stride` = 1, `padding`, `dilation` = 1; `bias` |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[("convolution", |p| {
     Ok(Op::Convolution(Convolution { window: Window::read(p)?, bias: p.flag("bias")? }))
 })];

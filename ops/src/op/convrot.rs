@@ -135,6 +135,7 @@ pub(super) fn quantized(mut values: Vec<f32>, group: Option<Group>) -> (Vec<i8>,
     (quants, scale)
 }
 
+// | `quantize_convrot` | x | **`group`**; 1 packs without rotating |
 pub(super) const CONSTRUCTORS: &[Constructor] =
     &[("quantize_convrot", |p| Ok(Op::QuantizeConvRot { group: p.required("group")? }))];
 

@@ -27,6 +27,7 @@ pub(super) fn convert(from: DType, to: DType, bytes: Vec<u8>) -> Vec<u8> {
     crate::formats::encode_values(to, &values)
 }
 
+// | `copy` | x | **`to`**, a `gyre_type`. FP8 types are supported only as this op's source |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[("copy", |p| Ok(Op::Copy { to: p.required("to")? }))];
 
 pub(super) struct CopyTo(pub DType);

@@ -9,6 +9,7 @@ pub fn table_row(table: &TensorDesc, indices: &TensorDesc, index_bytes: &[u8], r
     index_below(height, indices, index_bytes, row).map(|index| row / indices.width() * height + index)
 }
 
+// | `get_rows` | table, row indices | |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[("get_rows", |_| Ok(Op::GetRows))];
 
 pub(super) struct GetRows;

@@ -30,6 +30,7 @@ impl GroupNorm {
     }
 }
 
+// | `group_norm` | images | **`groups`**, **`epsilon`** |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[("group_norm", |p| {
     Ok(Op::GroupNorm(GroupNorm { groups: p.required("groups")?, epsilon: p.required("epsilon")? }))
 })];

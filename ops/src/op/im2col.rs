@@ -17,6 +17,7 @@ pub struct Unfold {
     pub to: DType,
 }
 
+// | `unfold_line`, `unfold_plane`, `unfold_volume` (im2col in 1, 2 or 3 dimensions) | images | the lists of `convolution`; `to` = F32; for a volume, **`channels`** |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[
     ("unfold_line", |p| unfold(Space::Line, p)),
     ("unfold_plane", |p| unfold(Space::Plane, p)),

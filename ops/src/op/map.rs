@@ -258,6 +258,14 @@ pub(super) fn names() -> impl Iterator<Item = String> {
     FUNCTIONS.iter().map(|&(name, _)| name.into()).chain(Unary::ALL.map(unary_name))
 }
 
+// | `scale` | x | **`factor`**, `offset` |
+// | `clamp` | x | **`low`**, **`high`** |
+// | `fill` | x | **`value`** |
+// | `identity`, `abs`, `sign`, `negate`, `step`, `relu`, `elu`, `tanh`, `sigmoid`, `silu`, `gelu`, `gelu_quick`, `gelu_erf`, `hard_sigmoid`, `hard_swish`, `exp`, `softplus`, `log`, `square`, `sqrt`, `floor`, `ceil`, `round`, `trunc` | x | |
+// | `gated_` and one of those, such as `gated_silu`: `f(x) * y` | x, y | `halves` takes x and y from the two halves of each row of one input, and `swapped` exchanges them |
+// | `add`, `sub`, `mul`, `div` | x, y | `halves`, `swapped` |
+// | `clamped_swiglu` | x, y | `halves`, `swapped`, **`sharpness`**, **`limit`**, `offset` |
+// | `situ`: `cap(x) * sigmoid(x) * cap(y)`, where a cap of `c` is `c * tanh(x / c)` | x, y | `halves`, `swapped`, **`gate_cap`** for x, **`cap`** for y |
 /// The op that applies the function of this name, if there is such a function.
 pub(super) fn named(name: &str, params: &mut Params) -> Parsed<Option<Op>> {
     let unary = |name| Unary::ALL.into_iter().find(|&function| unary_name(function) == name);

@@ -42,6 +42,8 @@ pub(super) fn matvec(weights: Tensor<'_>, matrix: Option<usize>, x: &[f32]) -> V
         .collect()
 }
 
+// | `matmul` | weights, activations | |
+// | `matmul_id` | weights, activations, expert ids | |
 pub(super) const CONSTRUCTORS: &[Constructor] =
     &[("matmul", |_| Ok(Op::MatMul)), ("matmul_id", |_| Ok(Op::MatMulId))];
 

@@ -59,6 +59,7 @@ pub struct MatMulInputs<T> {
     pub bias: Option<T>,
 }
 
+// | `matmul_int8` | weights, activations, weight scales, optionally a bias | `group`, the rotation group for F32 activations: 4, 16, 64 or 256. Omit it or pass 1 for no rotation |
 pub(super) const CONSTRUCTORS: &[Constructor] =
     &[("matmul_int8", |p| Ok(Op::MatMulInt8 { group: p.optional("group")? }))];
 

@@ -19,9 +19,7 @@ impl Definition for MoeTopK {
     }
 
     fn output(&self, inputs: &[TensorDesc], stated: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
-        // U may also be given by a description of the ids after the logits, which is never read.
-        let ([logits], [ids]) = with_optional(inputs, [inputs.len() == 2])?;
-        let stated = ids.map(|ids| ids.shape()).or(stated);
+        let [logits] = exactly(inputs)?;
         logits.operand("the logits").typed(&[DType::F32])?.contiguous()?;
         let used = stated.map_or(logits.width(), |[used, ..]| used);
         Refusal::check_limit("the number of experts used", used, logits.width())?;

@@ -6,7 +6,8 @@ use crate::formats::DType;
 /// The error is a message for the caller.
 pub(super) type Parsed<T> = Result<T, String>;
 
-/// A name, and the function that reads the parameters of the op that it stands for.
+/// A name, and the function that reads the parameters of the op that it stands for. The comment lines above a
+/// module's constructors that start with `|` are its rows of the table in docs/reference/c-api.md.
 pub(super) type Constructor<T = Op> = (&'static str, fn(&mut Params) -> Parsed<T>);
 
 impl Op {

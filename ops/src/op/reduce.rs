@@ -103,6 +103,9 @@ pub(super) fn weighted_rms_norm(x: Vec<f32>, norm: Option<(f32, Tensor<'_>)>) ->
         .collect()
 }
 
+// | `rms_norm`, `layer_norm` | x | **`epsilon`** |
+// | `sum_rows` | x | |
+// | `softmax` | x, [mask], [sinks] | `scale` = 1, `max_bias`, `mask`, `sinks` |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[
     ("rms_norm", |p| Ok(Op::Reduce(Reduction::RmsNorm { epsilon: p.required("epsilon")? }))),
     ("layer_norm", |p| Ok(Op::Reduce(Reduction::LayerNorm { epsilon: p.required("epsilon")? }))),

@@ -79,9 +79,6 @@ pub fn run_all(signature: &Signature, inputs: &[&[u8]], outputs: &mut [&mut [u8]
     });
 }
 
-#[doc(hidden)]
-pub use run_all as run_pointwise;
-
 /// [`run_all`] for an op with one output.
 pub fn run(signature: &Signature, inputs: &[&[u8]], output: &mut [u8]) {
     run_all(signature, inputs, &mut [output]);

@@ -2,6 +2,7 @@
 
 use super::*;
 
+// | `repeat` | x | the list `shape` = 1 |
 pub(super) const CONSTRUCTORS: &[Constructor] =
     &[("repeat", |p| Ok(Op::Repeat { shape: p.list("shape", 1)? }))];
 

@@ -51,6 +51,8 @@ impl Resize {
     }
 }
 
+// | `pad`, `pad_wrapped` | x | the lists `shape` = 1, and `start`, the offset of x in the result |
+// | `upscale` | x | the list `shape` = 1 |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[
     ("pad", |p| resize(Sampling::Padded(p.list("start", 0)?), p)),
     ("pad_wrapped", |p| resize(Sampling::Wrapped(p.list("start", 0)?), p)),

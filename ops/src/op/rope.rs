@@ -141,6 +141,8 @@ impl Rope {
     }
 }
 
+// | `rope_adjacent`, `rope_halves` (NeoX) | x, positions, optionally frequency divisors | **`pairs`**, **`base`**, `first`, `frequency_scale` = 1, `magnitude` = 1; `yarn_share` with `yarn_start` and `yarn_end` |
+// | `rope_sections`, `rope_interleaved`, `rope_vision` | the same | the same, and the list **`sections`** |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[
     ("rope_adjacent", |p| rope(RopeMode::Adjacent, p)),
     ("rope_halves", |p| rope(RopeMode::Halves, p)),

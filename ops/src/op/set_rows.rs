@@ -12,6 +12,7 @@ impl Signature {
     }
 }
 
+// | `set_rows` | rows, row indices, table | |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[("set_rows", |_| Ok(Op::SetRows))];
 
 pub(super) struct SetRows;

@@ -42,17 +42,7 @@ impl Signature {
         Ok(Self { op, inputs, outputs, pointwise: None })
     }
 
-    /// Checks the operands against a fused pointwise `expression` with one output.
-    #[doc(hidden)]
-    pub fn of_pointwise(
-        expression: Pointwise,
-        inputs: Vec<TensorDesc>,
-        output: TensorDesc,
-    ) -> Result<Self, Refusal> {
-        Self::of_expression(expression, inputs, vec![output])
-    }
-
-    /// The same with any number of outputs.
+    /// Checks the operands against a fused pointwise `expression`.
     #[doc(hidden)]
     pub fn of_expression(
         expression: Pointwise,

@@ -31,6 +31,7 @@ impl Timesteps {
     }
 }
 
+// | `timesteps` | times | **`width`**, **`max_period`** |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[("timesteps", |p| {
     Ok(Op::Timesteps(Timesteps { width: p.required("width")?, max_period: p.required("max_period")? }))
 })];

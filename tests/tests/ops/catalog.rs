@@ -7,6 +7,7 @@ use gyre::{
     W4a8, convrot,
 };
 use gyre::{Convolution, GroupNorm, Resize, Sampling, Space, Timesteps, Unfold, Window};
+use gyre_conformance::Size;
 use gyre_gpu::arch::DeviceProps;
 use gyre_gpu::arch::Target;
 use gyre_gpu::arch::route;
@@ -82,7 +83,7 @@ fn wide_matmul(dtype: DType, rows: usize) -> Signature {
     signature(Op::MatMul, &[(dtype, &[4096, 14336]), (DType::F32, &[4096, rows])], rows)
 }
 
-/// Hopper's copy engine cannot bundle these rows of weights.
+/// TMA cannot describe these rows of weights.
 fn odd_matmul(rows: usize) -> Signature {
     signature(Op::MatMul, &[(DType::Q6_K, &[768, 51865]), (DType::F32, &[768, rows])], rows)
 }
@@ -127,7 +128,12 @@ fn fused_ops() -> [Signature; 6] {
     let rope_cache = RopeCache { rope: Rope::new(RopeMode::Halves, 64, 1e4), divisors: false, norm: None };
     let (heads, values): ((_, &[usize]), (_, &[usize])) = ((DType::F32, &[128, 8]), (DType::F32, &[1024]));
     let (numbers, cache): ((_, &[usize]), (_, &[usize])) = ((DType::I32, &[1]), (DType::F16, &[1024, 512]));
-    let routing = Op::MoeTopK(MoeTopK { sigmoid: false, normalize: None });
+    let top_k = |experts, used| {
+        let [logits, weights] =
+            [experts, used].map(|width| TensorDesc::contiguous(DType::F32, &[width]).unwrap());
+        Signature::new(Op::MoeTopK(MoeTopK { sigmoid: false, normalize: None }), vec![logits], weights)
+            .unwrap()
+    };
     let masked = Op::Attention(Attention { mask: true, ..Attention::new(0.1) });
     let keys: (_, &[usize]) = (DType::F16, &[128, 512]);
     [
@@ -139,8 +145,8 @@ fn fused_ops() -> [Signature; 6] {
             &[heads, heads, values, numbers, numbers, numbers, cache, cache],
             1,
         ),
-        signature(routing, &[(DType::F32, &[512]), (DType::I32, &[10])], 1),
-        signature(routing, &[(DType::F32, &[128]), (DType::I32, &[8])], 1),
+        top_k(512, 10),
+        top_k(128, 8),
     ]
 }
 
@@ -198,6 +204,8 @@ fn signatures() -> Vec<Signature> {
 #[test]
 fn the_shipped_kernels_are_exactly_those_that_some_shape_selects() {
     let signatures = signatures();
+    let small_cases = gyre_conformance::cases().into_iter().filter(|case| case.size == Size::Small);
+    let of_cases: Vec<_> = small_cases.filter_map(|case| Some(case.problem(1)?.signature)).collect();
     for (name, sm_count) in CARDS {
         let target: Target = name.parse().unwrap();
         // No op selects the kernel with which `gyre bench` measures the bandwidth.
@@ -211,12 +219,18 @@ fn the_shipped_kernels_are_exactly_those_that_some_shape_selects() {
         // A card with no BLAS refuses this one.
         let fused = plan(&profile(&target, sm_count, Int8Preference::Auto), &gated_halves(512));
         selected.extend(fused.iter().flat_map(|launcher| launcher.kernels()).map(|kernel| kernel.name()));
-        assert_eq!(selected, catalog(&target).iter().map(|kernel| kernel.name()).collect(), "for {name}");
+        let shipped: BTreeSet<_> = catalog(&target).iter().map(|kernel| kernel.name()).collect();
+        // A kernel that a conformance case selects needs no shape here. A rare shape's may be left to the JIT.
+        let props = profile(&target, sm_count, Int8Preference::Auto);
+        let runnable = of_cases.iter().filter(|signature| !signature.output().is_empty());
+        let kernels = runnable.flat_map(|signature| plan(&props, signature)).flat_map(|it| it.kernels());
+        selected.extend(kernels.map(|kernel| kernel.name()).filter(|kernel| shipped.contains(kernel)));
+        assert_eq!(selected, shipped, "for {name}");
     }
 }
 
 #[test]
-fn a_forced_route_is_the_one_that_the_gate_plans() {
+fn a_forced_route_is_the_one_that_is_planned() {
     let hopper: Target = "sm_90a".parse().unwrap();
     let route = |target: &Target, preference| {
         plan(&profile(target, 132, preference), &linear(8104, 3840, 3840)).unwrap().route()
@@ -256,7 +270,7 @@ fn scratch_is_bounded_and_skinny_shapes_are_split() {
     }
 }
 
-/// The cases let a gate refuse a fused layer, so nothing else notices if these stop being fused.
+/// The cases let a planner refuse a fused layer, so nothing else notices if these stop being fused.
 #[test]
 fn the_layers_of_common_models_stream_their_weights_for_a_few_rows() {
     use DType::{F16, F32, Q4_0, Q4_K, Q6_K, Q8_0};

@@ -1,6 +1,6 @@
 //! Our functions, constants and structures against the vendors' declarations.
 //!
-//! No package has rocBLAS's header, or the values of hipBLASLt's three attributes. See `docs/hardware.md`.
+//! No package has rocBLAS's header, or the values of hipBLASLt's three attributes. See `docs/contributing/vendor-libraries.md`.
 //!
 //! This is a test program of its own: libclang loads the system's C++ library, which may be too old for ROCm.
 

@@ -47,7 +47,7 @@ fn arithmetic(rng: &mut Rng, axes: &[usize]) -> (Vec<Term>, Vec<Tensor>) {
 fn node(expression: Pointwise, inputs: Vec<Tensor>, output: TensorDesc) -> Node {
     let output = TensorDesc::strided(output.dtype(), output.shape(), output.strides(), 4).unwrap();
     let descs = inputs.iter().map(|input| input.desc).collect();
-    Node { signature: Signature::of_pointwise(expression, descs, output).unwrap(), inputs }
+    Node { signature: Signature::of_expression(expression, descs, vec![output]).unwrap(), inputs }
 }
 
 fn storing(rng: &mut Rng, axes: Vec<usize>, terms: Vec<Term>, inputs: Vec<Tensor>, dtype: DType) -> Node {

@@ -96,10 +96,7 @@ impl Node {
     pub fn reference(&self) -> Vec<u8> {
         let inputs: Vec<&[u8]> = self.inputs.iter().map(|input| &input.bytes[..]).collect();
         let mut output = vec![POISON; self.signature.output().span()];
-        match self.signature.op() {
-            Op::Pointwise => reference::run_pointwise(&self.signature, &inputs, &mut [&mut output]),
-            _ => reference::run(&self.signature, &inputs, &mut output),
-        }
+        reference::run(&self.signature, &inputs, &mut output);
         output
     }
 

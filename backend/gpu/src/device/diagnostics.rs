@@ -66,7 +66,7 @@ impl Remedies {
         let cure = match error.cause {
             Cause::Runtime => self.driver,
             Cause::Access => self.access,
-            Cause::Card => "see docs/hardware.md for the cards",
+            Cause::Card => "see docs/reference/hardware.md for the cards",
             Cause::Compiler => self.compiler,
         };
         Finding::missing(subject, error.reason.clone(), cure, is_fault)

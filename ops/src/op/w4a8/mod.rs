@@ -107,6 +107,7 @@ impl W4a8 {
     }
 }
 
+// | [`w4a8`](w4a8.md) | quantized weights, activations, scales, [zero points], [bias], [expert ids] | **`group`**, `zero_points`, `bias`, `experts` |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[("w4a8", |p| {
     Ok(Op::W4a8(W4a8 {
         group: p.required("group")?,

@@ -1,6 +1,7 @@
 // Argsort of F32 rows, by rank sort: each thread counts the values that sort before its own. That needs no barrier, and
 // suits rows as short as a model's list of experts.
 #include "tile/indexer.cuh"
+#include "tile/sort_key.cuh"
 
 constexpr int THREADS = 128;
 
@@ -16,12 +17,6 @@ struct ArgsortParams {
     // All ones for descending order, zero for ascending.
     u32 flip;
 };
-
-// `gyre_ops::sort_key`
-GYRE_INLINE u32 sort_key(float value, u32 flip) {
-    const u32 bits = value == 0.0f ? 0 : __float_as_uint(value);
-    return (bits >> 31 ? ~bits : bits | 0x80000000u) ^ flip;
-}
 
 GYRE_KERNEL(THREADS, 4) gyre_argsort(const ArgsortParams p) {
     begin_kernel();
