@@ -6,7 +6,7 @@ mod select;
 pub mod write;
 
 use std::collections::BTreeMap;
-use std::fmt;
+use std::{cmp, fmt};
 
 use gyre_ops::Group;
 use gyre_ops::convrot::MAX_DEPTH;
@@ -136,23 +136,20 @@ struct Selector<'a> {
     exclude: Patterns,
     sensitive: Sensitive,
     roles: Roles,
-    /// Best first.
-    groups: Vec<Group>,
+    largest_group: Group,
 }
 
 impl<'a> Selector<'a> {
     fn new(checkpoint: &'a Checkpoint, options: &Options) -> Result<Self, Error> {
         let names = checkpoint.tensors().map(|tensor| tensor.name.as_str());
         let weights: Vec<_> = names.filter(|name| name.ends_with(".weight")).collect();
-        let largest = options.largest_group.map_or(usize::MAX, Group::size);
-        let allowed = SMALLEST_GROUP.min(largest)..=largest;
         Ok(Self {
             checkpoint,
             include: Patterns::new(&options.include, &weights)?,
             exclude: Patterns::new(&options.exclude, &weights)?,
             sensitive: Sensitive::new(),
             roles: Roles::of(checkpoint),
-            groups: Group::ALL.into_iter().rev().filter(|group| allowed.contains(&group.size())).collect(),
+            largest_group: options.largest_group.unwrap_or(Group::ALL[3]),
         })
     }
 
@@ -197,7 +194,10 @@ impl<'a> Selector<'a> {
             sensitive.filter(|_| !self.is_included(layer.weight)),
             (inputs > MAX_DEPTH).then_some("its rows are too long for an INT8 matmul"),
         ];
-        let group = self.groups.iter().copied().find(|group| inputs.is_multiple_of(group.size()));
+        let smallest = self.largest_group.size().clamp(Group::ALL[0].size(), SMALLEST_GROUP);
+        let group = Group::largest_dividing(inputs)
+            .map(|group| cmp::min_by_key(group, self.largest_group, |it| it.size()))
+            .filter(|group| group.size() >= smallest);
         obstacles
             .into_iter()
             .flatten()

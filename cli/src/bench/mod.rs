@@ -136,7 +136,7 @@ impl Args {
 
 /// The largest rotation that divides `k`, or 0 for none.
 fn rotation(k: usize) -> usize {
-    gyre::Group::ALL.iter().map(|group| group.size()).rfind(|&size| k.is_multiple_of(size)).unwrap_or(0)
+    gyre::Group::largest_dividing(k).map_or(0, gyre::Group::size)
 }
 
 fn operations([m, k, n]: [usize; 3]) -> f64 {

@@ -33,6 +33,11 @@ impl Group {
             .ok_or_else(|| Refusal::parameter("the rotation group", "1, 4, 16, 64 or 256", size))
     }
 
+    /// The largest group that rotates and divides `width`. Every smaller group then divides it too.
+    pub fn largest_dividing(width: usize) -> Option<Self> {
+        Self::ALL.into_iter().rfind(|group| width.is_multiple_of(group.size()))
+    }
+
     /// Values in the group.
     pub fn size(self) -> usize {
         self.0.into()

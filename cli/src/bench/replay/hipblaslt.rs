@@ -6,7 +6,6 @@ use anyhow::{Context, Result, bail};
 use gyre::{DType, Group, Op, Signature, TensorDesc};
 
 use super::Entry;
-use crate::bench::rotation;
 
 pub const COMMAND: &str = "hipblaslt-bench";
 
@@ -54,7 +53,7 @@ fn signature(arguments: &str) -> Result<Signature> {
     ];
     let op = if dtype == DType::I8 {
         inputs.push(TensorDesc::contiguous(DType::F32, &[n])?);
-        Op::MatMulInt8 { group: Group::new(rotation(k)).ok() }
+        Op::MatMulInt8 { group: Group::largest_dividing(k) }
     } else {
         Op::MatMul
     };

@@ -48,9 +48,9 @@ pub fn candidate(tensor: Tensor, memory: &Memory) -> Option<Matrix> {
     }
     let desc =
         tensor.desc().ok().filter(|it| matches!(it.dtype(), DType::F16 | DType::BF16 | DType::Q8_0))?;
-    let divides = |group: &Group| group.size() >= SMALLEST_GROUP && desc.width().is_multiple_of(group.size());
+    let group = Group::largest_dividing(desc.width()).filter(|group| group.size() >= SMALLEST_GROUP)?;
     // SAFETY: the buffer is our own, and a record of it is dropped when it is freed.
-    Matrix::new(unsafe { memory.locate(tensor) }.ok()?, desc, Group::ALL.into_iter().rfind(divides)?)
+    Matrix::new(unsafe { memory.locate(tensor) }.ok()?, desc, group)
 }
 
 /// Whether `operation` is a matmul with `matrix` as its weights, which `device` could run on its INT8 form.
