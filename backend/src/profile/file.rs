@@ -9,6 +9,18 @@ use serde_json::{Value, json};
 
 use super::record::{Record, Row};
 
+/// The parameters that may be infinite, which JSON writes as null, each with a number that rounds to its infinity in
+/// F32. The sign of a fill value is lost, but does not affect timing.
+const INFINITIES: [(&str, f64); 7] = [
+    ("/Routing/normalize/0", f64::MIN),
+    ("/Routing/normalize/1", f64::MAX),
+    ("/Map/Clamp/low", f64::MIN),
+    ("/Map/Clamp/high", f64::MAX),
+    ("/Map/Fill", f64::MIN),
+    ("/Map/ClampedSwiGlu/limit", f64::MAX),
+    ("/MapHalves/function/ClampedSwiGlu/limit", f64::MAX),
+];
+
 /// One row of a profile.
 #[derive(Serialize, Deserialize)]
 pub struct Shape {
@@ -77,7 +89,13 @@ impl Shape {
         if self.op.is_null() {
             return Err("a profile does not hold the parts of this fused op".into());
         }
-        let op = Op::deserialize(&self.op).map_err(|error| error.to_string())?;
+        let mut op = self.op.clone();
+        for (path, infinity) in INFINITIES {
+            if let Some(parameter @ Value::Null) = op.pointer_mut(path) {
+                *parameter = infinity.into();
+            }
+        }
+        let op = Op::deserialize(op).map_err(|error| error.to_string())?;
         let mut inputs: Vec<_> = self.inputs.iter().map(Operand::desc).collect::<Result<_, _>>()?;
         let outputs = [&self.output].into_iter().chain(&self.other_outputs);
         let mut outputs: Vec<_> = outputs.map(Operand::desc).collect::<Result<_, _>>()?;
@@ -133,7 +151,30 @@ fn write_list(file: &mut dyn Write, entries: impl Iterator<Item = impl Serialize
 
 #[cfg(test)]
 mod tests {
+    use gyre_ops::{Function, MoeTopK};
+
     use super::*;
+
+    #[test]
+    fn infinite_parameters_are_read_back() {
+        let (low, high) = (f32::NEG_INFINITY, f32::INFINITY);
+        let glu = Function::ClampedSwiGlu { sharpness: 1.0, limit: high, offset: 0.0 };
+        for (op, inputs) in [
+            (Op::MoeTopK(MoeTopK { sigmoid: false, normalize: Some([low, high]) }), 1),
+            (Op::Map(Function::Clamp { low, high }), 1),
+            (Op::Map(Function::Fill(low)), 1),
+            (Op::Map(glu), 2),
+            (Op::MapHalves { function: glu, swapped: false }, 1),
+        ] {
+            let x = TensorDesc::contiguous(DType::F32, &[8]).unwrap();
+            let shape = json!({
+                "name": "", "device": "", "kernels": "", "calls": 1, "microseconds": 1.0, "op": op,
+                "inputs": vec![json!(Operand::of(&x)); inputs],
+                "output": Operand::of(&op.output(&vec![x; inputs], None).unwrap()),
+            });
+            assert_eq!(Shape::deserialize(shape).unwrap().signature().unwrap().op(), op);
+        }
+    }
 
     #[test]
     fn expert_ids_are_an_output_wherever_a_profile_lists_them() {

@@ -117,8 +117,7 @@ fn includes(new: &Value, old: &Value) -> bool {
 }
 
 /// Checks that each entry of a released profile is read as the op that was written, and that `bench` replays it.
-/// The release could not replay two kinds of entry itself: a fused pointwise op, whose expression a profile lacks,
-/// and an op with an infinite bound, which JSON writes as null.
+/// A fused pointwise op cannot be replayed, since a profile lacks its expression.
 fn replays_released_profile(name: &str, bench: &mut Command) {
     let file = written_by_release(name);
     let text = fs::read_to_string(&file).unwrap();
@@ -129,9 +128,6 @@ fn replays_released_profile(name: &str, bench: &mut Command) {
         let old = &written["shapes"][index]["op"];
         if old.is_null() {
             assert!(shape.name.starts_with("formula(") && shape.signature().is_err(), "{}", shape.name);
-            continue;
-        }
-        if old.pointer("/Routing/normalize/1") == Some(&Value::Null) && shape.signature().is_err() {
             continue;
         }
         let signature = shape.signature().unwrap_or_else(|why| panic!("{}: {why}", shape.name));
