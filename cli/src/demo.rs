@@ -76,7 +76,7 @@ impl Block {
     }
 
     fn linear(&mut self, name: &'static str, x: Value, k: usize, n: usize) -> Result<Value> {
-        let weights = self.input(DType::I8, &[k, n], random::codes)?;
+        let weights = self.input(DType::I8, &[k, n], random::quants)?;
         // Quants have a spread near 32 and scales lie near 0.01, so this keeps the spread of the activations.
         let gain = 3.0 / (k as f32).sqrt();
         let scales = self.input(DType::F32, &[n], |rng, count| {

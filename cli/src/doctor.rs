@@ -117,7 +117,7 @@ fn check_device(device: &dyn Device, settings: &Settings, report: &mut Report) {
         let problem = Linear::new([24, 256, 32], 256).problem(&mut Rng::with_seed(1))?;
         let loaded = Loaded::new(device, &problem)?;
         loaded.run(device)?;
-        loaded.judge(&problem)?;
+        loaded.verify(&problem)?;
         Ok(loaded.step.plan().route())
     };
     match self_test() {

@@ -26,7 +26,7 @@ pub fn activations(rng: &mut Rng, count: usize) -> Vec<f32> {
 }
 
 /// INT8 weights that reach both ends of their range.
-pub fn codes(rng: &mut Rng, count: usize) -> Vec<i8> {
+pub fn quants(rng: &mut Rng, count: usize) -> Vec<i8> {
     values(count, || (normal(rng) * 32.0 * if rng.u8(..) == 0 { 4.0 } else { 1.0 }).round() as i8)
 }
 

@@ -15,7 +15,7 @@ const BATCH: Duration = Duration::from_millis(400);
 const MAX_RUNS: u32 = 4000;
 
 /// Takes a number of runs, and returns the time of one.
-pub type Contestant<'a> = Box<dyn FnMut(u32) -> Result<Duration, Error> + 'a>;
+pub type Timer<'a> = Box<dyn FnMut(u32) -> Result<Duration, Error> + 'a>;
 
 /// How many copies of operands that take `bytes` keep the caches cold.
 pub fn copies(bytes: usize) -> usize {
@@ -28,7 +28,7 @@ pub fn load_copies(device: &dyn Device, problem: &Problem) -> Result<Vec<Loaded>
 }
 
 /// Runs `copies` in turn, back to back.
-pub fn contestant<'a>(device: &dyn Device, copies: &'a [Loaded]) -> Result<Contestant<'a>, Error> {
+pub fn timer<'a>(device: &dyn Device, copies: &'a [Loaded]) -> Result<Timer<'a>, Error> {
     let mut queue = device.open_queue()?;
     let mut turns = copies.iter().map(|copy| &copy.step).cycle();
     Ok(Box::new(move |runs| {
@@ -39,17 +39,17 @@ pub fn contestant<'a>(device: &dyn Device, copies: &'a [Loaded]) -> Result<Conte
 
 /// The median time of each candidate. They alternate for `rounds` rounds, so that all meet the same clocks,
 /// heat and neighbours.
-pub fn race(contestants: &mut [Contestant<'_>], rounds: usize) -> Result<Vec<Duration>, Error> {
+pub fn median_times(timers: &mut [Timer<'_>], rounds: usize) -> Result<Vec<Duration>, Error> {
     let mut batches = Vec::new();
-    for contestant in contestants.iter_mut() {
-        contestant(1)?;
-        let runs = BATCH.div_duration_f64(contestant(2)?.max(Duration::from_micros(1))).ceil() as u32;
+    for timer in timers.iter_mut() {
+        timer(1)?;
+        let runs = BATCH.div_duration_f64(timer(2)?.max(Duration::from_micros(1))).ceil() as u32;
         batches.push((runs.clamp(1, MAX_RUNS), Vec::new()));
     }
     for _ in 0..rounds.max(1) {
-        for (contestant, (runs, times)) in contestants.iter_mut().zip(&mut batches) {
-            contestant(*runs)?;
-            times.push(contestant(*runs)?);
+        for (timer, (runs, times)) in timers.iter_mut().zip(&mut batches) {
+            timer(*runs)?;
+            times.push(timer(*runs)?);
         }
     }
     let median = |(_, mut times): (u32, Vec<Duration>)| {

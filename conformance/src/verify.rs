@@ -53,7 +53,7 @@ fn tolerance(plan: &dyn Plan, output: usize) -> Option<f32> {
 impl Loaded {
     /// Verifies every output of a run, and that nothing around one was written. `problem` has the inputs as they
     /// were before the run.
-    pub fn judge(&self, problem: &Problem) -> Result<(), Failure> {
+    pub fn verify(&self, problem: &Problem) -> Result<(), Failure> {
         self.verify_except(problem, &[])
     }
 

@@ -76,7 +76,7 @@ impl Cpu {
     /// ISA level's own instructions. A multiply-add counts as two. It takes about a second.
     ///
     /// The portable level has no instructions of its own, so its figure is a guide and not a bound.
-    pub fn int8_ceiling(&self) -> f64 {
+    pub fn peak_int8_rate(&self) -> f64 {
         let pool = if self.threads > 1 { new_rayon_pool(self.threads).ok() } else { None };
         with_simd!(self.level, |simd| roofline::measure(simd, pool.as_ref()))
     }

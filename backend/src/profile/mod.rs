@@ -33,7 +33,6 @@ use gyre_ops::Refusal;
 use queue::TimedQueue;
 use record::Record;
 pub use roofline::Roofline;
-use roofline::Roofline as Ceiling;
 
 use crate::visible;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gyre_graph::Plan;
 use gyre_ops::{Signature, TensorDesc};
 
-use super::Ceiling;
+use super::Roofline;
 
 /// About 20 MB of trace. The table goes on counting.
 const MAX_SLICES: usize = 200_000;
@@ -14,7 +14,7 @@ const MAX_SLICES: usize = 200_000;
 #[derive(Default)]
 pub struct Record {
     /// The hardware and its roofline, by the device's name.
-    pub devices: BTreeMap<String, (String, Ceiling)>,
+    pub devices: BTreeMap<String, (String, Roofline)>,
     pub rows: Vec<Row>,
     /// By device, kernels and op as text, and operands.
     row_numbers: HashMap<(String, Vec<TensorDesc>), usize>,

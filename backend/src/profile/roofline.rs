@@ -58,7 +58,7 @@ impl Roofline {
         let cpu = Cpu::new(&CpuOptions { isa_cap: Some(cpu.isa()), threads: Some(threads) });
         Self {
             bytes: host_bandwidth(threads),
-            integer_operations: Some(cpu.int8_ceiling()),
+            integer_operations: Some(cpu.peak_int8_rate()),
             float_operations: None,
         }
     }

@@ -1,6 +1,6 @@
 //! Checks and times kernel configurations on the first GPU, shipped or not.
 //!
-//! Each line of standard input is `SHAPE: VARIANT; VARIANT; ...`, and the variants of a line race each other.
+//! Each line of standard input is `SHAPE: VARIANT; VARIANT; ...`, and the variants of a line are timed in alternation.
 //! `ci/tune/sweep.txt` shows every form.
 
 mod variant;
@@ -10,7 +10,7 @@ use std::io;
 use anyhow::{Context, Result, anyhow};
 use fastrand::Rng;
 use gyre::Settings;
-use gyre_conformance::timing::{Contestant, load_copies, race};
+use gyre_conformance::timing::{Timer, load_copies, median_times};
 use gyre_conformance::{Experts, Linear, Loaded, Problem, W4a8Layer};
 use gyre_gpu::Gpu;
 use gyre_gpu::ops::Addresses;
@@ -66,18 +66,18 @@ fn sweep(gpu: &Gpu, shape: &str, variants: &str) -> Result<()> {
     let scratch =
         gpu.allocate(variants.iter().map(|variant| variant.launcher.scratch_bytes()).max().unwrap_or(0))?;
 
-    let (mut contestants, mut verdicts) = (Vec::new(), Vec::new());
+    let (mut timers, mut verdicts) = (Vec::new(), Vec::new());
     for variant in &variants {
-        let mut contestant = contestant(gpu, variant, &copies, scratch.address() as u64)?;
+        let mut timer = timer(gpu, variant, &copies, scratch.address() as u64)?;
         copies[0].poison()?;
-        contestant(1).with_context(|| variant.text.clone())?;
+        timer(1).with_context(|| variant.text.clone())?;
         verdicts
-            .push(copies[0].judge(&problem).err().map(|why| format!("  WRONG: {why}")).unwrap_or_default());
-        contestants.push(contestant);
+            .push(copies[0].verify(&problem).err().map(|why| format!("  WRONG: {why}")).unwrap_or_default());
+        timers.push(timer);
     }
     let bytes = problem.inputs.iter().map(Vec::len).sum::<usize>() + problem.signature.output().span();
     println!("{shape}");
-    for ((variant, time), verdict) in variants.iter().zip(race(&mut contestants, ROUNDS)?).zip(verdicts) {
+    for ((variant, time), verdict) in variants.iter().zip(median_times(&mut timers, ROUNDS)?).zip(verdicts) {
         let micros = time.as_secs_f64() * 1e6;
         let (tops, gigabytes) = (operations as f64 / micros / 1e6, bytes as f64 / micros / 1e3);
         println!("{micros:8.1} us {tops:5.0} TOPS {gigabytes:5.0} GB/s {}{verdict}", variant.text);
@@ -85,12 +85,7 @@ fn sweep(gpu: &Gpu, shape: &str, variants: &str) -> Result<()> {
     Ok(())
 }
 
-fn contestant<'a>(
-    gpu: &Gpu,
-    variant: &'a Variant,
-    copies: &'a [Loaded],
-    scratch: u64,
-) -> Result<Contestant<'a>> {
+fn timer<'a>(gpu: &Gpu, variant: &'a Variant, copies: &'a [Loaded], scratch: u64) -> Result<Timer<'a>> {
     let mut stream = gpu.open_stream()?;
     let mut turns = copies.iter().cycle().map(|copy| {
         let inputs: Vec<u64> = copy.step.inputs().iter().map(|input| input.address() as u64).collect();

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Result, ensure};
 use gyre::{DType, Device};
-use gyre_conformance::timing::{load_copies, race};
+use gyre_conformance::timing::{load_copies, median_times};
 use gyre_conformance::{AttentionLayer, Loaded};
 
 use super::card::{Bench, replayer};
@@ -61,8 +61,9 @@ pub fn run(bench: &mut Bench, filter: &str) -> Result<()> {
         } else {
             (vec![Loaded::new(&*bench.gpu, &problem)?], 1)
         };
-        let seconds = race(&mut [replayer(&*bench.gpu, &copies, layers)?], bench.rounds)?[0].as_secs_f64();
-        copies[0].judge(&problem)?;
+        let seconds =
+            median_times(&mut [replayer(&*bench.gpu, &copies, layers)?], bench.rounds)?[0].as_secs_f64();
+        copies[0].verify(&problem)?;
 
         let pairs = queries * keys - if layer.op.mask { queries * (queries - 1) / 2 } else { 0 };
         let operations = (4 * sequences * heads * pairs * width) as f64;

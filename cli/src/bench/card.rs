@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::Result;
 use fastrand::Rng;
 use gyre::Device;
-use gyre_conformance::timing::{Contestant, contestant, load_copies, race};
+use gyre_conformance::timing::{Timer, load_copies, median_times, timer};
 use gyre_conformance::{Loaded, Problem, random};
 use gyre_gpu::Gpu;
 use gyre_gpu::ops::read_memory;
@@ -22,27 +22,23 @@ pub struct Bench {
 
 impl Bench {
     /// The seconds that each of `entries` takes, and then each of `baselines`. Each entry's result is checked.
-    pub fn benchmark(
-        &self,
-        entries: &[(&Gpu, &Problem)],
-        baselines: Vec<Contestant<'_>>,
-    ) -> Result<Vec<f64>> {
+    pub fn benchmark(&self, entries: &[(&Gpu, &Problem)], baselines: Vec<Timer<'_>>) -> Result<Vec<f64>> {
         let loaded: Vec<Vec<Loaded>> =
             entries.iter().map(|&(gpu, problem)| load_copies(gpu, problem)).collect::<Result<_, _>>()?;
-        let ours = entries.iter().zip(&loaded).map(|(&(gpu, _), copies)| contestant(gpu, copies));
+        let ours = entries.iter().zip(&loaded).map(|(&(gpu, _), copies)| timer(gpu, copies));
         let mut candidates = ours.collect::<Result<Vec<_>, _>>()?;
         for baseline in baselines {
             candidates.push(baseline);
         }
-        let times = race(&mut candidates, self.rounds)?;
-        entries.iter().zip(&loaded).try_for_each(|((_, problem), copies)| copies[0].judge(problem))?;
+        let times = median_times(&mut candidates, self.rounds)?;
+        entries.iter().zip(&loaded).try_for_each(|((_, problem), copies)| copies[0].verify(problem))?;
         Ok(times.iter().map(|time| time.as_secs_f64()).collect())
     }
 
     /// A kernel that only reads.
-    fn reader(&mut self) -> Result<Contestant<'static>> {
+    fn reader(&mut self) -> Result<Timer<'static>> {
         let buffer = self.gpu.allocate(BANDWIDTH_BYTES)?;
-        buffer.write(0, bytemuck::cast_slice(&random::codes(&mut self.rng, BANDWIDTH_BYTES)))?;
+        buffer.write(0, bytemuck::cast_slice(&random::quants(&mut self.rng, BANDWIDTH_BYTES)))?;
         let mut stream = self.gpu.open_stream()?;
         Ok(Box::new(move |runs| -> Result<_, Error> {
             let address = buffer.address() as u64;
@@ -67,7 +63,7 @@ impl Bench {
 }
 
 /// Replays `layers` steps, which are `copies` in turn, as a host does. A run is one of those steps.
-pub fn replayer<'a>(device: &dyn Device, copies: &[Loaded], layers: usize) -> Result<Contestant<'a>> {
+pub fn replayer<'a>(device: &dyn Device, copies: &[Loaded], layers: usize) -> Result<Timer<'a>> {
     let steps: Arc<[Step]> = copies.iter().cycle().take(layers).map(|copy| copy.step.clone()).collect();
     let mut queue = device.open_queue()?;
     Ok(Box::new(move |runs| {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use fastrand::Rng;
 use gyre::{CpuOptions, Isa};
-use gyre_conformance::timing::{Contestant, contestant, race};
+use gyre_conformance::timing::{Timer, median_times, timer};
 use gyre_conformance::{Linear, Loaded, Problem, W4a8Layer};
 use gyre_cpu::Cpu;
 
@@ -52,10 +52,10 @@ fn time_isa_levels(
     for isa in Isa::available().into_iter().filter(|&isa| options.isa_cap.is_none_or(|cap| isa <= cap)) {
         let cpu = Cpu::new(&CpuOptions { isa_cap: Some(isa), threads: options.threads });
         let loaded = [Loaded::new(&cpu, problem)?];
-        let at_peak: Contestant<'_> =
-            Box::new(|_| Ok(std::time::Duration::from_secs_f64(operations / cpu.int8_ceiling())));
-        let times = race(&mut [contestant(&cpu, &loaded)?, at_peak], args.rounds.into())?;
-        loaded[0].judge(problem)?;
+        let at_peak: Timer<'_> =
+            Box::new(|_| Ok(std::time::Duration::from_secs_f64(operations / cpu.peak_int8_rate())));
+        let times = median_times(&mut [timer(&cpu, &loaded)?, at_peak], args.rounds.into())?;
+        loaded[0].verify(problem)?;
         let [ours, least] = [0, 1].map(|place| times[place].as_secs_f64());
         let giga = |seconds: f64| format!("{:.0}", operations / seconds / 1e9);
         let share = format!("{:.0}%", 100.0 * least / ours);

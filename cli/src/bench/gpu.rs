@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use fastrand::Rng;
 use gyre::{Buffer, Device, GpuOptions, Int8Preference};
-use gyre_conformance::timing::{Contestant, copies};
+use gyre_conformance::timing::{Timer, copies};
 use gyre_conformance::{Linear, Problem, W4a8Layer, Z_IMAGE_SHAPES, random};
 use gyre_gpu::arch::route::Int8Route;
 use gyre_gpu::{Gpu, VendorGemm};
@@ -106,7 +106,7 @@ impl Bench {
     fn vendor_operands(&mut self, kind: VendorGemm, [m, k, n]: [usize; 3]) -> Result<VendorOperands> {
         let mut draw = |count| -> Vec<u8> {
             match kind {
-                VendorGemm::Int8 => bytemuck::cast_vec(random::codes(&mut self.rng, count)),
+                VendorGemm::Int8 => bytemuck::cast_vec(random::quants(&mut self.rng, count)),
                 VendorGemm::Bf16 => random::activations(&mut self.rng, count)
                     .into_iter()
                     .flat_map(|x| bf16::from_f32(x).to_ne_bytes())
@@ -127,7 +127,7 @@ impl Bench {
         kind: VendorGemm,
         shape: [usize; 3],
         operands: &'a VendorOperands,
-    ) -> Option<Contestant<'a>> {
+    ) -> Option<Timer<'a>> {
         let sets: Vec<[&dyn Buffer; 3]> =
             operands.iter().map(|set| set.each_ref().map(|buffer| &**buffer)).collect();
         let time = move |runs| self.gpu.time_vendor_gemm(kind, shape[0], shape[1], shape[2], &sets, runs);

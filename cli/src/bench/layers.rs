@@ -4,7 +4,7 @@ use anyhow::Result;
 use gyre::DType::{self, F16, Q4_0, Q4_K, Q6_K, Q8_0};
 use gyre::Device;
 use gyre::Unary::Silu;
-use gyre_conformance::timing::{copies, race};
+use gyre_conformance::timing::{copies, median_times};
 use gyre_conformance::{Experts, FusedLayer, Loaded, Problem};
 use gyre_ops::linear::Epilogue::{Gated, Residual, Single, Stacked};
 
@@ -42,7 +42,7 @@ fn expert_block(tokens: usize) -> Vec<FusedLayer> {
 }
 
 fn weight_bytes_read(layer: &FusedLayer) -> usize {
-    let bytes = |&(dtype, n): &(DType, usize)| layer.depth / dtype.block_values() * dtype.block_bytes() * n;
+    let bytes = |&(dtype, n): &(DType, usize)| layer.k / dtype.block_values() * dtype.block_bytes() * n;
     layer.matrices.iter().map(bytes).sum::<usize>() * layer.experts.map_or(1, |experts| experts.used)
 }
 
@@ -82,8 +82,8 @@ pub fn run_prefill(bench: &mut Bench) -> Result<()> {
 }
 
 fn layer_operations(layer: &FusedLayer) -> f64 {
-    let rows = layer.rows * layer.experts.map_or(1, |experts| experts.used);
-    layer.matrices.iter().map(|&(_, n)| operations([rows, layer.depth, n])).sum()
+    let rows = layer.m * layer.experts.map_or(1, |experts| experts.used);
+    layer.matrices.iter().map(|&(_, n)| operations([rows, layer.k, n])).sum()
 }
 
 /// The seconds that `layers` take one after another, over `copies` of their data. None if the card refuses one.
@@ -97,7 +97,7 @@ fn time(bench: &mut Bench, name: &str, layers: &[FusedLayer], copies: usize) -> 
     let blocks = problems.iter().cycle().take(copies * problems.len());
     let loaded: Vec<_> = blocks.map(|problem| Loaded::new(&*bench.gpu, problem)).collect::<Result<_, _>>()?;
     let replay = replayer(&*bench.gpu, &loaded, BLOCKS * problems.len())?;
-    let seconds = race(&mut [replay], bench.rounds)?[0].as_secs_f64() * problems.len() as f64;
-    loaded.iter().zip(&problems).try_for_each(|(loaded, problem)| loaded.judge(problem))?;
+    let seconds = median_times(&mut [replay], bench.rounds)?[0].as_secs_f64() * problems.len() as f64;
+    loaded.iter().zip(&problems).try_for_each(|(loaded, problem)| loaded.verify(problem))?;
     Ok(Some(seconds))
 }

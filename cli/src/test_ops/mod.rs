@@ -192,5 +192,5 @@ fn outcome_of(result: Result<String, Failure>, case: &Case, device: &dyn Device,
 fn time(case: &Case, device: &dyn Device, seed: u64) -> Result<Option<Duration>> {
     let Some(problem) = case.problem(seed) else { return Ok(None) };
     let copies = timing::load_copies(device, &problem)?;
-    Ok(timing::race(&mut [timing::contestant(device, &copies)?], 1)?.pop())
+    Ok(timing::median_times(&mut [timing::timer(device, &copies)?], 1)?.pop())
 }

@@ -237,7 +237,7 @@ fn overwritten(device: &dyn Device, rng: &mut Rng, rows: usize) -> Result<String
         weights.buffer.write(weights.offset, &problem.inputs[Linear::WEIGHTS])?;
         queue.run(std::slice::from_ref(&loaded.step))?;
         queue.synchronize()?;
-        loaded.judge(&problem)?;
+        loaded.verify(&problem)?;
     }
     Ok(route(&loaded))
 }

@@ -138,10 +138,10 @@ fn pointwise(
     outputs: &[(usize, TensorDesc)],
 ) -> Result<Problem, Refusal> {
     let descs = [Dense.of(F32, shape), Dense.of(F32, [shape[0], 1, 1, 1]), Gaps(4).of(F16, shape)];
-    let loads = descs.iter().enumerate().map(|(input, desc)| Term::Load { input, walk: indexer(desc) });
+    let loads = descs.iter().enumerate().map(|(input, desc)| Term::Load { input, indexer: indexer(desc) });
     let output = |&(term, desc): &(usize, TensorDesc)| match desc.dtype() {
         I8 => Output::Pack { term, group: Group::ALL[2] },
-        _ => Output::Store { term, walk: indexer(&desc) },
+        _ => Output::Store { term, indexer: indexer(&desc) },
     };
     let expression = Pointwise {
         axes: shape[..2].to_vec(),

@@ -23,7 +23,7 @@ pub fn add(list: &mut List) {
 
 fn name(layer: &FusedLayer) -> String {
     let matrices: Vec<_> = layer.matrices.iter().map(|(dtype, n)| format!("{dtype} {n}")).collect();
-    let mut name = format!("linear {}x{} by {}", layer.rows, layer.depth, matrices.join(" and "));
+    let mut name = format!("linear {}x{} by {}", layer.m, layer.k, matrices.join(" and "));
     let epilogue = match layer.epilogue {
         Single | Stacked(_) => None,
         Residual => Some("residual".into()),
@@ -131,18 +131,18 @@ fn add_written_weights(list: &mut List) {
                 let mut queue = device.open_queue()?;
                 queue.run(&[source, copy, loaded.step.clone()])?;
                 queue.synchronize()?;
-                loaded.judge(&problem).map(|()| route(&loaded))
+                loaded.verify(&problem).map(|()| route(&loaded))
             },
         );
     }
 }
 
 fn add_experts(list: &mut List) {
-    let mut add = |size, tokens, depth, matrices: &[(DType, usize)], [count, used]: [usize; 2]| {
+    let mut add = |size, tokens, k, matrices: &[(DType, usize)], [count, used]: [usize; 2]| {
         let gated = matrices.len() == 2;
         let layer = FusedLayer {
             experts: Some(Experts { count, used, share_input: gated }),
-            ..FusedLayer::new(tokens, depth, matrices, if gated { Gated(Silu) } else { Single })
+            ..FusedLayer::new(tokens, k, matrices, if gated { Gated(Silu) } else { Single })
         };
         list.problem(size, name(&layer), move |rng| {
             let problem = layer.problem(rng)?;
@@ -176,8 +176,8 @@ fn add_models(list: &mut List) {
     ];
     for (dtype, finer, row_counts) in mixes {
         for &rows in row_counts {
-            let mut add = |depth, matrices: &[_], epilogue| {
-                add_layer(list, Medium, FusedLayer::new(rows, depth, matrices, epilogue));
+            let mut add = |k, matrices: &[_], epilogue| {
+                add_layer(list, Medium, FusedLayer::new(rows, k, matrices, epilogue));
             };
             add(4096, &[(dtype, 4096), (dtype, 1024), (finer, 1024)], Stacked(3));
             add(4096, &[(dtype, 4096)], Residual);

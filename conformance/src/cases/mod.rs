@@ -149,7 +149,7 @@ impl List {
             for _ in 0..3 {
                 queue.run(std::slice::from_ref(&loaded.step))?;
                 queue.synchronize()?;
-                loaded.judge(&problem)?;
+                loaded.verify(&problem)?;
                 loaded.poison()?;
                 problem = valid(make(rng));
                 for output in 0..problem.signature.outputs().len() {
@@ -199,7 +199,7 @@ fn valid(problem: Result<Problem, Refusal>) -> Problem {
 fn verified(device: &dyn Device, problem: &Problem) -> Result<Loaded, Failure> {
     let loaded = Loaded::new(device, problem)?;
     loaded.run(device)?;
-    loaded.judge(problem)?;
+    loaded.verify(problem)?;
     Ok(loaded)
 }
 

@@ -34,7 +34,7 @@ fn data(rng: &mut Rng, signature: &Signature, index: usize) -> Vec<u8> {
         (DType::I32, Op::MatMulId | Op::Linear(_) | Op::W4a8(_)) => indices(inputs[0].shape()[2]),
         // Rows to write, or positions. An op that writes rows has their table as its last input.
         (DType::I32 | DType::I64, _) => indices(inputs.last().map_or(1, height)),
-        (DType::I8 | DType::U8, _) => cast_slice(&random::codes(rng, count)).to_vec(),
+        (DType::I8 | DType::U8, _) => cast_slice(&random::quants(rng, count)).to_vec(),
         // Without the exponent's second bit, no byte is infinite or NaN.
         (DType::F8_E4M3 | DType::F8_E5M2, _) => random::values(count, || rng.u8(..) & !0x20),
         _ => {

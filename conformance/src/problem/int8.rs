@@ -50,18 +50,18 @@ impl Linear {
             let packed = Packed { depth: k, rows };
             input(DType::I8, &packed.desc()?.shape(), |bytes| {
                 let mut data: Vec<i8> =
-                    random::codes(rng, rows * k).iter().map(|&quant| quant.max(-127)).collect();
+                    random::quants(rng, rows * k).iter().map(|&quant| quant.max(-127)).collect();
                 data.resize(packed.scales_offset(), 0);
                 data.extend(bytemuck::cast_slice(&random::scales(rng, rows)));
                 data.resize(bytes, 0);
                 data
             })?
         } else if self.scales.rows {
-            input(DType::I8, &[k, rows], |count| random::codes(rng, count))?
+            input(DType::I8, &[k, rows], |count| random::quants(rng, count))?
         } else {
             floats(rng, &[k, rows])?
         };
-        let weights = input(DType::I8, &[k, n], |count| random::codes(rng, count))?;
+        let weights = input(DType::I8, &[k, n], |count| random::quants(rng, count))?;
         let mut inputs = vec![weights, x];
         for (_, count) in [(self.scales.rows, rows), (self.scales.weights, n)].into_iter().filter(|it| it.0) {
             inputs.push(input(DType::F32, &[count], |count| random::scales(rng, count))?);

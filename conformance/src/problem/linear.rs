@@ -15,10 +15,10 @@ const EPSILON: f32 = 0.01;
 /// One use of [`Op::Linear`].
 #[derive(Clone, Debug)]
 pub struct FusedLayer {
-    /// M, or tokens with experts.
-    pub rows: usize,
-    /// K.
-    pub depth: usize,
+    /// Rows of activations, or tokens with experts.
+    pub m: usize,
+    /// The width of the activations.
+    pub k: usize,
     /// The type and N of each matrix.
     pub matrices: Vec<(DType, usize)>,
     /// What follows the matmuls.
@@ -33,32 +33,30 @@ pub struct FusedLayer {
 
 impl FusedLayer {
     /// As a transformer has it: without biases, and with a norm if there are several matrices.
-    pub fn new(rows: usize, depth: usize, matrices: &[(DType, usize)], epilogue: Epilogue) -> Self {
+    pub fn new(m: usize, k: usize, matrices: &[(DType, usize)], epilogue: Epilogue) -> Self {
         let norm = matrices.len() > 1;
-        Self { rows, depth, matrices: matrices.to_vec(), epilogue, norm, bias: false, experts: None }
+        Self { m, k, matrices: matrices.to_vec(), epilogue, norm, bias: false, experts: None }
     }
 
     /// With random data, whose activations lose nothing to a device's rounding, whether before the norm or after.
     pub fn problem(&self, rng: &mut Rng) -> Result<Problem, Refusal> {
-        let &Self { rows, depth, epilogue, bias, experts, .. } = self;
+        let &Self { m, k, epilogue, bias, experts, .. } = self;
         let (count, used) = experts.map_or((1, 1), |experts| (experts.count, experts.used));
-        let matrix =
-            |&(dtype, n)| weights(rng, dtype, &[depth, n, count], may_dequantize(dtype, rows * used));
+        let matrix = |&(dtype, n)| weights(rng, dtype, &[k, n, count], may_dequantize(dtype, m * used));
         let mut inputs = self.matrices.iter().map(matrix).collect::<Result<Vec<_>, _>>()?;
         // Activations that suit 16-bit weights suit every type.
-        let (desc, bytes) =
-            activations(rng, DType::F32, DType::F16, &Experts::activations(experts, rows, depth))?;
+        let (desc, bytes) = activations(rng, DType::F32, DType::F16, &Experts::activations(experts, m, k))?;
         let mut x: Vec<f32> = bytemuck::pod_collect_to_vec(&bytes);
-        let factors = self.norm.then(|| prepare_for_norm(rng, &mut x, depth));
+        let factors = self.norm.then(|| prepare_for_norm(rng, &mut x, k));
         inputs.push((desc, bytemuck::cast_slice(&x).to_vec()));
-        inputs.extend(factors.map(|factors| input(DType::F32, &[depth], |_| factors)).transpose()?);
+        inputs.extend(factors.map(|factors| input(DType::F32, &[k], |_| factors)).transpose()?);
         for &(_, n) in self.matrices.iter().filter(|_| bias) {
             inputs.push(floats(rng, &[n])?);
         }
         if epilogue == Epilogue::Residual {
-            inputs.push(floats(rng, &[self.matrices[0].1, rows])?);
+            inputs.push(floats(rng, &[self.matrices[0].1, m])?);
         }
-        inputs.extend(experts.map(|_| indices(rng, count, &[used, rows])).transpose()?);
+        inputs.extend(experts.map(|_| indices(rng, count, &[used, m])).transpose()?);
         let layer = Linear { norm: self.norm.then_some(EPSILON), bias, epilogue, experts: experts.is_some() };
         Problem::new(Op::Linear(layer), inputs, None)
     }
@@ -66,16 +64,16 @@ impl FusedLayer {
 
 /// Returns a norm's weights, and changes `x` so that the norm gives its old rows times powers of two. The first
 /// weight is zero, which frees the first value of each row to bring its mean square to a power of four.
-fn prepare_for_norm(rng: &mut Rng, x: &mut [f32], depth: usize) -> Vec<f32> {
-    let mut factors = random::values(depth, || [0.5, 1.0, 2.0, -1.0][rng.usize(..4)]);
-    for row in x.chunks_exact_mut(depth) {
+fn prepare_for_norm(rng: &mut Rng, x: &mut [f32], k: usize) -> Vec<f32> {
+    let mut factors = random::values(k, || [0.5, 1.0, 2.0, -1.0][rng.usize(..4)]);
+    for row in x.chunks_exact_mut(k) {
         // The first block must still reach its largest quant.
-        row[1] = row[..32.min(depth)].iter().fold(0.0, |largest, value| value.abs().max(largest));
+        row[1] = row[..32.min(k)].iter().fold(0.0, |largest, value| value.abs().max(largest));
         row.iter_mut().zip(&factors).for_each(|(value, factor)| *value /= factor);
         let squares: f64 = row[1..].iter().map(|&value| f64::from(value).powi(2)).sum();
-        let mean = squares / depth as f64 + f64::from(EPSILON);
+        let mean = squares / k as f64 + f64::from(EPSILON);
         let wanted = 4.0_f64.powf(mean.log(4.0).ceil() + f64::from(rng.u8(..3)));
-        row[0] = ((wanted - mean) * depth as f64).sqrt() as f32;
+        row[0] = ((wanted - mean) * k as f64).sqrt() as f32;
     }
     factors[0] = 0.0;
     factors

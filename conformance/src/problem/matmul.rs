@@ -24,7 +24,7 @@ pub(super) fn activations(
 ) -> Result<Input, Refusal> {
     input(dtype, shape, |bytes| {
         let count = bytes / dtype.block_bytes();
-        let (mut quants, mut scales) = (random::codes(rng, count), random::scales(rng, count.div_ceil(32)));
+        let (mut quants, mut scales) = (random::quants(rng, count), random::scales(rng, count.div_ceil(32)));
         quants.chunks_exact_mut(32).for_each(|block| block[rng.usize(..32)] = 127);
         if matches!(weights, DType::F16 | DType::BF16) {
             scales.iter_mut().for_each(|scale| *scale = scale.log2().round().exp2());

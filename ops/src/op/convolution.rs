@@ -121,8 +121,8 @@ impl Patches {
         self.window.size.iter().map(|&size| size as usize).product()
     }
 
-    /// Values in a patch.
-    pub fn depth(&self) -> usize {
+    /// Values in a patch: the K of the equivalent matmul.
+    pub fn k(&self) -> usize {
         self.taps() * self.channels
     }
 
@@ -150,7 +150,7 @@ impl Patches {
 
     /// The values of patch `patch` of `x`, channel by channel.
     pub(super) fn values(&self, x: Tensor<'_>, patch: usize) -> Vec<f32> {
-        let mut values = vec![0.0; self.depth()];
+        let mut values = vec![0.0; self.k()];
         for (tap, offset) in self.tap_offsets(patch).enumerate() {
             let Some(offset) = offset else { continue };
             for channel in 0..self.channels {
@@ -203,7 +203,7 @@ impl Definition for Convolution {
             Patches::new(self.window, Space::Plane, inputs[1].desc).expect("the signature is valid");
         let [width, height, outputs, _] = output.shape();
         // Each patch is gathered anew for each output value.
-        Reference::rows(output, 16 * patches.depth(), move |row| {
+        Reference::rows(output, 16 * patches.k(), move |row| {
             let ([y, channel, image], rows) = (output.coordinates(row), inputs[0].desc.rows() / outputs);
             let weights: Vec<f32> = (0..rows).flat_map(|row| inputs[0].row(channel * rows + row)).collect();
             let bias = inputs.get(2).map_or(0.0, |bias| f64::from(bias.at::<f32>(channel)));
@@ -225,7 +225,7 @@ mod tests {
     fn a_corner_patch_starts_in_the_padding() {
         let window = Window { stride: [2, 2, 1], padding: [1, 1, 0], ..Window::new([2, 2, 1]) };
         let patches = patches(window, Space::Plane).unwrap();
-        assert_eq!((patches.places, patches.depth()), ([3, 3, 1], 8));
+        assert_eq!((patches.places, patches.k()), ([3, 3, 1], 8));
         assert_eq!(patches.tap_offsets(9).collect::<Vec<_>>(), [None, None, None, Some(160)]);
     }
 

@@ -1,4 +1,4 @@
-//! The strided elementwise loop, as which devices remaining maps, copies, casts, repeats, concatenations and row updates.
+//! The strided elementwise loop, as which devices run maps, copies, casts, repeats, concatenations and row updates.
 //!
 //! For each linear index, the loop reads up to two values, applies a function and writes one. Each operand maps the
 //! index to an address by its own axes, so strides, broadcasts and reshapes need no special cases.
@@ -6,7 +6,7 @@
 use super::*;
 
 impl Op {
-    /// Whether the op is remaining as [`Elementwise`] loops.
+    /// Whether the op is run as [`Elementwise`] loops.
     #[doc(hidden)]
     pub fn is_elementwise(&self) -> bool {
         self.is_move() || matches!(self, Self::Map(_) | Self::MapHalves { .. } | Self::AddRows)
@@ -205,7 +205,7 @@ impl Access {
 #[derive(Clone, Copy, Debug)]
 pub struct Lookup {
     /// The I32 or I64 index for each value.
-    pub numbers: Access,
+    pub indices: Access,
     /// Rows in the table.
     pub rows: usize,
     /// Bytes between them.
@@ -267,12 +267,12 @@ impl Elementwise {
             }
             Op::AddRows => {
                 let (table, [row_step, plane_step, ..]) = (&inputs[1], inputs[2].strides());
-                let numbers =
+                let indices =
                     read(2).then(width, 0).then(rows, row_step).then(planes, plane_step).then(volumes, 0);
                 Self {
                     function: Function::Add,
                     y: Some(read(1).then(width, table.strides()[0]).then(source.rows(), 0)),
-                    lookup: Some(Lookup { numbers, rows: table.shape()[1], stride: table.strides()[1] }),
+                    lookup: Some(Lookup { indices, rows: table.shape()[1], stride: table.strides()[1] }),
                     ..plain()
                 }
             }
@@ -286,14 +286,14 @@ impl Elementwise {
                 )
             }
             Op::SetRows | Op::SetDistinctRows => {
-                let (indices, strides) = (&inputs[1], result.strides());
+                let (list, strides) = (&inputs[1], result.strides());
                 let row = write.then(width / result.dtype().block_values(), strides[0]);
                 let elementwise =
                     copy(whole_source, row.then(rows, 0).then(planes, strides[2]).then(volumes, strides[3]));
-                let numbers = Access::of_block(Some(1), indices.dtype(), false)
+                let indices = Access::of_block(Some(1), list.dtype(), false)
                     .then(elementwise.count / source.rows(), 0)
-                    .over(indices, [rows, planes, volumes, 1]);
-                Self { lookup: Some(Lookup { numbers, rows: shape[1], stride: strides[1] }), ..elementwise }
+                    .over(list, [rows, planes, volumes, 1]);
+                Self { lookup: Some(Lookup { indices, rows: shape[1], stride: strides[1] }), ..elementwise }
             }
             _ => copy(whole_source, write.over(result, shape)),
         }

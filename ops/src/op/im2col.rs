@@ -42,7 +42,7 @@ impl Definition for Unfold {
             Space::Line => [images, 1],
             _ => [height, depth.saturating_mul(images)],
         };
-        let result = TensorDesc::contiguous(self.to, &[patches.depth(), width, third, fourth])?;
+        let result = TensorDesc::contiguous(self.to, &[patches.k(), width, third, fourth])?;
         result.operand("the result").typed(&[DType::F32, DType::F16])?;
         Ok(result)
     }

@@ -24,7 +24,7 @@ pub struct Int8Epilogue {
 #[allow(missing_docs, reason = "the epilogue documents them")]
 pub struct Inputs<'a, T> {
     /// Those of [`Op::MatMulInt8`].
-    pub product: &'a [T],
+    pub matmul: &'a [T],
     pub shift: Option<&'a T>,
     pub gate: Option<&'a T>,
     pub residual: Option<&'a T>,
@@ -40,12 +40,12 @@ impl Int8Epilogue {
     pub fn inputs<'a, T>(&self, mut inputs: &'a [T]) -> Inputs<'a, T> {
         let [residual, gate, shift] =
             [self.residual, self.gate, self.shift].map(|has| has.then(|| inputs.split_off_last()).flatten());
-        Inputs { product: inputs, shift, gate, residual }
+        Inputs { matmul: inputs, shift, gate, residual }
     }
 
     /// The matmul of `signature`, without the epilogue.
-    pub fn product(&self, signature: &Signature) -> Result<Signature, Refusal> {
-        let inputs = self.inputs(signature.inputs()).product.to_vec();
+    pub fn matmul(&self, signature: &Signature) -> Result<Signature, Refusal> {
+        let inputs = self.inputs(signature.inputs()).matmul.to_vec();
         Signature::new(Op::MatMulInt8 { group: self.group }, inputs, *signature.output())
     }
 }
@@ -56,7 +56,7 @@ impl Definition for Int8Epilogue {
     }
 
     fn output(&self, inputs: &[TensorDesc], stated: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
-        let Inputs { product: matmul, shift, gate, residual } = self.inputs(inputs);
+        let Inputs { matmul, shift, gate, residual } = self.inputs(inputs);
         let output = Op::MatMulInt8 { group: self.group }.output(matmul, stated)?;
         let (n, values) = (output.width(), output.values());
         for (desc, name, count) in
@@ -72,7 +72,7 @@ impl Definition for Int8Epilogue {
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
-        let Inputs { product: operands, shift, gate, residual } = self.inputs(inputs);
+        let Inputs { matmul: operands, shift, gate, residual } = self.inputs(inputs);
         let matmul = MatMulInt8 { group: self.group, scales: Scales::USUAL };
         Reference::rows(output, inputs[0].desc.width(), move |row| {
             let epilogue = |(column, y): (usize, f32)| {

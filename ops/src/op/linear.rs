@@ -84,7 +84,7 @@ impl Linear {
     }
 
     /// The [`Op::MatMul`] or [`Op::MatMulId`] of matrix `matrix` alone.
-    pub fn product(&self, inputs: &[TensorDesc], matrix: usize) -> Result<Signature, Refusal> {
+    pub fn matmul(&self, inputs: &[TensorDesc], matrix: usize) -> Result<Signature, Refusal> {
         let Inputs { weights, activations, expert_ids, .. } = self.inputs(inputs)?;
         let op = if self.experts { Op::MatMulId } else { Op::MatMul };
         let operands: Vec<_> =

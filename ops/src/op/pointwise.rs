@@ -60,7 +60,7 @@ impl Indexer {
 #[allow(missing_docs, reason = "each variant explains its fields")]
 pub enum Term {
     /// A value of the F32, F16 or BF16 input number `input`.
-    Load { input: usize, walk: Indexer },
+    Load { input: usize, indexer: Indexer },
     /// As [`Op::Map`] computes it. A function of one value has `y` equal to `x`.
     Map { function: Function, x: usize, y: usize },
     /// `x` as F16 or BF16 would hold it.
@@ -93,7 +93,7 @@ impl Term {
 #[allow(missing_docs, reason = "each variant explains its fields")]
 pub enum Output {
     /// In the output's type, which is F32, F16 or BF16. No two points share a byte.
-    Store { term: usize, walk: Indexer },
+    Store { term: usize, indexer: Indexer },
     /// As [`Op::QuantizeConvRot`] packs the grid's rows, in order.
     Pack { term: usize, group: Group },
 }
@@ -133,11 +133,11 @@ impl Pointwise {
     /// Every indexer, for a change of axes.
     fn indexers_mut(&mut self) -> impl Iterator<Item = &mut Indexer> {
         let loads = self.terms.iter_mut().filter_map(|term| match term {
-            Term::Load { walk, .. } => Some(walk),
+            Term::Load { indexer, .. } => Some(indexer),
             _ => None,
         });
         loads.chain(self.outputs.iter_mut().filter_map(|output| match output {
-            Output::Store { walk, .. } => Some(walk),
+            Output::Store { indexer, .. } => Some(indexer),
             Output::Pack { .. } => None,
         }))
     }
@@ -183,18 +183,18 @@ impl Pointwise {
         };
         for (number, term) in self.terms.iter().enumerate() {
             require(term.arguments().all(|argument| argument < number), "in order")?;
-            if let Term::Load { input, walk } = term {
+            if let Term::Load { input, indexer } = term {
                 require(*input < inputs.len(), "given each input")?;
-                stays_within(walk, &inputs[*input])?;
+                stays_within(indexer, &inputs[*input])?;
             }
         }
         for (number, (output, desc)) in self.outputs.iter().zip(outputs).enumerate() {
             require(output.term() < self.terms.len(), "in order")?;
             match output {
-                Output::Store { walk, .. } => {
-                    stays_within(walk, desc)?;
+                Output::Store { indexer, .. } => {
+                    stays_within(indexer, desc)?;
                     require(
-                        is_non_overlapping(&self.axes, walk.strides, desc.dtype().block_bytes()),
+                        is_non_overlapping(&self.axes, indexer.strides, desc.dtype().block_bytes()),
                         "free of shared stores",
                     )?;
                 }
@@ -220,8 +220,8 @@ impl Pointwise {
         let mut terms: Vec<Vec<f32>> = Vec::new();
         for term in &self.terms {
             terms.push(match *term {
-                Term::Load { input, walk } => {
-                    let offsets = (row * width..(row + 1) * width).map(|point| walk.at(&self.axes, point));
+                Term::Load { input, indexer } => {
+                    let offsets = (row * width..(row + 1) * width).map(|point| indexer.at(&self.axes, point));
                     offsets.map(|at| decode(inputs[input].desc.dtype(), &inputs[input].bytes[at..])).collect()
                 }
                 Term::Map { function, x, y } => function.apply_to_rows(&terms[x], &terms[y]),
@@ -286,11 +286,11 @@ impl Definition for Pointwise {
                 for (kind, tensor) in self.outputs.iter().zip(&mut *tensors) {
                     let (values, dtype) = (&terms[kind.term()], tensor.desc.dtype());
                     match *kind {
-                        Output::Store { walk, .. } => {
+                        Output::Store { indexer, .. } => {
                             for (column, item) in
                                 encode_values(dtype, values).chunks(dtype.block_bytes()).enumerate()
                             {
-                                let offset = walk.at(&self.axes, row * width + column);
+                                let offset = indexer.at(&self.axes, row * width + column);
                                 tensor.bytes[offset..][..item.len()].copy_from_slice(item);
                             }
                         }

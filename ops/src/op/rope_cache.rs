@@ -32,7 +32,7 @@ pub struct Inputs<T> {
     /// Of the queries and of the keys.
     pub norm_weights: Option<[T; 2]>,
     /// T row indices of I32 or I64, for the keys and for the values.
-    pub row_numbers: [T; 2],
+    pub row_indices: [T; 2],
     /// The float tables `[D * G, _]` and `[W, _]`, which are updated.
     pub caches: [T; 2],
 }
@@ -47,8 +47,8 @@ impl RopeCache {
             unreachable!("the inputs were counted")
         };
         let norm_weights = query_norm.zip(key_norm).map(Into::into);
-        let (row_numbers, caches) = ([key_rows, value_rows], [key_cache, value_cache]);
-        Ok(Inputs { queries, keys, values, positions, divisors, norm_weights, row_numbers, caches })
+        let (row_indices, caches) = ([key_rows, value_rows], [key_cache, value_cache]);
+        Ok(Inputs { queries, keys, values, positions, divisors, norm_weights, row_indices, caches })
     }
 }
 
@@ -58,7 +58,7 @@ impl Definition for RopeCache {
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
-        let Inputs { queries, keys, values, positions, divisors, norm_weights, row_numbers, caches } =
+        let Inputs { queries, keys, values, positions, divisors, norm_weights, row_indices, caches } =
             self.inputs(inputs)?;
         let [width, _, tokens, _] = queries.shape();
         for heads in [queries, keys] {
@@ -71,7 +71,7 @@ impl Definition for RopeCache {
         let rule = values.operand("the values").typed(&[DType::F32])?.contiguous_rows()?;
         rule.shaped([values.width(), tokens, 1, 1])?;
         let key_rows = TensorDesc::contiguous(DType::F32, &[width * keys.shape()[1], tokens])?;
-        for ((rows, indices), cache) in [key_rows, values].into_iter().zip(row_numbers).zip(caches) {
+        for ((rows, indices), cache) in [key_rows, values].into_iter().zip(row_indices).zip(caches) {
             indices.operand("the row indices").contiguous()?;
             cache.operand("a cache").typed(DType::FLOATS)?.contiguous_rows()?.distinct()?;
             Op::SetRows.output(&[rows, indices, cache], None)?;
@@ -106,7 +106,7 @@ impl Definition for RopeCache {
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], _: TensorDesc) -> Reference<'a> {
-        let Inputs { queries, keys, values, positions, divisors, norm_weights, row_numbers, .. } =
+        let Inputs { queries, keys, values, positions, divisors, norm_weights, row_indices, .. } =
             self.inputs(inputs).expect("the signature is valid");
         let head = move |side: usize, row: usize| {
             let heads = [queries, keys][side];
@@ -122,7 +122,7 @@ impl Definition for RopeCache {
             for token in 0..tokens {
                 let key_row = (0..key_heads).flat_map(|index| head(1, token * key_heads + index)).collect();
                 for ((cache, indices), row) in
-                    outputs[1..].iter_mut().zip(row_numbers).zip([key_row, values.row(token)])
+                    outputs[1..].iter_mut().zip(row_indices).zip([key_row, values.row(token)])
                 {
                     if let Some(index) = indices.index_below(cache.desc.rows(), [token, 0, 0]) {
                         cache.set_row(index, &row);

@@ -14,7 +14,7 @@ const LIBRARIES: [(&str, &str); 3] =
 pub fn passes(subject: &Subject, problem: &Problem) {
     let loaded = Loaded::new(&*subject.device, problem).unwrap();
     loaded.run(&*subject.device).unwrap();
-    loaded.judge(problem).unwrap_or_else(|failure| panic!("on {}: {failure}", subject.name));
+    loaded.verify(problem).unwrap_or_else(|failure| panic!("on {}: {failure}", subject.name));
 }
 
 /// F16 weights, and activations of which every other row is far beyond the range of F16.

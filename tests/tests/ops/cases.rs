@@ -107,11 +107,11 @@ fn a_wrong_byte_in_or_beside_any_output_is_seen() {
             for offset in [-1, desc.span() as isize, desc.span() as isize - 1] {
                 let loaded = Loaded::new(&device, &problem).unwrap();
                 loaded.run(&device).unwrap();
-                loaded.judge(&problem).unwrap();
+                loaded.verify(&problem).unwrap();
                 let at = &loaded.step.outputs()[output];
                 at.buffer.write(at.offset.strict_add_signed(offset), &[0x55]).unwrap();
                 assert!(
-                    matches!(loaded.judge(&problem), Err(Failure::Wrong(_))),
+                    matches!(loaded.verify(&problem), Err(Failure::Wrong(_))),
                     "{op}, output {output}, byte {offset}"
                 );
             }

@@ -81,7 +81,7 @@ fn every_cpu_tier_and_gpu_route_gives_the_same_bits_at_z_image_shapes() {
             loaded.run(&*subject.device).unwrap();
             let result = loaded.result().unwrap();
             let Some(first) = &first else {
-                loaded.judge(&problem).unwrap();
+                loaded.verify(&problem).unwrap();
                 first = Some(result);
                 continue;
             };
@@ -113,6 +113,6 @@ fn a_video_layer_runs_with_256_mb_to_spare_and_a_real_shortage_is_an_error() {
         drop(more_ballast);
         queue.run(std::slice::from_ref(&loaded.step)).unwrap();
         queue.synchronize().unwrap();
-        loaded.judge(problem).unwrap();
+        loaded.verify(problem).unwrap();
     }
 }

@@ -44,7 +44,7 @@ fn work(device: &dyn Device) {
         queue.replay(&steps).unwrap();
         queue.synchronize().unwrap();
     }
-    loaded.iter().zip(&problems).for_each(|(loaded, problem)| loaded.judge(problem).unwrap());
+    loaded.iter().zip(&problems).for_each(|(loaded, problem)| loaded.verify(problem).unwrap());
 }
 
 #[test]

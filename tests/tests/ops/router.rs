@@ -64,7 +64,7 @@ pub fn packs_across(card: &Arc<dyn Device>, shape: [usize; 3]) {
     let problem = Linear::new(shape, 64).problem(&mut Rng::with_seed(3)).unwrap();
     let alone = Loaded::new(&*cpu, &problem).unwrap();
     alone.run(&*cpu).unwrap();
-    alone.judge(&problem).unwrap();
+    alone.verify(&problem).unwrap();
 
     let mut graph = Graph::new();
     let inputs: Vec<Value> = problem.signature.inputs().iter().map(|&desc| graph.input(desc)).collect();

@@ -45,7 +45,7 @@ fn a_card_with_no_tensor_cores_keeps_f16_from_the_blas() {
         let problem = Problem::matmul(&mut fastrand::Rng::with_seed(3), dtype, [32, 256, 128]).unwrap();
         let loaded = Loaded::new(&*gpu, &problem).unwrap();
         loaded.run(&*gpu).unwrap();
-        loaded.judge(&problem).unwrap();
+        loaded.verify(&problem).unwrap();
         assert_eq!(simulator.count_calls("cublasLtMatmul") > 0, expected, "{dtype:?} on {name}");
     }
 }

@@ -12,15 +12,15 @@ use crate::harness::{Node, Tensor, activations, floats, seeded};
 
 /// The axes in order or shuffled. With `repeats`, some of them do not move. Also gives the values that it covers.
 fn random_indexer(rng: &mut Rng, axes: &[usize], dtype: DType, repeats: bool) -> (Indexer, usize) {
-    let (mut walk, mut order, mut values) = (Indexer::default(), Vec::from_iter(0..axes.len()), 1);
+    let (mut indexer, mut order, mut values) = (Indexer::default(), Vec::from_iter(0..axes.len()), 1);
     if rng.bool() {
         rng.shuffle(&mut order);
     }
     for axis in order.into_iter().filter(|_| !repeats || rng.u8(..4) > 0) {
-        walk.strides[axis] = values * dtype.block_bytes();
+        indexer.strides[axis] = values * dtype.block_bytes();
         values *= axes[axis];
     }
-    (walk, values)
+    (indexer, values)
 }
 
 /// `round(a * b) - a`, in terms 0 to 4, with its inputs.
@@ -29,8 +29,8 @@ fn arithmetic(rng: &mut Rng, axes: &[usize]) -> (Vec<Term>, Vec<Tensor>) {
         [DType::F32, DType::F16].map(|dtype| random_indexer(rng, axes, dtype, true));
     let f16s: Vec<f16> = activations(rng, narrow).into_iter().map(f16::from_f32).collect();
     let terms = vec![
-        Term::Load { input: 0, walk: a },
-        Term::Load { input: 1, walk: b },
+        Term::Load { input: 0, indexer: a },
+        Term::Load { input: 1, indexer: b },
         Term::Map { function: Function::Mul, x: 0, y: 1 },
         Term::Round { to: DType::BF16, x: 2 },
         Term::Map { function: Function::Sub, x: 3, y: 0 },
@@ -51,8 +51,8 @@ fn node(expression: Pointwise, inputs: Vec<Tensor>, output: TensorDesc) -> Node 
 }
 
 fn storing(rng: &mut Rng, axes: Vec<usize>, terms: Vec<Term>, inputs: Vec<Tensor>, dtype: DType) -> Node {
-    let (walk, values) = random_indexer(rng, &axes, dtype, false);
-    let outputs = vec![Output::Store { term: terms.len() - 1, walk }];
+    let (indexer, values) = random_indexer(rng, &axes, dtype, false);
+    let outputs = vec![Output::Store { term: terms.len() - 1, indexer }];
     node(
         Pointwise { axes, row_axes: 2, terms, outputs },
         inputs,

@@ -11,7 +11,7 @@ use fastrand::Rng;
 use gyre::profile::{self, Cost, Roofline};
 use gyre::{Device, Signature, TensorDesc};
 use gyre_conformance::Problem;
-use gyre_conformance::timing::{contestant, load_copies};
+use gyre_conformance::timing::{load_copies, timer};
 
 use super::MAX_VALUES;
 
@@ -101,7 +101,7 @@ fn time(
     let largest = signature.inputs().iter().map(TensorDesc::span).fold(signature.output().span(), usize::max);
     ensure!(largest <= 4 * MAX_VALUES, "a tensor would take more than 8 GiB");
     let copies = load_copies(device, &Problem::filled(rng, signature))?;
-    let mut run = contestant(device, &copies)?;
+    let mut run = timer(device, &copies)?;
     run(1)?;
     let runs = BATCH.div_duration_f64(run(1)?).clamp(1.0, MAX_RUNS) as u32;
     let mut times = (0..rounds).map(|_| run(runs)).collect::<Result<Vec<_>, _>>()?;

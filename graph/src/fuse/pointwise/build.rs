@@ -53,7 +53,7 @@ impl Builder<'_> {
             }
             _ => {
                 let indexer = grid.follow(&points, &digits(&output, output.shape()))?;
-                Output::Store { term: self.result(root, &points)?, walk: indexer }
+                Output::Store { term: self.result(root, &points)?, indexer }
             }
         }];
 
@@ -69,7 +69,7 @@ impl Builder<'_> {
                 let &(_, indexer, term) = dense.ok_or(Obstacle::Final)?;
                 outputs.push(Output::Store {
                     term,
-                    walk: grid.follow(&indexer, &digits(&access.desc, access.desc.shape()))?,
+                    indexer: grid.follow(&indexer, &digits(&access.desc, access.desc.shape()))?,
                 });
                 tensors.push(access);
             }
@@ -181,6 +181,6 @@ impl Builder<'_> {
             self.inputs.push(operand);
             self.inputs.len() - 1
         });
-        self.term(Term::Load { input, walk: indexer })
+        self.term(Term::Load { input, indexer })
     }
 }

@@ -17,7 +17,7 @@ pub(in crate::ops) fn plan(op: Unfold, signature: &Signature) -> Result<Kernel, 
 
 fn run(patches: &Patches, Call { level, signature, cost, operands, threads, .. }: Call) -> Result<(), Error> {
     let (x, from, to) = (operands.inputs[0], signature.inputs()[0].dtype(), signature.output().dtype());
-    let (k, taps, channel_stride) = (patches.depth(), patches.taps(), patches.strides[3]);
+    let (k, taps, channel_stride) = (patches.k(), patches.taps(), patches.strides[3]);
     let rows = (operands.output, k * to.block_bytes());
     threads.for_each_row(cost, k * size_of::<f32>(), rows, |patch, row, scratch| {
         let values = &mut cast_slice_mut::<_, f32>(scratch)[..k];

@@ -63,7 +63,7 @@ struct Gather {
 
 impl<S: Simd> Matmul for ImplicitGemm<'_, S> {
     fn layout(&self) -> Layout {
-        let k = self.patches.depth() + usize::from(self.biases.is_some());
+        let k = self.patches.k() + usize::from(self.biases.is_some());
         Layout {
             k,
             n: self.patches.per_image(),
@@ -79,7 +79,7 @@ impl<S: Simd> Matmul for ImplicitGemm<'_, S> {
     }
 
     fn pack_activations(&self, row: usize, packed: &mut [u8], _scratch: &mut [u8]) {
-        let ((dtype, weights), output, k) = (self.weights, row % self.out_channels, self.patches.depth());
+        let ((dtype, weights), output, k) = (self.weights, row % self.out_channels, self.patches.k());
         let (values, padding) = cast_slice_mut(packed).split_at_mut(k);
         let row_bytes = k * dtype.block_bytes();
         decode_row(dtype, &weights[output * row_bytes..][..row_bytes], values);
@@ -103,7 +103,7 @@ impl<S: Simd> Matmul for ImplicitGemm<'_, S> {
         panel: &mut [u8],
     ) {
         let (simd, Patches { input: [width, height, _], channels, .. }) = (self.simd, self.patches);
-        let (taps, k, plane) = (self.patches.taps(), self.patches.depth(), width * height);
+        let (taps, k, plane) = (self.patches.taps(), self.patches.k(), width * height);
         let (vectors, k_range) =
             (vectors::<S>(), k_tile.start * SUBTILE_WORDS..k.min(k_tile.end * SUBTILE_WORDS));
         let (panel, rest) = cast_slice_mut::<u8, S::Vector>(panel).split_at_mut(k_range.len() * vectors);

@@ -176,9 +176,9 @@ impl<'a> Task<'a> {
         };
         let (x_offset, target_offset) = (locate(x), locate(target));
         let y_offset = y.as_ref().map_or(0, &mut locate);
-        let index_offset = lookup.as_ref().map_or(0, |lookup| locate(&lookup.numbers));
+        let index_offset = lookup.as_ref().map_or(0, |lookup| locate(&lookup.indices));
         // Rows of one value, as in a transposed KV cache, have an index for each item.
-        let index_stride = lookup.as_ref().map_or(0, |lookup| lookup.numbers.axes()[0].stride);
+        let index_stride = lookup.as_ref().map_or(0, |lookup| lookup.indices.axes()[0].stride);
         if index_stride != 0 && y.is_some() {
             values = 1;
         }
@@ -251,8 +251,8 @@ impl<'a> Task<'a> {
     /// The offset of the row that the index at `offset` names.
     #[inline(always)]
     fn row(self, lookup: &Lookup, offset: usize) -> Option<usize> {
-        let bytes = &self.memory.input(lookup.numbers.input?)[offset..];
-        let index: i64 = match lookup.numbers.element {
+        let bytes = &self.memory.input(lookup.indices.input?)[offset..];
+        let index: i64 = match lookup.indices.element {
             Element::I64 => pod_read_unaligned(&bytes[..8]),
             _ => pod_read_unaligned::<i32>(&bytes[..4]).into(),
         };
@@ -267,7 +267,7 @@ impl<'a> Task<'a> {
     }
 
     fn scatter_by_index(self, lookup: &Lookup, first_index: usize, items: &[u8], slice: Slice) {
-        let index_stride = lookup.numbers.axes()[0].stride;
+        let index_stride = lookup.indices.axes()[0].stride;
         for_item_size!(slice.element.bytes(), |size| {
             for (at, item) in items.chunks_exact(size).enumerate() {
                 if let Some(row) = self.owned_row(lookup, first_index + at * index_stride) {

@@ -176,8 +176,8 @@ impl<'a, S: Int8Dot> Int8Matmul<'a, S> {
         let data = epilogue.inputs(data);
         let form = Scales::of(signature.op());
         let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
-            form.inputs(data.product)?;
-        let desc = form.inputs(epilogue.inputs(signature.inputs()).product)?.activations;
+            form.inputs(data.matmul)?;
+        let desc = form.inputs(epilogue.inputs(signature.inputs()).matmul)?.activations;
         let activations = if desc.dtype() == DType::I8 {
             let packed = Packed { depth: desc.width(), rows: signature.output().rows() };
             let (quants, scales) = row_scales

@@ -73,7 +73,9 @@ impl Schedule {
         )?;
         let chunks = Chunks::new(&expression.axes, whole_axes);
         let stores = expression.outputs.iter().zip(signature.outputs()).map(|(output, desc)| match output {
-            Output::Store { walk, .. } => Some(Access::new(&expression.axes, chunks, *walk, desc.dtype())),
+            Output::Store { indexer, .. } => {
+                Some(Access::new(&expression.axes, chunks, *indexer, desc.dtype()))
+            }
             Output::Pack { .. } => None,
         });
         let stores: Vec<_> = stores.collect();
@@ -86,8 +88,8 @@ impl Schedule {
         let (mut terms, mut slot_terms) = (Vec::new(), Vec::new());
         for (index, term) in expression.terms.iter().enumerate() {
             let load = match *term {
-                Term::Load { input, walk } => {
-                    Some(Access::new(&expression.axes, chunks, walk, signature.inputs()[input].dtype()))
+                Term::Load { input, indexer } => {
+                    Some(Access::new(&expression.axes, chunks, indexer, signature.inputs()[input].dtype()))
                 }
                 _ => None,
             };

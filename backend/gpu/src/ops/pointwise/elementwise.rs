@@ -32,7 +32,7 @@ pub(crate) fn catalog() -> Vec<Kernel> {
 }
 
 fn accesses(op: &Elementwise) -> [Option<&Access>; 4] {
-    [Some(&op.x), op.y.as_ref(), Some(&op.target), op.lookup.as_ref().map(|lookup| &lookup.numbers)]
+    [Some(&op.x), op.y.as_ref(), Some(&op.target), op.lookup.as_ref().map(|lookup| &lookup.indices)]
 }
 
 /// The kernel's number for the function, its activation and its constants.
@@ -81,7 +81,7 @@ impl Launch {
             |access: &Access| (access.axes()[0].size * access.element.values()).is_multiple_of(VECTOR_SIZE);
         let uses_vectors = !writes_blocks
             && accesses(&op).into_iter().flatten().all(has_whole_vectors)
-            && op.lookup.is_none_or(|lookup| lookup.numbers.axes()[0].stride == 0);
+            && op.lookup.is_none_or(|lookup| lookup.indices.axes()[0].stride == 0);
         let width = if uses_vectors { VECTOR_SIZE } else { 1 };
         let operand = |access: &Access| ElementwiseOperand {
             data: 0,

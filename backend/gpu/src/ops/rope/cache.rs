@@ -52,7 +52,7 @@ pub(crate) fn plan(signature: &Signature, op: RopeCache) -> PlanResult {
         height: named.caches[index].shape()[1] as u64,
         stride: named.caches[index].strides()[1] as u64,
         dtype: Element::of(named.caches[index].dtype()) as u32,
-        has_i64_indices: (named.row_numbers[index].dtype() == DType::I64).into(),
+        has_i64_indices: (named.row_indices[index].dtype() == DType::I64).into(),
         ..KvCache::zeroed()
     };
     let params = RopeCacheParams {
@@ -76,7 +76,7 @@ pub(crate) fn plan(signature: &Signature, op: RopeCache) -> PlanResult {
         let [query_norm, key_norm] = named.norm_weights.unwrap_or_default();
         let cache = |index: usize, cache| KvCache {
             rows: named.caches[index],
-            indices: named.row_numbers[index],
+            indices: named.row_indices[index],
             ..cache
         };
         let params = RopeCacheParams {

@@ -73,7 +73,7 @@ impl Gemm {
             && weights.iter().all(is_one_matrix);
         let formats = formats::set_for(stream_k::own_kernels(is_wgmma), weights).filter(|_| suits);
         let Some((formats, glu)) = formats.zip(Glu::of(layer.epilogue)) else { return Ok(None) };
-        let matmul = layer.product(signature.inputs(), 0)?;
+        let matmul = layer.matmul(signature.inputs(), 0)?;
         let m = matmul.output().rows();
         let shares_stride = !has_glu || weights[0].strides()[1] == weights[1].strides()[1];
         let row_groups = weights

@@ -70,7 +70,7 @@ impl Linear {
                 required: "aligned to 8 bytes",
             });
         }
-        Ok(Self { epilogue, ..Self::plan(props, &epilogue.product(signature)?, epilogue.group)? })
+        Ok(Self { epilogue, ..Self::plan(props, &epilogue.matmul(signature)?, epilogue.group)? })
     }
 
     /// `choose` gets the shape of a pass, and whether every row of both operands is 16-byte aligned.
@@ -147,7 +147,7 @@ impl Launcher for Linear {
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let (fused, Shape { m, n, k }) = (self.epilogue.inputs(at.inputs), self.shape);
         let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
-            self.scales.inputs(fused.product)?;
+            self.scales.inputs(fused.matmul)?;
         let (factor, zero) = self.epilogue.factor.map_or((1.0, -0.0), |factor| (factor, 0.0));
         let whole = Int8Params {
             weights,

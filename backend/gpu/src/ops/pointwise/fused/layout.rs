@@ -143,12 +143,12 @@ fn accesses(signature: &Signature, pointwise: &Pointwise) -> Vec<Option<Access>>
         strides: indexer.strides[..pointwise.axes.len()].to_vec(),
     };
     let loads = pointwise.terms.iter().map(|term| match term {
-        Term::Load { input, walk } => Some(access(*input, walk)),
+        Term::Load { input, indexer } => Some(access(*input, indexer)),
         _ => None,
     });
     let stores =
         pointwise.outputs.iter().zip(signature.inputs().len()..).map(|(output, tensor)| match output {
-            Output::Store { walk, .. } => Some(access(tensor, walk)),
+            Output::Store { indexer, .. } => Some(access(tensor, indexer)),
             Output::Pack { .. } => None,
         });
     loads.chain(stores).collect()
