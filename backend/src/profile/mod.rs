@@ -4,11 +4,10 @@
 //! |---|---|
 //! | `queue` | times a queue's steps |
 //! | `record` | adds the times up by shape |
-//! | `cost`, `roofline` | the minimum work of a shape, and the peak rates of a device |
+//! | `roofline` | the peak rates of a device |
 //! | `table`, `file` | the report for people, and the trace from which `gyre bench` replays |
 //! | `destination` | checks and replaces their files |
 
-mod cost;
 mod destination;
 mod file;
 mod queue;
@@ -24,11 +23,11 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 use std::{io, panic};
 
-pub use cost::Cost;
 pub(crate) use destination::check;
 pub use file::{Shape, read_shapes};
 use gyre_graph::observer::{self, Observer};
 use gyre_graph::{Device, Queue};
+pub use gyre_ops::Cost;
 use gyre_ops::Refusal;
 use queue::TimedQueue;
 use record::Record;

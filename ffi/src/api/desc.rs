@@ -18,13 +18,10 @@ pub struct Desc {
     pub strides: [usize; 4],
 }
 
-pub(super) fn dtype(number: u32) -> Option<DType> {
-    DType::ALL.iter().copied().find(|dtype| dtype.id() == number)
-}
-
 pub(super) fn checked(desc: Option<&Desc>) -> Outcome<TensorDesc> {
     let &Desc { r#type, rank, mut shape, strides } = given(desc, "desc")?;
-    let dtype = dtype(r#type).ok_or_else(|| invalid(format!("{type} is not a gyre_type")))?;
+    let dtype = DType::ALL.iter().copied().find(|dtype| dtype.id() == r#type);
+    let dtype = dtype.ok_or_else(|| invalid(format!("{type} is not a gyre_type")))?;
     let unused = shape.get_mut(rank as usize..);
     unused.ok_or_else(|| invalid(format!("the rank is {rank}, and the limit is 4")))?.fill(1);
     Ok(match strides {

@@ -4,13 +4,12 @@ use std::ffi::c_char;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use gyre::{Error, Op, Value};
+use gyre_ops::Params;
 
 use super::arguments::{given, list, produce, release, text};
 use super::buffer::Buffer;
 use super::desc::{Desc, checked};
 use super::device::Device;
-use super::op;
-use super::params::Params;
 use super::status::{Failure, Outcome, Status, call, invalid};
 
 /// Nodes in the order that they run. Each is checked as it is added, and a failure leaves the graph as it was.
@@ -108,7 +107,7 @@ unsafe fn add_node(
         // SAFETY: the caller's promise.
         let params = params.iter().map(|param| Ok((unsafe { text(param.name, "name") }?, param.value)));
         let build = || {
-            let op = op::named(name, Params::new(params.collect::<Outcome<_>>()?))?;
+            let op = Op::named(name, Params::new(params.collect::<Outcome<_>>()?)).map_err(invalid)?;
             let inputs = inputs.iter().map(|&input| tensors.value(input)).collect::<Outcome<Vec<_>>>()?;
             apply(graph, tensors, op, &inputs)
         };

@@ -9,7 +9,5 @@ mod buffer;
 mod desc;
 mod device;
 mod graph;
-mod op;
-mod params;
 mod program;
 mod status;
