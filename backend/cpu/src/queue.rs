@@ -10,6 +10,7 @@ use crate::error::wrong_device;
 use crate::ops::{CpuPlan, Workspace};
 use crate::threads::{MAX_THREADS, MIN_PARALLEL_COST, ThreadPool, ThreadScratch, Threads};
 
+#[derive(Default)]
 pub(crate) struct CpuQueue {
     threads: usize,
     pool: ThreadPool,
@@ -20,12 +21,7 @@ pub(crate) struct CpuQueue {
 
 impl CpuQueue {
     pub(crate) fn new(threads: usize) -> Self {
-        CpuQueue {
-            threads,
-            pool: ThreadPool::default(),
-            scratch: Vec::new(),
-            workspace: Workspace::default(),
-        }
+        CpuQueue { threads, ..Self::default() }
     }
 }
 

@@ -35,8 +35,9 @@ impl Operand {
         self.address()..self.address() + bytes
     }
 
-    pub(crate) fn after(&self, bytes: usize) -> Self {
-        Self { buffer: Arc::clone(&self.buffer), offset: self.offset + bytes }
+    /// The place `bytes` further on. An overflow gives an offset that every transfer and step rejects.
+    pub fn after(&self, bytes: usize) -> Self {
+        Self { buffer: Arc::clone(&self.buffer), offset: self.offset.saturating_add(bytes) }
     }
 }
 

@@ -71,9 +71,7 @@ impl Lifter<'_> {
 
     fn write(&mut self, at: &Operand, desc: TensorDesc, node: NodeId) -> Access {
         let range = at.addresses(desc.span());
-        // A moved value is fully aligned, which its readers' offsets would then contradict.
-        let is_pinned = !range.start.is_multiple_of(TensorDesc::FULL_ALIGNMENT);
-        let value = self.add_value(at, desc, Some(node), is_pinned);
+        let value = self.add_value(at, desc, Some(node));
         self.forget(&range);
         self.contents.insert(range.start, (range.end, value));
         Access { value, offset: 0, desc }
@@ -90,18 +88,15 @@ impl Lifter<'_> {
         let range = at.addresses(desc.span());
         self.pin(&range);
         let known = self.external.get(&range).copied();
-        let value = known.unwrap_or_else(|| self.add_value(at, desc, None, true));
+        let value = known.unwrap_or_else(|| self.add_value(at, desc, None));
         self.external.insert(range, value);
         Access { value, offset: 0, desc }
     }
 
-    fn add_value(
-        &mut self,
-        at: &Operand,
-        desc: TensorDesc,
-        producer: Option<NodeId>,
-        is_pinned: bool,
-    ) -> ValueId {
+    /// A value that the steps have at `at`.
+    fn add_value(&mut self, at: &Operand, desc: TensorDesc, producer: Option<NodeId>) -> ValueId {
+        // A moved value is fully aligned, which its readers' offsets would then contradict.
+        let is_pinned = producer.is_none() || !at.address().is_multiple_of(TensorDesc::FULL_ALIGNMENT);
         self.flow.values.push(Value {
             desc,
             producer,

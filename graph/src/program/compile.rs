@@ -24,10 +24,7 @@ impl Program {
             if let Some(external) =
                 graph.external(location.owner).filter(|external| external.is_on(&devices[device]))
             {
-                return Operand {
-                    offset: external.operand.offset + location.offset,
-                    ..external.operand.clone()
-                };
+                return external.operand.after(location.offset);
             }
             let offset = memory.offsets[&(location.owner, device)] + location.offset;
             Operand { buffer: Arc::clone(&buffers[&device]), offset }

@@ -101,12 +101,14 @@ impl Patches {
             Refusal::check_limit("an extent of a window or its input", found, MAX_EXTENT)?;
             let is_valid = size * stride != 0 && dilation != 0 && (axis < axes || settings == [1, 1, 0, 1]);
             let slack = is_valid.then(|| (input[axis] + 2 * padding).checked_sub((size - 1) * dilation + 1));
-            places[axis] =
-                slack.flatten().map(|slack| slack / stride + 1).ok_or_else(|| Refusal::Parameter {
-                    name: "the window",
-                    allowed: "one that moves, and fits the padded input",
-                    found: format!("{window:?}"),
-                })?;
+            let misfit = || {
+                Refusal::parameter(
+                    "the window",
+                    "one that moves, and fits the padded input",
+                    format!("{window:?}"),
+                )
+            };
+            places[axis] = slack.flatten().ok_or_else(misfit)? / stride + 1;
         }
         if x.is_empty() || channels == 0 {
             return Err(Refusal::Layout { operand: "the input", required: "an image of at least one value" });

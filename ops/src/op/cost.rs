@@ -56,8 +56,7 @@ mod tests {
     fn cost(op: Op, inputs: &[(DType, &[usize])]) -> Cost {
         let inputs: Vec<_> =
             inputs.iter().map(|&(dtype, shape)| TensorDesc::contiguous(dtype, shape).unwrap()).collect();
-        let output = op.output(&inputs, None).unwrap();
-        Cost::of(&Signature::new(op, inputs, output).unwrap())
+        Cost::of(&Signature::with_outputs(op, inputs, &[]).unwrap())
     }
 
     #[test]

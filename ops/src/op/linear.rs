@@ -89,8 +89,7 @@ impl Linear {
         let op = if self.experts { Op::MatMulId } else { Op::MatMul };
         let operands: Vec<_> =
             [&weights[matrix], activations].into_iter().chain(expert_ids).copied().collect();
-        let output = op.output(&operands, None)?;
-        Signature::new(op, operands, output)
+        Signature::with_outputs(op, operands, &[])
     }
 
     /// Row `row` of the matmul with matrix `matrix`, after the norm and with the bias.

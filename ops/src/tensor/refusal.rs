@@ -28,7 +28,9 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    pub(crate) fn parameter(name: &'static str, allowed: &'static str, found: impl ToString) -> Self {
+    /// Refuses the value `found` of a parameter.
+    #[doc(hidden)]
+    pub fn parameter(name: &'static str, allowed: &'static str, found: impl ToString) -> Self {
         Self::Parameter { name, allowed, found: found.to_string() }
     }
 

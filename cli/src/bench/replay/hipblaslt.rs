@@ -57,8 +57,7 @@ fn signature(arguments: &str) -> Result<Signature> {
     } else {
         Op::MatMul
     };
-    let output = op.output(&inputs, None)?;
-    Ok(Signature::new(op, inputs, output)?)
+    Ok(Signature::with_outputs(op, inputs, &[])?)
 }
 
 #[cfg(test)]

@@ -87,10 +87,7 @@ impl<'a> Split<'a> {
 
     /// Where each value is, by its index.
     fn places(&self, locate: impl Fn(Tensor<'a>) -> Result<Operand, Error>) -> Result<Vec<Operand>, Error> {
-        let place = |&(tensor, offset): &(Tensor<'a>, usize)| {
-            locate(tensor).map(|start| Operand { offset: start.offset.saturating_add(offset), ..start })
-        };
-        self.tensors.iter().map(place).collect()
+        self.tensors.iter().map(|&(tensor, offset)| Ok(locate(tensor)?.after(offset))).collect()
     }
 
     fn add(&mut self, node: Tensor<'a>) -> Result<(), Error> {

@@ -165,11 +165,8 @@ impl<'a> Tensor<'a> {
     pub fn dtype(self) -> Result<DType, Refusal> {
         // SAFETY: the number is one that this host put on a tensor, so its table has it.
         let name = unsafe { static_name((ggml().functions.ggml_type_name)(self.fields().type_)) };
-        DType::ALL.iter().copied().find(|dtype| dtype.name() == name).ok_or_else(|| Refusal::Parameter {
-            name: "a tensor's type",
-            allowed: "one that gyre knows",
-            found: name.into(),
-        })
+        let known = DType::ALL.iter().copied().find(|dtype| dtype.name() == name);
+        known.ok_or_else(|| Refusal::parameter("a tensor's type", "one that gyre knows", name))
     }
 
     /// Whether it has its address. The support check sees tensors before they have memory, when that is null or, in

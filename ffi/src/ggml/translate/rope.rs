@@ -19,7 +19,7 @@ fn rope(node: &mut Node) -> Result<Op, Refusal> {
     let pairs = match mode {
         RopeMode::Vision(_) => dimensions,
         _ if dimensions.is_multiple_of(2) => dimensions / 2,
-        _ => return Err(refusal("the number of rotated values", "even", dimensions)),
+        _ => return Err(Refusal::parameter("the number of rotated values", "even", dimensions)),
     };
     let keeps_fractions = node.flag(3, "the rounding of YaRN's range")?;
     let context = node.integer(4) as f32;
@@ -52,9 +52,11 @@ fn mode(node: &mut Node) -> Result<RopeMode, Refusal> {
         GGML_ROPE_TYPE_VISION => match sections(node)? {
             // ggml does not restart the frequencies in a section that follows an empty one.
             sections if sections.is_sorted_by_key(|&pairs| pairs == 0) => RopeMode::Vision(sections),
-            sections => return Err(refusal("empty sections", "the last ones", sections)),
+            sections => {
+                return Err(Refusal::parameter("empty sections", "the last ones", format!("{sections:?}")));
+            }
         },
-        other => return Err(refusal("the RoPE mode", "one that gyre knows", other)),
+        other => return Err(Refusal::parameter("the RoPE mode", "one that gyre knows", other)),
     })
 }
 
@@ -62,11 +64,8 @@ fn sections(node: &mut Node) -> Result<[u16; 4], Refusal> {
     let mut sections = [0; 4];
     for (index, section) in (11..).zip(&mut sections) {
         let pairs = node.integer(index);
-        *section = pairs.try_into().map_err(|_| refusal("a section", "from 0 to 65535 pairs", pairs))?;
+        *section =
+            pairs.try_into().map_err(|_| Refusal::parameter("a section", "from 0 to 65535 pairs", pairs))?;
     }
     Ok(sections)
-}
-
-fn refusal(name: &'static str, allowed: &'static str, found: impl std::fmt::Debug) -> Refusal {
-    Refusal::Parameter { name, allowed, found: format!("{found:?}") }
 }

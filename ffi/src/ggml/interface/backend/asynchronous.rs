@@ -31,8 +31,7 @@ impl Backend {
         let tensor =
             unsafe { Tensor::new(tensor) }.ok_or_else(|| Error::Misuse("a copy has no tensor".into()))?;
         // SAFETY: likewise.
-        let start = unsafe { self.context.memory.locate(tensor) }?;
-        Ok(Operand { offset: start.offset.saturating_add(offset), ..start })
+        Ok(unsafe { self.context.memory.locate(tensor) }?.after(offset))
     }
 
     /// The device's weights, if a copy of `bytes` bytes at `at` overlaps any that may not be in the host's form.

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use gyre_graph::{BUFFER_ALIGNMENT, Device, Error, Operand, Plan, Step};
 use gyre_ops::convrot::{self, Packed};
-use gyre_ops::{DType, Group, Op, Refusal, Signature, TensorDesc, reference};
+use gyre_ops::formats::encode_values;
+use gyre_ops::{DType, Group, Op, Refusal, Signature, TensorDesc};
 
 /// About this many values are converted at a time. As F32 and as quants, they fit a large card's cache.
 const CHUNK_VALUES: usize = 4 << 20;
@@ -23,10 +24,6 @@ pub struct Matrix {
     pub group: Group,
 }
 
-fn after(start: &Operand, bytes: usize) -> Operand {
-    Operand { buffer: start.buffer.clone(), offset: start.offset + bytes }
-}
-
 impl Matrix {
     /// None unless it is one dense matrix, with room for its INT8 form.
     pub fn new(at: Operand, desc: TensorDesc, group: Group) -> Option<Self> {
@@ -40,7 +37,7 @@ impl Matrix {
     }
 
     pub fn scales(&self) -> Operand {
-        after(&self.at, self.desc.values())
+        self.at.after(self.desc.values())
     }
 
     fn chunk_rows(&self) -> usize {
@@ -71,23 +68,22 @@ impl Matrix {
     /// been read, and the scales come last.
     pub fn conversion(&self, device: &dyn Device, scratch: &Operand) -> Result<Vec<Step>, Error> {
         let step = |op: Op, dtype, shape: &[usize], from, to| {
-            let input = TensorDesc::contiguous(dtype, shape)?;
-            let signature = Signature::new(op, vec![input], op.output(&[input], None)?)?;
+            let signature = Signature::with_outputs(op, vec![TensorDesc::contiguous(dtype, shape)?], &[])?;
             Step::new(device.plan(&signature)?, vec![from], to)
         };
         let copy =
             |bytes: usize, from, to| step(Op::Copy { to: DType::I32 }, DType::I32, &[bytes / 4], from, to);
-        let [floats, packed, scales, _] = self.scratch_offsets().map(|offset| after(scratch, offset));
+        let [floats, packed, scales, _] = self.scratch_offsets().map(|offset| scratch.after(offset));
         let (k, mut steps) = (self.desc.width(), Vec::new());
         for chunk in self.chunks(0..self.desc.rows()) {
-            let (rows, source) = (chunk.len(), after(&self.at, chunk.start * self.desc.row_bytes()));
+            let (rows, source) = (chunk.len(), self.at.after(chunk.start * self.desc.row_bytes()));
             let quantize = Op::QuantizeConvRot { group: self.group };
-            let new_scales = after(&packed, Packed { depth: k, rows }.scales_offset());
+            let new_scales = packed.after(Packed { depth: k, rows }.scales_offset());
             steps.extend([
                 step(Op::Copy { to: DType::F32 }, self.desc.dtype(), &[k, rows], source, floats.clone())?,
                 step(quantize, DType::F32, &[k, rows], floats.clone(), packed.clone())?,
-                copy(k * rows, packed.clone(), after(&self.at, chunk.start * k))?,
-                copy(SCALE_BYTES * rows, new_scales, after(&scales, SCALE_BYTES * chunk.start))?,
+                copy(k * rows, packed.clone(), self.at.after(chunk.start * k))?,
+                copy(SCALE_BYTES * rows, new_scales, scales.after(SCALE_BYTES * chunk.start))?,
             ]);
         }
         steps.push(copy(SCALE_BYTES * self.desc.rows(), scales, self.scales())?);
@@ -110,12 +106,7 @@ impl Matrix {
             values.extend(row.iter().map(|&quant| f32::from(quant) * scale));
         }
         convrot::rotate(&mut values, self.group);
-        let [from, to] =
-            [DType::F32, self.desc.dtype()].map(|it| TensorDesc::contiguous(it, &[k, rows.len()]));
-        let downcast = Signature::new(Op::Copy { to: self.desc.dtype() }, vec![from?], to?)?;
-        let mut bytes = vec![0; downcast.output().span()];
-        reference::run(&downcast, &[bytemuck::cast_slice(&values)], &mut bytes);
-        Ok(bytes)
+        Ok(encode_values(self.desc.dtype(), &values))
     }
 
     /// Fills the part of `data`, which stands for the memory from `address` on, that lies in the converted matrix.
