@@ -32,8 +32,7 @@ struct Allocator {
 /// A buffer's context.
 struct Allocation {
     memory: Arc<dyn Buffer>,
-    plans: Arc<PlanCache>,
-    int8: Option<Arc<Int8Weights>>,
+    allocator: &'static Allocator,
     /// ggml's transfers return no status, so a failed one makes graphs that use this buffer fail instead.
     is_corrupt: AtomicBool,
 }
@@ -85,12 +84,12 @@ pub unsafe fn mark_corrupt(buffer: *mut abi::Buffer) {
 impl Allocation {
     fn mark_corrupt(&self) {
         self.is_corrupt.store(true, Ordering::Relaxed);
-        self.plans.forget(&self.memory);
+        self.allocator.plans.forget(&self.memory);
     }
 
     /// Readies a range to be overwritten, and returns the memory that it is in.
     fn for_writing(&self, offset: usize, bytes: usize) -> Result<&dyn Buffer, Error> {
-        if let Some(int8) = &self.int8 {
+        if let Some(int8) = &self.allocator.int8 {
             check_range(offset, bytes, self.memory.size())?;
             int8.release(&Operand { buffer: self.memory.clone(), offset }, bytes)?;
         }
@@ -106,7 +105,7 @@ impl Allocation {
     }
 
     fn read(&self, offset: usize, data: &mut [u8]) -> Result<(), Error> {
-        match &self.int8 {
+        match &self.allocator.int8 {
             Some(int8) => int8.read(&Operand { buffer: self.memory.clone(), offset }, data),
             None => self.memory.read(offset, data),
         }
@@ -164,12 +163,8 @@ unsafe extern "C" fn alloc_buffer(buffer_type: *mut abi::BufferType, bytes: usiz
         let Ok(memory) = allocator.device.allocate(bytes).inspect_err(|error| log::error!("{error}")) else {
             return ptr::null_mut();
         };
-        let context = Box::into_raw(Box::new(Allocation {
-            memory,
-            plans: allocator.plans.clone(),
-            int8: allocator.int8.clone(),
-            is_corrupt: AtomicBool::new(false),
-        }));
+        let context =
+            Box::into_raw(Box::new(Allocation { memory, allocator, is_corrupt: AtomicBool::new(false) }));
         let fields = fields(&[], allocator.buffer_slots, &CALLBACKS, &[buffer_type.cast(), context.cast()]);
         // The host frees buffers with its own allocator, so we take over one of its making.
         let buffer = ggml().empty_buffer(bytes);
@@ -183,7 +178,7 @@ unsafe extern "C" fn free_buffer(buffer: *mut abi::Buffer) {
     guard((), || {
         // SAFETY: the buffer is ours, so its context is a box; the host frees a buffer once.
         let allocation = unsafe { Box::from_raw(context(buffer)) };
-        allocation.plans.forget(&allocation.memory);
+        allocation.allocator.plans.forget(&allocation.memory);
         // Records keep their buffers alive too. This cannot fail, as it leaves no part of a matrix to restore.
         _ = allocation.for_writing(0, allocation.memory.size());
     });

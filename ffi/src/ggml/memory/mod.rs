@@ -16,16 +16,16 @@ use crate::ggml::abi::{self, Layout};
 use crate::ggml::host::{Tensor, ggml};
 
 /// The buffers that a device works in.
-pub enum Memory {
-    /// Any of the host's that are plain memory. The device allocates through the host's CPU buffer type, so
-    /// it shares mapped files, the KV cache and scratch with the CPU backend, and a split copies nothing.
-    Host,
-    /// The same, but the host allocates in our `own` type. That is host memory which the host treats as a GPU's, so
-    /// that it reaches converted weights only through our callbacks.
-    Opaque { own: *mut abi::BufferType, int8: Arc<Int8Weights> },
-    /// Those of its `own` type, which only the device can touch. The `pinned` type is for what the host copies
-    /// to and from them.
-    Device { own: *mut abi::BufferType, pinned: *mut abi::BufferType, int8: Option<Arc<Int8Weights>> },
+///
+/// The CPU works in any of the host's that are plain memory. It allocates through the host's CPU buffer type, so it
+/// shares mapped files, the KV cache and scratch with the CPU backend, and a split copies nothing.
+pub struct Memory {
+    /// Our own buffer type, which the host reaches only through our callbacks. A GPU works in no other. The CPU has one
+    /// only if it converts weights: that is host memory which the host treats as a GPU's.
+    own: Option<*mut abi::BufferType>,
+    /// A GPU's type for what the host copies to and from its own.
+    pinned: Option<*mut abi::BufferType>,
+    int8: Option<Arc<Int8Weights>>,
 }
 
 impl Memory {
@@ -40,37 +40,29 @@ impl Memory {
         let int8 =
             (precision == Precision::Int8).then(|| Arc::new(Int8Weights::new(device.clone(), plans.clone())));
         let own = || device_buffer::create_type(owner, layout, device.clone(), plans.clone(), int8.clone());
-        match (device.info().kind, int8.clone()) {
-            (DeviceKind::Cpu, None) => Self::Host,
-            (DeviceKind::Cpu, Some(int8)) => Self::Opaque { own: own(), int8 },
-            (_, int8) => {
-                Self::Device { own: own(), pinned: pinned::create_type(owner, layout, device.clone()), int8 }
-            }
-        }
+        let is_gpu = device.info().kind != DeviceKind::Cpu;
+        let own = (is_gpu || int8.is_some()).then(own);
+        Self { own, pinned: is_gpu.then(|| pinned::create_type(owner, layout, device.clone())), int8 }
     }
 
     /// Whether the device works in host memory.
     pub fn is_host(&self) -> bool {
-        !matches!(self, Self::Device { .. })
+        self.pinned.is_none()
     }
 
     /// Whether the host allocates for it in a type of ours.
     pub fn has_own_buffers(&self) -> bool {
-        !matches!(self, Self::Host)
+        self.own.is_some()
     }
 
     /// Whether `tensor` is in a buffer of that type.
     pub fn owns(&self, tensor: Tensor) -> bool {
-        self.has_own_buffers() && tensor.buffer_type() == Some(self.buffer_type())
+        self.own.is_some() && tensor.buffer_type() == self.own
     }
 
     /// The weights that may be converted, under `GYRE_PRECISION=int8`.
     pub fn int8(&self) -> Option<&Int8Weights> {
-        match self {
-            Self::Host => None,
-            Self::Opaque { int8, .. } => Some(int8),
-            Self::Device { int8, .. } => int8.as_deref(),
-        }
+        self.int8.as_deref()
     }
 
     /// Adapts `steps`, which assume the host's tensor types, to any weights that were converted to INT8.
@@ -83,19 +75,13 @@ impl Memory {
 
     /// The type in which the host should allocate for the device.
     pub fn buffer_type(&self) -> *mut abi::BufferType {
-        match *self {
-            // SAFETY: the function has no conditions.
-            Self::Host => unsafe { (ggml().functions.ggml_backend_cpu_buffer_type)() },
-            Self::Opaque { own, .. } | Self::Device { own, .. } => own,
-        }
+        // SAFETY: the function has no conditions.
+        self.own.unwrap_or_else(|| unsafe { (ggml().functions.ggml_backend_cpu_buffer_type)() })
     }
 
     /// The type of host memory that the device copies fastest, or null.
     pub fn pinned_type(&self) -> *mut abi::BufferType {
-        match *self {
-            Self::Host | Self::Opaque { .. } => std::ptr::null_mut(),
-            Self::Device { pinned, .. } => pinned,
-        }
+        self.pinned.unwrap_or_default()
     }
 
     /// Whether the device can work in buffers of a type.
