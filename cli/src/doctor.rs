@@ -115,10 +115,7 @@ fn check_device(device: &dyn Device, settings: &Settings, report: &mut Report) {
     print_detail(("tiers", tiers.join(", ")));
     let self_test = || -> Result<String> {
         let problem = Linear::new([24, 256, 32], 256).problem(&mut Rng::with_seed(1))?;
-        let loaded = Loaded::new(device, &problem)?;
-        loaded.run(device)?;
-        loaded.verify(&problem)?;
-        Ok(loaded.step.plan().route())
+        Ok(Loaded::verified(device, &problem)?.step.plan().route())
     };
     match self_test() {
         Ok(route) => print_detail(("self-test", format!("a ConvRot layer is exact ({route})"))),

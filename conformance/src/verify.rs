@@ -3,7 +3,7 @@
 use std::mem::take;
 use std::ops::Range;
 
-use gyre_graph::{Error, Plan};
+use gyre_graph::{Device, Error, Plan};
 use gyre_ops::reference::{self, Rows};
 use gyre_ops::{DType, Refusal, Signature, TensorDesc};
 use half::{bf16, f16};
@@ -51,6 +51,13 @@ fn tolerance(plan: &dyn Plan, output: usize) -> Option<f32> {
 }
 
 impl Loaded {
+    /// Loads `problem`, runs it once and verifies the result.
+    pub fn verified(device: &dyn Device, problem: &Problem) -> Result<Self, Failure> {
+        let loaded = Self::new(device, problem)?;
+        loaded.run(device)?;
+        loaded.verify(problem).map(|()| loaded)
+    }
+
     /// Verifies every output of a run, and that nothing around one was written. `problem` has the inputs as they
     /// were before the run.
     pub fn verify(&self, problem: &Problem) -> Result<(), Failure> {

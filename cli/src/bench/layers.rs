@@ -17,16 +17,6 @@ const BLOCKS: usize = 32;
 const MIXES: [(&str, DType, DType); 4] =
     [("Q4_K, Q6_K", Q4_K, Q6_K), ("Q4_0", Q4_0, Q4_0), ("Q8_0", Q8_0, Q8_0), ("F16", F16, F16)];
 
-/// Llama-3-8B's. Its values and its last matmul have the `finer` type.
-fn dense_block(tokens: usize, dtype: DType, finer: DType) -> Vec<FusedLayer> {
-    vec![
-        FusedLayer::new(tokens, 4096, &[(dtype, 4096), (dtype, 1024), (finer, 1024)], Stacked(3)),
-        FusedLayer::new(tokens, 4096, &[(dtype, 4096)], Residual),
-        FusedLayer::new(tokens, 4096, &[(dtype, 14336); 2], Gated(Silu)),
-        FusedLayer::new(tokens, 14336, &[(finer, 4096)], Residual),
-    ]
-}
-
 /// Qwen3-30B-A3B's.
 fn expert_block(tokens: usize) -> Vec<FusedLayer> {
     let routed = |layer, share_input| FusedLayer {
@@ -51,7 +41,7 @@ pub fn run_decode(bench: &mut Bench) -> Result<()> {
     let mut table = streaming_table(title);
     let bandwidth = bench.bandwidth()?;
     let dense = MIXES.into_iter().flat_map(|(name, dtype, finer)| {
-        [1, 4, 16].map(|tokens| (format!("{name} x {tokens}"), dense_block(tokens, dtype, finer)))
+        [1, 4, 16].map(|tokens| (format!("{name} x {tokens}"), FusedLayer::llama(tokens, dtype, finer)))
     });
     for (name, layers) in dense.chain([("experts x 1".into(), expert_block(1))]) {
         let bytes: usize = layers.iter().map(weight_bytes_read).sum();
@@ -69,7 +59,7 @@ pub fn run_prefill(bench: &mut Bench) -> Result<()> {
     for tokens in [512, 64] {
         let experts =
             ("experts", expert_block(tokens).into_iter().filter(|layer| layer.experts.is_some()).collect());
-        let dense = MIXES.map(|(name, dtype, finer)| (name, dense_block(tokens, dtype, finer)));
+        let dense = MIXES.map(|(name, dtype, finer)| (name, FusedLayer::llama(tokens, dtype, finer)));
         for (name, layers) in [experts].into_iter().chain(dense) {
             let name = format!("{name} x {tokens}");
             // These weights are more than a cache holds.

@@ -17,6 +17,7 @@ use clap::builder::{EnumValueParser, PossibleValue, TypedValueParser};
 use clap::error::{ContextKind, ContextValue};
 use clap::{Arg, Command, ValueEnum};
 use gyre::{DeviceKind, Settings};
+use gyre_conformance::label;
 
 use crate::devices;
 
@@ -141,10 +142,6 @@ fn rotation(k: usize) -> usize {
 
 fn operations([m, k, n]: [usize; 3]) -> f64 {
     2.0 * m as f64 * k as f64 * n as f64
-}
-
-fn label([m, k, n]: [usize; 3]) -> String {
-    format!("{m}x{k}x{n}")
 }
 
 /// The W4A8 groups that divide `k`.

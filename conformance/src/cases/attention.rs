@@ -9,9 +9,9 @@ use gyre_ops::{Attention, TensorDesc};
 use half::f16;
 
 use super::Size::{self, Large, Medium, Small};
-use super::{List, require, route, valid, verified};
-use crate::View::{Padded, Permuted};
-use crate::{AttentionLayer as Layer, Problem};
+use super::{List, require, route, valid};
+use crate::problem::data::Layout::{Gaps, Permuted};
+use crate::{AttentionLayer as Layer, Loaded, Problem};
 
 pub fn add(list: &mut List) {
     // One query is decode, and eleven for each of four heads are prefill.
@@ -59,7 +59,7 @@ fn add_shapes(list: &mut List, queries: usize) {
         let layer = Layer { types, ..masked(96, [4, 1], queries, 21) };
         list.problem(Small, name(&layer, "padded and misaligned"), move |rng| {
             let problem =
-                layer.problem(rng)?.viewed(Layer::QUERIES, Padded(1))?.viewed(Layer::KEYS, Padded(1))?;
+                layer.problem(rng)?.viewed(Layer::QUERIES, Gaps(1))?.viewed(Layer::KEYS, Gaps(1))?;
             problem
                 .misaligned(Layer::VALUES, if types[1].block_bytes().is_multiple_of(4) { 4 } else { 2 })?
                 .misaligned(Layer::MASK + 1, 4)
@@ -126,7 +126,7 @@ fn add_hidden_keys(list: &mut List, queries: usize) {
         let name = name(&layer, &format!("a fully masked row, sinks {sinks}"));
         list.check(size, name, move |device, rng| {
             let hide = |mask: &mut [f16]| mask[..KEYS].fill(f16::NEG_INFINITY);
-            let loaded = verified(device, &valid(layer.problem(rng)).edited(Layer::MASK, hide))?;
+            let loaded = Loaded::verified(device, &valid(layer.problem(rng)).edited(Layer::MASK, hide))?;
             require(loaded.row(0)? == vec![0.0; width], "the masked row is not zero")?;
             Ok(route(&loaded))
         });
@@ -268,7 +268,7 @@ fn add_long_caches(list: &mut List) {
             let problem = valid(layer.problem(rng))
                 .edited(Layer::QUERIES, |x: &mut [f32]| x.fill(0.0))
                 .edited(Layer::VALUES, |values: &mut [f16]| values.fill(f16::from_f32(100.0)));
-            let loaded = verified(device, &problem)?;
+            let loaded = Loaded::verified(device, &problem)?;
             let results: Vec<f32> = bytemuck::pod_collect_to_vec(&loaded.result()?);
             require(results.iter().all(|result| (result - 100.0).abs() < 1e-4), "a result is not 100")?;
             Ok(route(&loaded))

@@ -6,7 +6,7 @@ use gyre_ops::convrot::Scales;
 use gyre_ops::{Group, convrot};
 
 use super::Size::{Large, Medium, Small};
-use super::{List, label, require, route, valid, verified};
+use super::{List, label, require, route, valid};
 use crate::{Failure, Linear, Loaded, Problem};
 
 pub fn add(list: &mut List) {
@@ -15,20 +15,16 @@ pub fn add(list: &mut List) {
     add_other_scales(list);
     // One row count for the GEMV kernels, and one for the GEMM kernels.
     for rows in [4, 21] {
-        list.check(Small, format!("matmul_int8 {rows} rows: zero, tiny and huge"), move |device, rng| {
-            magnitudes(device, rng, rows)
-        });
-        list.check(
-            Small,
-            format!("matmul_int8 {rows} rows: past F16, infinite and NaN"),
-            move |device, rng| overflow(device, rng, rows),
-        );
-        list.check(Small, format!("matmul_int8 {rows} rows: saturating bytes"), move |device, rng| {
-            saturation(device, rng, rows)
-        });
-        list.check(Small, format!("matmul_int8 {rows} rows: new weights in place"), move |device, rng| {
-            overwritten(device, rng, rows)
-        });
+        for (what, check) in [
+            ("zero, tiny and huge", magnitudes as fn(&dyn Device, &mut Rng, usize) -> _),
+            ("past F16, infinite and NaN", overflow),
+            ("saturating bytes", saturation),
+            ("new weights in place", overwritten),
+        ] {
+            list.check(Small, format!("matmul_int8 {rows} rows: {what}"), move |device, rng| {
+                check(device, rng, rows)
+            });
+        }
     }
     list.problem(Small, "matmul_int8: the widest row, all at its largest", |rng| {
         let problem = Linear::new([2, convrot::MAX_DEPTH, 3], 0).problem(rng)?;
@@ -46,7 +42,7 @@ pub fn add(list: &mut List) {
         for rows in 1..=260 {
             let problem =
                 Linear { packed: rows % 2 == 0, ..Linear::new([rows, 2048, 2048], 256) }.problem(rng);
-            routes.push(route(&verified(device, &valid(problem))?));
+            routes.push(route(&Loaded::verified(device, &valid(problem))?));
         }
         routes.sort();
         routes.dedup();
@@ -83,8 +79,10 @@ fn add_quantize(list: &mut List) {
         );
     }
     list.check(Small, "quantize_convrot: ones rotate to ones", |device, rng| {
-        let loaded =
-            verified(device, &valid(Problem::quantize(rng, 1, 256, 256)).edited(0, |x| x.fill(1.0_f32)))?;
+        let loaded = Loaded::verified(
+            device,
+            &valid(Problem::quantize(rng, 1, 256, 256)).edited(0, |x| x.fill(1.0_f32)),
+        )?;
         let packed = loaded.result()?;
         require(
             packed[..256] == [127; 256] && packed[1024..1028] == (1.0_f32 / 127.0).to_ne_bytes(),
@@ -181,7 +179,7 @@ fn magnitudes(device: &dyn Device, rng: &mut Rng, rows: usize) -> Result<String,
         // Its scale is subnormal, but has a finite reciprocal.
         x[3] = x[3].map(|value| value * 3e-37);
     });
-    let loaded = verified(device, &problem)?;
+    let loaded = Loaded::verified(device, &problem)?;
     require(loaded.row(0)? == problem.values::<f32>(Linear::BIAS), "the zero row does not give the bias")?;
     for row in 0..rows {
         require(loaded.row(row)?.iter().all(|value| value.is_finite()), "a result is not finite")?;
@@ -215,7 +213,7 @@ fn saturation(device: &dyn Device, rng: &mut Rng, rows: usize) -> Result<String,
             (0..x.len()).for_each(|at| x[at] = alternate(at / K, 127, -127).into())
         })
         .edited(2, |scales| scales.fill(1.0_f32));
-    let loaded = verified(device, &problem)?;
+    let loaded = Loaded::verified(device, &problem)?;
     for row in 0..rows {
         let exact = |column| {
             K as i64 * i64::from(alternate(row, 127, -127)) * i64::from(alternate(column, 127, -128))

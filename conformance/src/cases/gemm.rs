@@ -10,7 +10,7 @@ use half::f16;
 use super::Size::{Medium, Small};
 use super::matmul::ragged;
 use super::{List, label, require, route, valid};
-use crate::View::Padded;
+use crate::problem::data::Layout::Gaps;
 use crate::problem::data::{input, map_scales, weights};
 use crate::{Experts, Failure, FusedLayer, Loaded, Problem, random};
 
@@ -35,12 +35,12 @@ fn add_tiles(list: &mut List) {
     list.matmul(Medium, F32, [512, 2048, 128]);
     for (size, dtype, shape) in [(Small, Q8_0, [17, 288, 8]), (Medium, Q6_K, [300, 1280, 1000])] {
         list.problem(size, format!("matmul {dtype} {}, padded", label(shape)), move |rng| {
-            Problem::matmul(rng, dtype, shape)?.viewed(0, Padded(2))?.viewed(1, Padded(4))
+            Problem::matmul(rng, dtype, shape)?.viewed(0, Gaps(2))?.viewed(1, Gaps(4))
         });
     }
     list.problem(Small, "linear 21x256 by q6_K 24, norm, residual with gaps", |rng| {
-        let layer = FusedLayer { norm: true, ..FusedLayer::new(21, 256, &[(Q6_K, 24)], Epilogue::Residual) };
-        layer.problem(rng)?.viewed(3, Padded(3))?.misaligned(3, 4)?.misaligned(4, 4)
+        let layer = FusedLayer::new(21, 256, &[(Q6_K, 24)], Epilogue::Residual).with_norm();
+        layer.problem(rng)?.viewed(3, Gaps(3))?.misaligned(3, 4)?.misaligned(4, 4)
     });
     for (size, shape, scratch) in [(Small, [17, 2304, 9], 1 << 17), (Medium, [200, 8192, 1024], 1 << 25)] {
         list.deterministic(size, &format!("matmul q4_K {}, split-K", label(shape)), scratch, move |rng| {
@@ -112,8 +112,7 @@ fn add_wide_ranges(list: &mut List) {
     }
     for (size, rows) in [(Small, 17), (Medium, 600)] {
         list.problem(size, format!("linear {rows} rows by q4_K beyond F16, norm, residual"), move |rng| {
-            let layer =
-                FusedLayer { norm: true, ..FusedLayer::new(rows, 256, &[(Q4_K, 24)], Epilogue::Residual) };
+            let layer = FusedLayer::new(rows, 256, &[(Q4_K, 24)], Epilogue::Residual).with_norm();
             Ok(magnified(layer.problem(rng)?, 0, 2, 22))
         });
         list.problem(size, format!("linear {rows} rows by q8_0, gated, with up beyond F16"), move |rng| {

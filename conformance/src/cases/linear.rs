@@ -9,7 +9,7 @@ use gyre_ops::{Op, Signature};
 use super::Size::{self, Medium, Small};
 use super::matmul::{ragged, weight_types};
 use super::{List, in_place_too, route, valid};
-use crate::View::Padded;
+use crate::problem::data::Layout::Gaps;
 use crate::problem::data::POISON;
 use crate::{Experts, Failure, FusedLayer, Loaded};
 
@@ -56,11 +56,8 @@ fn add_epilogues(list: &mut List) {
     add_layer(list, Small, FusedLayer::new(3, 256, &[(Q4_K, 21); 2], Gated(Silu)));
     for rows in [1, 5, 13, 35] {
         let mut add = |matrices: &[(DType, usize)], epilogue: Epilogue, norm, bias| {
-            add_layer(
-                list,
-                Small,
-                FusedLayer { norm, bias, ..FusedLayer::new(rows, 512, matrices, epilogue) },
-            );
+            let layer = FusedLayer::new(rows, 512, matrices, epilogue);
+            add_layer(list, Small, FusedLayer { norm, bias, ..layer });
         };
         add(&[(Q4_K, 33), (Q5_K, 7), (Q6_K, 20)], Stacked(3), true, true);
         add(&[(F16, 17), (Q8_0, 9)], Stacked(2), false, false);
@@ -80,7 +77,7 @@ fn enlarge(factors: &mut [f32]) {
 fn add_edges(list: &mut List) {
     // More activations than shared memory holds at once, and more results than a CTA has threads.
     add_layer(list, Small, FusedLayer { bias: true, ..FusedLayer::new(12, 4352, &[(Q6_K, 24)], Residual) });
-    add_layer(list, Small, FusedLayer { norm: true, ..FusedLayer::new(16, 2112, &[(F16, 18)], Single) });
+    add_layer(list, Small, FusedLayer::new(16, 2112, &[(F16, 18)], Single).with_norm());
     add_layer(list, Small, FusedLayer::new(9, 256, &[(Q8_0, 3000), (Q4_0, 40)], Stacked(2)));
     // Just large enough for a card to offer the matmuls to its BLAS.
     for (dtype, matrices, epilogue) in [(F16, 3, Stacked(3)), (BF16, 2, Gated(Gelu)), (F16, 1, Residual)] {
@@ -97,8 +94,7 @@ fn add_edges(list: &mut List) {
         let layer =
             FusedLayer { norm: true, bias: true, ..FusedLayer::new(rows, 256, &[(Q8_0, 9)], Residual) };
         list.problem(Small, format!("{}, padded and misaligned", name(&layer)), move |rng| {
-            let padded =
-                layer.problem(rng)?.viewed(0, Padded(1))?.viewed(1, Padded(3))?.viewed(4, Padded(2))?;
+            let padded = layer.problem(rng)?.viewed(0, Gaps(1))?.viewed(1, Gaps(3))?.viewed(4, Gaps(2))?;
             (1..6).try_fold(padded.misaligned(0, 2)?, |problem, operand| problem.misaligned(operand, 4))
         });
         let layer = FusedLayer::new(rows, 256, &[(Q4_K, 16), (Q6_K, 16)], Stacked(2));
@@ -149,7 +145,7 @@ fn add_experts(list: &mut List) {
             let ids = problem.inputs.len() - 1;
             problem
                 .edited(ids, |ids| ids[1..3].copy_from_slice(&[-1, count as i32]))
-                .viewed(ids, Padded(count - used))
+                .viewed(ids, Gaps(count - used))
         });
     };
     for tokens in [1, 2, 20] {
@@ -176,26 +172,14 @@ fn add_models(list: &mut List) {
     ];
     for (dtype, finer, row_counts) in mixes {
         for &rows in row_counts {
-            let mut add = |k, matrices: &[_], epilogue| {
-                add_layer(list, Medium, FusedLayer::new(rows, k, matrices, epilogue));
-            };
-            add(4096, &[(dtype, 4096), (dtype, 1024), (finer, 1024)], Stacked(3));
-            add(4096, &[(dtype, 4096)], Residual);
-            add(4096, &[(dtype, 14336); 2], Gated(Silu));
-            add(14336, &[(finer, 4096)], Residual);
+            FusedLayer::llama(rows, dtype, finer)
+                .into_iter()
+                .for_each(|layer| add_layer(list, Medium, layer));
         }
     }
     // More results than a CTA's epilogue handles at once.
-    add_layer(
-        list,
-        Medium,
-        FusedLayer { norm: true, ..FusedLayer::new(1, 2048, &[(Q6_K, 151_936)], Single) },
-    );
+    add_layer(list, Medium, FusedLayer::new(1, 2048, &[(Q6_K, 151_936)], Single).with_norm());
     for rows in [1, 16, 512] {
-        add_layer(
-            list,
-            Medium,
-            FusedLayer { norm: true, ..FusedLayer::new(rows, 2048, &[(F32, 128)], Single) },
-        );
+        add_layer(list, Medium, FusedLayer::new(rows, 2048, &[(F32, 128)], Single).with_norm());
     }
 }

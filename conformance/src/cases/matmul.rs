@@ -4,7 +4,7 @@ use gyre_ops::DType::{self, BF16, F16, F32, I32, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0};
 
 use super::Size::{Medium, Small};
 use super::{List, label};
-use crate::View::{Padded, Permuted};
+use crate::problem::data::Layout::{Gaps, Permuted};
 use crate::{Experts, Problem};
 
 pub fn add(list: &mut List) {
@@ -69,8 +69,8 @@ fn add_views(list: &mut List) {
                 move |rng| {
                     let problem = Problem::batched_matmul(rng, [dtype, F32], shape, [1, 2], [1, 2])?;
                     problem
-                        .viewed(0, Padded(1))?
-                        .viewed(1, Padded(3))?
+                        .viewed(0, Gaps(1))?
+                        .viewed(1, Gaps(3))?
                         .misaligned(0, dtype.alignment())?
                         .misaligned(1, 4)
                 },
@@ -84,7 +84,7 @@ fn add_views(list: &mut List) {
         });
         list.problem(Medium, format!("matmul f16: {queries} queries by a cache of values"), move |rng| {
             Problem::batched_matmul(rng, [F16, F32], [queries, 2304, 128], [8, 1], [4, 1])?
-                .viewed(0, Padded(1792))
+                .viewed(0, Gaps(1792))
         });
     }
 }
@@ -122,13 +122,13 @@ fn add_blas_sized(list: &mut List) {
     }
     list.problem(Small, "matmul for a library: f16, broadcast, padded and permuted", |rng| {
         Problem::batched_matmul(rng, [F16, F32], SHAPE, [1, 1], [2, 1])?
-            .viewed(0, Padded(8))?
+            .viewed(0, Gaps(8))?
             .viewed(1, Permuted)
     });
     // The skinny matrices of MoE routers are left to a kernel of our own.
     for (size, shape) in [(Small, [19, 1028, 35]), (Medium, [333, 2880, 32]), (Medium, [512, 2048, 511])] {
         list.problem(size, format!("matmul f32 {}: skinny, padded", label(shape)), move |rng| {
-            Problem::matmul(rng, F32, shape)?.viewed(0, Padded(4))?.viewed(1, Padded(8))
+            Problem::matmul(rng, F32, shape)?.viewed(0, Gaps(4))?.viewed(1, Gaps(8))
         });
     }
     for (size, dtype, shape) in
@@ -169,7 +169,7 @@ fn add_experts(list: &mut List) {
         list.problem(size, name, move |rng| {
             Problem::matmul_id(rng, dtype, shape, Experts { count, used, share_input })?
                 .edited(2, |ids| ids[1..3].copy_from_slice(&[-1, count as i32]))
-                .viewed(2, Padded(count - used))
+                .viewed(2, Gaps(count - used))
         });
     };
     for (index, dtype) in weight_types().enumerate() {
@@ -208,8 +208,8 @@ fn add_get_rows(list: &mut List) {
         list.problem(Small, format!("get_rows {dtype}, batched, padded and out of range"), move |rng| {
             Problem::get_rows(rng, dtype, [ragged(dtype, 290), 5, 2, 2], 3)?
                 .edited(1, |indices| indices[..5].copy_from_slice(&[4, -1, 5, i32::MAX, i32::MIN]))
-                .viewed(0, Padded(1))?
-                .viewed(1, Padded(2))
+                .viewed(0, Gaps(1))?
+                .viewed(1, Gaps(2))
         });
     }
     for (size, dtype, table, rows) in [

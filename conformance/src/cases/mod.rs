@@ -18,7 +18,7 @@ use gyre_graph::{Device, Step};
 use gyre_ops::{DType, Op, Refusal, TensorDesc};
 
 use crate::problem::data::Input;
-use crate::{Failure, Linear, Loaded, Problem};
+use crate::{Failure, Linear, Loaded, Problem, label};
 
 /// What a case needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -121,7 +121,7 @@ impl List {
 
     /// A case that asks only for agreement with the reference.
     fn problem(&mut self, size: Size, name: impl Into<String>, make: impl Generate) {
-        self.add(size, name, make, |device, problem| Ok(route(&verified(device, problem)?)));
+        self.add(size, name, make, |device, problem| Ok(route(&Loaded::verified(device, problem)?)));
     }
 
     fn add(&mut self, size: Size, name: impl Into<String>, make: impl Generate, test: Test) {
@@ -176,7 +176,7 @@ impl List {
     /// op fills about `scratch_bytes` of that queue's scratch with NaN.
     fn deterministic(&mut self, size: Size, name: &str, scratch_bytes: usize, make: impl Generate) {
         self.check(size, format!("{name}: the same bits over NaN scratch"), move |device, rng| {
-            let loaded = verified(device, &valid(make(rng)))?;
+            let loaded = Loaded::verified(device, &valid(make(rng)))?;
             let first = loaded.result()?;
             let steps =
                 [Loaded::new(device, &scratch_poisoner(rng, scratch_bytes))?.step, loaded.step.clone()];
@@ -196,16 +196,9 @@ fn valid(problem: Result<Problem, Refusal>) -> Problem {
     problem.expect("a case obeys its op's rules")
 }
 
-fn verified(device: &dyn Device, problem: &Problem) -> Result<Loaded, Failure> {
-    let loaded = Loaded::new(device, problem)?;
-    loaded.run(device)?;
-    loaded.verify(problem)?;
-    Ok(loaded)
-}
-
 fn in_place_too(device: &dyn Device, problem: &Problem) -> Result<String, Failure> {
     let signature = &problem.signature;
-    let mut loaded = verified(device, problem)?;
+    let mut loaded = Loaded::verified(device, problem)?;
     let (apart, expected) = (loaded.step.clone(), loaded.result()?);
     for (index, desc) in signature.inputs().iter().enumerate() {
         let result = signature.output();
@@ -231,10 +224,6 @@ fn route(loaded: &Loaded) -> String {
 
 fn require(holds: bool, otherwise: &str) -> Result<(), Failure> {
     if holds { Ok(()) } else { Err(Failure::Wrong(otherwise.into())) }
-}
-
-fn label([rows, k, n]: [usize; 3]) -> String {
-    format!("{rows}x{k}x{n}")
 }
 
 /// A linear layer whose quantized activations, `bytes` of them, are NaN when they are read as floats.

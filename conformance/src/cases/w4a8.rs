@@ -5,8 +5,8 @@ use gyre_graph::Device;
 use gyre_ops::{DType, W4a8};
 
 use super::Size::{Large, Medium, Small};
-use super::{List, label, require, route, valid, verified};
-use crate::{Experts, Failure, Problem, W4a8Layer};
+use super::{List, label, require, route, valid};
+use crate::{Experts, Failure, Loaded, Problem, W4a8Layer};
 
 pub fn add(list: &mut List) {
     let small = [[1, 4480, 21], [3, 384, 40], [7, 128, 33], [19, 384, 130], [130, 256, 70]]
@@ -98,7 +98,7 @@ fn signs(device: &dyn Device, rng: &mut Rng, rows: usize) -> Result<String, Fail
         .edited(0, |quants| quants.fill(0xbb_u8))
         .edited(1, |x| x.fill(127.0_f32))
         .edited(2, |scales| scales.copy_from_slice(&[0.01_f32, 0.01, -0.01, -0.01]));
-    let loaded = verified(device, &problem)?;
+    let loaded = Loaded::verified(device, &problem)?;
     let y = loaded.row(rows - 1)?;
     require(
         (y[0] - 64.0 * 127.0 * 3.0 * 0.01).abs() < 1e-3 && y[1] == -y[0],

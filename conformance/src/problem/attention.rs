@@ -5,8 +5,8 @@ use gyre_ops::attention::Inputs;
 use gyre_ops::{Attention, DType, Op, Refusal};
 use half::f16;
 
+use super::Layout::Permuted;
 use super::Problem;
-use super::View::Permuted;
 use super::data::{floats, input, weights};
 
 /// An attention layer.

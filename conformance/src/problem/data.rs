@@ -19,6 +19,7 @@ pub type Input = (TensorDesc, Vec<u8>);
 /// How an operand lies in memory.
 #[derive(Clone, Copy, Debug)]
 pub enum Layout {
+    /// Contiguous.
     Dense,
     /// With so many unused blocks before the first row and after each.
     Gaps(usize),
@@ -29,6 +30,7 @@ pub enum Layout {
 }
 
 impl Layout {
+    /// A tensor that lies so.
     pub fn of(self, dtype: DType, shape: [usize; 4]) -> TensorDesc {
         let (order, gap) = match self {
             Self::Dense => ([0, 1, 2, 3], 0),

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use gyre_ops::linear::Epilogue;
-use gyre_ops::{DType, Linear, Op, Refusal};
+use gyre_ops::{DType, Linear, Op, Refusal, Unary};
 
 use super::data::{floats, indices, input, weights};
 use super::matmul::{activations, may_dequantize};
@@ -36,6 +36,21 @@ impl FusedLayer {
     pub fn new(m: usize, k: usize, matrices: &[(DType, usize)], epilogue: Epilogue) -> Self {
         let norm = matrices.len() > 1;
         Self { m, k, matrices: matrices.to_vec(), epilogue, norm, bias: false, experts: None }
+    }
+
+    /// The matmuls of one of Llama-3-8B's layers. Its values and its last matmul have the `finer` type.
+    pub fn llama(tokens: usize, dtype: DType, finer: DType) -> Vec<Self> {
+        vec![
+            Self::new(tokens, 4096, &[(dtype, 4096), (dtype, 1024), (finer, 1024)], Epilogue::Stacked(3)),
+            Self::new(tokens, 4096, &[(dtype, 4096)], Epilogue::Residual),
+            Self::new(tokens, 4096, &[(dtype, 14336); 2], Epilogue::Gated(Unary::Silu)),
+            Self::new(tokens, 14336, &[(finer, 4096)], Epilogue::Residual),
+        ]
+    }
+
+    /// The same with a norm.
+    pub fn with_norm(self) -> Self {
+        Self { norm: true, ..self }
     }
 
     /// With random data, whose activations lose nothing to a device's rounding, whether before the norm or after.

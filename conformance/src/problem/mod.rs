@@ -12,7 +12,8 @@ use bytemuck::Pod;
 use gyre_ops::{Op, Refusal, Signature, TensorDesc};
 
 pub use self::attention::AttentionLayer;
-use self::data::{Input, Layout, POISON};
+pub use self::data::Layout;
+use self::data::{Input, POISON};
 pub use self::int8::Linear;
 pub use self::linear::FusedLayer;
 pub use self::w4a8::W4a8Layer;
@@ -24,15 +25,6 @@ pub struct Problem {
     pub signature: Signature,
     /// In the signature's order.
     pub inputs: Vec<Vec<u8>>,
-}
-
-/// How an input lies in memory.
-#[derive(Clone, Copy, Debug)]
-pub enum View {
-    /// With this many unused blocks after each row.
-    Padded(usize),
-    /// With axes 1 and 2 exchanged, as the heads of a cache are.
-    Permuted,
 }
 
 impl Problem {
@@ -71,10 +63,9 @@ impl Problem {
     }
 
     /// Lays input `index` out anew, with the same values and with NaN in the gaps.
-    pub fn viewed(mut self, index: usize, view: View) -> Result<Self, Refusal> {
+    pub fn viewed(mut self, index: usize, layout: Layout) -> Result<Self, Refusal> {
         let mut descs = self.signature.inputs().to_vec();
         let old = descs[index];
-        let layout = if let View::Padded(gap) = view { Layout::Gaps(gap) } else { Layout::Permuted };
         let new =
             TensorDesc::strided(old.dtype(), old.shape(), layout.of(old.dtype(), old.shape()).strides(), 0)?;
         let mut bytes = vec![POISON; new.span()];

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use gyre::{DType, Int8Preference};
-use gyre_conformance::{Loaded, Problem, Size, View};
+use gyre_conformance::{Layout, Loaded, Problem, Size};
 use gyre_tests::sim::{Blas, Simulator};
 
 use crate::subjects::{self, Subject};
@@ -50,7 +50,7 @@ fn a_batch_gives_the_library_each_matrix_in_turn() {
     let problem = Problem::batched_matmul(&mut Rng::with_seed(3), types, [128, 256, 1024], [2, 1], [2, 1]);
     passes(
         &subjects::simulated(&simulator, Int8Preference::Auto),
-        &problem.unwrap().viewed(0, View::Permuted).unwrap(),
+        &problem.unwrap().viewed(0, Layout::Permuted).unwrap(),
     );
     assert!(!ran_own_kernel(&simulator));
 }
