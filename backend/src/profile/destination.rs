@@ -1,10 +1,10 @@
 //! The two files of a profile: whether they can be written, and replacing each only by a whole one.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, ErrorKind, Write};
-use std::path::{self, Path, PathBuf};
 
 use tempfile::NamedTempFile;
+
+use super::*;
 
 /// Where the table goes, beside the trace `file`.
 pub fn table_of(file: &Path) -> PathBuf {

@@ -1,13 +1,9 @@
 //! The profile as a file: a trace in Chrome's JSON format, which Perfetto opens, with a list of shapes beside it.
 
-use std::io::{self, Write};
-use std::time::Duration;
-
-use gyre_ops::{DType, Op, Signature, TensorDesc};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::record::{Record, Row};
+use super::*;
 
 /// The parameters that may be infinite, which JSON writes as null, each with a number that rounds to its infinity in
 /// F32. The sign of a fill value is lost, but does not affect timing.

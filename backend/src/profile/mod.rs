@@ -15,24 +15,26 @@ mod record;
 mod roofline;
 mod table;
 
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{self, BufWriter, ErrorKind, Write};
+use std::panic;
 use std::path::{self, Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Instant;
-use std::{io, panic};
+use std::time::{Duration, Instant};
 
 pub(crate) use destination::check;
 pub use file::{Shape, read_shapes};
 use gyre_graph::observer::{self, Observer};
-use gyre_graph::{Device, Queue};
+use gyre_graph::{Buffer, Device, Error, Event, Operand, Plan, Queue, Step, Timings};
 pub use gyre_ops::Cost;
-use gyre_ops::Refusal;
+use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc};
 use queue::TimedQueue;
 use record::Record;
 pub use roofline::Roofline;
 
+use self::record::Row;
 use crate::visible;
 
 static PROFILER: OnceLock<Profiler> = OnceLock::new();

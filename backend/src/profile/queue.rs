@@ -1,12 +1,6 @@
 //! A queue that times each step of another.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-use std::time::Duration;
-
-use gyre_graph::{Device, Error, Event, Operand, Queue, Step, Timings};
-
-use super::{Profiler, Roofline};
+use super::*;
 
 /// Runs whose times may be outstanding. A host that waits only for events never asks for them.
 const MAX_PENDING: usize = 16;

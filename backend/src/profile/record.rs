@@ -1,12 +1,6 @@
 //! What has been measured so far.
 
-use std::collections::{BTreeMap, HashMap};
-use std::time::Duration;
-
-use gyre_graph::Plan;
-use gyre_ops::{Signature, TensorDesc};
-
-use super::Roofline;
+use super::*;
 
 /// About 20 MB of trace. The table goes on counting.
 const MAX_SLICES: usize = 200_000;

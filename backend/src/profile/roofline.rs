@@ -2,15 +2,13 @@
 
 use std::any::Any;
 use std::hint::black_box;
-use std::time::{Duration, Instant};
 use std::{iter, thread};
 
 use gyre_cpu::{Cpu, CpuOptions};
 use gyre_gpu::ops::read_memory;
 use gyre_gpu::{Gpu, VendorGemm};
-use gyre_graph::{Buffer, Device, Error};
 
-use super::Cost;
+use super::*;
 
 /// Several times any cache.
 const MAX_READ_BYTES: usize = 512 << 20;

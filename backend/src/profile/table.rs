@@ -1,9 +1,6 @@
 //! The profile as text.
 
-use std::collections::BTreeMap;
-
-use super::record::{Record, Row};
-use super::{Cost, Roofline};
+use super::*;
 
 /// Rows that together take less than this share of the time are summed up in one line.
 const MIN_SHARE: f64 = 0.001;

@@ -2,12 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use safetensors::Dtype;
-
-use super::{Grouped, Integer, Layer, Packing, Reader, Storage};
+use super::*;
 use crate::descriptor::TENSOR_PART;
-use crate::values::{Floats, chunks};
-use crate::{Checkpoint, Error, Tensor};
+use crate::values::chunks;
 
 /// The scales of activations, which an INT8 layer finds as it runs.
 pub const INPUT_SCALES: [&str; 2] = ["input_scale", "scale_input"];

@@ -1,9 +1,7 @@
 //! The tensors of quantizers that gyre does not read. Copied, they would make a file that looks converted and that
 //! no host reads correctly.
 
-use safetensors::Dtype;
-
-use crate::{Checkpoint, Error, Tensor};
+use super::*;
 
 /// How the name ends of the one tensor that marks such a layer, and whose it is.
 const MARKS: [(&str, &str); 6] = [

@@ -2,13 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::{Result, ensure};
-use gyre::{DType, Device};
-use gyre_conformance::timing::{load_copies, median_times};
-use gyre_conformance::{AttentionLayer, Loaded};
-
-use super::card::{Bench, replayer};
-use super::table::{Table, streaming_cells};
+use super::*;
 
 /// Layers in one replay, unless they are so long that the gap between replays does not matter.
 const REPLAY_LAYERS: usize = 64;

@@ -1,16 +1,9 @@
 //! Timing on a card, for every suite.
 
-use std::sync::Arc;
-use std::time::Instant;
-
-use anyhow::Result;
-use fastrand::Rng;
-use gyre::Device;
-use gyre_conformance::timing::{Timer, load_copies, median_times, timer};
-use gyre_conformance::{Loaded, Problem, random};
-use gyre_gpu::Gpu;
 use gyre_gpu::ops::read_memory;
 use gyre_graph::{Error, Step};
+
+use super::*;
 
 const BANDWIDTH_BYTES: usize = 1 << 30;
 

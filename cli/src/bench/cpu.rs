@@ -1,14 +1,8 @@
 //! The benchmarks of the CPU, at each ISA level.
 
-use anyhow::Result;
-use fastrand::Rng;
-use gyre::{CpuOptions, Isa};
-use gyre_conformance::timing::{Timer, median_times, timer};
-use gyre_conformance::{Linear, Loaded, Problem, W4a8Layer};
 use gyre_cpu::Cpu;
 
-use super::table::Table;
-use super::{Args, Suite, label, operations, rotation, w4a8_groups};
+use super::*;
 
 const SHAPES: [[usize; 3]; 1] = [[512, 3840, 3840]];
 

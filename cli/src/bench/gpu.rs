@@ -1,19 +1,10 @@
 //! The benchmarks of a card. Every timed result of ours is also checked.
 
-use std::sync::Arc;
-
-use anyhow::{Context, Result};
-use fastrand::Rng;
-use gyre::{Buffer, Device, GpuOptions, Int8Preference};
-use gyre_conformance::timing::{Timer, copies};
-use gyre_conformance::{Linear, Problem, W4a8Layer, Z_IMAGE_SHAPES, random};
 use gyre_gpu::arch::route::Int8Route;
-use gyre_gpu::{Gpu, VendorGemm};
 use half::bf16;
 
-use super::card::Bench;
-use super::table::{Table, cells, streaming_cells, streaming_table};
-use super::{Args, Suite, label, operations, rotation, w4a8_groups};
+use super::table::cells;
+use super::*;
 
 /// About as many values at each width, on both sides of what registers and shared memory hold.
 const QUANTIZE_SHAPES: [[usize; 3]; 6] = [

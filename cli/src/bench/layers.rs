@@ -1,16 +1,10 @@
 //! The matmuls of a language model's decoder layer, fused and replayed as in a host.
 
-use anyhow::Result;
-use gyre::DType::{self, F16, Q4_0, Q4_K, Q6_K, Q8_0};
-use gyre::Device;
+use gyre::DType::{F16, Q4_0, Q4_K, Q6_K, Q8_0};
 use gyre::Unary::Silu;
-use gyre_conformance::timing::{copies, median_times};
-use gyre_conformance::{Experts, FusedLayer, Loaded, Problem};
 use gyre_ops::linear::Epilogue::{Gated, Residual, Single, Stacked};
 
-use super::card::{Bench, replayer};
-use super::operations;
-use super::table::{Table, streaming_cells, streaming_table};
+use super::*;
 
 /// Blocks in one replay.
 const BLOCKS: usize = 32;

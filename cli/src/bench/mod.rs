@@ -11,14 +11,26 @@ mod table;
 use std::ffi::OsStr;
 use std::iter;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{EnumValueParser, PossibleValue, TypedValueParser};
 use clap::error::{ContextKind, ContextValue};
 use clap::{Arg, Command, ValueEnum};
-use gyre::{DeviceKind, Settings};
-use gyre_conformance::label;
+use fastrand::Rng;
+use gyre::{
+    Buffer, CpuOptions, DType, Device, DeviceKind, GpuOptions, Group, Int8Preference, Isa, Op, Settings,
+    Signature, TensorDesc,
+};
+use gyre_conformance::timing::{Timer, copies, load_copies, median_times, timer};
+use gyre_conformance::{
+    AttentionLayer, Experts, FusedLayer, Linear, Loaded, Problem, W4a8Layer, Z_IMAGE_SHAPES, label, random,
+};
+use gyre_gpu::{Gpu, VendorGemm};
 
+use self::card::{Bench, replayer};
+use self::table::{Table, streaming_cells, streaming_table};
 use crate::devices;
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

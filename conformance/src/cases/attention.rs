@@ -3,15 +3,10 @@
 use std::f32::consts::LN_2;
 use std::num::NonZeroUsize;
 
-use gyre_ops::DType::{BF16, F16, F32, Q4_0, Q8_0};
 use gyre_ops::attention::CACHE_TYPES;
-use gyre_ops::{Attention, TensorDesc};
-use half::f16;
 
-use super::Size::{self, Large, Medium, Small};
-use super::{List, require, route, valid};
-use crate::problem::data::Layout::{Gaps, Permuted};
-use crate::{AttentionLayer as Layer, Loaded, Problem};
+use super::*;
+use crate::AttentionLayer as Layer;
 
 pub fn add(list: &mut List) {
     // One query is decode, and eleven for each of four heads are prefill.

@@ -1,13 +1,8 @@
 //! Cases for rotate-and-quantize and the INT8 linear layer.
 
-use fastrand::Rng;
-use gyre_graph::Device;
-use gyre_ops::convrot::Scales;
-use gyre_ops::{Group, convrot};
+use gyre_ops::convrot;
 
-use super::Size::{Large, Medium, Small};
-use super::{List, label, require, route, valid};
-use crate::{Failure, Linear, Loaded, Problem};
+use super::*;
 
 pub fn add(list: &mut List) {
     add_quantize(list);

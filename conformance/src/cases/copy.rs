@@ -1,14 +1,6 @@
 //! Cases for copies, casts, repeats, concatenations and row updates. All are verified bit for bit.
 
-use fastrand::Rng;
-use gyre_ops::DType::{BF16, F8_E4M3, F8_E5M2, F16, F32, I32, I64, IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0};
-use gyre_ops::{Op, TensorDesc, reference};
-
-use super::Size::{Medium, Small};
-use super::{List, require, route, valid};
-use crate::problem::data::Layout::{Dense, Gaps, Permuted, Transposed};
-use crate::problem::data::{POISON, filled, holding, poisoned, row_indices};
-use crate::{Loaded, Problem};
+use super::*;
 
 pub fn add(list: &mut List) {
     copies(list);

@@ -1,13 +1,6 @@
 //! Cases for the elementwise ops.
 
-use gyre_ops::DType::{BF16, F16, F32, I32};
-use gyre_ops::{Function, Op, Unary};
-
-use super::List;
-use super::Size::{Medium, Small};
-use crate::problem::data::Layout::{Dense, Gaps, Permuted, Transposed};
-use crate::problem::data::{filled, holding};
-use crate::random;
+use super::*;
 
 const CLAMPED: Function = Function::ClampedSwiGlu { sharpness: 1.702, limit: 2.0, offset: 1.0 };
 

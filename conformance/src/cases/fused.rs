@@ -1,17 +1,9 @@
 //! Cases for the ops that only the fusion passes make, except the linear layer.
 
-use fastrand::Rng;
-use gyre_ops::DType::{BF16, F16, F32, I8, I32, I64};
-use gyre_ops::convrot::Packed;
 use gyre_ops::pointwise::{Indexer, Output, Term};
-use gyre_ops::{Function, Group, Int8Epilogue, MoeTopK, Op, Pointwise, Refusal, Rope, RopeCache, RopeMode};
-use gyre_ops::{Signature, TensorDesc, Unary};
 
-use super::Size::{Medium, Small};
-use super::{List, label};
-use crate::problem::data::Layout::{Dense, Gaps, Transposed};
-use crate::problem::data::{filled, floats, holding, poisoned, row_indices};
-use crate::{Linear, Problem, random};
+use super::*;
+use crate::problem::data::floats;
 
 pub fn add(list: &mut List) {
     add_int8_epilogues(list);

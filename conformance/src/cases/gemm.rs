@@ -1,18 +1,7 @@
 //! Cases for GEMM with block weights, which GPUs dequantize to F16 for their tensor cores.
 
-use fastrand::Rng;
-use gyre_graph::{Device, DeviceKind};
-use gyre_ops::DType::{self, F32, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0};
-use gyre_ops::linear::Epilogue;
-use gyre_ops::{Op, Unary, reference};
-use half::f16;
-
-use super::Size::{Medium, Small};
-use super::matmul::ragged;
-use super::{List, label, require, route, valid};
-use crate::problem::data::Layout::Gaps;
-use crate::problem::data::{input, map_scales, weights};
-use crate::{Experts, Failure, FusedLayer, Loaded, Problem, random};
+use super::*;
+use crate::problem::data::{map_scales, weights};
 
 pub fn add(list: &mut List) {
     add_tiles(list);

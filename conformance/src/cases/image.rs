@@ -1,14 +1,6 @@
 //! Cases for convolution, im2col, resizing, group norm and the timestep embedding.
 
-use gyre_ops::DType::{F16, F32};
-use gyre_ops::{Convolution, GroupNorm, Op, Resize, Sampling, Space, TensorDesc, Timesteps, Unfold, Window};
-use half::f16;
-
-use super::List;
-use super::Size::{Large, Medium, Small};
-use crate::problem::data::Layout::{Dense, Gaps, Permuted, Transposed};
-use crate::problem::data::{filled, holding, input};
-use crate::{Problem, random};
+use super::*;
 
 const SAME_SIZE: Window = Window { size: [3, 3, 1], stride: [1; 3], padding: [1, 1, 0], dilation: [1; 3] };
 const UNEVEN: Window = Window { size: [2, 3, 1], stride: [2, 3, 1], padding: [3, 5, 0], dilation: [3, 2, 1] };

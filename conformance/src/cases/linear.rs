@@ -1,17 +1,10 @@
 //! Cases for the fused linear layer.
 
-use gyre_graph::Step;
-use gyre_ops::DType::{self, BF16, F16, F32, Q4_0, Q4_K, Q5_K, Q6_K, Q8_0};
 use gyre_ops::Unary::{Gelu, Silu};
-use gyre_ops::linear::Epilogue::{self, Gated, Residual, Single, Stacked};
-use gyre_ops::{Op, Signature};
+use gyre_ops::linear::Epilogue::{Gated, Residual, Single, Stacked};
 
-use super::Size::{self, Medium, Small};
-use super::matmul::{ragged, weight_types};
-use super::{List, in_place_too, route, valid};
-use crate::problem::data::Layout::Gaps;
-use crate::problem::data::POISON;
-use crate::{Experts, Failure, FusedLayer, Loaded};
+use super::matmul::weight_types;
+use super::*;
 
 pub fn add(list: &mut List) {
     add_epilogues(list);

@@ -1,11 +1,6 @@
 //! Cases for the ops that read float and block weights.
 
-use gyre_ops::DType::{self, BF16, F16, F32, I32, MXFP4, Q4_0, Q4_K, Q6_K, Q8_0};
-
-use super::Size::{Medium, Small};
-use super::{List, label};
-use crate::problem::data::Layout::{Gaps, Permuted};
-use crate::{Experts, Problem};
+use super::*;
 
 pub fn add(list: &mut List) {
     add_shapes(list);

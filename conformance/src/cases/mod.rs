@@ -14,11 +14,25 @@ mod seeded;
 mod w4a8;
 
 use fastrand::Rng;
-use gyre_graph::{Device, Step};
-use gyre_ops::{DType, Op, Refusal, TensorDesc};
+use gyre_graph::{Device, DeviceKind, Step};
+use gyre_ops::DType::{
+    self, BF16, F8_E4M3, F8_E5M2, F16, F32, I8, I32, I64, IQ4_NL, MXFP4, Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K,
+    Q6_K, Q8_0,
+};
+use gyre_ops::convrot::{Packed, Scales};
+use gyre_ops::linear::Epilogue;
+use gyre_ops::{
+    Attention, Convolution, Function, Group, GroupNorm, Int8Epilogue, MoeTopK, Op, Pointwise, Refusal,
+    Resize, Rope, RopeCache, RopeMode, Sampling, Signature, Space, TensorDesc, Timesteps, Unary, Unfold,
+    W4a8, Window, reference,
+};
+use half::f16;
 
-use crate::problem::data::Input;
-use crate::{Failure, Linear, Loaded, Problem, label};
+use self::Size::{Large, Medium, Small};
+use self::matmul::ragged;
+use crate::problem::data::Layout::{Dense, Gaps, Permuted, Transposed};
+use crate::problem::data::{Input, POISON, filled, holding, input, poisoned, row_indices};
+use crate::{Experts, Failure, FusedLayer, Linear, Loaded, Problem, W4a8Layer, label, random};
 
 /// What a case needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,12 +1,7 @@
 //! Cases whose ragged shapes come from the seed, so that each seed tries edges that no list has.
 
-use fastrand::Rng;
-use gyre_ops::{DType, Group, W4a8};
-
-use super::List;
-use super::Size::{Medium, Small};
-use super::matmul::ragged;
-use crate::{AttentionLayer, Linear, Problem, W4a8Layer};
+use super::*;
+use crate::AttentionLayer;
 
 /// An inexact result is verified relative to the largest of its row, which among fewer may be a sum that cancels.
 const FEWEST_OUTPUTS: usize = 9;

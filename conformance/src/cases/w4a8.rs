@@ -1,12 +1,6 @@
 //! Cases for grouped W4A8.
 
-use fastrand::Rng;
-use gyre_graph::Device;
-use gyre_ops::{DType, W4a8};
-
-use super::Size::{Large, Medium, Small};
-use super::{List, label, require, route, valid};
-use crate::{Experts, Failure, Loaded, Problem, W4a8Layer};
+use super::*;
 
 pub fn add(list: &mut List) {
     let small = [[1, 4480, 21], [3, 384, 40], [7, 128, 33], [19, 384, 130], [130, 256, 70]]

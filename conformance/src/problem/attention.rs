@@ -1,13 +1,9 @@
 //! Random problems for attention.
 
-use fastrand::Rng;
 use gyre_ops::attention::Inputs;
-use gyre_ops::{Attention, DType, Op, Refusal};
-use half::f16;
 
 use super::Layout::Permuted;
-use super::Problem;
-use super::data::{floats, input, weights};
+use super::*;
 
 /// An attention layer.
 #[derive(Clone, Copy, Debug)]

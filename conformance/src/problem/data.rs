@@ -1,12 +1,8 @@
 //! The operands of problems: their layouts in memory, and random data of each kind.
 
-use bytemuck::{Pod, cast_slice};
-use fastrand::Rng;
-use gyre_ops::formats::encode_values;
-use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc, reference};
-use half::f16;
+use gyre_ops::reference;
 
-use crate::random;
+use super::*;
 
 /// Fills outputs before a run, and the gaps of inputs. Four of them are a NaN.
 pub const POISON: u8 = 0xff;

@@ -1,12 +1,6 @@
 //! Data for any signature, good enough to time it.
 
-use bytemuck::cast_slice;
-use fastrand::Rng;
-use gyre_ops::{DType, Op, Signature, TensorDesc};
-
-use super::Problem;
-use super::data::weights;
-use crate::random;
+use super::*;
 
 impl Problem {
     /// `signature` with random inputs. Indices name rows, pages or experts that exist, and no key is hidden.

@@ -1,12 +1,8 @@
 //! Random problems for activation packing and the INT8 ConvRot matmul.
 
-use fastrand::Rng;
 use gyre_ops::convrot::{Packed, Scales};
-use gyre_ops::{DType, Group, Op, Refusal};
 
-use super::Problem;
-use super::data::{floats, input};
-use crate::random;
+use super::*;
 
 impl Problem {
     /// Packs `rows` rows of `k` values.

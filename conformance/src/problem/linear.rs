@@ -1,13 +1,10 @@
 //! Random problems for fused linear layers.
 
-use fastrand::Rng;
+use gyre_ops::Linear;
 use gyre_ops::linear::Epilogue;
-use gyre_ops::{DType, Linear, Op, Refusal, Unary};
 
-use super::data::{floats, indices, input, weights};
 use super::matmul::{activations, may_dequantize};
-use super::{Experts, Problem};
-use crate::random;
+use super::*;
 
 /// Large enough to change every result.
 const EPSILON: f32 = 0.01;

@@ -1,12 +1,6 @@
 //! Random problems with float and block weights.
 
-use fastrand::Rng;
-use gyre_ops::formats::encode_values;
-use gyre_ops::{DType, Op, Refusal};
-
-use super::data::{Input, indices, input, weights};
-use super::{Experts, Problem};
-use crate::random;
+use super::*;
 
 /// Whether a GPU may dequantize such weights to F16 for a GEMM with this many rows of results.
 pub(super) fn may_dequantize(dtype: DType, rows: usize) -> bool {

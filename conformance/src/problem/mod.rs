@@ -8,15 +8,19 @@ mod linear;
 mod matmul;
 mod w4a8;
 
-use bytemuck::Pod;
-use gyre_ops::{Op, Refusal, Signature, TensorDesc};
+use bytemuck::{Pod, cast_slice};
+use fastrand::Rng;
+use gyre_ops::formats::encode_values;
+use gyre_ops::{Attention, DType, Group, Op, Refusal, Signature, TensorDesc, Unary, W4a8};
+use half::f16;
 
 pub use self::attention::AttentionLayer;
 pub use self::data::Layout;
-use self::data::{Input, POISON};
+use self::data::{Input, POISON, floats, indices, input, weights};
 pub use self::int8::Linear;
 pub use self::linear::FusedLayer;
 pub use self::w4a8::W4a8Layer;
+use crate::random;
 
 /// A signature, and the bytes of each input.
 #[derive(Clone)]

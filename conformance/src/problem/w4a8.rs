@@ -1,13 +1,8 @@
 //! Random problems for grouped W4A8.
 
-use fastrand::Rng;
-use gyre_ops::formats::encode_values;
 use gyre_ops::w4a8::{Inputs, MAX_ZERO_POINT};
-use gyre_ops::{DType, Op, Refusal, W4a8};
 
-use super::data::{floats, indices, input};
-use super::{Experts, Problem};
-use crate::random;
+use super::*;
 
 /// A grouped W4A8 layer.
 #[derive(Clone, Copy, Debug)]

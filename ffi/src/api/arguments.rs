@@ -1,9 +1,8 @@
 //! Checks of the pointers that C passes. Each failure names the argument.
 
-use std::ffi::{CStr, c_char, c_void};
 use std::slice;
 
-use super::status::{Outcome, Status, call, invalid};
+use super::*;
 use crate::guard::guard;
 
 /// No list of inputs, parameters or devices comes near this, so a larger count is garbage and is not followed.

@@ -1,14 +1,7 @@
 //! Memory that the caller holds: allocated on a device, or borrowed.
 
-use std::ffi::c_void;
-use std::ptr;
-use std::sync::Arc;
-
-use gyre::DeviceKind;
-
-use super::arguments::{checked_start, destination, given, produce, release, source};
-use super::device::Device;
-use super::status::{Status, call};
+use super::arguments::checked_start;
+use super::*;
 
 /// Memory of one device, in which the tensors of any number of graphs may live.
 pub struct Buffer {

@@ -1,9 +1,6 @@
 //! A tensor's type and layout, as C states them.
 
-use gyre::{DType, TensorDesc};
-
-use super::arguments::{given, produce};
-use super::status::{Outcome, Status, invalid};
+use super::*;
 
 /// A tensor's type and layout. Axes are innermost first, as in ggml: C's `float x[3][64]` has the shape {64, 3}.
 #[repr(C)]

@@ -1,14 +1,8 @@
 //! Finding the devices, and what they say of themselves.
 
-use std::ffi::{CString, c_char};
-use std::ptr;
-use std::sync::Arc;
-
-use gyre::{DeviceKind, Settings};
 use gyre_cpu::MAX_THREADS;
 
-use super::arguments::{given, produce, release};
-use super::status::{Status, c_text, invalid};
+use super::*;
 use crate::{ggml, os};
 
 /// The devices of this machine.

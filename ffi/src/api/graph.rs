@@ -1,16 +1,14 @@
 //! Building a graph, and asking a device about its nodes.
 
-use std::ffi::c_char;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use gyre::{Error, Op, Value};
 use gyre_ops::Params;
 
-use super::arguments::{given, list, produce, release, text};
+use super::arguments::text;
 use super::buffer::Buffer;
 use super::desc::{Desc, checked};
-use super::device::Device;
-use super::status::{Failure, Outcome, Status, call, invalid};
+use super::status::Failure;
+use super::*;
 
 /// Nodes in the order that they run. Each is checked as it is added, and a failure leaves the graph as it was.
 pub struct Graph {

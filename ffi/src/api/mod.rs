@@ -11,3 +11,13 @@ mod device;
 mod graph;
 mod program;
 mod status;
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use gyre::{DType, DeviceKind, Error, Op, Refusal, Settings, TensorDesc, Value};
+
+use self::arguments::{destination, given, list, produce, release, source};
+use self::device::Device;
+use self::status::{Outcome, Status, c_text, call, invalid};

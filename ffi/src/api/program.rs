@@ -1,12 +1,7 @@
 //! Compiling a graph, and running it.
 
-use std::ffi::{CString, c_char, c_void};
-use std::sync::Arc;
-
-use super::arguments::{destination, given, list, produce, release, source};
-use super::device::Device;
 use super::graph::{Graph, Tensor, Tensors};
-use super::status::{Outcome, Status, c_text, call, invalid};
+use super::*;
 
 /// A graph made ready to run many times, with its memory.
 pub struct Program {

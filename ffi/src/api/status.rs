@@ -1,10 +1,8 @@
 //! How a call ends: its status, and the text of the thread's last failure.
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_char};
 
-use gyre::{Error, Refusal};
-
+use super::*;
 use crate::guard::catch;
 
 /// How a call ended. After a failure, `gyre_last_error` names the cause.

@@ -1,9 +1,6 @@
 //! Fuses matmul, scale, mask, softmax and matmul into attention.
 
-use gyre_ops::{Attention, DType, Function, Op, Reduction, TensorDesc, Unary};
-
-use super::flow::{Access, Flow, NodeId};
-use super::rewrite::{NewNode, Rewrite};
+use super::*;
 
 /// Writing and reading this many scores takes about as long as the launches that downcasting to F16 adds.
 const MIN_SCORES_TO_DOWNCAST: usize = 1 << 20;

@@ -1,9 +1,6 @@
 //! Fuses im2col, its matmul with the weights, and the copy and the bias after that into a convolution.
 
-use gyre_ops::{Convolution, DType, Function, Op, Space, Unfold};
-
-use super::flow::{Flow, NodeId};
-use super::rewrite::NewNode;
+use super::*;
 
 /// The patches are the weights of `matmul`, so that each of its rows is a plane of the result.
 pub fn fuse(flow: &mut Flow, matmul: NodeId) -> Option<()> {

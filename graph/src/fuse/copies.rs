@@ -1,9 +1,6 @@
 //! Drops copies that change neither the type nor the order of values.
 
-use gyre_ops::Op;
-
-use super::flow::{Flow, NodeId};
-use super::rewrite::Rewrite;
+use super::*;
 
 pub fn elide(flow: &mut Flow, node: NodeId) -> Option<()> {
     let Op::Copy { .. } = flow[node].op() else { return None };

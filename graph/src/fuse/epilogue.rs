@@ -1,9 +1,6 @@
 //! Moves a scale, a bias, a gate and a residual into the epilogue of the INT8 matmul before them.
 
-use gyre_ops::{Function, Int8Epilogue, Op};
-
-use super::flow::{Access, Flow, NodeId};
-use super::rewrite::NewNode;
+use super::*;
 
 pub fn fuse(flow: &mut Flow, node: NodeId) -> Option<()> {
     let Op::MatMulInt8 { group } = flow[node].op() else { return None };

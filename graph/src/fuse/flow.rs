@@ -1,13 +1,7 @@
 //! The dataflow graph that the passes work on: nodes that read and write values.
 
-use std::collections::BTreeMap;
-use std::ops::{Index, Range};
-use std::sync::Arc;
-
-use gyre_ops::{DType, Function, Op, Reduction, Signature, TensorDesc};
-
-use crate::device::overlap;
-use crate::{Device, Operand, Plan};
+use super::*;
+use crate::Plan;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct NodeId(pub(super) usize);

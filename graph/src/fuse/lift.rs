@@ -3,13 +3,8 @@
 //! Addresses alone determine which result a step reads, so views, in-place ops and reused memory need no rules of
 //! their own. Wherever they do not name one whole result, the memory is pinned, and stays as the steps have it.
 
-use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
-
-use gyre_ops::TensorDesc;
-
-use super::flow::{Access, Flow, Node, NodeId, Value, ValueId};
-use crate::{Device, Operand, Step};
+use super::flow::Value;
+use super::*;
 
 /// Leaves room for the nodes that passes put between two others.
 const SPACING: u64 = 1 << 32;

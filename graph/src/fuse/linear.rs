@@ -1,10 +1,8 @@
 //! Fuses matmuls that share their activations with the norm before them and the bias, residual or GLU after them.
 
 use gyre_ops::linear::Epilogue;
-use gyre_ops::{DType, Function, Linear, Op, TensorDesc};
 
-use super::flow::{Access, Flow, NodeId};
-use super::rewrite::{NewNode, Rewrite};
+use super::*;
 
 /// Up to this many rows, doing a norm once for each layer that needs it costs less than a launch for it.
 const MAX_REPEATED_NORM_ROWS: usize = 16;

@@ -2,12 +2,8 @@
 //!
 //! The values go where the unfused steps had their intermediate results, so fusing takes no memory as a rule.
 
-use std::ops::Range;
-use std::sync::{Arc, Weak};
-
-use super::flow::{Access, Flow, Node, ValueId};
-use crate::device::overlap;
-use crate::{BUFFER_ALIGNMENT, Buffer, Device, Error, Operand, Step};
+use super::*;
+use crate::{BUFFER_ALIGNMENT, Buffer, Error};
 
 /// With a queue's own scratch, this stays under a gigabyte.
 const MAX_WORKSPACE_BYTES: usize = 640 << 20;

@@ -19,11 +19,21 @@ mod rewrite;
 mod rope_cache;
 mod row_indices;
 
-use std::ops::Range;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::{Bound, Index, Range};
+use std::sync::{Arc, Weak};
 
-use self::flow::Flow;
+use gyre_ops::pointwise::{Indexer, MAX_AXES, Output, Term};
+use gyre_ops::{
+    Attention, Convolution, DType, Function, Int8Epilogue, Linear, MoeTopK, Op, Pointwise, Reduction,
+    RopeCache, Signature, SoftMax, Space, TensorDesc, Unary, Unfold,
+};
+
+use self::flow::{Access, Flow, Node, NodeId, ValueId};
 pub use self::memory::Workspace;
-use crate::{Device, Step};
+use self::rewrite::{NewNode, Rewrite};
+use crate::device::overlap;
+use crate::{Device, Operand, Step};
 
 /// In order. Each looks at one node, and may rewrite the nodes around it.
 const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 9] = [

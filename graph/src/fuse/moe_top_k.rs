@@ -1,9 +1,6 @@
 //! Fuses the ops that select each token's experts and compute their weights.
 
-use gyre_ops::{Function, MoeTopK, Op, Reduction, SoftMax, Unary};
-
-use super::flow::{Flow, NodeId};
-use super::rewrite::{NewNode, Rewrite};
+use super::*;
 
 const PLAIN_SOFTMAX: SoftMax = SoftMax { scale: 1.0, max_bias: 0.0, mask: false, sinks: false };
 

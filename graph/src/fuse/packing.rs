@@ -2,10 +2,8 @@
 //! share it, and it can be fused into a pointwise expression.
 
 use gyre_ops::convrot::Packed;
-use gyre_ops::{DType, Op};
 
-use super::flow::{Flow, NodeId};
-use super::rewrite::{NewNode, Rewrite};
+use super::*;
 
 /// Larger activations are left to the matmul, which works through them in bounded scratch.
 const MAX_PACKED_BYTES: usize = 256 << 20;

@@ -1,12 +1,7 @@
 //! The one way in which passes change a [`Flow`]. A pass says what is equal to what, and this says whether the
 //! device, the order of the nodes and the memory allow it.
 
-use std::ops::{Bound, Range};
-
-use gyre_ops::{Op, Pointwise, Signature, TensorDesc};
-
-use super::flow::{Access, Flow, Node, NodeId, ValueId};
-use crate::device::overlap;
+use super::*;
 
 /// Work moves past at most this many nodes, which keeps planning linear in the size of a graph.
 const MAX_DISTANCE: usize = 256;

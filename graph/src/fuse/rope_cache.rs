@@ -1,9 +1,6 @@
 //! Fuses RoPE of queries and keys, their norms, and the writes of keys and values to a KV cache.
 
-use gyre_ops::{Op, RopeCache};
-
-use super::flow::{Access, Flow, NodeId};
-use super::rewrite::NewNode;
+use super::*;
 
 /// The other parts lie within this many nodes of the keys' write.
 const REACH: usize = 16;

@@ -1,10 +1,7 @@
 //! Splits the search for duplicate row indices out of row updates. Updates with the same indices, such as those of
 //! every layer's KV cache, then share it.
 
-use gyre_ops::Op;
-
-use super::flow::{Flow, NodeId};
-use super::rewrite::{NewNode, Rewrite};
+use super::*;
 
 pub fn share(flow: &mut Flow, first: NodeId) -> Option<()> {
     let indices = Some(&flow[first]).filter(|node| node.signature().may_repeat_rows())?.inputs[1];

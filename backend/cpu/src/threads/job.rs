@@ -5,13 +5,9 @@
 //! then go back to sleep in their pool.
 
 use std::any::Any;
-use std::cell::UnsafeCell;
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, Instant};
-use std::{hint, mem, thread};
+use std::{hint, mem};
+
+use super::*;
 
 /// How long a worker polls for the next job before it sleeps. This covers what a host does between two tokens.
 const POLL_TIME: Duration = Duration::from_micros(500);

@@ -1,17 +1,9 @@
 //! Runs jobs on the threads of the host's OpenMP runtime.
 
-use std::cell::UnsafeCell;
 use std::ffi::{c_uint, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::OnceLock;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::{Duration, Instant};
-use std::{ptr, thread};
+use std::ptr;
 
-use gyre_graph::Error;
-
-use super::job::{Dispatcher, JobSlot};
+use super::*;
 
 /// OpenMP's `GOMP_parallel`: calls a function with an argument on so many threads, the caller's among them.
 pub type OpenMpParallel =

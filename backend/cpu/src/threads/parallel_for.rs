@@ -1,12 +1,7 @@
 //! The parallel-for. Kernels take a task and know nothing of threads.
 
-use std::ops::Range;
-use std::sync::{Mutex, PoisonError, TryLockError};
-
-use gyre_graph::Error;
-
-use super::Scratch;
-use super::job::{Backoff, Dispatcher};
+use super::job::Backoff;
+use super::*;
 
 /// A cost is the number of bytes that one core could stream in the same time. This much, a microsecond or two, is worth
 /// one more thread.

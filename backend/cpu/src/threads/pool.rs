@@ -1,12 +1,7 @@
 //! A queue's threads: its own, or those of the host's OpenMP runtime.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use gyre_graph::Error;
-
-use super::job::{Dispatcher, JobSlot};
 use super::openmp::{OPENMP, StallMonitor, run_in_region};
+use super::*;
 use crate::error::failure;
 
 pub(crate) fn new_rayon_pool(threads: usize) -> Result<rayon::ThreadPool, Error> {

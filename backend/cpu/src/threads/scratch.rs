@@ -1,8 +1,8 @@
 //! Working memory that is kept between runs.
 
 use bytemuck::{Pod, Zeroable};
-use gyre_graph::Error;
 
+use super::*;
 use crate::error::out_of_memory;
 use crate::simd::CACHE_LINE;
 

@@ -1,8 +1,9 @@
 //! A step's memory, for kernels whose threads write scattered parts of an output that may also be an input.
 
 use std::marker::PhantomData;
-use std::ops::Range;
 use std::slice;
+
+use super::*;
 
 /// Every access is checked against its tensor's span.
 pub(crate) struct SharedOperands<'a> {

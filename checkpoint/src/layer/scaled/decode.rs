@@ -4,10 +4,8 @@ use std::ops::Range;
 
 use half::bf16;
 use rayon::prelude::*;
-use safetensors::Dtype;
 
-use super::{SWIZZLE, Scaled, Scales};
-use crate::Error;
+use super::*;
 use crate::values::{self, widen};
 
 /// The magnitudes of FP4 E2M1. The sign is the bit above them.

@@ -3,16 +3,9 @@
 
 mod decode;
 
-use std::fmt;
-
-use safetensors::Dtype;
-
 pub use decode::Chunk;
 
-use super::{Reader, mismatch};
-use crate::Tensor;
-use crate::descriptor::Descriptor;
-use crate::values::Floats;
+use super::*;
 
 /// The names of a weight's scales: ComfyUI's, its earlier one, and DeepSeek's, which multiplies like the others.
 pub const WEIGHT_SCALES: [&str; 3] = ["weight_scale", EARLIER_SCALE, BLOCK_SCALE];

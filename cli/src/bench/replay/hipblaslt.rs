@@ -2,10 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, bail};
-use gyre::{DType, Group, Op, Signature, TensorDesc};
-
-use super::Entry;
+use super::*;
 
 pub const COMMAND: &str = "hipblaslt-bench";
 

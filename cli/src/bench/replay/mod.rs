@@ -3,17 +3,10 @@
 mod hipblaslt;
 
 use std::fs;
-use std::path::Path;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use fastrand::Rng;
 use gyre::profile::{self, Cost, Roofline};
-use gyre::{Device, Signature, TensorDesc};
-use gyre_conformance::Problem;
-use gyre_conformance::timing::{load_copies, timer};
 
-use super::MAX_VALUES;
+use super::*;
 
 /// A file has many shapes, so each timing is shorter than the suites' are.
 const BATCH: Duration = Duration::from_millis(50);

@@ -2,13 +2,7 @@
 //!
 //! ggml's scheduler makes such nodes around an [in-place op](super::in_place) that it has separated from its tensor.
 
-use std::collections::HashMap;
-
-use gyre_graph::{BUFFER_ALIGNMENT, Device, Error, Operand, Queue};
-
-use super::split;
-use crate::ggml::host::{Tensor, ggml};
-use crate::ggml::memory::Memory;
+use super::*;
 
 /// The operands of `node`, itself included, that lie where the device cannot work.
 pub fn operands<'a>(node: Tensor<'a>, memory: &Memory) -> impl Iterator<Item = Tensor<'a>> {

@@ -6,14 +6,9 @@
 
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use gyre_graph::Error;
-
-use crate::ggml::abi::{self, GGML_MAX_SRC};
+use super::*;
 use crate::ggml::host::cpu_backend::{self, CpuBackend, ShadowTensor};
-use crate::ggml::host::{Tensor, ggml};
-use crate::ggml::memory::Memory;
 
 /// A copy keeps its address modulo this, which suits any vector type.
 const ALIGNMENT: usize = 64;

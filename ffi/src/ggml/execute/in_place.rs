@@ -4,15 +4,12 @@
 //! on the op's backend get copies too, which are made before the op has run. The repair happens after the graph is
 //! split and before it is allocated, when both can still be changed.
 
-use std::collections::{HashMap, HashSet};
 use std::ptr;
 use std::sync::Arc;
 
 use gyre_cpu::{Cpu, CpuOptions};
-use gyre_graph::{Buffer, Device, Error};
 
-use crate::ggml::abi::{self, GGML_MAX_SRC};
-use crate::ggml::host::{Tensor, UseCounts, ggml};
+use super::*;
 
 const HOST_CPU: &str = "CPU";
 

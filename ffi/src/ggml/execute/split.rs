@@ -1,12 +1,7 @@
 //! Translates, plans and fuses a split.
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use gyre_graph::{Device, Error, Graph, Operand, Step, Value, Workspace};
-
-use crate::ggml::host::{Tensor, UseCounts, liveness};
-use crate::ggml::memory::Memory;
+use super::*;
+use crate::ggml::host::liveness;
 use crate::ggml::translate::translate;
 
 /// Newer hosts mark the nodes to compute and leave others in the graph. Older ones mark none.

@@ -1,17 +1,11 @@
 //! Runs single nodes that gyre builds on the host's CPU backend.
 
 use std::ffi::c_int;
-use std::mem::transmute;
-use std::ptr::{self, NonNull};
 
 use gyre_graph::Error;
-use gyre_ops::TensorDesc;
 
-use super::{Tensor, ggml};
-use crate::ggml::abi::{
-    self, GGML_BACKEND_DEVICE_TYPE_CPU, GGML_MAX_SRC, GGML_OP_NONE, GGML_STATUS_SUCCESS,
-    GGML_TENSOR_FLAG_COMPUTE, SetThreads,
-};
+use super::*;
+use crate::ggml::abi::{GGML_STATUS_SUCCESS, SetThreads};
 
 /// Whether the host has a CPU backend that runs `node`.
 pub fn supports(node: Tensor) -> bool {

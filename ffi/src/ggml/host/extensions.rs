@@ -1,11 +1,8 @@
 //! The operator extensions of newer stable-diffusion.cpp: `CUSTOM` nodes whose op the application has defined.
 
-use std::ffi::c_void;
-use std::mem::transmute;
-use std::ptr::{self, NonNull};
-
+use super::*;
+use crate::ggml::abi::Tensor;
 use crate::ggml::abi::extensions::{ABI_VERSION, GetOp, OpDefinition, RegisterKernel};
-use crate::ggml::abi::{Tensor, static_name};
 
 pub const UNKNOWN_REVISION: &str = "this host's operator extensions are of a revision that gyre does not know, so its INT8 layers stay on the CPU";
 

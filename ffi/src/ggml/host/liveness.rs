@@ -2,11 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 use std::iter::successors;
-use std::ops::Range;
 use std::slice;
 
-use super::Tensor;
-use crate::ggml::abi;
+use super::*;
 
 /// How often each tensor is a source in the host's whole graph, of which a device may see only a part.
 #[derive(Clone, Copy)]

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
-use super::Ggml;
+use super::*;
 use crate::ggml::abi::{GGML_LOG_LEVEL_ERROR, GGML_LOG_LEVEL_WARN, c_string};
 use crate::sync::Mutex;
 

@@ -7,10 +7,13 @@ pub mod logger;
 mod tensor;
 
 use std::ffi::{CStr, c_char, c_uint, c_void};
+use std::mem::{self, transmute};
+use std::ops::Range;
+use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
-use std::{mem, ptr};
 
 use gyre_cpu::OpenMpParallel;
+use gyre_ops::{DType, Refusal, TensorDesc};
 
 pub use self::extensions::{ExtensionOp, Extensions};
 pub use self::liveness::UseCounts;
@@ -18,7 +21,7 @@ pub use self::tensor::Tensor;
 use crate::ggml::abi::layout::{BackendMeasurement, LAYOUTS, Measurement, REGISTRY};
 use crate::ggml::abi::{
     self, GGML_BACKEND_DEVICE_TYPE_CPU, GGML_BACKEND_DEVICE_TYPE_GPU, GGML_BACKEND_DEVICE_TYPE_IGPU,
-    HostFunctions, Layout,
+    GGML_MAX_SRC, GGML_OP_NONE, GGML_TENSOR_FLAG_COMPUTE, HostFunctions, Layout, static_name,
 };
 use crate::os::Module;
 

@@ -1,18 +1,10 @@
 //! A safe view of a host's tensor.
 
 use std::borrow::Cow;
-use std::ffi::{CStr, c_uint};
 use std::marker::PhantomData;
-use std::ops::Range;
-use std::ptr::NonNull;
 
-use gyre_ops::{DType, Refusal, TensorDesc};
-
-use super::{ExtensionOp, ggml};
-use crate::ggml::abi::{
-    self, GGML_MAX_OP_PARAMS, GGML_MAX_SRC, GGML_OP_NONE, GGML_TENSOR_FLAG_COMPUTE, GGML_TENSOR_FLAG_OUTPUT,
-    static_name,
-};
+use super::*;
+use crate::ggml::abi::{GGML_MAX_OP_PARAMS, GGML_TENSOR_FLAG_OUTPUT};
 
 /// No system maps its first page.
 const FIRST_REAL_ADDRESS: usize = 4096;

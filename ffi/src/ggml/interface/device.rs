@@ -1,17 +1,12 @@
 //! `ggml_backend_device`: one of gyre's devices, as the host sees it.
 
-use std::ffi::{c_char, c_uint, c_void};
-use std::ptr;
+use std::ffi::c_uint;
 
-use super::{backend, event, extension_kernels};
+use super::*;
 use crate::ggml::abi::{
-    self, DeviceCallbacks, DeviceCaps, DeviceProps, GGML_BACKEND_DEVICE_TYPE_ACCEL,
-    GGML_BACKEND_DEVICE_TYPE_GPU, GGML_BACKEND_DEVICE_TYPE_IGPU, Object, fields, layout,
+    DeviceCallbacks, DeviceCaps, DeviceProps, GGML_BACKEND_DEVICE_TYPE_ACCEL, GGML_BACKEND_DEVICE_TYPE_GPU,
+    GGML_BACKEND_DEVICE_TYPE_IGPU,
 };
-use crate::ggml::execute::{host_fallback, split};
-use crate::ggml::host::{Tensor, ggml};
-use crate::ggml::support::DeviceContext;
-use crate::guard::guard;
 
 const CALLBACKS: DeviceCallbacks = DeviceCallbacks {
     get_name,

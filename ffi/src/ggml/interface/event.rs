@@ -1,10 +1,6 @@
 //! `ggml_backend_event`: a point in a backend's queue.
 
-use gyre_graph::Event;
-
-use crate::ggml::abi::{self, Object};
-use crate::ggml::host::ggml;
-use crate::guard::guard;
+use super::*;
 
 type State = Box<dyn Event>;
 

@@ -1,17 +1,12 @@
 //! A device's kernels for extension ops, and its executor.
 
-use std::ffi::{c_int, c_void};
-use std::ptr;
-use std::sync::Once;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
-use super::backend;
+use super::*;
 use crate::ggml::abi::extensions::{
     ABI_VERSION, ExecutionContext, Executor, KERNEL_CAPTURE_SAFE, KernelDesc, Supports,
 };
-use crate::ggml::abi::{self, Backend, Cgraph, Device, c_string};
+use crate::ggml::abi::{Backend, Cgraph, Device, c_string};
+use crate::ggml::host::ExtensionOp;
 use crate::ggml::host::extensions::UNKNOWN_REVISION;
-use crate::ggml::host::{ExtensionOp, Tensor, ggml};
 
 /// A step of a model has more extension nodes than this, and a host's small test graphs have fewer.
 const MANY_SINGLE_NODES: usize = 64;

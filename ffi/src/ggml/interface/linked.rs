@@ -1,12 +1,8 @@
 //! The entry point of `ggml-gyre.h`, for a host that links gyre in and passes its own functions.
 
-use std::ffi::{CStr, c_char, c_void};
-use std::slice;
-
-use super::registry;
-use crate::ggml::abi::{self, HostFunctions};
+use super::*;
+use crate::ggml::abi::HostFunctions;
 use crate::ggml::host::extensions::Extensions;
-use crate::ggml::host::{Ggml, HostError};
 
 /// `struct gyre_ggml_function`.
 #[repr(C)]

@@ -1,22 +1,13 @@
 //! `ggml_backend_reg`, and the entry point through which a host gets it.
 
 use std::any::Any;
-use std::ffi::{CStr, c_char, c_void};
-use std::ptr;
-use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use gyre::{Device, DeviceKind, Settings};
 use gyre_cpu::{Cpu, Isa};
 
-use super::{backend, device, extension_kernels};
+use super::*;
 use crate::ggml::abi::extensions::GetExecutor;
-use crate::ggml::abi::{
-    self, Layout, Object, RegistryCallbacks, SetAbortCallback, SetThreads, fields, layout,
-};
-use crate::ggml::host::{Ggml, HostError, logger};
-use crate::ggml::support::DeviceContext;
-use crate::guard::guard;
+use crate::ggml::abi::{Layout, RegistryCallbacks, SetAbortCallback, SetThreads};
 use crate::os;
 
 const CALLBACKS: RegistryCallbacks =

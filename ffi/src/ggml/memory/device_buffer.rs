@@ -1,18 +1,12 @@
 //! `ggml_backend_buffer_type` and `ggml_backend_buffer` for memory that the host reaches only through us.
 
-use std::ffi::{CString, c_char, c_void};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::{ptr, slice};
+use std::ffi::c_void;
+use std::slice;
 
-use gyre_graph::{BUFFER_ALIGNMENT, Buffer, Device, Error, Operand, check_range};
+use gyre_graph::check_range;
 
-use super::{Int8Weights, PlanCache};
-use crate::ggml::abi::{
-    self, BufferCallbacks, BufferTypeCallbacks, Layout, Object, Slots, Word, c_string, fields,
-};
-use crate::ggml::host::{Tensor, ggml};
-use crate::guard::guard;
+use super::*;
+use crate::ggml::abi::{BufferCallbacks, Slots};
 
 const TYPE_CALLBACKS: BufferTypeCallbacks =
     BufferTypeCallbacks { get_name, alloc_buffer, get_alignment, is_host };

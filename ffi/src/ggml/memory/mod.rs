@@ -5,15 +5,23 @@ mod int8;
 mod pinned;
 pub mod plan_cache;
 
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::ffi::{CString, c_char};
+use std::ops::Range;
+use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use gyre::Precision;
-use gyre_graph::{Device, DeviceKind, Error, Operand, Step};
+use gyre_graph::{BUFFER_ALIGNMENT, Buffer, Device, DeviceKind, Error, Operand, Plan, Queue, Step};
+use gyre_ops::{DType, Group, Op, Refusal, Signature, TensorDesc};
 pub use int8::Int8Weights;
 
 pub use self::plan_cache::PlanCache;
-use crate::ggml::abi::{self, Layout};
+use crate::ggml::abi::{self, BufferTypeCallbacks, Layout, Object, Word, c_string, fields};
 use crate::ggml::host::{Tensor, ggml};
+use crate::guard::guard;
+use crate::sync::Mutex;
 
 /// The buffers that a device works in.
 ///

@@ -2,18 +2,8 @@
 //!
 //! Its buffers are the host's own CPU buffers over our memory, with our type and our way of freeing.
 
-use std::collections::HashMap;
-use std::ffi::{CString, c_char};
-use std::ptr;
-use std::sync::Arc;
-
-use gyre_graph::{Buffer, Device};
-
 use super::device_buffer::get_alignment;
-use crate::ggml::abi::{self, BufferTypeCallbacks, Layout, Object, Word, c_string, fields};
-use crate::ggml::host::ggml;
-use crate::guard::guard;
-use crate::sync::Mutex;
+use super::*;
 
 const CALLBACKS: BufferTypeCallbacks = BufferTypeCallbacks { get_name, alloc_buffer, get_alignment, is_host };
 

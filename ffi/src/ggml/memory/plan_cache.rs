@@ -5,16 +5,10 @@
 //! step depends on them, and nor is where the graph itself lies. Newer hosts' schedulers also give graphs a `uid`,
 //! which finds an entry sooner.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-
-use gyre_graph::{Buffer, Step};
-
+use super::*;
 use crate::ggml::abi::GGML_MAX_SRC;
 use crate::ggml::abi::extensions::PADDING_WORD;
-use crate::ggml::host::{Tensor, UseCounts};
-use crate::sync::Mutex;
+use crate::ggml::host::UseCounts;
 
 /// A model whose experts stay on the CPU is a few splits for each layer.
 const MAX_GRAPHS: usize = 1024;

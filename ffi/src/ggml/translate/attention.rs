@@ -2,10 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use gyre_ops::{Attention, Op, Refusal};
-
-use super::{Node, Ops};
-use crate::ggml::abi::{GGML_PREC_BF16, GGML_PREC_F16, GGML_PREC_F32};
+use super::*;
 
 pub const OPS: Ops = &[("FLASH_ATTN_EXT", flash_attn_ext)];
 

@@ -1,8 +1,6 @@
 //! Ops that copy values, and at most change their type.
 
-use gyre_ops::{Op, Refusal};
-
-use super::{Node, Ops};
+use super::*;
 
 pub const OPS: Ops = &[
     ("CONCAT", concat),

@@ -1,8 +1,6 @@
 //! Elementwise ops and GLUs.
 
-use gyre_ops::{Function, Op, Refusal, Unary};
-
-use super::{Node, Ops, unsupported};
+use super::*;
 
 pub const OPS: Ops = &[
     ("ADD", map),

@@ -3,13 +3,8 @@
 //! The host has changed these under the same names, so all that a node states is checked: the size of its
 //! attributes, each flag, its sources and its shape.
 
-use gyre_ops::convrot::Scales;
-use gyre_ops::{DType, Op, Refusal};
-
 use super::matmul::group;
-use super::{Node, Operation, unsupported, verify};
-use crate::ggml::abi::extensions::HEADER_WORDS;
-use crate::ggml::host::ExtensionOp;
+use super::*;
 
 /// The words of a linear's attributes: the result's three outer sizes in 64 bits each, the group and the flags.
 const SHAPE: usize = HEADER_WORDS;

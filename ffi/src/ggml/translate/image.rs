@@ -2,9 +2,7 @@
 
 use std::array;
 
-use gyre_ops::{Convolution, GroupNorm, Op, Refusal, Resize, Sampling, Space, Timesteps, Unfold, Window};
-
-use super::{Node, Ops};
+use super::*;
 
 pub const OPS: Ops = &[
     ("CONV_2D", conv_2d),

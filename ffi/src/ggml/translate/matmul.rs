@@ -1,11 +1,7 @@
 //! Matmuls, the packing of their activations, and `GET_ROWS`.
 
-use gyre_ops::{DType, Group, Op, Refusal};
-
-use super::{Node, Ops};
-use crate::ggml::abi::{
-    GGML_HINT_SRC0_IS_HADAMARD, GGML_PREC_BF16, GGML_PREC_F16, GGML_PREC_F32, GGML_PREC_Q4, GGML_PREC_Q8,
-};
+use super::*;
+use crate::ggml::abi::{GGML_HINT_SRC0_IS_HADAMARD, GGML_PREC_Q4, GGML_PREC_Q8};
 
 pub const OPS: Ops = &[
     ("GET_ROWS", get_rows),

@@ -15,10 +15,16 @@ mod reduce;
 mod rope;
 mod verify;
 
-use gyre_ops::{Op, Refusal, Signature, TensorDesc};
-
-use crate::ggml::host::Tensor;
+use gyre_ops::convrot::{Packed, Scales};
+use gyre_ops::{
+    Attention, Convolution, DType, Function, Group, GroupNorm, Op, Refusal, Resize, Rope, RopeMode, Sampling,
+    Signature, Space, TensorDesc, Timesteps, Unary, Unfold, Window, Yarn,
+};
 use node::Node;
+
+use crate::ggml::abi::extensions::HEADER_WORDS;
+use crate::ggml::abi::{GGML_PREC_BF16, GGML_PREC_F16, GGML_PREC_F32};
+use crate::ggml::host::{ExtensionOp, Tensor};
 
 /// ggml's names of some ops, each with the function that reads such a node.
 type Ops = &'static [(&'static str, fn(&mut Node) -> Result<Op, Refusal>)];

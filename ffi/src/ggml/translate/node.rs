@@ -1,10 +1,7 @@
 //! Reads a node's sources and parameters, and notices those that nobody read.
 
-use gyre_ops::{Op, Refusal, TensorDesc};
-
-use super::{Operation, Part};
+use super::*;
 use crate::ggml::abi::GGML_MAX_SRC;
-use crate::ggml::host::Tensor;
 
 /// A node being translated. Each source that is taken becomes the op's next input.
 pub struct Node<'a> {

@@ -2,9 +2,7 @@
 
 use std::f32::consts::TAU;
 
-use gyre_ops::{Op, Refusal, Rope, RopeMode, Yarn};
-
-use super::{Node, Ops};
+use super::*;
 use crate::ggml::abi::{
     GGML_ROPE_TYPE_IMROPE, GGML_ROPE_TYPE_MROPE, GGML_ROPE_TYPE_NEOX, GGML_ROPE_TYPE_NORMAL,
     GGML_ROPE_TYPE_VISION,

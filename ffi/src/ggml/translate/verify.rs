@@ -7,12 +7,9 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use gyre_ops::convrot::{Packed, Scales};
-use gyre_ops::{DType, Group, Op, Refusal, Signature, TensorDesc, reference};
+use gyre_ops::reference;
 
-use super::Operation;
-use crate::ggml::abi::extensions::HEADER_WORDS;
-use crate::ggml::host::ExtensionOp;
+use super::*;
 use crate::ggml::host::cpu_backend::{self, CpuBackend, ShadowTensor};
 use crate::sync::Mutex;
 

@@ -1,11 +1,9 @@
 //! Writes a set of nodes as one fused pointwise expression.
 
-use gyre_ops::pointwise::{Indexer, Output, Pointwise, Term};
-use gyre_ops::{DType, Function, Op, Reduction};
+use gyre_ops::pointwise::Pointwise;
 
 use super::grid::{Digit, Grid, Obstacle, digits, merged};
-use crate::fuse::flow::{Access, Flow, NodeId};
-use crate::fuse::rewrite::NewNode;
+use super::*;
 
 /// Each way in which a node is read makes terms of its own, which a graph could compound without end.
 const MAX_TERMS: usize = 96;

@@ -4,8 +4,7 @@
 //! node's layout gives an indexer over each of the node's inputs. The composition is affine only while no axis of the
 //! grid crosses a dimension of the node, so axes are split on demand.
 
-use gyre_ops::TensorDesc;
-use gyre_ops::pointwise::{Indexer, MAX_AXES};
+use super::*;
 
 /// Why an expression cannot be built on the grid as it is.
 pub enum Obstacle {

@@ -4,9 +4,7 @@
 mod build;
 mod grid;
 
-use gyre_ops::{DType, Op, Reduction};
-
-use super::flow::{Flow, Node, NodeId};
+use super::*;
 
 /// Bounds the work of planning, and the size of a generated kernel.
 const MAX_MEMBERS: usize = 32;

@@ -1,16 +1,8 @@
 //! The asynchronous callbacks of a GPU's backend: copies, events and synchronization.
 
-use std::ffi::c_void;
-use std::{ptr, slice};
-
-use gyre_graph::{Error, Event, Operand, Queue};
-
-use super::{Backend, GUID};
-use crate::ggml::abi::{self, AsyncCallbacks, Object, Word};
-use crate::ggml::host::Tensor;
-use crate::ggml::interface::event;
+use super::*;
+use crate::ggml::abi::{AsyncCallbacks, Word};
 use crate::ggml::memory::Int8Weights;
-use crate::guard::guard;
 
 pub const CALLBACKS: AsyncCallbacks = AsyncCallbacks {
     set_tensor_async,

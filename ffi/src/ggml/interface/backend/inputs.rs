@@ -3,9 +3,7 @@
 //! It copies each view by itself, also when many show the same bytes. Newer stable-diffusion.cpp has a view of its RoPE
 //! table for each query and key of each block: for Z-Image, 4 MB some sixty times a step. Only the first need cross the bus.
 
-use gyre_graph::Operand;
-
-use crate::ggml::host::Tensor;
+use super::*;
 
 /// A buffer, and an address and a length in it. Some backends number every buffer from the same address.
 type Source = [usize; 3];

@@ -3,25 +3,19 @@
 mod asynchronous;
 mod inputs;
 
-use std::ffi::{c_char, c_int, c_void};
-use std::ptr;
-use std::sync::Arc;
-
-use gyre_graph::{Error, Queue, Step, Workspace};
 use gyre_ops::Refusal;
 
 use self::inputs::InputCopies;
+use super::*;
 use crate::ggml::abi::{
-    self, AbortCallback, BackendCallbacks, GGML_STATUS_ABORTED, GGML_STATUS_ALLOC_FAILED, GGML_STATUS_FAILED,
-    GGML_STATUS_SUCCESS, Object, SplitCallbacks, fields,
+    AbortCallback, BackendCallbacks, GGML_STATUS_ABORTED, GGML_STATUS_ALLOC_FAILED, GGML_STATUS_FAILED,
+    GGML_STATUS_SUCCESS, SplitCallbacks,
 };
+use crate::ggml::execute::cross_device;
 use crate::ggml::execute::in_place::InPlaceRepairs;
-use crate::ggml::execute::{cross_device, host_fallback, split};
+use crate::ggml::host::UseCounts;
 use crate::ggml::host::cpu_backend::CpuBackend;
-use crate::ggml::host::{Tensor, UseCounts, ggml, logger};
 use crate::ggml::memory::plan_cache;
-use crate::ggml::support::DeviceContext;
-use crate::guard::guard;
 use crate::sync::Mutex;
 
 /// Tells our backends from the host's own.

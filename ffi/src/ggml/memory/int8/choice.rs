@@ -1,12 +1,8 @@
 //! Which weights may be converted, and which nodes can read them afterwards.
 
-use gyre_graph::Device;
-use gyre_ops::{DType, Group, Op};
-
-use super::matrix::{self, Matrix};
+use super::matrix::Matrix;
+use super::*;
 use crate::ggml::abi::{GGML_PREC_Q4, GGML_PREC_Q8};
-use crate::ggml::host::Tensor;
-use crate::ggml::memory::Memory;
 use crate::ggml::translate::Operation;
 
 /// What the lists of a model's repeated blocks are called, in part.

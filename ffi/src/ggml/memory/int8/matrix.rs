@@ -2,13 +2,10 @@
 //!
 //! That form lies in the matrix's own memory: the rows of quants, and then one F32 scale for each.
 
-use std::ops::Range;
-use std::sync::Arc;
-
-use gyre_graph::{BUFFER_ALIGNMENT, Device, Error, Operand, Plan, Step};
 use gyre_ops::convrot::{self, Packed};
 use gyre_ops::formats::encode_values;
-use gyre_ops::{DType, Group, Op, Refusal, Signature, TensorDesc};
+
+use super::*;
 
 /// About this many values are converted at a time. As F32 and as quants, they fit a large card's cache.
 const CHUNK_VALUES: usize = 4 << 20;

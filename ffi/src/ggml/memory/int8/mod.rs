@@ -7,18 +7,10 @@
 mod choice;
 mod matrix;
 
-use std::collections::BTreeMap;
-use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use gyre_graph::{Device, Error, Operand, Queue, Step};
 use matrix::Matrix;
 
-use super::{Memory, PlanCache};
-use crate::ggml::host::Tensor;
+use super::*;
 use crate::ggml::translate::translate;
-use crate::sync::Mutex;
 
 /// After the first conversion, a warning needs this many matrices, which suggests another model.
 const MIN_MODEL_MATRICES: usize = 16;
