@@ -210,35 +210,19 @@ impl Attention {
     }
 
     fn check_parameters(&self) -> Result<(), Refusal> {
-        for (name, value, is_valid, allowed) in [
-            ("the scale", self.scale, self.scale.is_finite(), "finite"),
-            (
-                "the soft cap",
-                self.softcap,
-                self.softcap == 0.0 || self.softcap.is_normal(),
-                "0 or a normal number",
-            ),
-            (
-                "ALiBi's largest bias",
-                self.max_bias,
-                (0.0..=MAX_BIAS).contains(&self.max_bias),
-                "from 0 to 64",
-            ),
-        ] {
-            if !is_valid {
-                return Err(Refusal::parameter(name, allowed, value));
-            }
-        }
-        Ok(())
+        let Self { scale, softcap, max_bias, .. } = *self;
+        Refusal::check_parameter(scale.is_finite(), "the scale", "finite", scale)?;
+        let is_valid = softcap == 0.0 || softcap.is_normal();
+        Refusal::check_parameter(is_valid, "the soft cap", "0 or a normal number", softcap)?;
+        let is_valid = (0.0..=MAX_BIAS).contains(&max_bias);
+        Refusal::check_parameter(is_valid, "ALiBi's largest bias", "from 0 to 64", max_bias)
     }
 }
 
 fn check_sharing(operand: &'static str, desc: &TensorDesc, sizes: &Sizes) -> Result<(), Refusal> {
     let [_, _, planes, volumes] = desc.shape();
-    if sizes.heads.is_multiple_of(planes) && sizes.sequences.is_multiple_of(volumes) {
-        return Ok(());
-    }
-    Err(Refusal::Layout { operand, required: "shared evenly among the heads and the sequences" })
+    let is_even = sizes.heads.is_multiple_of(planes) && sizes.sequences.is_multiple_of(volumes);
+    Refusal::check_layout(is_even, operand, "shared evenly among the heads and the sequences")
 }
 
 pub(super) fn alibi_slope(max_bias: f32, head: usize, heads: usize) -> f32 {

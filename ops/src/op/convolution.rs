@@ -110,9 +110,7 @@ impl Patches {
             };
             places[axis] = slack.flatten().ok_or_else(misfit)? / stride + 1;
         }
-        if x.is_empty() || channels == 0 {
-            return Err(Refusal::Layout { operand: "the input", required: "an image of at least one value" });
-        }
+        Refusal::check_layout(!x.is_empty() && channels > 0, "the input", "an image of at least one value")?;
         let found = window.size.iter().fold(channels, |values, &size| values.saturating_mul(size as usize));
         Refusal::check_limit("the size of a patch", found, MAX_EXTENT)?;
         Ok(Self { window, input, places, channels, images, strides })

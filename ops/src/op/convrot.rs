@@ -86,14 +86,6 @@ impl Packed {
     }
 }
 
-pub(super) fn check_group(width: usize, group: Group) -> Result<(), Refusal> {
-    if width.is_multiple_of(group.size()) {
-        Ok(())
-    } else {
-        Err(Refusal::Width { width, group: group.size() })
-    }
-}
-
 /// Rotates each group of `row`, whose length the group divides. The rotation is its own inverse.
 pub fn rotate(row: &mut [f32], group: Group) {
     for value in row.iter_mut() {
@@ -156,7 +148,7 @@ impl Definition for Quantize {
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         let [x] = exactly(inputs)?;
         x.operand("the activations").typed(&[DType::F32])?.contiguous()?.wide()?;
-        check_group(x.width(), self.group)?;
+        Refusal::check_width(x.width(), self.group.size())?;
         Packed { depth: x.width(), rows: x.rows() }.desc()
     }
 

@@ -42,9 +42,7 @@ impl Definition for GroupNorm {
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         let [x] = exactly(inputs)?;
-        if self.groups == 0 {
-            return Err(Refusal::parameter("the groups", "at least one", 0));
-        }
+        Refusal::check_parameter(self.groups > 0, "the groups", "at least one", 0)?;
         x.operand("the input").typed(&[DType::F32])?.contiguous()?;
         x.compacted()
     }

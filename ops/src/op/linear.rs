@@ -116,12 +116,10 @@ impl Definition for Linear {
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         let stacked = matches!(self.epilogue, Epilogue::Stacked(_));
-        if stacked && !(2..=Self::MAX_MATRICES).contains(&self.matrices()) {
-            return Err(Refusal::Layout { operand: "stacked weights", required: "two or three matrices" });
-        }
-        if self.experts && (stacked || self.bias || self.epilogue == Epilogue::Residual) {
-            return Err(Refusal::Layout { operand: "experts", required: "single or gated, without biases" });
-        }
+        let has_count = !stacked || (2..=Self::MAX_MATRICES).contains(&self.matrices());
+        Refusal::check_layout(has_count, "stacked weights", "two or three matrices")?;
+        let needs_dense = stacked || self.bias || self.epilogue == Epilogue::Residual;
+        Refusal::check_layout(!(self.experts && needs_dense), "experts", "single or gated, without biases")?;
         let Inputs { weights, activations, norm_weights, biases, residual, expert_ids } =
             self.inputs(inputs)?;
         let [k, m, ..] = activations.shape();

@@ -329,9 +329,12 @@ impl Definition for MapHalves {
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         let [x] = exactly(inputs)?;
-        if self.function.arity() != 2 {
-            return Err(Refusal::parameter("the function", "one of two values", self.name()));
-        }
+        Refusal::check_parameter(
+            self.function.arity() == 2,
+            "the function",
+            "one of two values",
+            self.name(),
+        )?;
         x.operand("the input").typed(DType::FLOATS)?;
         let [width, rows, planes, volumes] = x.shape();
         TensorDesc::contiguous(x.dtype(), &[width / 2, rows, planes, volumes])

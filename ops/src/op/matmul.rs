@@ -62,10 +62,8 @@ impl Definition for MatMul {
         let types: &[_] = if weights.dtype().is_block() { &[DType::F32] } else { &[DType::F32, DType::F16] };
         let rule = activations.operand("the activations").typed(types)?.contiguous_rows()?;
         rule.shaped([k, m, planes, volumes])?;
-        if !planes.is_multiple_of(weight_planes) || !volumes.is_multiple_of(weight_volumes) {
-            let required = "batched in a multiple of the weights' batches";
-            return Err(Refusal::Layout { operand: "the activations", required });
-        }
+        let is_even = planes.is_multiple_of(weight_planes) && volumes.is_multiple_of(weight_volumes);
+        Refusal::check_layout(is_even, "the activations", "batched in a multiple of the weights' batches")?;
         TensorDesc::contiguous(DType::F32, &[n, m, planes, volumes])
     }
 
@@ -105,10 +103,8 @@ impl Definition for MatMulId {
             .shaped([used, tokens, 1, 1])?;
         let rule = activations.operand("the activations").typed(&[DType::F32])?.contiguous_rows()?;
         rule.shaped([k, token_rows, tokens, 1])?;
-        if !used.is_multiple_of(token_rows) {
-            let required = "shared evenly among a token's experts";
-            return Err(Refusal::Layout { operand: "the activations", required });
-        }
+        let is_even = used.is_multiple_of(token_rows);
+        Refusal::check_layout(is_even, "the activations", "shared evenly among a token's experts")?;
         TensorDesc::contiguous(DType::F32, &[n, used, tokens])
     }
 

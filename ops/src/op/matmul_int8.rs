@@ -1,6 +1,6 @@
 //! The exact INT8 matmul of ConvRot.
 
-use super::convrot::{MAX_DEPTH, Packed, check_group, dequantize, quantized};
+use super::convrot::{MAX_DEPTH, Packed, dequantize, quantized};
 use super::*;
 
 /// Which scales an INT8 layer takes as inputs. They follow its activations, in this order.
@@ -127,7 +127,7 @@ impl Definition for MatMulInt8 {
             rule.shaped(Packed { depth: k, rows: output.rows() }.desc()?.shape())?;
         } else {
             rule.shaped([k, rows, planes, volumes])?;
-            self.group.map_or(Ok(()), |group| check_group(k, group))?;
+            self.group.map_or(Ok(()), |group| Refusal::check_width(k, group.size()))?;
         }
         Ok(output)
     }

@@ -160,10 +160,7 @@ impl Pointwise {
 
     /// Proves that evaluating it stays within the operands.
     pub(super) fn check(&self, inputs: &[TensorDesc], outputs: &[TensorDesc]) -> Result<(), Refusal> {
-        let require = |holds: bool, required| match holds {
-            true => Ok(()),
-            false => Err(Refusal::Layout { operand: "a pointwise expression", required }),
-        };
+        let require = |holds, required| Refusal::check_layout(holds, "a pointwise expression", required);
         let points = self.axes.iter().try_fold(1_usize, |points, &size| points.checked_mul(size));
         let is_grid = points.is_some_and(|points| points > 0) && self.axes.len() <= MAX_AXES;
         require(is_grid && self.row_axes <= self.axes.len(), "over a grid")?;
@@ -200,7 +197,7 @@ impl Pointwise {
                 }
                 Output::Pack { group, .. } => {
                     require(number == 0, "packed into its first output alone")?;
-                    convrot::check_group(self.width(), *group)?;
+                    Refusal::check_width(self.width(), group.size())?;
                     let packed = Packed { depth: self.width(), rows: self.rows() }.desc()?;
                     desc.operand("the result").typed(&[DType::I8])?.shaped(packed.shape())?.contiguous()?;
                 }

@@ -71,18 +71,16 @@ impl Definition for Resize {
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         let [x] = exactly(inputs)?;
         x.operand("the input").typed(&[DType::F32])?;
-        if x.is_empty() {
-            return Err(Refusal::Layout { operand: "the input", required: "an image of at least one value" });
-        }
+        Refusal::check_layout(!x.is_empty(), "the input", "an image of at least one value")?;
         let (start, limit) = match self.sampling {
             Sampling::Padded(start) | Sampling::Wrapped(start) => (start, convolution::MAX_EXTENT),
             Sampling::Nearest => ([0; 4], MAX_SIZE),
         };
         let extents = [self.shape, x.shape(), start.map(|at| at.unsigned_abs() as usize)];
-        match extents.into_iter().flatten().find(|&extent| extent > limit) {
-            Some(found) => Err(Refusal::TooLarge { what: "an extent of a resized tensor", found, limit }),
-            None => TensorDesc::contiguous(DType::F32, &self.shape),
+        for extent in extents.into_iter().flatten() {
+            Refusal::check_limit("an extent of a resized tensor", extent, limit)?;
         }
+        TensorDesc::contiguous(DType::F32, &self.shape)
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

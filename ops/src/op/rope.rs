@@ -183,9 +183,7 @@ impl Definition for Rope {
         let end = self.first as usize + 2 * pairs;
         Refusal::check_limit("the end of the rotated values", end, x.width())?;
         let sections = self.mode.sections();
-        if pairs == 0 || sections == Some([0; 4]) {
-            return Err(Refusal::parameter("the rotated pairs", "some", 0));
-        }
+        Refusal::check_parameter(pairs > 0 && sections != Some([0; 4]), "the rotated pairs", "some", 0)?;
         let count = x.shape()[2].saturating_mul(if sections.is_some() { 4 } else { 1 });
         positions.operand("the positions").typed(&[DType::I32])?.counting(count)?.contiguous()?;
         if let Some(divisors) = inputs.get(2) {

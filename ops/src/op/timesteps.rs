@@ -43,9 +43,7 @@ impl Definition for Timesteps {
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         let [times] = exactly(inputs)?;
-        if self.max_period == 0 {
-            return Err(Refusal::parameter("the longest period", "positive", 0));
-        }
+        Refusal::check_parameter(self.max_period > 0, "the longest period", "positive", 0)?;
         let rule = times.operand("the timesteps").typed(&[DType::F32])?.contiguous()?;
         rule.shaped([times.width(), 1, 1, 1])?;
         TensorDesc::contiguous(DType::F32, &[self.width as usize, times.width()])

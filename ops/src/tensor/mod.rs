@@ -52,14 +52,10 @@ impl TensorDesc {
         strides: [usize; 4],
         offset: usize,
     ) -> Result<Self, Refusal> {
-        if !shape[0].is_multiple_of(dtype.block_values()) {
-            return Err(Refusal::Width { width: shape[0], group: dtype.block_values() });
-        }
+        Refusal::check_width(shape[0], dtype.block_values())?;
         let alignment = 1 << (offset | Self::FULL_ALIGNMENT).trailing_zeros();
-        if alignment < dtype.alignment() || strides.iter().any(|step| !step.is_multiple_of(dtype.alignment()))
-        {
-            return Err(Refusal::Layout { operand: "a tensor", required: "aligned for its type" });
-        }
+        let is_aligned = strides.iter().chain([&alignment]).all(|it| it.is_multiple_of(dtype.alignment()));
+        Refusal::check_layout(is_aligned, "a tensor", "aligned for its type")?;
         let desc = Self { dtype, shape, strides, alignment };
         // Counting empty axes as 1 lets any product of dimensions be taken without a check.
         let values = shape.iter().try_fold(1_usize, |count, &size| count.checked_mul(size.max(1)));

@@ -34,6 +34,28 @@ impl Refusal {
         Self::Parameter { name, allowed, found: found.to_string() }
     }
 
+    /// Refuses the value `found` of a parameter, unless it `is_valid`.
+    #[doc(hidden)]
+    pub fn check_parameter(
+        is_valid: bool,
+        name: &'static str,
+        allowed: &'static str,
+        found: impl ToString,
+    ) -> Result<(), Self> {
+        if is_valid { Ok(()) } else { Err(Self::parameter(name, allowed, found)) }
+    }
+
+    /// Refuses `operand`, unless it `is_valid` and so is as `required`.
+    #[doc(hidden)]
+    pub fn check_layout(is_valid: bool, operand: &'static str, required: &'static str) -> Result<(), Self> {
+        if is_valid { Ok(()) } else { Err(Self::Layout { operand, required }) }
+    }
+
+    /// Refuses a `width` that is no multiple of `group`.
+    pub(crate) fn check_width(width: usize, group: usize) -> Result<(), Self> {
+        if width.is_multiple_of(group) { Ok(()) } else { Err(Self::Width { width, group }) }
+    }
+
     /// Refuses a count of `what` that exceeds its limit.
     #[doc(hidden)]
     pub fn check_limit(what: &'static str, found: usize, limit: usize) -> Result<(), Self> {

@@ -110,17 +110,12 @@ impl DeviceContext {
     /// Whether the device itself can run `node`: translation and planning must both succeed.
     pub fn check_support(&self, node: Tensor) -> Result<(), Refusal> {
         let Some(operation) = translate(node)? else { return Ok(()) };
-        if self.is_convrot_only
-            && !matches!(
-                operation.op,
-                Op::QuantizeConvRot { .. } | Op::MatMulInt8 { .. } | Op::MatMulInt8With { .. }
-            )
-        {
-            return Err(Refusal::Layout {
-                operand: "the processor",
-                required: "one that gyre has vector code for",
-            });
-        }
+        let is_convrot = matches!(
+            operation.op,
+            Op::QuantizeConvRot { .. } | Op::MatMulInt8 { .. } | Op::MatMulInt8With { .. }
+        );
+        let has_kernel = is_convrot || !self.is_convrot_only;
+        Refusal::check_layout(has_kernel, "the processor", "one that gyre has vector code for")?;
         self.accepted.check(operation.signature()?, |signature| self.device.plan(signature).map(drop))
     }
 

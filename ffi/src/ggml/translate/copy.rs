@@ -27,9 +27,8 @@ fn set(node: &mut Node) -> Result<Op, Refusal> {
     node.skip_source(0);
     let (shape, to) = (node.input(1, "the source")?.shape(), node.result().dtype()?);
     let [row, plane, volume, offset] = [0, 1, 2, 3].map(|index| node.integer(index).cast_unsigned() as usize);
-    if !node.flag(4, "whether it is in place")? {
-        return Err(Refusal::Layout { operand: "the result", required: "its destination's own memory" });
-    }
+    let is_in_place = node.flag(4, "whether it is in place")?;
+    Refusal::check_layout(is_in_place, "the result", "its destination's own memory")?;
     node.write_part(shape, [to.block_bytes(), row, plane, volume], offset)?;
     Ok(Op::Copy { to })
 }

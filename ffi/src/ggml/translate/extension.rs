@@ -34,9 +34,8 @@ pub fn translate(mut node: Node<'_>, op: ExtensionOp) -> Result<Operation<'_>, R
     let (ours, variant) = read(&mut node)?;
     let operation = node.finish(ours)?;
     // The host allows that of a result which has memory before its graph is placed, as a segment's has.
-    if operation.inputs.iter().any(|input| input.overlaps(operation.output)) {
-        return Err(Refusal::Layout { operand: "the result", required: "apart from the inputs" });
-    }
+    let overlaps = operation.inputs.iter().any(|input| input.overlaps(operation.output));
+    Refusal::check_layout(!overlaps, "the result", "apart from the inputs")?;
     verify::check(&operation, (op, variant))?;
     Ok(operation)
 }

@@ -60,12 +60,8 @@ impl<'a> Node<'a> {
     ) -> Result<(), Refusal> {
         let whole = self.tensor.desc()?;
         let desc = TensorDesc::strided(whole.dtype(), shape, strides, offset | whole.alignment())?;
-        if offset.saturating_add(desc.span()) > whole.span() {
-            return Err(Refusal::Layout {
-                operand: "the part that is written",
-                required: "within its tensor",
-            });
-        }
+        let fits = offset.saturating_add(desc.span()) <= whole.span();
+        Refusal::check_layout(fits, "the part that is written", "within its tensor")?;
         self.part = Some(Part { desc, offset });
         Ok(())
     }
@@ -87,10 +83,7 @@ impl<'a> Node<'a> {
     /// Reads a parameter that changes nothing as long as it is unset or one of `values`.
     pub fn allow(&mut self, index: usize, name: &'static str, values: &[i32]) -> Result<(), Refusal> {
         let value = self.integer(index);
-        if value == 0 || values.contains(&value) {
-            return Ok(());
-        }
-        Err(Refusal::Parameter { name, allowed: "one that gyre honours", found: value.to_string() })
+        Refusal::check_parameter(value == 0 || values.contains(&value), name, "one that gyre honours", value)
     }
 
     /// The name of the function that a `UNARY` or `GLU` op applies, which its first parameter numbers.

@@ -34,8 +34,7 @@ pub fn check(operation: &Operation, variant: Variant) -> Result<(), Refusal> {
             *VERIFIED.lock().entry(variant).or_insert(agrees)
         }
     };
-    let required = "one that the host's own kernel computes as gyre does";
-    agrees.then_some(()).ok_or(Refusal::Layout { operand: "the op", required })
+    Refusal::check_layout(agrees, "the op", "one that the host's own kernel computes as gyre does")
 }
 
 /// A signature with the bytes of its inputs, in words so that they are aligned.

@@ -139,9 +139,7 @@ impl Checkpoint {
     /// its outermost axis is given as its equal parts.
     pub fn import(&self, matrices: &[PackedTensors<'_>]) -> Result<Imported, ImportError> {
         let (stored_group, group) = self.groups()?;
-        if matrices.is_empty() {
-            return Err(Refusal::parameter("the number of matrices", "at least 1", 0).into());
-        }
+        Refusal::check_parameter(!matrices.is_empty(), "the number of matrices", "at least 1", 0)?;
         let tensor = |dtype, width| TensorDesc::contiguous(dtype, &[width, self.outputs, matrices.len()]);
         let scale_type = if self.scale_type == DType::F16 { DType::F16 } else { DType::F32 };
         let groups = self.inputs / group;
@@ -178,30 +176,23 @@ impl Checkpoint {
         if self.desc_act {
             return Err(ImportError::DescAct);
         }
-        if ![DType::F16, DType::BF16, DType::F32].contains(&self.scale_type) {
+        if !DType::FLOATS.contains(&self.scale_type) {
             return Err(Refusal::Type { operand: "the scales", found: self.scale_type }.into());
         }
-        if self.outputs == 0 || !self.outputs.is_multiple_of(WORD) {
-            return Err(Refusal::parameter(
-                "the number of outputs",
-                "a positive multiple of 8",
-                self.outputs,
-            )
-            .into());
-        }
-        if self.inputs == 0 || !self.inputs.is_multiple_of(SUB_BLOCK) {
-            return Err(
-                Refusal::parameter("the number of inputs", "a positive multiple of 32", self.inputs).into()
-            );
+        for (name, size, unit, allowed) in [
+            ("the number of outputs", self.outputs, WORD, "a positive multiple of 8"),
+            ("the number of inputs", self.inputs, SUB_BLOCK, "a positive multiple of 32"),
+        ] {
+            Refusal::check_parameter(size > 0 && size.is_multiple_of(unit), name, allowed, size)?;
         }
         let divides = |group: &usize| self.inputs.is_multiple_of(*group);
         match usize::try_from(self.group_size) {
             Err(_) if self.group_size == -1 => {
                 Ok((self.inputs, W4a8::GROUPS.into_iter().rfind(divides).unwrap_or(SUB_BLOCK)))
             }
-            Ok(group) if W4a8::GROUPS.contains(&group) && divides(&group) => Ok((group, group)),
             Ok(group) if W4a8::GROUPS.contains(&group) => {
-                Err(Refusal::Width { width: self.inputs, group }.into())
+                Refusal::check_width(self.inputs, group)?;
+                Ok((group, group))
             }
             _ => Err(Refusal::parameter("group_size", "32, 64, 128 or -1", self.group_size).into()),
         }

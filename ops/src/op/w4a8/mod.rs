@@ -124,14 +124,11 @@ impl Definition for W4a8 {
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         let Inputs { codes, activations, scales, zero_points, bias, expert_ids } = self.inputs(inputs)?;
-        if !Self::GROUPS.contains(&self.group) {
-            return Err(Refusal::parameter("the W4A8 group", "32, 64 or 128", self.group));
-        }
+        let is_known = Self::GROUPS.contains(&self.group);
+        Refusal::check_parameter(is_known, "the W4A8 group", "32, 64 or 128", self.group)?;
         let rule = activations.operand("the activations").typed(&[DType::F32])?.contiguous()?.wide()?;
         let [k, rows, planes, volumes] = activations.shape();
-        if !k.is_multiple_of(self.group) {
-            return Err(Refusal::Width { width: k, group: self.group });
-        }
+        Refusal::check_width(k, self.group)?;
 
         let n = codes.shape()[1];
         let experts = if self.experts { codes.shape()[2].max(1) } else { 1 };

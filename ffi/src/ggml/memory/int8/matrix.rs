@@ -140,9 +140,8 @@ pub fn plan_matmul(
     let (Op::MatMul, &[weights, activations]) = (matmul.op(), matmul.inputs()) else {
         return Err(Refusal::Op { name: matmul.op().name().into() });
     };
-    if weights != matrix.desc || activations.dtype() != DType::F32 {
-        return Err(Refusal::Layout { operand: "converted weights", required: "multiplied whole by F32" });
-    }
+    let is_whole = weights == matrix.desc && activations.dtype() == DType::F32;
+    Refusal::check_layout(is_whole, "converted weights", "multiplied whole by F32")?;
     let quants = TensorDesc::contiguous(DType::I8, &weights.shape())?;
     let inputs = vec![quants, activations, TensorDesc::contiguous(DType::F32, &[weights.rows()])?];
     device.plan(&Signature::new(Op::MatMulInt8 { group: Some(matrix.group) }, inputs, *matmul.output())?)
