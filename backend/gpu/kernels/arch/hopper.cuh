@@ -210,102 +210,48 @@ GYRE_INLINE void pin(u32 (&operands)[Count]) {
     for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(operands[i])::"memory");
 }
 
-#define GYRE_INTS_4(i) "+r"(acc[i]), "+r"(acc[i + 1]), "+r"(acc[i + 2]), "+r"(acc[i + 3])
-#define GYRE_INTS_16(i) GYRE_INTS_4(i), GYRE_INTS_4(i + 4), GYRE_INTS_4(i + 8), GYRE_INTS_4(i + 12)
-#define GYRE_INTS_32(i) GYRE_INTS_16(i), GYRE_INTS_16(i + 16)
+// A thread's first accumulators as a wgmma's text names them, and as its operands.
+#define GYRE_LIST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define GYRE_LIST_16 GYRE_LIST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define GYRE_LIST_32 GYRE_LIST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define GYRE_LIST_48 GYRE_LIST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define GYRE_LIST_64 GYRE_LIST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define GYRE_LIST_80 GYRE_LIST_64 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define GYRE_LIST_96 GYRE_LIST_80 ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define GYRE_LIST_112 GYRE_LIST_96 ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define GYRE_LIST_128 GYRE_LIST_112 ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define GYRE_ACC_4(type, i) type(acc[i]), type(acc[i + 1]), type(acc[i + 2]), type(acc[i + 3])
+#define GYRE_ACC_8(type, i) GYRE_ACC_4(type, i), GYRE_ACC_4(type, i + 4)
+#define GYRE_ACC_16(type, i) GYRE_ACC_8(type, i), GYRE_ACC_8(type, i + 8)
+#define GYRE_ACC_32(type, i) GYRE_ACC_16(type, i), GYRE_ACC_16(type, i + 16)
+#define GYRE_ACC_64(type, i) GYRE_ACC_32(type, i), GYRE_ACC_32(type, i + 32)
+#define GYRE_ACC_96(type, i) GYRE_ACC_64(type, i), GYRE_ACC_32(type, i + 64)
+#define GYRE_ACC_128(type, i) GYRE_ACC_64(type, i), GYRE_ACC_64(type, i + 64)
 
-// Issues a wgmma with M = 64, K = 32 bytes, and N twice the accumulators of a thread. Warp w holds rows 16w to 16w +
-// 15, laid out as a strip of the atoms of `arch/mma.cuh`.
-GYRE_INLINE void wgmma_s8(int (&acc)[64], u64 a, u64 b, int accumulates) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %66, 0; wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {"
-        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-        "}, %64, %65, p; }"
-        : GYRE_INTS_32(0), GYRE_INTS_32(32)
-        : "l"(a), "l"(b), "r"(accumulates));
-}
+// `wgmma_s8` issues a wgmma with M = 64, K = 32 bytes, and N twice the accumulators of a thread. Warp w holds rows 16w
+// to 16w + 15, laid out as a strip of the atoms of `arch/mma.cuh`. The macro's strings number the inputs.
+#define GYRE_WGMMA_S8(N, COUNT, A_B, ACCUMULATES) \
+    GYRE_INLINE void wgmma_s8(int (&acc)[COUNT], u64 a, u64 b, int accumulates) { \
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, " ACCUMULATES ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k32.s32.s8.s8 {" \
+                     GYRE_LIST_##COUNT "}, " A_B ", p; }" \
+                     : GYRE_ACC_##COUNT("+r", 0) : "l"(a), "l"(b), "r"(accumulates)); \
+    }
+GYRE_WGMMA_S8(128, 64, "%64, %65", "%66")
+GYRE_WGMMA_S8(192, 96, "%96, %97", "%98")
 
-GYRE_INLINE void wgmma_s8(int (&acc)[96], u64 a, u64 b, int accumulates) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %98, 0; wgmma.mma_async.sync.aligned.m64n192k32.s32.s8.s8 {"
-        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
-        "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
-        "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-        "}, %96, %97, p; }"
-        : GYRE_INTS_32(0), GYRE_INTS_32(32), GYRE_INTS_32(64)
-        : "l"(a), "l"(b), "r"(accumulates));
-}
-
-#define GYRE_FLOATS_4(i) "+f"(acc[i]), "+f"(acc[i + 1]), "+f"(acc[i + 2]), "+f"(acc[i + 3])
-#define GYRE_FLOATS_16(i) GYRE_FLOATS_4(i), GYRE_FLOATS_4(i + 4), GYRE_FLOATS_4(i + 8), GYRE_FLOATS_4(i + 12)
-
-// As `wgmma_s8`, for F16 values. Each warp passes its rows of A in registers, as an A fragment of `arch/mma.cuh`.
-template <bool Transposed>
-GYRE_INLINE void wgmma_f16(float (&acc)[8], const u32 (&a)[4], u64 b, int accumulates) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %13, 0; wgmma.mma_async.sync.aligned.m64n16k16.f32.f16.f16 {"
-        "%0, %1, %2, %3, %4, %5, %6, %7"
-        "}, {%8, %9, %10, %11}, %12, p, 1, 1, %14; }"
-        : GYRE_FLOATS_4(0), GYRE_FLOATS_4(4)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulates), "n"(int(Transposed)));
-}
-
-template <bool Transposed>
-GYRE_INLINE void wgmma_f16(float (&acc)[16], const u32 (&a)[4], u64 b, int accumulates) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %21, 0; wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 {"
-        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-        "}, {%16, %17, %18, %19}, %20, p, 1, 1, %22; }"
-        : GYRE_FLOATS_16(0)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulates), "n"(int(Transposed)));
-}
-
-template <bool Transposed>
-GYRE_INLINE void wgmma_f16(float (&acc)[32], const u32 (&a)[4], u64 b, int accumulates) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
-        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-        "}, {%32, %33, %34, %35}, %36, p, 1, 1, %38; }"
-        : GYRE_FLOATS_16(0), GYRE_FLOATS_16(16)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulates), "n"(int(Transposed)));
-}
-
-template <bool Transposed>
-GYRE_INLINE void wgmma_f16(float (&acc)[64], const u32 (&a)[4], u64 b, int accumulates) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 {"
-        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-        "}, {%64, %65, %66, %67}, %68, p, 1, 1, %70; }"
-        : GYRE_FLOATS_16(0), GYRE_FLOATS_16(16), GYRE_FLOATS_16(32), GYRE_FLOATS_16(48)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulates), "n"(int(Transposed)));
-}
-
-template <bool Transposed>
-GYRE_INLINE void wgmma_f16(float (&acc)[128], const u32 (&a)[4], u64 b, int accumulates) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %133, 0; wgmma.mma_async.sync.aligned.m64n256k16.f32.f16.f16 {"
-        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-        "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-        "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-        "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
-        "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
-        "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "
-        "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "
-        "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-        "}, {%128, %129, %130, %131}, %132, p, 1, 1, %134; }"
-        : GYRE_FLOATS_16(0), GYRE_FLOATS_16(16), GYRE_FLOATS_16(32), GYRE_FLOATS_16(48), GYRE_FLOATS_16(64), GYRE_FLOATS_16(80),
-          GYRE_FLOATS_16(96), GYRE_FLOATS_16(112)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulates), "n"(int(Transposed)));
-}
+// The same for F16 values. Each warp passes its rows of A in registers, as an A fragment of `arch/mma.cuh`.
+#define GYRE_WGMMA_F16(N, COUNT, A_B, ACCUMULATES, TRANSPOSED) \
+    template <bool Transposed> \
+    GYRE_INLINE void wgmma_f16(float (&acc)[COUNT], const u32 (&a)[4], u64 b, int accumulates) { \
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, " ACCUMULATES ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" \
+                     GYRE_LIST_##COUNT "}, " A_B ", p, 1, 1, " TRANSPOSED "; }" \
+                     : GYRE_ACC_##COUNT("+f", 0) \
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulates), "n"(int(Transposed))); \
+    }
+GYRE_WGMMA_F16(16, 8, "{%8, %9, %10, %11}, %12", "%13", "%14")
+GYRE_WGMMA_F16(32, 16, "{%16, %17, %18, %19}, %20", "%21", "%22")
+GYRE_WGMMA_F16(64, 32, "{%32, %33, %34, %35}, %36", "%37", "%38")
+GYRE_WGMMA_F16(128, 64, "{%64, %65, %66, %67}, %68", "%69", "%70")
+GYRE_WGMMA_F16(256, 128, "{%128, %129, %130, %131}, %132", "%133", "%134")
 
 }  // namespace hopper
