@@ -38,13 +38,13 @@ pub fn devices(settings: &Settings) -> Vec<Arc<dyn Device>> {
 }
 
 fn gpus(settings: &Settings) -> Vec<Arc<dyn Device>> {
-    let gpus = gyre_gpu::discover_divided(&settings.gpu, settings.devices_per_card);
+    let gpus = gyre_gpu::discover_partitioned(&settings.gpu, settings.devices_per_card);
     for gpu in &gpus {
         if !settings.fusion {
             gpu.stop_fusing();
         }
         if !settings.graphs {
-            gpu.stop_recording_graphs();
+            gpu.disable_graphs();
         }
         if settings.peer_access {
             gpu.map_peers();

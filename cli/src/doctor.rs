@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use gyre::{BadSetting, Device, Settings};
 use gyre_conformance::{Linear, Loaded};
-use gyre_gpu::device::diagnostics::survey;
+use gyre_gpu::device::diagnostics::diagnose_host;
 
 use crate::devices::{self, print_detail};
 use crate::host::{Family, Host};
@@ -73,8 +73,8 @@ pub fn run(args: &Args, settings: &Settings, mistakes: &[BadSetting]) -> Result<
     for name in unknown_variables() {
         print_detail(("setting", format!("{name} is set, but gyre has no such setting")));
     }
-    for finding in survey(&settings.gpu) {
-        match finding.cure {
+    for finding in diagnose_host(&settings.gpu) {
+        match finding.remedy {
             Some(fix) if finding.is_fault => report.fault(&finding.subject, finding.state, fix),
             Some(fix) => print_detail((&finding.subject, format!("{}; {fix}", finding.state))),
             None => print_detail((&finding.subject, finding.state)),

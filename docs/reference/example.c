@@ -63,7 +63,7 @@ static void compare(const void *found, const void *expected, size_t bytes, doubl
 }
 
 // What a ConvRot checkpoint holds: a row of weights, rotated in groups of 64 and then quantized. Gives its scale.
-static float rotate_and_quantize(const float *row, int width, int8_t *codes) {
+static float rotate_and_quantize(const float *row, int width, int8_t *quants) {
     float rotated[width], largest = 0;
     for (int i = 0; i < width; i++) rotated[i] = row[i] / 8;
     for (int stride = 1; stride < 64; stride *= 4) {
@@ -74,17 +74,17 @@ static float rotate_and_quantize(const float *row, int width, int8_t *codes) {
         }
     }
     for (int i = 0; i < width; i++) largest = fmaxf(largest, fabsf(rotated[i]));
-    for (int i = 0; i < width; i++) codes[i] = (int8_t)lrintf(rotated[i] / largest * 127);
+    for (int i = 0; i < width; i++) quants[i] = (int8_t)lrintf(rotated[i] / largest * 127);
     return largest / 127;
 }
 
 static void convrot_linear(const gyre_devices *devices) {
     enum { K = 128, N = 24, ROWS = 3 };
     float weights[N][K], scales[N], bias[N], x[ROWS][K], y[ROWS][N], expected[ROWS][N];
-    int8_t codes[N][K];
+    int8_t quants[N][K];
     fill(weights, sizeof weights);
     fill(bias, sizeof bias);
-    for (int n = 0; n < N; n++) scales[n] = rotate_and_quantize(weights[n], K, codes[n]);
+    for (int n = 0; n < N; n++) scales[n] = rotate_and_quantize(weights[n], K, quants[n]);
 
     gyre_graph *graph;
     check(gyre_graph_new(&graph));
@@ -100,7 +100,7 @@ static void convrot_linear(const gyre_devices *devices) {
     gyre_graph_free(graph);
 
     // The weights are written once, and the program runs many times.
-    check(gyre_program_write(program, inputs[0], codes, sizeof codes));
+    check(gyre_program_write(program, inputs[0], quants, sizeof quants));
     check(gyre_program_write(program, inputs[2], scales, sizeof scales));
     check(gyre_program_write(program, inputs[3], bias, sizeof bias));
     for (int run = 0; run < 2; run++) {
@@ -124,10 +124,10 @@ static void w4a8_experts(const gyre_devices *devices) {
     enum { K = 64, N = 16, GROUP = 32, EXPERTS = 4, USED = 2, TOKENS = 3 };
     const int32_t chosen[TOKENS][USED] = {{0, 3}, {2, 1}, {3, 2}};
     float scales[EXPERTS][N][K / GROUP], x[TOKENS][K], y[TOKENS][USED][N], expected[TOKENS][USED][N] = {0};
-    uint8_t codes[EXPERTS][N][K / 2];
+    uint8_t quants[EXPERTS][N][K / 2];
     fill(scales, sizeof scales);
     fill(x, sizeof x);
-    for (size_t i = 0; i < sizeof codes; i++) ((uint8_t *)codes)[i] = (uint8_t)rand();
+    for (size_t i = 0; i < sizeof quants; i++) ((uint8_t *)quants)[i] = (uint8_t)rand();
 
     gyre_graph *graph;
     check(gyre_graph_new(&graph));
@@ -142,7 +142,7 @@ static void w4a8_experts(const gyre_devices *devices) {
     gyre_program *program = compile(graph, node, devices, &result);
     gyre_graph_free(graph);
 
-    check(gyre_program_write(program, inputs[0], codes, sizeof codes));
+    check(gyre_program_write(program, inputs[0], quants, sizeof quants));
     check(gyre_program_write(program, inputs[1], x, sizeof x));
     check(gyre_program_write(program, inputs[2], scales, sizeof scales));
     check(gyre_program_write(program, inputs[3], chosen, sizeof chosen));
@@ -156,7 +156,7 @@ static void w4a8_experts(const gyre_devices *devices) {
             for (int n = 0; n < N; n++) {
                 for (int k = 0; k < K; k++) {
                     // Of each 32 weights, the first 16 are low nibbles. The zero point is 8.
-                    const int code = codes[expert][n][k / 32 * 16 + k % 16] >> (k % 32 / 16 * 4) & 15;
+                    const int code = quants[expert][n][k / 32 * 16 + k % 16] >> (k % 32 / 16 * 4) & 15;
                     expected[token][use][n] += (float)(code - 8) * scales[expert][n][k / GROUP] * x[token][k];
                 }
             }

@@ -25,7 +25,7 @@ pub mod vendor;
 pub use arch::route::Int8Preference;
 pub use blas::VendorGemm;
 #[doc(hidden)]
-pub use device::discover::discover_divided;
+pub use device::discover::discover_partitioned;
 pub use device::discover::{GpuOptions, discover};
 pub use device::{Gpu, borrow_device_memory};
 pub use runtime::host_memory::borrow_host_memory;

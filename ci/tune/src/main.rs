@@ -35,23 +35,21 @@ fn main() -> Result<()> {
 fn problem(text: &str) -> Result<(Problem, usize)> {
     let rng = &mut Rng::with_seed(1);
     let (kind, sizes) = text.trim().split_once(' ').context("a shape starts with its kind")?;
-    let (problem, products) = match (kind, numbers(sizes)?.as_slice()) {
-        ("quantize", &[rows, depth]) => (Problem::quantize(rng, rows, depth, 256)?, 0),
-        ("linear" | "packed", &[rows, depth, columns]) => {
-            let layer = Linear { packed: kind == "packed", ..Linear::new([rows, depth, columns], 256) };
-            (layer.problem(rng)?, rows * depth * columns)
+    let (problem, multiply_adds) = match (kind, numbers(sizes)?.as_slice()) {
+        ("quantize", &[m, k]) => (Problem::quantize(rng, m, k, 256)?, 0),
+        ("linear" | "packed", &[m, k, n]) => {
+            let layer = Linear { packed: kind == "packed", ..Linear::new([m, k, n], 256) };
+            (layer.problem(rng)?, m * k * n)
         }
-        ("w4a8", &[rows, depth, columns, group]) => {
-            (W4a8Layer::new([rows, depth, columns], group).problem(rng)?, rows * depth * columns)
-        }
-        ("w4a8", &[rows, depth, columns, group, count, used]) => {
+        ("w4a8", &[m, k, n, group]) => (W4a8Layer::new([m, k, n], group).problem(rng)?, m * k * n),
+        ("w4a8", &[m, k, n, group, count, used]) => {
             let experts = Some(Experts { count, used, share_input: true });
-            let layer = W4a8Layer { experts, ..W4a8Layer::new([rows, depth, columns], group) };
-            (layer.problem(rng)?, rows * used * depth * columns)
+            let layer = W4a8Layer { experts, ..W4a8Layer::new([m, k, n], group) };
+            (layer.problem(rng)?, m * used * k * n)
         }
         _ => return Err(anyhow!("unknown shape")),
     };
-    Ok((problem, 2 * products))
+    Ok((problem, 2 * multiply_adds))
 }
 
 fn sweep(gpu: &Gpu, shape: &str, variants: &str) -> Result<()> {

@@ -53,14 +53,9 @@ fn signature(op: Op, inputs: &[(DType, &[usize])], rows: usize) -> Signature {
     Signature::new(op, inputs, output).unwrap()
 }
 
-fn linear(rows: usize, depth: usize, columns: usize) -> Signature {
-    let inputs: [(DType, &[usize]); 3] =
-        [(DType::I8, &[depth, columns]), (DType::F32, &[depth, rows]), (DType::F32, &[columns])];
-    signature(
-        Op::MatMulInt8 { group: Group::new(256).ok().filter(|_| depth.is_multiple_of(256)) },
-        &inputs,
-        rows,
-    )
+fn linear(rows: usize, k: usize, n: usize) -> Signature {
+    let inputs: [(DType, &[usize]); 3] = [(DType::I8, &[k, n]), (DType::F32, &[k, rows]), (DType::F32, &[n])];
+    signature(Op::MatMulInt8 { group: Group::new(256).ok().filter(|_| k.is_multiple_of(256)) }, &inputs, rows)
 }
 
 fn w4a8(rows: usize, group: usize, experts: Option<usize>) -> Signature {
@@ -75,8 +70,8 @@ fn w4a8(rows: usize, group: usize, experts: Option<usize>) -> Signature {
     signature(Op::W4a8(layer), &inputs[..3 + usize::from(layer.experts)], rows)
 }
 
-fn matmul(dtype: DType, rows: usize, depth: usize) -> Signature {
-    signature(Op::MatMul, &[(dtype, &[depth, 1024]), (DType::F32, &[depth, rows])], rows)
+fn matmul(dtype: DType, rows: usize, k: usize) -> Signature {
+    signature(Op::MatMul, &[(dtype, &[k, 1024]), (DType::F32, &[k, rows])], rows)
 }
 
 fn wide_matmul(dtype: DType, rows: usize) -> Signature {
@@ -169,7 +164,7 @@ fn signatures() -> Vec<Signature> {
                 rows,
             ));
         }
-        all.extend(layers.map(|(depth, columns)| linear(rows, depth, columns)));
+        all.extend(layers.map(|(k, n)| linear(rows, k, n)));
         all.extend(
             W4a8::GROUPS
                 .into_iter()

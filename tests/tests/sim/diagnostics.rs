@@ -31,7 +31,7 @@ fn faults(simulator: &Simulator, bus: &[&[Function]], devices: &[&str]) -> Vec<S
         GpuOptions { library_dir: Some(simulator.library_dir().to_owned()), ..GpuOptions::default() };
     let findings = diagnose(&Machine { root: root.path().to_owned(), is_searched: true }, &options);
     let faults = findings.iter().filter(|finding| finding.is_fault);
-    faults.map(|fault| format!("{}: {}", fault.state, fault.cure.unwrap())).collect()
+    faults.map(|fault| format!("{}: {}", fault.state, fault.remedy.unwrap())).collect()
 }
 
 #[test]

@@ -75,7 +75,7 @@ fn launches_stay_plain_on_request_and_when_no_graph_can_be_built() {
     ] {
         let gpu = simulator.device(preferring(Int8Preference::Dp4a));
         if attempts == 0 {
-            gpu.stop_recording_graphs();
+            gpu.disable_graphs();
         }
         Repeated::new(&*gpu, Linear::ROWS, 4).replay(&mut *gpu.open_queue().unwrap(), 4);
         assert_eq!(counts(&simulator), [attempts, 0, 0], "{simulator:?}");

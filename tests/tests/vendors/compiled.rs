@@ -75,7 +75,7 @@ fn targets_of(vendor: Vendor) -> impl Iterator<Item = Target> {
     TARGETS.into_iter().map(|name| name.parse::<Target>().unwrap()).filter(move |it| it.vendor() == vendor)
 }
 
-/// A kernel takes about a second, so only two targets get all. Every target gets the INT8 products and one W4A8
+/// A kernel takes about a second, so only two targets get all. Every target gets the INT8 GEMMs and one W4A8
 /// configuration of each file. The last configuration of any file goes to the oldest target that has the file, and
 /// to each generation if it uses matrix cores.
 fn sample(target: &Target) -> Vec<Kernel> {

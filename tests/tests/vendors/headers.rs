@@ -1,6 +1,6 @@
 //! Our functions, constants and structures against the vendors' declarations.
 //!
-//! No package has rocBLAS's header, or the values of hipBLASLt's three attributes. See `docs/contributing/vendor-libraries.md`.
+//! No package has rocBLAS's header, or the values of hipBLASLt's three attributes. See `docs/contributing/gpu-runtime.md`.
 //!
 //! This is a test program of its own: libclang loads the system's C++ library, which may be too old for ROCm.
 
@@ -101,8 +101,8 @@ fn cuda_declarations_match_the_headers() {
         ("sizeof(CUgraphEdgeData)", size_of::<Edge>()),
         ("offsetof(CUgraphEdgeData, from_port)", offset_of!(Edge, from_port)),
         ("offsetof(CUgraphEdgeData, type)", offset_of!(Edge, kind)),
-        ("CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC", Edge::EARLY.from_port.into()),
-        ("CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC", Edge::EARLY.kind.into()),
+        ("CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC", Edge::PROGRAMMATIC.from_port.into()),
+        ("CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC", Edge::PROGRAMMATIC.kind.into()),
         ("sizeof(CUtensorMap)", size_of::<TensorMap>()),
         ("_Alignof(CUtensorMap)", align_of::<TensorMap>()),
         ("offsetof(cublasLtMatmulHeuristicResult_t, algo)", 0),

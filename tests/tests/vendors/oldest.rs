@@ -12,7 +12,7 @@ use crate::toolchain::Toolchain;
 const TIERS: [&str; 6] = ["sm_52", "sm_61", "sm_75", "sm_86", "sm_90a", "sm_120"];
 
 /// Hopper gets the last configuration of every file, and the first too if it uses matrix cores. The older tiers
-/// differ from it in their products and in the quantizer, and the newer in no source.
+/// differ from it in their GEMMs and in the quantizer, and the newer in no source.
 fn sample(target: &Target) -> Vec<Kernel> {
     let all = catalog(target);
     let is_checked = |kernel: &&Kernel| {

@@ -144,7 +144,7 @@ impl Session {
             Element::Bf16 => api::LT_BF16,
             Element::F32 => api::LT_F32,
         };
-        let Shape { input, output, rows: m, depth: k, columns: n, weight_stride } = shape;
+        let Shape { input, output, m, k, n, weight_stride } = shape;
         let compute =
             if input.accumulator() == Element::I32 { api::LT_COMPUTE_I32 } else { api::LT_COMPUTE_F32 };
         let desc = self.matmul_desc(compute, constant(input.accumulator()))?;

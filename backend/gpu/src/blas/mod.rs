@@ -27,26 +27,9 @@ const OPERAND_ALIGNMENT: u64 = 16;
 /// cuBLASLt's INT8 kernels want the leading dimensions in multiples of this.
 const WIDTH_MULTIPLE: usize = 4;
 /// Some kernels index an operand with 32 bits.
-pub(crate) const LARGEST_OPERAND_BYTES: usize = i32::MAX as usize;
+pub(crate) const MAX_OPERAND_BYTES: usize = i32::MAX as usize;
 /// AMD's libraries allocate as they start, and end the process if that fails.
 const AMD_MIN_FREE_BYTES: usize = 192 << 20;
-
-/// `output[M][N] = activations[M][K] * transpose(weights[N][K])`, all contiguous.
-#[derive(Clone, Copy, Debug)]
-pub struct Int8Gemm {
-    /// The address of the I8 weights.
-    pub weights: u64,
-    /// The address of the I8 activations.
-    pub activations: u64,
-    /// The address of the I32 result.
-    pub sums: u64,
-    /// M, the rows of activations.
-    pub rows: usize,
-    /// K, the length of a row of either input.
-    pub depth: usize,
-    /// N, the rows of weights.
-    pub columns: usize,
-}
 
 /// The types of a GEMM in the vendor's library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -98,23 +81,23 @@ impl Element {
 pub(crate) struct Shape {
     pub input: Element,
     pub output: Element,
-    pub rows: usize,
-    pub depth: usize,
-    pub columns: usize,
+    pub m: usize,
+    pub k: usize,
+    pub n: usize,
     /// The weights' leading dimension. The other operands are contiguous.
     pub weight_stride: usize,
 }
 
 impl Shape {
     fn dense(input: Element, output: Element, m: usize, k: usize, n: usize) -> Self {
-        Self { input, output, rows: m, depth: k, columns: n, weight_stride: k }
+        Self { input, output, m, k, n, weight_stride: k }
     }
 
     /// The sizes of the weights, the activations and the output.
     pub fn operand_bytes(self) -> [usize; 3] {
-        let Self { input, output, rows, depth, columns, weight_stride } = self;
-        [(columns, weight_stride, input), (rows, depth, input), (rows, columns, output)]
-            .map(|(rows, width, element)| rows.saturating_mul(width).saturating_mul(element.bytes()))
+        let Self { input, output, m, k, n, weight_stride } = self;
+        [(n, weight_stride, input), (m, k, input), (m, n, output)]
+            .map(|(height, width, element)| height.saturating_mul(width).saturating_mul(element.bytes()))
     }
 
     /// The bits of alpha, which is 1 in the accumulator type. Beta is 0, which has the same bits in I32 and F32.
@@ -124,12 +107,12 @@ impl Shape {
 
     /// Accepts only the cases that all the libraries document. The sizes of an accepted shape fit an `i32`.
     pub fn check(self) -> Result<(), String> {
-        let Self { depth, columns, weight_stride, .. } = self;
-        if !self.operand_bytes().iter().all(|bytes| (1..=LARGEST_OPERAND_BYTES).contains(bytes)) {
+        let Self { k, n, weight_stride, .. } = self;
+        if !self.operand_bytes().iter().all(|bytes| (1..=MAX_OPERAND_BYTES).contains(bytes)) {
             Err(format!("{self:?} has an operand that is empty or over 2 GiB"))
-        } else if ![depth, columns, weight_stride].iter().all(|width| width.is_multiple_of(WIDTH_MULTIPLE)) {
+        } else if ![k, n, weight_stride].iter().all(|width| width.is_multiple_of(WIDTH_MULTIPLE)) {
             Err(format!("the widths of {self:?} are not multiples of {WIDTH_MULTIPLE}"))
-        } else if weight_stride < depth {
+        } else if weight_stride < k {
             Err(format!("the rows of weights of {self:?} overlap"))
         } else {
             Ok(())
@@ -137,18 +120,12 @@ impl Shape {
     }
 }
 
-/// One call of the library.
+/// One call of the library: `output[M][N] = activations[M][K] * transpose(weights[N][K])`.
 #[derive(Clone, Copy, Debug)]
 pub struct Gemm {
     pub(crate) shape: Shape,
     /// The weights, the activations and the output.
     pub operands: [Address; 3],
-}
-
-impl From<Int8Gemm> for Gemm {
-    fn from(Int8Gemm { weights, activations, sums, rows, depth, columns }: Int8Gemm) -> Self {
-        Self { shape: VendorGemm::Int8.shape(rows, depth, columns), operands: [weights, activations, sums] }
-    }
 }
 
 impl Gemm {

@@ -45,7 +45,7 @@ impl Session {
                 })
             });
         let [m, n, k, weight_stride] =
-            [shape.columns, shape.rows, shape.depth, shape.weight_stride].map(|size| size as i32);
+            [shape.n, shape.m, shape.k, shape.weight_stride].map(|size| size as i32);
         let (alpha, beta) = (shape.alpha_bits(), 0_u32);
         let (any_solution, no_flags) = (0, 0);
         // SAFETY: the sizes describe the operands. A new handle reads alpha and beta from host memory. C and D

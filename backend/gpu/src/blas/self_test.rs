@@ -33,8 +33,8 @@ pub(super) fn run(
     let shape = Shape::dense(input, input.accumulator(), 32, 128, 64);
     let [weight_bytes, activation_bytes, output_bytes] = shape.operand_bytes();
     let scramble = |index: usize| i32::from(((index * index).wrapping_mul(0x9e37_79b1) >> 16) as i8);
-    let values: Vec<i32> = (0..(shape.columns + shape.rows) * shape.depth).map(scramble).collect();
-    let (weights, activations) = values.split_at(shape.columns * shape.depth);
+    let values: Vec<i32> = (0..(shape.n + shape.m) * shape.k).map(scramble).collect();
+    let (weights, activations) = values.split_at(shape.n * shape.k);
 
     let input_bytes = weight_bytes + activation_bytes;
     let buffer = Allocation::new(context, input_bytes + output_bytes)?;
@@ -51,8 +51,7 @@ pub(super) fn run(
     buffer.read(input_bytes, &mut output)?;
 
     let dot = |a: &[i32], b: &[i32]| a.iter().zip(b).map(|(a, b)| a * b).sum();
-    let exact = activations
-        .chunks(shape.depth)
-        .flat_map(|row| weights.chunks(shape.depth).map(move |it| dot(row, it)));
+    let exact =
+        activations.chunks(shape.k).flat_map(|row| weights.chunks(shape.k).map(move |it| dot(row, it)));
     Ok(if encode(shape.output, exact) == output { Ok(()) } else { Err("its results are wrong".into()) })
 }

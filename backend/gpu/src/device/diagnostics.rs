@@ -16,18 +16,18 @@ pub struct Finding {
     /// What was found.
     pub state: String,
     /// What to do, if something is lacking.
-    pub cure: Option<&'static str>,
+    pub remedy: Option<&'static str>,
     /// Whether this keeps gyre off a GPU that it would otherwise use.
     pub is_fault: bool,
 }
 
 impl Finding {
     fn ok(subject: String, state: String) -> Self {
-        Self { subject, state, cure: None, is_fault: false }
+        Self { subject, state, remedy: None, is_fault: false }
     }
 
-    fn missing(subject: String, state: String, cure: &'static str, is_fault: bool) -> Self {
-        Self { subject, state, cure: Some(cure), is_fault }
+    fn missing(subject: String, state: String, remedy: &'static str, is_fault: bool) -> Self {
+        Self { subject, state, remedy: Some(remedy), is_fault }
     }
 }
 
@@ -63,18 +63,18 @@ impl Remedies {
                 format!("{}; that GPU is an integrated one, which the discrete card outranks", error.reason);
             return Finding::ok(subject, state);
         }
-        let cure = match error.cause {
+        let remedy = match error.cause {
             Cause::Runtime => self.driver,
             Cause::Access => self.access,
             Cause::Card => "see docs/reference/hardware.md for the cards",
             Cause::Compiler => self.compiler,
         };
-        Finding::missing(subject, error.reason.clone(), cure, is_fault)
+        Finding::missing(subject, error.reason.clone(), remedy, is_fault)
     }
 }
 
 /// Each vendor's driver, then each of its cards and that card's BLAS. This makes no context.
-pub fn survey(options: &GpuOptions) -> Vec<Finding> {
+pub fn diagnose_host(options: &GpuOptions) -> Vec<Finding> {
     diagnose(&options.machine(), options)
 }
 

@@ -40,11 +40,11 @@ impl GpuOptions {
 /// Every usable card, NVIDIA's first, named `GYRE0`, `GYRE1`... A card that cannot be used gets one warning, unless
 /// it is an integrated one beside a discrete card that works.
 pub fn discover(options: &GpuOptions) -> Vec<Arc<Gpu>> {
-    discover_divided(options, 1)
+    discover_partitioned(options, 1)
 }
 
 /// The same, but divides each card into consecutive devices, which report equal parts of its memory.
-pub fn discover_divided(options: &GpuOptions, partitions: usize) -> Vec<Arc<Gpu>> {
+pub fn discover_partitioned(options: &GpuOptions, partitions: usize) -> Vec<Arc<Gpu>> {
     let (mut gpus, mut errors) = (Vec::new(), Vec::new());
     for vendor in [Vendor::Nvidia, Vendor::Amd] {
         let started = start_driver(vendor, options, &options.machine());

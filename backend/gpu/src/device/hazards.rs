@@ -1,7 +1,8 @@
 //! Which inputs a kernel may read before the kernels ahead of it have ended.
 //!
-//! A kernel may let the next one start while it still waits for its own inputs, so any number of them can be
-//! running. A step whose early inputs are not settled waits first, and so ends such a chain.
+//! With programmatic dependent launch (PDL), a kernel may let the next one start while it still waits for its own
+//! inputs, so any number of them can be running. A step with a read-after-write hazard on one of its PDL inputs waits
+//! first, and so ends such a chain.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -20,7 +21,7 @@ pub(crate) struct Hazards {
 struct Ranges(BTreeMap<usize, usize>);
 
 impl Ranges {
-    fn meet(&self, range: &Range<usize>) -> bool {
+    fn overlaps(&self, range: &Range<usize>) -> bool {
         self.0.range(..range.end).next_back().is_some_and(|(_, &end)| end > range.start)
     }
 
@@ -35,10 +36,10 @@ impl Ranges {
 }
 
 impl Hazards {
-    /// Notes that `step` is launched next, and returns whether its inputs with the indices `early` are settled.
-    pub fn admit(&mut self, step: &Step, early: &[usize]) -> bool {
+    /// Notes that `step` is launched next, and returns whether its inputs with the indices `pdl_inputs` are free of hazards.
+    pub fn admit(&mut self, step: &Step, pdl_inputs: &[usize]) -> bool {
         let signature = step.plan().signature();
-        let read = early.iter().map(|&index| {
+        let read = pdl_inputs.iter().map(|&index| {
             let start = step.inputs()[index].address();
             start..start + signature.inputs()[index].span()
         });
@@ -51,7 +52,7 @@ impl Hazards {
         writes: impl Iterator<Item = Range<usize>>,
     ) -> bool {
         let is_hazard_free =
-            read.all(|read| self.written.as_ref().is_some_and(|written| !written.meet(&read)));
+            read.all(|read| self.written.as_ref().is_some_and(|written| !written.overlaps(&read)));
         if !is_hazard_free {
             self.written = Some(Ranges::default());
         }
@@ -70,13 +71,13 @@ mod tests {
     fn a_write_is_not_hidden_by_those_within_or_beside_it() {
         let mut ranges = Ranges::default();
         [10..50, 20..30, 70..80, 60..70, 90..95, 85..99].into_iter().for_each(|range| ranges.add(range));
-        let met: Vec<_> = (0..110).filter(|&byte| ranges.meet(&(byte..byte + 1))).collect();
+        let met: Vec<_> = (0..110).filter(|&byte| ranges.overlaps(&(byte..byte + 1))).collect();
         assert_eq!(met, (10..50).chain(60..80).chain(85..99).collect::<Vec<_>>());
-        assert!(ranges.meet(&(0..110)) && !ranges.meet(&(50..60)));
+        assert!(ranges.overlaps(&(0..110)) && !ranges.overlaps(&(50..60)));
     }
 
     #[test]
-    fn an_input_is_settled_once_a_step_has_waited_since_it_was_written() {
+    fn an_input_is_hazard_free_once_a_step_has_waited_since_it_was_written() {
         let mut hazards = Hazards::default();
         let mut admit = |read: Option<Range<usize>>, written: Range<usize>| {
             hazards.admit_ranges(read.into_iter(), std::iter::once(written))

@@ -76,7 +76,7 @@ impl Gpu {
 
     /// Queues that are opened from now on use no CUDA or HIP graphs.
     #[doc(hidden)]
-    pub fn stop_recording_graphs(&self) {
+    pub fn disable_graphs(&self) {
         self.uses_graphs.store(false, Ordering::Relaxed);
     }
 
@@ -197,7 +197,7 @@ impl Device for Gpu {
         ];
         let [ran, declined] = self.blas.gemm_counts.each_ref().map(|count| count.load(Ordering::Relaxed));
         if ran + declined > 0 {
-            details.push(("BLAS products", format!("{ran} run, {declined} left to our kernels")));
+            details.push(("BLAS GEMMs", format!("{ran} run, {declined} left to our kernels")));
         }
         details
     }

@@ -10,13 +10,13 @@ use gyre_ops::Signature;
 
 use crate::device::GpuStream;
 use crate::device::hazards::Hazards;
-use crate::device::replay::{self, FEWEST_STEPS, Part, Replays, Stage};
+use crate::device::replay::{self, GraphCache, MIN_GRAPH_STEPS, Part, Stage};
 use crate::device::timing;
 use crate::ops::{Addresses, Launcher, Neighbours};
 use crate::runtime::context::Context;
 use crate::runtime::event::GpuEvent;
 use crate::runtime::functions::Functions;
-use crate::runtime::graph::Recording;
+use crate::runtime::graph::GraphExec;
 use crate::runtime::host_memory::HostMemory;
 use crate::runtime::memory::Allocation;
 use crate::runtime::peers;
@@ -73,17 +73,17 @@ pub(crate) struct GpuQueue {
     context: Arc<Context>,
     /// None if repeated steps are launched one by one.
     graphs: Option<GraphApi>,
-    /// Before the stream, so that recordings are dropped before the kernels that they launch.
-    replays: Replays,
+    /// Before the stream, so that graphs are dropped before the kernels that they launch.
+    graph_cache: GraphCache,
     stream: GpuStream,
     /// As large as the largest that any step has needed. Steps run in order, so they share it.
     scratch: Option<Allocation>,
 }
 
 impl GpuQueue {
-    pub fn new(context: Arc<Context>, stream: GpuStream, records: bool) -> Self {
-        let graphs = context.driver.graphs.filter(|_| records);
-        Self { context, graphs, replays: Replays::default(), stream, scratch: None }
+    pub fn new(context: Arc<Context>, stream: GpuStream, uses_graphs: bool) -> Self {
+        let graphs = context.driver.graphs.filter(|_| uses_graphs);
+        Self { context, graphs, graph_cache: GraphCache::default(), stream, scratch: None }
     }
 
     /// Does all that can fail before the first launch: checks the steps, loads their kernels and finds their
@@ -102,8 +102,8 @@ impl GpuQueue {
                 new_plans.push(plan);
             }
         }
-        if !kernels.is_empty() && self.stream.is_crowded() {
-            self.replays.outdate();
+        if !kernels.is_empty() && self.stream.exceeds_kernel_limit() {
+            self.graph_cache.invalidate();
             self.stream.release_generated();
         }
         self.stream.prepare(&kernels)?;
@@ -111,7 +111,7 @@ impl GpuQueue {
             plan.loaded.store(true, Ordering::Relaxed);
         }
         if scratch_bytes > self.scratch.as_ref().map_or(0, Buffer::size) {
-            self.replays.outdate();
+            self.graph_cache.invalidate();
             // The old one goes first, so that both need not fit.
             self.scratch = None;
             self.scratch = Some(Allocation::new(&self.context, scratch_bytes)?);
@@ -170,37 +170,39 @@ impl Queue for GpuQueue {
     }
 
     fn replay(&mut self, steps: &Arc<[Step]>) -> Result<(), Error> {
-        let Some(api) = self.graphs.filter(|_| steps.len() >= FEWEST_STEPS) else { return self.run(steps) };
-        match self.replays.find(steps) {
-            Some(Stage::Recorded(parts)) => {
+        let Some(api) = self.graphs.filter(|_| steps.len() >= MIN_GRAPH_STEPS) else {
+            return self.run(steps);
+        };
+        match self.graph_cache.find(steps) {
+            Some(Stage::Instantiated(parts)) => {
                 let scratch = self.scratch.as_ref().map_or(0, |scratch| scratch.address);
                 return parts.iter().try_for_each(|part| match part {
-                    Part::Graph(recording) => recording.launch(&self.stream),
+                    Part::Graph(graph) => graph.launch(&self.stream),
                     Part::Launched(range) => {
                         launch(&self.context, &mut self.stream, &steps[range.clone()], scratch)
                     }
                 });
             }
-            Some(Stage::Unrecordable) => return self.run(steps),
+            Some(Stage::Failed) => return self.run(steps),
             Some(Stage::Seen) => {}
             None => {
-                self.replays.add(steps);
+                self.graph_cache.add(steps);
                 return self.run(steps);
             }
         }
-        // The card works on these launches while the processor makes the recording for the next time.
+        // The card works on these launches while the CPU builds the graph for the next time.
         let (scratch, context) = (self.prepare(steps)?, &self.context);
         let mut logs = Vec::with_capacity(steps.len());
         for_each_step(context, steps, scratch, |launch| {
             self.stream.logged(launch).map(|log| logs.push(log))
         })?;
-        let recorded = replay::parts(logs, |launches| Recording::of(context, api, launches));
-        match &recorded {
+        let built = replay::parts(logs, |launches| GraphExec::of(context, api, launches));
+        match &built {
             Ok(_) => log::debug!("{} records a graph of {} steps", context.name, steps.len()),
             Err(error) => log::info!("{error}, so {} repeated steps are launched one by one", steps.len()),
         }
-        *self.replays.find(steps).expect("the list was found above") =
-            recorded.map_or(Stage::Unrecordable, Stage::Recorded);
+        *self.graph_cache.find(steps).expect("the list was found above") =
+            built.map_or(Stage::Failed, Stage::Instantiated);
         Ok(())
     }
 

@@ -7,17 +7,17 @@ use std::sync::{Arc, Weak};
 use gyre_graph::{Error, Step};
 
 use crate::device::stream::LaunchLog;
-use crate::runtime::graph::Recording;
+use crate::runtime::graph::GraphExec;
 use crate::runtime::stream::Launch;
 
 /// Below this many steps, separate launches are faster than a graph launch.
-pub(crate) const FEWEST_STEPS: usize = 4;
+pub(crate) const MIN_GRAPH_STEPS: usize = 4;
 /// A graph node takes a few KiB on both host and card. This allows for some dozens of large models' graphs.
 const MAX_STEPS: usize = 16 << 10;
 
 /// Consecutive steps of a list.
 pub(crate) enum Part {
-    Graph(Recording),
+    Graph(GraphExec),
     /// Steps that are launched directly: BLAS calls, which only stream capture could put in a graph, and short
     /// sequences between them.
     Launched(Range<usize>),
@@ -26,7 +26,7 @@ pub(crate) enum Part {
 /// Splits a list into parts, given each step's launch log. `build_graph` makes a graph of launches.
 pub(crate) fn parts(
     logs: Vec<LaunchLog>,
-    build_graph: impl Fn(&[Launch]) -> Result<Recording, Error>,
+    build_graph: impl Fn(&[Launch]) -> Result<GraphExec, Error>,
 ) -> Result<Vec<Part>, Error> {
     let (mut parts, mut logs, mut end) = (Vec::new(), logs.into_iter().peekable(), 0);
     while logs.peek().is_some() {
@@ -35,7 +35,7 @@ pub(crate) fn parts(
             launches.extend(log.launches);
             end += 1;
         }
-        if end - start >= FEWEST_STEPS && !launches.is_empty() {
+        if end - start >= MIN_GRAPH_STEPS && !launches.is_empty() {
             parts.push(Part::Graph(build_graph(&launches)?));
             continue;
         }
@@ -51,17 +51,17 @@ pub(crate) fn parts(
 pub(crate) enum Stage {
     /// It has run, so its kernels are loaded and its BLAS is started.
     Seen,
-    Recorded(Vec<Part>),
+    Instantiated(Vec<Part>),
     /// Building a graph failed.
-    Unrecordable,
+    Failed,
 }
 
 /// An LRU cache, most recent first. Lists with no graph yet count against the limit too, so that a cycle of lists that
 /// exceeds it gets no graphs, instead of rebuilding them forever.
 #[derive(Default)]
-pub(crate) struct Replays(VecDeque<(Weak<[Step]>, Stage)>);
+pub(crate) struct GraphCache(VecDeque<(Weak<[Step]>, Stage)>);
 
-impl Replays {
+impl GraphCache {
     /// A weak reference keeps a list's address from being used again, but not its buffers from being freed.
     pub fn find(&mut self, steps: &Arc<[Step]>) -> Option<&mut Stage> {
         let position =
@@ -84,9 +84,9 @@ impl Replays {
 
     /// Drops the graphs, because their scratch has moved or their kernels may be unloaded. Each is rebuilt at its next
     /// run.
-    pub fn outdate(&mut self) {
+    pub fn invalidate(&mut self) {
         for (_, stage) in &mut self.0 {
-            if let Stage::Recorded(_) = stage {
+            if let Stage::Instantiated(_) = stage {
                 *stage = Stage::Seen;
             }
         }

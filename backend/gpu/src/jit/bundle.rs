@@ -26,8 +26,8 @@ pub fn build(
     folder: &Path,
 ) -> Result<Vec<PathBuf>, CodeError> {
     os::create_public_folder(folder).map_err(CodeError::file(folder))?;
-    let codes = in_parallel(kernels, |kernel| compiler.compile(sources, kernel))?;
-    write(folder, compiler.target(), compiler.cuda_release(), sources, kernels.iter().zip(codes))
+    let binaries = in_parallel(kernels, |kernel| compiler.compile(sources, kernel))?;
+    write(folder, compiler.target(), compiler.cuda_release(), sources, kernels.iter().zip(binaries))
 }
 
 fn write<'a>(
@@ -35,11 +35,11 @@ fn write<'a>(
     target: &Target,
     release: Option<u32>,
     sources: &Sources,
-    codes: impl IntoIterator<Item = (&'a Kernel, Vec<u8>)>,
+    binaries: impl IntoIterator<Item = (&'a Kernel, Vec<u8>)>,
 ) -> Result<Vec<PathBuf>, CodeError> {
     let mut manifest = heading(target, sources) + "\n";
     let mut paths = Vec::new();
-    for (kernel, code) in codes {
+    for (kernel, code) in binaries {
         let name = file_name(kernel, target);
         manifest += &format!("{} {name}\n", code_digest(kernel, &code));
         let path = folder.join(name);

@@ -40,7 +40,9 @@ pub fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launch
         Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. } => {
             Box::new(matmul::int8::Linear::plan(props, signature, group)?)
         }
-        Op::Int8Epilogue(epilogue) => Box::new(matmul::int8::Linear::finished(props, signature, epilogue)?),
+        Op::Int8Epilogue(epilogue) => {
+            Box::new(matmul::int8::Linear::with_epilogue(props, signature, epilogue)?)
+        }
         Op::Pointwise => pointwise::fused::plan(&props.target, signature)?,
         Op::RopeCache(op) => rope::cache::plan(signature, op)?,
         Op::MoeTopK(op) => moe::top_k::plan(signature, op)?,

@@ -45,8 +45,8 @@ impl Functions {
                 missing.push(kernel);
             }
         }
-        let codes = self.jit.load_code(&missing).map_err(|error| self.context.error(error))?;
-        for (kernel, code) in missing.into_iter().zip(codes) {
+        let binaries = self.jit.load_code(&missing).map_err(|error| self.context.error(error))?;
+        for (kernel, code) in missing.into_iter().zip(binaries) {
             loaded.insert(kernel.clone(), Arc::new(Function::load(&self.context, kernel, code)?));
         }
         let functions = kernels.iter().map(|&kernel| loaded[kernel].clone()).collect();

@@ -21,13 +21,13 @@ use crate::vendor::driver::{self as api, CudaKernelNode, Edge, GraphApi, HipKern
 const AMD_MIN_FREE_BYTES: usize = 64 << 20;
 
 /// An instantiated graph. It refers to its launches' buffers and kernels, but does not keep them alive.
-pub(crate) struct Recording {
+pub(crate) struct GraphExec {
     context: Arc<Context>,
     api: GraphApi,
     executable: SendHandle,
 }
 
-impl Recording {
+impl GraphExec {
     /// Makes a graph that repeats `launches` in order, and runs none of them.
     pub fn of(context: &Arc<Context>, api: GraphApi, launches: &[Launch]) -> Result<Self, Error> {
         let _current = context.enter()?;
@@ -88,13 +88,13 @@ fn add_node(
     }
     if let Some((edges, before)) = pdl_edges.zip(before) {
         // SAFETY: both nodes are kernels' in this graph, and each list has one entry.
-        let status = unsafe { (edges.add_edges)(graph, &before, &node, &Edge::EARLY, 1) };
+        let status = unsafe { (edges.add_edges)(graph, &before, &node, &Edge::PROGRAMMATIC, 1) };
         context.check(status, "ordering a graph")?;
     }
     Ok(node)
 }
 
-impl Drop for Recording {
+impl Drop for GraphExec {
     fn drop(&mut self) {
         // SAFETY: the executable is ours, and `release` waits for its launches.
         self.context.release(|_| unsafe { (self.api.destroy_executable)(self.executable.0) });

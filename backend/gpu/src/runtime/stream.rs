@@ -100,7 +100,7 @@ impl Stream {
     }
 
     /// Whether it holds more generated kernels than a card keeps loaded.
-    pub(crate) fn is_crowded(&self) -> bool {
+    pub(crate) fn exceeds_kernel_limit(&self) -> bool {
         self.functions.exceeds_limit(self.ready.keys())
     }
 

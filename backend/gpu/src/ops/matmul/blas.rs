@@ -75,23 +75,15 @@ impl BlasMatmul {
             DType::BF16 => Element::Bf16,
             _ => Element::F32,
         };
-        let [depth, columns, ..] = weights.shape();
-        let layout =
-            Layout::of(operands, (depth * input.bytes() + 4).max(4 * columns / RESULTS_PER_SCRATCH))?;
+        let [k, n, ..] = weights.shape();
+        let layout = Layout::of(operands, (k * input.bytes() + 4).max(4 * n / RESULTS_PER_SCRATCH))?;
         let (rows, weight_stride) =
             (activations.rows() / layout.groups, weights.strides()[1] / input.bytes());
-        let shape = Shape {
-            input,
-            output: Element::F32,
-            rows: layout.matmul.m as usize,
-            depth,
-            columns,
-            weight_stride,
-        };
+        let shape = Shape { input, output: Element::F32, m: layout.matmul.m as usize, k, n, weight_stride };
         let min_work = if layout.groups == 1 { MIN_WORK } else { MIN_BATCHED_WORK };
         let suits = !target.caps().blas.is_empty()
             && rows >= MIN_M
-            && rows.saturating_mul(depth * columns) >= min_work
+            && rows.saturating_mul(k * n) >= min_work
             && has_aligned_rows(weights, 16)
             && weights.row_bytes().is_multiple_of(16)
             && shape.check().is_ok();
@@ -125,11 +117,11 @@ impl BlasMatmul {
         if !stream.may_have_blas(self.shape.input) {
             return Ok(false);
         }
-        let shape = Shape { rows: pass.matmul.m as usize, ..self.shape };
+        let shape = Shape { m: pass.matmul.m as usize, ..self.shape };
         let [_, group_inputs, group_results] = shape.operand_bytes();
         let row_blocks = blocks(pass.inputs.len(), THREADS);
         let (mut inputs, mut factors) =
-            (after(activations, pass.inputs.start * shape.depth * shape.input.bytes()), 0);
+            (after(activations, pass.inputs.start * shape.k * shape.input.bytes()), 0);
         if let Some(planned) = self.prologue {
             let params = planned.at(activations, pass.inputs.start, scratch);
             (inputs, factors) = (params.converted, params.factors);
@@ -145,7 +137,7 @@ impl BlasMatmul {
             }
         }
         if self.rescales() {
-            let params = BlasRescaleParams { results, factors, columns: shape.columns as u64 };
+            let params = BlasRescaleParams { results, factors, columns: shape.n as u64 };
             stream.launch(&RESCALE, row_blocks, &params)?;
         }
         Ok(true)

@@ -14,7 +14,7 @@ use self::quantize::{Quantizer, check_packed};
 use super::problem::address;
 use crate::arch::route::Int8Route;
 use crate::arch::{DeviceProps, Target};
-use crate::blas::{LARGEST_OPERAND_BYTES, VendorGemm};
+use crate::blas::{MAX_OPERAND_BYTES, VendorGemm};
 use crate::jit::Kernel;
 use crate::ops::args::Int8Params;
 use crate::ops::dispatch::{self, Dispatch};
@@ -24,7 +24,7 @@ use crate::ops::{
 
 /// The M of one BLAS call: as large as keeps each operand within its limit, and the next call's aligned.
 fn blas_rows(Shape { n, k, .. }: Shape) -> usize {
-    LARGEST_OPERAND_BYTES / k.max(4 * n) / 4 * 4
+    MAX_OPERAND_BYTES / k.max(4 * n) / 4 * 4
 }
 
 pub(crate) fn catalog(target: &Target) -> Vec<Kernel> {
@@ -56,7 +56,7 @@ impl Linear {
     }
 
     /// The kernels read residuals and store results in aligned pairs.
-    pub(crate) fn finished(
+    pub(crate) fn with_epilogue(
         props: &DeviceProps,
         signature: &Signature,
         epilogue: Int8Epilogue,
@@ -103,8 +103,7 @@ impl Linear {
             )
         });
         let partials = scratch.reserve(gemm.partial_bytes(pass_rows, n));
-        let tries_blas =
-            props.int8_route == Int8Route::Blas && !gemm.is_gemv() && k * n <= LARGEST_OPERAND_BYTES;
+        let tries_blas = props.int8_route == Int8Route::Blas && !gemm.is_gemv() && k * n <= MAX_OPERAND_BYTES;
         let epilogue = Int8Epilogue::none(group);
         Ok(Self { shape, scales, epilogue, pass_rows, prologue, tries_blas, gemm, partials, scratch })
     }
@@ -194,7 +193,7 @@ mod tests {
         for (k, n) in [(5120, 13824), (14336, 8), (4, crate::ops::MAX_WIDTH), (131_068, 4)] {
             let m = blas_rows(Shape { m: usize::MAX, n, k });
             for bytes in [m * k, 4 * m * n] {
-                assert!((1..=LARGEST_OPERAND_BYTES).contains(&bytes) && bytes.is_multiple_of(16));
+                assert!((1..=MAX_OPERAND_BYTES).contains(&bytes) && bytes.is_multiple_of(16));
             }
         }
     }
