@@ -1,10 +1,9 @@
 //! Argsort and top-k. One thread sorts a whole row.
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use gyre_graph::Error;
-use gyre_ops::{Signature, sort_key};
+use gyre_ops::sort_key;
 
-use super::kernel::{Call, Kernel, memory_cost, row_range};
+use super::kernel::row_range;
+use super::*;
 
 pub(super) fn plan(descending: bool, signature: &Signature) -> Kernel {
     let cost = memory_cost(signature.inputs()[0].values()).saturating_mul(32);

@@ -1,13 +1,11 @@
 //! ConvRot's Hadamard rotation and quantization, in the reference's order of operations so that the bits are the same.
 
-use bytemuck::{bytes_of, cast, cast_slice, cast_slice_mut};
-use gyre_graph::Error;
+use bytemuck::{bytes_of, cast};
+use gyre_ops::Group;
 use gyre_ops::convrot::Packed;
-use gyre_ops::{Group, Signature};
 
-use super::kernel::{Call, Kernel, memory_cost};
+use super::*;
 use crate::formats::quantize::{quantize, scale_and_inverse};
-use crate::simd::{MAX_LANES, Simd, vectorized, with_simd};
 
 pub(super) fn plan(group: Group, signature: &Signature) -> Kernel {
     let run = move |call: Call| with_simd!(call.level, |simd| run(simd.floats(), group, call));

@@ -1,11 +1,9 @@
 //! Gathers rows of a table, and decodes them to F32.
 
-use bytemuck::cast_slice_mut;
-use gyre_graph::Error;
-use gyre_ops::Signature;
 use gyre_ops::matmul::table_row;
 
-use super::kernel::{Call, Kernel, memory_cost, row_range};
+use super::kernel::row_range;
+use super::*;
 use crate::formats::convert::decode_row;
 
 pub(super) fn plan(signature: &Signature) -> Kernel {

@@ -1,13 +1,7 @@
 //! What an op's planner returns, and what its kernel is called with.
 
-use std::ops::Range;
-
-use gyre_graph::Error;
-use gyre_ops::{Signature, TensorDesc};
-
-use crate::buffer::Operands;
-use crate::simd::IsaLevel;
-use crate::threads::{Scratch, Threads};
+use super::*;
+use crate::threads::Scratch;
 
 type Run = dyn Fn(Call) -> Result<(), Error> + Send + Sync;
 

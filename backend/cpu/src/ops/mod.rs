@@ -15,14 +15,21 @@ mod resize;
 mod rope;
 mod timesteps;
 
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_graph::{Error, Plan};
-use gyre_ops::{Int8Epilogue, Op, Refusal, Signature};
+use gyre_ops::elementwise::Element;
+use gyre_ops::{DType, Int8Epilogue, Op, Refusal, Signature, TensorDesc};
+use half::f16;
 
 pub(crate) use self::kernel::Workspace;
-use self::kernel::{Call, Kernel};
+use self::kernel::{Call, Kernel, memory_cost};
 use crate::buffer::{Operands, Spans};
-use crate::simd::IsaLevel;
-use crate::threads::Threads;
+use crate::formats::activations::{ActivationBlock, SUB_BLOCKS};
+use crate::formats::{GEMV_COLUMNS, convert};
+use crate::simd::{Int8Dot, IsaLevel, MAX_LANES, Simd, array, vectorized, with_simd};
+use crate::threads::{SharedOperands, Threads};
 
 fn plan(level: IsaLevel, signature: &Signature) -> Result<Kernel, Refusal> {
     Ok(match signature.op() {

@@ -1,10 +1,9 @@
 //! Nearest-neighbour resizing and padding.
 
-use bytemuck::{cast_slice_mut, pod_read_unaligned};
-use gyre_graph::Error;
-use gyre_ops::{Resize, Signature};
+use bytemuck::pod_read_unaligned;
+use gyre_ops::Resize;
 
-use super::kernel::{Call, Kernel, memory_cost};
+use super::*;
 
 pub(super) fn plan(op: Resize, signature: &Signature) -> Kernel {
     Kernel::new(memory_cost(signature.output().values()), move |call| run(&op, call))

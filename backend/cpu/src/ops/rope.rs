@@ -2,15 +2,10 @@
 
 use std::f64::consts::TAU;
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use gyre_graph::Error;
-use gyre_ops::elementwise::Element;
-use gyre_ops::{Rope, RopeMode, Signature};
+use gyre_ops::{Rope, RopeMode};
 
-use super::kernel::{Call, Kernel, memory_cost, row_range};
-use crate::formats::convert;
-use crate::simd::vectorized;
-use crate::threads::SharedOperands;
+use super::kernel::row_range;
+use super::*;
 
 pub(super) fn plan(rope: Rope, signature: &Signature) -> Kernel {
     Kernel::new(memory_cost(signature.inputs()[0].values()), move |call| run(&rope, call))

@@ -1,9 +1,8 @@
 //! The sinusoidal timestep embedding of diffusion models.
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use gyre_ops::{Signature, Timesteps};
+use gyre_ops::Timesteps;
 
-use super::kernel::{Call, Kernel, memory_cost};
+use super::*;
 
 pub(super) fn plan(op: Timesteps, signature: &Signature) -> Kernel {
     Kernel::new(memory_cost(signature.output().values()), move |Call { operands, .. }| {

@@ -1,11 +1,7 @@
 //! The kernel that measures how fast a card reads its memory.
 
-use gyre_graph::Error;
-
 use super::args::ReadMemoryParams;
-use super::blocks;
-use crate::jit::Kernel;
-use crate::ops::dispatch::Dispatch;
+use super::*;
 
 const THREADS: u32 = 256;
 const BLOCK_VECTORS: usize = 8 * THREADS as usize;

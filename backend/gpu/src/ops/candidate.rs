@@ -2,10 +2,8 @@
 
 use std::collections::HashSet;
 
-use gyre_ops::Refusal;
-
-use crate::arch::{Caps, DeviceProps, Target};
-use crate::jit::Kernel;
+use super::*;
+use crate::arch::Caps;
 
 /// What a candidate says to a problem: its plan, None to leave it to the next, or a refusal that ends the search.
 pub(super) type Planned<T> = Result<Option<T>, Refusal>;

@@ -1,10 +1,9 @@
 //! What a launcher asks of a stream. Tests implement it to record launches without a card.
 
 use bytemuck::Pod;
-use gyre_graph::Error;
 
+use super::*;
 pub use crate::blas::{Element, Gemm};
-use crate::jit::Kernel;
 pub use crate::runtime::stream::{Geometry, TensorMap, TmaLayout};
 
 /// A stream, as launchers see it.

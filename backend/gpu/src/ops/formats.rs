@@ -1,10 +1,7 @@
 //! How kernels are told the format and the layout of a tensor's rows.
 
-use bytemuck::Zeroable;
-use gyre_ops::{DType, Refusal, TensorDesc};
-
 pub(super) use super::args::{FlatRows, RowFormat};
-use super::{check_limits, count};
+use super::*;
 
 /// The block formats that share kernels, so that a fused layer may mix them. Any other has kernels of its own, and a
 /// layer that mixes it with others runs unfused. Each format here lengthens those kernels and their compile.

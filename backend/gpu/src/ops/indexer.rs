@@ -1,11 +1,9 @@
 //! The host's side of `tile/indexer.cuh`, and the grids of kernels with a grid-stride loop.
 
-use bytemuck::Zeroable;
-use gyre_ops::TensorDesc;
 use gyre_ops::elementwise::{Axis, MAX_AXES};
 
-use super::args::{Carry, Divisor, Indexer};
-use super::blocks;
+use super::args::Carry;
+use super::*;
 use crate::runtime::stream::Geometry;
 
 /// The largest grid. The kernel's loop covers the rest.

@@ -1,11 +1,9 @@
 //! A plan, as the launches that compute it.
 
-use gyre_graph::{BUFFER_ALIGNMENT, Error};
-use gyre_ops::DType;
+use gyre_graph::BUFFER_ALIGNMENT;
 
-use super::dispatch::{Dispatch, Geometry};
 use super::limits::count;
-use crate::jit::Kernel;
+use super::*;
 
 /// Lanes that work together by shuffles. An AMD wavefront is one such warp or two.
 pub(super) const WARP: u32 = 32;

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use gyre_ops::{Refusal, TensorDesc};
+use super::*;
 
 /// The most that one pass keeps of quantized activations. It holds a 1024 x 1024 diffusion step's widest.
 pub(super) const ACTIVATION_BYTES: usize = 96 << 20;

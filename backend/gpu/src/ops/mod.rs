@@ -22,12 +22,20 @@ mod rope;
 mod single;
 mod sort;
 
-use gyre_ops::{Op, Refusal, Signature};
+use bytemuck::Zeroable;
+use gyre_graph::Error;
+use gyre_ops::elementwise::Element;
+use gyre_ops::linear::Inputs;
+use gyre_ops::{DType, Linear, Op, Refusal, Signature, TensorDesc};
 
+use self::args::{Divisor, FlatRows, Indexer};
 pub use self::bandwidth::read_memory;
+use self::dispatch::{Dispatch, Geometry};
+use self::formats::has_aligned_rows;
 pub use self::launcher::{Addresses, Launcher, Neighbours};
 use self::launcher::{Scratch, WARP, after, blocks};
 use self::limits::*;
+use self::single::{PlanResult, launch_once};
 use crate::arch::{DeviceProps, Target};
 use crate::jit::Kernel;
 

@@ -3,13 +3,9 @@
 //! The planner fills in the kernel's argument but for the addresses, and gives a closure that adds those.
 
 use bytemuck::Pod;
-use gyre_graph::Error;
-use gyre_ops::Refusal;
 
-use super::dispatch::{Dispatch, Geometry};
-use super::launcher::{Addresses, Launcher, blocks};
 use super::limits::passes;
-use crate::jit::Kernel;
+use super::*;
 
 /// The most threads in one launch, which keeps its grid within both vendors' limits.
 pub(super) const MAX_GRID_THREADS: usize = 1 << 30;

@@ -1,21 +1,17 @@
 //! One card's context: made on first use, and current only for the length of a call.
 
-use std::ffi::c_int;
 use std::fmt::Display;
 use std::marker::PhantomData;
-use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use gyre_graph::Error;
-
-use crate::runtime::driver::{Card, Driver, Platform};
-use crate::runtime::live_streams;
+use super::*;
+use crate::runtime::driver::{Card, Driver};
 use crate::runtime::peers::Peers;
 use crate::runtime::uploads::Uploads;
+use crate::vendor::Constant;
 use crate::vendor::driver::{
-    CAPTURE_RELAXED, CudaApi, DriverApi, OUT_OF_MEMORY, SCHEDULE_MASK, SCHEDULE_SPIN, STREAM_NON_BLOCKING,
+    CAPTURE_RELAXED, CudaApi, OUT_OF_MEMORY, SCHEDULE_MASK, SCHEDULE_SPIN, STREAM_NON_BLOCKING,
 };
-use crate::vendor::{Constant, Handle, Status};
 
 /// GB10's compute capability. Its default scheduling policy is slow to notice that a stream has finished.
 const GB10: u32 = 121;

@@ -1,18 +1,18 @@
 //! One vendor's driver, loaded and initialised, and the cards that it lists.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char};
 use std::path::Path;
-use std::ptr;
 
 use bytemuck::Zeroable;
 
+use super::*;
 use crate::arch::{Target, Vendor};
 use crate::os::{self, Library};
+use crate::vendor::Constant;
 use crate::vendor::driver::{
-    self as api, CudaApi, DriverApi, EdgeApi, GraphApi, HipApi, HipProperties, HopperApi, ParameterApi,
+    self as api, CudaApi, EdgeApi, GraphApi, HipApi, HipProperties, HopperApi, ParameterApi,
 };
 use crate::vendor::search::{self, NotFound, Search};
-use crate::vendor::{Constant, Status};
 
 /// The functions that only one vendor has.
 pub(crate) enum Platform {

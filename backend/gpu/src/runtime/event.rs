@@ -1,13 +1,11 @@
 //! Events, for timing a stream and for synchronizing with it.
 
 use std::any::Any;
-use std::ptr;
-use std::sync::Arc;
 use std::time::Duration;
 
-use gyre_graph::{Error, Event};
+use gyre_graph::Event;
 
-use crate::runtime::context::{Context, SendHandle};
+use super::*;
 use crate::vendor::driver::EVENT_DISABLE_TIMING;
 
 pub(crate) struct GpuEvent {

@@ -1,17 +1,13 @@
 //! The kernels that are loaded on a card.
 
 use std::collections::HashMap;
-use std::ffi::{CString, c_int};
-use std::ptr;
+use std::ffi::CString;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
-use gyre_graph::Error;
-
+use super::*;
 use crate::jit::{Jit, Kernel};
-use crate::runtime::context::{Context, ContextGuard, SendHandle};
-use crate::runtime::driver::Platform;
-use crate::vendor::Handle;
+use crate::runtime::context::ContextGuard;
 use crate::vendor::driver::MAX_DYNAMIC_SHARED_BYTES;
 
 /// A model needs a few dozen generated kernels, but each new row length may add more.

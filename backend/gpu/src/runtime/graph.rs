@@ -4,17 +4,11 @@
 //! every thread of the process.
 
 use std::ffi::c_void;
-use std::ptr;
-use std::sync::Arc;
 
-use gyre_graph::Error;
-
+use super::*;
 use crate::arch::Vendor;
-use crate::runtime::context::{Context, SendHandle};
-use crate::runtime::driver::Platform;
 use crate::runtime::memory::memory;
 use crate::runtime::stream::{Geometry, Launch, Stream};
-use crate::vendor::Handle;
 use crate::vendor::driver::{self as api, CudaKernelNode, Edge, GraphApi, HipKernelNode, LaunchAttribute};
 
 /// HIP keeps a graph's arguments on the card, and may crash if it finds no room for them.

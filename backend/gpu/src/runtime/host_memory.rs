@@ -2,12 +2,11 @@
 
 use std::any::Any;
 use std::ffi::c_void;
-use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 
-use gyre_graph::{Buffer, Error, check_range};
+use gyre_graph::{Buffer, check_range};
 
-use crate::runtime::context::Context;
+use super::*;
 use crate::vendor::driver::HOST_ALLOC_PORTABLE;
 
 /// As with a card's memory, whoever holds the buffer orders its uses.

@@ -1,11 +1,9 @@
 //! A registry of gyre's streams, so that a free can synchronize only those. A device-wide synchronization would
 //! invalidate another library's stream capture.
 
-use std::ffi::c_int;
 use std::sync::{PoisonError, RwLock};
 
-use crate::runtime::context::{Context, SendHandle};
-use crate::vendor::Status;
+use super::*;
 
 /// Identifies a driver and one of its cards. Several `Context`s may refer to one card, and use each other's memory.
 type Card = (usize, c_int);

@@ -1,13 +1,11 @@
 //! A card's memory.
 
 use std::any::Any;
-use std::sync::Arc;
 
-use gyre_graph::{Buffer, Error, Memory, check_range};
+use gyre_graph::{Buffer, Memory, check_range};
 
-use crate::runtime::context::Context;
-use crate::vendor::driver::DriverApi;
-use crate::vendor::{Address, Handle, Status};
+use super::*;
+use crate::vendor::Address;
 
 pub(crate) fn memory(context: &Context) -> Result<Memory, Error> {
     let current = context.enter()?;

@@ -11,3 +11,14 @@ pub(crate) mod memory;
 pub(crate) mod peers;
 pub mod stream;
 mod uploads;
+
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::Arc;
+
+use gyre_graph::Error;
+
+use self::context::{Context, SendHandle};
+use self::driver::Platform;
+use crate::vendor::driver::DriverApi;
+use crate::vendor::{Handle, Status};

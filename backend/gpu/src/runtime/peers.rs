@@ -3,14 +3,10 @@
 //! Such a copy is stream-ordered whether or not peer access is enabled. Without it, the driver stages the bytes through
 //! host memory.
 
-use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use gyre_graph::Error;
-
-use crate::runtime::context::Context;
-use crate::runtime::driver::Platform;
+use super::*;
 use crate::runtime::stream::Stream;
 use crate::vendor::Address;
 

@@ -3,22 +3,16 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::ptr;
-use std::sync::Arc;
 
 use bytemuck::Zeroable;
-use gyre_graph::Error;
 
+use super::*;
 use crate::arch::Target;
 use crate::jit::Kernel;
-use crate::runtime::context::{Context, SendHandle};
-use crate::runtime::driver::Platform;
 use crate::runtime::event::GpuEvent;
 use crate::runtime::functions::{Function, Functions};
-use crate::runtime::live_streams;
 pub use crate::vendor::driver::TensorMap;
-use crate::vendor::driver::{self as api, DriverApi, HopperApi, LaunchAttribute, LaunchConfig};
-use crate::vendor::{Handle, Status};
+use crate::vendor::driver::{self as api, HopperApi, LaunchAttribute, LaunchConfig};
 
 /// A launch configuration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -4,13 +4,9 @@
 //! copied to a pinned staging buffer and enqueued on the transfer stream, which every other stream waits for before it
 //! starts work.
 
-use std::ptr;
-
-use gyre_graph::Error;
-
-use crate::runtime::context::{Context, ContextGuard, SendHandle};
+use super::*;
+use crate::runtime::context::ContextGuard;
 use crate::vendor::Address;
-use crate::vendor::driver::DriverApi;
 
 /// Beyond this, staging takes longer than the synchronization that it saves.
 const MAX_UPLOAD_BYTES: usize = 64 << 10;

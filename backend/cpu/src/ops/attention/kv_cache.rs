@@ -1,12 +1,8 @@
 //! Reads rows of keys and values as F32.
 
-use bytemuck::cast_slice;
-use gyre_ops::TensorDesc;
-use gyre_ops::elementwise::Element;
-use half::f16;
-
+use super::*;
 use crate::formats::convert::decode_inlined;
-use crate::simd::{CACHE_LINE, Simd, prefetch_l1, vectorized};
+use crate::simd::{CACHE_LINE, prefetch_l1};
 
 /// How many rows ahead to prefetch. A head's rows lie about a page apart, too far for the hardware prefetcher.
 const ROWS_AHEAD: usize = 8;

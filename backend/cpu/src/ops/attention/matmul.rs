@@ -1,8 +1,6 @@
 //! The small F32 matmul behind both the scores and the weighted values.
 
-use bytemuck::{cast_slice, cast_slice_mut};
-
-use crate::simd::{Simd, array, vectorized};
+use super::*;
 
 /// Rows that share each load of the right matrix.
 const ROWS: usize = 4;

@@ -6,15 +6,11 @@ mod kv_cache;
 mod matmul;
 mod tile;
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use gyre_graph::Error;
+use gyre_ops::Attention;
 use gyre_ops::attention::{Inputs, Sizes};
-use gyre_ops::{Attention, Refusal, Signature, TensorDesc};
-
-use super::kernel::{Call, Kernel};
-use crate::simd::{Simd, with_simd};
-use crate::threads::SharedOperands;
 use tile::{KEYS, Tile};
+
+use super::*;
 
 /// Query rows in a task. Decoding a tile of the KV cache costs about as much as multiplying it by eight rows.
 const ROWS: usize = 64;

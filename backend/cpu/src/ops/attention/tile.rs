@@ -1,16 +1,13 @@
 //! One task's loop over the keys, a tile at a time, with an online softmax.
 
-use std::ops::{BitOr, BitXor, Range};
+use std::ops::{BitOr, BitXor};
 
-use bytemuck::{cast, cast_slice, cast_slice_mut};
+use bytemuck::cast;
 use gyre_ops::attention::Sizes;
-use gyre_ops::{DType, TensorDesc};
-use half::f16;
 
 use super::kv_cache::{KvHead, f16_to_f32};
-use super::{Job, ROWS, Task, matmul};
+use super::*;
 use crate::simd::math::{exp, exp_with};
-use crate::simd::{MAX_LANES, Simd, array, vectorized};
 
 /// Keys in a tile. At a head size of 128, its keys or its values fill most of L1.
 pub(super) const KEYS: usize = 64;

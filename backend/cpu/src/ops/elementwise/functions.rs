@@ -4,8 +4,8 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use gyre_ops::{Function, Unary};
 
+use super::*;
 use crate::simd::math::exp;
-use crate::simd::{IsaLevel, vectorized};
 
 /// Fills `results`. A unary function does not read `y`.
 pub(crate) fn apply(level: IsaLevel, function: Function, x: &[f32], y: &[f32], results: &mut [f32]) {

@@ -6,17 +6,12 @@
 pub(super) mod functions;
 
 use std::iter;
-use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
-use gyre_graph::Error;
-use gyre_ops::elementwise::{Access, Element, Elementwise, Lookup, MAX_AXES};
-use gyre_ops::{Function, Signature};
+use bytemuck::pod_read_unaligned;
+use gyre_ops::Function;
+use gyre_ops::elementwise::{Access, Elementwise, Lookup, MAX_AXES};
 
-use super::kernel::{Call, Kernel, memory_cost};
-use crate::formats::convert;
-use crate::simd::IsaLevel;
-use crate::threads::{SharedOperands, Threads};
+use super::*;
 
 /// The most values in a chunk. It holds whole quantized blocks.
 const CHUNK: usize = 1024;

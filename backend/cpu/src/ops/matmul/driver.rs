@@ -5,21 +5,12 @@
 //! tile covers all of K, so no result depends on the split.
 
 use std::iter;
-
 use std::marker::PhantomData;
-use std::ops::Range;
 use std::ptr::NonNull;
 
-use bytemuck::cast_slice_mut;
-use gyre_graph::Error;
-use gyre_ops::Signature;
-
-use super::gemm::{self, MR, MicroTile, PanelSource, Panels};
-use crate::formats::GEMV_COLUMNS;
-
-use crate::ops::kernel::{Call, Workspace, memory_cost};
-use crate::simd::{MAX_LANES, array};
-use crate::threads::{MIN_TASK_COST, Threads};
+use super::gemm::{MR, MicroTile, PanelSource, Panels};
+use super::*;
+use crate::threads::MIN_TASK_COST;
 
 /// Packed activations take at most this, or one row. Weights are packed once per bufferful, so it holds some hundreds
 /// of rows. It is read once per tile, so it should stay in the last-level cache.

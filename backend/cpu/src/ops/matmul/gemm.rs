@@ -5,13 +5,10 @@
 //! multiplies up to [`MR`] rows by one panel, with its accumulators in registers. Between K tiles the partial results
 //! are kept in the output.
 
-use std::ops::Range;
-
-use bytemuck::cast_slice;
-
 use super::driver::{Layout, Matmul, Tile};
+use super::*;
 use crate::formats::prefetch::NextWeights;
-use crate::simd::{Simd, array, prefetch_l1, vectorized};
+use crate::simd::prefetch_l1;
 
 /// The most rows in a micro-tile.
 pub(crate) const MR: usize = 6;

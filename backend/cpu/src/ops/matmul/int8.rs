@@ -5,19 +5,16 @@
 //! weights of a few vectors of columns, so that the microkernel multiplies them by one broadcast word.
 
 use std::borrow::Cow;
-use std::ops::Range;
 
-use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
+use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
+use gyre_ops::Group;
 use gyre_ops::convrot::{MatMulInputs, Packed, Scales, dequantize};
-use gyre_ops::{DType, Group, Int8Epilogue, Refusal, Signature};
 
 use super::driver::{GEMV_ROWS, Layout, Matmul, Tile, cost, run};
 use super::gemm::{Dot, MR, MicroTile, PanelSource, Panels, dot_panel, vectors};
-use crate::formats::GEMV_COLUMNS;
+use super::*;
 use crate::formats::prefetch::GemvPrefetcher;
-use crate::ops::convrot;
-use crate::ops::kernel::{Call, Kernel};
-use crate::simd::{CACHE_LINE, Int8Dot, MAX_LANES, array, vectorized, with_simd};
+use crate::simd::CACHE_LINE;
 
 /// The words in a K tile. Its panels take 256 KB, to stay in L2. Between K tiles the integer accumulators are kept in
 /// the output.

@@ -10,17 +10,15 @@ pub(super) mod int8;
 mod operands;
 pub(super) mod quantized;
 
-use gyre_graph::Error;
-use gyre_ops::{DType, Refusal, Signature, formats};
-use half::{bf16, f16};
+use gyre_ops::formats;
+use half::bf16;
 
 use self::driver::{cost, run};
 use self::float::{Float, FloatMatmul, PairedBf16};
 use self::operands::MatmulOperands;
 use self::quantized::{GgufOperands, QuantizedMatmul};
-use super::kernel::{Call, Kernel};
+use super::*;
 use crate::formats::BlockFormat;
-use crate::simd::{IsaLevel, Simd, with_simd};
 
 type Run = fn(Call) -> Result<(), Error>;
 

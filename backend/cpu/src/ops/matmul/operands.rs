@@ -1,10 +1,9 @@
 //! The operands of a matmul with float or GGUF weights, batched or by expert.
 
-use bytemuck::{Pod, cast_slice};
+use bytemuck::Pod;
 use gyre_ops::matmul::{batch_matrix, expert_input, index_below};
-use gyre_ops::{DType, TensorDesc};
 
-use crate::ops::kernel::Call;
+use super::*;
 
 type Operand<'a> = (&'a TensorDesc, &'a [u8]);
 

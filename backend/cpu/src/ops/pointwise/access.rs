@@ -1,13 +1,9 @@
 //! Splits the grid of a fused pointwise op into chunks, and loads and stores a chunk of one operand.
 
-use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use gyre_ops::DType;
-use gyre_ops::elementwise::Element;
+use bytemuck::Pod;
 use gyre_ops::pointwise::Indexer;
 
-use crate::formats::convert;
-use crate::simd::IsaLevel;
-use crate::threads::SharedOperands;
+use super::*;
 
 /// The points in a chunk, unless a row has more. A few terms of that size fit in L1.
 const CHUNK_POINTS: usize = 1024;

@@ -4,22 +4,15 @@ mod access;
 
 use std::{array, mem};
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use gyre_graph::Error;
+use gyre_ops::Group;
 use gyre_ops::convrot::Packed;
-use gyre_ops::elementwise::Element;
 use gyre_ops::pointwise::{Output, Pointwise, Term};
-use gyre_ops::{Group, Refusal, Signature};
 
 use self::access::{Access, Chunks};
-use super::convrot;
 use super::elementwise::functions;
-use super::kernel::{Call, Kernel, memory_cost};
+use super::*;
 use crate::buffer::{MAX_EXTRA_OUTPUTS, MAX_INPUTS};
-use crate::formats::convert;
 use crate::simd::math::sum;
-use crate::simd::{IsaLevel, MAX_LANES, Simd, vectorized, with_simd};
-use crate::threads::SharedOperands;
 
 /// A chunk may have to hold a whole row, so these two limits bound a thread's scratch.
 const MAX_WIDTH: usize = 1 << 16;

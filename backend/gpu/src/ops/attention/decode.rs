@@ -1,13 +1,6 @@
 //! The low-latency kernel for decode over a short cache.
 
-use gyre_ops::DType;
-
-use super::{AttentionCandidate, MAX_CLUSTER, MainPlan, Problem};
-use crate::arch::DeviceProps;
-use crate::jit::Kernel;
-use crate::ops::dispatch::Geometry;
-use crate::ops::formats::has_aligned_rows;
-use crate::ops::{WARP, count};
+use super::*;
 
 const HEADS: [usize; 2] = [64, 128];
 const TILE_ROWS: usize = 8;

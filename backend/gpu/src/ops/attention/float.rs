@@ -1,13 +1,7 @@
 //! The F32 kernel, which takes every problem on every card.
 
-use gyre_ops::DType;
-
-use super::{AttentionCandidate, MAX_SPLITS, MainPlan, Problem, Workspace};
-use crate::arch::DeviceProps;
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::AttentionF32Params;
-use crate::ops::count;
-use crate::ops::dispatch::Geometry;
 
 const TILE_KEYS: usize = 64;
 /// Output columns in a slice.

@@ -1,18 +1,11 @@
 //! F32 masks for the tensor-core kernels, which read F16. The mask is downcast before the main kernel. After it, the
 //! F32 kernel recomputes any tile with a row that the rounding changed, such as one that is -1e9 throughout.
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
 use gyre_ops::attention::Inputs;
-use gyre_ops::{DType, Refusal, TensorDesc};
 
-use super::{MAX_BLOCKS, MainPlan, Problem, Workspace, float};
-use crate::arch::DeviceProps;
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::{AttentionMaskF16Params, AttentionParams};
-use crate::ops::dispatch::Dispatch;
 use crate::ops::formats::outer_strides;
-use crate::ops::{Scratch, blocks, count};
 
 const THREADS: u32 = 128;
 

@@ -1,14 +1,7 @@
 //! The mask block map, which lets the main kernel skip fully masked KV tiles, and not read the mask where it is zero.
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
-
-use super::Problem;
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::{AttentionMaskMapParams, AttentionParams, MaskMap};
-use crate::ops::dispatch::Dispatch;
-use crate::ops::formats::has_aligned_rows;
-use crate::ops::{Scratch, blocks, count};
 
 pub const MASK_BLOCK_KEYS: usize = 128;
 /// Bounds the scratch. It allows 8,192 queries in GQA groups of 4, by 2 million keys.

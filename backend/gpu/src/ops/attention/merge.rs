@@ -1,12 +1,7 @@
 //! The merge of split-KV partials.
 
-use gyre_graph::Error;
-
-use super::MainPlan;
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::AttentionMergeParams;
-use crate::ops::dispatch::{Dispatch, Geometry};
-use crate::ops::{Scratch, WARP, count};
 
 const WARPS: u32 = 8;
 /// With more splits than a warp loads at once, a CTA's warps share one row, unless the rows alone fill the card.

@@ -1,14 +1,7 @@
 //! The warp-level MMA kernel, for the decode and prefill that the more specialized kernels do not take.
 
-use bytemuck::Zeroable;
-use gyre_ops::DType;
-
-use super::{AttentionCandidate, MAX_CLUSTER, MAX_SPLITS, MainPlan, MaskMapPass, Problem};
-use crate::arch::{DeviceProps, Target};
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::AttentionMmaParams;
-use crate::ops::dispatch::Geometry;
-use crate::ops::{WARP, count};
 
 /// Head sizes, each with whether the cache is BF16.
 const HEADS: [(usize, bool); 4] = [(64, false), (128, false), (128, true), (256, false)];

@@ -10,21 +10,15 @@ mod mma;
 mod problem;
 mod wgmma;
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
+use gyre_ops::Attention;
 use gyre_ops::attention::Inputs;
-use gyre_ops::{Attention, DType, Signature};
 
 use self::float_mask::FloatMask;
 use self::mask_map::MaskMapPass;
 use self::problem::Problem;
 use super::args::{AttentionMergeParams, AttentionParams, MaskMap};
-use super::candidate::{self, Candidate};
-use super::dispatch::Dispatch;
-use super::single::PlanResult;
-use super::{Addresses, Launcher, Scratch, check_limits};
-use crate::arch::{DeviceProps, Target};
-use crate::jit::Kernel;
+use super::candidate::Candidate;
+use super::*;
 
 /// AMD counts a grid's threads in 32 bits.
 const MAX_BLOCKS: usize = 1 << 23;

@@ -2,14 +2,13 @@
 
 use std::f32::consts::LN_2;
 
-use bytemuck::Zeroable;
+use gyre_ops::Attention;
 use gyre_ops::attention::{Inputs, MAX_POSITIONS, Sizes};
-use gyre_ops::{Attention, DType, Refusal, TensorDesc};
 
 use super::float_mask::with_f16_mask;
+use super::*;
 use crate::ops::args::{AttentionParams, AttentionTensor, RowFormat};
-use crate::ops::formats::{has_aligned_rows, outer_strides};
-use crate::ops::{count, is_fully_aligned};
+use crate::ops::formats::outer_strides;
 
 impl AttentionTensor {
     fn of(operand: &'static str, desc: &TensorDesc) -> Result<Self, Refusal> {

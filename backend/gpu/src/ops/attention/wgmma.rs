@@ -1,17 +1,10 @@
 //! The wgmma kernel, for prefill and for image models.
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
-use gyre_ops::{DType, TensorDesc};
-
 use super::mask_map::MASK_BLOCK_KEYS;
 use super::mma::prefers_short_tiles;
-use super::{AttentionCandidate, MAX_SPLITS, MainPlan, MaskMapPass, Problem};
-use crate::arch::DeviceProps;
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::AttentionWgmmaParams;
-use crate::ops::dispatch::{Dispatch, Geometry, TensorMap, TmaLayout};
-use crate::ops::{blocks, count};
+use crate::ops::dispatch::{TensorMap, TmaLayout};
 
 const HEADS: [usize; 2] = [64, 128];
 const STAGES: usize = 3;

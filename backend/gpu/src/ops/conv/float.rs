@@ -1,14 +1,7 @@
 //! The F32 kernel, which takes every convolution on every card.
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
-use gyre_ops::elementwise::Element;
-
-use super::{ConvCandidate, Problem};
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::{ConvF32Params, WindowAxis};
-use crate::ops::dispatch::Dispatch;
-use crate::ops::{Addresses, Launcher, blocks, count, passes};
 
 const THREADS: u32 = 256;
 /// A CTA tile has this many output channels, and this many pixels.

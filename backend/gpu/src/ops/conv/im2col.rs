@@ -1,14 +1,11 @@
 //! im2col: a row for each patch of an image.
 
-use bytemuck::Zeroable;
+use gyre_ops::Unfold;
 use gyre_ops::convolution::Patches;
-use gyre_ops::elementwise::Element;
-use gyre_ops::{Signature, Unfold};
 
-use crate::jit::Kernel;
-use crate::ops::args::{Divisor, Im2colParams, WindowAxis};
-use crate::ops::count;
-use crate::ops::single::{PlanResult, launch_threads};
+use super::*;
+use crate::ops::args::{Im2colParams, WindowAxis};
+use crate::ops::single::launch_threads;
 
 const THREADS: u32 = 256;
 

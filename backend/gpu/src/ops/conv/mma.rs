@@ -1,17 +1,9 @@
 //! The tensor-core kernel. It packs the weights once, and then packs and convolves each strip of rows of each image.
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
-use gyre_ops::DType;
 use gyre_ops::convolution::Patches;
-use gyre_ops::elementwise::Element;
 
-use super::{ConvCandidate, Problem};
-use crate::arch::DeviceProps;
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::{ConvMmaParams, ConvPackParams, WindowAxis};
-use crate::ops::dispatch::{Dispatch, Geometry};
-use crate::ops::{Addresses, Launcher, Scratch, after, blocks, count, passes};
 
 const THREADS: u32 = 256;
 /// The channels in a packed row, and its bytes.

@@ -6,13 +6,10 @@ mod mma;
 mod window;
 
 use gyre_ops::convolution::Patches;
-use gyre_ops::{Convolution, DType, Signature, Space};
+use gyre_ops::{Convolution, Space};
 
-use super::candidate::{self, Candidate};
-use super::single::PlanResult;
-use super::{Launcher, check_width};
-use crate::arch::{DeviceProps, Target};
-use crate::jit::Kernel;
+use super::candidate::Candidate;
+use super::*;
 
 /// One use of the op, as the candidates see it.
 struct Problem {

@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use gyre_ops::convolution::Patches;
 
+use super::*;
 use crate::ops::args::WindowAxis;
-use crate::ops::count;
 
 impl WindowAxis {
     pub(super) fn new(Patches { window, input, places, .. }: &Patches, axis: usize) -> Self {

@@ -1,17 +1,9 @@
 //! Large floating-point GEMMs in the vendor's BLAS, which wants the activations in the type of the weights.
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
-use gyre_ops::{DType, Refusal, TensorDesc};
-
 use super::problem::{Layout, Pass};
-use crate::arch::Target;
+use super::*;
 use crate::blas::{Element, Gemm, Shape};
-use crate::jit::Kernel;
-use crate::ops::args::{BlasPrologueParams, BlasRescaleParams, FlatRows};
-use crate::ops::dispatch::Dispatch;
-use crate::ops::formats::has_aligned_rows;
-use crate::ops::{Scratch, after, blocks, count, is_fully_aligned};
+use crate::ops::args::{BlasPrologueParams, BlasRescaleParams};
 
 pub(super) const THREADS: u32 = 256;
 /// With fewer rows, reading the weights is the whole cost, and our kernel needs no pass over the activations.

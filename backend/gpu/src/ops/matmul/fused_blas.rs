@@ -1,19 +1,12 @@
 //! Prefill of a fused layer with F16 or BF16 weights: one prologue, a BLAS GEMM for each matrix, and one epilogue.
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
-use gyre_ops::linear::{Epilogue, Inputs};
-use gyre_ops::{DType, Linear, Op, Refusal, Signature, TensorDesc};
+use gyre_ops::linear::Epilogue;
 
-use super::MatmulCandidate;
 use super::blas::{PROLOGUE, THREADS};
 use super::problem::{address, boxed};
 use super::simt::FloatMatmul;
-use crate::arch::Target;
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::{BlasEpilogueParams, BlasOutput, BlasPrologueParams, Glu};
-use crate::ops::dispatch::{Dispatch, Geometry};
-use crate::ops::{ACTIVATION_BYTES, Addresses, Launcher, MAX_PASS_ROWS, Scratch, after, blocks, count};
 
 const EPILOGUE: Kernel = Kernel::new("blas_epilogue", Vec::new());
 const CTA_COLUMNS: usize = 8 * THREADS as usize;

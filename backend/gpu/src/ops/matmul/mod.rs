@@ -11,12 +11,8 @@ pub mod int8;
 mod problem;
 pub mod simt;
 
-use gyre_ops::{Refusal, Signature};
-
-use super::Launcher;
-use super::candidate::{self, Candidate};
-use crate::arch::{DeviceProps, Target};
-use crate::jit::Kernel;
+use super::candidate::Candidate;
+use super::*;
 
 type MatmulCandidate = Candidate<Signature, Box<dyn Launcher>>;
 

@@ -2,17 +2,14 @@
 
 use std::ops::Range;
 
-use bytemuck::Zeroable;
+use gyre_ops::Unary;
 use gyre_ops::linear::Epilogue;
-use gyre_ops::{Linear, Op, Refusal, Signature, TensorDesc, Unary};
 
+use super::*;
 use crate::ops::args::{ExpertIds, Glu, Matmul};
 use crate::ops::candidate::Planned;
 use crate::ops::formats::{check_rows, outer_strides};
 use crate::ops::moe::sort::MAX_EXPERTS;
-use crate::ops::{
-    ACTIVATION_BYTES, Launcher, MAX_PASS_ROWS, after, check_limits, check_width, count, pass_rows, passes,
-};
 
 /// Warps in a CTA of the GEMVs that use no tensor cores.
 pub(super) const GEMV_WARPS: u32 = 4;

@@ -1,13 +1,10 @@
 //! RoPE of queries and keys with the writes to a KV cache, in one launch.
 
-use bytemuck::Zeroable;
-use gyre_ops::elementwise::Element;
-use gyre_ops::{DType, RopeCache, Signature, TensorDesc};
+use gyre_ops::RopeCache;
 
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::{KvCache, RopeAngles, RopeCacheParams, RopeHeads};
-use crate::ops::single::{PlanResult, launch_with};
-use crate::ops::{MAX_WIDTH, WARP, blocks, check_limits, count};
+use crate::ops::single::launch_with;
 
 const THREADS: u32 = 128;
 const MAX_WARP_HEADS: usize = 4;

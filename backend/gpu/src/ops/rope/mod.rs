@@ -2,14 +2,10 @@
 
 pub(super) mod cache;
 
-use bytemuck::Zeroable;
-use gyre_ops::elementwise::Element;
-use gyre_ops::{Rope, RopeMode, Signature, TensorDesc};
+use gyre_ops::{Rope, RopeMode};
 
-use super::check_width;
-use super::single::{PlanResult, launch_once};
-use crate::jit::Kernel;
-use crate::ops::args::{Divisor, RopeAngles, RopeParams};
+use super::*;
+use crate::ops::args::{RopeAngles, RopeParams};
 use crate::ops::indexer::grid_stride;
 
 const THREADS: u32 = 128;

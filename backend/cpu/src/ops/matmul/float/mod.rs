@@ -7,17 +7,16 @@ mod small_m;
 
 use std::marker::PhantomData;
 
-use bytemuck::{Pod, Zeroable, bytes_of, cast_slice, cast_slice_mut};
-use gyre_ops::DType;
-use half::{bf16, f16};
+use bytemuck::{Pod, Zeroable, bytes_of};
+use half::bf16;
 
 use super::driver::{GEMV_ROWS, Layout, Matmul, Tile};
 use super::gemm::{Dot, MicroTile, PanelSource, Panels, dot_panel, vectors, write_back};
 use super::operands::MatmulOperands;
-use crate::formats::GEMV_COLUMNS;
+use super::*;
 use crate::formats::convert::decode_row;
 use crate::formats::prefetch::PREFETCH_BYTES;
-use crate::simd::{CACHE_LINE, MAX_LANES, Segment, Simd, array, prefetch_l2, vectorized};
+use crate::simd::{CACHE_LINE, Segment, prefetch_l2};
 
 /// The words in a K tile. Each tile accumulates from zero, which keeps rounding errors small.
 pub(crate) const K_TILE_WORDS: usize = 512;

@@ -3,15 +3,9 @@
 //! A K tile of four columns stays in L1 while each block of rows is multiplied by it, and meanwhile the next four
 //! columns are prefetched.
 
-use std::ops::Range;
-
-use bytemuck::cast_slice;
-
-use super::{Float, FloatMatmul, padded};
-use crate::formats::GEMV_COLUMNS;
+use super::*;
 use crate::ops::matmul::driver::Tile;
-
-use crate::simd::{MAX_LANES, Simd, array, prefetch_l2, vectorized};
+use crate::simd::prefetch_l2;
 
 /// Beyond this many rows, packing the weights pays.
 pub(super) const MAX_ROWS: usize = 32;

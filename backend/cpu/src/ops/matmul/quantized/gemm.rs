@@ -1,14 +1,9 @@
 //! The quantized GEMM: packing of weights into panels that have a column in each lane, and the microkernel.
 
-use bytemuck::cast_slice;
-
-use super::{QuantizedMatmul, QuantizedOperands, SubBlockIndex};
-use crate::formats::activations::{ActivationBlock, SUB_BLOCKS};
-
+use super::*;
 use crate::formats::quants::QuantKind;
 use crate::ops::matmul::driver::Tile;
 use crate::ops::matmul::gemm::{Accumulators, MR, MicroTile, PanelSource, Panels, write_back};
-use crate::simd::{Int8Dot, MAX_LANES, Simd, array, vectorized};
 
 /// The sub-blocks in a K tile. Its panels take 192 KB.
 const K_TILE_SUB_BLOCKS: usize = 64;

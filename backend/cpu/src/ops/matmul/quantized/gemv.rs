@@ -1,14 +1,11 @@
 //! The quantized GEMV, which reads each weight in place.
 
-use bytemuck::{bytes_of, cast_slice};
+use bytemuck::bytes_of;
 
-use super::{QuantizedMatmul, QuantizedOperands, SubBlockIndex, activation_blocks};
-use crate::formats::GEMV_COLUMNS;
-use crate::formats::activations::{ActivationBlock, SUB_BLOCKS};
+use super::*;
 use crate::formats::prefetch::GemvPrefetcher;
 use crate::formats::quants::QuantKind;
 use crate::ops::matmul::driver::Tile;
-use crate::simd::{Int8Dot, array, vectorized};
 
 impl<S: Int8Dot, F: QuantizedOperands> QuantizedMatmul<S, F> {
     pub(super) fn gemv_by_row(&self, tile: &mut Tile) {

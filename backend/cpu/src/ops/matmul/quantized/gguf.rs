@@ -2,14 +2,10 @@
 
 use std::marker::PhantomData;
 
-use bytemuck::cast_slice;
-
-use super::{QuantizedOperands, SubBlockIndex};
-use crate::formats::activations::{ActivationBlock, SUB_BLOCKS};
+use super::*;
 use crate::formats::prefetch::GemvPrefetcher;
-use crate::formats::{BlockFormat, GEMV_COLUMNS, SUB_BLOCK_LEN, Scales, SubBlockRef};
+use crate::formats::{BlockFormat, SUB_BLOCK_LEN, Scales, SubBlockRef};
 use crate::ops::matmul::operands::MatmulOperands;
-use crate::simd::{Int8Dot, Simd};
 
 /// Operands whose weights are blocks of type `B`.
 pub(in crate::ops::matmul) struct GgufOperands<'a, B> {

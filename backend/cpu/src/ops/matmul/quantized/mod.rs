@@ -9,16 +9,15 @@ mod gguf;
 mod small_m;
 pub(in crate::ops) mod w4a8;
 
-use bytemuck::{cast_slice, cast_slice_mut};
-
 pub(super) use self::gguf::GgufOperands;
 use super::driver::{GEMV_ROWS, Layout, Matmul, Tile};
 use super::gemm::{MicroTile, PanelSource};
-use crate::formats::activations::{ActivationBlock, Packing, SUB_BLOCKS, pack_activations};
+use super::*;
+use crate::formats::activations::{Packing, pack_activations};
 use crate::formats::prefetch::GemvPrefetcher;
 use crate::formats::quants::QuantKind;
-use crate::formats::{GEMV_COLUMNS, SUB_BLOCK_LEN, Scales};
-use crate::simd::{CACHE_LINE, Int8Dot, Simd, vectorized};
+use crate::formats::{SUB_BLOCK_LEN, Scales};
+use crate::simd::CACHE_LINE;
 
 /// A sub-block of a row of weights. It is known to lie within the row, so it is read without a bounds check, which
 /// would cost a GEMV more than its arithmetic does.

@@ -1,12 +1,10 @@
 //! The quantized GEMM for a small M. Its panel is one sub-block of one vector of columns, and stays in registers.
 
 use super::gemm::{PanelSubtile, add_part};
-use super::{QuantizedMatmul, QuantizedOperands, SubBlockIndex, activation_blocks};
-use crate::formats::activations::{ActivationBlock, SUB_BLOCKS};
+use super::*;
 use crate::formats::prefetch::NextWeights;
 use crate::formats::quants::QuantKind;
 use crate::ops::matmul::driver::Tile;
-use crate::simd::{Int8Dot, MAX_LANES, array, vectorized};
 
 /// Beyond this many rows, wider panels pay for their trip through the cache.
 pub(super) const MAX_ROWS: usize = 8;

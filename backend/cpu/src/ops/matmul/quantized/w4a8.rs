@@ -1,17 +1,12 @@
 //! Grouped W4A8 as operands of the quantized kernels: Q4_0's nibbles, with separate tensors of scales and zero points.
 
-use bytemuck::cast_slice;
+use gyre_ops::W4a8;
 use gyre_ops::w4a8::{DEFAULT_ZERO_POINT, MAX_ZERO_POINT};
-use gyre_ops::{DType, Refusal, Signature, TensorDesc, W4a8};
-use half::f16;
 
-use super::{QuantizedMatmul, QuantizedOperands, SubBlockIndex};
-use crate::formats::activations::SUB_BLOCKS;
+use super::*;
 use crate::formats::quants::NibblesWithZeroPoints;
 use crate::formats::{SUB_BLOCK_LEN, Scales};
-use crate::ops::kernel::{Call, Kernel};
 use crate::ops::matmul::driver::{cost, run};
-use crate::simd::{Simd, with_simd};
 
 const QUANT_BYTES: usize = SUB_BLOCK_LEN / 2;
 

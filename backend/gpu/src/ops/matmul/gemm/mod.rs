@@ -8,23 +8,16 @@ mod skinny;
 mod stream_k;
 mod tma;
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
-use gyre_ops::linear::{Epilogue, Inputs};
-use gyre_ops::{DType, Linear, Refusal, Signature, TensorDesc};
+use gyre_ops::linear::Epilogue;
 
 use self::prologue::{K_TILE, Prologue};
 pub(super) use self::skinny::CANDIDATE as SKINNY;
 use self::stream_k::{Schedule, Tiling};
 use self::tma::RowGroup;
-use super::MatmulCandidate;
 use super::problem::{Layout, Pass, address, as_linear, boxed, is_decode};
-use crate::arch::DeviceProps;
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::{GemmMatrix, GemmParams, Glu};
-use crate::ops::dispatch::Dispatch;
-use crate::ops::formats::{self, check_alignment, has_aligned_rows};
-use crate::ops::{Addresses, Launcher, Scratch, after, blocks, check_width, count};
+use crate::ops::formats::check_alignment;
 
 pub(super) const WGMMA: MatmulCandidate = MatmulCandidate {
     requires: |caps| caps.wgmma && caps.tma,

@@ -1,16 +1,9 @@
 //! The launches that pack activations as `packed_rows.cuh` describes.
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
-use gyre_ops::linear::Inputs;
-use gyre_ops::{Refusal, TensorDesc};
-
-use crate::jit::Kernel;
-use crate::ops::args::{FlatRows, GemmParams, GemmPrologueParams, Matmul, PackedRows};
-use crate::ops::dispatch::Dispatch;
+use super::*;
+use crate::ops::args::{GemmParams, GemmPrologueParams, Matmul, PackedRows};
 use crate::ops::matmul::problem::{Layout, Pass, address};
 use crate::ops::moe::sort::{self, ExpertSort, ROW_GRANULE};
-use crate::ops::{Scratch, WARP, blocks, count};
 
 pub(super) const K_TILE: usize = 256;
 const ROW_INFO_BYTES: usize = 8;

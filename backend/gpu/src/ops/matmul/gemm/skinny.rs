@@ -1,16 +1,10 @@
 //! The F32 GEMM for a small N and a large K, such as an expert router's. A BLAS is no faster there, and calling it
 //! would cut a replayed CUDA graph in two at every layer.
 
-use gyre_graph::Error;
-use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc};
-
-use crate::jit::Kernel;
-use crate::ops::args::{FlatRows, FloatMatmulParams, RowFormat};
-use crate::ops::dispatch::{Dispatch, Geometry};
-use crate::ops::formats::has_aligned_rows;
+use super::*;
+use crate::ops::args::{FloatMatmulParams, RowFormat};
 use crate::ops::matmul::MatmulCandidate;
 use crate::ops::matmul::problem::{Layout, boxed};
-use crate::ops::{Addresses, Launcher};
 
 const THREADS: u32 = 512;
 const TILE_M: u32 = 16;

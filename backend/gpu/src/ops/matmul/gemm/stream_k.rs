@@ -1,14 +1,10 @@
 //! The GEMM's tile size, and its hybrid stream-K schedule.
 
-use gyre_ops::{DType, TensorDesc};
-
 use super::prologue::K_TILE;
-use crate::arch::{DeviceProps, Tuning};
-use crate::jit::Kernel;
+use super::*;
+use crate::arch::Tuning;
 use crate::ops::args::Matmul;
-use crate::ops::formats;
 use crate::ops::matmul::problem::Layout;
-use crate::ops::{WARP, count};
 
 const WARPGROUP: u32 = 128;
 /// Warpgroups that multiply.

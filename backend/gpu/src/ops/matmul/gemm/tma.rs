@@ -1,15 +1,9 @@
 //! What the wgmma GEMM needs beyond the other: TMA descriptors, and the sizes of its pipelines.
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
-use gyre_ops::TensorDesc;
-
-use super::k_tile_bytes;
 use super::stream_k::{HALF_N, Tiling};
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::{GemmParams, GemmWgmmaParams, TmaRowGroup};
-use crate::ops::count;
-use crate::ops::dispatch::{Dispatch, Geometry, TmaLayout};
+use crate::ops::dispatch::TmaLayout;
 
 /// Each row of a box starts at a multiple of this many bytes, and is such a multiple long.
 const VECTOR_BYTES: usize = 16;

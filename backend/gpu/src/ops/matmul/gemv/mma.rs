@@ -1,20 +1,13 @@
 //! The decode GEMV on tensor cores, for GGUF and 16-bit weights.
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
-use gyre_ops::linear::{Epilogue, Inputs};
-use gyre_ops::{DType, Linear, TensorDesc};
+use gyre_ops::linear::Epilogue;
 
-use super::Decode;
 use super::tiling::{ACT_BLOCK, Problem, Tiling, VECTOR_BYTES, WARP_K, row_stride};
-use crate::arch::DeviceProps;
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::{ExpertIds, GemvMmaParams, GemvPrologueParams, Glu};
-use crate::ops::dispatch::{Dispatch, Geometry};
-use crate::ops::formats::{self, check_alignment};
+use crate::ops::formats::check_alignment;
 use crate::ops::matmul::MatmulCandidate;
 use crate::ops::matmul::problem::{address, boxed};
-use crate::ops::{Addresses, Launcher, MAX_WIDTH, Neighbours, count};
 
 /// The K and the threads of each CTA of `gemv_prologue`.
 const PROLOGUE_CTA: (u32, u32) = (4096, 512);

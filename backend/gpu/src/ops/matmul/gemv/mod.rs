@@ -4,13 +4,10 @@ mod mma;
 mod small;
 mod tiling;
 
-use gyre_ops::linear::Inputs;
-use gyre_ops::{DType, Linear, Signature, TensorDesc};
-
 pub(super) use self::mma::CANDIDATE as MMA;
 pub(super) use self::small::CANDIDATE as SMALL;
 use super::problem::{as_linear, is_decode};
-use crate::ops::formats::has_aligned_rows;
+use super::*;
 
 /// A layer that these kernels can read.
 struct Decode<'a> {

@@ -1,17 +1,9 @@
 //! The GEMV of a small F32 matrix, such as an expert router's, with a CTA for each result.
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
-use gyre_ops::{DType, Linear};
-
-use super::Decode;
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::GemvSmallParams;
-use crate::ops::dispatch::{Dispatch, Geometry};
-use crate::ops::formats::has_aligned_rows;
 use crate::ops::matmul::MatmulCandidate;
 use crate::ops::matmul::problem::{address, boxed};
-use crate::ops::{Addresses, Launcher, MAX_WIDTH, count};
 
 const THREADS: u32 = 256;
 /// Beyond a few waves of CTAs, reading the activations again for each result costs more than it saves.

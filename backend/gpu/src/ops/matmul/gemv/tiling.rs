@@ -1,11 +1,7 @@
 //! How `gemv_mma` tiles a layer and lays out its shared memory. The kernel's `schedule.cuh` has the terms.
 
-use bytemuck::Zeroable;
-use gyre_ops::TensorDesc;
-
-use crate::arch::DeviceProps;
+use super::*;
 use crate::ops::args::{GemvMatrix, GemvMmaParams};
-use crate::ops::{WARP, count};
 
 /// Values in a block of activations.
 pub(super) const ACT_BLOCK: usize = 64;

@@ -2,15 +2,11 @@
 
 use std::fmt;
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
-
 use super::tiling::WGMMA_K;
+use super::*;
 use crate::arch::{Int8Kernel, Int8Tiling};
-use crate::jit::Kernel;
 use crate::ops::args::{Int8Params, Int8WgmmaParams};
-use crate::ops::dispatch::{Dispatch, Geometry, TmaLayout};
-use crate::ops::{after, blocks, count};
+use crate::ops::dispatch::TmaLayout;
 
 /// The K of a split is a multiple of this, which every kernel's K tile divides.
 pub(super) const SPLIT_GRANULE: usize = 128;

@@ -4,23 +4,16 @@ pub mod gemm;
 pub mod quantize;
 mod tiling;
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
 use gyre_ops::convrot::{MatMulInputs, Packed, Scales};
-use gyre_ops::{DType, Group, Int8Epilogue, Refusal, Signature};
+use gyre_ops::{Group, Int8Epilogue};
 
 use self::gemm::{Gemm, Shape};
 use self::quantize::{Quantizer, check_packed};
 use super::problem::address;
+use super::*;
 use crate::arch::route::Int8Route;
-use crate::arch::{DeviceProps, Target};
 use crate::blas::{MAX_OPERAND_BYTES, VendorGemm};
-use crate::jit::Kernel;
 use crate::ops::args::Int8Params;
-use crate::ops::dispatch::{self, Dispatch};
-use crate::ops::{
-    Addresses, Launcher, Scratch, after, check_width, count, is_fully_aligned, pass_rows, passes,
-};
 
 /// The M of one BLAS call: as large as keeps each operand within its limit, and the next call's aligned.
 fn blas_rows(Shape { n, k, .. }: Shape) -> usize {

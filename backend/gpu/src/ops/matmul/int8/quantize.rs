@@ -1,16 +1,10 @@
 //! ConvRot's rotate-and-quantize.
 
-use gyre_graph::Error;
+use gyre_ops::Group;
 use gyre_ops::convrot::Packed;
-use gyre_ops::{Group, Refusal, Signature, TensorDesc};
 
-use crate::arch::DeviceProps;
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::ConvrotQuantizeParams;
-use crate::ops::dispatch::Dispatch;
-use crate::ops::{
-    Addresses, Launcher, MAX_PASS_ROWS, after, blocks, check_width, count, is_fully_aligned, passes,
-};
 
 /// Values that a thread holds of each span.
 const THREAD_VALUES: usize = 16;

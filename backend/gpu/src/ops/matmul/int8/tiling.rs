@@ -1,10 +1,9 @@
 //! The INT8 kernels' configurations, and which one a shape gets.
 
 use super::gemm::{Gemm, SPLIT_GRANULE, Shape, split_k};
+use super::*;
 use crate::arch::route::Int8Route;
-use crate::arch::{DeviceProps, Int8Kernel, Int8Tiling, Target};
-use crate::jit::Kernel;
-use crate::ops::WARP;
+use crate::arch::{Int8Kernel, Int8Tiling};
 use crate::ops::matmul::problem::GEMV_WARPS;
 
 /// The K tile of the wgmma kernel.

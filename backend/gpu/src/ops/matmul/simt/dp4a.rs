@@ -1,19 +1,14 @@
 //! Quantized weights, in GGUF's blocks or as grouped W4A8, times INT8 activations on DP4A.
 
-use bytemuck::Zeroable;
-use gyre_graph::Error;
+use gyre_ops::W4a8;
 use gyre_ops::w4a8::Inputs;
-use gyre_ops::{DType, Op, Refusal, Signature, TensorDesc, W4a8};
 
-use super::{Schedule, Tiling};
-use crate::jit::Kernel;
-use crate::ops::args::{Dp4aParams, Dp4aPrologueParams, ExpertIds, FlatRows};
-use crate::ops::dispatch::Dispatch;
-use crate::ops::formats::{self, check_alignment, has_aligned_rows};
+use super::*;
+use crate::ops::args::{Dp4aParams, Dp4aPrologueParams, ExpertIds};
+use crate::ops::formats::check_alignment;
 use crate::ops::matmul::MatmulCandidate;
 use crate::ops::matmul::problem::{Layout, boxed};
 use crate::ops::moe::sort;
-use crate::ops::{Addresses, Launcher, Scratch, after, blocks, count, is_fully_aligned};
 
 /// Activations that share a scale and a sum of quants, in scratch.
 const SUB_BLOCK: usize = 32;

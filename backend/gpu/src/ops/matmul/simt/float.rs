@@ -1,17 +1,10 @@
 //! Floating-point weights: the vendor's BLAS where it suits and works, and otherwise our own FMA kernels.
 
-use gyre_graph::Error;
-use gyre_ops::{Op, Refusal, TensorDesc};
-
-use super::{Schedule, Tiling};
-use crate::arch::Target;
-use crate::jit::Kernel;
-use crate::ops::args::{FlatRows, FloatMatmulParams, RowFormat};
-use crate::ops::dispatch::Dispatch;
+use super::*;
+use crate::ops::args::{FloatMatmulParams, RowFormat};
 use crate::ops::matmul::MatmulCandidate;
 use crate::ops::matmul::blas::{self, BlasMatmul};
 use crate::ops::matmul::problem::{Layout, boxed};
-use crate::ops::{Addresses, Launcher, Scratch};
 
 /// Loads of four weights that a lane has in flight.
 const VECTORS_IN_FLIGHT: u32 = 8;

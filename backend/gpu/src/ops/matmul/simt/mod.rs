@@ -3,16 +3,12 @@
 pub mod dp4a;
 mod float;
 
-use gyre_graph::Error;
-
 pub(super) use self::dp4a::CANDIDATE as DP4A;
 pub(super) use self::float::{CANDIDATE as FLOAT, FloatMatmul};
 use super::problem::{GEMV_WARPS, Layout, Pass};
-use crate::jit::Kernel;
+use super::*;
 use crate::ops::args::Matmul;
-use crate::ops::dispatch::{Dispatch, Geometry};
 use crate::ops::moe::sort::{self, ExpertSort};
-use crate::ops::{Scratch, WARP, count};
 
 const GEMM_THREADS: u32 = 256;
 const TILE_N: u32 = 128;

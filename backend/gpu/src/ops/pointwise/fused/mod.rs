@@ -6,17 +6,13 @@
 mod layout;
 mod source;
 
-use bytemuck::Zeroable;
-use gyre_ops::Signature;
 use gyre_ops::convrot::Packed;
 use gyre_ops::pointwise::Output;
 
 use self::layout::Layout;
-use crate::arch::Target;
-use crate::jit::Kernel;
-use crate::ops::args::{Divisor, PointwiseParams};
+use crate::ops::args::PointwiseParams;
 use crate::ops::matmul::int8::quantize::check_packed;
-use crate::ops::single::{PlanResult, launch_once};
+use crate::ops::*;
 use crate::ops::{blocks, check_limits, count};
 
 const MAX_OPERANDS: usize = 24;
