@@ -8,8 +8,8 @@ pub(super) const CONSTRUCTORS: &[Constructor] = &[("add_rows", |_| Ok(Op::AddRow
 pub(super) struct AddRows;
 
 impl Definition for AddRows {
-    fn name(&self) -> &'static str {
-        "add_rows"
+    fn properties(&self) -> Properties {
+        Properties::new("add_rows").layout(Layout::Strided).in_place(0..1)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -19,14 +19,6 @@ impl Definition for AddRows {
         table.operand("the table").typed(DType::FLOATS)?.shaped([width, table.shape()[1], 1, 1])?;
         ids.operand("the row indices").typed(&[DType::I32])?.shaped([rows, planes, 1, 1])?;
         x.compacted()
-    }
-
-    fn layout(&self, _: usize) -> Layout {
-        Layout::Strided
-    }
-
-    fn role(&self, input: usize) -> Role {
-        if input == 0 { Role::InPlace } else { Role::Read }
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

@@ -32,8 +32,8 @@ pub(super) struct ArgSort {
 }
 
 impl Definition for ArgSort {
-    fn name(&self) -> &'static str {
-        "argsort"
+    fn properties(&self) -> Properties {
+        Properties::new("argsort")
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {

@@ -248,8 +248,9 @@ pub(super) const CONSTRUCTORS: &[Constructor] = &[("attention", |p| {
 })];
 
 impl Definition for Attention {
-    fn name(&self) -> &'static str {
-        "attention"
+    fn properties(&self) -> Properties {
+        // The exponential turns the rounding of an F32 score, which may be in the hundreds, into a relative error.
+        Properties::new("attention").tolerance(1e-4)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -298,11 +299,6 @@ impl Definition for Attention {
         let scores = signature.output().rows() as f64 * sizes.positions as f64;
         let operations = 2.0 * scores * (sizes.key_width + sizes.value_width) as f64;
         Cost { operations, ..Cost::memory_bound(Cost::operand_bytes(signature)) }
-    }
-
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        // The exponential turns the rounding of an F32 score, which may be in the hundreds, into a relative error.
-        Some(1e-4)
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

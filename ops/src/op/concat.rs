@@ -11,8 +11,8 @@ pub(super) struct Concat {
 }
 
 impl Definition for Concat {
-    fn name(&self) -> &'static str {
-        "concat"
+    fn properties(&self) -> Properties {
+        Properties::new("concat").layout(Layout::Strided)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -23,10 +23,6 @@ impl Definition for Concat {
         second.operand("the second part").typed(&[first.dtype()])?.shaped(shape)?;
         shape[axis] += first.shape()[axis];
         TensorDesc::contiguous(first.dtype(), &shape)
-    }
-
-    fn layout(&self, _: usize) -> Layout {
-        Layout::Strided
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

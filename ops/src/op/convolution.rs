@@ -168,8 +168,9 @@ pub(super) const CONSTRUCTORS: &[Constructor] = &[("convolution", |p| {
 })];
 
 impl Definition for Convolution {
-    fn name(&self) -> &'static str {
-        "convolution"
+    fn properties(&self) -> Properties {
+        // Tensor cores truncate each partial sum instead of rounding it.
+        Properties::new("convolution").tolerance(3e-5)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -191,11 +192,6 @@ impl Definition for Convolution {
             signature.output().values(),
             signature.inputs()[0].shape()[..3].iter().product(),
         )
-    }
-
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        // Tensor cores truncate each partial sum instead of rounding it.
-        Some(3e-5)
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

@@ -141,8 +141,8 @@ pub(super) struct Quantize {
 }
 
 impl Definition for Quantize {
-    fn name(&self) -> &'static str {
-        "quantize_convrot"
+    fn properties(&self) -> Properties {
+        Properties::new("quantize_convrot")
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {

@@ -33,8 +33,8 @@ pub(super) const CONSTRUCTORS: &[Constructor] = &[("copy", |p| Ok(Op::Copy { to:
 pub(super) struct CopyTo(pub DType);
 
 impl Definition for CopyTo {
-    fn name(&self) -> &'static str {
-        "copy"
+    fn properties(&self) -> Properties {
+        Properties::new("copy").layout(Layout::Strided).in_place(0..1)
     }
 
     fn output(&self, inputs: &[TensorDesc], stated: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -43,14 +43,6 @@ impl Definition for CopyTo {
         let holds_all =
             |shape: &[usize; 4]| shape.iter().copied().fold(1, usize::saturating_mul) == source.values();
         TensorDesc::contiguous(self.0, &stated.filter(holds_all).unwrap_or(source.shape()))
-    }
-
-    fn layout(&self, _: usize) -> Layout {
-        Layout::Strided
-    }
-
-    fn role(&self, _: usize) -> Role {
-        Role::InPlace
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

@@ -1,19 +1,9 @@
 //! What the module of each op provides.
 
+use std::ops::Range;
+
 use super::{Cost, Reference, Signature};
 use crate::tensor::{Refusal, Tensor, TensorDesc};
-
-/// What an op does with the memory of one input.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
-    /// It only reads the input, which no output may overlap.
-    Read,
-    /// It can run in place: the first output may be this input's memory, if both have the same type and layout.
-    InPlace,
-    /// The input is state that is carried from call to call, such as a KV cache or a recurrent state. The output
-    /// with this index is always the same memory, and what the op does not write there keeps its value.
-    Update(usize),
-}
 
 /// The strides that an output may have. In none of them do two values share memory.
 pub(super) enum Layout {
@@ -22,10 +12,48 @@ pub(super) enum Layout {
     Strided,
 }
 
-/// The meaning of an op, apart from any device. The defaults suit an exact, memory-bound op with one output.
+/// What is true of an op for any operands.
+pub(super) struct Properties {
+    /// For logs and reports.
+    pub name: &'static str,
+    /// Of the first output. Any other has contiguous rows.
+    pub layout: Layout,
+    /// The inputs whose memory the first output may be, if both have the same type and layout.
+    pub in_place: Range<usize>,
+    /// The first input that is state carried from call to call, such as a KV cache, and the output that is always its
+    /// memory. Later inputs pair likewise with later outputs. What the op does not write there keeps its value.
+    pub state: Option<(usize, usize)>,
+    /// The error that a device may make in a floating-point output, relative to the largest magnitude in the same
+    /// row. None demands the reference's bits.
+    pub tolerance: Option<f32>,
+}
+
+impl Properties {
+    /// An exact op with a contiguous output that overlaps no input.
+    pub fn new(name: &'static str) -> Self {
+        Self { name, layout: Layout::Contiguous, in_place: 0..0, state: None, tolerance: None }
+    }
+
+    pub fn layout(self, layout: Layout) -> Self {
+        Self { layout, ..self }
+    }
+
+    pub fn in_place(self, in_place: Range<usize>) -> Self {
+        Self { in_place, ..self }
+    }
+
+    pub fn state(self, input: usize, output: usize) -> Self {
+        Self { state: Some((input, output)), ..self }
+    }
+
+    pub fn tolerance(self, tolerance: impl Into<Option<f32>>) -> Self {
+        Self { tolerance: tolerance.into(), ..self }
+    }
+}
+
+/// The meaning of an op, apart from any device. The defaults suit a memory-bound op with one output.
 pub(super) trait Definition {
-    /// A name for logs and reports.
-    fn name(&self) -> &'static str;
+    fn properties(&self) -> Properties;
 
     /// The shape rule: checks the parameters and the inputs, and describes the first output. `stated` is the shape
     /// that the caller gives that output, for the few ops whose inputs do not determine it.
@@ -36,22 +64,13 @@ pub(super) trait Definition {
         Ok(Vec::new())
     }
 
-    fn layout(&self, _output: usize) -> Layout {
-        Layout::Contiguous
-    }
-
-    fn role(&self, _input: usize) -> Role {
-        Role::Read
-    }
-
     fn cost(&self, signature: &Signature) -> Cost {
         Cost::memory_bound(Cost::operand_bytes(signature))
     }
 
-    /// The error that a device may make in a floating-point output, relative to the largest magnitude in the same
-    /// row. None demands the reference's bits.
+    /// Only an op whose outputs differ in [`Properties::tolerance`] needs its own.
     fn tolerance(&self, _output: usize) -> Option<f32> {
-        None
+        self.properties().tolerance
     }
 
     /// The op as plain scalar code. `output` describes the first output, which is not empty.
@@ -65,7 +84,7 @@ pub(super) const FEW_ROUNDINGS: f32 = 1e-6;
 pub(super) const F32_ACCUMULATION: f32 = 1e-5;
 
 /// No op takes more inputs, except a fused pointwise expression.
-pub(super) const MAX_INPUTS: usize = 11;
+const MAX_INPUTS: usize = 11;
 
 /// The inputs of an op that takes exactly `N`.
 pub(super) fn exactly<T: Copy, const N: usize>(inputs: &[T]) -> Result<[T; N], Refusal> {

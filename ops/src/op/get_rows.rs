@@ -15,8 +15,9 @@ pub(super) const CONSTRUCTORS: &[Constructor] = &[("get_rows", |_| Ok(Op::GetRow
 pub(super) struct GetRows;
 
 impl Definition for GetRows {
-    fn name(&self) -> &'static str {
-        "get_rows"
+    fn properties(&self) -> Properties {
+        // Equal values, whatever the sign of a zero.
+        Properties::new("get_rows").tolerance(0.0)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -37,11 +38,6 @@ impl Definition for GetRows {
     fn cost(&self, signature: &Signature) -> Cost {
         let output = signature.output();
         Cost::memory_bound(Cost::bytes(output) + (signature.inputs()[0].row_bytes() * output.rows()) as f64)
-    }
-
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        // Equal values, whatever the sign of a zero.
-        Some(0.0)
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

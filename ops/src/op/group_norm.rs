@@ -36,8 +36,8 @@ pub(super) const CONSTRUCTORS: &[Constructor] = &[("group_norm", |p| {
 })];
 
 impl Definition for GroupNorm {
-    fn name(&self) -> &'static str {
-        "group_norm"
+    fn properties(&self) -> Properties {
+        Properties::new("group_norm").in_place(0..1).tolerance(FEW_ROUNDINGS)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -45,14 +45,6 @@ impl Definition for GroupNorm {
         Refusal::check_parameter(self.groups > 0, "the groups", "at least one", 0)?;
         x.operand("the input").typed(&[DType::F32])?.contiguous()?;
         x.compacted()
-    }
-
-    fn role(&self, _: usize) -> Role {
-        Role::InPlace
-    }
-
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        Some(FEW_ROUNDINGS)
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

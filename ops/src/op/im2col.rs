@@ -29,8 +29,8 @@ fn unfold(space: Space, params: &mut Params) -> Parsed<Op> {
 }
 
 impl Definition for Unfold {
-    fn name(&self) -> &'static str {
-        "unfold"
+    fn properties(&self) -> Properties {
+        Properties::new("unfold")
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {

@@ -51,8 +51,8 @@ impl Int8Epilogue {
 }
 
 impl Definition for Int8Epilogue {
-    fn name(&self) -> &'static str {
-        "matmul_int8_epilogue"
+    fn properties(&self) -> Properties {
+        Properties::new("matmul_int8_epilogue")
     }
 
     fn output(&self, inputs: &[TensorDesc], stated: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {

@@ -110,8 +110,14 @@ impl Linear {
 }
 
 impl Definition for Linear {
-    fn name(&self) -> &'static str {
-        "linear"
+    fn properties(&self) -> Properties {
+        let residual = 2 + usize::from(self.norm.is_some()) + usize::from(self.bias);
+        // The errors of gate and up meet in one value.
+        let tolerance =
+            if let Epilogue::Gated(_) = self.epilogue { 2.0 * F32_ACCUMULATION } else { F32_ACCUMULATION };
+        Properties::new("linear")
+            .in_place(residual..residual + usize::from(self.epilogue == Epilogue::Residual))
+            .tolerance(tolerance)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -153,22 +159,12 @@ impl Definition for Linear {
         TensorDesc::contiguous(DType::F32, &[results.iter().map(TensorDesc::values).sum()])
     }
 
-    fn role(&self, input: usize) -> Role {
-        let residual = 2 + usize::from(self.norm.is_some()) + usize::from(self.bias);
-        if self.epilogue == Epilogue::Residual && input == residual { Role::InPlace } else { Role::Read }
-    }
-
     fn cost(&self, signature: &Signature) -> Cost {
         let (weights, rest) = signature.inputs().split_at(self.matrices());
         let m = if self.experts { signature.output().rows() } else { rest[0].rows() };
         let n: usize = weights.iter().map(|it| it.shape()[1]).sum();
         let dense = Cost::matmul(signature, m * n, weights[0].width());
         if self.experts { dense.without_idle_experts(weights, m) } else { dense }
-    }
-
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        // The errors of gate and up meet in one value.
-        Some(if let Epilogue::Gated(_) = self.epilogue { 2.0 * F32_ACCUMULATION } else { F32_ACCUMULATION })
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

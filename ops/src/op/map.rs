@@ -285,8 +285,8 @@ pub(super) fn named(name: &str, params: &mut Params) -> Parsed<Option<Op>> {
 pub(super) struct Map(pub Function);
 
 impl Definition for Map {
-    fn name(&self) -> &'static str {
-        self.0.name()
+    fn properties(&self) -> Properties {
+        Properties::new(self.0.name()).layout(Layout::Strided).in_place(0..2).tolerance(self.0.tolerance())
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -295,18 +295,6 @@ impl Definition for Map {
             input.operand("an input").typed(DType::FLOATS)?.tiling(x.shape())?;
         }
         x.compacted()
-    }
-
-    fn layout(&self, _: usize) -> Layout {
-        Layout::Strided
-    }
-
-    fn role(&self, _: usize) -> Role {
-        Role::InPlace
-    }
-
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        self.0.tolerance()
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
@@ -323,8 +311,8 @@ pub(super) struct MapHalves {
 }
 
 impl Definition for MapHalves {
-    fn name(&self) -> &'static str {
-        self.function.name()
+    fn properties(&self) -> Properties {
+        Properties::new(self.function.name()).layout(Layout::Strided).tolerance(FEW_ROUNDINGS)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -333,19 +321,11 @@ impl Definition for MapHalves {
             self.function.arity() == 2,
             "the function",
             "one of two values",
-            self.name(),
+            self.function.name(),
         )?;
         x.operand("the input").typed(DType::FLOATS)?;
         let [width, rows, planes, volumes] = x.shape();
         TensorDesc::contiguous(x.dtype(), &[width / 2, rows, planes, volumes])
-    }
-
-    fn layout(&self, _: usize) -> Layout {
-        Layout::Strided
-    }
-
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        Some(FEW_ROUNDINGS)
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

@@ -50,8 +50,8 @@ pub(super) const CONSTRUCTORS: &[Constructor] =
 pub(super) struct MatMul;
 
 impl Definition for MatMul {
-    fn name(&self) -> &'static str {
-        "matmul"
+    fn properties(&self) -> Properties {
+        Properties::new("matmul").tolerance(F32_ACCUMULATION)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -71,10 +71,6 @@ impl Definition for MatMul {
         Cost::matmul(signature, signature.output().values(), signature.inputs()[0].width())
     }
 
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        Some(F32_ACCUMULATION)
-    }
-
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
         let (weights, x) = (inputs[0], inputs[1]);
         Reference::rows(output, x.desc.width(), move |row| {
@@ -86,8 +82,8 @@ impl Definition for MatMul {
 pub(super) struct MatMulId;
 
 impl Definition for MatMulId {
-    fn name(&self) -> &'static str {
-        "matmul_id"
+    fn properties(&self) -> Properties {
+        Properties::new("matmul_id").tolerance(F32_ACCUMULATION)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -110,10 +106,6 @@ impl Definition for MatMulId {
 
     fn cost(&self, signature: &Signature) -> Cost {
         MatMul.cost(signature).without_idle_experts(&signature.inputs()[..1], signature.output().rows())
-    }
-
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        Some(F32_ACCUMULATION)
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

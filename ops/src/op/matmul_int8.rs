@@ -95,8 +95,8 @@ impl MatMulInt8 {
 }
 
 impl Definition for MatMulInt8 {
-    fn name(&self) -> &'static str {
-        "matmul_int8"
+    fn properties(&self) -> Properties {
+        Properties::new("matmul_int8")
     }
 
     fn output(&self, inputs: &[TensorDesc], stated: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {

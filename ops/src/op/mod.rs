@@ -42,7 +42,7 @@ pub use self::convrot::Group;
 use self::convrot::Scales;
 pub use self::cost::Cost;
 use self::definition::{
-    Definition, F32_ACCUMULATION, FEW_ROUNDINGS, Layout, MAX_INPUTS, Role, exactly, with_optional,
+    Definition, F32_ACCUMULATION, FEW_ROUNDINGS, Layout, Properties, exactly, with_optional,
 };
 pub use self::group_norm::GroupNorm;
 pub use self::im2col::Unfold;
@@ -252,21 +252,19 @@ impl Op {
 
     /// A name for logs and reports.
     pub fn name(&self) -> &'static str {
-        self.definition(|op| op.name())
+        self.definition(|op| op.properties().name)
     }
 
     /// Whether output `output` may be the very memory of input `input`, if both have the same type and layout.
     #[doc(hidden)]
     pub fn may_alias(&self, input: usize, output: usize) -> bool {
-        match self.definition(|op| op.role(input)) {
-            Role::Read => false,
-            Role::InPlace => output == 0,
-            Role::Update(by) => output == by,
-        }
+        output == 0 && self.definition(|op| op.properties().in_place.contains(&input))
+            || self.input_updated_by(output) == Some(input)
     }
 
     fn input_updated_by(&self, output: usize) -> Option<usize> {
-        self.definition(|op| (0..MAX_INPUTS).find(|&input| op.role(input) == Role::Update(output)))
+        let (first_input, first_output) = self.definition(|op| op.properties().state)?;
+        Some(first_input + output.checked_sub(first_output)?)
     }
 
     /// Whether the first output may be the very memory of input `index`, if that has the same type and layout.

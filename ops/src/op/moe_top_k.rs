@@ -14,8 +14,8 @@ pub struct MoeTopK {
 }
 
 impl Definition for MoeTopK {
-    fn name(&self) -> &'static str {
-        "routing"
+    fn properties(&self) -> Properties {
+        Properties::new("routing").tolerance(reduce::SOFTMAX_TOLERANCE)
     }
 
     fn output(&self, inputs: &[TensorDesc], stated: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -28,14 +28,6 @@ impl Definition for MoeTopK {
 
     fn other_outputs(&self, _: &[TensorDesc], weights: &TensorDesc) -> Result<Vec<TensorDesc>, Refusal> {
         Ok(vec![TensorDesc::contiguous(DType::I32, &weights.shape())?])
-    }
-
-    fn layout(&self, output: usize) -> Layout {
-        if output == 0 { Layout::Contiguous } else { Layout::ContiguousRows }
-    }
-
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        Some(reduce::SOFTMAX_TOLERANCE)
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

@@ -254,13 +254,13 @@ impl Pointwise {
 }
 
 impl Definition for Pointwise {
-    fn name(&self) -> &'static str {
-        "formula"
+    fn properties(&self) -> Properties {
+        Properties::new("formula")
     }
 
     fn output(&self, _: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         // Its outputs cannot be inferred. `Signature::of_expression` checks them.
-        Err(Refusal::Op { name: self.name().into() })
+        Err(Refusal::Op { name: self.properties().name.into() })
     }
 
     fn cost(&self, signature: &Signature) -> Cost {

@@ -124,13 +124,18 @@ pub(super) const CONSTRUCTORS: &[Constructor] = &[
 pub(super) const SOFTMAX_TOLERANCE: f32 = 1e-5;
 
 impl Definition for Reduction {
-    fn name(&self) -> &'static str {
-        match self {
+    fn properties(&self) -> Properties {
+        let name = match self {
             Self::RmsNorm { .. } => "rms_norm",
             Self::LayerNorm { .. } => "layer_norm",
             Self::Sum => "sum_rows",
             Self::SoftMax(_) => "softmax",
-        }
+        };
+        let tolerance = if let Self::SoftMax(_) = self { SOFTMAX_TOLERANCE } else { FEW_ROUNDINGS };
+        Properties::new(name)
+            .layout(Layout::ContiguousRows)
+            .in_place(0..self.optional_inputs()[1].unwrap_or(2))
+            .tolerance(tolerance)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -153,19 +158,6 @@ impl Definition for Reduction {
             DType::F32,
             &[if *self == Self::Sum { 1 } else { width }, rows, heads, batches],
         )
-    }
-
-    fn layout(&self, _: usize) -> Layout {
-        Layout::ContiguousRows
-    }
-
-    fn role(&self, input: usize) -> Role {
-        let [_, sinks] = self.optional_inputs();
-        if sinks == Some(input) { Role::Read } else { Role::InPlace }
-    }
-
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        Some(if let Self::SoftMax(_) = self { SOFTMAX_TOLERANCE } else { FEW_ROUNDINGS })
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

@@ -11,22 +11,14 @@ pub(super) struct Repeat {
 }
 
 impl Definition for Repeat {
-    fn name(&self) -> &'static str {
-        "repeat"
+    fn properties(&self) -> Properties {
+        Properties::new("repeat").layout(Layout::Strided).in_place(0..1)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         let [source] = exactly(inputs)?;
         source.operand("the source").tiling(self.shape)?;
         TensorDesc::contiguous(source.dtype(), &self.shape)
-    }
-
-    fn layout(&self, _: usize) -> Layout {
-        Layout::Strided
-    }
-
-    fn role(&self, _: usize) -> Role {
-        Role::InPlace
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

@@ -64,8 +64,9 @@ fn resize(sampling: Sampling, params: &mut Params) -> Parsed<Op> {
 }
 
 impl Definition for Resize {
-    fn name(&self) -> &'static str {
-        if self.sampling == Sampling::Nearest { "upscale" } else { "pad" }
+    fn properties(&self) -> Properties {
+        let name = if self.sampling == Sampling::Nearest { "upscale" } else { "pad" };
+        Properties::new(name)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {

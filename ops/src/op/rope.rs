@@ -170,8 +170,8 @@ fn rope(mode: RopeMode, params: &mut Params) -> Parsed<Op> {
 }
 
 impl Definition for Rope {
-    fn name(&self) -> &'static str {
-        "rope"
+    fn properties(&self) -> Properties {
+        Properties::new("rope").layout(Layout::ContiguousRows).in_place(0..1).tolerance(FEW_ROUNDINGS)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -191,18 +191,6 @@ impl Definition for Rope {
             divisors.operand("the frequency factors").f32_vector(count)?;
         }
         x.compacted()
-    }
-
-    fn layout(&self, _: usize) -> Layout {
-        Layout::ContiguousRows
-    }
-
-    fn role(&self, input: usize) -> Role {
-        if input == 0 { Role::InPlace } else { Role::Read }
-    }
-
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        Some(FEW_ROUNDINGS)
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

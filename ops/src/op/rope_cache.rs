@@ -53,8 +53,9 @@ impl RopeCache {
 }
 
 impl Definition for RopeCache {
-    fn name(&self) -> &'static str {
-        "rope_cache"
+    fn properties(&self) -> Properties {
+        let key_cache = 6 + usize::from(self.divisors) + 2 * usize::from(self.norm.is_some());
+        Properties::new("rope_cache").state(key_cache, 1)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -81,15 +82,6 @@ impl Definition for RopeCache {
 
     fn other_outputs(&self, inputs: &[TensorDesc], _: &TensorDesc) -> Result<Vec<TensorDesc>, Refusal> {
         Ok(self.inputs(inputs)?.caches.into())
-    }
-
-    fn layout(&self, output: usize) -> Layout {
-        if output == 0 { Layout::Contiguous } else { Layout::ContiguousRows }
-    }
-
-    fn role(&self, input: usize) -> Role {
-        let key_cache = 6 + usize::from(self.divisors) + 2 * usize::from(self.norm.is_some());
-        if input < key_cache { Role::Read } else { Role::Update(1 + input - key_cache) }
     }
 
     fn cost(&self, signature: &Signature) -> Cost {

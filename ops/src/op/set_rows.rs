@@ -18,8 +18,8 @@ pub(super) const CONSTRUCTORS: &[Constructor] = &[("set_rows", |_| Ok(Op::SetRow
 pub(super) struct SetRows;
 
 impl Definition for SetRows {
-    fn name(&self) -> &'static str {
-        "set_rows"
+    fn properties(&self) -> Properties {
+        Properties::new("set_rows").layout(Layout::Strided).state(2, 0)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -34,14 +34,6 @@ impl Definition for SetRows {
             .shaped([rows, index_planes, index_volumes, 1])?
             .tiling([rows, planes, volumes, 1])?;
         Ok(table)
-    }
-
-    fn layout(&self, _: usize) -> Layout {
-        Layout::Strided
-    }
-
-    fn role(&self, input: usize) -> Role {
-        if input == 2 { Role::Update(0) } else { Role::Read }
     }
 
     fn cost(&self, signature: &Signature) -> Cost {
@@ -66,8 +58,8 @@ impl Definition for SetRows {
 pub(super) struct LastRows;
 
 impl Definition for LastRows {
-    fn name(&self) -> &'static str {
-        "last_rows"
+    fn properties(&self) -> Properties {
+        Properties::new("last_rows")
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {

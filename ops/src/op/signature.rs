@@ -32,7 +32,8 @@ impl Signature {
         Refusal::check_limit("the number of outputs", stated.len(), outputs.len())?;
         for (index, (output, &stated)) in outputs.iter_mut().zip(stated).enumerate() {
             let rule = stated.operand("the result").typed(&[output.dtype()])?.shaped(output.shape())?;
-            match op.definition(|op| op.layout(index)) {
+            match if index == 0 { op.definition(|op| op.properties().layout) } else { Layout::ContiguousRows }
+            {
                 Layout::Contiguous => rule.contiguous()?,
                 Layout::ContiguousRows => rule.contiguous_rows()?.distinct()?,
                 Layout::Strided => rule.distinct()?,
@@ -81,7 +82,7 @@ impl Signature {
 
     /// The input whose memory output `output` must be, because the op updates it.
     pub fn updated_input(&self, output: usize) -> Option<usize> {
-        self.op.input_updated_by(output)
+        self.op.input_updated_by(output).filter(|_| output < self.outputs.len())
     }
 
     /// The error that a device may make in output `output`, relative to the largest magnitude in the same row.

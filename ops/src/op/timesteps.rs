@@ -37,8 +37,8 @@ pub(super) const CONSTRUCTORS: &[Constructor] = &[("timesteps", |p| {
 })];
 
 impl Definition for Timesteps {
-    fn name(&self) -> &'static str {
-        "timesteps"
+    fn properties(&self) -> Properties {
+        Properties::new("timesteps").tolerance(FEW_ROUNDINGS)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -47,10 +47,6 @@ impl Definition for Timesteps {
         let rule = times.operand("the timesteps").typed(&[DType::F32])?.contiguous()?;
         rule.shaped([times.width(), 1, 1, 1])?;
         TensorDesc::contiguous(DType::F32, &[self.width as usize, times.width()])
-    }
-
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        Some(FEW_ROUNDINGS)
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {

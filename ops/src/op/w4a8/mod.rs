@@ -118,8 +118,8 @@ pub(super) const CONSTRUCTORS: &[Constructor] = &[("w4a8", |p| {
 })];
 
 impl Definition for W4a8 {
-    fn name(&self) -> &'static str {
-        "w4a8"
+    fn properties(&self) -> Properties {
+        Properties::new("w4a8").tolerance(F32_ACCUMULATION)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
@@ -155,10 +155,6 @@ impl Definition for W4a8 {
         let (inputs, output) = (signature.inputs(), signature.output());
         let dense = Cost::matmul(signature, output.values(), inputs[1].width());
         if self.experts { dense.without_idle_experts(&[inputs[0], inputs[2]], output.rows()) } else { dense }
-    }
-
-    fn tolerance(&self, _: usize) -> Option<f32> {
-        Some(F32_ACCUMULATION)
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
