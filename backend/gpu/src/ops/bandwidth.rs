@@ -6,11 +6,7 @@ use super::*;
 const THREADS: u32 = 256;
 const BLOCK_VECTORS: usize = 8 * THREADS as usize;
 
-const KERNEL: Kernel = Kernel::new("read_memory", Vec::new());
-
-pub(super) fn catalog() -> Vec<Kernel> {
-    vec![KERNEL]
-}
+pub(crate) const KERNEL: Kernel = Kernel::new("read_memory", Vec::new());
 
 /// Reads `bytes` bytes, a positive multiple of 16, from `address`. The first word may be overwritten.
 pub fn read_memory(stream: &mut dyn Dispatch, address: u64, bytes: usize) -> Result<(), Error> {

@@ -75,25 +75,28 @@ pub fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launch
 
 /// Every kernel that is shipped for `target`.
 pub fn catalog(target: &Target) -> Vec<Kernel> {
+    let without_variants = vec![
+        bandwidth::KERNEL,
+        conv::im2col::KERNEL,
+        image::resize::KERNEL,
+        image::timesteps::KERNEL,
+        index::last_rows::KERNEL,
+        norm::group_norm::KERNEL,
+        norm::reduce_rows::KERNEL,
+        rope::cache::KERNEL,
+        rope::KERNEL,
+        sort::argsort::KERNEL,
+    ];
     [
+        without_variants,
         attention::catalog(target),
         matmul::int8::quantize::catalog(),
         matmul::int8::catalog(target),
         matmul::catalog(target),
         index::get_rows::catalog(),
         pointwise::elementwise::catalog(),
-        norm::reduce_rows::catalog(),
-        norm::group_norm::catalog(),
-        sort::argsort::catalog(),
         conv::catalog(target),
-        conv::im2col::catalog(),
-        image::resize::catalog(),
-        image::timesteps::catalog(),
-        rope::catalog(),
-        rope::cache::catalog(),
-        index::last_rows::catalog(),
         moe::top_k::catalog(),
-        bandwidth::catalog(),
     ]
     .concat()
 }

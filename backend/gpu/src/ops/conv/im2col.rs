@@ -9,11 +9,7 @@ use crate::ops::single::launch_threads;
 
 const THREADS: u32 = 256;
 
-const KERNEL: Kernel = Kernel::new("im2col", Vec::new());
-
-pub(crate) fn catalog() -> Vec<Kernel> {
-    vec![KERNEL]
-}
+pub(crate) const KERNEL: Kernel = Kernel::new("im2col", Vec::new());
 
 pub(crate) fn plan(signature: &Signature, op: Unfold) -> PlanResult {
     let (x, values) = (&signature.inputs()[0], signature.output().values());

@@ -11,11 +11,7 @@ use crate::ops::single::{PlanResult, launch_threads};
 const THREADS: u32 = 256;
 const THREAD_COLUMNS: usize = 4;
 
-const KERNEL: Kernel = Kernel::new("resize", Vec::new());
-
-pub(crate) fn catalog() -> Vec<Kernel> {
-    vec![KERNEL]
-}
+pub(crate) const KERNEL: Kernel = Kernel::new("resize", Vec::new());
 
 pub(crate) fn plan(signature: &Signature, op: Resize) -> PlanResult {
     let (x, lanes) = (&signature.inputs()[0], op.shape[0].div_ceil(THREAD_COLUMNS));

@@ -10,11 +10,7 @@ use crate::ops::single::{PlanResult, launch_threads};
 
 const THREADS: u32 = 256;
 
-const KERNEL: Kernel = Kernel::new("timesteps", Vec::new());
-
-pub(crate) fn catalog() -> Vec<Kernel> {
-    vec![KERNEL]
-}
+pub(crate) const KERNEL: Kernel = Kernel::new("timesteps", Vec::new());
 
 pub(crate) fn plan(signature: &Signature, op: Timesteps) -> PlanResult {
     check_width("the width", op.width as usize)?;

@@ -18,11 +18,7 @@ const PHASES: u32 = 3;
 /// Slots are counted in 32 bits.
 const MAX_INDICES: usize = 1 << 30;
 
-const KERNEL: Kernel = Kernel::new("last_rows", Vec::new());
-
-pub(crate) fn catalog() -> Vec<Kernel> {
-    vec![KERNEL]
-}
+pub(crate) const KERNEL: Kernel = Kernel::new("last_rows", Vec::new());
 
 pub(crate) fn plan(indices: &TensorDesc) -> PlanResult {
     check_limits([("the count of row numbers", indices.values(), MAX_INDICES)])?;

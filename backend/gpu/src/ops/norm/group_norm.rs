@@ -12,11 +12,7 @@ const THREADS: u32 = 256;
 /// Values per CTA.
 const PART: usize = 8192;
 
-const KERNEL: Kernel = Kernel::new("group_norm", Vec::new());
-
-pub(crate) fn catalog() -> Vec<Kernel> {
-    vec![KERNEL]
-}
+pub(crate) const KERNEL: Kernel = Kernel::new("group_norm", Vec::new());
 
 pub(crate) fn plan(signature: &Signature, op: GroupNorm) -> PlanResult {
     let x = &signature.inputs()[0];

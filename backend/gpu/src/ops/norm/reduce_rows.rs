@@ -16,11 +16,7 @@ const MAX_THREADS: u32 = 1024;
 /// A row gets enough threads that each has about this many values.
 const VALUES_PER_THREAD: usize = 4;
 
-const KERNEL: Kernel = Kernel::new("reduce_rows", Vec::new());
-
-pub(crate) fn catalog() -> Vec<Kernel> {
-    vec![KERNEL]
-}
+pub(crate) const KERNEL: Kernel = Kernel::new("reduce_rows", Vec::new());
 
 pub(crate) fn plan(signature: &Signature, reduction: Reduction) -> PlanResult {
     let (x, optional_inputs) = (&signature.inputs()[0], reduction.optional_inputs());

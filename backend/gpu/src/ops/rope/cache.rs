@@ -14,11 +14,7 @@ const ENOUGH_WARPS: usize = 4096;
 /// Keeps the grid within both vendors' limits.
 const MAX_WARPS: usize = 1 << 26;
 
-const KERNEL: Kernel = Kernel::new("rope_cache", Vec::new());
-
-pub(crate) fn catalog() -> Vec<Kernel> {
-    vec![KERNEL]
-}
+pub(crate) const KERNEL: Kernel = Kernel::new("rope_cache", Vec::new());
 
 pub(crate) fn plan(signature: &Signature, op: RopeCache) -> PlanResult {
     let named = op.inputs(signature.inputs())?;

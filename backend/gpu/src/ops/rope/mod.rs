@@ -13,11 +13,7 @@ const THREADS: u32 = 128;
 const ENOUGH_THREADS: usize = 1 << 17;
 const MAX_GROUP_HEADS: usize = 8;
 
-const KERNEL: Kernel = Kernel::new("rope", Vec::new());
-
-pub(super) fn catalog() -> Vec<Kernel> {
-    vec![KERNEL]
-}
+pub(crate) const KERNEL: Kernel = Kernel::new("rope", Vec::new());
 
 impl RopeAngles {
     fn new(rope: &Rope, tokens: usize) -> Self {

@@ -13,11 +13,7 @@ const THREADS: u32 = 128;
 /// The kernel's time is quadratic in the width.
 const MAX_WIDTH: usize = 1 << 14;
 
-const KERNEL: Kernel = Kernel::new("argsort", Vec::new());
-
-pub(crate) fn catalog() -> Vec<Kernel> {
-    vec![KERNEL]
-}
+pub(crate) const KERNEL: Kernel = Kernel::new("argsort", Vec::new());
 
 pub(crate) fn plan(signature: &Signature, descending: bool) -> PlanResult {
     let x = &signature.inputs()[0];
