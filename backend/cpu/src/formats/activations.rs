@@ -1,11 +1,11 @@
 //! Quantizes a row of activations to INT8 in sub-blocks. Each segment of a vector works on a sub-block of its own.
 
-use bytemuck::{Pod, Zeroable, bytes_of, cast, cast_slice};
+use bytemuck::{Pod, Zeroable, cast_slice};
 
-use super::SUB_BLOCK_LEN;
 use super::quantize::abs_max;
+use super::*;
 use crate::simd::math::ROUNDER;
-use crate::simd::{Int8Dot, Segment, array, vectorized};
+use crate::simd::vectorized;
 
 /// Sub-blocks in an [`ActivationBlock`]: one for each segment of the widest vector.
 pub(crate) const SUB_BLOCKS: usize = 4;

@@ -1,14 +1,10 @@
 //! The formats whose stored bits index a codebook: the I-quants and MXFP4. Their quants are the codebook's integers.
 
-use std::mem::offset_of;
-
-use bytemuck::cast;
 use gyre_ops::formats::{BlockIq4Nl, BlockIq4Xs, BlockMxfp4, IQ4_CODEBOOK, MXFP4_CODEBOOK};
 
 use super::quants::{SignedBytes, Symmetric};
 use super::unpack::{Lanes, bits, scaled_by};
-use super::{BlockFormat, Scales, SubBlockRef};
-use crate::simd::{Simd, array};
+use super::*;
 
 /// The codebook entries of the nibbles of `bytes`, the low ones first.
 #[inline(always)]

@@ -4,14 +4,15 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_ops::DType;
 use gyre_ops::elementwise::Element;
 use gyre_ops::formats::{
-    self, Block, BlockIq4Nl, BlockQ4_0, BlockQ4_1, BlockQ5_0, BlockQ5_1, BlockQ8_0, SUB_BLOCK_VALUES,
+    self, BlockIq4Nl, BlockQ4_0, BlockQ4_1, BlockQ5_0, BlockQ5_1, BlockQ8_0, SUB_BLOCK_VALUES,
 };
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::quantize::{abs_max, finite_or_zero, quantize};
+use super::*;
 use crate::simd::math::ROUNDER;
-use crate::simd::{IsaLevel, array, vectorized};
+use crate::simd::{IsaLevel, vectorized};
 
 /// `bytes` holds as many values as `values`, without gaps.
 pub(crate) fn decode(level: IsaLevel, element: Element, bytes: &[u8], values: &mut [f32]) {

@@ -1,15 +1,11 @@
 //! The K-quants: super-blocks of 256 weights, with an F16 scale that multiplies a small integer for each sub-block.
 
-use std::mem::offset_of;
+use gyre_ops::formats::{BlockQ2K, BlockQ3K, BlockQ4K, BlockQ5K, BlockQ6K};
 
-use gyre_ops::formats::{Block, BlockQ2K, BlockQ3K, BlockQ4K, BlockQ5K, BlockQ6K};
-
-use super::activations::{ActivationBlock, SUB_BLOCKS};
-use super::prefetch::GemvPrefetcher;
+use super::activations::SUB_BLOCKS;
 use super::quants::{Affine, Symmetric};
 use super::unpack::{Lanes, bits, concat_bits, fields, scaled_by};
-use super::{BlockFormat, GEMV_COLUMNS, Scales, SubBlockRef, q2_k_gemv};
-use crate::simd::{Int8Dot, Simd};
+use super::*;
 
 /// The scales of Q4_K and Q5_K, whose blocks start alike.
 #[inline(always)]

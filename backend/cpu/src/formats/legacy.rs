@@ -1,13 +1,10 @@
 //! ggml's legacy formats: blocks of 32 linear quants with an F16 scale.
 
-use std::mem::offset_of;
-
-use gyre_ops::formats::{Block, BlockQ4_0, BlockQ4_1, BlockQ5_0, BlockQ5_1, BlockQ8_0};
+use gyre_ops::formats::{BlockQ4_0, BlockQ4_1, BlockQ5_0, BlockQ5_1, BlockQ8_0};
 
 use super::quants::{Affine, SignedBytes, Symmetric};
 use super::unpack::expand_bits;
-use super::{BlockFormat, SubBlockRef};
-use crate::simd::Simd;
+use super::*;
 
 /// For blocks that have four bytes of fifth bits at `offset`, and then their nibbles.
 #[inline(always)]

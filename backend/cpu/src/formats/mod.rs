@@ -14,15 +14,16 @@ pub(crate) mod quantize;
 pub(crate) mod quants;
 mod unpack;
 
+use std::mem::offset_of;
 use std::ptr;
 
-use bytemuck::{bytes_of, pod_read_unaligned};
+use bytemuck::{bytes_of, cast, pod_read_unaligned};
 use gyre_ops::formats::Block;
 
 use self::activations::ActivationBlock;
 use self::prefetch::GemvPrefetcher;
 use self::quants::QuantKind;
-use crate::simd::{Int8Dot, Segment, Simd};
+use crate::simd::{Int8Dot, Segment, Simd, array};
 
 /// Values in a sub-block.
 pub(crate) const SUB_BLOCK_LEN: usize = 32;

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use super::GEMV_COLUMNS;
+use super::*;
 use crate::simd::{CACHE_LINE, prefetch_l1, prefetch_l2};
 
 /// How far beyond the weights in use a GEMV prefetches.

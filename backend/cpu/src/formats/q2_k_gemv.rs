@@ -3,15 +3,10 @@
 //! The shared GEMV sums each sixteen products across lanes before it scales them, which for quants this small costs
 //! more than the products do. Here the integer scales multiply the lanes in place, and a row has one horizontal sum.
 
-use std::mem::offset_of;
-
-use bytemuck::{bytes_of, cast, cast_slice};
+use bytemuck::cast_slice;
 use gyre_ops::formats::BlockQ2K;
 
-use super::activations::ActivationBlock;
-use super::prefetch::GemvPrefetcher;
-use super::{GEMV_COLUMNS, SubBlockRef};
-use crate::simd::{Int8Dot, array};
+use super::*;
 
 /// The ISA level must have two segments and [`Int8Dot::dot_pairs`].
 #[inline(always)]

@@ -2,7 +2,7 @@
 //!
 //! The GEMM microkernel is compiled once for each kind, however many formats unpack to it.
 
-use crate::simd::Int8Dot;
+use super::*;
 
 /// How a kind's quants are centred.
 #[derive(Clone, Copy)]

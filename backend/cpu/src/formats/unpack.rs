@@ -1,11 +1,7 @@
 //! The bit unpacking that the block formats share.
 
-use bytemuck::cast;
-use gyre_ops::formats::Block;
-
 use super::activations::SUB_BLOCKS;
-use super::{SUB_BLOCK_LEN, SubBlockRef};
-use crate::simd::{Simd, array};
+use super::*;
 
 /// Byte `j` of each segment is all ones if bit `16 * half + j` of that segment of `bits` is set, and else zero.
 #[inline(always)]

@@ -2,16 +2,14 @@
 
 use std::collections::HashMap;
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Zeroable;
 
-use super::{Element, Gemm, Shape, succeeded, untyped};
-use crate::arch::Vendor;
-use crate::runtime::context::{Context, SendHandle};
+use super::*;
 use crate::runtime::memory::Allocation;
-use crate::vendor::blas::{self as api, Heuristic, LtApi};
-use crate::vendor::{Constant, Handle, Status};
+use crate::vendor::blas::{self as api, Heuristic};
+use crate::vendor::{Constant, Handle};
 
 /// What NVIDIA recommends for Hopper, and enough for every older card.
 const WORKSPACE_BYTES: usize = 32 << 20;

@@ -19,8 +19,7 @@ use crate::os::{self, Library};
 use crate::runtime::context::{Context, SendHandle};
 use crate::runtime::memory::memory;
 use crate::vendor::blas::{LtApi, RocblasApi};
-use crate::vendor::search;
-use crate::vendor::{Address, Status};
+use crate::vendor::{Address, Status, search};
 
 /// The operand alignment that every library's fast kernels require.
 const OPERAND_ALIGNMENT: u64 = 16;

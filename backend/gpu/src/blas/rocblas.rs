@@ -1,12 +1,10 @@
 //! rocBLAS.
 
 use std::ptr;
-use std::sync::Arc;
 
-use super::{Element, Gemm, succeeded, untyped};
-use crate::runtime::context::{Context, SendHandle};
+use super::*;
 use crate::runtime::driver::up_to_nul;
-use crate::vendor::blas::{self as api, RocblasApi};
+use crate::vendor::blas::{self as api};
 
 pub(crate) struct Session {
     api: RocblasApi,

@@ -2,15 +2,11 @@
 //! pass a GEMM with distinct M, N and K and values over the whole I8 range, which every type represents and accumulates
 //! exactly.
 
-use std::sync::Arc;
-
 use gyre_graph::{Buffer, Error};
 use half::{bf16, f16};
 
-use super::{Element, Gemm, Session, Shape};
-use crate::runtime::context::{Context, SendHandle};
+use super::*;
 use crate::runtime::memory::Allocation;
-use crate::vendor::Address;
 
 fn encode(element: Element, values: impl Iterator<Item = i32>) -> Vec<u8> {
     let bytes = |value: i32| match element {

@@ -7,8 +7,7 @@ use std::env;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use crate::arch::Target;
-use crate::os;
+use super::*;
 
 /// For the rocBLAS at `library`, whose `version` is such as `5.1.0`. It reads no compressed index.
 pub(super) fn check_rocblas(library: &Path, version: &str, target: &Target) -> Result<(), String> {

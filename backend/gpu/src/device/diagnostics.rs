@@ -1,11 +1,7 @@
 //! Diagnoses each vendor's driver, cards and libraries, and says how to fix what is missing.
 
-use gyre_graph::Device;
-
-use crate::arch::Vendor;
-use crate::device::Gpu;
-use crate::device::discover::{Cause, DiscoveryError, GpuOptions, open_card, start_driver};
-use crate::os;
+use super::*;
+use crate::device::discover::{Cause, DiscoveryError, open_card, start_driver};
 use crate::os::machine::Machine;
 
 /// The state of one driver, card or library.

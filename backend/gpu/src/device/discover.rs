@@ -1,18 +1,12 @@
 //! Finding the cards that gyre can run on.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use gyre_graph::Device;
 use log::Level;
 
-use crate::arch::Vendor;
-use crate::arch::route::Int8Preference;
-use crate::device::Gpu;
-use crate::jit::{Jit, bundle};
-use crate::os;
+use super::*;
+use crate::jit::bundle;
 use crate::os::machine::{GpuKind, Machine};
-use crate::runtime::driver::{Card, Driver};
 use crate::vendor::search::NotFound;
 
 /// How cards are found and run.

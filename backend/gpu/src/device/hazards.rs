@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use gyre_graph::Step;
+use super::*;
 
 /// What the kernels that may still be running write.
 #[derive(Default)]

@@ -1,24 +1,12 @@
 //! A card's plans, and the queue that runs them.
 
-use std::any::Any;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use gyre_graph::{Operand, Timings};
 
-use gyre_graph::{Buffer, Error, Event, Operand, Plan, Queue, Step, Timings, check_range};
-use gyre_ops::Signature;
-
-use crate::device::GpuStream;
+use super::*;
 use crate::device::hazards::Hazards;
-use crate::device::replay::{self, GraphCache, MIN_GRAPH_STEPS, Part, Stage};
-use crate::device::timing;
+use crate::device::replay::{GraphCache, MIN_GRAPH_STEPS, Part, Stage};
 use crate::ops::{Addresses, Launcher, Neighbours};
-use crate::runtime::context::Context;
-use crate::runtime::event::GpuEvent;
-use crate::runtime::functions::Functions;
 use crate::runtime::graph::GraphExec;
-use crate::runtime::host_memory::HostMemory;
-use crate::runtime::memory::Allocation;
 use crate::runtime::peers;
 use crate::vendor::driver::GraphApi;
 

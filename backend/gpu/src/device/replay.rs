@@ -2,10 +2,9 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 
-use gyre_graph::{Error, Step};
-
+use super::*;
 use crate::device::stream::LaunchLog;
 use crate::runtime::graph::GraphExec;
 use crate::runtime::stream::Launch;

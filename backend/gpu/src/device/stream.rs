@@ -1,17 +1,11 @@
 //! A stream with its BLAS session, which is all that a launcher needs.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::Duration;
 
-use gyre_graph::Error;
-
-use crate::blas::{Blas, Element, Gemm, Session};
-use crate::device::Gpu;
+use super::*;
+use crate::blas::{Element, Session};
 use crate::jit::Kernel;
 use crate::ops::dispatch::Dispatch;
-use crate::runtime::event::GpuEvent;
 use crate::runtime::stream::{Geometry, Launch, Stream, TensorMap, TmaLayout};
 
 /// The launches of one step.

@@ -1,15 +1,11 @@
 //! Event timings of each of many steps, with no synchronization between them.
 
 use std::ffi::c_void;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Duration;
 
-use gyre_graph::{Error, Event, Step, Timings};
+use gyre_graph::Timings;
 
-use crate::device::GpuStream;
-use crate::runtime::context::Context;
-use crate::runtime::event::GpuEvent;
+use super::*;
 use crate::runtime::stream::Stream;
 
 /// This many steps' launches and events fit the driver's queue, which blocks the caller when it is full.

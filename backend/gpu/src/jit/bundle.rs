@@ -5,15 +5,10 @@
 //! options that it was built from, and each other line is a code object's digest and file name, or NVRTC's release.
 
 use std::collections::HashMap;
-use std::fs;
-use std::path::{Path, PathBuf};
 
-use super::compiler::{Compiler, options};
-use super::sources::Sources;
-use super::{CodeError, digest, in_parallel, read_trusted};
-use crate::arch::{Target, Vendor};
-use crate::jit::Kernel;
-use crate::os;
+use super::compiler::options;
+use super::*;
+use crate::arch::Vendor;
 
 /// Starts the line that gives the major version of the NVRTC which built a bundle.
 const RELEASE_KEY: &str = "nvrtc ";

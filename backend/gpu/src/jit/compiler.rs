@@ -1,17 +1,13 @@
 //! Compiling one kernel with NVRTC or hiprtc.
 
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::path::{Path, PathBuf};
-use std::{fs, ptr};
+use std::ptr;
 
-use super::sources::Sources;
-use super::{CodeError, digest};
-use crate::arch::{Target, Vendor};
-use crate::jit::Kernel;
-use crate::os::{self, Library};
+use super::*;
+use crate::arch::Vendor;
+use crate::os::Library;
 use crate::vendor::compiler::{ComgrApi, CompilerApi, NvrtcTargetApi};
-use crate::vendor::search::{self, Search};
-use crate::vendor::{Handle, Status};
+use crate::vendor::{Handle, Status, search};
 
 /// A run-time compiler that serves one target. It needs no GPU.
 pub struct Compiler {

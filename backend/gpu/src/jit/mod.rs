@@ -8,11 +8,11 @@ mod kernel;
 pub mod sources;
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{io, thread};
+use std::thread;
 
 use sha2::{Digest as _, Sha256};
 

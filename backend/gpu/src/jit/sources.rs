@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{LazyLock, OnceLock};
 
-use super::digest;
-use crate::jit::Kernel;
+use super::*;
 
 /// A source tree: each file's path from `kernels/`, and its text.
 pub struct Sources {

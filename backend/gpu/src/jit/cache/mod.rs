@@ -6,14 +6,10 @@
 #[cfg(test)]
 mod tests;
 
-use std::fs;
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::sync::Once;
+use std::io::Write;
 use std::time::{Duration, SystemTime};
 
-use super::{DIGEST_LENGTH, check_trust, digest, read_trusted};
-use crate::os;
+use super::*;
 
 /// Some thousands of kernels. Each new release, compiler and generated kernel adds to them.
 const MAX_BYTES: u64 = 256 << 20;
