@@ -58,6 +58,7 @@ typedef enum gyre_type {
     GYRE_TYPE_MXFP4 = 20,
     GYRE_TYPE_F8_E4M3 = 21,
     GYRE_TYPE_F8_E5M2 = 22,
+    GYRE_TYPE_IQ3_S = 23,
 } gyre_type;
 
 // Memory of one device, in which the tensors of any number of graphs may live.

@@ -3,6 +3,7 @@
 mod dtype;
 mod encode;
 mod fp8;
+mod iq3_s;
 mod iq4_nl;
 mod iq4_xs;
 mod mxfp4;
@@ -24,6 +25,7 @@ use half::f16;
 
 pub use self::dtype::DType;
 pub use self::encode::{encode, encode_values};
+pub use self::iq3_s::*;
 pub use self::iq4_nl::*;
 pub use self::iq4_xs::*;
 pub use self::mxfp4::*;
@@ -73,6 +75,8 @@ macro_rules! block_formats {
             IQ4_XS(19, "iq4_xs", BlockIq4Xs, 136),
             /// GGUF's blocks of 32 four-bit floats with a power of two as their scale.
             MXFP4(20, "mxfp4", BlockMxfp4, 17),
+            /// GGUF's blocks of 256 values with a sign each, a codebook index for each four, and a scale for each 32.
+            IQ3_S(23, "iq3_s", BlockIq3S, 110),
         }
     };
 }

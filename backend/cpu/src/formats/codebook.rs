@@ -1,9 +1,9 @@
 //! The formats whose stored bits index a codebook: the I-quants and MXFP4. Their quants are the codebook's integers.
 
-use gyre_ops::formats::{BlockIq4Nl, BlockIq4Xs, BlockMxfp4, IQ4_CODEBOOK, MXFP4_CODEBOOK};
+use gyre_ops::formats::{BlockIq3S, BlockIq4Nl, BlockIq4Xs, BlockMxfp4, IQ4_CODEBOOK, MXFP4_CODEBOOK};
 
 use super::quants::{SignedBytes, Symmetric};
-use super::unpack::{Lanes, bits, scaled_by};
+use super::unpack::{Lanes, bits, expand_bits, scaled_by};
 use super::*;
 
 /// The codebook entries of the nibbles of `bytes`, the low ones first.
@@ -11,6 +11,38 @@ use super::*;
 fn look_up<S: Simd>(simd: S, codebook: [i8; 16], bytes: S::Vector) -> [S::Vector; 2] {
     let (table, [low, high]) = (simd.gather_segments(|_| cast(codebook)), simd.nibbles(bytes));
     [simd.shuffle_bytes(table, low), simd.shuffle_bytes(table, high)]
+}
+
+impl BlockFormat for BlockIq3S {
+    type Kind = SignedBytes;
+
+    #[inline(always)]
+    fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
+        let signs = simd.gather_segments(|at| {
+            let SubBlockRef { block, index } = sub_block(at);
+            cast([block.signs.as_chunks::<4>().0[index]; 4])
+        });
+        let mut quants = [simd.zero(); 2];
+        for (half, quants) in quants.iter_mut().enumerate() {
+            let magnitudes = simd.gather(|lane| {
+                let SubBlockRef { block, index } = sub_block(lane / 4);
+                block.magnitudes(8 * index + 4 * half + lane % 4) as i32
+            });
+            // A magnitude is odd, so flipping all its other bits negates it.
+            *quants = simd
+                .xor(magnitudes, simd.and(expand_bits(simd, signs, half as u8), simd.splat(!0x0101_0101)));
+        }
+        quants
+    }
+
+    #[inline(always)]
+    fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
+        let lanes = Lanes { simd, sub_block };
+        let factor =
+            bits(simd, lanes.shift(lanes.words(size_of::<Self>() - 16)[3], |index| 4 * index), 0, 15);
+        let scale = simd.f16_to_f32(lanes.words(0)[0]);
+        Scales::without_offsets(simd, scaled_by(simd, scale, simd.add_i32(factor, factor), -1))
+    }
 }
 
 impl BlockFormat for BlockIq4Nl {
