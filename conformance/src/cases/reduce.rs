@@ -13,6 +13,7 @@ pub fn add(list: &mut List) {
     norms(list);
     softmaxes(list);
     rotations(list);
+    argmaxes(list);
     for (size, width, rows, count, descending) in [
         (Small, 128, 3, 128, true),
         (Small, 37, 5, 37, false),
@@ -26,6 +27,33 @@ pub fn add(list: &mut List) {
             x[..3].copy_from_slice(&[f32::NEG_INFINITY, f32::NAN, f32::INFINITY]);
             vec![holding(Gaps(3).of(F32, [width, rows, 1, 1]), &x)]
         });
+    }
+}
+
+fn argmaxes(list: &mut List) {
+    for (size, width, layout) in [
+        (Small, 0, Gaps(1)),
+        (Small, 1, Dense),
+        (Small, 37, Permuted),
+        (Small, 700, Gaps(3)),
+        (Medium, 151_936, Dense),
+    ] {
+        let (x, columns) = (layout.of(F32, [width, 3, 2, 1]), Dense.of(I32, [3, 2, 1, 1]));
+        list.strided(
+            size,
+            format!("of {width} values with ties and NaNs"),
+            (Op::ArgMax, columns),
+            move |rng| {
+                // The first rows have only NaNs, no finite number, and zeros of both signs as their largest values.
+                let value = |at: usize| match (at / width, rng.u8(..8)) {
+                    (0, _) | (_, 0) => f32::NAN,
+                    (1, _) => f32::NEG_INFINITY,
+                    (2, pick) => [0.0, -0.0, -1.0][usize::from(pick) % 3],
+                    _ => rng.i32(-1 - width as i32 / 8..=width as i32 / 8) as f32,
+                };
+                vec![holding(x, &(0..x.values()).map(value).collect::<Vec<_>>())]
+            },
+        );
     }
 }
 

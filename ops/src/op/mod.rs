@@ -10,6 +10,7 @@ mod signature;
 
 // The ops.
 mod add_rows;
+mod argmax;
 mod argsort;
 pub mod attention;
 mod concat;
@@ -189,6 +190,9 @@ pub enum Op {
         /// The only axis on which their sizes may differ.
         axis: usize,
     },
+    /// The column of the largest value in each row of F32 `[K, a, b, c]`, as I32 `[a, b, c]`. The last of equal values
+    /// wins, as on ggml's CPU backend. NaNs are ignored, and a row with no other value gives 0.
+    ArgMax,
 }
 
 /// The names by which the C API builds ops. Those of [`Op::Map`] come from its functions.
@@ -200,6 +204,7 @@ const CONSTRUCTORS: &[&[Constructor]] = &[
     attention::CONSTRUCTORS,
     reduce::CONSTRUCTORS,
     rope::CONSTRUCTORS,
+    argmax::CONSTRUCTORS,
     argsort::CONSTRUCTORS,
     get_rows::CONSTRUCTORS,
     add_rows::CONSTRUCTORS,
@@ -236,6 +241,7 @@ impl Op {
             Self::AddRows => then(&add_rows::AddRows),
             Self::Reduce(op) => then(&op),
             Self::Rope(op) => then(&op),
+            Self::ArgMax => then(&argmax::ArgMax),
             Self::ArgSort { descending, count } => then(&argsort::ArgSort { descending, count }),
             Self::Convolution(op) => then(&op),
             Self::Unfold(op) => then(&op),

@@ -1,6 +1,7 @@
 //! The planner, which is also the support check. Each op is a module whose `plan` refuses a signature or returns the
 //! [`Kernel`] for it, so an op that was accepted cannot be refused when it runs.
 
+mod argmax;
 mod argsort;
 mod attention;
 mod conv;
@@ -33,6 +34,7 @@ use crate::threads::{SharedOperands, Threads};
 
 fn plan(level: IsaLevel, signature: &Signature) -> Result<Kernel, Refusal> {
     Ok(match signature.op() {
+        Op::ArgMax => argmax::plan(signature),
         Op::ArgSort { descending, .. } => argsort::plan(descending, signature),
         Op::Attention(op) => attention::plan(op, signature)?,
         Op::Convolution(op) => conv::implicit_gemm::plan(op, signature)?,

@@ -2,6 +2,7 @@
 //!
 //! Planning is a pure function of the [`DeviceProps`] and a signature, and is also the support check.
 
+mod argmax;
 mod args;
 mod attention;
 mod bandwidth;
@@ -60,6 +61,7 @@ pub fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launch
         Op::GetRows => index::get_rows::plan(signature)?,
         Op::Reduce(reduction) => norm::reduce_rows::plan(signature, reduction)?,
         Op::Rope(rope) => rope::plan(signature, &rope)?,
+        Op::ArgMax => argmax::plan(signature)?,
         Op::ArgSort { descending, .. } => sort::argsort::plan(signature, descending)?,
         Op::Convolution(op) => conv::plan(props, signature, op)?,
         Op::Unfold(op) => conv::im2col::plan(signature, op)?,
@@ -76,6 +78,7 @@ pub fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launch
 /// Every kernel that is shipped for `target`.
 pub fn catalog(target: &Target) -> Vec<Kernel> {
     let without_variants = vec![
+        argmax::KERNEL,
         bandwidth::KERNEL,
         conv::im2col::KERNEL,
         image::resize::KERNEL,

@@ -5,6 +5,7 @@ use gyre_ops::{Op, Reduction, Refusal, SoftMax};
 use super::{Node, Ops};
 
 pub const OPS: Ops = &[
+    ("ARGMAX", argmax),
     ("ARGSORT", argsort),
     ("NORM", norm),
     ("RMS_NORM", rms_norm),
@@ -32,6 +33,11 @@ fn soft_max(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the logits")?;
     let [mask, sinks] = [1, 2].map(|index| node.optional_input(index).is_some());
     Ok(Op::Reduce(Reduction::SoftMax(SoftMax { scale: node.float(0), max_bias: node.float(1), mask, sinks })))
+}
+
+fn argmax(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the input")?;
+    Ok(Op::ArgMax)
 }
 
 fn argsort(node: &mut Node) -> Result<Op, Refusal> {
