@@ -131,7 +131,7 @@ fn check_host(host: &Host, plugin: &Path, device: &str, report: &mut Report) {
             return report.fault(
                 "program",
                 error,
-                "name the host's own program, such as build/bin/llama-server",
+                "put the host on PATH, or give its path, such as build/bin/llama-server",
             );
         }
     };

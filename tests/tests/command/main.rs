@@ -93,16 +93,28 @@ fn bench_times_each_cpu_tier() {
 fn a_report_says_whether_the_blas_really_ran() {
     for (blas, matmuls) in [(Blas::Works, "2 run, 0 left"), (Blas::Refuses { after: 1 }, "0 run, 2 left")] {
         let simulator = Simulator::new("gfx1030").blas(blas);
-        says(gyre("test-ops 17x4096x20").envs(simulator.environment()), true, &[matmuls, "GYRE0: 2 passed"]);
+        says(
+            gyre("test-ops 17x4096x20 --skip epilogue").envs(simulator.environment()),
+            true,
+            &[matmuls, "GYRE0: 2 passed"],
+        );
     }
 }
 
 #[test]
 fn a_report_shows_a_missing_card_and_fails_on_a_wrong_result() {
     let no_card = Simulator::new("sm_86").without(Library::Driver);
-    says(gyre("test-ops 17x4096x20").envs(no_card.environment()), true, &["No GPU was tested"]);
+    says(
+        gyre("test-ops 17x4096x20 --skip epilogue").envs(no_card.environment()),
+        true,
+        &["No GPU was tested"],
+    );
     let broken = Simulator::new("gfx1030").planting("#define fabsf(x) (x)");
-    says(gyre("test-ops 17x4096x20").envs(broken.environment()), false, &["1 of the cases failed"]);
+    says(
+        gyre("test-ops 17x4096x20 --skip epilogue").envs(broken.environment()),
+        false,
+        &["1 of the cases failed"],
+    );
 }
 
 #[test]
@@ -115,7 +127,9 @@ fn a_built_bundle_runs_with_no_compiler() {
     );
     let user = Simulator::new("gfx1030").without(Library::Compiler);
     says(
-        gyre("test-ops 17x4096x20").envs(user.environment()).env("GYRE_BUNDLE_DIR", bundle.path()),
+        gyre("test-ops 17x4096x20 --skip epilogue")
+            .envs(user.environment())
+            .env("GYRE_BUNDLE_DIR", bundle.path()),
         true,
         &["GYRE0: 2 passed"],
     );

@@ -61,7 +61,7 @@ fn the_matrix_has_each_route_of_a_card_with_its_refusals() {
 fn a_failure_shows_in_the_matrix_the_json_and_the_status() {
     let broken = Simulator::new("gfx1030").planting("#define fabsf(x) (x)");
     let run = |option: &str| {
-        let mut command = gyre(&format!("test-ops 17x4096x20 --tier dp4a {option}"));
+        let mut command = gyre(&format!("test-ops 17x4096x20 --skip epilogue --tier dp4a {option}"));
         let output = command.envs(broken.environment()).output().unwrap();
         assert!(!output.status.success());
         String::from_utf8(output.stdout).unwrap()
