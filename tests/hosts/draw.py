@@ -35,7 +35,7 @@ def main() -> None:
     for file in arguments.folder.glob("*.safetensors"):
         setattr(settings, ROLES[file.stem], str(file))
     context = sd.SDContext(settings)
-    for image in arguments.images:
+    for path in arguments.images:
         (image,) = context.generate(
             prompt="a lighthouse at dusk",
             width=arguments.size,
@@ -45,7 +45,7 @@ def main() -> None:
             cfg_scale=1.0,
             init_image=arguments.start and sd.SDImage.load_ppm(arguments.start),
         )
-        image.save_ppm(image)
+        image.save_ppm(path)
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         "int8_wgmma" => vec![&["IGMMA"], &["UTMALDG"]],
         "conv_mma" => vec![&["HMMA.16816.F32"], &["LDSM"], &["LDGSTS"]],
         "conv_f32" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
+        "dp4a_prologue" => vec![],
         file if file.contains("mma") || file.contains("dp4a") => {
             panic!("say which instructions {file}.cu must use")
         }
@@ -67,7 +68,7 @@ impl Toolchain {
 /// The best-tuned target of each vendor.
 const WHOLE_CATALOG_TARGETS: [&str; 2] = ["sm_90a", "gfx1030"];
 
-/// One target of each other generation of NVIDIA's matrix cores.
+/// One target of each other generation of NVIDIA's tensor cores.
 const GENERATION_TARGETS: [&str; 3] = ["sm_75", "sm_86", "sm_120"];
 
 /// Oldest first.
@@ -77,7 +78,7 @@ fn targets_of(vendor: Vendor) -> impl Iterator<Item = Target> {
 
 /// A kernel takes about a second, so only two targets get all. Every target gets the INT8 GEMMs and one W4A8
 /// configuration of each file. The last configuration of any file goes to the oldest target that has the file, and
-/// to each generation if it uses matrix cores.
+/// to each generation if it uses tensor cores.
 fn sample(target: &Target) -> Vec<Kernel> {
     let (all, name) = (catalog(target), target.to_string());
     let older: Vec<_> =
@@ -86,12 +87,12 @@ fn sample(target: &Target) -> Vec<Kernel> {
     let is_checked = |kernel: &&Kernel| {
         let of_its_file = all.iter().filter(|other| other.file == kernel.file);
         let is_new = older.iter().all(|other| other.file != kernel.file);
-        let uses_matrix_cores = intended(kernel, target).concat().iter().any(|it| it.contains("MMA"));
+        let uses_tensor_cores = intended(kernel, target).concat().iter().any(|it| it.contains("MMA"));
         WHOLE_CATALOG_TARGETS.contains(&name.as_str())
             || kernel.file.starts_with("int8_")
             || of_its_file.clone().rfind(|other| is_w4a8(other)) == Some(kernel)
             || of_its_file.clone().next_back() == Some(kernel)
-                && (is_new || uses_matrix_cores && GENERATION_TARGETS.contains(&name.as_str()))
+                && (is_new || uses_tensor_cores && GENERATION_TARGETS.contains(&name.as_str()))
     };
     all.iter().filter(is_checked).cloned().collect()
 }
