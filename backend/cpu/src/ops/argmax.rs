@@ -3,8 +3,8 @@
 use super::kernel::row_range;
 use super::*;
 
-/// The search keeps the maximum of each tile, which vectorizes, and then looks for the column in one tile.
-const TILE: usize = 256;
+/// The search keeps the maximum of each tile, and then looks for the column in one tile.
+const TILE: usize = 512;
 
 pub(super) fn plan(signature: &Signature) -> Kernel {
     Kernel::new(memory_cost(signature.inputs()[0].values()), run)
@@ -21,7 +21,15 @@ fn run(Call { signature, cost, operands, threads, .. }: Call) -> Result<(), Erro
 fn argmax(values: &[f32]) -> usize {
     let (mut largest, mut end) = (f32::NEG_INFINITY, 0);
     for (index, tile) in values.chunks(TILE).enumerate() {
-        let maximum = tile.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+        // Independent lanes vectorize. A NaN is never greater.
+        let mut lanes = [f32::NEG_INFINITY; MAX_LANES];
+        for vector in tile.chunks(MAX_LANES) {
+            lanes
+                .iter_mut()
+                .zip(vector)
+                .for_each(|(lane, &value)| *lane = if value > *lane { value } else { *lane });
+        }
+        let maximum = lanes.into_iter().fold(f32::NEG_INFINITY, f32::max);
         if maximum >= largest {
             (largest, end) = (maximum, index * TILE + tile.len());
         }
