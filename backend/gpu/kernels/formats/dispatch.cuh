@@ -7,11 +7,15 @@
 #include "formats/ids.cuh"
 #include "formats/table.cuh"
 
-constexpr GYRE_INLINE int lowest_bit(u64 bits) { return bits == 0 || bits & 1 ? 0 : 1 + lowest_bit(bits >> 1); }
+// Not a function, since HIP lets no device function initialize a constant outside a kernel.
+template <u64 Bits>
+constexpr int LOWEST_BIT = Bits & 1 ? 0 : 1 + LOWEST_BIT<Bits / 2>;
+template <>
+constexpr int LOWEST_BIT<0> = 0;
 
 constexpr bool MIXES_FORMATS = (FORMATS & (FORMATS - 1)) != 0;
 // The kernel's format, if it has just one.
-constexpr int ONLY_FORMAT = MIXES_FORMATS ? 0 : lowest_bit(FORMATS);
+constexpr int ONLY_FORMAT = MIXES_FORMATS ? 0 : LOWEST_BIT<FORMATS>;
 
 // The format that an argument names, as a constant where that is possible.
 GYRE_INLINE int known_format(int format) { return MIXES_FORMATS ? format : ONLY_FORMAT; }
