@@ -55,7 +55,7 @@ pub struct BlockIq3S {
 impl BlockIq3S {
     /// The magnitudes of the values from `4 * index` on.
     #[inline(always)]
-    pub fn magnitudes(&self, index: usize) -> u32 {
+    fn magnitudes(&self, index: usize) -> u32 {
         IQ3_S_CODEBOOK
             [usize::from(self.indices[index]) | usize::from(field::<1, 1>(&self.high_bits, index)) << 8]
     }

@@ -41,7 +41,7 @@ pub(super) fn concat_bits<S: Simd>(
 
 /// Every lane of segment `i` is `value(i)`.
 #[inline(always)]
-fn by_segment<S: Simd>(simd: S, value: impl Fn(usize) -> usize) -> S::Vector {
+pub(super) fn by_segment<S: Simd>(simd: S, value: impl Fn(usize) -> usize) -> S::Vector {
     simd.splat_segments(&array::<_, 4>(|at| value(at % S::SEGMENTS) as i32))
 }
 

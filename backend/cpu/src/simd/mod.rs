@@ -61,8 +61,17 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const HAS_FMA: bool = true;
     /// Whether some of the level's processors have [`Simd::dot_bf16`].
     const MAY_HAVE_BF16_DOT: bool = false;
+    /// Whether it has permutes that make [`Simd::look_up_nibbles`] faster than a load for each entry.
+    const HAS_TABLE_LOOKUP: bool = false;
 
     fn floats(self) -> Self::Floats;
+
+    /// Each 16-bit index, modulo `N`, picks four nibbles from `table`: the low ones of its two bytes, and then the high
+    /// ones. Each segment of the results has them as bytes, for its first and for its last four indices. `N` is a power
+    /// of two from 64 to 2048. Only a level with [`Simd::HAS_TABLE_LOOKUP`] has it.
+    fn look_up_nibbles<const N: usize>(self, _table: &[u16; N], _indices: Self::Vector) -> [Self::Vector; 2] {
+        unreachable!("the ISA level has no table lookup")
+    }
 
     /// Whether [`Simd::dot_bf16`] is there.
     fn has_bf16_dot(self) -> bool {

@@ -27,6 +27,7 @@ impl Simd for Avx512 {
 
     const REGISTERS: usize = 32;
     const MAY_HAVE_BF16_DOT: bool = true;
+    const HAS_TABLE_LOOKUP: bool = true;
 
     fn floats(self) -> Self {
         self
@@ -106,6 +107,28 @@ impl Simd for Avx512 {
     mul_f32(a, b) = cast(_mm512_mul_ps(cast(a), cast(b)));
     div_f32(a, b) = cast(_mm512_div_ps(cast(a), cast(b)));
     mul_add_f32(a, b, c) = cast(_mm512_fmadd_ps(cast(a), cast(b), cast(c)));
+    }
+
+    /// A permute looks in 64 entries, and the higher bits of an index choose among the results. That is faster than
+    /// a gather instruction, which AMD's processors and some of Intel's run slowly.
+    #[inline(always)]
+    fn look_up_nibbles<const N: usize>(self, table: &[u16; N], indices: __m512i) -> [__m512i; 2] {
+        const { assert!(N.is_power_of_two() && 64 <= N && N <= 2048) };
+        let mut found = [self.zero(); 32];
+        // SAFETY: `self` proves AVX-512.
+        unsafe {
+            for (found, entries) in found.iter_mut().zip(table.as_chunks::<64>().0) {
+                *found = _mm512_permutex2var_epi16(self.load(entries), indices, self.load(&entries[32..]));
+            }
+            for bit in 6..N.ilog2() {
+                let is_set = _mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit));
+                for at in 0..N >> (bit + 1) {
+                    found[at] = _mm512_mask_blend_epi16(is_set, found[2 * at], found[2 * at + 1]);
+                }
+            }
+            let [low, high] = self.nibbles(found[0]);
+            [_mm512_unpacklo_epi16(low, high), _mm512_unpackhi_epi16(low, high)]
+        }
     }
 
     #[inline(always)]
