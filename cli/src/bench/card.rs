@@ -55,7 +55,7 @@ impl Bench {
     }
 }
 
-/// GraphCache `layers` steps, which are `copies` in turn, as a host does. A run is one of those steps.
+/// Replays `layers` steps, which are `copies` in turn, as a host does. A run is one of those steps.
 pub fn replayer<'a>(device: &dyn Device, copies: &[Loaded], layers: usize) -> Result<Timer<'a>> {
     let steps: Arc<[Step]> = copies.iter().cycle().take(layers).map(|copy| copy.step.clone()).collect();
     let mut queue = device.open_queue()?;

@@ -191,7 +191,8 @@ pub enum Op {
         axis: usize,
     },
     /// The column of the largest value in each row of F32 `[K, a, b, c]`, as I32 `[a, b, c]`. The last of equal values
-    /// wins, as on ggml's CPU backend. NaNs are ignored, and a row with no other value gives 0.
+    /// wins, as on ggml's CPU backend. NaNs are ignored, where ggml restarts its search after each, and a row with no
+    /// other value gives 0.
     ArgMax,
 }
 

@@ -8,7 +8,7 @@ use crate::arch::route::Int8Route;
 pub struct DeviceProps {
     /// The instruction set.
     pub target: Target,
-    /// How many sm_count, compute units or workgroup processors the card has.
+    /// How many SMs, compute units or workgroup processors the card has.
     pub sm_count: u32,
     /// The peak rate of its memory, or 0 if that is not known.
     pub bytes_per_microsecond: u32,

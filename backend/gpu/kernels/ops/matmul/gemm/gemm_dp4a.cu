@@ -9,7 +9,7 @@ constexpr int K_TILE_SUB_BLOCKS = DOT_K / SUB_BLOCK;
 // A 16-byte vector is half a sub-block.
 constexpr int K_TILE_VECTORS = 2 * K_TILE_SUB_BLOCKS;
 constexpr int STAGES = 2;
-static_assert(TILE_N * K_TILE_SUB_BLOCKS == DOT_THREADS, "each thread fetches one sub_block of weights a k_tile");
+static_assert(TILE_N * K_TILE_SUB_BLOCKS == DOT_THREADS, "each thread fetches one sub-block of weights per K tile");
 
 // In the last three arrays, a format with one scale for each sub-block uses only the even entries.
 struct Stage {
