@@ -1,4 +1,4 @@
-//! Cases for convolution, im2col, resizing, group norm and the timestep embedding.
+//! Cases for convolution, im2col, group norm and the timestep embedding.
 
 use super::*;
 
@@ -21,16 +21,6 @@ pub fn add(list: &mut List) {
         (Medium, SAME_SIZE, Space::Plane, Dense.of(F32, [64, 64, 64, 1]), F16),
     ] {
         case(size, Op::Unfold(Unfold { window, space, to }), x);
-    }
-    for (size, x, shape, sampling) in [
-        (Small, Dense.of(F32, [5, 4, 3, 2]), [6, 5, 3, 2], Sampling::Padded([0; 4])),
-        (Small, Transposed.of(F32, [5, 4, 3, 2]), [9, 3, 5, 3], Sampling::Padded([3, -1, 2, 1])),
-        (Small, Gaps(1).of(F32, [5, 4, 2, 1]), [17, 6, 2, 2], Sampling::Wrapped([7, 1, 0, 0])),
-        (Small, Dense.of(F32, [5, 4, 3, 1]), [10, 8, 3, 1], Sampling::Nearest),
-        (Small, Permuted.of(F32, [7, 11, 2, 2]), [23, 5, 5, 3], Sampling::Nearest),
-        (Medium, Dense.of(F32, [128, 128, 64, 1]), [256, 256, 64, 1], Sampling::Nearest),
-    ] {
-        case(size, Op::Resize(Resize { shape, sampling }), x);
     }
     for width in [1, 33, 256] {
         let op = Op::Timesteps(Timesteps { width, max_period: 10_000 });

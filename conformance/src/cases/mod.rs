@@ -10,6 +10,7 @@ mod image;
 mod linear;
 mod matmul;
 mod reduce;
+mod resize;
 mod seeded;
 mod w4a8;
 
@@ -113,6 +114,7 @@ pub fn cases() -> Vec<Case> {
     copy::add(&mut list);
     reduce::add(&mut list);
     image::add(&mut list);
+    resize::add(&mut list);
     fused::add(&mut list);
     seeded::add(&mut list);
     list.cases

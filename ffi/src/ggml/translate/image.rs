@@ -9,9 +9,7 @@ pub const OPS: Ops = &[
     ("GROUP_NORM", group_norm),
     ("IM2COL", im2col),
     ("IM2COL_3D", im2col),
-    ("PAD", pad),
     ("TIMESTEP_EMBEDDING", timestep_embedding),
-    ("UPSCALE", upscale),
 ];
 
 /// The first parameters are `stored` strides, as many paddings and as many dilations, of which `axes` count.
@@ -47,22 +45,6 @@ fn im2col(node: &mut Node) -> Result<Op, Refusal> {
 fn conv_2d(node: &mut Node) -> Result<Op, Refusal> {
     node.inputs(&["the weights", "the images"])?;
     Ok(Op::Convolution(Convolution { window: window(node, 2, 2)?, bias: false }))
-}
-
-fn pad(node: &mut Node) -> Result<Op, Refusal> {
-    node.input(0, "the input")?;
-    // The result's shape tells what follows the input.
-    let start = array::from_fn(|axis| [0, 1].map(|side| node.integer(2 * axis + side))[0]);
-    let wraps = node.flag(8, "whether it is circular")?;
-    let sampling = if wraps { Sampling::Wrapped(start) } else { Sampling::Padded(start) };
-    Ok(Op::Resize(Resize { shape: node.result().shape(), sampling }))
-}
-
-fn upscale(node: &mut Node) -> Result<Op, Refusal> {
-    node.input(0, "the input")?;
-    // Mode 0 takes the nearest value.
-    node.allow(0, "the interpolation", &[])?;
-    Ok(Op::Resize(Resize { shape: node.result().shape(), sampling: Sampling::Nearest }))
 }
 
 fn group_norm(node: &mut Node) -> Result<Op, Refusal> {

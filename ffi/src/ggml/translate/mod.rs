@@ -12,6 +12,7 @@ mod image;
 mod matmul;
 mod node;
 mod reduce;
+mod resize;
 mod rope;
 mod verify;
 
@@ -29,8 +30,16 @@ use crate::ggml::host::{ExtensionOp, Tensor};
 /// ggml's names of some ops, each with the function that reads such a node.
 type Ops = &'static [(&'static str, fn(&mut Node) -> Result<Op, Refusal>)];
 
-const OPS: [Ops; 7] =
-    [attention::OPS, copy::OPS, elementwise::OPS, image::OPS, matmul::OPS, reduce::OPS, rope::OPS];
+const OPS: [Ops; 8] = [
+    attention::OPS,
+    copy::OPS,
+    elementwise::OPS,
+    image::OPS,
+    matmul::OPS,
+    reduce::OPS,
+    resize::OPS,
+    rope::OPS,
+];
 
 /// A ggml node as one of gyre's ops, with its operands.
 pub struct Operation<'a> {
