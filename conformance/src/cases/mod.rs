@@ -9,6 +9,7 @@ mod gemm;
 mod image;
 mod linear;
 mod matmul;
+mod recurrent;
 mod reduce;
 mod resize;
 mod seeded;
@@ -115,6 +116,7 @@ pub fn cases() -> Vec<Case> {
     reduce::add(&mut list);
     image::add(&mut list);
     resize::add(&mut list);
+    recurrent::add(&mut list);
     fused::add(&mut list);
     seeded::add(&mut list);
     list.cases

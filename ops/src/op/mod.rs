@@ -27,6 +27,7 @@ pub mod matmul;
 mod matmul_int8;
 mod moe_top_k;
 pub mod pointwise;
+pub mod recurrent;
 mod reduce;
 mod repeat;
 mod resize;
@@ -54,6 +55,7 @@ pub use self::moe_top_k::MoeTopK;
 pub use self::params::Params;
 use self::params::{Constructor, Parsed};
 pub use self::pointwise::Pointwise;
+pub use self::recurrent::{Recurrence, SsmConv, UpdateRule};
 pub use self::reduce::{Reduction, SoftMax};
 use self::reference::Reference;
 pub use self::resize::{Resize, Sampling};
@@ -194,6 +196,10 @@ pub enum Op {
     /// wins, as on ggml's CPU backend. NaNs are ignored, where ggml restarts its search after each, and a row with no
     /// other value gives 0.
     ArgMax,
+    /// A linear recurrence over the tokens, such as gated delta net or Mamba's scan. Its second result is the new states.
+    Recurrence(Recurrence),
+    /// The short causal convolution of a recurrent layer.
+    SsmConv(SsmConv),
 }
 
 /// The names by which the C API builds ops. Those of [`Op::Map`] come from its functions.
@@ -205,6 +211,7 @@ const CONSTRUCTORS: &[&[Constructor]] = &[
     attention::CONSTRUCTORS,
     reduce::CONSTRUCTORS,
     rope::CONSTRUCTORS,
+    recurrent::CONSTRUCTORS,
     argmax::CONSTRUCTORS,
     argsort::CONSTRUCTORS,
     get_rows::CONSTRUCTORS,
@@ -242,6 +249,8 @@ impl Op {
             Self::AddRows => then(&add_rows::AddRows),
             Self::Reduce(op) => then(&op),
             Self::Rope(op) => then(&op),
+            Self::Recurrence(op) => then(&op),
+            Self::SsmConv(op) => then(&op),
             Self::ArgMax => then(&argmax::ArgMax),
             Self::ArgSort { descending, count } => then(&argsort::ArgSort { descending, count }),
             Self::Convolution(op) => then(&op),

@@ -91,10 +91,10 @@ impl<'a> Split<'a> {
             operation.inputs.iter().map(|&input| self.value(input)).collect::<Result<Vec<_>, _>>()?;
         let result = self.graph.apply_into(operation.op, &inputs, operation.result()?)?;
         self.graph.mark_output(result)?;
-        match operation.part {
-            Some(part) => self.tensors.push((node, part.offset)),
-            None => self.record(node, result),
+        if operation.parts.is_empty() {
+            self.record(node, result);
         }
+        self.tensors.extend(operation.parts.iter().map(|part| (node, part.offset)));
         Ok(())
     }
 
@@ -114,7 +114,7 @@ impl<'a> Split<'a> {
     /// As for [`steps`].
     unsafe fn share_buffers(&self, places: &mut [Operand]) {
         let mut by_buffer: HashMap<_, Vec<usize>> = HashMap::new();
-        for result in self.graph.nodes().iter().map(|node| node.output.index()) {
+        for result in self.graph.nodes().iter().flat_map(|node| &node.outputs).map(|output| output.index()) {
             if let Some(buffer) = self.tensors[result].0.buffer() {
                 by_buffer.entry(buffer).or_default().push(result);
             }

@@ -11,6 +11,7 @@ mod extension;
 mod image;
 mod matmul;
 mod node;
+mod recurrent;
 mod reduce;
 mod resize;
 mod rope;
@@ -30,12 +31,13 @@ use crate::ggml::host::{ExtensionOp, Tensor};
 /// ggml's names of some ops, each with the function that reads such a node.
 type Ops = &'static [(&'static str, fn(&mut Node) -> Result<Op, Refusal>)];
 
-const OPS: [Ops; 8] = [
+const OPS: &[Ops] = &[
     attention::OPS,
     copy::OPS,
     elementwise::OPS,
     image::OPS,
     matmul::OPS,
+    recurrent::OPS,
     reduce::OPS,
     resize::OPS,
     rope::OPS,
@@ -47,8 +49,8 @@ pub struct Operation<'a> {
     /// In the op's order.
     pub inputs: Vec<Tensor<'a>>,
     pub output: Tensor<'a>,
-    /// What the op writes, if that is not the whole output.
-    pub part: Option<Part>,
+    /// Where each of the op's results lies, unless there is one and it is the whole output.
+    pub parts: Vec<Part>,
 }
 
 /// Some values of a tensor.
@@ -60,9 +62,9 @@ pub struct Part {
 }
 
 impl Operation<'_> {
-    /// The form of what the op writes.
+    /// The form of the op's first result.
     pub fn result(&self) -> Result<TensorDesc, Refusal> {
-        self.part.map_or_else(|| self.output.desc(), |part| Ok(part.desc))
+        self.parts.first().map_or_else(|| self.output.desc(), |part| Ok(part.desc))
     }
 
     pub fn signature(&self) -> Result<Signature, Refusal> {
@@ -80,7 +82,7 @@ pub fn translate(tensor: Tensor<'_>) -> Result<Option<Operation<'_>>, Refusal> {
         return extension::translate(Node::new(tensor), op).map(Some);
     }
     let name = tensor.op();
-    let known = OPS.into_iter().flatten().find(|(known, _)| *known == name);
+    let known = OPS.iter().copied().flatten().find(|(known, _)| *known == name);
     let (_, read) = known.ok_or_else(|| unsupported(tensor.variant()))?;
     let mut node = Node::new(tensor);
     let op = read(&mut node)?;

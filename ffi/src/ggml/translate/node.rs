@@ -10,12 +10,12 @@ pub struct Node<'a> {
     /// One bit for each index.
     sources_read: u32,
     parameters_read: u32,
-    part: Option<Part>,
+    parts: Vec<Part>,
 }
 
 impl<'a> Node<'a> {
     pub fn new(tensor: Tensor<'a>) -> Self {
-        Self { tensor, inputs: Vec::new(), sources_read: 0, parameters_read: 0, part: None }
+        Self { tensor, inputs: Vec::new(), sources_read: 0, parameters_read: 0, parts: Vec::new() }
     }
 
     /// Takes a source that the op cannot do without.
@@ -51,7 +51,7 @@ impl<'a> Node<'a> {
         self.inputs.push(self.tensor);
     }
 
-    /// Narrows the op's result to a part of the node's tensor, which starts `offset` bytes into it.
+    /// Narrows the op's next result to a part of the node's tensor, which starts `offset` bytes into it.
     pub fn write_part(
         &mut self,
         shape: [usize; 4],
@@ -62,7 +62,7 @@ impl<'a> Node<'a> {
         let desc = TensorDesc::strided(whole.dtype(), shape, strides, offset | whole.alignment())?;
         let fits = offset.saturating_add(desc.span()) <= whole.span();
         Refusal::check_layout(fits, "the part that is written", "within its tensor")?;
-        self.part = Some(Part { desc, offset });
+        self.parts.push(Part { desc, offset });
         Ok(())
     }
 
@@ -106,6 +106,6 @@ impl<'a> Node<'a> {
                 return unknown("an unknown parameter", format!("op_params[{index}] = {value}"));
             }
         }
-        Ok(Operation { op, inputs: self.inputs, output: self.tensor, part: self.part })
+        Ok(Operation { op, inputs: self.inputs, output: self.tensor, parts: self.parts })
     }
 }
