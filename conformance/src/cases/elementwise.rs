@@ -8,6 +8,7 @@ pub fn add(list: &mut List) {
     functions(list);
     layouts(list);
     broadcasts(list);
+    positions(list);
     for (size, [width, used, tokens], experts) in
         [(Small, [36, 4, 3], 8), (Small, [1, 4, 2], 3), (Medium, [2880, 4, 128], 32)]
     {
@@ -32,6 +33,8 @@ fn functions(list: &mut List) {
         Function::Gated(Unary::Relu),
         CLAMPED,
         Function::Situ { gate_cap: 4.0, cap: 1.5 },
+        Function::LeakyRelu { slope: 0.1 },
+        Function::Xielu { alpha_n: 0.8, alpha_p: 1.3, beta: 0.5, epsilon: -1e-6 },
     ];
     // Rows of very different sizes, since each is verified relative to its largest value.
     const ROW_SCALES: [f32; 4] = [1e-4, 0.2, 1.0, 3.0];
@@ -45,6 +48,54 @@ fn functions(list: &mut List) {
             }
             [holding(desc, &x), filled(rng, desc)][..function.arity()].to_vec()
         });
+    }
+    for unary in [Unary::Sin, Unary::Cos] {
+        let desc = Dense.of(F32, [1100, 2, 1, 1]);
+        list.strided(
+            Small,
+            format!("{unary:?} of many turns"),
+            (Op::Map(Function::Unary(unary)), desc),
+            move |rng| {
+                vec![holding(
+                    desc,
+                    &random::values(desc.values(), || (rng.f32() - 0.5) * 10_f32.powi(rng.i32(1..9))),
+                )]
+            },
+        );
+    }
+}
+
+fn positions(list: &mut List) {
+    for count in [3, 2100] {
+        let op = Op::Map(Function::Arange { start: -2.5, step: 0.3, count });
+        list.strided(Small, "from -2.5", (op, Dense.of(F32, [count, 1, 1, 1])), |_| Vec::new());
+    }
+    for (dtype, width, layout) in
+        [(F32, 38, Dense), (F16, 8, Gaps(4)), (BF16, 5, Transposed), (F32, 1, Dense)]
+    {
+        let triangles =
+            [0, 1, 2, 3].map(|kind| Function::Triangle { upper: kind < 2, diagonal: kind % 2 == 0 });
+        for function in triangles.into_iter().chain([Function::Diagonal]) {
+            let x = layout.of(dtype, [width, if function == Function::Diagonal { 1 } else { width }, 2, 2]);
+            let result = Dense.of(dtype, [width, width, 2, 2]);
+            list.strided(Small, format!("{function:?}"), (Op::Map(function), result), move |rng| {
+                vec![filled(rng, x)]
+            });
+        }
+    }
+    for (dtype, shape, layout, offset) in [
+        (F32, [8, 3, 2, 1], Dense, 16),
+        (F32, [5, 4, 1, 2], Transposed, 28),
+        (I32, [12, 1, 3, 1], Gaps(1), 48),
+    ] {
+        let (x, y) = (Dense.of(dtype, [12, 5, 3, 2]), layout.of(dtype, shape));
+        let [_, strides @ ..] = x.strides();
+        let acc = (dtype != I32).then_some(Function::Acc { offset, strides });
+        for function in [Function::Set { offset, strides }].into_iter().chain(acc) {
+            list.strided(Small, format!("of {y}"), (Op::Map(function), x), move |rng| {
+                vec![filled(rng, x), filled(rng, y)]
+            });
+        }
     }
 }
 

@@ -67,7 +67,12 @@ fn norms(list: &mut List) {
         (Medium, [128, 32, 2100, 1], Gaps(128)),
     ] {
         let x = layout.of(F32, shape);
-        for reduction in [Reduction::RmsNorm { epsilon: 1e-6 }, Reduction::LayerNorm { epsilon: 1e-2 }] {
+        // The shortest rows are shorter than the L2 norm's epsilon.
+        for reduction in [
+            Reduction::RmsNorm { epsilon: 1e-6 },
+            Reduction::LayerNorm { epsilon: 1e-2 },
+            Reduction::L2Norm { epsilon: 2.0 },
+        ] {
             list.strided(size, format!("{layout:?}"), (Op::Reduce(reduction), x), move |rng| {
                 vec![filled(rng, x)]
             });

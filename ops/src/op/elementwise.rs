@@ -219,7 +219,9 @@ pub struct Elementwise {
     pub count: usize,
     /// The identity whenever an element is no floating-point type.
     pub function: Function,
-    /// The function's first argument.
+    /// Values in a row of the result, for a function that has a [band](Function::band).
+    pub width: usize,
+    /// The function's first argument. If it has none, this is the target, and must not be read.
     pub x: Access,
     /// Its second.
     pub y: Option<Access>,
@@ -230,34 +232,55 @@ pub struct Elementwise {
 }
 
 impl Elementwise {
-    /// The loops that compute `signature`. There are none if nothing is written, or if the op is of another kind.
+    /// The loops that compute `signature`, in order. There are none if nothing is written, or if the op is of another kind.
     pub fn all(signature: &Signature) -> Vec<Self> {
         let (inputs, result) = (signature.inputs(), signature.output());
-        let parts = if let Op::Concat { .. } = signature.op() { 2 } else { 1 };
-        let written = (0..parts).filter(|&part| {
-            signature.op().is_elementwise() && !result.is_empty() && !inputs[part].is_empty()
-        });
-        written.map(|part| Self::of_input(signature, part)).collect()
+        let parts = match signature.op() {
+            op if !op.is_elementwise() || result.is_empty() => 0,
+            Op::Map(function @ Function::Arange { .. }) => {
+                let target = Access::new(None, Element::F32).over(result, result.shape());
+                return vec![Self { function, ..Self::copy(target, target) }];
+            }
+            Op::Concat { .. } | Op::Map(Function::Set { .. } | Function::Acc { .. }) => 2,
+            _ => 1,
+        };
+        (0..parts)
+            .filter(|&part| !inputs[part].is_empty())
+            .map(|part| Self::of_input(signature, part))
+            .collect()
     }
 
-    /// The loop whose `x` is input `part`.
+    fn copy(x: Access, target: Access) -> Self {
+        let count = x.axes().iter().map(|axis| axis.size).product::<usize>() * x.element.values();
+        Self { count, function: Function::IDENTITY, width: 1, x, y: None, target, lookup: None }
+    }
+
+    /// The loop over input `part`.
     fn of_input(signature: &Signature, part: usize) -> Self {
         let (op, inputs, result) = (signature.op(), signature.inputs(), signature.output());
         let (source, shape) = (&inputs[part], result.shape());
-        let as_words = op.is_move() && source.dtype() == result.dtype();
+        let is_move = op.is_move() || matches!(op, Op::Map(Function::Set { .. }));
+        let as_words = is_move && source.dtype() == result.dtype();
         let read = |index: usize| Access::of_block(Some(index), inputs[index].dtype(), as_words);
         let write = Access::of_block(None, result.dtype(), as_words);
-        let copy = |x: Access, target| {
-            let count = x.axes().iter().map(|axis| axis.size).product::<usize>() * x.element.values();
-            Self { count, function: Function::IDENTITY, x, y: None, target, lookup: None }
-        };
+        let copy = Self::copy;
         let plain = || copy(read(0).over(source, shape), write.over(result, shape));
         let whole_source = read(part).over(source, source.shape());
         let [width, rows, planes, volumes] = source.shape();
 
         match op {
+            Op::Map(Function::Set { .. } | Function::Acc { .. }) if part == 0 => plain(),
+            Op::Map(function @ (Function::Set { .. } | Function::Acc { .. })) => {
+                let (view, offset) = function.view(inputs).ok().flatten().expect("the signature is valid");
+                let [old, new] =
+                    [read(0), write].map(|whole| whole.over(&view, view.shape()).skipping(offset));
+                match function {
+                    Function::Set { .. } => copy(whole_source, new),
+                    _ => Self { function: Function::Add, y: Some(whole_source), ..copy(old, new) },
+                }
+            }
             Op::Map(function) => {
-                Self { function, y: inputs.get(1).map(|y| read(1).over(y, shape)), ..plain() }
+                Self { function, width, y: inputs.get(1).map(|y| read(1).over(y, shape)), ..plain() }
             }
             Op::MapHalves { function, swapped } => {
                 let (first, second) = (plain(), shape[0] * source.strides()[0]);

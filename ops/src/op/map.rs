@@ -1,5 +1,7 @@
 //! Elementwise functions of one or two values, and the ops that apply them.
 
+mod positional;
+
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use super::*;
@@ -70,9 +72,16 @@ unary_functions! {
     Round,
     /// Rounds toward zero.
     Trunc,
+    /// The sine.
+    Sin,
+    /// The cosine.
+    Cos,
+    /// `e^x - 1`.
+    Expm1,
 }
 
-/// A function of one value `x`, or of two values `x` and `y`.
+/// A function of one value `x`, or of two values `x` and `y`. Those from [`Self::Arange`] on also depend on a value's
+/// position, and have contiguous results.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Function {
     /// `f(x)`.
@@ -120,6 +129,54 @@ pub enum Function {
         /// Bounds the gated input.
         cap: f32,
     },
+    /// `x` above zero, else `slope * x`.
+    LeakyRelu {
+        /// Multiplies negative values.
+        slope: f32,
+    },
+    /// xIELU: `beta * x`, plus `alpha_p * x^2` above zero and else `alpha_n * (e^min(x, epsilon) - 1 - x)`.
+    Xielu {
+        /// Scales the negative side.
+        alpha_n: f32,
+        /// Scales the positive side.
+        alpha_p: f32,
+        /// The slope of the linear part.
+        beta: f32,
+        /// Bounds the exponent.
+        epsilon: f32,
+    },
+    /// The F32 row of `index * step + start`, rounded twice. It takes no input.
+    Arange {
+        /// The first value.
+        start: f32,
+        /// The difference between neighbours.
+        step: f32,
+        /// How many values there are.
+        count: usize,
+    },
+    /// One triangle of each square matrix in `x`, and zeros elsewhere.
+    Triangle {
+        /// Whether it is the one whose columns lie beyond their rows.
+        upper: bool,
+        /// Whether it includes the diagonal.
+        diagonal: bool,
+    },
+    /// The matrices `[N, N, a, b]` whose diagonals are `x`, which is `[N, 1, a, b]`.
+    Diagonal,
+    /// A contiguous `x` with `y` in place of a view that has `y`'s shape. Both have one type, which may be I32.
+    Set {
+        /// Bytes from the start of `x` to the view.
+        offset: usize,
+        /// Bytes between the view's rows, planes and volumes.
+        strides: [usize; 3],
+    },
+    /// [`Self::Set`] for floats, but `y` is added to the view.
+    Acc {
+        /// Bytes from the start of `x` to the view.
+        offset: usize,
+        /// Bytes between the view's rows, planes and volumes.
+        strides: [usize; 3],
+    },
 }
 
 impl Function {
@@ -131,12 +188,14 @@ impl Function {
     /// How many values it takes.
     pub fn arity(self) -> usize {
         match self {
+            Self::Arange { .. } => 0,
             Self::Unary(_) | Self::Scale { .. } | Self::Clamp { .. } | Self::Fill(_) => 1,
+            Self::LeakyRelu { .. } | Self::Xielu { .. } | Self::Triangle { .. } | Self::Diagonal => 1,
             _ => 2,
         }
     }
 
-    /// The reference. What is not exact in F32 is computed in F64.
+    /// The reference of a pointwise function. What is not exact in F32 is computed in F64.
     pub(super) fn apply(self, x: f32, y: f32) -> f32 {
         match self {
             Self::Unary(function) => unary(function, x.into()) as f32,
@@ -157,6 +216,14 @@ impl Function {
                     |value: f32, cap: f32| f64::from(cap) * (f64::from(value) / f64::from(cap)).tanh();
                 (softcap(x, gate_cap) * sigmoid(x.into()) * softcap(y, cap)) as f32
             }
+            Self::LeakyRelu { slope } => x * if x > 0.0 { 1.0 } else { slope },
+            Self::Xielu { alpha_n, alpha_p, beta, epsilon } => {
+                let [x, alpha_n, alpha_p, beta, epsilon] =
+                    [x, alpha_n, alpha_p, beta, epsilon].map(f64::from);
+                (beta * x + if x > 0.0 { alpha_p * x * x } else { alpha_n * (x.min(epsilon).exp_m1() - x) })
+                    as f32
+            }
+            _ => unreachable!("{} is not pointwise", self.name()),
         }
     }
 
@@ -166,8 +233,14 @@ impl Function {
     }
 
     pub(super) fn tolerance(self) -> Option<f32> {
-        matches!(self, Self::Unary(_) | Self::Gated(_) | Self::ClampedSwiGlu { .. } | Self::Situ { .. })
-            .then_some(FEW_ROUNDINGS)
+        self.is_activation().then_some(FEW_ROUNDINGS)
+    }
+
+    /// Whether it may take more than plain arithmetic, so that devices differ in its last bits.
+    #[doc(hidden)]
+    pub fn is_activation(self) -> bool {
+        use Function::{ClampedSwiGlu, Gated, Situ, Unary, Xielu};
+        matches!(self, Unary(_) | Gated(_) | ClampedSwiGlu { .. } | Situ { .. } | Xielu { .. })
     }
 
     fn name(self) -> &'static str {
@@ -184,6 +257,13 @@ impl Function {
             Self::Gated(_) => "glu",
             Self::ClampedSwiGlu { .. } => "clamped_swiglu",
             Self::Situ { .. } => "situ",
+            Self::LeakyRelu { .. } => "leaky_relu",
+            Self::Xielu { .. } => "xielu",
+            Self::Arange { .. } => "arange",
+            Self::Triangle { .. } => "tri",
+            Self::Diagonal => "diag",
+            Self::Set { .. } => "set",
+            Self::Acc { .. } => "acc",
         }
     }
 }
@@ -229,6 +309,9 @@ fn unary(function: Unary, x: f64) -> f64 {
         Unary::Ceil => x.ceil(),
         Unary::Round => x.round(),
         Unary::Trunc => x.trunc(),
+        Unary::Sin => x.sin(),
+        Unary::Cos => x.cos(),
+        Unary::Expm1 => x.exp_m1(),
     }
 }
 
@@ -246,6 +329,22 @@ const FUNCTIONS: &[Constructor<Function>] = &[
         Ok(Function::ClampedSwiGlu { sharpness, limit, offset: p.or("offset", 0.0)? })
     }),
     ("situ", |p| Ok(Function::Situ { gate_cap: p.required("gate_cap")?, cap: p.required("cap")? })),
+    ("leaky_relu", |p| Ok(Function::LeakyRelu { slope: p.required("slope")? })),
+    ("xielu", |p| {
+        let (alpha_n, alpha_p) = (p.required("alpha_n")?, p.required("alpha_p")?);
+        Ok(Function::Xielu { alpha_n, alpha_p, beta: p.required("beta")?, epsilon: p.required("epsilon")? })
+    }),
+    ("arange", |p| {
+        Ok(Function::Arange {
+            start: p.or("start", 0.0)?,
+            step: p.or("step", 1.0)?,
+            count: p.required("count")?,
+        })
+    }),
+    ("tri", |p| Ok(Function::Triangle { upper: p.flag("upper")?, diagonal: p.flag("diagonal")? })),
+    ("diag", |_| Ok(Function::Diagonal)),
+    ("set", |p| Ok(Function::Set { offset: p.or("offset", 0)?, strides: p.list("strides", 0)? })),
+    ("acc", |p| Ok(Function::Acc { offset: p.or("offset", 0)?, strides: p.list("strides", 0)? })),
 ];
 
 /// `gelu_quick` for [`Unary::GeluQuick`].
@@ -261,11 +360,17 @@ pub(super) fn names() -> impl Iterator<Item = String> {
 // | `scale` | x | **`factor`**, `offset` |
 // | `clamp` | x | **`low`**, **`high`** |
 // | `fill` | x | **`value`** |
-// | `identity`, `abs`, `sign`, `negate`, `step`, `relu`, `elu`, `tanh`, `sigmoid`, `silu`, `gelu`, `gelu_quick`, `gelu_erf`, `hard_sigmoid`, `hard_swish`, `exp`, `softplus`, `log`, `square`, `sqrt`, `floor`, `ceil`, `round`, `trunc` | x | |
+// | `identity`, `abs`, `sign`, `negate`, `step`, `relu`, `elu`, `tanh`, `sigmoid`, `silu`, `gelu`, `gelu_quick`, `gelu_erf`, `hard_sigmoid`, `hard_swish`, `exp`, `softplus`, `log`, `square`, `sqrt`, `floor`, `ceil`, `round`, `trunc`, `sin`, `cos`, `expm1` | x | |
 // | `gated_` and one of those, such as `gated_silu`: `f(x) * y` | x, y | `halves` takes x and y from the two halves of each row of one input, and `swapped` exchanges them |
 // | `add`, `sub`, `mul`, `div` | x, y | `halves`, `swapped` |
 // | `clamped_swiglu` | x, y | `halves`, `swapped`, **`sharpness`**, **`limit`**, `offset` |
 // | `situ`: `cap(x) * sigmoid(x) * cap(y)`, where a cap of `c` is `c * tanh(x / c)` | x, y | `halves`, `swapped`, **`gate_cap`** for x, **`cap`** for y |
+// | `leaky_relu` | x | **`slope`** |
+// | `xielu` | x | **`alpha_n`**, **`alpha_p`**, **`beta`**, **`epsilon`** |
+// | `arange` | | **`count`**, `start`, `step` = 1 |
+// | `tri` | x | `upper`, and `diagonal` to keep that too |
+// | `diag` | x | |
+// | `set`, `acc`: x with y written or added to a view of it | x, y | The view's `offset` and the list `strides` of its three outer axes, in bytes |
 /// The op that applies the function of this name, if there is such a function.
 pub(super) fn named(name: &str, params: &mut Params) -> Parsed<Option<Op>> {
     let unary = |name| Unary::ALL.into_iter().find(|&function| unary_name(function) == name);
@@ -275,7 +380,7 @@ pub(super) fn named(name: &str, params: &mut Params) -> Parsed<Option<Op>> {
         (None, None) => unary(name).map(Function::Unary),
     };
     Ok(match function {
-        Some(function) if function.arity() == 2 && params.flag("halves")? => {
+        Some(function) if function.arity() == 2 && function.is_pointwise() && params.flag("halves")? => {
             Some(Op::MapHalves { function, swapped: params.flag("swapped")? })
         }
         _ => function.map(Op::Map),
@@ -286,10 +391,16 @@ pub(super) struct Map(pub Function);
 
 impl Definition for Map {
     fn properties(&self) -> Properties {
+        if !self.0.is_pointwise() {
+            return positional::properties(self.0);
+        }
         Properties::new(self.0.name()).layout(Layout::Strided).in_place(0..2).tolerance(self.0.tolerance())
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
+        if !self.0.is_pointwise() {
+            return positional::output(self.0, inputs);
+        }
         let ([x], [_]) = with_optional(inputs, [self.0.arity() == 2])?;
         for input in inputs {
             input.operand("an input").typed(DType::FLOATS)?.tiling(x.shape())?;
@@ -298,6 +409,9 @@ impl Definition for Map {
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
+        if !self.0.is_pointwise() {
+            return positional::reference(self.0, inputs, output);
+        }
         let (x, y) = (inputs[0], inputs[inputs.len() - 1]);
         Reference::rows(output, Reference::MEMORY_BOUND, move |row| {
             self.0.apply_to_rows(&x.row(row), &y.row(y.desc.broadcast_row(output.coordinates(row))))
@@ -318,7 +432,7 @@ impl Definition for MapHalves {
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         let [x] = exactly(inputs)?;
         Refusal::check_parameter(
-            self.function.arity() == 2,
+            self.function.arity() == 2 && self.function.is_pointwise(),
             "the function",
             "one of two values",
             self.function.name(),

@@ -180,6 +180,9 @@ impl Pointwise {
         };
         for (number, term) in self.terms.iter().enumerate() {
             require(term.arguments().all(|argument| argument < number), "in order")?;
+            if let Term::Map { function, .. } = term {
+                require(function.is_pointwise(), "made of pointwise functions")?;
+            }
             if let Term::Load { input, indexer } = term {
                 require(*input < inputs.len(), "given each input")?;
                 stays_within(indexer, &inputs[*input])?;

@@ -20,6 +20,11 @@ pub enum Reduction {
     Sum,
     /// `softmax(x * scale + slope * mask)`. A row that is wholly masked gives zeros.
     SoftMax(SoftMax),
+    /// `x / max(sqrt(sum(x^2)), epsilon)`.
+    L2Norm {
+        /// The least divisor.
+        epsilon: f32,
+    },
 }
 
 /// The options of a softmax over `[keys, queries, heads, batches]`. The inputs that they add follow `x`.
@@ -103,12 +108,13 @@ pub(super) fn weighted_rms_norm(x: Vec<f32>, norm: Option<(f32, Tensor<'_>)>) ->
         .collect()
 }
 
-// | `rms_norm`, `layer_norm` | x | **`epsilon`** |
+// | `rms_norm`, `layer_norm`, `l2_norm` | x | **`epsilon`** |
 // | `sum_rows` | x | |
 // | `softmax` | x, [mask], [sinks] | `scale` = 1, `max_bias`, `mask`, `sinks` |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[
     ("rms_norm", |p| Ok(Op::Reduce(Reduction::RmsNorm { epsilon: p.required("epsilon")? }))),
     ("layer_norm", |p| Ok(Op::Reduce(Reduction::LayerNorm { epsilon: p.required("epsilon")? }))),
+    ("l2_norm", |p| Ok(Op::Reduce(Reduction::L2Norm { epsilon: p.required("epsilon")? }))),
     ("sum_rows", |_| Ok(Op::Reduce(Reduction::Sum))),
     ("softmax", |p| {
         Ok(Op::Reduce(Reduction::SoftMax(SoftMax {
@@ -128,6 +134,7 @@ impl Definition for Reduction {
         let name = match self {
             Self::RmsNorm { .. } => "rms_norm",
             Self::LayerNorm { .. } => "layer_norm",
+            Self::L2Norm { .. } => "l2_norm",
             Self::Sum => "sum_rows",
             Self::SoftMax(_) => "softmax",
         };
@@ -166,6 +173,10 @@ impl Definition for Reduction {
             match *self {
                 Self::RmsNorm { epsilon } => normalize(&x, &x, 0.0, epsilon),
                 Self::LayerNorm { epsilon } => normalize(&x, &x, mean(&x), epsilon),
+                Self::L2Norm { epsilon } => {
+                    let length = (deviation(&x, 0.0, 0.0) * (x.len() as f64).sqrt()).max(epsilon.into());
+                    x.iter().map(|&x| (f64::from(x) / length) as f32).collect()
+                }
                 Self::Sum => vec![sum(&x) as f32],
                 Self::SoftMax(options) => options.reference_row(inputs, row),
             }

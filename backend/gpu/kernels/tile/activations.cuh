@@ -6,6 +6,14 @@
 GYRE_INLINE float sigmoid_gate(float value, float logit) { return value / (1.0f + expf(-logit)); }
 GYRE_INLINE float hard_sigmoid(float x) { return fminf(1.0f, fmaxf(0.0f, (x + 3.0f) / 6.0f)); }
 
+// An angle in half turns, reduced to about [-1, 1]. 1 / pi is in two parts, and the first product's rounding error is
+// recovered. `sinf` would need local memory for large angles.
+GYRE_INLINE float half_turns(float x) {
+    constexpr float HIGH = 0.318309873f, LOW = 1.28412765e-8f;
+    const float turns = x * HIGH;
+    return (turns - 2.0f * rintf(0.5f * turns)) + fmaf(x, LOW, fmaf(x, HIGH, -turns));
+}
+
 // Each `gyre_ops::Unary` in the order of its number, with its expression in `x`. In GELU, (1 + tanh(z)) / 2 is
 // sigmoid(2 z), and the constant is 2 sqrt(2 / pi).
 #define GYRE_ACTIVATIONS(ROW)                                             \
@@ -32,7 +40,10 @@ GYRE_INLINE float hard_sigmoid(float x) { return fminf(1.0f, fmaxf(0.0f, (x + 3.
     ROW(FLOOR, floorf(x))                                                 \
     ROW(CEIL, ceilf(x))                                                   \
     ROW(ROUND, roundf(x))                                                 \
-    ROW(TRUNC, truncf(x))
+    ROW(TRUNC, truncf(x))                                                 \
+    ROW(SIN, sinpif(half_turns(x)))                                       \
+    ROW(COS, cospif(half_turns(x)))                                       \
+    ROW(EXPM1, expm1f(x))
 
 #define GYRE_ACTIVATION_NAME(name, expression) name,
 enum : u32 { GYRE_ACTIVATIONS(GYRE_ACTIVATION_NAME) };
@@ -48,6 +59,12 @@ GYRE_INLINE float activate(u32 activation, float x) {
 
 GYRE_INLINE float clamped_swiglu(float x, float y, float sharpness, float limit, float offset) {
     return sigmoid_gate(fminf(x, limit), sharpness * fminf(x, limit)) * (fmaxf(fminf(y, limit), -limit) + offset);
+}
+
+GYRE_INLINE float leaky_relu(float x, float slope) { return x > 0.0f ? x : x * slope; }
+
+GYRE_INLINE float xielu(float x, float alpha_n, float alpha_p, float beta, float epsilon) {
+    return beta * x + (x > 0.0f ? alpha_p * x * x : alpha_n * (expm1f(fminf(x, epsilon)) - x));
 }
 
 GYRE_INLINE float situ(float x, float y, float gate_cap, float cap) {

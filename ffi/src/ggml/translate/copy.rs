@@ -3,6 +3,7 @@
 use super::*;
 
 pub const OPS: Ops = &[
+    ("ACC", set),
     ("CONCAT", concat),
     ("CONT", copy),
     ("CPY", copy),
@@ -21,14 +22,22 @@ fn copy(node: &mut Node) -> Result<Op, Refusal> {
     Ok(Op::Copy { to: node.result().dtype()? })
 }
 
-/// Only the form that writes in place. A host that ran that one elsewhere would write through a card's address.
+/// `SET` and `ACC`, which update a view of their destination.
 fn set(node: &mut Node) -> Result<Op, Refusal> {
-    // The destination, of which the node is a view.
+    let [row, plane, volume, offset] = [0, 1, 2, 3].map(|index| node.integer(index).cast_unsigned() as usize);
+    let (is_in_place, adds) = (node.flag(4, "whether it is in place")?, node.result().op() == "ACC");
+    if adds || !is_in_place {
+        node.inputs(&["the destination", "the source"])?;
+        let strides = [row, plane, volume];
+        return Ok(Op::Map(if adds {
+            Function::Acc { offset, strides }
+        } else {
+            Function::Set { offset, strides }
+        }));
+    }
+    // The node is a view of the destination, the rest of which needs no copy.
     node.skip_source(0);
     let (shape, to) = (node.input(1, "the source")?.shape(), node.result().dtype()?);
-    let [row, plane, volume, offset] = [0, 1, 2, 3].map(|index| node.integer(index).cast_unsigned() as usize);
-    let is_in_place = node.flag(4, "whether it is in place")?;
-    Refusal::check_layout(is_in_place, "the result", "its destination's own memory")?;
     node.write_part(shape, [to.block_bytes(), row, plane, volume], offset)?;
     Ok(Op::Copy { to })
 }

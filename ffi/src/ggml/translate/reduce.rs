@@ -7,6 +7,7 @@ use super::{Node, Ops};
 pub const OPS: Ops = &[
     ("ARGMAX", argmax),
     ("ARGSORT", argsort),
+    ("L2_NORM", l2_norm),
     ("NORM", norm),
     ("RMS_NORM", rms_norm),
     ("SOFT_MAX", soft_max),
@@ -22,6 +23,11 @@ fn rms_norm(node: &mut Node) -> Result<Op, Refusal> {
 fn norm(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the input")?;
     Ok(Op::Reduce(Reduction::LayerNorm { epsilon: node.float(0) }))
+}
+
+fn l2_norm(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the input")?;
+    Ok(Op::Reduce(Reduction::L2Norm { epsilon: node.float(0) }))
 }
 
 fn sum_rows(node: &mut Node) -> Result<Op, Refusal> {

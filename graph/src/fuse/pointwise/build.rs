@@ -138,6 +138,16 @@ impl Builder<'_> {
                 (row, wanted) = (self.map(Function::Sub, row, mean)?, self.map(Function::Sub, wanted, mean)?);
                 epsilon
             }
+            // A row's length is its root mean square times the root of its width.
+            Reduction::L2Norm { epsilon } => {
+                let scale = Function::Scale { factor: (x.desc.width() as f32).sqrt().recip(), offset: 0.0 };
+                let high = if epsilon > 0.0 { epsilon.recip() } else { f32::INFINITY };
+                let mut factor = self.term(Term::InverseRms { x: row, epsilon: 0.0 })?;
+                for function in [scale, Function::Clamp { low: 0.0, high }] {
+                    factor = self.map(function, factor, factor)?;
+                }
+                return self.map(Function::Mul, wanted, factor);
+            }
             _ => return Err(Obstacle::Final),
         };
         let factor = self.term(Term::InverseRms { x: row, epsilon })?;

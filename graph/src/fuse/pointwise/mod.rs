@@ -10,14 +10,14 @@ use super::*;
 const MAX_MEMBERS: usize = 32;
 
 fn is_expressible(node: &Node) -> bool {
-    let is_pointwise = matches!(
-        node.op(),
-        Op::Map(_)
-            | Op::MapHalves { .. }
-            | Op::Copy { .. }
-            | Op::Repeat { .. }
-            | Op::Reduce(Reduction::RmsNorm { .. } | Reduction::LayerNorm { .. })
-    );
+    let is_pointwise = match node.op() {
+        Op::Map(function) => function.is_pointwise(),
+        Op::MapHalves { .. } | Op::Copy { .. } | Op::Repeat { .. } => true,
+        Op::Reduce(Reduction::RmsNorm { .. } | Reduction::LayerNorm { .. } | Reduction::L2Norm { .. }) => {
+            true
+        }
+        _ => false,
+    };
     is_pointwise
         && node.inputs.iter().chain(&node.outputs).all(|access| DType::FLOATS.contains(&access.desc.dtype()))
 }

@@ -97,7 +97,11 @@ impl Generator {
                 self.sample.apply(op, &[x])
             }
             11 | 12 if sums && has_float_rows => {
-                let norms = [Reduction::RmsNorm { epsilon: 0.1 }, Reduction::LayerNorm { epsilon: 0.1 }];
+                let norms = [
+                    Reduction::RmsNorm { epsilon: 0.1 },
+                    Reduction::LayerNorm { epsilon: 0.1 },
+                    Reduction::L2Norm { epsilon: 2.0 },
+                ];
                 let norm = self.sample.rng.choice(norms).unwrap();
                 self.sample.apply(Op::Reduce(norm), &[x])
             }

@@ -20,7 +20,7 @@ const MIN_SLICE: usize = 16;
 const CHUNK_BYTES: usize = CHUNK * size_of::<f32>();
 
 pub(super) fn plan(signature: &Signature) -> Kernel {
-    // A concatenation has one for each input.
+    // A concatenation or an update of a view has one for each input.
     let ops = Elementwise::all(signature);
     Kernel::new(ops.iter().map(cost).max().unwrap_or(0), move |Call { level, operands, threads, .. }| {
         let memory = SharedOperands::new(operands.inputs, operands.output);
@@ -32,11 +32,8 @@ fn cost(op: &Elementwise) -> usize {
     if copies_by_element(op) {
         return memory_cost(op.count).saturating_mul(8);
     }
-    let is_activation = matches!(
-        op.function,
-        Function::Unary(_) | Function::Gated(_) | Function::ClampedSwiGlu { .. } | Function::Situ { .. }
-    );
-    memory_cost(op.count).saturating_mul(1 + usize::from(is_activation && op.function != Function::IDENTITY))
+    let is_activation = op.function.is_activation() && op.function != Function::IDENTITY;
+    memory_cost(op.count).saturating_mul(1 + usize::from(is_activation))
 }
 
 /// Whether it only copies F32 values, in slices so short that locating each would take longer than copying it. The
@@ -206,7 +203,7 @@ impl<'a> Task<'a> {
             return values;
         }
 
-        let x = self.load(x, x_slice, packed, x_buffer);
+        let x = if function.arity() == 0 { &[] } else { self.load(x, x_slice, packed, x_buffer) };
         if *function == Function::IDENTITY {
             self.encode(x, target_slice, packed);
             return values;
@@ -220,9 +217,9 @@ impl<'a> Task<'a> {
         if target.element == Element::F32 && target_slice.is_dense() {
             // SAFETY: see the type. `load` copied any input that is the output.
             let results = cast_slice_mut(unsafe { self.memory.write(target_slice.dense_range()) });
-            functions::apply(self.level, *function, x, y, results);
+            functions::apply_at(self.level, self.op, index, x, y, results);
         } else {
-            functions::apply(self.level, *function, x, y, results);
+            functions::apply_at(self.level, self.op, index, x, y, results);
             self.encode(results, target_slice, packed);
         }
         values

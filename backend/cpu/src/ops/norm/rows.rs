@@ -53,6 +53,7 @@ fn run(
                 Reduction::LayerNorm { epsilon } => {
                     vectorized!(level, normalize(y, sum(y, |x| x) / width as f32, epsilon));
                 }
+                Reduction::L2Norm { epsilon } => vectorized!(level, l2_normalize(y, epsilon)),
                 Reduction::SoftMax(options) => {
                     let sink = sinks.map_or(f32::NEG_INFINITY, |sinks| cast_slice(memory.input(sinks))[head]);
                     let slope = options.slope(head, heads);
@@ -69,6 +70,14 @@ fn normalize(values: &mut [f32], mean: f32, epsilon: f32) {
     let factor = 1.0 / (variance + epsilon).sqrt();
     for value in values {
         *value = (*value - mean) * factor;
+    }
+}
+
+#[inline(always)]
+fn l2_normalize(values: &mut [f32], epsilon: f32) {
+    let factor = 1.0 / sum(values, |x| x * x).sqrt().max(epsilon);
+    for value in values {
+        *value *= factor;
     }
 }
 

@@ -5,7 +5,7 @@
 #include "formats/elements.cuh"
 #include "tile/indexer.cuh"
 
-enum : u32 { RMS_NORM, LAYER_NORM, SUM, SOFTMAX };
+enum : u32 { RMS_NORM, LAYER_NORM, SUM, SOFTMAX, L2_NORM };
 constexpr int MAX_THREADS = 1024;
 
 struct ReduceRowsParams {
@@ -86,7 +86,7 @@ GYRE_KERNEL(MAX_THREADS, 1) gyre_reduce_rows(const ReduceRowsParams p) {
         }
 
         float total = 0.0f, squares = 0.0f;
-        if (p.reduction != RMS_NORM) {
+        if (p.reduction == LAYER_NORM || p.reduction == SUM) {
             FOR_EACH_COLUMN total += x[column];
             total = all_reduce<false>(p, total, partials);
         }
@@ -96,7 +96,8 @@ GYRE_KERNEL(MAX_THREADS, 1) gyre_reduce_rows(const ReduceRowsParams p) {
         }
         const float mean = total / float(p.width);
         FOR_EACH_COLUMN squares = fmaf(x[column] - mean, x[column] - mean, squares);
-        const float factor = 1.0f / sqrtf(all_reduce<false>(p, squares, partials) / float(p.width) + p.epsilon);
+        squares = all_reduce<false>(p, squares, partials);
+        const float factor = 1.0f / (p.reduction == L2_NORM ? fmaxf(sqrtf(squares), p.epsilon) : sqrtf(squares / float(p.width) + p.epsilon));
         FOR_EACH_COLUMN y[column] = (x[column] - mean) * factor;
     }
 }

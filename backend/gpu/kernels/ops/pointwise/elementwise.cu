@@ -5,7 +5,7 @@
 #include "ops/pointwise/elementwise.cuh"
 
 // As the planner numbers `gyre_ops::Function`.
-enum : u32 { UNARY, GATED, SCALE, CLAMP, FILL, ADD, SUB, MUL, DIV, CLAMPED_SWIGLU, SITU };
+enum : u32 { UNARY, GATED, SCALE, CLAMP, FILL, ADD, SUB, MUL, DIV, CLAMPED_SWIGLU, SITU, LEAKY_RELU, XIELU, ARANGE, BAND };
 
 template <class T>
 struct alignas(WIDTH * sizeof(T)) Vector {
@@ -32,7 +32,13 @@ GYRE_INLINE Values activate(u32 activation, Values xs) {
     }
 }
 
-GYRE_INLINE Values apply(const ElementwiseParams& p, Values xs, const Values& ys) {
+// Whether `column - row` lies between the first two constants, for value `index` of square matrices.
+GYRE_INLINE bool is_in_band(const ElementwiseParams& p, i64 index) {
+    const int column = p.by_width.take_digit(index, int(p.width)), row = p.by_width.take_digit(index, int(p.width));
+    return float(column - row) >= p.constants[0] && float(column - row) <= p.constants[1];
+}
+
+GYRE_INLINE Values apply(const ElementwiseParams& p, i64 index, Values xs, const Values& ys) {
     const float a = p.constants[0], b = p.constants[1], c = p.constants[2];
     if (p.activation != IDENTITY) xs = activate(p.activation, xs);
     switch (p.function) {
@@ -46,6 +52,10 @@ GYRE_INLINE Values apply(const ElementwiseParams& p, Values xs, const Values& ys
     case DIV: RETURN_EACH(x / ys.at[i])
     case CLAMPED_SWIGLU: RETURN_EACH(clamped_swiglu(x, ys.at[i], a, b, c))
     case SITU: RETURN_EACH(situ(x, ys.at[i], a, b))
+    case LEAKY_RELU: RETURN_EACH(leaky_relu(x, a))
+    case XIELU: RETURN_EACH(xielu(x, a, b, c, p.constants[3]))
+    case ARANGE: RETURN_EACH(((void)x, float(index + i) * b + a))
+    case BAND: RETURN_EACH(is_in_band(p, index + i) ? x : 0.0f)
     default: return xs;
     }
 }
@@ -88,9 +98,10 @@ GYRE_KERNEL(THREADS, 4) gyre_elementwise(const ElementwiseParams p) {
     begin_kernel();
     const i64 index = p.first + (i64(blockIdx.x) * THREADS + threadIdx.x) * WIDTH;
     if (index >= p.count) return;
-    const Values xs = load(p.x, index, 0);
+    Values xs = {};
+    if (p.function != FILL && p.function != ARANGE) xs = load(p.x, index, 0);
     const i64 row = p.row_offset(index);
     Values ys = {};
     if (p.y.data && row >= 0) ys = load(p.y, index, row);
-    if (p.y.data || row >= 0) store(p.target, index, p.y.data ? 0 : row, apply(p, xs, ys));
+    if (p.y.data || row >= 0) store(p.target, index, p.y.data ? 0 : row, apply(p, index, xs, ys));
 }

@@ -33,6 +33,9 @@ struct ElementwiseParams {
     i64 count;
     i64 table_rows;
     i64 table_stride;
+    // Of the matrices of which a band is kept.
+    Divisor by_width;
+    i64 width;
     u32 function;
     u32 activation;
     float constants[4];

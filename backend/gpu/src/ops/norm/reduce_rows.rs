@@ -35,6 +35,7 @@ pub(crate) fn plan(signature: &Signature, reduction: Reduction) -> PlanResult {
         Reduction::RmsNorm { epsilon } => (0, epsilon),
         Reduction::LayerNorm { epsilon } => (1, epsilon),
         Reduction::Sum => (2, 0.0),
+        Reduction::L2Norm { epsilon } => (4, epsilon),
         Reduction::SoftMax(options) => {
             check_width("the number of heads", heads)?;
             params.heads = Indexer::new(&[(queries, 0), (heads, 1), (batches, 0)].map(axis));

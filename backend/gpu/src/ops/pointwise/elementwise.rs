@@ -7,7 +7,7 @@ use gyre_ops::elementwise::{Access, Element, Elementwise};
 use gyre_ops::{Function, Signature, Unary};
 
 use crate::jit::Kernel;
-use crate::ops::args::{ElementwiseOperand, ElementwiseParams, Indexer};
+use crate::ops::args::{Divisor, ElementwiseOperand, ElementwiseParams, Indexer};
 use crate::ops::dispatch::Dispatch;
 use crate::ops::single::PlanResult;
 use crate::ops::{Addresses, Launcher, after, blocks, passes};
@@ -50,6 +50,16 @@ fn encode(function: Function) -> (u32, Unary, [f32; 4]) {
         Function::Div => plain(8, [0.0; 3]),
         Function::ClampedSwiGlu { sharpness, limit, offset } => plain(9, [sharpness, limit, offset]),
         Function::Situ { gate_cap, cap } => plain(10, [gate_cap, cap, 0.0]),
+        Function::LeakyRelu { slope } => plain(11, [slope, 0.0, 0.0]),
+        Function::Xielu { alpha_n, alpha_p, beta, epsilon } => {
+            (12, Unary::Identity, [alpha_n, alpha_p, beta, epsilon])
+        }
+        Function::Arange { start, step, .. } => plain(13, [start, step, 0.0]),
+        Function::Triangle { .. } | Function::Diagonal => {
+            let band = function.band().expect("these functions keep a band");
+            plain(14, [*band.start() as f32, *band.end() as f32, 0.0])
+        }
+        Function::Set { .. } | Function::Acc { .. } => unreachable!("their loops copy or add"),
     }
 }
 
@@ -100,6 +110,8 @@ impl Launch {
             count: op.count as u64,
             table_rows: op.lookup.map_or(0, |lookup| lookup.rows as u64),
             table_stride: op.lookup.map_or(0, |lookup| lookup.stride as u64),
+            by_width: Divisor::new(op.width),
+            width: op.width as u64,
             function,
             activation: activation as u32,
             constants,

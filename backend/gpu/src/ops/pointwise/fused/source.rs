@@ -149,6 +149,11 @@ impl Writer<'_> {
             Function::Situ { gate_cap, cap } => {
                 format!("situ({x}, {y}, {}, {})", constant(gate_cap), constant(cap))
             }
+            Function::LeakyRelu { slope } => format!("leaky_relu({x}, {})", constant(slope)),
+            Function::Xielu { alpha_n, alpha_p, beta, epsilon } => {
+                format!("xielu({x}, {})", [alpha_n, alpha_p, beta, epsilon].map(constant).join(", "))
+            }
+            _ => unreachable!("an expression has only pointwise functions"),
         }
     }
 
