@@ -59,6 +59,17 @@ typedef enum gyre_type {
     GYRE_TYPE_F8_E4M3 = 21,
     GYRE_TYPE_F8_E5M2 = 22,
     GYRE_TYPE_IQ3_S = 23,
+    GYRE_TYPE_IQ3_XXS = 24,
+    GYRE_TYPE_IQ2_XXS = 25,
+    GYRE_TYPE_IQ2_XS = 26,
+    GYRE_TYPE_IQ2_S = 27,
+    GYRE_TYPE_IQ1_S = 28,
+    GYRE_TYPE_IQ1_M = 29,
+    GYRE_TYPE_NVFP4 = 30,
+    GYRE_TYPE_Q2_0 = 31,
+    GYRE_TYPE_Q1_0 = 32,
+    GYRE_TYPE_TQ2_0 = 33,
+    GYRE_TYPE_TQ1_0 = 34,
 } gyre_type;
 
 // Memory of one device, in which the tensors of any number of graphs may live.

@@ -78,6 +78,10 @@ fn magnified(problem: Problem, input: usize, period: usize, power: i32) -> Probl
             if dtype == MXFP4 {
                 block[0] = (i32::from(block[0]) + power) as u8;
             }
+            if dtype == DType::NVFP4 {
+                // Its scales end far sooner, at bytes that are NaN in other E4M3s.
+                block[..4].copy_from_slice(&[0x7e, 0x7f, 0xff, 0x70]);
+            }
         }
     })
 }

@@ -1,5 +1,7 @@
 //! The operands of problems: their layouts in memory, and random data of each kind.
 
+use bytemuck::{bytes_of, pod_read_unaligned};
+use gyre_ops::formats::BlockIq1M;
 use gyre_ops::reference;
 
 use super::*;
@@ -127,6 +129,11 @@ pub fn map_scales(dtype: DType, block: &mut [u8], mut map: impl FnMut(f16) -> f1
         let scale = map(f16::from_ne_bytes([block[at], block[at + 1]]));
         block[at..][..2].copy_from_slice(&scale.to_ne_bytes());
     }
+    if dtype == DType::IQ1_M {
+        let mut fields: BlockIq1M = pod_read_unaligned(block);
+        fields.set_scale(map(fields.scale()));
+        block.copy_from_slice(bytes_of(&fields));
+    }
 }
 
 /// Any quants and sub-block scales, with finite block scales of either sign.
@@ -136,6 +143,10 @@ fn blocks(rng: &mut Rng, dtype: DType, count: usize) -> Vec<u8> {
         map_scales(dtype, block, |_| f16::from_f32(0.02 * (rng.f32() - 0.5)));
         if dtype == DType::MXFP4 {
             block[0] = rng.u8(118..124);
+        }
+        if dtype == DType::NVFP4 {
+            // Subnormal scales, and the least normal ones.
+            block[..4].iter_mut().for_each(|scale| *scale &= 0x9f);
         }
     }
     data
@@ -169,7 +180,8 @@ fn dependencies(rng: &mut Rng, dtype: DType) -> Vec<Vec<usize>> {
 fn fit_f16(rng: &mut Rng, dtype: DType, data: &mut [u8]) {
     const SIGN: u16 = 0x8000;
     const BITS_BEYOND_F16: u32 = (1 << (f32::MANTISSA_DIGITS - f16::MANTISSA_DIGITS)) - 1;
-    let dropped_bits = if dtype.f16_scales().len() == 1 && dtype.block_values() == 32 { 7 } else { 10 };
+    let has_factors = dtype.block_values() == 256 && !matches!(dtype, DType::TQ1_0 | DType::TQ2_0);
+    let dropped_bits = if dtype.f16_scales().len() == 1 && !has_factors { 7 } else { 10 };
     let dependencies = dependencies(rng, dtype);
     for block in data.chunks_exact_mut(dtype.block_bytes()) {
         let mut magnitude = None;

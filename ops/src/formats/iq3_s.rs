@@ -1,7 +1,5 @@
 use super::*;
 
-/// Which 512 of the 4,096 ways to choose four magnitudes are in the codebook. Bit `n` stands for the magnitudes
-/// `2 * digit + 1` of the octal digits of `n`, the lowest first.
 #[rustfmt::skip]
 const MEMBERS: [u64; 64] = [
     0x92050aa5082357a7, 0x0422001022892317, 0x09000aa4112249a3, 0x228005104a052208,
@@ -22,19 +20,8 @@ const MEMBERS: [u64; 64] = [
     0x0000010000010822, 0x0000000400040000, 0x0000000002000004, 0x0000000000000001,
 ];
 
-/// Four magnitudes in each entry, a byte each, from the lowest byte on. The entries are in increasing order.
-pub static IQ3_S_CODEBOOK: [u32; 512] = {
-    let (mut codebook, mut count, mut n) = ([0; 512], 0, 0_u32);
-    while count < codebook.len() {
-        if MEMBERS[n as usize / 64] >> (n % 64) & 1 == 1 {
-            let digits = n & 0o7 | (n & 0o70) << 5 | (n & 0o700) << 10 | (n & 0o7000) << 15;
-            codebook[count] = 2 * digits + 0x0101_0101;
-            count += 1;
-        }
-        n += 1;
-    }
-    codebook
-};
+/// Four magnitudes in each entry.
+pub static IQ3_S_CODEBOOK: Codebook<512> = Codebook::new(&[1, 3, 5, 7, 9, 11, 13, 15], &MEMBERS);
 
 /// Each value is `scale * (2 * factor + 1)` times a magnitude from [`IQ3_S_CODEBOOK`], with its sign.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -52,27 +39,19 @@ pub struct BlockIq3S {
     pub factors: [u8; 4],
 }
 
-impl BlockIq3S {
-    /// The magnitudes of the values from `4 * index` on.
-    #[inline(always)]
-    fn magnitudes(&self, index: usize) -> u32 {
-        IQ3_S_CODEBOOK
-            [usize::from(self.indices[index]) | usize::from(field::<1, 1>(&self.high_bits, index)) << 8]
-    }
-}
-
 impl Block for BlockIq3S {
     const VALUES: usize = 256;
     const F16_SCALES: &[usize] = &[offset_of!(Self, scale)];
-    const CODEBOOK: &[u32] = &IQ3_S_CODEBOOK;
+    const CODEBOOK: &[u16] = &IQ3_S_CODEBOOK.entries;
 
     #[inline(always)]
     fn sub_block(&self, index: usize) -> SubBlock {
         let factor = field::<4, 1>(&self.factors, index / 2);
         SubBlock::new(self.scale.to_f32() * f32::from(2 * factor + 1), |at| {
             let at = SUB_BLOCK_VALUES * index + at;
-            let magnitude = self.magnitudes(at / 4).to_le_bytes()[at % 4] as i8;
-            if field::<1, 1>(&self.signs, at) == 1 { -magnitude } else { magnitude }
+            let high_bit = field::<1, 1>(&self.high_bits, at / 4);
+            let entry = usize::from(self.indices[at / 4]) | usize::from(high_bit) << 8;
+            signed(IQ3_S_CODEBOOK.value(entry, at % 4), self.signs[at / 8], at % 8)
         })
     }
 }

@@ -1,12 +1,22 @@
 //! GGUF's block formats: one table, and a file with each format's layout and scalar decoder.
 
+mod codebook;
 mod dtype;
 mod encode;
 mod fp8;
+mod iq1_m;
+mod iq1_s;
+mod iq2_s;
+mod iq2_xs;
+mod iq2_xxs;
 mod iq3_s;
+mod iq3_xxs;
 mod iq4_nl;
 mod iq4_xs;
 mod mxfp4;
+mod nvfp4;
+mod q1_0;
+mod q2_0;
 mod q2_k;
 mod q3_k;
 mod q4_0;
@@ -17,18 +27,30 @@ mod q5_1;
 mod q5_k;
 mod q6_k;
 mod q8_0;
+mod tq1_0;
+mod tq2_0;
 
 use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
 use half::f16;
 
+pub use self::codebook::*;
 pub use self::dtype::DType;
 pub use self::encode::{encode, encode_values};
+pub use self::iq1_m::*;
+pub use self::iq1_s::*;
+pub use self::iq2_s::*;
+pub use self::iq2_xs::*;
+pub use self::iq2_xxs::*;
 pub use self::iq3_s::*;
+pub use self::iq3_xxs::*;
 pub use self::iq4_nl::*;
 pub use self::iq4_xs::*;
 pub use self::mxfp4::*;
+pub use self::nvfp4::*;
+pub use self::q1_0::*;
+pub use self::q2_0::*;
 pub use self::q2_k::*;
 pub use self::q3_k::*;
 pub use self::q4_0::*;
@@ -39,6 +61,8 @@ pub use self::q5_1::*;
 pub use self::q5_k::*;
 pub use self::q6_k::*;
 pub use self::q8_0::*;
+pub use self::tq1_0::*;
+pub use self::tq2_0::*;
 
 /// The table of block formats, which it passes to the macro `$then`. [`DType`], the C enum, the CPU's
 /// dispatch and the GPU kernels' list all come from it.
@@ -77,6 +101,28 @@ macro_rules! block_formats {
             MXFP4(20, "mxfp4", BlockMxfp4, 17),
             /// GGUF's blocks of 256 values with a sign each, a codebook index for each four, and a scale for each 32.
             IQ3_S(23, "iq3_s", BlockIq3S, 110),
+            /// GGUF's blocks of 256 values with seven signs for each eight, a codebook index for each four, and a scale for each 32.
+            IQ3_XXS(24, "iq3_xxs", BlockIq3Xxs, 98),
+            /// GGUF's blocks of 256 values with one of 256 codebook entries for each eight, and a scale for each 32.
+            IQ2_XXS(25, "iq2_xxs", BlockIq2Xxs, 66),
+            /// GGUF's blocks of 256 values with one of 512 codebook entries for each eight, and a scale for each 16.
+            IQ2_XS(26, "iq2_xs", BlockIq2Xs, 74),
+            /// GGUF's blocks of 256 values with one of 1,024 codebook entries for each eight, and a scale for each 16.
+            IQ2_S(27, "iq2_s", BlockIq2S, 82),
+            /// GGUF's blocks of 256 ternary values with a codebook index for each eight, and a scale for each 32.
+            IQ1_S(28, "iq1_s", BlockIq1S, 50),
+            /// GGUF's blocks of 256 ternary values with a codebook index for each eight, and a scale for each 16.
+            IQ1_M(29, "iq1_m", BlockIq1M, 56),
+            /// GGUF's blocks of 64 four-bit floats with an eight-bit float as the scale of each 16.
+            NVFP4(30, "nvfp4", BlockNvfp4, 36),
+            /// GGUF's blocks of 64 two-bit quants with one scale.
+            Q2_0(31, "q2_0", BlockQ2_0, 18),
+            /// GGUF's blocks of 128 signs with one scale.
+            Q1_0(32, "q1_0", BlockQ1_0, 18),
+            /// GGUF's blocks of 256 ternary values, four to a byte, with one scale.
+            TQ2_0(33, "tq2_0", BlockTq2_0, 66),
+            /// GGUF's blocks of 256 ternary values, five to a byte, with one scale.
+            TQ1_0(34, "tq1_0", BlockTq1_0, 54),
         }
     };
 }
@@ -118,10 +164,10 @@ impl SubBlock {
 pub trait Block: Pod {
     /// Values in one block.
     const VALUES: usize;
-    /// The byte offset of each F16 field. A block is valid with any bits elsewhere.
+    /// The byte offset of each F16 field. A block is valid with any bits elsewhere, except in [`BlockIq1M::scale`].
     const F16_SCALES: &[usize];
-    /// A codebook that is too large for registers. GPU kernels get it as the array `NAME_CODEBOOK`.
-    const CODEBOOK: &[u32] = &[];
+    /// The [`Codebook::entries`], if the format has any. GPU kernels get them as the array `NAME_CODEBOOK`.
+    const CODEBOOK: &[u16] = &[];
 
     /// Unpacks the values from `SUB_BLOCK_VALUES * index` on.
     fn sub_block(&self, index: usize) -> SubBlock;

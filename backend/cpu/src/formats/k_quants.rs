@@ -97,7 +97,7 @@ impl BlockFormat for BlockQ3K {
             scaled_by(simd, scale, bits(simd, pair, 0, 63), 32),
             scaled_by(simd, scale, bits(simd, pair, 8, 63), 32),
         ];
-        Scales { scales, offsets: [simd.zero(); 2] }
+        Scales::of_halves(simd, scales)
     }
 }
 
@@ -149,6 +149,6 @@ impl BlockFormat for BlockQ6K {
             scaled_by(simd, scale, bits(simd, pair, 0, 255), 128),
             scaled_by(simd, scale, bits(simd, pair, 8, 255), 128),
         ];
-        Scales { scales, offsets: [simd.zero(); 2] }
+        Scales::of_halves(simd, scales)
     }
 }

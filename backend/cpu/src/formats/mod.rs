@@ -6,12 +6,14 @@
 pub(crate) mod activations;
 mod codebook;
 pub(crate) mod convert;
+mod i_quants;
 mod k_quants;
 mod legacy;
 pub(crate) mod prefetch;
 mod q2_k_gemv;
 pub(crate) mod quantize;
 pub(crate) mod quants;
+mod ternary;
 mod unpack;
 
 use std::mem::offset_of;
@@ -45,6 +47,17 @@ impl<B: Block> SubBlockRef<'_, B> {
         assert!(offset <= size_of::<B>() - size_of::<Segment>());
         // SAFETY: the bytes lie within the block, which is plain data, and a segment needs no alignment.
         unsafe { *ptr::from_ref(self.block).wrapping_byte_add(offset).cast() }
+    }
+
+    /// The sub-block's own `N` bytes of an array at `offset`, repeated to fill a segment.
+    #[inline(always)]
+    fn own<const N: usize>(self, offset: usize) -> Segment {
+        let bytes = &bytes_of(self.block)[offset + N * self.index..][..N];
+        match N {
+            4 => cast([pod_read_unaligned::<u32>(bytes); 4]),
+            8 => cast([pod_read_unaligned::<u64>(bytes); 2]),
+            _ => pod_read_unaligned(bytes),
+        }
     }
 }
 
@@ -96,6 +109,11 @@ impl<S: Simd> Scales<S> {
     #[inline(always)]
     pub(crate) fn without_offsets(simd: S, scales: S::Vector) -> Self {
         Self::with_offsets(scales, simd.zero())
+    }
+
+    #[inline(always)]
+    fn of_halves(simd: S, scales: [S::Vector; 2]) -> Self {
+        Scales { scales, offsets: [simd.zero(); 2] }
     }
 
     #[inline(always)]

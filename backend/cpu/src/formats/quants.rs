@@ -16,7 +16,7 @@ pub(crate) enum Centering {
 }
 
 pub(crate) trait QuantKind {
-    /// The width of unsigned quants, at most 6. With 8 they are signed bytes.
+    /// The width of unsigned quants, at most 7. With 8 they are signed bytes.
     const BITS: u32;
     const CENTERING: Centering;
     /// How many scales a sub-block has: one, or one for each sixteen quants.
@@ -24,8 +24,10 @@ pub(crate) trait QuantKind {
 
     const SIGNED: bool = Self::BITS == 8;
     const HAS_OFFSETS: bool = matches!(Self::CENTERING, Centering::Offsets);
+    /// Whether accumulators have 32 bits on every level, since two dot products could overflow 16.
+    const IS_WIDE: bool = Self::BITS > 6;
     /// How often [`QuantKind::dot`] may add to a 16-bit accumulator before [`QuantKind::widen`].
-    const MAX_DOTS: usize = if Self::SIGNED || Self::BITS <= 4 { 8 } else { 128 >> Self::BITS };
+    const MAX_DOTS: usize = if Self::IS_WIDE || Self::BITS <= 4 { 8 } else { 128 >> Self::BITS };
 
     /// The zero point of the prepared quants, if all sub-blocks have the same.
     #[inline(always)]
@@ -45,6 +47,10 @@ pub(crate) trait QuantKind {
     fn dot<S: Int8Dot>(simd: S, acc: S::Vector, weights: S::Vector, activations: S::Vector) -> S::Vector {
         if Self::SIGNED {
             simd.dot_signed(acc, weights, activations)
+        } else if Self::IS_WIDE && S::I16_ACCUMULATORS {
+            let mut sum = simd.add_i32(acc, simd.widen_unsigned(simd.dot_pairs(weights, activations)));
+            simd.black_box(&mut sum);
+            sum
         } else {
             simd.dot_unsigned(acc, weights, activations)
         }
@@ -52,14 +58,14 @@ pub(crate) trait QuantKind {
 
     #[inline(always)]
     fn widen<S: Int8Dot>(simd: S, acc: S::Vector) -> S::Vector {
-        if Self::SIGNED { acc } else { simd.widen_unsigned(acc) }
+        if Self::IS_WIDE { acc } else { simd.widen_unsigned(acc) }
     }
 
     /// [`crate::simd::Simd::sum_segments_i32`] of widened accumulators, each of which covers the quants of one scale.
     #[inline(always)]
     fn reduce<S: Int8Dot>(simd: S, [a, b, c, d]: [S::Vector; 4]) -> S::Vector {
         // How many times over such a lane fits 16 bits.
-        match if Self::SIGNED { 0 } else { Self::MAX_DOTS * Self::SCALES / 4 } {
+        match if Self::IS_WIDE { 0 } else { Self::MAX_DOTS * Self::SCALES / 4 } {
             0 => simd.sum_segments_i32([a, b, c, d]),
             1 => simd.add_pairs(simd.add_small_pairs(a, b), simd.add_small_pairs(c, d)),
             _ => simd.add_small_pairs(simd.add_small_pairs(a, b), simd.add_small_pairs(c, d)),
@@ -107,6 +113,14 @@ impl<const BITS: u32, const SCALES: usize> QuantKind for Affine<BITS, SCALES> {
     const BITS: u32 = BITS;
     const CENTERING: Centering = Centering::Offsets;
     const SCALES: usize = SCALES;
+}
+
+/// Quants of two bits, of which 1 stands for zero.
+pub(crate) struct Ternary;
+
+impl QuantKind for Ternary {
+    const BITS: u32 = 2;
+    const CENTERING: Centering = Centering::FixedZeroPoint(1);
 }
 
 pub(crate) struct NibblesWithZeroPoints;

@@ -6,8 +6,14 @@ use super::*;
 /// Byte `j` of each segment is all ones if bit `16 * half + j` of that segment of `bits` is set, and else zero.
 #[inline(always)]
 pub(super) fn expand_bits<S: Simd>(simd: S, bits: S::Vector, half: u8) -> S::Vector {
+    expand_bytes(simd, bits, [2 * half, 2 * half + 1])
+}
+
+/// The same for the bits of any two `bytes` of each segment.
+#[inline(always)]
+pub(super) fn expand_bytes<S: Simd>(simd: S, bits: S::Vector, bytes: [u8; 2]) -> S::Vector {
     let own_bit = simd.gather_segments(|_| [1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128]);
-    let own_byte = simd.gather_segments(|_| cast([[2 * half; 8], [2 * half + 1; 8]]));
+    let own_byte = simd.gather_segments(|_| cast([[bytes[0]; 8], [bytes[1]; 8]]));
     simd.equal_bytes(simd.and(simd.shuffle_bytes(bits, own_byte), own_bit), own_bit)
 }
 
@@ -60,6 +66,20 @@ impl<'a, S: Simd, B: Block, P: Fn(usize) -> SubBlockRef<'a, B>> Lanes<S, P> {
             *row = self.simd.gather_segments(|at| (self.sub_block)(4 * at + lane).segment(offset));
         }
         self.simd.transpose(rows)
+    }
+
+    /// The last word of each sub-block's own `size` bytes, 4 or 8, of an array at `offset`.
+    #[inline(always)]
+    pub(super) fn word_at(&self, offset: usize, size: usize) -> S::Vector {
+        let (simd, mut rows) = (self.simd, [self.simd.zero(); 4]);
+        let last = |at: usize| (self.sub_block)(4 * at).index * size + size - 4;
+        let picks = by_segment(simd, |at| 0x0302_0100 + last(at) % 16 * 0x0101_0101);
+        for (lane, row) in rows.iter_mut().enumerate() {
+            let bytes = simd
+                .gather_segments(|at| (self.sub_block)(4 * at + lane).segment(offset + last(at) / 16 * 16));
+            *row = simd.shuffle_bytes(bytes, picks);
+        }
+        simd.transpose(rows)[0]
     }
 
     /// The F16 scale that ends a block.

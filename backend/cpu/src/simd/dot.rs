@@ -23,7 +23,7 @@ pub(crate) trait Int8Dot: Simd {
     /// For biased signed weights, and activations that are never -128.
     fn dot_signed(self, acc: Self::Vector, weights: Self::Vector, activations: Self::Vector) -> Self::Vector;
 
-    /// For weights in 0..64, with no bias. The result goes through [`Int8Dot::widen_unsigned`]. With
+    /// For weights in 0..128, with no bias. The result goes through [`Int8Dot::widen_unsigned`]. With
     /// [`Int8Dot::I16_ACCUMULATORS`], `acc` starts at zero and takes at most eight calls for 4-bit weights, and half as
     /// many for each further bit.
     #[inline(always)]
@@ -58,7 +58,7 @@ pub(crate) trait Int8Dot: Simd {
         }
     }
 
-    /// The 16-bit sums of neighbouring products of weights in 0..64 and activations.
+    /// The 16-bit sums of neighbouring products of weights in 0..128 and activations.
     fn dot_pairs(self, _weights: Self::Vector, _activations: Self::Vector) -> Self::Vector {
         unreachable!("the ISA level has no dot product of pairs")
     }
@@ -100,7 +100,7 @@ mod tests {
         if activation != i8::MIN {
             assert_lanes("dot_signed", simd.dot_signed(simd.splat(start), biased, x), start, S::WEIGHT_BIAS);
         }
-        if activation != i8::MIN && (0..64).contains(&weight) {
+        if activation != i8::MIN && weight >= 0 {
             assert_lanes("dot_unsigned", simd.widen_unsigned(simd.dot_unsigned(simd.zero(), w, x)), 0, 0);
         }
     }

@@ -66,9 +66,9 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
     fn floats(self) -> Self::Floats;
 
-    /// Each 16-bit index, modulo `N`, picks four nibbles from `table`: the low ones of its two bytes, and then the high
-    /// ones. Each segment of the results has them as bytes, for its first and for its last four indices. `N` is a power
-    /// of two from 64 to 2048. Only a level with [`Simd::HAS_TABLE_LOOKUP`] has it.
+    /// Each 16-bit index, modulo `N`, picks four nibbles from `table`. Each segment of the results has them as bytes,
+    /// the lowest first, for its first and for its last four indices. `N` is a power of two from 64 to 2048.
+    /// Only a level with [`Simd::HAS_TABLE_LOOKUP`] has it.
     fn look_up_nibbles<const N: usize>(self, _table: &[u16; N], _indices: Self::Vector) -> [Self::Vector; 2] {
         unreachable!("the ISA level has no table lookup")
     }
@@ -127,6 +127,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn max_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Per lane, the sum of the two products of signed 16-bit halves.
     fn dot_i16(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The low and the high 16 bits of the products of unsigned 16-bit halves.
+    fn mul_u16(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
 
     fn i32_to_f32(self, a: Self::Vector) -> Self::Vector;
     /// The F32 value of the F16 in each lane's low half.

@@ -94,6 +94,11 @@ impl Simd for Portable {
             let low = |lane: i32| i32::from(lane as i16);
             array(|lane| (low(a[lane]) * low(b[lane])).wrapping_add((a[lane] >> 16) * (b[lane] >> 16)))
         };
+        mul_u16(a, b) -> [Lanes; 2] = {
+            let (a, b): ([u16; 8], [u16; 8]) = (cast(a), cast(b));
+            let bits = |shift: u32| array::<_, 8>(|at| ((u32::from(a[at]) * u32::from(b[at])) >> shift) as u16);
+            cast([bits(0), bits(16)])
+        };
         i32_to_f32(a) = a.map(|lane| cast(lane as f32));
         add_f32(a, b) = zip_f32(a, b, |a, b| a + b);
         sub_f32(a, b) = zip_f32(a, b, |a, b| a - b);

@@ -4,7 +4,7 @@
 //
 // A format may add faster readers for the tensor-core GEMV, by specializing the last two templates here.
 #pragma once
-#include "arch/primitives.cuh"
+#include "arch/lookup.cuh"
 
 constexpr int SUB_BLOCK = 32;
 constexpr int SUB_BLOCK_WORDS = SUB_BLOCK / 4;
@@ -17,20 +17,23 @@ struct StoredSubBlock {
     // How far past a multiple of four bytes the block starts.
     u32 misalignment;
 
-    // For blocks that are not aligned to words. It loads the words that cover the bytes at `from`, and so up to
-    // three bytes on either side of a tensor. Allocations are whole words.
+    // For blocks that are not aligned to words. It loads the words that cover the bytes from `skipped` words after
+    // `from`, and so up to three bytes on either side of a tensor. Allocations are whole words.
     template <int Words>
-    GYRE_INLINE void cover(u32* words, const u8* from) {
+    GYRE_INLINE void cover(u32* words, const u8* from, u32 skipped = 0) {
         misalignment = u32(reinterpret_cast<unsigned long long>(from)) % 4;
 #pragma unroll
-        for (int i = 0; i < Words; ++i) words[i] = reinterpret_cast<const u32*>(from - misalignment)[i];
+        for (int i = 0; i < Words; ++i) words[i] = reinterpret_cast<const u32*>(from - misalignment)[skipped + u64(i)];
     }
 
     // The four bytes from `byte` of what `cover` loaded. `byte % 4 + misalignment` is at most 4.
     GYRE_INLINE u32 covered(const u32* words, int byte) const {
-        return __byte_perm(words[byte / 4], words[byte / 4 + 1], 0x3210 + 0x1111 * (byte % 4 + misalignment));
+        return pick_bytes(words[byte / 4], words[byte / 4 + 1], 0x3210 + 0x1111 * (byte % 4 + misalignment));
     }
 };
+
+// Bit j of `bits` becomes bit `place` of byte j.
+GYRE_INLINE u32 bits_to_bytes(u32 bits, int place = 0) { return (bits & 15) * (0x00204081u << place) & 0x01010101u << place; }
 
 // Value i is `scales[i / 16] * (quant i - zero_point) + offsets[i / 16]`, and each quant is a byte.
 struct SubBlock {
@@ -54,21 +57,22 @@ struct SubBlock {
         quants[i + 4] = word >> 4 & 0x0f0f0f0fu;
     }
 
-    // The same, where a nibble picks one of the 16 bytes of `table`.
+    // The same, where a nibble picks one of the 16 bytes of `table`, and the high ones come `Apart` words later.
+    template <int Apart = 4>
     GYRE_INLINE void look_up_nibbles(int i, u32 word, const uint4& table) {
-        const auto look_up = [&](u32 four) {
-            const u32 lower = __byte_perm(table.x, table.y, four & 0x7777), upper = __byte_perm(table.z, table.w, four & 0x7777);
-            return __byte_perm(lower, upper, 0x3210 | (four & 0x8888) >> 1);
+        const u32 places = word & 0x77777777u, sides = mask_and_merge(word >> 1, 0x44444444u, 0x32103210u);
+        const auto look_up = [&](int shift) {
+            return pick_bytes(pick_bytes(table.x, table.y, places >> shift), pick_bytes(table.z, table.w, places >> shift), sides >> shift);
         };
-        const u32 first = look_up(word), second = look_up(word >> 16);
+        const u32 first = look_up(0), second = look_up(16);
         quants[i] = __byte_perm(first, second, 0x6420);
-        quants[i + 4] = __byte_perm(first, second, 0x7531);
+        quants[i + Apart] = __byte_perm(first, second, 0x7531);
     }
 
     // Bit j of `bits` is the fifth bit of quant j.
     GYRE_INLINE void add_fifth_bits(u32 bits) {
 #pragma unroll
-        for (int i = 0; i < SUB_BLOCK_WORDS; ++i) quants[i] |= (bits >> 4 * i & 15) * 0x02040810u & 0x10101010u;
+        for (int i = 0; i < SUB_BLOCK_WORDS; ++i) quants[i] |= bits_to_bytes(bits >> 4 * i, 4);
     }
 };
 
@@ -100,6 +104,7 @@ GYRE_INLINE void load_wide(u32* words, const u8* from) {
 GYRE_INLINE u32 load_pair(const u8* from) { return *reinterpret_cast<const u16*>(from); }
 GYRE_INLINE float low_half(u32 word) { return half_to_float(u16(word)); }
 GYRE_INLINE float high_half(u32 word) { return half_to_float(u16(word >> 16)); }
+GYRE_INLINE u32 byte_of(u32 word, int byte) { return __byte_perm(word, 0, 0x4440 + byte); }
 // `width` bits from `shift` of each byte.
 GYRE_INLINE u32 byte_fields(u32 word, int shift, int width) { return word >> shift & ((1u << width) - 1) * 0x01010101u; }
 
@@ -138,16 +143,17 @@ struct SubBlockPair {
     static GYRE_INLINE void read(SubBlock (&sub_blocks)[2], const u8* stage, u32 row, u32 first) {
 #pragma unroll
         for (int second = 0; second < 2; ++second) {
-            const u32 sub_block = first / 2 * 2 + second;
+            // Written so, the compiler sees that both lie in one block if it has several, and shares their loads.
+            const u32 sub_block = Format::SUB_BLOCKS == 1 ? 0 : first % Format::SUB_BLOCKS / 2 * 2 + second;
             StoredSubBlock stored{};
             if constexpr (Format::SUB_BLOCKS == 1 && Format::BYTES % 2 == 0) {
                 // A pair of these blocks is whole words, so the misalignment is known.
                 stored.misalignment = second * Format::BYTES % 4;
                 load_words<(Format::BYTES + 3) / 4>(stored.low, stage + (row + first * Format::BYTES) + second * Format::BYTES / 4 * 4);
             } else {
-                load_row_sub_block<Format>(stored, stage + row, sub_block);
+                Format::load(stored, stage + row + (Format::SUB_BLOCKS == 1 ? first + second : first / Format::SUB_BLOCKS) * Format::BYTES, sub_block);
             }
-            Format::decode(sub_blocks[second], stored, sub_block % Format::SUB_BLOCKS);
+            Format::decode(sub_blocks[second], stored, sub_block);
         }
     }
 };

@@ -5,11 +5,13 @@
 struct MXFP4 : Block<17, 1, SIGNED_QUANTS> {
     static GYRE_INLINE u32 exponent(const StoredSubBlock& s) { return u8(s.covered(s.low, 0)); }
     static GYRE_INLINE float scale_of(u32 exponent) { return __uint_as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23); }
+    static GYRE_INLINE uint4 doubled_values() {
+        return make_uint4(four_bytes(0, 1, 2, 3), four_bytes(4, 6, 8, 12), four_bytes(0, -1, -2, -3), four_bytes(-4, -6, -8, -12));
+    }
     static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int) { s.cover<5>(s.low, block); }
     static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int) {
         out.set_scale(scale_of(exponent(s)));
-        const uint4 doubled = make_uint4(four_bytes(0, 1, 2, 3), four_bytes(4, 6, 8, 12), four_bytes(0, -1, -2, -3), four_bytes(-4, -6, -8, -12));
 #pragma unroll
-        for (int i = 0; i < 4; ++i) out.look_up_nibbles(i, s.covered(s.low, 1 + 4 * i), doubled);
+        for (int i = 0; i < 4; ++i) out.look_up_nibbles(i, s.covered(s.low, 1 + 4 * i), doubled_values());
     }
 };

@@ -12,7 +12,7 @@ macro_rules! codebooks {
     };
 }
 
-const CODEBOOKS: &[(DType, &[u32])] = gyre_ops::block_formats!(codebooks);
+const CODEBOOKS: &[(DType, &[u16])] = gyre_ops::block_formats!(codebooks);
 
 /// The path and the text of each generated header.
 ///
@@ -27,7 +27,7 @@ pub(super) fn headers() -> [(&'static str, String); 2] {
         let is_cache = CACHE_TYPES.contains(dtype);
         let words = format!("{codebook:?}").replace('[', "{").replace(']', "}");
         let codebook =
-            (!codebook.is_empty()).then(|| format!("__device__ const u32 {dtype:?}_CODEBOOK[] = {words};"));
+            (!codebook.is_empty()).then(|| format!("__device__ const u16 {dtype:?}_CODEBOOK[] = {words};"));
         writeln!(
             table,
             "#if FORMATS >> {id} & 1 || {}\n{}\n#include \"formats/{file}.cuh\"\n\

@@ -89,6 +89,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         add_small_pairs(a, b) = _mm256_madd_epi16(_mm256_packs_epi32(a, b), _mm256_set1_epi16(1));
         min_i32(a, b) = _mm256_min_epi32(a, b);
         dot_i16(a, b) = _mm256_madd_epi16(a, b);
+        mul_u16(a, b) -> [__m256i; 2] = [_mm256_mullo_epi16(a, b), _mm256_mulhi_epu16(a, b)];
         i32_to_f32(a) = cast(_mm256_cvtepi32_ps(a));
         add_f32(a, b) = cast(_mm256_add_ps(cast(a), cast(b)));
         sub_f32(a, b) = cast(_mm256_sub_ps(cast(a), cast(b)));

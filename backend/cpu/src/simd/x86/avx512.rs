@@ -101,6 +101,7 @@ impl Simd for Avx512 {
     add_small_pairs(a, b) = _mm512_madd_epi16(_mm512_packs_epi32(a, b), _mm512_set1_epi16(1));
     min_i32(a, b) = _mm512_min_epi32(a, b);
     dot_i16(a, b) = _mm512_madd_epi16(a, b);
+    mul_u16(a, b) -> [__m512i; 2] = [_mm512_mullo_epi16(a, b), _mm512_mulhi_epu16(a, b)];
     i32_to_f32(a) = cast(_mm512_cvtepi32_ps(a));
     add_f32(a, b) = cast(_mm512_add_ps(cast(a), cast(b)));
     sub_f32(a, b) = cast(_mm512_sub_ps(cast(a), cast(b)));
@@ -127,7 +128,7 @@ impl Simd for Avx512 {
                 }
             }
             let [low, high] = self.nibbles(found[0]);
-            [_mm512_unpacklo_epi16(low, high), _mm512_unpackhi_epi16(low, high)]
+            [_mm512_unpacklo_epi8(low, high), _mm512_unpackhi_epi8(low, high)]
         }
     }
 

@@ -1,0 +1,48 @@
+use super::*;
+
+#[rustfmt::skip]
+const MEMBERS: [u64; 64] = [
+    0x2800000402058a15, 0x010010020522050a, 0x200082008a050215, 0x0100000000200582, 0x2800801080000800,
+    0x0000040004000082, 0x0010000020000000, 0x0002000800005100, 0x00000180150a050a, 0x0000000000050205,
+    0x040000000102050a, 0x0040004002010005, 0x0000010000000022, 0x0200004000110000, 0x0000000000000020,
+    0x0000000100040000, 0x0000000402450a05, 0x018800000102052a, 0x0000200180058205, 0x1100000000001102,
+    0x0000080020000000, 0x1000000200800008, 0x0000000000000000, 0x000000200000400a, 0x04200100000a0502,
+    0x0000005002010005, 0x040004000020010a, 0x0000000008000200, 0x0400008001000000, 0x0000200000040041,
+    0x0008000040001000, 0x0001000008000000, 0x00008800a0008010, 0x1000000000000000, 0x0041000180010000,
+    0x0000002000000080, 0x0010020000000010, 0x0100000800200000, 0x0000000000000000, 0x0000000001000520,
+    0x0100000200000400, 0x0000200000400041, 0x0400000004001000, 0x0000080000000004, 0x0400000000880100,
+    0x0000000002000004, 0x0000010000000000, 0x0000000400100000, 0x0010005000100000, 0x0002000000020000,
+    0x0010000000008000, 0x0000000041000000, 0x0000001000000000, 0x0000040000000020, 0x0000000008000000,
+    0x0000000000020008, 0x00000400040001a8, 0x0000000100400000, 0x0000042000000400, 0x0001000008002001,
+    0x0000000200020000, 0x0000000000100005, 0x0000000001000000, 0x0000000000000000,
+];
+
+/// Four magnitudes in each entry.
+pub static IQ3_XXS_CODEBOOK: Codebook<256> = Codebook::new(&[4, 12, 20, 28, 36, 44, 52, 62], &MEMBERS);
+
+/// Each value is `scale * (2 * factor + 1) / 4` times a magnitude from [`IQ3_XXS_CODEBOOK`], with its sign.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct BlockIq3Xxs {
+    /// Shared by the block.
+    pub scale: f16,
+    /// The codebook index of each four values.
+    pub indices: [u8; 64],
+    /// For each 32 values.
+    pub signs_and_factors: [SignsAndFactor; 8],
+}
+
+impl Block for BlockIq3Xxs {
+    const VALUES: usize = 256;
+    const F16_SCALES: &[usize] = &[offset_of!(Self, scale)];
+    const CODEBOOK: &[u16] = &IQ3_XXS_CODEBOOK.entries;
+
+    #[inline(always)]
+    fn sub_block(&self, index: usize) -> SubBlock {
+        let rest = self.signs_and_factors[index / 2];
+        SubBlock::new(self.scale.to_f32() * rest.odd_factor() / 4.0, |at| {
+            let magnitude = IQ3_XXS_CODEBOOK.value(self.indices[4 * index + at / 4].into(), at % 4);
+            signed(magnitude, rest.signs(index % 2 * 2 + at / 8), at % 8)
+        })
+    }
+}
