@@ -91,9 +91,9 @@ pub use gyre_graph::{
     Buffer, Device, DeviceInfo, DeviceKind, Error, Graph, Memory, Node, Placement, Plan, Program, Value,
 };
 pub use gyre_ops::{
-    Attention, Convolution, DType, Function, Group, GroupNorm, Op, Recurrence, Reduction, Refusal, Resize,
-    Rope, RopeMode, Sampling, Signature, SoftMax, Space, SsmConv, TensorDesc, Timesteps, Unary, Unfold,
-    UpdateRule, W4a8, Window, Yarn, attention, convrot, w4a8,
+    Attention, Convolution, DType, Function, Group, GroupNorm, Op, Pooling, Recurrence, Reduction, Refusal,
+    Resize, Rope, RopeMode, Sampling, Signature, SoftMax, Space, SsmConv, TensorDesc, Timesteps, TopKMask,
+    Unary, Unfold, UpdateRule, W4a8, Window, Yarn, attention, convrot, w4a8,
 };
 pub use hardware::devices;
 pub use settings::{BadSetting, Precision, Settings};

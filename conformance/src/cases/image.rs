@@ -1,12 +1,9 @@
-//! Cases for convolution, im2col, group norm and the timestep embedding.
+//! Cases for im2col, group norm and the timestep embedding.
 
+use super::convolution::{SAME_SIZE, UNEVEN};
 use super::*;
 
-const SAME_SIZE: Window = Window { size: [3, 3, 1], stride: [1; 3], padding: [1, 1, 0], dilation: [1; 3] };
-const UNEVEN: Window = Window { size: [2, 3, 1], stride: [2, 3, 1], padding: [3, 5, 0], dilation: [3, 2, 1] };
-
 pub fn add(list: &mut List) {
-    convolutions(list);
     group_norms(list);
     let mut case = |size, op: Op, x: TensorDesc| {
         let result = op.output(&[x], None).expect("a case obeys its op's rules");
@@ -48,34 +45,6 @@ fn group_norms(list: &mut List) {
                 .enumerate()
                 .for_each(|(at, value)| *value += 3.0 * at as f32 / x.values() as f32);
             vec![(x, bytemuck::cast_slice(&values).to_vec())]
-        });
-    }
-}
-
-fn convolutions(list: &mut List) {
-    let halving = Window { stride: [2, 2, 1], ..Window::new([3, 3, 1]) };
-    for (size, window, dtype, shape, outputs, bias) in [
-        (Small, SAME_SIZE, F16, [19, 15, 35, 1], 5, true),
-        (Small, SAME_SIZE, F32, [17, 3, 3, 2], 66, true),
-        (Small, UNEVEN, F16, [40, 4, 3, 2], 7, false),
-        (Small, Window::new([1; 3]), F16, [24, 2, 40, 1], 131, true),
-        (Medium, SAME_SIZE, F16, [64, 64, 512, 1], 512, true),
-        (Medium, halving, F16, [257, 129, 128, 2], 128, true),
-        // Several image strips.
-        (Medium, SAME_SIZE, F16, [1023, 1100, 3, 1], 3, false),
-        (Large, SAME_SIZE, F16, [1024, 1024, 256, 1], 128, true),
-    ] {
-        let name = format!("convolution {dtype} {:?} of {shape:?} to {outputs}", &window.size[..2]);
-        list.problem(size, name, move |rng| {
-            // Values that F16 holds, as a device may round them.
-            let mut rounded = |count| random::activations(rng, count).into_iter().map(f16::from_f32);
-            let mut floats =
-                |shape: &[usize]| input(F32, shape, |count| rounded(count).map(f32::from).collect());
-            let kernel = [window.size[0] as usize, window.size[1] as usize, shape[2], outputs];
-            let weights: Vec<f32> = bytemuck::pod_collect_to_vec(&floats(&kernel)?.1);
-            let mut inputs = vec![holding(Dense.of(dtype, kernel), &weights), floats(&shape)?];
-            inputs.extend(bias.then(|| floats(&[outputs])).transpose()?);
-            Problem::new(Op::Convolution(Convolution { window, bias }), inputs, None)
         });
     }
 }

@@ -1,18 +1,22 @@
 //! The cases that every device must pass.
 
 mod attention;
+mod convolution;
 mod convrot;
 mod copy;
 mod elementwise;
 mod fused;
 mod gemm;
+mod hyper_connection;
 mod image;
+mod linalg;
 mod linear;
 mod matmul;
 mod recurrent;
 mod reduce;
 mod resize;
 mod seeded;
+mod sparse;
 mod w4a8;
 
 use fastrand::Rng;
@@ -115,6 +119,10 @@ pub fn cases() -> Vec<Case> {
     copy::add(&mut list);
     reduce::add(&mut list);
     image::add(&mut list);
+    convolution::add(&mut list);
+    sparse::add(&mut list);
+    hyper_connection::add(&mut list);
+    linalg::add(&mut list);
     resize::add(&mut list);
     recurrent::add(&mut list);
     fused::add(&mut list);
@@ -156,6 +164,14 @@ impl List {
     ) {
         let make = move |rng: &mut Rng| Problem::with_outputs(op, inputs(rng), &[result]);
         self.add(size, format!("{} {label} to {result}", op.name()), make, in_place_too);
+    }
+
+    /// A case whose `inputs` hold any activations.
+    fn filled(&mut self, size: Size, label: &str, op: Op, inputs: Vec<TensorDesc>) {
+        let shapes = inputs.iter().map(TensorDesc::to_string).collect::<Vec<_>>().join(", ");
+        self.problem(size, format!("{} {label}of {shapes}", op.name()), move |rng| {
+            Problem::new(op, inputs.iter().map(|&desc| filled(rng, desc)).collect(), None)
+        });
     }
 
     /// A case of an op that carries state. It makes several calls on one queue, each with new inputs and with the state

@@ -1,54 +1,8 @@
-//! 2-D convolution, and the sliding window that it shares with im2col.
+//! Convolutions that mix channels: in two or three dimensions, and transposed.
 
-use std::array;
-
+pub(super) use super::window::MAX_EXTENT;
+pub use super::window::{Patches, Space, Window, coordinates};
 use super::*;
-
-/// No size, step or padding is larger, so that a coordinate fits an `i32`.
-pub(super) const MAX_EXTENT: usize = 1 << 28;
-
-/// How a kernel slides over the width, the height and the depth.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Window {
-    /// The kernel's taps.
-    pub size: [u32; 3],
-    /// The step between outputs.
-    pub stride: [u32; 3],
-    /// The zeros on each side of the input.
-    pub padding: [u32; 3],
-    /// The step between taps.
-    pub dilation: [u32; 3],
-}
-
-impl Window {
-    /// Adjacent taps at every position where they fit.
-    pub fn new(size: [u32; 3]) -> Self {
-        Self { size, stride: [1; 3], padding: [0; 3], dilation: [1; 3] }
-    }
-
-    pub(super) fn read(params: &mut Params) -> Parsed<Self> {
-        Ok(Self {
-            size: params.list("size", 1)?,
-            stride: params.list("stride", 1)?,
-            padding: params.list("padding", 0)?,
-            dilation: params.list("dilation", 1)?,
-        })
-    }
-}
-
-/// Which axes of a tensor a window slides over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum Space {
-    /// `[width, channels, images]`.
-    Line,
-    /// `[width, height, channels, images]`.
-    Plane,
-    /// `[width, height, depth, channels * images]`.
-    Volume {
-        /// How many of the last axis belong to one image.
-        channels: u32,
-    },
-}
 
 /// F32 or F16 weights `[width, height, channels, outputs]` slide over F32 images `[width, height, channels,
 /// images]`, giving F32 `[width, height, outputs, images]`. Devices may round the images to the weights' type.
@@ -60,180 +14,268 @@ pub struct Convolution {
     pub bias: bool,
 }
 
-/// A window laid over one input. Each array has the width, the height and the depth.
+// | `convolution` | weights, images, [bias] | the lists `size` = 1 (the weights' width and height), `stride` = 1, `padding`, `dilation` = 1; `bias` |
+// | `convolution_3d` | weights, volumes, [bias] | those of `convolution`; **`channels`** |
+// | `transposed_convolution_1d`, `transposed_convolution_2d` | weights, images | the list `stride` = 1 |
+pub(super) const CONSTRUCTORS: &[Constructor] = &[
+    ("convolution", |p| Ok(Op::Convolution(Convolution { window: Window::read(p)?, bias: p.flag("bias")? }))),
+    ("convolution_3d", |p| {
+        Ok(Op::Convolution3d {
+            window: Window::read(p)?,
+            channels: p.required("channels")?,
+            bias: p.flag("bias")?,
+        })
+    }),
+    ("transposed_convolution_1d", |p| {
+        Ok(Op::TransposedConvolution { space: Space::Line, stride: [p.or("stride", 1)?, 1] })
+    }),
+    ("transposed_convolution_2d", |p| {
+        Ok(Op::TransposedConvolution { space: Space::Plane, stride: p.list("stride", 1)? })
+    }),
+];
+
+/// Any of these convolutions as the product of *filters* and patches.
+///
+/// A transposed one is a sub-pixel convolution. It has a filter for each output channel and each *phase*, which is a
+/// result's coordinates modulo the stride. That filter holds every stride-th tap, in reverse.
 #[derive(Clone, Copy, Debug)]
-pub struct Patches {
-    /// How it slides.
-    pub window: Window,
-    /// The input's size.
-    pub input: [usize; 3],
-    /// The output's size: the positions that the window takes.
-    pub places: [usize; 3],
-    /// Channels in an image.
-    pub channels: usize,
-    /// How many images there are.
-    pub images: usize,
-    /// The input's strides for the three axes, the channels and the images.
-    pub strides: [usize; 5],
+pub struct ImplicitGemm {
+    /// The window of a filter, over the images.
+    pub patches: Patches,
+    /// F32 or F16.
+    pub weight_type: DType,
+    /// The weights' strides for the three axes, the input channels and the output channels.
+    pub weight_strides: [usize; 5],
+    /// The weights' taps along the width and the height.
+    pub stored_taps: [usize; 2],
+    /// Channels in an image of the result.
+    pub out_channels: usize,
+    /// Whether filters hold their taps in reverse.
+    pub is_transposed: bool,
+    /// The phases along the width and the height. They count fastest among the filters.
+    pub phases: [usize; 2],
+    /// The result's width, height and depth. The last places of some phases may lie beyond them.
+    pub result: [usize; 3],
 }
 
-impl Patches {
-    /// Checks that the window fits the input.
-    pub fn new(window: Window, space: Space, x: &TensorDesc) -> Result<Self, Refusal> {
-        let ([a, b, c, d], [sa, sb, sc, sd]) = (x.shape(), x.strides());
-        let (axes, input, channels, images, strides) = match space {
-            Space::Line => {
-                x.operand("the input").shaped([a, b, c, 1])?;
-                (1, [a, 1, 1], b, c, [sa, 0, 0, sb, sc])
+impl ImplicitGemm {
+    /// Refuses the signature of any other op.
+    pub fn of(signature: &Signature) -> Result<Self, Refusal> {
+        let inputs = signature.inputs();
+        match signature.op() {
+            Op::Convolution(Convolution { window, .. }) => Self::direct(window, Space::Plane, inputs),
+            Op::Convolution3d { window, channels, .. } => {
+                Self::direct(window, Space::Volume { channels }, inputs)
             }
-            Space::Plane => (2, [a, b, 1], c, d, [sa, sb, 0, sc, sd]),
-            Space::Volume { channels } => {
-                let channels = channels as usize;
-                x.operand("the input").shaped([a, b, c, d.next_multiple_of(channels.max(1))])?;
-                (3, [a, b, c], channels, d / channels.max(1), [sa, sb, sc, sd, sd.saturating_mul(channels)])
-            }
-        };
-        let mut places = [1; 3];
-        for axis in 0..3 {
-            let settings @ [size, stride, padding, dilation] =
-                [window.size, window.stride, window.padding, window.dilation].map(|all| all[axis] as usize);
-            let found = settings.into_iter().fold(input[axis], usize::max);
-            Refusal::check_limit("an extent of a window or its input", found, MAX_EXTENT)?;
-            let is_valid = size * stride != 0 && dilation != 0 && (axis < axes || settings == [1, 1, 0, 1]);
-            let slack = is_valid.then(|| (input[axis] + 2 * padding).checked_sub((size - 1) * dilation + 1));
-            let misfit = || {
-                Refusal::parameter(
-                    "the window",
-                    "one that moves, and fits the padded input",
-                    format!("{window:?}"),
-                )
-            };
-            places[axis] = slack.flatten().ok_or_else(misfit)? / stride + 1;
+            Op::TransposedConvolution { space, stride } => Self::transposed(stride, space, inputs),
+            op => Err(Refusal::Op { name: op.name().into() }),
         }
-        Refusal::check_layout(!x.is_empty() && channels > 0, "the input", "an image of at least one value")?;
-        let found = window.size.iter().fold(channels, |values, &size| values.saturating_mul(size as usize));
-        Refusal::check_limit("the size of a patch", found, MAX_EXTENT)?;
-        Ok(Self { window, input, places, channels, images, strides })
     }
 
-    /// Values of one channel in a patch.
-    pub fn taps(&self) -> usize {
-        self.window.size.iter().map(|&size| size as usize).product()
-    }
-
-    /// Values in a patch: the K of the equivalent matmul.
-    pub fn k(&self) -> usize {
-        self.taps() * self.channels
-    }
-
-    /// Patches in an image.
-    pub fn per_image(&self) -> usize {
-        self.places.iter().product()
-    }
-
-    /// For each tap of patch `patch`, the offset of its value in the first channel, unless that is padding.
-    pub fn tap_offsets(&self, patch: usize) -> impl Iterator<Item = Option<usize>> + use<> {
-        let Self { window, input, strides, .. } = *self;
-        let coordinates =
-            |number: usize, [a, b, c]: [usize; 3]| [number % a, number / a % b, number / (a * b) % c];
-        let (position, image) = (coordinates(patch, self.places), patch / self.per_image());
-        let start: [usize; 3] = array::from_fn(|axis| position[axis] * window.stride[axis] as usize);
-        (0..self.taps()).map(move |tap| {
-            let tap = coordinates(tap, window.size.map(|size| size as usize));
-            (0..3).try_fold(image * strides[4], |offset, axis| {
-                let padded = start[axis] + tap[axis] * window.dilation[axis] as usize;
-                let at = padded.checked_sub(window.padding[axis] as usize).filter(|&at| at < input[axis])?;
-                Some(offset + at * strides[axis])
-            })
+    /// The first two `inputs` are the weights and the images.
+    fn direct(window: Window, space: Space, inputs: &[TensorDesc]) -> Result<Self, Refusal> {
+        let (weights, patches) = (inputs[0], Patches::new(window, space, &inputs[1])?);
+        let ([width, height, depth], channels) = (window.size.map(|size| size as usize), patches.channels);
+        let ([.., last], [a, b, c, d]) = (weights.shape(), weights.strides());
+        let (shape, weight_strides, out_channels) = match space {
+            Space::Volume { .. } => {
+                let shape = [width, height, depth, last.next_multiple_of(channels)];
+                (shape, [a, b, c, d, d.saturating_mul(channels)], last / channels)
+            }
+            _ => ([width, height, channels, last], [a, b, 0, c, d], last),
+        };
+        weights.operand("the weights").shaped(shape)?;
+        Ok(Self {
+            patches,
+            weight_type: weights.dtype(),
+            weight_strides,
+            stored_taps: [width, height],
+            out_channels,
+            is_transposed: false,
+            phases: [1; 2],
+            result: patches.places,
         })
     }
 
-    /// The values of patch `patch` of `x`, channel by channel.
-    pub(super) fn values(&self, x: Tensor<'_>, patch: usize) -> Vec<f32> {
-        let mut values = vec![0.0; self.k()];
-        for (tap, offset) in self.tap_offsets(patch).enumerate() {
-            let Some(offset) = offset else { continue };
-            for channel in 0..self.channels {
-                let value = &mut values[channel * self.taps() + tap..][..1];
-                x.desc.dtype().decode(&x.bytes[offset + channel * self.strides[3]..], value);
+    fn transposed(stride: [u32; 2], space: Space, inputs: &[TensorDesc]) -> Result<Self, Refusal> {
+        let (weights, phases) = (inputs[0], stride.map(|stride| stride as usize));
+        let ([a, b, c, _], [sa, sb, sc, sd]) = (weights.shape(), weights.strides());
+        let (stored_taps, weight_strides, out_channels) = match space {
+            Space::Line if phases[1] == 1 => ([a, 1], [sa, 0, 0, sc, sb], b),
+            Space::Plane => ([a, b], [sa, sb, 0, sd, sc], c),
+            _ => {
+                return Err(Refusal::parameter(
+                    "the space",
+                    "a plane, or a line with one stride",
+                    format!("{space:?}"),
+                ));
             }
+        };
+        Refusal::check_parameter(!phases.contains(&0), "a stride", "at least one", 0)?;
+        let mut window = Window::new([1; 3]);
+        for axis in 0..2 {
+            Refusal::check_limit("an extent of a window", stored_taps[axis].max(phases[axis]), MAX_EXTENT)?;
+            window.size[axis] = stored_taps[axis].div_ceil(phases[axis]) as u32;
+            window.padding[axis] = window.size[axis].saturating_sub(1);
         }
-        values
+        let patches = Patches::new(window, space, &inputs[1])?;
+        let channels = patches.channels;
+        weights.operand("the weights").shaped(if space == Space::Line {
+            [a, b, channels, 1]
+        } else {
+            [a, b, c, channels]
+        })?;
+        let [width, height] = [0, 1].map(|axis| (patches.input[axis] - 1) * phases[axis] + stored_taps[axis]);
+        Refusal::check_limit("an extent of the result", width.max(height), MAX_EXTENT)?;
+        Refusal::check_limit(
+            "the number of filters",
+            out_channels.saturating_mul(phases[0] * phases[1]),
+            MAX_EXTENT,
+        )?;
+        Ok(Self {
+            patches,
+            weight_type: weights.dtype(),
+            weight_strides,
+            stored_taps,
+            out_channels,
+            is_transposed: true,
+            phases,
+            result: [width, height, 1],
+        })
+    }
+
+    /// How many filters there are.
+    pub fn filters(&self) -> usize {
+        self.out_channels * self.phases[0] * self.phases[1]
+    }
+
+    /// For each tap of filter `filter`, the offset of its weight for the first channel, unless that weight is zero.
+    pub fn weight_offsets(&self, filter: usize) -> impl Iterator<Item = Option<usize>> {
+        let [phases @ .., output] = coordinates(filter, [self.phases[0], self.phases[1], self.out_channels]);
+        let size = self.patches.window.size.map(|size| size as usize);
+        (0..self.patches.taps()).map(move |tap| {
+            let mut tap = coordinates(tap, size);
+            for axis in (0..2).filter(|_| self.is_transposed) {
+                tap[axis] = phases[axis] + (size[axis] - 1 - tap[axis]) * self.phases[axis];
+            }
+            let exists = tap[0] < self.stored_taps[0] && tap[1] < self.stored_taps[1];
+            let terms = tap.into_iter().zip(self.weight_strides).map(|(tap, stride)| tap * stride);
+            exists.then(|| output * self.weight_strides[4] + terms.sum::<usize>())
+        })
+    }
+
+    fn output(&self, space: Space) -> Result<TensorDesc, Refusal> {
+        let ([width, height, depth], outputs, images) = (self.result, self.out_channels, self.patches.images);
+        let shape = match space {
+            Space::Line => [width, outputs, images, 1],
+            Space::Plane => [width, height, outputs, images],
+            Space::Volume { .. } => [width, height, depth, outputs.saturating_mul(images)],
+        };
+        TensorDesc::contiguous(DType::F32, &shape)
     }
 }
 
-// | `convolution` | weights, images, [bias] | the lists `size` = 1 (the weights' width and height), `stride` = 1, `padding`, `dilation` = 1; `bias` |
-pub(super) const CONSTRUCTORS: &[Constructor] = &[("convolution", |p| {
-    Ok(Op::Convolution(Convolution { window: Window::read(p)?, bias: p.flag("bias")? }))
-})];
+/// Tensor cores truncate each partial sum instead of rounding it.
+const TOLERANCE: f32 = 3e-5;
 
-impl Definition for Convolution {
+pub(super) fn check_types(weights: &TensorDesc, images: &TensorDesc) -> Result<(), Refusal> {
+    weights.operand("the weights").typed(&[DType::F32, DType::F16])?;
+    images.operand("the images").typed(&[DType::F32]).map(drop)
+}
+
+fn cost(signature: &Signature) -> Cost {
+    let gemm = ImplicitGemm::of(signature).expect("the signature is valid");
+    Cost::matmul(signature, signature.output().values(), gemm.patches.k())
+}
+
+/// A convolution over a plane or a volume.
+pub(super) struct Direct {
+    pub window: Window,
+    pub space: Space,
+    pub bias: bool,
+}
+
+impl Definition for Direct {
     fn properties(&self) -> Properties {
-        // Tensor cores truncate each partial sum instead of rounding it.
-        Properties::new("convolution").tolerance(3e-5)
+        Properties::new(if self.space == Space::Plane { "convolution" } else { "convolution_3d" })
+            .tolerance(TOLERANCE)
     }
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         let ([weights, images], [bias]) = with_optional(inputs, [self.bias])?;
-        images.operand("the images").typed(&[DType::F32])?.contiguous()?;
-        let patches = Patches::new(self.window, Space::Plane, &images)?;
-        let ([width, height, _], outputs) = (self.window.size, weights.shape()[3]);
-        let rule = weights.operand("the weights").typed(&[DType::F32, DType::F16])?.contiguous()?;
-        rule.shaped([width as usize, height as usize, patches.channels, outputs])?;
+        check_types(&weights, &images)?;
+        let gemm = ImplicitGemm::direct(self.window, self.space, inputs)?;
         if let Some(bias) = bias {
-            bias.operand("the bias").f32_vector(outputs)?;
+            bias.operand("the bias").f32_vector(gemm.out_channels)?;
         }
-        TensorDesc::contiguous(DType::F32, &[patches.places[0], patches.places[1], outputs, patches.images])
+        gemm.output(self.space)
     }
 
     fn cost(&self, signature: &Signature) -> Cost {
-        Cost::matmul(
-            signature,
-            signature.output().values(),
-            signature.inputs()[0].shape()[..3].iter().product(),
-        )
+        cost(signature)
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
-        let patches =
-            Patches::new(self.window, Space::Plane, inputs[1].desc).expect("the signature is valid");
-        let [width, height, outputs, _] = output.shape();
+        let patches = Patches::new(self.window, self.space, inputs[1].desc).expect("the signature is valid");
+        let (width, lines) = (output.width(), patches.places[1] * patches.places[2]);
+        let outputs = output.rows() / (lines * patches.images);
         // Each patch is gathered anew for each output value.
         Reference::rows(output, 16 * patches.k(), move |row| {
-            let ([y, channel, image], rows) = (output.coordinates(row), inputs[0].desc.rows() / outputs);
+            let [line, channel, image] = coordinates(row, [lines, outputs, patches.images]);
+            let rows = inputs[0].desc.rows() / outputs;
             let weights: Vec<f32> = (0..rows).flat_map(|row| inputs[0].row(channel * rows + row)).collect();
             let bias = inputs.get(2).map_or(0.0, |bias| f64::from(bias.at::<f32>(channel)));
-            let patch = |x| patches.values(inputs[1], (image * height + y) * width + x);
+            let patch = |x| patches.values(inputs[1], (image * lines + line) * width + x);
             (0..width).map(|x| (bias + matmul::dot(&patch(x), &weights)) as f32).collect()
         })
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+pub(super) struct Transposed {
+    pub space: Space,
+    pub stride: [u32; 2],
+}
 
-    fn patches(window: Window, space: Space) -> Result<Patches, Refusal> {
-        Patches::new(window, space, &TensorDesc::contiguous(DType::F32, &[5, 4, 2, 3]).unwrap())
+impl Definition for Transposed {
+    fn properties(&self) -> Properties {
+        let is_line = self.space == Space::Line;
+        Properties::new(if is_line { "transposed_convolution_1d" } else { "transposed_convolution_2d" })
+            .tolerance(TOLERANCE)
     }
 
-    #[test]
-    fn a_corner_patch_starts_in_the_padding() {
-        let window = Window { stride: [2, 2, 1], padding: [1, 1, 0], ..Window::new([2, 2, 1]) };
-        let patches = patches(window, Space::Plane).unwrap();
-        assert_eq!((patches.places, patches.k()), ([3, 3, 1], 8));
-        assert_eq!(patches.tap_offsets(9).collect::<Vec<_>>(), [None, None, None, Some(160)]);
+    fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
+        let [weights, images] = exactly(inputs)?;
+        check_types(&weights, &images)?;
+        ImplicitGemm::transposed(self.stride, self.space, inputs)?.output(self.space)
     }
 
-    #[test]
-    fn windows_that_do_not_fit_are_refused() {
-        let plain = Window::new([3, 3, 1]);
-        for window in [Window::new([6, 1, 1]), Window::new([1, 1, 2]), Window { stride: [0, 1, 1], ..plain }]
-        {
-            assert!(matches!(patches(window, Space::Plane), Err(Refusal::Parameter { .. })));
-        }
-        let far = Window { padding: [u32::MAX, 0, 0], ..plain };
-        assert!(matches!(patches(far, Space::Plane), Err(Refusal::TooLarge { .. })));
-        assert!([0, 2].iter().all(|&channels| patches(plain, Space::Volume { channels }).is_err()));
+    fn cost(&self, signature: &Signature) -> Cost {
+        cost(signature)
+    }
+
+    fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
+        let (weights, x) = (inputs[0], inputs[1]);
+        let gemm = ImplicitGemm::transposed(self.stride, self.space, &[*weights.desc, *x.desc]);
+        let ImplicitGemm { patches, stored_taps: [_, taps], out_channels, result, .. } =
+            gemm.expect("the signature is valid");
+        let ([across, down], height) = (self.stride.map(|stride| stride as usize), patches.input[1]);
+        // Each input value adds a multiple of the weights to the result.
+        Reference::rows(output, 4 * patches.k(), move |row| {
+            let [y, out_channel, image] = coordinates(row, [result[1], out_channels, patches.images]);
+            let mut sums = vec![0.0; output.width()];
+            for source in (0..height).filter(|source| (source * down..source * down + taps).contains(&y)) {
+                for channel in 0..patches.channels {
+                    let weights =
+                        weights.row((channel * out_channels + out_channel) * taps + y - source * down);
+                    let values = x.row((image * patches.channels + channel) * height + source);
+                    for (at, value) in values.into_iter().enumerate() {
+                        for (sum, &weight) in sums[at * across..].iter_mut().zip(&weights) {
+                            *sum += f64::from(weight) * f64::from(value);
+                        }
+                    }
+                }
+            }
+            sums.into_iter().map(|sum| sum as f32).collect()
+        })
     }
 }

@@ -7,25 +7,32 @@ pub mod elementwise;
 mod params;
 pub mod reference;
 mod signature;
+mod window;
 
 // The ops.
 mod add_rows;
 mod argmax;
 mod argsort;
 pub mod attention;
+mod col2im;
 mod concat;
 pub mod convolution;
 pub mod convrot;
 mod copy;
+mod count_equal;
+mod depthwise;
 mod get_rows;
 mod group_norm;
+pub mod hyper_connection;
 mod im2col;
 pub mod int8_epilogue;
+mod lightning_indexer;
 pub mod linear;
 mod map;
 pub mod matmul;
 mod matmul_int8;
 mod moe_top_k;
+mod out_prod;
 pub mod pointwise;
 pub mod recurrent;
 mod reduce;
@@ -34,7 +41,9 @@ mod resize;
 mod rope;
 pub mod rope_cache;
 mod set_rows;
+mod solve_triangular;
 mod timesteps;
+mod top_k_mask;
 pub mod w4a8;
 
 pub use self::argsort::sort_key;
@@ -46,6 +55,7 @@ pub use self::cost::Cost;
 use self::definition::{
     Definition, F32_ACCUMULATION, FEW_ROUNDINGS, Layout, Properties, exactly, with_optional,
 };
+pub use self::depthwise::Pooling;
 pub use self::group_norm::GroupNorm;
 pub use self::im2col::Unfold;
 pub use self::int8_epilogue::Int8Epilogue;
@@ -63,6 +73,7 @@ pub use self::rope::{Rope, RopeMode, Yarn};
 pub use self::rope_cache::RopeCache;
 pub use self::signature::Signature;
 pub use self::timesteps::Timesteps;
+pub use self::top_k_mask::TopKMask;
 pub use self::w4a8::W4a8;
 use crate::formats::DType;
 use crate::tensor::{Refusal, Tensor, TensorDesc};
@@ -200,6 +211,87 @@ pub enum Op {
     Recurrence(Recurrence),
     /// The short causal convolution of a recurrent layer.
     SsmConv(SsmConv),
+    /// Scores keys for sparse attention. F32 queries `[K, H, T, S]`, keys `[K, 1, N, S]`, F32 head weights
+    /// `[H, T, 1, S]` and an F16 mask `[N, T, 1, s]`, which is broadcast, give F32 `[N, T, 1, S]`.
+    ///
+    /// A score is the mask plus the weighted sum over the heads of `max(query · key, 0)`. Where the mask is negative
+    /// infinity, so is the score, whatever the key holds. The keys are floats, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1 or IQ4_NL.
+    /// Unless they are F32 or BF16, devices may round both factors to the precision of F16.
+    LightningIndexer,
+    /// Hides the keys that sparse attention did not pick.
+    TopKMask(TopKMask),
+    /// The first step of a hyper-connection. Sums F32 residual streams `[K, S, T]` by F32 weights `[S, T]`, giving `[K, T]`.
+    HcPre {
+        /// Multiplies the result.
+        scale: f32,
+        /// Whether the weights are instead the sigmoids of gates `[K, S, T]`.
+        gated: bool,
+    },
+    /// Makes the mixing matrices of a hyper-connection with four streams, as F32 `[4, 4, T]`.
+    ///
+    /// Its F32 inputs are logits `[24, T]`, at least three scales, and 24 biases. It takes the last 16 logits times the
+    /// third scale, plus their biases, through a softmax of each row and then Sinkhorn's iteration.
+    HcComb {
+        /// Is added to the softmax, and to each sum that is divided by.
+        epsilon: f32,
+        /// How often the rows and then the columns are normalized. The softmax counts as the first time for the rows.
+        iterations: u16,
+    },
+    /// The last step of a hyper-connection. Adds a layer's output `[K, T]` to each of the residual streams `[K, S, T]`,
+    /// times its weight in `[S, T]`. All are F32.
+    ///
+    /// Optional matrices `[S, S, T]` mix the streams first. A row says what one stream gives to each.
+    HcPost,
+    /// [`Op::Convolution`] in three dimensions. Weights `[width, height, depth, channels * outputs]` slide over volumes
+    /// `[width, height, depth, channels * images]`, giving `[width, height, depth, outputs * images]`.
+    Convolution3d {
+        /// Its size is the weights'.
+        window: Window,
+        /// How many of the last axis belong to one image.
+        channels: u32,
+        /// Whether a third input holds an F32 bias for each output.
+        bias: bool,
+    },
+    /// The transpose of a convolution without padding: each value of the F32 images adds a multiple of the weights to
+    /// the result. The F32 or F16 weights are `[width, outputs, channels]` for a line, and `[width, height, outputs,
+    /// channels]` for a plane. Devices may round the images to the weights' type.
+    TransposedConvolution {
+        /// A line or a plane.
+        space: Space,
+        /// The steps in the result between neighbouring inputs. The second is 1 for a line.
+        stride: [u32; 2],
+    },
+    /// Convolves each channel of F32 images `[width, height, channels, images]` with its own F32 or F16 weights, from
+    /// `[width, height, 1, channels]`. A stated result may be channels-last in memory.
+    DepthwiseConvolution {
+        /// Its size is the weights', and one tap deep.
+        window: Window,
+    },
+    /// Pools each channel of F32 images `[width, height, channels, images]`.
+    Pool {
+        /// One tap deep, and without dilation.
+        window: Window,
+        /// What it makes of the values.
+        pooling: Pooling,
+    },
+    /// col2im along a line. Adds up overlapping float patches `[taps * channels, places]`, giving `[length, channels]`
+    /// of their type.
+    FoldLine {
+        /// How many a patch has, each with its taps together.
+        channels: usize,
+        /// The step between patches.
+        stride: usize,
+        /// How much is cut from each end.
+        padding: usize,
+    },
+    /// Sums the outer products of the rows of F32 `[N, K, a, b]` and `[M, K, c, d]`, giving `[N, M, c, d]`. Batches are
+    /// shared as in [`Op::MatMul`].
+    OutProd,
+    /// Solves `A X = B` for lower triangular F32 matrices `[N, N, a, b]` and right-hand sides `[K, N, a, b]`. What lies
+    /// above the diagonal is ignored.
+    SolveTriangular,
+    /// How many values of two I32 tensors of one shape are equal, as one I64.
+    CountEqual,
 }
 
 /// The names by which the C API builds ops. Those of [`Op::Map`] come from its functions.
@@ -221,10 +313,18 @@ const CONSTRUCTORS: &[&[Constructor]] = &[
     repeat::CONSTRUCTORS,
     concat::CONSTRUCTORS,
     convolution::CONSTRUCTORS,
+    depthwise::CONSTRUCTORS,
     im2col::CONSTRUCTORS,
+    col2im::CONSTRUCTORS,
     resize::CONSTRUCTORS,
     group_norm::CONSTRUCTORS,
     timesteps::CONSTRUCTORS,
+    lightning_indexer::CONSTRUCTORS,
+    top_k_mask::CONSTRUCTORS,
+    hyper_connection::CONSTRUCTORS,
+    out_prod::CONSTRUCTORS,
+    solve_triangular::CONSTRUCTORS,
+    count_equal::CONSTRUCTORS,
 ];
 
 impl Op {
@@ -253,7 +353,18 @@ impl Op {
             Self::SsmConv(op) => then(&op),
             Self::ArgMax => then(&argmax::ArgMax),
             Self::ArgSort { descending, count } => then(&argsort::ArgSort { descending, count }),
-            Self::Convolution(op) => then(&op),
+            Self::Convolution(Convolution { window, bias }) => {
+                then(&convolution::Direct { window, space: Space::Plane, bias })
+            }
+            Self::Convolution3d { window, channels, bias } => {
+                then(&convolution::Direct { window, space: Space::Volume { channels }, bias })
+            }
+            Self::TransposedConvolution { space, stride } => then(&convolution::Transposed { space, stride }),
+            Self::DepthwiseConvolution { window } => then(&depthwise::Depthwise(window)),
+            Self::Pool { window, pooling } => then(&depthwise::Pool { window, pooling }),
+            Self::FoldLine { channels, stride, padding } => {
+                then(&col2im::FoldLine { channels, stride, padding })
+            }
             Self::Unfold(op) => then(&op),
             Self::Resize(op) => then(&op),
             Self::GroupNorm(op) => then(&op),
@@ -263,6 +374,14 @@ impl Op {
             Self::LastRows => then(&set_rows::LastRows),
             Self::Repeat { shape } => then(&repeat::Repeat { shape }),
             Self::Concat { axis } => then(&concat::Concat { axis }),
+            Self::LightningIndexer => then(&lightning_indexer::LightningIndexer),
+            Self::TopKMask(op) => then(&op),
+            Self::HcPre { scale, gated } => then(&hyper_connection::Pre { scale, gated }),
+            Self::HcComb { epsilon, iterations } => then(&hyper_connection::Comb { epsilon, iterations }),
+            Self::HcPost => then(&hyper_connection::Post),
+            Self::OutProd => then(&out_prod::OutProd),
+            Self::SolveTriangular => then(&solve_triangular::SolveTriangular),
+            Self::CountEqual => then(&count_equal::CountEqual),
         }
     }
 

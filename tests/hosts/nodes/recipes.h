@@ -208,6 +208,94 @@ inline ggml_tensor *windowed(Draft &d) {
     return ggml_conv_2d_direct(d.ctx, a, b, s[0], s[1], p[0], p[1], gap[0], gap[1]);
 }
 
+inline ggml_tensor *convolved(Draft &d) {
+    const int kind = d.between(0, 3);
+    const ggml_type type = d.pick({F16, F32});
+    const int64_t channels = d.between(1, 9), outputs = d.between(1, 9), images = d.between(1, 2);
+    const int64_t k[] = {d.between(1, 5), d.between(1, 3), d.between(1, 2)}, size[] = {d.between(9, 40), d.between(5, 9), d.between(3, 4)};
+    const int64_t s[] = {d.between(1, 3), d.between(1, 2)}, p[] = {d.between(0, 3), d.between(0, 1)}, gap[] = {d.between(1, 2), d.between(1, 2)};
+    const Shape kernels[] = {{k[0], k[1], k[2], channels * outputs}, {k[0], k[1], 1, channels}, {k[0], k[1], outputs, channels}, {k[0], outputs, channels, 1}};
+    const Shape plane = {size[0], size[1], channels, images}, inputs[] = {{size[0], size[1], size[2], channels * images}, plane, plane, {size[0], channels, 1, 1}};
+    ggml_tensor *a = d.floats(type, kernels[kind]), *b = d.floats(F32, inputs[kind]);
+    allow_for_matmul(d, type, k[0] * k[1] * k[2] * channels);
+    switch (kind) {
+        case 0: return ggml_conv_3d_direct(d.ctx, a, b, s[0], s[1], s[1], p[0], p[1], p[1], gap[0], gap[1], gap[0], channels, images, outputs);
+        case 1: return ggml_conv_2d_dw_direct(d.ctx, a, b, s[0], s[1], p[0], p[1], gap[0], gap[1]);
+        case 2: return ggml_conv_transpose_2d_p0(d.ctx, a, b, s[0]);
+        default: return ggml_conv_transpose_1d(d.ctx, a, b, s[0], 0, 1);
+    }
+}
+
+inline ggml_tensor *pooled_or_folded(Draft &d) {
+    const int64_t k[] = {d.between(1, d.one_in(3) ? 70 : 4), d.between(1, 3)}, s[] = {d.between(1, k[0] + 1), d.between(1, 3)};
+    const int64_t p[] = {d.between(0, 3), d.between(0, 1)}, channels = d.between(1, 20);
+    if (d.one_in(3)) {
+        const ggml_type type = d.float_type();
+        d.absolute = 1e-4;
+        return ggml_col2im_1d(d.ctx, d.dense().floats(type, {k[0] * channels, d.between(1, 40), 1, 1}), s[0], channels, p[0]);
+    }
+    const auto pooling = d.pick({GGML_OP_POOL_MAX, GGML_OP_POOL_AVG});
+    ggml_tensor *a = d.floats(F32, {k[0] + d.between(0, 90), d.between(3, 6), d.between(1, 3), d.between(1, 2)}, -1, 1, pooling == GGML_OP_POOL_MAX ? 2 : 0);
+    return d.one_in(2) ? ggml_pool_1d(d.ctx, a, pooling, k[0], s[0], p[0]) : ggml_pool_2d(d.ctx, a, pooling, k[0], k[1], s[0], s[1], p[0], p[1]);
+}
+
+inline ggml_tensor *lightning_indexer(Draft &d) {
+    const ggml_type type = d.cache_type();
+    const int64_t width = ggml_is_quantized(type) || d.one_in(2) ? d.pick({32, 64, 128, 128}) : d.between(1, 130);
+    const int64_t heads = d.between(1, 20), tokens = d.extent(9), keys = d.extent(200), sequences = d.between(1, 2);
+    ggml_tensor *q = d.floats(F32, {width, heads, tokens, sequences});
+    ggml_tensor *k = d.floats(type, {width, 1, keys, sequences});
+    ggml_tensor *weights = d.floats(F32, {heads, tokens, 1, sequences});
+    const Shape hidden = {keys, tokens, 1, d.one_in(2) ? sequences : 1};
+    allow_for_matmul(d, type == F32 ? F32 : F16, 2 * width * heads);
+    return ggml_lightning_indexer(d.ctx, q, k, weights, d.floats(F16, hidden, -1, 1, d.pick({0, 1, 2})));
+}
+
+inline ggml_tensor *top_k_mask(Draft &d) {
+    const Shape shape = d.shape(F32);
+    const auto rows_of = [&](int64_t width) { return Shape{width, shape[1], shape[2], shape[3]}; };
+    const int64_t candidates = d.between(1, 40);
+    const ggml_type type = d.pick({F16, F32});
+    Shape repeated = part_of(d, shape);
+    repeated[0] = shape[0];
+    ggml_tensor *mask = d.floats(type, repeated, -1, 1, 4);
+    ggml_tensor *picks = d.indices(I32, rows_of(d.extent(20)), candidates + 2);
+    ggml_tensor *scores = d.one_in(2) ? d.floats(F32, rows_of(candidates), -1, 1, 3) : nullptr;
+    ggml_tensor *blocks = d.one_in(2) ? d.indices(I32, {d.between(1, 5), candidates, 1, 1}, shape[0] + 2) : nullptr;
+    ggml_tensor *extra = d.one_in(2) ? d.indices(I32, rows_of(d.extent(4)), shape[0] + 2) : nullptr;
+    return ggml_top_k_mask(d.ctx, mask, picks, scores, blocks, extra);
+}
+
+inline ggml_tensor *hyper_connection(Draft &d) {
+    const int kind = d.between(0, 3);
+    const int64_t width = d.width(F32), count = d.between(1, 6), tokens = d.extent(9);
+    if (kind == 0) {
+        ggml_tensor *logits = d.floats(F32, {24, tokens, 1, 1}, -8, 8), *scales = d.floats(F32, {3, 1, 1, 1});
+        ggml_tensor *biases = d.floats(F32, {24, 1, 1, 1});
+        const float epsilon = d.pick({1e-6f, 0.1f});
+        return ggml_dsv4_hc_comb(d.ctx, logits, scales, biases, epsilon, d.between(1, 20));
+    }
+    ggml_tensor *streams = d.floats(F32, {width, count, tokens, 1});
+    if (kind == 1) return ggml_dsv4_hc_pre_gated(d.ctx, streams, d.floats(F32, {width, count, tokens, 1}, -30, 30), 0.25);
+    ggml_tensor *weights = d.floats(F32, {count, tokens, 1, 1});
+    if (kind == 2) return ggml_dsv4_hc_pre(d.ctx, streams, weights);
+    ggml_tensor *x = d.floats(F32, {width, tokens, 1, 1});
+    return ggml_dsv4_hc_post(d.ctx, x, streams, weights, d.one_in(2) ? d.floats(F32, {count, count, tokens, 1}) : nullptr);
+}
+
+inline ggml_tensor *linear_algebra(Draft &d) {
+    const Shape shape = {d.extent(90), d.extent(40), d.extent(2), d.extent(2)};
+    if (d.one_in(2)) {
+        ggml_tensor *a = d.floats(F32, shape);
+        allow_for_matmul(d, F32, shape[1]);
+        return ggml_out_prod(d.ctx, a, d.floats(F32, {d.extent(70), shape[1], shape[2] * d.between(1, 2), shape[3] * d.between(1, 2)}));
+    }
+    // Values this close to each other keep the matrix well conditioned.
+    ggml_tensor *a = d.dense().floats(F32, {shape[1], shape[1], shape[2], shape[3]}, 0.95, 1.05);
+    d.absolute = 1e-4;
+    return ggml_solve_tri(d.ctx, a, d.dense().floats(F32, shape), true, true, false);
+}
+
 inline ggml_tensor *resized(Draft &d) {
     if (d.one_in(4)) {
         ggml_tensor *steps = d.floats(F32, {d.extent(5), 1, 1, 1}, 0, 1000);
@@ -235,7 +323,8 @@ inline ggml_tensor *foreign(Draft &d) {
 // Now and then a node gets a source or a parameter that a later ggml might give a meaning.
 inline ggml_tensor *draw_node(Draft &d) {
     ggml_tensor *node = d.pick({binary, unary, with_constants, gated, along_rows, sorted, soft_max, rope, copy, copy, rearranged,
-                                by_index, matmul, matmul, experts, attention, windowed, resized, foreign})(d);
+                                by_index, matmul, matmul, experts, attention, windowed, convolved, pooled_or_folded,
+                                resized, lightning_indexer, top_k_mask, hyper_connection, linear_algebra, foreign})(d);
     if (!node) return nullptr;
     if (d.one_in(40)) node->src[d.between(6, GGML_MAX_SRC - 1)] = node->src[0];
     if (d.one_in(20) && node->op != GGML_OP_ROPE) node->op_params[d.between(10, 15)] = 1;

@@ -6,15 +6,21 @@ mod argsort;
 mod attention;
 mod conv;
 mod convrot;
+mod count_equal;
 mod elementwise;
 mod get_rows;
+mod hyper_connection;
 mod kernel;
+mod lightning_indexer;
 mod matmul;
 mod norm;
+mod out_prod;
 mod pointwise;
 mod resize;
 mod rope;
+mod solve_triangular;
 mod timesteps;
+mod top_k_mask;
 
 use std::ops::Range;
 
@@ -37,20 +43,33 @@ fn plan(level: IsaLevel, signature: &Signature) -> Result<Kernel, Refusal> {
         Op::ArgMax => argmax::plan(signature),
         Op::ArgSort { descending, .. } => argsort::plan(descending, signature),
         Op::Attention(op) => attention::plan(op, signature)?,
-        Op::Convolution(op) => conv::implicit_gemm::plan(op, signature)?,
+        Op::Convolution(_) | Op::Convolution3d { .. } | Op::TransposedConvolution { .. } => {
+            conv::implicit_gemm::plan(signature)?
+        }
+        Op::CountEqual => count_equal::plan(signature),
+        Op::DepthwiseConvolution { window } => conv::depthwise::plan_convolution(window, signature)?,
+        Op::FoldLine { stride, padding, .. } => conv::col2im::plan(stride, padding, signature),
         Op::GetRows => get_rows::plan(signature),
         Op::GroupNorm(op) => norm::group::plan(op, signature),
+        Op::HcComb { epsilon, iterations } => hyper_connection::plan_comb(epsilon, iterations, signature),
+        Op::HcPost => hyper_connection::plan_post(signature),
+        Op::HcPre { scale, gated } => hyper_connection::plan_pre(scale, gated, signature),
         Op::Int8Epilogue(epilogue) => matmul::int8::plan(epilogue, signature),
+        Op::LightningIndexer => lightning_indexer::plan(signature),
         Op::MatMul | Op::MatMulId => matmul::plan(level, signature)?,
         Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. } => {
             matmul::int8::plan(Int8Epilogue::none(group), signature)
         }
+        Op::OutProd => out_prod::plan(signature),
         Op::Pointwise => pointwise::plan(signature)?,
+        Op::Pool { window, pooling } => conv::depthwise::plan_pool(window, pooling, signature)?,
         Op::QuantizeConvRot { group } => convrot::plan(group, signature),
         Op::Reduce(reduction) => norm::rows::plan(reduction, signature),
         Op::Resize(op) => resize::plan(op, signature),
         Op::Rope(op) => rope::plan(op, signature),
+        Op::SolveTriangular => solve_triangular::plan(signature),
         Op::Timesteps(op) => timesteps::plan(op, signature),
+        Op::TopKMask(op) => top_k_mask::plan(op, signature),
         Op::Unfold(op) => conv::im2col::plan(op, signature)?,
         Op::W4a8(op) => matmul::quantized::w4a8::plan(op, signature),
         op if op.is_elementwise() => elementwise::plan(signature),

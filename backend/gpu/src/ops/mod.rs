@@ -10,11 +10,13 @@ mod candidate;
 mod conv;
 pub mod dispatch;
 mod formats;
+mod hyper_connection;
 mod image;
 mod index;
 mod indexer;
 mod launcher;
 mod limits;
+mod linalg;
 pub mod matmul;
 mod moe;
 mod norm;
@@ -22,6 +24,7 @@ mod pointwise;
 mod rope;
 mod single;
 mod sort;
+mod sparse;
 
 use bytemuck::Zeroable;
 use gyre_graph::Error;
@@ -63,7 +66,20 @@ pub fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launch
         Op::Rope(rope) => rope::plan(signature, &rope)?,
         Op::ArgMax => argmax::plan(signature)?,
         Op::ArgSort { descending, .. } => sort::argsort::plan(signature, descending)?,
-        Op::Convolution(op) => conv::plan(props, signature, op)?,
+        Op::LightningIndexer => sparse::lightning_indexer::plan(props, signature)?,
+        Op::TopKMask(op) => sparse::top_k_mask::plan(props, signature, op)?,
+        Op::HcPre { scale, gated } => hyper_connection::plan_pre(signature, scale, gated)?,
+        Op::HcComb { epsilon, iterations } => hyper_connection::plan_comb(signature, epsilon, iterations)?,
+        Op::HcPost => hyper_connection::plan_post(signature)?,
+        Op::OutProd => linalg::plan_out_prod(signature)?,
+        Op::SolveTriangular => linalg::plan_solve_triangular(signature)?,
+        Op::CountEqual => linalg::plan_count_equal(signature)?,
+        Op::Convolution(_) | Op::Convolution3d { .. } | Op::TransposedConvolution { .. } => {
+            conv::plan(props, signature)?
+        }
+        Op::DepthwiseConvolution { window } => conv::depthwise::plan_convolution(signature, window)?,
+        Op::Pool { window, pooling } => conv::depthwise::plan_pool(signature, window, pooling)?,
+        Op::FoldLine { stride, padding, .. } => conv::col2im::plan(signature, stride, padding)?,
         Op::Unfold(op) => conv::im2col::plan(signature, op)?,
         Op::Resize(op) => image::resize::plan(signature, op)?,
         Op::GroupNorm(op) => norm::group_norm::plan(signature, op)?,
@@ -88,6 +104,7 @@ pub fn catalog(target: &Target) -> Vec<Kernel> {
         norm::reduce_rows::KERNEL,
         rope::cache::KERNEL,
         rope::KERNEL,
+        sparse::top_k_mask::KERNEL,
         sort::argsort::KERNEL,
     ];
     [
@@ -99,6 +116,9 @@ pub fn catalog(target: &Target) -> Vec<Kernel> {
         index::get_rows::catalog(),
         pointwise::elementwise::catalog(),
         conv::catalog(target),
+        sparse::lightning_indexer::catalog(target),
+        hyper_connection::catalog(),
+        linalg::catalog(),
         moe::top_k::catalog(),
     ]
     .concat()

@@ -8,13 +8,16 @@ mod attention;
 mod copy;
 mod elementwise;
 mod extension;
+mod hyper_connection;
 mod image;
+mod linalg;
 mod matmul;
 mod node;
 mod recurrent;
 mod reduce;
 mod resize;
 mod rope;
+mod sparse;
 mod verify;
 
 use gyre_ops::convrot::{Packed, Scales};
@@ -35,12 +38,15 @@ const OPS: &[Ops] = &[
     attention::OPS,
     copy::OPS,
     elementwise::OPS,
+    hyper_connection::OPS,
     image::OPS,
+    linalg::OPS,
     matmul::OPS,
     recurrent::OPS,
     reduce::OPS,
     resize::OPS,
     rope::OPS,
+    sparse::OPS,
 ];
 
 /// A ggml node as one of gyre's ops, with its operands.

@@ -1,4 +1,6 @@
-//! Convolution, as one op or as the im2col before a matmul.
+//! The ops with a sliding window: convolutions, as one op or around a matmul, and pooling.
 
+pub(super) mod col2im;
+pub(super) mod depthwise;
 pub(super) mod im2col;
 pub(super) mod implicit_gemm;

@@ -1,72 +1,96 @@
 // Convolution as an implicit GEMM in F32, for any card and any weight type. Patches are gathered into shared memory.
-#include "formats/elements.cuh"
+//
+// A tile's rows are filters, and its columns are pixels.
+#include "tile/outer_tile.cuh"
+#include "ops/conv/operands.cuh"
 #include "ops/conv/window.cuh"
 
-constexpr int THREADS = 256;
-// A CTA tile is TILE output channels by TILE pixels. A thread computes 4 x 4 of it.
-constexpr int TILE = 64;
-constexpr int TILE_K = 16;
-
 struct ConvF32Params {
-    const u8* weights;
-    const float* x;
+    ConvOperand weights, x;
     // May be null.
     const float* bias;
-    float* results;
+    ConvResults results;
     // The first tile of this launch, and the pixels of all the images.
     i64 first, pixels;
-    WindowAxis horizontal, vertical;
-    int channels, out_channels;
-    u32 weight_type;
+    WindowAxis axes[3];
+    int channels, filters;
 };
 
-GYRE_KERNEL(THREADS, 2) gyre_conv_f32(const ConvF32Params p) {
-    __shared__ float4 weights[TILE_K][TILE / 4 + 1], patches[TILE_K][TILE / 4];
-    begin_kernel();
-    const int output_tiles = divide_up(p.out_channels, TILE), taps = p.horizontal.taps * p.vertical.taps, k_size = taps * p.channels;
-    const i64 tile = p.first + blockIdx.x, first_pixel = tile / output_tiles * TILE, plane = i64(p.horizontal.out_size) * p.vertical.out_size;
-    const int first_output = tile % output_tiles * TILE;
+// Where one step of K reads. Each thread works one out for all, which spares the loop any division.
+struct alignas(16) Step {
+    i64 weight_offset, x_offset;
+    // From the window's corner.
+    int x, y, z;
+    int exists;
+};
 
-    // For each K tile, a thread loads four values of one patch and four weights of one output channel.
-    const i64 pixel = min(first_pixel + threadIdx.x % TILE, p.pixels - 1), input_plane = i64(p.horizontal.in_size) * p.vertical.in_size;
-    const int left = p.horizontal.coordinate(pixel % p.horizontal.out_size, 0), top = p.vertical.coordinate(pixel % plane / p.horizontal.out_size, 0);
-    const float* const image = p.x + pixel / plane * p.channels * input_plane;
-    const i64 first_weight = i64(min(first_output + int(threadIdx.x) / 4, p.out_channels - 1)) * k_size;
-    const int thread_pixels = threadIdx.x % (TILE / 4), thread_outputs = threadIdx.x / (TILE / 4);
+struct Pixel {
+    i64 image, line;
+    int x;
 
-    float acc[4][4] = {};
-    for (int start = 0; start < k_size; start += TILE_K) {
-        const int patch_row = threadIdx.x / TILE * 4, weight_row = threadIdx.x % 4 * 4, tap = (start + patch_row) % taps;
-        int channel = (start + patch_row) / taps, tap_x = tap % p.horizontal.taps, tap_y = tap / p.horizontal.taps;
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const int x = left + tap_x * p.horizontal.dilation, y = top + tap_y * p.vertical.dilation, at = start + weight_row + i;
-            const bool is_inside = channel < p.channels && p.horizontal.contains(x) && p.vertical.contains(y);
-            reinterpret_cast<float*>(patches[patch_row + i])[threadIdx.x % TILE] = is_inside ? image[channel * input_plane + i64(y) * p.horizontal.in_size + x] : 0.0f;
-            const u8* const weight = p.weights + (first_weight + at) * (p.weight_type == element::F32 ? 4 : 2);
-            reinterpret_cast<float*>(weights[weight_row + i])[threadIdx.x / 4] = at < k_size ? element::load(p.weight_type, weight) : 0.0f;
-            if (++tap_x == p.horizontal.taps) tap_x = 0, ++tap_y;
-            if (tap_y == p.vertical.taps) tap_y = 0, ++channel;
-        }
-        __syncthreads();
-#pragma unroll 4
-        for (int k = 0; k < TILE_K; ++k) {
-            const float4 w = weights[k][thread_outputs], x = patches[k][thread_pixels];
-            const float ws[4] = {w.x, w.y, w.z, w.w}, xs[4] = {x.x, x.y, x.z, x.w};
-#pragma unroll
-            for (int i = 0; i < 16; ++i) acc[i / 4][i % 4] = fmaf(ws[i / 4], xs[i % 4], acc[i / 4][i % 4]);
-        }
-        __syncthreads();
+    GYRE_INLINE Pixel(const ConvF32Params& p, i64 index) {
+        const i64 lines = i64(p.axes[1].out_size) * p.axes[2].out_size, all_lines = index / p.axes[0].out_size;
+        x = int(index - all_lines * p.axes[0].out_size), image = all_lines / lines, line = all_lines - image * lines;
     }
+};
+
+GYRE_KERNEL(OUTER_THREADS, 2) gyre_conv_f32(const ConvF32Params p) {
+    __shared__ OuterTile tile;
+    __shared__ Step steps[OUTER_THREADS];
+    begin_kernel();
+    const int filter_tiles = divide_up(p.filters, OUTER_SIDE), k_size = p.axes[0].taps * p.axes[1].taps * p.axes[2].taps * p.channels;
+    const i64 tile_index = p.first + blockIdx.x, first_pixel = tile_index / filter_tiles * OUTER_SIDE;
+    const int first_filter = tile_index % filter_tiles * OUTER_SIDE;
+
+    // For each K tile, a thread loads four values of one patch and four weights of one filter.
+    const int own_pixel = threadIdx.x % OUTER_SIDE, patch_step = threadIdx.x / OUTER_SIDE * OUTER_LOADS;
+    const int own_filter = threadIdx.x / OUTER_LOADS, weight_step = threadIdx.x % OUTER_LOADS;
+    const Pixel pixel(p, min(first_pixel + own_pixel, p.pixels - 1));
+    const int left = p.axes[0].coordinate(pixel.x, 0), top = p.axes[1].coordinate(pixel.line % p.axes[1].out_size, 0);
+    const int front = p.axes[2].coordinate(pixel.line / p.axes[1].out_size, 0);
+    const u8* const corner = p.x.data + pixel.image * p.x.item_stride + p.x.offset(left, top, front, 0);
+    const ConvItem filter = p.weights.item(min(first_filter + own_filter, p.filters - 1));
+    const bool is_f32 = p.weights.dtype == element::F32;
+
+    float acc[4][4] = {}, values[OUTER_LOADS];
+    u32 weights[OUTER_LOADS];
+    tile.multiply(
+        acc, k_size,
+        [&](int start) {
+            if (start % OUTER_THREADS == 0) {
+                const u32 k = start + threadIdx.x, line = k / p.axes[0].taps, plane = line / p.axes[1].taps;
+                const int x = k % p.axes[0].taps, y = line % p.axes[1].taps, z = plane % p.axes[2].taps, channel = plane / p.axes[2].taps;
+                const int dx = x * p.axes[0].dilation, dy = y * p.axes[1].dilation, dz = z * p.axes[2].dilation;
+                steps[threadIdx.x] = {p.weights.offset(x, y, z, channel), p.x.offset(dx, dy, dz, channel), dx, dy, dz, k < k_size};
+                __syncthreads();
+            }
+#pragma unroll
+            for (int i = 0; i < OUTER_LOADS; ++i) {
+                const Step at = steps[start % OUTER_THREADS + patch_step + i];
+                const bool is_inside = at.exists & p.axes[0].contains(left + at.x) & p.axes[1].contains(top + at.y) & p.axes[2].contains(front + at.z);
+                values[i] = is_inside ? *reinterpret_cast<const float*>(corner + at.x_offset) : 0.0f;
+                const Step tap = steps[start % OUTER_THREADS + weight_step + OUTER_LOADS * i];
+                const u8* const weight = filter.data + tap.weight_offset;
+                weights[i] = 0;
+                if (tap.exists && filter.has(tap.x, tap.y)) weights[i] = is_f32 ? *reinterpret_cast<const u32*>(weight) : *reinterpret_cast<const u16*>(weight);
+            }
+        },
+        [&] {
+#pragma unroll
+            for (int i = 0; i < OUTER_LOADS; ++i) {
+                tile.set_column(patch_step + i, own_pixel, values[i]);
+                tile.set_row(weight_step + OUTER_LOADS * i, own_filter, is_f32 ? __uint_as_float(weights[i]) : half_to_float(u16(weights[i])));
+            }
+        });
 
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-        const i64 at = first_pixel + 4 * thread_pixels + j;
-        float* const results = p.results + at / plane * p.out_channels * plane + at % plane;
+    for (int c = 0; c < 4; ++c) {
+        if (first_pixel + OuterTile::column(c) >= p.pixels) break;
+        const Pixel at(p, first_pixel + OuterTile::column(c));
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const int output = first_output + 4 * thread_outputs + i;
-            if (at < p.pixels && output < p.out_channels) results[output * plane] = acc[i][j] + (p.bias ? p.bias[output] : 0.0f);
+        for (int r = 0; r < 4; ++r) {
+            const int row = first_filter + OuterTile::row(r);
+            if (row < p.filters) p.results.of(at.image * p.filters + row).store(at.x, at.line, acc[r][c] + (p.bias ? p.bias[row] : 0.0f));
         }
     }
 }

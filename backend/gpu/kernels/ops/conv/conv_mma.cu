@@ -1,9 +1,13 @@
-// Convolution as an implicit GEMM on tensor cores, for a strip of rows of one image. Needs cp.async.
+// Convolution as an implicit GEMM on tensor cores, for a strip of rows or frames of one image. Needs cp.async.
 //
 // Both operands come from conv_pack. A K tile is one tap of 32 channels, so im2col is never materialized: each row of
 // the tile is copied from the pixel under that tap, or is zero in the padding.
+//
+// IS_VOLUME: whether the strip or the window may be more than one frame deep.
+// HAS_PHASES: whether the filters are the phases of a transposed convolution.
 #include "arch/mma.cuh"
 #include "tile/pipeline.cuh"
+#include "ops/conv/operands.cuh"
 #include "ops/conv/window.cuh"
 
 constexpr int THREADS = 256;
@@ -26,12 +30,11 @@ struct ConvMmaParams {
     const u8* x;
     // May be null.
     const float* bias;
-    // The strip's first value in the first output channel.
-    float* results;
-    i64 plane_values;
-    // `vertical` is cropped to the strip, so its padding may be negative.
-    WindowAxis horizontal, vertical;
-    int channel_blocks, out_channels;
+    // From the strip's first value in the first output channel on.
+    ConvResults results;
+    // The last two are cropped to the strip, so their padding may be negative.
+    WindowAxis horizontal, vertical, depth;
+    int channel_blocks, filters;
     // Whether two results starting at an even pixel are aligned for one 8-byte store.
     int has_aligned_pairs;
 };
@@ -43,29 +46,31 @@ struct Stage {
 
 GYRE_KERNEL(THREADS, 1) gyre_conv_mma(const ConvMmaParams p) {
     Stage* const stages = reinterpret_cast<Stage*>(ptx::dynamic_shared());
-    const int output_tiles = divide_up(p.out_channels, TILE_CHANNELS), pixels = p.horizontal.out_size * p.vertical.out_size;
+    const int output_tiles = divide_up(p.filters, TILE_CHANNELS), frame_pixels = p.horizontal.out_size * p.vertical.out_size;
+    const int pixels = frame_pixels * (IS_VOLUME ? p.depth.out_size : 1);
     const int first_output = blockIdx.x % output_tiles * TILE_CHANNELS, first_pixel = blockIdx.x / output_tiles * TILE_PIXELS;
-    const int k_tiles = p.channel_blocks * p.horizontal.taps * p.vertical.taps;
+    const int k_tiles = p.channel_blocks * p.horizontal.taps * p.vertical.taps * (IS_VOLUME ? p.depth.taps : 1);
 
     // Rows past the edges repeat the last row. Their accumulators are not stored.
     const int row = threadIdx.x / (ROW_BYTES / 16), vector = threadIdx.x % (ROW_BYTES / 16);
     const u8* weights[TILE_CHANNELS / ROWS_AT_ONCE];
-    int xs[TILE_PIXELS / ROWS_AT_ONCE], ys[TILE_PIXELS / ROWS_AT_ONCE];
+    int xs[TILE_PIXELS / ROWS_AT_ONCE], ys[TILE_PIXELS / ROWS_AT_ONCE], zs[TILE_PIXELS / ROWS_AT_ONCE];
 #pragma unroll
     for (int i = 0; i < TILE_CHANNELS / ROWS_AT_ONCE; ++i) {
-        weights[i] = p.weights + i64(min(first_output + row + i * ROWS_AT_ONCE, p.out_channels - 1)) * k_tiles * ROW_BYTES + 16 * vector;
+        weights[i] = p.weights + i64(min(first_output + row + i * ROWS_AT_ONCE, p.filters - 1)) * k_tiles * ROW_BYTES + 16 * vector;
     }
 #pragma unroll
     for (int i = 0; i < TILE_PIXELS / ROWS_AT_ONCE; ++i) {
         const int pixel = min(first_pixel + row + i * ROWS_AT_ONCE, pixels - 1);
         xs[i] = p.horizontal.coordinate(pixel % p.horizontal.out_size, 0);
-        ys[i] = p.vertical.coordinate(pixel / p.horizontal.out_size, 0);
+        ys[i] = p.vertical.coordinate((IS_VOLUME ? pixel % frame_pixels : pixel) / p.horizontal.out_size, 0);
+        zs[i] = IS_VOLUME ? p.depth.coordinate(pixel / frame_pixels, 0) : 0;
     }
-    int tap_x = 0, tap_y = 0, channel_block = 0;
+    int tap_x = 0, tap_y = 0, tap_z = 0, channel_block = 0;
 
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const int warp_output = warp / (TILE_PIXELS / WARP_TILE) * WARP_TILE, warp_pixel = warp % (TILE_PIXELS / WARP_TILE) * WARP_TILE;
-    const int outputs_left = p.out_channels - first_output - warp_output, pixels_left = pixels - first_pixel - warp_pixel;
+    const int outputs_left = p.filters - first_output - warp_output, pixels_left = pixels - first_pixel - warp_pixel;
     const bool has_work = outputs_left > 0 && pixels_left > 0;
     float acc[M_ATOMS][N_ATOMS][Atom::ACCS] = {};
     u32 a[2][M_ATOMS][Atom::A_WORDS], b[2][N_ATOMS / Atom::B_ATOMS][Atom::B_ATOMS * Atom::B_WORDS];
@@ -89,15 +94,18 @@ GYRE_KERNEL(THREADS, 1) gyre_conv_mma(const ConvMmaParams p) {
             }
 #pragma unroll
             for (int i = 0; i < TILE_PIXELS / ROWS_AT_ONCE; ++i) {
-                const int x = xs[i] + tap_x * p.horizontal.dilation, y = ys[i] + tap_y * p.vertical.dilation;
-                const bool is_inside = exists & p.horizontal.contains(x) & p.vertical.contains(y);
+                const int x = xs[i] + tap_x * p.horizontal.dilation, y = ys[i] + tap_y * p.vertical.dilation, z = zs[i] + tap_z * p.depth.dilation;
+                const bool is_inside = exists & p.horizontal.contains(x) & p.vertical.contains(y) & (!IS_VOLUME || p.depth.contains(z));
                 // A strip fits the scratch, so its offsets fit 32 bits.
-                const u32 offset = ((u32(channel_block) * p.vertical.in_size + y) * p.horizontal.in_size + x) * ROW_BYTES + 16 * vector;
+                const u32 frame = IS_VOLUME ? u32(channel_block) * p.depth.in_size + z : channel_block;
+                const u32 offset = ((frame * p.vertical.in_size + y) * p.horizontal.in_size + x) * ROW_BYTES + 16 * vector;
                 ptx::cp_async(&stages[stage].pixels.at(row, vector, i * ROWS_AT_ONCE), p.x + (is_inside ? offset : 0), is_inside ? 16 : 0);
             }
-            const bool ends_row = tap_x + 1 == p.horizontal.taps, ends_block = ends_row & (tap_y + 1 == p.vertical.taps);
+            const bool ends_row = tap_x + 1 == p.horizontal.taps, ends_frame = ends_row & (tap_y + 1 == p.vertical.taps);
+            const bool ends_block = ends_frame & (!IS_VOLUME || tap_z + 1 == p.depth.taps);
             tap_x = ends_row ? 0 : tap_x + 1;
-            tap_y = ends_block ? 0 : tap_y + ends_row;
+            tap_y = ends_frame ? 0 : tap_y + ends_row;
+            tap_z = ends_block ? 0 : tap_z + ends_frame;
             channel_block += ends_block;
         },
         [](int) {},
@@ -122,11 +130,21 @@ GYRE_KERNEL(THREADS, 1) gyre_conv_mma(const ConvMmaParams p) {
     for (int i = 0; i < M_ATOMS * Atom::LANE_ROWS; ++i) {
         const int output = Atom::row_offset(i) + Atom::first_row(lane);
         if (output >= outputs_left) continue;
+        const int r = i % Atom::LANE_ROWS;
+#if HAS_PHASES
+        const PhaseResults results = p.results.of(first_output + warp_output + output);
+#pragma unroll
+        for (int c = 0; c < N_ATOMS * Atom::LANE_COLUMNS; ++c) {
+            const u32 pixel = first_pixel + warp_pixel + Atom::first_column(lane) + Atom::column_offset(c), width = p.horizontal.out_size;
+            const float value = acc[i / Atom::LANE_ROWS][c / Atom::LANE_COLUMNS][Atom::index(r, c % Atom::LANE_COLUMNS)];
+            if (pixel < pixels) results.store(pixel % width, pixel / width, value);
+        }
+#else
         const float bias = p.bias ? p.bias[first_output + warp_output + output] : 0.0f;
-        float* const results = p.results + (first_output + warp_output + output) * p.plane_values + first_pixel + warp_pixel;
+        float* const results = p.results.data + (first_output + warp_output + output) * p.results.plane_values + first_pixel + warp_pixel;
 #pragma unroll
         for (int j = 0; j < N_ATOMS; ++j) {
-            const int pixel = Atom::N * j + Atom::first_column(lane), r = i % Atom::LANE_ROWS;
+            const int pixel = Atom::N * j + Atom::first_column(lane);
             const auto& atom_acc = acc[i / Atom::LANE_ROWS][j];
             const float2 pair = make_float2(atom_acc[Atom::index(r, 0)] + bias, atom_acc[Atom::index(r, 1)] + bias);
             if (p.has_aligned_pairs && pixel + 1 < pixels_left) {
@@ -136,5 +154,6 @@ GYRE_KERNEL(THREADS, 1) gyre_conv_mma(const ConvMmaParams p) {
                 if (pixel + 1 < pixels_left) results[pixel + 1] = pair.y;
             }
         }
+#endif
     }
 }

@@ -1,10 +1,10 @@
 //! The F32 kernel, which takes every convolution on every card.
 
 use super::*;
-use crate::ops::args::{ConvF32Params, WindowAxis};
+use crate::ops::args::{ConvF32Params, ConvOperand, ConvResults, WindowAxis};
 
 const THREADS: u32 = 256;
-/// A CTA tile has this many output channels, and this many pixels.
+/// A CTA tile has this many filters, and this many pixels.
 const TILE: usize = 64;
 /// The most tiles in one launch.
 const PASS_TILES: usize = 1 << 22;
@@ -14,25 +14,10 @@ const KERNEL: Kernel = Kernel::new("conv_f32", Vec::new());
 pub(super) const CANDIDATE: ConvCandidate = ConvCandidate {
     requires: |_| true,
     kernels: |_| vec![KERNEL],
-    plan: |_, problem| Ok(Some(Box::new(ConvF32::plan(problem)))),
+    plan: |_, gemm| Ok(Some(Box::new(ConvF32(*gemm)))),
 };
 
-/// Holds the kernel's argument, complete but for its addresses.
-struct ConvF32(ConvF32Params);
-
-impl ConvF32 {
-    fn plan(Problem { patches, weight_type, out_channels }: &Problem) -> Self {
-        Self(ConvF32Params {
-            pixels: (patches.per_image() * patches.images) as u64,
-            horizontal: WindowAxis::new(patches, 0),
-            vertical: WindowAxis::new(patches, 1),
-            channels: count(patches.channels),
-            out_channels: count(*out_channels),
-            weight_type: Element::of(*weight_type) as u32,
-            ..Zeroable::zeroed()
-        })
-    }
-}
+struct ConvF32(ImplicitGemm);
 
 impl Launcher for ConvF32 {
     fn kernels(&self) -> Vec<Kernel> {
@@ -44,11 +29,20 @@ impl Launcher for ConvF32 {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        let bias = at.inputs.get(2).copied().unwrap_or(0);
-        let params =
-            ConvF32Params { weights: at.inputs[0], x: at.inputs[1], bias, results: at.outputs[0], ..self.0 };
-        let tiles = (params.pixels as usize).div_ceil(TILE) * (params.out_channels as usize).div_ceil(TILE);
-        passes(tiles, PASS_TILES).try_for_each(|tiles| {
+        let gemm @ ImplicitGemm { patches, .. } = &self.0;
+        let pixels = patches.per_image() * patches.images;
+        let params = ConvF32Params {
+            weights: ConvOperand::filters(gemm, at.inputs[0]),
+            x: ConvOperand::images(patches, at.inputs[1]),
+            bias: at.inputs.get(2).copied().unwrap_or(0),
+            results: ConvResults::new(gemm, at.outputs[0], [0; 3]),
+            first: 0,
+            pixels: pixels as u64,
+            axes: [0, 1, 2].map(|axis| WindowAxis::new(patches, axis)),
+            channels: count(patches.channels),
+            filters: count(gemm.filters()),
+        };
+        passes(pixels.div_ceil(TILE) * gemm.filters().div_ceil(TILE), PASS_TILES).try_for_each(|tiles| {
             let params = ConvF32Params { first: tiles.start as u64, ..params };
             stream.launch(&KERNEL, blocks(tiles.len(), THREADS), &params)
         })

@@ -1,37 +1,32 @@
-//! Convolution as an implicit GEMM: on tensor cores where the card and the weights allow, and otherwise in F32.
+//! The ops with a sliding window.
+//!
+//! A convolution that mixes channels is an implicit GEMM: on tensor cores where the card and the weights allow, and
+//! otherwise in F32.
 
+pub(super) mod col2im;
+pub(super) mod depthwise;
 mod float;
 pub(super) mod im2col;
 mod mma;
+mod operands;
 mod window;
 
-use gyre_ops::convolution::Patches;
-use gyre_ops::{Convolution, Space};
+use gyre_ops::convolution::ImplicitGemm;
 
 use super::candidate::Candidate;
 use super::*;
 
-/// One use of the op, as the candidates see it.
-struct Problem {
-    patches: Patches,
-    weight_type: DType,
-    out_channels: usize,
-}
-
-type ConvCandidate = Candidate<Problem, Box<dyn Launcher>>;
+type ConvCandidate = Candidate<ImplicitGemm, Box<dyn Launcher>>;
 
 const CANDIDATES: [ConvCandidate; 2] = [mma::CANDIDATE, float::CANDIDATE];
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    candidate::kernels(&CANDIDATES, target)
+    let without_variants = [col2im::KERNEL, depthwise::CONVOLUTION, depthwise::POOL];
+    [&candidate::kernels(&CANDIDATES, target)[..], &without_variants].concat()
 }
 
-pub(super) fn plan(props: &DeviceProps, signature: &Signature, op: Convolution) -> PlanResult {
-    let problem = Problem {
-        patches: Patches::new(op.window, Space::Plane, &signature.inputs()[1])?,
-        weight_type: signature.inputs()[0].dtype(),
-        out_channels: signature.output().shape()[2],
-    };
-    check_width("the number of outputs", problem.out_channels)?;
-    Ok(candidate::select(&CANDIDATES, props, &problem)?.expect("the F32 kernel takes every problem"))
+pub(super) fn plan(props: &DeviceProps, signature: &Signature) -> PlanResult {
+    let gemm = ImplicitGemm::of(signature)?;
+    check_width("the number of outputs", gemm.filters())?;
+    Ok(candidate::select(&CANDIDATES, props, &gemm)?.expect("the F32 kernel takes every problem"))
 }
