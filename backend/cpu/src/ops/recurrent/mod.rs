@@ -1,0 +1,53 @@
+//! Recurrences and the causal convolution before them.
+//!
+//! A task takes a part of the state, and follows it through every token of every sequence. So no result depends on
+//! the thread count, and only that part has to be saved when sequences swap their rows of a cache.
+
+mod conv;
+mod recurrence;
+mod states;
+mod token;
+mod update;
+
+use std::ops::Range;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use gyre_graph::Error;
+use gyre_ops::{Op, Refusal, Signature};
+
+use super::kernel::{Call, Kernel, memory_cost};
+use crate::simd::{CACHE_LINE, Simd, array, prefetch_l2, vectorized, with_simd};
+use crate::threads::SharedOperands;
+
+pub(super) fn plan(signature: &Signature) -> Result<Kernel, Refusal> {
+    match signature.op() {
+        Op::Recurrence(op) => recurrence::plan(op, signature),
+        Op::SsmConv(op) => conv::plan(op, signature),
+        op => Err(Refusal::Op { name: op.name().into() }),
+    }
+}
+
+/// The bytes of a range of F32 values.
+#[inline(always)]
+fn bytes(values: Range<usize>) -> Range<usize> {
+    values.start * size_of::<f32>()..values.end * size_of::<f32>()
+}
+
+/// Splits `range` into pieces of `length`, of which the last may be shorter.
+#[inline(always)]
+fn pieces(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usize>> {
+    let (mut start, end) = (range.start, range.end);
+    std::iter::from_fn(move || {
+        let piece = start..end.min(start + length);
+        start = piece.end;
+        (!piece.is_empty()).then_some(piece)
+    })
+}
+
+/// Prefetches the memory that lies `distance` bytes beyond `values`.
+#[inline(always)]
+fn prefetch_beyond(values: &[f32], distance: usize) {
+    for line in 0..size_of_val(values).div_ceil(CACHE_LINE) {
+        prefetch_l2(values.as_ptr().cast::<u8>().wrapping_add(distance).wrapping_add(line * CACHE_LINE));
+    }
+}
