@@ -1,11 +1,13 @@
 //! Cases for norms, sums, softmax, sorting and RoPE.
 
+mod sampling;
+
 use gyre_ops::DType::{BF16, F16, F32, I32};
 use gyre_ops::{Op, Reduction, Rope, RopeMode, SoftMax, Yarn};
 
 use super::List;
 use super::Size::{Medium, Small};
-use crate::problem::data::Layout::{Dense, Gaps, Permuted};
+use crate::problem::data::Layout::{Dense, Gaps, Permuted, Transposed};
 use crate::problem::data::{filled, holding};
 use crate::random;
 
@@ -14,11 +16,22 @@ pub fn add(list: &mut List) {
     softmaxes(list);
     rotations(list);
     argmaxes(list);
+    sums(list);
+    sampling::add(list);
     for (size, width, rows, count, descending) in [
         (Small, 128, 3, 128, true),
         (Small, 37, 5, 37, false),
         (Small, 300, 2, 8, true),
+        (Small, 2049, 2, 2049, false),
+        (Small, 8300, 1, 8000, true),
+        (Small, 2500, 3, 1, false),
+        (Small, 13_001, 2, 600, true),
         (Medium, 128, 4096, 128, true),
+        (Medium, 262_144, 2, 262_144, true),
+        (Medium, 262_144, 1, 40, true),
+        (Medium, 160_000, 1, 2048, true),
+        (Medium, 40_000, 300, 2051, true),
+        (Medium, 3000, 2200, 3000, false),
     ] {
         let (op, result) = (Op::ArgSort { descending, count }, Dense.of(I32, [count, rows, 1, 1]));
         list.strided(size, format!("of {width} values with ties"), (op, result), move |rng| {
@@ -36,6 +49,7 @@ fn argmaxes(list: &mut List) {
         (Small, 1, Dense),
         (Small, 37, Permuted),
         (Small, 700, Gaps(3)),
+        (Small, 16_500, Gaps(1)),
         (Medium, 151_936, Dense),
     ] {
         let (x, columns) = (layout.of(F32, [width, 3, 2, 1]), Dense.of(I32, [3, 2, 1, 1]));
@@ -58,15 +72,17 @@ fn argmaxes(list: &mut List) {
 }
 
 fn norms(list: &mut List) {
-    for (size, shape, layout) in [
-        (Small, [64, 3, 2, 1], Permuted),
-        (Small, [7, 5, 1, 1], Gaps(1)),
-        (Small, [1, 2, 1, 1], Dense),
-        (Small, [1100, 2, 1, 1], Dense),
-        (Medium, [4096, 512, 1, 1], Dense),
-        (Medium, [128, 32, 2100, 1], Gaps(128)),
+    for (size, dtype, shape, layout) in [
+        (Small, F32, [64, 3, 2, 1], Permuted),
+        (Small, F32, [7, 5, 1, 1], Gaps(1)),
+        (Small, F32, [1, 2, 1, 1], Dense),
+        (Small, F32, [1100, 2, 1, 1], Dense),
+        (Small, BF16, [261, 3, 1, 1], Gaps(3)),
+        (Small, F16, [33, 3, 2, 1], Dense),
+        (Medium, F32, [4096, 512, 1, 1], Dense),
+        (Medium, F32, [128, 32, 2100, 1], Gaps(128)),
     ] {
-        let x = layout.of(F32, shape);
+        let x = layout.of(dtype, shape);
         // The shortest rows are shorter than the L2 norm's epsilon.
         for reduction in [
             Reduction::RmsNorm { epsilon: 1e-6 },
@@ -78,12 +94,29 @@ fn norms(list: &mut List) {
             });
         }
     }
-    for width in [0, 8, 700] {
-        let (x, sums) = (Gaps(2).of(F32, [width, 3, 2, 1]), Dense.of(F32, [1, 3, 2, 1]));
-        // Positive, as a sum that cancels has no magnitude to measure its error against.
-        list.strided(Small, format!("of {width}"), (Op::Reduce(Reduction::Sum), sums), move |rng| {
-            vec![holding(x, &random::scales(rng, x.values()))]
-        });
+}
+
+fn sums(list: &mut List) {
+    for (size, shape, layout, reductions) in [
+        (Small, [0, 3, 2, 1], Gaps(2), &[Reduction::Sum, Reduction::Total][..]),
+        (Small, [8, 3, 2, 1], Gaps(2), &[Reduction::Sum, Reduction::Mean, Reduction::CumSum]),
+        (Small, [131, 5, 1, 1], Dense, &[Reduction::CumSum, Reduction::Total]),
+        (Small, [700, 3, 2, 1], Gaps(2), &[Reduction::Sum, Reduction::CumSum]),
+        (Small, [5000, 1, 1, 1], Dense, &[Reduction::CumSum]),
+        (Small, [16_500, 2, 1, 1], Gaps(1), &[Reduction::Mean, Reduction::CumSum]),
+        (Small, [33, 300, 2, 1], Transposed, &[Reduction::Total]),
+        (Small, [1, 1, 1, 1], Dense, &[Reduction::Mean, Reduction::CumSum, Reduction::Total]),
+        (Medium, [262_144, 1, 1, 1], Dense, &[Reduction::Total, Reduction::CumSum]),
+        (Medium, [151_936, 100, 1, 1], Dense, &[Reduction::Sum, Reduction::Total, Reduction::CumSum]),
+    ] {
+        let x = layout.of(F32, shape);
+        for op in reductions.iter().map(|&reduction| Op::Reduce(reduction)) {
+            let result = op.output(&[x], None).expect("a case obeys its op's rules");
+            // Positive, as a sum that cancels has no magnitude to measure its error against.
+            list.strided(size, format!("of {x}"), (op, result), move |rng| {
+                vec![holding(x, &random::scales(rng, x.values()))]
+            });
+        }
     }
 }
 
@@ -93,6 +126,8 @@ fn softmaxes(list: &mut List) {
         (Small, [33, 2, 3, 1], None, 0.0, true),
         (Small, [77, 3, 6, 2], Some((F16, [4, 2, 1])), 8.0, true),
         (Small, [257, 3, 2, 1], Some((F32, [3, 2, 1])), 0.0, false),
+        (Small, [16_500, 1, 2, 1], Some((F16, [1, 2, 1])), 8.0, true),
+        (Medium, [262_144, 1, 1, 1], None, 0.0, false),
         (Medium, [1024, 128, 32, 1], Some((F32, [128, 1, 1])), 0.0, true),
         (Medium, [65537, 2, 8, 1], Some((F16, [64, 1, 1])), 8.0, false),
     ] {

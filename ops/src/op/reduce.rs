@@ -1,9 +1,9 @@
-//! Reductions along each row: norms, the sum and softmax.
+//! Reductions along each row: norms, sums and softmax.
 
 use super::attention::alibi_slope;
 use super::*;
 
-/// What [`Op::Reduce`] makes of each row.
+/// What [`Op::Reduce`] makes of each row. Rows are F32, or for a norm also F16 or BF16.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Reduction {
     /// `x / sqrt(mean(x^2) + epsilon)`.
@@ -25,6 +25,12 @@ pub enum Reduction {
         /// The least divisor.
         epsilon: f32,
     },
+    /// One value, the mean.
+    Mean,
+    /// At each column, the sum up to and including it.
+    CumSum,
+    /// One value, the sum of all rows. The input's axes may be in any order, but it may have no gaps.
+    Total,
 }
 
 /// The options of a softmax over `[keys, queries, heads, batches]`. The inputs that they add follow `x`.
@@ -60,6 +66,21 @@ impl SoftMax {
 }
 
 impl Reduction {
+    /// Whether it is one of the norms.
+    #[doc(hidden)]
+    pub fn is_norm(self) -> bool {
+        matches!(self, Self::RmsNorm { .. } | Self::LayerNorm { .. } | Self::L2Norm { .. })
+    }
+
+    /// The rows that it reduces of a valid input `x`.
+    #[doc(hidden)]
+    pub fn rows(self, x: &TensorDesc) -> TensorDesc {
+        if self != Self::Total {
+            return *x;
+        }
+        TensorDesc::contiguous(x.dtype(), &[x.values()]).expect("it is no larger than the input")
+    }
+
     /// The positions of the mask and of the sinks among the inputs.
     #[doc(hidden)]
     pub fn optional_inputs(self) -> [Option<usize>; 2] {
@@ -109,13 +130,16 @@ pub(super) fn weighted_rms_norm(x: Vec<f32>, norm: Option<(f32, Tensor<'_>)>) ->
 }
 
 // | `rms_norm`, `layer_norm`, `l2_norm` | x | **`epsilon`** |
-// | `sum_rows` | x | |
+// | `sum_rows`, `mean`, `cumsum`, and `sum` of all rows | x | |
 // | `softmax` | x, [mask], [sinks] | `scale` = 1, `max_bias`, `mask`, `sinks` |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[
     ("rms_norm", |p| Ok(Op::Reduce(Reduction::RmsNorm { epsilon: p.required("epsilon")? }))),
     ("layer_norm", |p| Ok(Op::Reduce(Reduction::LayerNorm { epsilon: p.required("epsilon")? }))),
     ("l2_norm", |p| Ok(Op::Reduce(Reduction::L2Norm { epsilon: p.required("epsilon")? }))),
     ("sum_rows", |_| Ok(Op::Reduce(Reduction::Sum))),
+    ("mean", |_| Ok(Op::Reduce(Reduction::Mean))),
+    ("cumsum", |_| Ok(Op::Reduce(Reduction::CumSum))),
+    ("sum", |_| Ok(Op::Reduce(Reduction::Total))),
     ("softmax", |p| {
         Ok(Op::Reduce(Reduction::SoftMax(SoftMax {
             scale: p.or("scale", 1.0)?,
@@ -136,6 +160,9 @@ impl Definition for Reduction {
             Self::LayerNorm { .. } => "layer_norm",
             Self::L2Norm { .. } => "l2_norm",
             Self::Sum => "sum_rows",
+            Self::Mean => "mean",
+            Self::CumSum => "cumsum",
+            Self::Total => "sum",
             Self::SoftMax(_) => "softmax",
         };
         let tolerance = if let Self::SoftMax(_) = self { SOFTMAX_TOLERANCE } else { FEW_ROUNDINGS };
@@ -148,7 +175,14 @@ impl Definition for Reduction {
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         let ([x], [mask, sinks]) =
             with_optional(inputs, self.optional_inputs().map(|index| index.is_some()))?;
-        x.operand("the input").typed(&[DType::F32])?.contiguous_rows()?;
+        let rule =
+            x.operand("the input").typed(if self.is_norm() { DType::FLOATS } else { &[DType::F32] })?;
+        if *self == Self::Total {
+            rule.distinct()?;
+            Refusal::check_layout(x.span() == x.values() * size_of::<f32>(), "the input", "free of gaps")?;
+            return TensorDesc::contiguous(DType::F32, &[1]);
+        }
+        rule.contiguous_rows()?;
         let [width, rows, heads, batches] = x.shape();
         if let Some(mask) = mask {
             let [_, mask_rows, mask_heads, mask_batches] = mask.shape();
@@ -161,15 +195,13 @@ impl Definition for Reduction {
         if let Some(sinks) = sinks {
             sinks.operand("the sinks").f32_vector(heads)?;
         }
-        TensorDesc::contiguous(
-            DType::F32,
-            &[if *self == Self::Sum { 1 } else { width }, rows, heads, batches],
-        )
+        let width = if matches!(self, Self::Sum | Self::Mean) { 1 } else { width };
+        TensorDesc::contiguous(x.dtype(), &[width, rows, heads, batches])
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
         Reference::rows(output, Reference::MEMORY_BOUND, move |row| {
-            let x = inputs[0].row(row);
+            let x = Tensor { desc: &self.rows(inputs[0].desc), ..inputs[0] }.row(row);
             match *self {
                 Self::RmsNorm { epsilon } => normalize(&x, &x, 0.0, epsilon),
                 Self::LayerNorm { epsilon } => normalize(&x, &x, mean(&x), epsilon),
@@ -177,7 +209,15 @@ impl Definition for Reduction {
                     let length = (deviation(&x, 0.0, 0.0) * (x.len() as f64).sqrt()).max(epsilon.into());
                     x.iter().map(|&x| (f64::from(x) / length) as f32).collect()
                 }
-                Self::Sum => vec![sum(&x) as f32],
+                Self::Sum | Self::Total => vec![sum(&x) as f32],
+                Self::Mean => vec![mean(&x) as f32],
+                Self::CumSum => {
+                    let add = |sum: &mut f64, x| {
+                        *sum += f64::from(x);
+                        Some(*sum as f32)
+                    };
+                    x.into_iter().scan(0.0, add).collect()
+                }
                 Self::SoftMax(options) => options.reference_row(inputs, row),
             }
         })

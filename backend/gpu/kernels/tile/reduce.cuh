@@ -32,3 +32,34 @@ GYRE_INLINE T cta_reduce(T value) {
     __syncthreads();
     return reduction.get();
 }
+
+// An exclusive scan: returns `total` plus the values of the earlier lanes, and adds those of all lanes to `total`.
+template <class T>
+GYRE_INLINE T lane_scan(T value, T& total) {
+    T before = total;
+#pragma unroll
+    for (int mask = 1; mask < WARP; mask *= 2) {
+        const T other = shuffle_xor(value, mask);
+        if (threadIdx.x & mask) before += other;
+        value += other;
+    }
+    total += value;
+    return before;
+}
+
+// The same over the threads of a CTA. It lies in shared memory, and a barrier must come between two calls.
+template <class T>
+struct CtaScan {
+    T of_warp[WARP];
+
+    GYRE_INLINE T exclusive(T value, T& total) {
+        const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+        T own = 0;
+        const T before = total, in_warp = lane_scan(value, own);
+        if (lane == 0) of_warp[warp] = own;
+        __syncthreads();
+        const T sum = lane < blockDim.x / WARP ? of_warp[lane] : T(0);
+        total += lane_sum(sum);
+        return before + lane_sum(lane < warp ? sum : T(0)) + in_warp;
+    }
+};

@@ -7,11 +7,14 @@ use super::{Node, Ops};
 pub const OPS: Ops = &[
     ("ARGMAX", argmax),
     ("ARGSORT", argsort),
+    ("CUMSUM", |node| plain(node, Reduction::CumSum)),
     ("L2_NORM", l2_norm),
+    ("MEAN", |node| plain(node, Reduction::Mean)),
     ("NORM", norm),
     ("RMS_NORM", rms_norm),
     ("SOFT_MAX", soft_max),
-    ("SUM_ROWS", sum_rows),
+    ("SUM", |node| plain(node, Reduction::Total)),
+    ("SUM_ROWS", |node| plain(node, Reduction::Sum)),
     ("TOP_K", top_k),
 ];
 
@@ -30,9 +33,10 @@ fn l2_norm(node: &mut Node) -> Result<Op, Refusal> {
     Ok(Op::Reduce(Reduction::L2Norm { epsilon: node.float(0) }))
 }
 
-fn sum_rows(node: &mut Node) -> Result<Op, Refusal> {
+/// A reduction that has no parameters.
+fn plain(node: &mut Node, reduction: Reduction) -> Result<Op, Refusal> {
     node.input(0, "the input")?;
-    Ok(Op::Reduce(Reduction::Sum))
+    Ok(Op::Reduce(reduction))
 }
 
 fn soft_max(node: &mut Node) -> Result<Op, Refusal> {

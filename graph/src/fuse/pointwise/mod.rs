@@ -13,9 +13,7 @@ fn is_expressible(node: &Node) -> bool {
     let is_pointwise = match node.op() {
         Op::Map(function) => function.is_pointwise(),
         Op::MapHalves { .. } | Op::Copy { .. } | Op::Repeat { .. } => true,
-        Op::Reduce(Reduction::RmsNorm { .. } | Reduction::LayerNorm { .. } | Reduction::L2Norm { .. }) => {
-            true
-        }
+        Op::Reduce(reduction) => reduction.is_norm(),
         _ => false,
     };
     is_pointwise

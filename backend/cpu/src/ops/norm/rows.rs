@@ -1,9 +1,9 @@
-//! RMS norm, layer norm, softmax and row sums. One thread reduces a whole row.
+//! Norms, softmax and sums. One thread reduces a whole row, but threads share the sum of a whole tensor.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_graph::Error;
 use gyre_ops::elementwise::Element;
-use gyre_ops::{Reduction, Signature};
+use gyre_ops::{DType, Reduction, Signature};
 
 use crate::formats::convert;
 use crate::ops::kernel::{Call, Kernel, memory_cost, row_range};
@@ -14,7 +14,29 @@ use crate::threads::SharedOperands;
 pub(in crate::ops) fn plan(reduction: Reduction, signature: &Signature) -> Kernel {
     let passes = if let Reduction::SoftMax(_) = reduction { 3 } else { 1 };
     let cost = memory_cost(signature.inputs()[0].values()).saturating_mul(passes);
-    Kernel::new(cost, move |call| run(reduction, call))
+    match reduction {
+        Reduction::Total => Kernel::new(cost, total),
+        _ => Kernel::new(cost, move |call| run(reduction, call)),
+    }
+}
+
+fn total(Call { level, signature, cost, operands, threads, workspace }: Call) -> Result<(), Error> {
+    /// The parts do not depend on the number of threads, and so nor does the result.
+    const PART: usize = 1 << 14;
+    let (count, input) = (signature.inputs()[0].values(), operands.inputs[0]);
+    if input.is_empty() && count > 0 {
+        // The input is the output, and its one value is the sum.
+        return Ok(());
+    }
+    workspace.buffer.reserve(count.div_ceil(PART) * size_of::<f32>())?;
+    let partials = &mut cast_slice_mut::<_, f32>(workspace.buffer.bytes())[..count.div_ceil(PART)];
+    let parts = input[..count * size_of::<f32>()].chunks(PART * size_of::<f32>()).zip(&mut *partials);
+    threads.for_each(cost, 0, parts, |(part, partial), _| {
+        *partial = vectorized!(level, sum(cast_slice(part), |x| x))
+    })?;
+    cast_slice_mut(operands.output)[0] =
+        partials.iter().fold(0.0, |total, &partial| total + f64::from(partial)) as f32;
+    Ok(())
 }
 
 fn run(
@@ -25,10 +47,26 @@ fn run(
     let (inputs, output) = (signature.inputs(), signature.output());
     let [width, queries, heads, _] = inputs[0].shape();
     let [mask, sinks] = reduction.optional_inputs();
-    let scratch_bytes = if mask.is_some() { inputs[0].row_bytes() } else { 0 };
+    let is_f32 = output.dtype() == DType::F32;
+    let scratch_bytes = if mask.is_some() || !is_f32 { width * size_of::<f32>() } else { 0 };
     threads.for_each(cost, scratch_bytes, threads.ranges(cost, output.rows(), 1), |rows, scratch| {
         let biases: &mut [f32] = cast_slice_mut(&mut scratch[..scratch_bytes]);
         for row in rows {
+            if !is_f32 {
+                // Only a norm takes such rows. It has no mask, so the scratch is free.
+                let (element, values) = (Element::of(output.dtype()), &mut *biases);
+                // SAFETY: this row is this task's, and is read before it is written.
+                convert::decode(
+                    level,
+                    element,
+                    unsafe { memory.read(0, row_range(&inputs[0], row)) },
+                    values,
+                );
+                vectorized!(level, norm(reduction, values));
+                // SAFETY: likewise.
+                convert::encode(level, element, values, unsafe { memory.write(row_range(output, row)) });
+                continue;
+            }
             let (query, head, batch) = (row % queries, row / queries % heads, row / (queries * heads));
             if let Some(mask) = mask {
                 let [_, mask_rows, mask_heads, mask_batches] = inputs[mask].shape();
@@ -44,40 +82,56 @@ fn run(
                 _ if memory.is_output(0) => None,
                 _ => Some(cast_slice(&memory.input(0)[row_range(&inputs[0], row)])),
             };
-            if let Some(x) = x.filter(|_| reduction != Reduction::Sum) {
+            if let Some(x) = x.filter(|_| !matches!(reduction, Reduction::Sum | Reduction::Mean)) {
                 y.copy_from_slice(x);
             }
             match reduction {
                 Reduction::Sum => y[0] = vectorized!(level, sum(x.unwrap_or(y), |x| x)),
-                Reduction::RmsNorm { epsilon } => vectorized!(level, normalize(y, 0.0, epsilon)),
-                Reduction::LayerNorm { epsilon } => {
-                    vectorized!(level, normalize(y, sum(y, |x| x) / width as f32, epsilon));
-                }
-                Reduction::L2Norm { epsilon } => vectorized!(level, l2_normalize(y, epsilon)),
+                Reduction::Mean => y[0] = vectorized!(level, sum(x.unwrap_or(y), |x| x)) / width as f32,
+                Reduction::CumSum => vectorized!(level, accumulate(y)),
                 Reduction::SoftMax(options) => {
                     let sink = sinks.map_or(f32::NEG_INFINITY, |sinks| cast_slice(memory.input(sinks))[head]);
                     let slope = options.slope(head, heads);
                     vectorized!(level, softmax(y, options.scale, biases, slope, sink));
                 }
+                _ => vectorized!(level, norm(reduction, y)),
             }
         }
     })
 }
 
 #[inline(always)]
-fn normalize(values: &mut [f32], mean: f32, epsilon: f32) {
-    let variance = sum(values, |x| (x - mean) * (x - mean)) / values.len() as f32;
-    let factor = 1.0 / (variance + epsilon).sqrt();
+fn norm(reduction: Reduction, values: &mut [f32]) {
+    let width = values.len() as f32;
+    let mean = if let Reduction::LayerNorm { .. } = reduction { sum(values, |x| x) / width } else { 0.0 };
+    let squares = sum(values, |x| (x - mean) * (x - mean));
+    let factor = 1.0
+        / match reduction {
+            Reduction::RmsNorm { epsilon } | Reduction::LayerNorm { epsilon } => {
+                (squares / width + epsilon).sqrt()
+            }
+            Reduction::L2Norm { epsilon } => squares.sqrt().max(epsilon),
+            _ => unreachable!("{reduction:?} is no norm"),
+        };
     for value in values {
         *value = (*value - mean) * factor;
     }
 }
 
+/// The running sum, in F64 so that it stays accurate over a vocabulary. Only one addition of each group waits for the
+/// group before.
 #[inline(always)]
-fn l2_normalize(values: &mut [f32], epsilon: f32) {
-    let factor = 1.0 / sum(values, |x| x * x).sqrt().max(epsilon);
-    for value in values {
-        *value *= factor;
+fn accumulate(values: &mut [f32]) {
+    let (groups, rest) = values.as_chunks_mut::<4>();
+    let mut total = 0.0;
+    for group in groups {
+        let [a, b, c, d] = group.map(f64::from);
+        let sums = [total + a, total + (a + b), total + (a + b + c), total + (a + b + c + d)];
+        (*group, total) = (sums.map(|sum| sum as f32), sums[3]);
+    }
+    for value in rest {
+        total += f64::from(*value);
+        *value = total as f32;
     }
 }
 

@@ -2,3 +2,4 @@
 
 pub(super) mod group_norm;
 pub(super) mod reduce_rows;
+mod row_parts;

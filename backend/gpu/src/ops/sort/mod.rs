@@ -1,3 +1,4 @@
 //! Sorting.
 
 pub(super) mod argsort;
+pub(super) mod long_rows;
