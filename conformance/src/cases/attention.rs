@@ -1,5 +1,6 @@
 //! Cases for attention.
 
+use std::collections::BTreeSet;
 use std::f32::consts::LN_2;
 use std::num::NonZeroUsize;
 
@@ -17,6 +18,7 @@ pub fn add(list: &mut List) {
     }
     add_float_masks(list);
     add_pages(list);
+    add_row_lists(list);
     add_prefill(list);
     add_decode(list);
     add_long_caches(list);
@@ -243,6 +245,50 @@ fn add_pages(list: &mut List) {
                 |pages: &mut [i32]| pages[..5].copy_from_slice(&[-1, 30, i32::MAX, i32::MIN, 1 << 29]);
             let counts = |counts: &mut [i32]| counts.copy_from_slice(&[i32::MAX, i32::MIN, 81]);
             Ok(layer.problem(rng)?.edited(3, table).edited(4, counts))
+        });
+    }
+}
+
+/// As a server's unified cache gives them: runs of consecutive rows, rows that alternate with another sequence's, and
+/// padding. Some entries name no row although the mask shows them, and rows that no list names hold NaN. The queries
+/// are exact, as in [`add_large_queries`].
+fn add_row_lists(list: &mut List) {
+    for (size, width, heads, queries, keys, sequences) in [
+        (Small, 24, [6, 1], 23, 424, 2),
+        (Small, 64, [4, 2], 1, 400, 1),
+        (Medium, 128, [32, 8], 1, 512, 2),
+        (Medium, 64, [64, 8], 2, 400, 1),
+        (Medium, 128, [32, 8], 1, 8192, 4),
+        (Medium, 128, [32, 8], 512, 2048, 1),
+        (Medium, 128, [8, 2], 100, 4096, 1),
+        (Medium, 64, [16, 4], 333, 1000, 3),
+        (Medium, 80, [16, 4], 333, 1000, 2),
+        (Medium, 256, [8, 2], 128, 1024, 2),
+    ] {
+        let layer = Layer { sequences, masks: [1, sequences], ..masked(width, heads, queries, keys) }
+            .with(|op| (op.page_size, op.scale) = (NonZeroUsize::new(1), LN_2 / 8.0));
+        list.problem(size, name(&layer, &format!("row lists, sequences {sequences}")), move |rng| {
+            let rows = keys * sequences;
+            let row = |at: usize| match at % keys {
+                key if key + 40 >= keys => -1,
+                key if key % 768 == 5 => i32::MAX,
+                key if key % 768 == 256 => -1,
+                key if (300..700).contains(&(key % 1024)) => (((at + 3) ^ 5) % rows) as i32,
+                _ => (at + 3) as i32,
+            };
+            let lists: Vec<i32> = (0..rows).map(row).collect();
+            let listed: BTreeSet<_> = lists.iter().map(|&row| row as usize).collect();
+            let mut problem =
+                layer.host_problem(rng, 30)?.edited(Layer::MASK + 1, |table| table.copy_from_slice(&lists));
+            for input in [Layer::KEYS, Layer::VALUES] {
+                let desc = problem.signature.inputs()[input];
+                for unlisted in (0..desc.rows()).filter(|row| !listed.contains(&(row % rows))) {
+                    problem.inputs[input][desc.row_offset(unlisted)..][..desc.row_bytes()].fill(POISON);
+                }
+            }
+            Ok(problem.edited(Layer::QUERIES, |x: &mut [f32]| {
+                x.iter_mut().for_each(|x| *x = f16::from_f32(*x).to_f32())
+            }))
         });
     }
 }

@@ -163,6 +163,14 @@ fn signatures() -> Vec<Signature> {
                 &[(DType::F32, &[width, rows]), cache, cache],
                 rows,
             ));
+            let listed =
+                Attention { mask: true, page_size: Some(std::num::NonZeroUsize::MIN), ..Attention::new(0.1) };
+            let (mask, list) = ((DType::F16, &[256, rows][..]), (DType::I32, &[256][..]));
+            all.push(signature(
+                Op::Attention(listed),
+                &[(DType::F32, &[width, rows]), cache, cache, mask, list],
+                rows,
+            ));
         }
         all.extend(layers.map(|(k, n)| linear(rows, k, n)));
         all.extend(

@@ -5,7 +5,7 @@
 // A warp takes 16 keys for a query tile of 8 rows. A CTA merges its warps' partials and sends each row to one CTA of
 // its cluster, which merges the CTAs' partials. The grid's axes are the query tiles and the cluster.
 //
-// HEAD: the head size of K and of V.
+// HEAD: the head size of K and of V. ROW_LIST: whether there is one.
 #include "arch/hopper.cuh"
 #include "ops/attention/online_softmax.cuh"
 
@@ -136,13 +136,18 @@ GYRE_KERNEL(MAX_WARPS * WARP, 1) gyre_attention_decode(const AttentionParams p) 
 
     const int first_key = (rank * (blockDim.x / WARP) + warp) * 16;
     const auto own_key = [&](int i) { return first_key + int(Atom::first_column(lane)) + i / 2 * Atom::N + i % 2; };
+    if (ROW_LIST && !p.is_table_ready) pdl_wait();
+    const auto is_present = [&](int key) { return ROW_LIST ? p.listed_row(q_tile.sequence, key) >= 0 : key < p.positions; };
+    // A key that is not present reads some other row, and is masked.
     const auto cache_row = [&](const AttentionTensor& cache, int key) {
-        return reinterpret_cast<const uint4*>(cache.head(q_tile.cache_head, q_tile.cache(p)) + min(key, p.positions - 1) * cache.strides[0]);
+        const int at = ROW_LIST ? max(p.listed_row(q_tile.sequence, key), 0) : min(key, p.positions - 1);
+        return reinterpret_cast<const uint4*>(cache.head(q_tile.cache_head, q_tile.cache(p)) + at * cache.strides[0]);
     };
     const uint4* const key_rows[2] = {cache_row(p.keys, first_key + row) + lane_in_row, cache_row(p.keys, first_key + row + Atom::N) + lane_in_row};
     const uint4* value_rows[4];
+    bool are_present[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) value_rows[i] = cache_row(p.values, own_key(i)) + row;
+    for (int i = 0; i < 4; ++i) value_rows[i] = cache_row(p.values, own_key(i)) + row, are_present[i] = is_present(own_key(i));
     const auto key_vector = [&](int i) { return key_rows[i % 2] + i / 2 * 4; };
     const auto value_vector = [&](int i) { return value_rows[i % 4] + i / 4 * 8; };
     const float4* const query_row = reinterpret_cast<const float4*>(q_tile.query_row(p, row)) + lane_in_row * 2;
@@ -166,7 +171,7 @@ GYRE_KERNEL(MAX_WARPS * WARP, 1) gyre_attention_decode(const AttentionParams p) 
 #pragma unroll
     for (int i = 0; i < HEAD / 16; ++i) keys[i / 2][i % 2] = load_once(key_vector(i));
 #pragma unroll
-    for (int i = 0; i < 4; ++i) mask_values[i] = own_key(i) >= p.positions ? MASKED_F16 : p.mask ? mask_row[Atom::column_offset(i)] : u16(0);
+    for (int i = 0; i < 4; ++i) mask_values[i] = !are_present[i] ? MASKED_F16 : p.mask ? mask_row[Atom::column_offset(i)] : u16(0);
 #pragma unroll
     for (int i = 0; i < HEAD / 16; ++i) values[i / 4][i % 4] = load_once(value_vector(i));
     float sink = minus_infinity();

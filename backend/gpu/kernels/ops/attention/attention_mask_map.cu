@@ -1,5 +1,6 @@
 // Builds the mask block map, so that attention skips fully masked blocks and reads the mask only in mixed ones. A CTA
-// takes one block. The mask has one plane, and its rows start and end at multiples of 16 bytes.
+// takes one block. The mask has one plane, and its rows start and end at multiples of 16 bytes. A key that is missing
+// from its volume's row list counts as masked.
 #include "ops/attention/mask_map.cuh"
 
 constexpr int THREADS = 128;
@@ -10,6 +11,8 @@ struct AttentionMaskMapParams {
     AttentionParams common;
     MaskMap mask_map;
     int tile_rows;
+    // Whether each volume of the mask has a row list of its own.
+    int has_row_lists;
 };
 
 GYRE_KERNEL(THREADS, 8) gyre_attention_mask_map(const AttentionMaskMapParams params) {
@@ -22,7 +25,12 @@ GYRE_KERNEL(THREADS, 8) gyre_attention_mask_map(const AttentionMaskMapParams par
     const u8* const column = p.mask + tile / p.row_tiles * p.mask_strides[2] + 2 * key;
     begin_kernel();
 
-    u32 flags = key < p.positions ? 0 : NONZERO;
+    u32 absent = key < p.positions ? 0 : VISIBLE;
+    if (params.has_row_lists) {
+#pragma unroll
+        for (int k = 0; k < 8; ++k) absent |= u32(p.listed_row(tile / p.row_tiles, key + k) < 0) << k;
+    }
+    u32 flags = absent ? NONZERO : 0;
     for (int query = first_row / p.gqa_ratio + threadIdx.x / ROW_VECTORS; query <= last_query && key < p.positions; query += LOADS * THREADS / ROW_VECTORS) {
         uint4 mask_values[LOADS];
 #pragma unroll
@@ -37,6 +45,7 @@ GYRE_KERNEL(THREADS, 8) gyre_attention_mask_map(const AttentionMaskMapParams par
             for (int k = 0; k < 8; ++k) flags |= u32(u16(pairs[k / 2] >> k % 2 * 16) != MASKED_F16) << k;
         }
     }
+    flags &= ~absent;
     flags |= shuffle_xor(flags, ROW_VECTORS);
     if (threadIdx.x % WARP < ROW_VECTORS) warp_flags[threadIdx.x / WARP][vector] = flags;
     __syncthreads();

@@ -101,6 +101,9 @@ struct KvLoader {
     GYRE_INLINE int own_key() const { return upcoming.first_key + threadIdx.x % WARP_KEYS; }
     GYRE_INLINE bool is_in_range() const { return own_key() >= start && own_key() < end; }
 
+    // Negative if the lane's key is not in the cache.
+    GYRE_INLINE int cache_row(const AttentionParams& p) const { return p.page_table ? p.row_in_page(page, own_key()) : is_in_range() ? own_key() : -1; }
+
     GYRE_INLINE void look_ahead(const AttentionParams& p) {
         const int tile = kv_tiles.next();
         upcoming = {tile * TILE_KEYS + int(threadIdx.x / WARP / ROW_WARPS) * WARP_KEYS, kv_tiles.needs_mask(p, tile), 0};
@@ -110,7 +113,7 @@ struct KvLoader {
     GYRE_INLINE KvTile fetch(const AttentionParams& p, Stage& stage) {
         constexpr int OWN_KEYS = WARP_KEYS / ROW_WARPS, KEYS_AT_ONCE = WARP / KV_VECTORS;
         const u32 lane = threadIdx.x % WARP, vector = lane % KV_VECTORS;
-        const int own_row = p.page_table ? p.row_in_page(page, own_key()) : is_in_range() ? own_key() : -1;
+        const int own_row = cache_row(p);
         const KvTile kv_tile{upcoming.first_key, upcoming.needs_mask, __ballot_sync(0xffffffffu, own_row >= 0)};
         if (kv_tile.first_key >= 0) {
 #pragma unroll
@@ -267,7 +270,7 @@ GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaPa
     const QueryTile q_tile(p, blockIdx.x / p.row_tiles, blockIdx.x % p.row_tiles, ROWS);
 
     // Under PDL, this address arithmetic overlaps the previous kernel, which matters for decode latency.
-    if (p.key_counts || params.mask_map.kinds || p.page_table) pdl_wait();
+    if (p.key_counts || params.mask_map.kinds || (p.page_table && !p.is_table_ready)) pdl_wait();
     const int key_count = p.key_count(q_tile.sequence);
     const KeyRange first = p.key_range(key_count, q_tile.query(p, 0)), last = p.key_range(key_count, q_tile.query(p, ROWS - 1));
     const u32 first_tile = first.start / TILE_KEYS, tiles = max(0, divide_up(last.end, TILE_KEYS) - int(first_tile));
@@ -287,9 +290,9 @@ GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaPa
         rows[r] = {q_tile.mask_row(p, row), p.key_range(key_count, q_tile.query(p, row)), slope * LOG2_E};
         query_rows[r] = row < q_tile.rows ? q_tile.query_row(p, row) : nullptr;
     }
-    if (ROW_WARPS == 1 && !p.page_table && q_tile.row_tile == 0 && loader.is_in_range()) {
+    if (ROW_WARPS == 1 && q_tile.row_tile == 0 && loader.cache_row(p) >= 0) {
         const AttentionTensor& cache = lane < WARP_KEYS ? p.keys : p.values;
-        prefetch(cache.head(q_tile.cache_head, q_tile.cache(p)) + loader.own_key() * cache.strides[0], 2 * cache.width);
+        prefetch(cache.head(q_tile.cache_head, q_tile.cache(p)) + loader.cache_row(p) * cache.strides[0], 2 * cache.width);
     }
     begin_kernel();
 

@@ -4,7 +4,11 @@
 // registers. They ping-pong: each issues QK of one tile together with PV of the tile before and then yields, so that
 // the tensor cores work for one while the other computes its softmax.
 //
-// HEAD: the largest head size. STAGES: the stages of each pipeline. A mask must come with its block map.
+// With a row list, each stage has a producer warp of its own. It uses TMA for a tile whose rows are consecutive, as those
+// of a prompt are, and gathers any other with `cp.async`.
+//
+// HEAD: the largest head size. STAGES: the stages of each pipeline. ROW_LIST: whether there is one. A mask must come with
+// its block map, and a row list with a mask whose map includes it.
 #include "arch/hopper.cuh"
 #include "ops/attention/mask_map.cuh"
 #include "ops/attention/online_softmax.cuh"
@@ -28,7 +32,10 @@ struct AttentionWgmmaParams {
     GYRE_INLINE u32 items() const { return tiles + split_tiles * (splits - 1); }
 };
 
-constexpr int CONSUMERS = 2;
+constexpr int PRODUCERS = ROW_LIST ? STAGES : 1, CONSUMERS = 2;
+static_assert(PRODUCERS <= WARPGROUP / WARP, "the producer warps are in one warpgroup");
+// The three warpgroups start with 168 registers for each thread.
+constexpr int PRODUCER_REGISTERS = ROW_LIST ? 56 : 24, CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / CONSUMERS;
 constexpr int ROWS = CONSUMERS * 64;
 constexpr int KEYS = MASK_BLOCK_KEYS;
 // A TMA box is 128 bytes of each row of a KV tile.
@@ -75,7 +82,42 @@ struct WorkItem {
     }
 };
 
-GYRE_INLINE void produce(const AttentionWgmmaParams& p, Shared& shared) {
+// The cache row from which TMA can load the keys of `tile`, or -1. Whatever it loads for a key that is not in the list
+// is masked. All lanes of a warp must call it together.
+GYRE_INLINE int first_row_of(const AttentionParams& p, int sequence, int tile) {
+    if (!ROW_LIST) return tile * KEYS;
+    const int first = p.listed_row(sequence, tile * KEYS);
+    bool is_scattered = false;
+#pragma unroll
+    for (int i = 0; i < KEYS / WARP; ++i) {
+        const int key = i * WARP + threadIdx.x % WARP, row = p.listed_row(sequence, tile * KEYS + key);
+        is_scattered |= row >= 0 && row != first + key;
+    }
+    return __ballot_sync(0xffffffffu, is_scattered) ? -1 : first;
+}
+
+// A warp copies the listed rows of `tile` into the layout that TMA would give them, and waits until wgmma can read them.
+GYRE_INLINE void gather(Tile& to, const AttentionParams& p, const AttentionTensor& cache, const QueryTile& q_tile, int tile) {
+    constexpr int ROW_VECTORS = HEAD / 8;
+    const int lane = threadIdx.x % WARP, vector = lane % ROW_VECTORS;
+    const u8* const column = cache.head(q_tile.cache_head, q_tile.cache(p)) + min(16 * vector, 2 * cache.width - 16);
+#pragma unroll 1
+    for (int first = 0; first < KEYS; first += WARP) {
+        const int own_row = p.listed_row(q_tile.sequence, tile * KEYS + first + lane);
+#pragma unroll 4
+        for (int key = lane / ROW_VECTORS; key < WARP; key += WARP / ROW_VECTORS) {
+            const int row = __shfl_sync(0xffffffffu, own_row, key);
+            const bool exists = row >= 0 && 8 * vector < cache.width;
+            ptx::cp_async(&to[vector / 8][first + key][(vector ^ key) & 7], column + i64(max(row, 0)) * int(cache.strides[0]), exists ? 16 : 0);
+        }
+    }
+    ptx::cp_async_commit();
+    ptx::cp_async_wait<0>();
+    fence_proxy_async();
+    __syncwarp();
+}
+
+GYRE_INLINE void produce(const AttentionWgmmaParams& p, Shared& shared, u32 warp) {
     PipelineState<STAGES> state;
     pdl_wait();
     for (u32 index = blockIdx.x; index < p.items(); index += gridDim.x) {
@@ -83,15 +125,25 @@ GYRE_INLINE void produce(const AttentionWgmmaParams& p, Shared& shared) {
         const int cache = item.q_tile.cache(p.common);
         KvTileIterator<KEYS> kv_tiles = item.kv_tiles(p);
         for (int tile = kv_tiles.next(); tile >= 0; tile = kv_tiles.next(), state.advance()) {
+            if (ROW_LIST && state.stage != warp) continue;
+            const int first_row = first_row_of(p.common, item.q_tile.sequence, tile);
+            const auto fill_by_gather = [&](Tile& to, Barriers& barriers, const AttentionTensor& from) {
+                barriers.empty[state.stage].wait(state.parity ^ 1);
+                gather(to, p.common, from, item.q_tile, tile);
+                if (threadIdx.x % WARP == 0) barriers.full[state.stage].arrive();
+            };
             const auto fill = [&](Tile& to, Barriers& barriers, const TensorMap& map) {
                 barriers.empty[state.stage].wait(state.parity ^ 1);
                 barriers.full[state.stage].arrive_expecting(sizeof(Tile));
 #pragma unroll
                 for (int box = 0; box < BOXES; ++box) {
-                    tma_load_4d(to[box], map, 128 * box, tile * KEYS, item.q_tile.cache_head, cache, barriers.full[state.stage]);
+                    tma_load_4d(to[box], map, 128 * box, first_row, item.q_tile.cache_head, cache, barriers.full[state.stage]);
                 }
             };
-            if (threadIdx.x == 0) {
+            if (ROW_LIST && first_row < 0) {
+                fill_by_gather(shared.keys[state.stage], shared.key_barriers, p.common.keys);
+                fill_by_gather(shared.values[state.stage], shared.value_barriers, p.common.values);
+            } else if (threadIdx.x == warp * WARP) {
                 fill(shared.keys[state.stage], shared.key_barriers, p.keys);
                 fill(shared.values[state.stage], shared.value_barriers, p.values);
             }
@@ -127,6 +179,15 @@ GYRE_INLINE void load_mask(float (&scores)[KEYS / 2], const float (&factors)[2],
     const float gains[2] = {LOG2_E * ptx::reciprocal(factors[0]), LOG2_E * ptx::reciprocal(factors[1])};
 #pragma unroll
     for (int i = 0; i < KEYS / 2; ++i) scores[i] = half_to_float(u16(pairs[i / 2] >> i % 2 * 16)) * gains[i / 2 % 2];
+}
+
+// Masks the keys that no row attends to, which include those that are not in the row list, whatever their mask holds.
+GYRE_INLINE void mask_hidden_keys(float (&scores)[KEYS / 2], const uint4& visible) {
+    const u32 first = threadIdx.x % 4 * 2, words[4] = {visible.x >> first, visible.y >> first, visible.z >> first, visible.w >> first};
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; ++i) {
+        if (!(words[i / 16] >> (i / 4 % 4 * 8 + i % 2) & 1)) scores[i] = minus_infinity();
+    }
 }
 
 // Neither a mask nor a probability of zero cancels a NaN, so each thread zeroes one row of K and V unless some query
@@ -202,8 +263,10 @@ GYRE_INLINE void consume(const AttentionWgmmaParams& p, Shared& shared, int cons
             const bool needs_mask = kv_tiles.needs_mask(common, tile), is_boundary = (tile + 1) * KEYS > common_end;
             if (needs_mask) {
                 const u32 own_key = threadIdx.x % WARPGROUP;
-                const u8 visible = p.mask_map.visible[i64(MaskMap::first_block(common, item.q_tile) + tile) * (KEYS / 8) + own_key / 8];
+                const u8* const visible_keys = p.mask_map.visible + i64(MaskMap::first_block(common, item.q_tile) + tile) * (KEYS / 8);
+                const u8 visible = visible_keys[own_key / 8];
                 load_mask(scores, factors, {item.q_tile.mask_row(common, first_row), item.q_tile.mask_row(common, first_row + 8)}, key, common.positions);
+                if (ROW_LIST) mask_hidden_keys(scores, *reinterpret_cast<const uint4*>(visible_keys));
                 shared.key_barriers.full[state.stage].wait(state.parity);
                 shared.value_barriers.full[state.stage].wait(state.parity);
                 zero_masked_keys(shared.keys[state.stage], shared.values[state.stage], visible >> own_key % 8 & 1, consumer);
@@ -273,10 +336,10 @@ GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) gyre_attention_wgmma(const __grid_co
     }
     __syncthreads();
     if (role == 0) {
-        shrink_registers<24>();
-        if (warp == 0) produce(p, shared);
+        shrink_registers<PRODUCER_REGISTERS>();
+        if (warp < PRODUCERS) produce(p, shared, ROW_LIST ? warp : 0);
     } else {
-        grow_registers<240>();
+        grow_registers<CONSUMER_REGISTERS>();
         consume(p, shared, role - 1);
     }
 }

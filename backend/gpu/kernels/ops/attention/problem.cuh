@@ -50,6 +50,8 @@ struct AttentionParams {
     int cache_rows;
     int positions;
     int page_size;
+    // Whether the page table may be read before the PDL wait.
+    int is_table_ready;
     // How far a query attends on either side of its position.
     int window_left;
     int window_right;
@@ -73,13 +75,20 @@ struct AttentionParams {
 
     // The entry of the page table for a position, which must be one of the sequence's.
     GYRE_INLINE int page_at(int sequence, int position) const {
+        if (page_size == 1) return page_table[i64(sequence) * positions + position];
         return page_table[i64(sequence) * (positions / page_size) + position / page_size];
     }
 
     // The cache row of a position in `page`. Negative if there is none.
     GYRE_INLINE int row_in_page(int page, int position) const {
-        const i64 row = i64(page) * page_size + position % page_size;
+        const i64 row = page_size == 1 ? page : i64(page) * page_size + position % page_size;
         return page >= 0 && row < cache_rows ? int(row) : -1;
+    }
+
+    // Both in one, for a row list, which is a table of one-row pages. The position may lie past the last.
+    GYRE_INLINE int listed_row(int sequence, int position) const {
+        const int row = page_table[i64(sequence) * positions + min(position, positions - 1)];
+        return position < positions && u32(row) < u32(cache_rows) ? row : -1;
     }
 };
 

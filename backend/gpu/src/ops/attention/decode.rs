@@ -11,13 +11,13 @@ const MAX_WARPS: usize = 16;
 /// With more warps per SM than this, the MMA kernel, which pipelines its keys through shared memory, is faster.
 const MAX_SM_WARPS: usize = 8;
 
-fn kernel(head: usize) -> Kernel {
-    Kernel::new("attention_decode", vec![("HEAD", count(head))])
+fn kernel(head: usize, has_row_list: bool) -> Kernel {
+    Kernel::new("attention_decode", vec![("HEAD", count(head)), ("ROW_LIST", has_row_list.into())])
 }
 
 pub(super) const CANDIDATE: AttentionCandidate = AttentionCandidate {
     requires: |caps| caps.mma.is_some() && caps.clusters && caps.tma,
-    kernels: |_| HEADS.map(kernel).into(),
+    kernels: |_| HEADS.into_iter().flat_map(|head| [false, true].map(|lists| kernel(head, lists))).collect(),
     plan: |props, problem| Ok(plan(props, problem)),
 };
 
@@ -30,7 +30,7 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
     let warps = all_warps.div_ceil((sm_count / tiles).clamp(1, MAX_CLUSTER)).next_multiple_of(WARP_BATCH);
     let takes = inputs.keys.dtype() == DType::F16
         && has_aligned_rows(&inputs.queries, 16)
-        && problem.is_plain()
+        && problem.is_plain_but_for_row_list()
         && !op.causal
         && warps <= MAX_WARPS
         && tiles * all_warps <= sm_count * MAX_SM_WARPS;
@@ -39,7 +39,7 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
     // Two mbarriers, each row's sink and destination, and the partials from the CTAs and from the warps.
     let shared_bytes = 16 + 20 * TILE_ROWS + (TILE_ROWS + MAX_CLUSTER + warps * TILE_ROWS) * (4 * head + 16);
     takes.then(|| MainPlan {
-        kernel: kernel(head),
+        kernel: kernel(head, problem.has_row_list()),
         precision: DType::F16,
         problem,
         tile_rows: TILE_ROWS,

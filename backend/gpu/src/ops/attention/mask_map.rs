@@ -14,6 +14,7 @@ pub const KERNEL: Kernel = Kernel::new("attention_mask_map", Vec::new());
 pub struct MaskMapPass {
     mask_blocks: usize,
     tile_rows: usize,
+    has_row_lists: bool,
     /// The offsets in scratch of the blocks' kinds, and of their bits of visible keys.
     offsets: [u64; 2],
 }
@@ -30,11 +31,18 @@ impl MaskMapPass {
         }) && mask_blocks(problem, tile_rows) <= MAX_MASK_BLOCKS
     }
 
+    /// Whether the map also marks the keys that are missing from a row list. Sequences that share a mask share its map.
+    pub fn includes_row_lists(problem: &Problem) -> bool {
+        problem.has_row_list()
+            && problem.inputs.mask.is_some_and(|mask| mask.shape()[3] == problem.sizes.sequences)
+    }
+
     pub fn plan(problem: &Problem, tile_rows: usize, scratch: &mut Scratch) -> Self {
         let mask_blocks = mask_blocks(problem, tile_rows);
         Self {
             mask_blocks,
             tile_rows,
+            has_row_lists: Self::includes_row_lists(problem),
             offsets: [1, MASK_BLOCK_KEYS / 8].map(|bytes| scratch.reserve(mask_blocks * bytes)),
         }
     }
@@ -48,7 +56,8 @@ impl MaskMapPass {
     ) -> Result<MaskMap, Error> {
         let [kinds, visible] = self.offsets.map(|offset| scratch + offset);
         let (mask_map, tile_rows) = (MaskMap { kinds, visible }, count(self.tile_rows));
-        let params = AttentionMaskMapParams { common, mask_map, tile_rows, ..Zeroable::zeroed() };
+        let params =
+            AttentionMaskMapParams { common, mask_map, tile_rows, has_row_lists: self.has_row_lists.into() };
         stream.launch(&KERNEL, blocks(self.mask_blocks, THREADS), &params).map(|()| mask_map)
     }
 }

@@ -75,6 +75,8 @@ struct FlashAttention {
     main: MainPlan,
     merge: Option<AttentionMergeParams>,
     scratch: Scratch,
+    /// Its position among the inputs.
+    page_table: Option<usize>,
 }
 
 pub(super) fn plan(props: &DeviceProps, signature: &Signature, op: Attention) -> PlanResult {
@@ -92,7 +94,8 @@ pub(super) fn plan(props: &DeviceProps, signature: &Signature, op: Attention) ->
     let mask_map = main.has_mask_map.then(|| MaskMapPass::plan(&problem, tile_rows, &mut scratch));
     let merge = (main.splits > 1).then(|| AttentionMergeParams::plan(&main, &mut scratch));
     let params = AttentionParams::new(&problem, tile_rows)?;
-    Ok(Box::new(FlashAttention { params, float_mask, mask_map, main, merge, scratch }))
+    let page_table = op.inputs(&Vec::from_iter(0..signature.inputs().len()))?.page_table;
+    Ok(Box::new(FlashAttention { params, float_mask, mask_map, main, merge, scratch, page_table }))
 }
 
 impl Launcher for FlashAttention {
@@ -105,6 +108,11 @@ impl Launcher for FlashAttention {
 
     fn scratch_bytes(&self) -> usize {
         self.scratch.bytes
+    }
+
+    /// The addresses of the keys depend on it, and decode computes those while the previous kernel runs.
+    fn pdl_inputs(&self) -> &[usize] {
+        self.page_table.as_slice()
     }
 
     /// Without tensor cores, it is slower than separate BLAS matmuls.
@@ -123,6 +131,7 @@ impl Launcher for FlashAttention {
             (_, mask) => mask,
         };
         let mut params = self.params.at(Inputs { mask, ..inputs }, at.outputs[0]);
+        params.is_table_ready = at.neighbours.is_hazard_free.into();
         let mut workspace = Workspace::zeroed();
         if let Some(pass) = self.mask_map {
             workspace.mask_map = pass.launch(stream, params, at.scratch)?;

@@ -99,6 +99,17 @@ impl Problem {
         (softcap, max_bias, window, page_size, key_counts) == (0.0, 0.0, None, None, false)
     }
 
+    /// Whether its page table has pages of one row.
+    pub fn has_row_list(&self) -> bool {
+        self.op.page_size.is_some_and(|size| size.get() == 1)
+    }
+
+    /// Whether it is plain, or would be without its row list.
+    pub fn is_plain_but_for_row_list(&self) -> bool {
+        let page_size = self.op.page_size.filter(|_| !self.has_row_list());
+        Self { op: Attention { page_size, ..self.op }, ..*self }.is_plain()
+    }
+
     pub fn has_float_mask(&self) -> bool {
         self.inputs.mask.is_some_and(|mask| mask.dtype() == DType::F32)
     }

@@ -16,13 +16,14 @@ const SPLIT_KEYS: usize = 256;
 /// The most KV heads in use at once, so that their tiles still hit in the L2 cache.
 const MAX_SWIZZLE_HEADS: usize = 8;
 
-fn kernel(head: usize) -> Kernel {
-    Kernel::new("attention_wgmma", vec![("HEAD", count(head)), ("STAGES", count(STAGES))])
+fn kernel(head: usize, has_row_list: bool) -> Kernel {
+    let defines = vec![("HEAD", count(head)), ("STAGES", count(STAGES)), ("ROW_LIST", has_row_list.into())];
+    Kernel::new("attention_wgmma", defines)
 }
 
 pub(super) const CANDIDATE: AttentionCandidate = AttentionCandidate {
     requires: |caps| caps.wgmma && caps.tma,
-    kernels: |_| HEADS.map(kernel).into(),
+    kernels: |_| HEADS.into_iter().flat_map(|head| [false, true].map(|lists| kernel(head, lists))).collect(),
     plan: |props, problem| Ok(plan(props, problem)),
 };
 
@@ -35,7 +36,8 @@ fn takes(problem: &Problem) -> bool {
     inputs.keys.dtype() == DType::F16
         && is_mappable(&inputs.keys)
         && is_mappable(&inputs.values)
-        && problem.is_plain()
+        && (problem.is_plain()
+            || problem.is_plain_but_for_row_list() && MaskMapPass::includes_row_lists(problem))
         && (!op.mask || !op.causal && MaskMapPass::is_possible(problem, TILE_ROWS))
 }
 
@@ -70,7 +72,7 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
     let shared_bytes = count(STAGES * 2 * (MASK_BLOCK_KEYS * head * 2 + 16));
     let (keys, values) = (problem.inputs.keys, problem.inputs.values);
     Some(MainPlan {
-        kernel: kernel(head),
+        kernel: kernel(head, problem.has_row_list()),
         precision: DType::F16,
         problem: *problem,
         tile_rows: TILE_ROWS,
