@@ -162,6 +162,7 @@ fn rotations(list: &mut List) {
     for (size, rope, dtype, shape, layout, has_divisors) in [
         (Small, plain(RopeMode::Adjacent, 32), F32, [64, 3, 5, 2], Dense, true),
         (Small, stretched, F32, [64, 2, 5, 1], Permuted, false),
+        (Small, Rope { frequency_scale: -1.0 / 32.0, ..stretched }, F32, [64, 2, 3, 1], Dense, false),
         (Small, Rope { first: 6, ..plain(RopeMode::Adjacent, 10) }, BF16, [41, 2, 3, 1], Dense, false),
         (Small, plain(RopeMode::Halves, 24), F16, [64, 3, 4, 1], Gaps(16), true),
         (Small, plain(RopeMode::Sections([4, 6, 6, 0]), 20), F32, [48, 2, 3, 1], Dense, false),

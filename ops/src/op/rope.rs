@@ -18,11 +18,11 @@ pub struct Rope {
     pub pairs: u32,
     /// Pair `i` rotates by `base^(-i / pairs)` radians a position.
     pub base: f32,
-    /// Multiplies every frequency.
+    /// Multiplies every frequency. A negative one gives the inverse of the rotation that its magnitude gives.
     pub frequency_scale: f32,
     /// Multiplies the values that rotate.
     pub magnitude: f32,
-    /// Undoes `frequency_scale` for the fast pairs.
+    /// Undoes `frequency_scale`, but for its sign, for the fast pairs.
     pub yarn: Option<Yarn>,
 }
 
@@ -111,7 +111,8 @@ impl Rope {
             let fallen = (pair as f64 - f64::from(yarn.start)) * yarn.fall();
             f64::from(yarn.share) * (1.0 - fallen.clamp(0.0, 1.0))
         });
-        (f64::from(self.frequency_scale) * (1.0 - unscaled) + unscaled) * (1.0 / TAU)
+        let direction = if self.frequency_scale < 0.0 { -1.0 } else { 1.0 };
+        (f64::from(self.frequency_scale) * (1.0 - unscaled) + direction * unscaled) * (1.0 / TAU)
     }
 
     /// The reference for one head `x` of token `token`.

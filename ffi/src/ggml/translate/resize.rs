@@ -1,10 +1,11 @@
-//! The ops that pad and resample.
+//! The ops that pad, roll and resample.
 
 use std::array;
 
 use super::*;
 
-pub const OPS: Ops = &[("PAD", pad), ("UPSCALE", upscale)];
+pub const OPS: Ops =
+    &[("PAD", pad), ("PAD_REFLECT_1D", pad_reflect_1d), ("ROLL", roll), ("UPSCALE", upscale)];
 
 fn pad(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the input")?;
@@ -15,9 +16,30 @@ fn pad(node: &mut Node) -> Result<Op, Refusal> {
     Ok(Op::Resize(Resize { shape: node.result().shape(), sampling }))
 }
 
-fn upscale(node: &mut Node) -> Result<Op, Refusal> {
+fn pad_reflect_1d(node: &mut Node) -> Result<Op, Refusal> {
     node.input(0, "the input")?;
-    // Mode 0 takes the nearest value.
-    node.allow(0, "the interpolation", &[])?;
-    Ok(Op::Resize(Resize { shape: node.result().shape(), sampling: Sampling::Nearest }))
+    let [before, _] = [0, 1].map(|side| node.integer(side));
+    Ok(Op::Resize(Resize { shape: node.result().shape(), sampling: Sampling::Reflected([before, 0, 0, 0]) }))
+}
+
+fn roll(node: &mut Node) -> Result<Op, Refusal> {
+    node.input(0, "the input")?;
+    let sampling = Sampling::Wrapped(array::from_fn(|axis| node.integer(axis)));
+    Ok(Op::Resize(Resize { shape: node.result().shape(), sampling }))
+}
+
+fn upscale(node: &mut Node) -> Result<Op, Refusal> {
+    // `ggml_scale_flag`, above a byte of `ggml_scale_mode`.
+    const ALIGN_CORNERS: i32 = 1 << 8;
+    const ANTIALIAS: i32 = 1 << 9;
+    node.input(0, "the input")?;
+    let flags = node.integer(0);
+    let (align_corners, antialias) = (flags & ALIGN_CORNERS != 0, flags & ANTIALIAS != 0);
+    let sampling = match (flags & !(ALIGN_CORNERS | ANTIALIAS), align_corners, antialias) {
+        (0, false, false) => Sampling::Nearest,
+        (1, ..) => Sampling::Bilinear { align_corners, antialias },
+        (2, _, false) => Sampling::Bicubic { align_corners },
+        _ => return Err(Refusal::parameter("the interpolation", "one that gyre knows", flags)),
+    };
+    Ok(Op::Resize(Resize { shape: node.result().shape(), sampling }))
 }

@@ -8,7 +8,7 @@ use crate::ggml::abi::{
     GGML_ROPE_TYPE_VISION,
 };
 
-pub const OPS: Ops = &[("ROPE", rope)];
+pub const OPS: Ops = &[("ROPE", rope), ("ROPE_BACK", rope)];
 
 fn rope(node: &mut Node) -> Result<Op, Refusal> {
     node.inputs(&["the input", "the positions"])?;
@@ -38,6 +38,7 @@ fn rope(node: &mut Node) -> Result<Op, Refusal> {
         // CPU, to be copied in every layer. It changes no value, and nor does one pair that stands still.
         return Ok(Op::Rope(Rope { frequency_scale: 0.0, ..Rope::new(mode, 1, 1.0) }));
     }
+    let frequency_scale = if node.result().op() == "ROPE_BACK" { -frequency_scale } else { frequency_scale };
     Ok(Op::Rope(Rope { mode, first, pairs, base, frequency_scale, magnitude, yarn }))
 }
 

@@ -39,7 +39,7 @@ GYRE_INLINE double angle_in_turns(const RopeAngles& p, u32 pair, i64 token) {
     if (p.yarn_mix == 0.0) return turns * p.frequency_scale;
     const double ramp = (double(pair) - p.yarn_start) * p.yarn_slope;
     const double extrapolation = p.yarn_mix * (ramp < 0.0 ? 1.0 : ramp > 1.0 ? 0.0 : 1.0 - ramp);
-    return turns * (p.frequency_scale * (1.0 - extrapolation) + extrapolation);
+    return turns * (p.frequency_scale * (1.0 - extrapolation) + (p.frequency_scale < 0.0 ? -extrapolation : extrapolation));
 }
 
 // One thread's work in a head. Slots number the rotated pairs first, then each unrotated value.

@@ -1,4 +1,4 @@
-//! Padding, rolling and nearest-neighbour scaling.
+//! Padding, rolling and resampling.
 
 use bytemuck::Zeroable;
 use gyre_ops::{Resize, Sampling, Signature};
@@ -15,10 +15,15 @@ pub(crate) const KERNEL: Kernel = Kernel::new("resize", Vec::new());
 
 pub(crate) fn plan(signature: &Signature, op: Resize) -> PlanResult {
     let (x, lanes) = (&signature.inputs()[0], op.shape[0].div_ceil(THREAD_COLUMNS));
-    let (sampling, start) = match op.sampling {
-        Sampling::Padded(start) => (0, start),
-        Sampling::Wrapped(start) => (1, start),
-        Sampling::Nearest => (2, [0; 4]),
+    let start = op.sampling.start().unwrap_or_default();
+    let sampling = match op.sampling {
+        Sampling::Padded(_) => 0,
+        Sampling::Wrapped(_) => 1,
+        Sampling::Reflected(_) => 2,
+        Sampling::Nearest => 3,
+        Sampling::Bilinear { antialias: false, .. } => 4,
+        Sampling::Bilinear { antialias: true, .. } => 5,
+        Sampling::Bicubic { .. } => 6,
     };
     let params = ResizeParams {
         axes: [0, 1, 2, 3].map(|axis| ResizeAxis {
@@ -26,12 +31,13 @@ pub(crate) fn plan(signature: &Signature, op: Resize) -> PlanResult {
             size: count(x.shape()[axis]),
             new_size: count(op.shape[axis]),
             start: start[axis].cast_unsigned(),
-            ratio: op.shape[axis] as f32 / x.shape()[axis] as f32,
+            ratio: op.ratio(axis, x.shape()[axis]),
         }),
         divisors: [lanes, op.shape[1], op.shape[2], op.shape[3]].map(Divisor::new),
         count: (lanes * signature.output().rows()) as u64,
         lanes: count(lanes),
         sampling,
+        centre: op.sampling.centre(),
         ..Zeroable::zeroed()
     };
     launch_threads(KERNEL, params.count as usize, THREADS, move |at, first| ResizeParams {
