@@ -96,7 +96,7 @@ impl Shape {
         let outputs = [&self.output].into_iter().chain(&self.other_outputs);
         let mut outputs: Vec<_> = outputs.map(Operand::desc).collect::<Result<_, _>>()?;
         // A profile without `other_outputs` lists the expert ids of MoE top-k as its last input.
-        if matches!(op, Op::MoeTopK(_)) && inputs.len() == 2 {
+        if matches!(op, Op::MoeTopK(top_k) if !top_k.bias) && inputs.len() == 2 {
             outputs.extend(inputs.pop());
         }
         Signature::with_outputs(op, inputs, &outputs).map_err(|why| why.to_string())
@@ -156,7 +156,7 @@ mod tests {
         let (low, high) = (f32::NEG_INFINITY, f32::INFINITY);
         let glu = Function::ClampedSwiGlu { sharpness: 1.0, limit: high, offset: 0.0 };
         for (op, inputs) in [
-            (Op::MoeTopK(MoeTopK { sigmoid: false, normalize: Some([low, high]) }), 1),
+            (Op::MoeTopK(MoeTopK { sigmoid: false, normalize: Some([low, high]), bias: false }), 1),
             (Op::Map(Function::Clamp { low, high }), 1),
             (Op::Map(Function::Fill(low)), 1),
             (Op::Map(glu), 2),

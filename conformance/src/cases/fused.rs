@@ -94,7 +94,14 @@ fn add_moe_top_k(list: &mut List) {
         (Small, 512, 32, 2, true, None),
         (Medium, 256, 8, 4096, false, Some([f32::NEG_INFINITY, f32::INFINITY])),
     ] {
-        let function = if sigmoid { "sigmoid" } else { "softmax" };
+        let has_bias = sigmoid && normalize.is_some();
+        let function = if has_bias {
+            "sigmoid and a bias"
+        } else if sigmoid {
+            "sigmoid"
+        } else {
+            "softmax"
+        };
         list.problem(
             size,
             format!("routing {tokens} tokens, top {used} of {experts} by {function}"),
@@ -107,8 +114,15 @@ fn add_moe_top_k(list: &mut List) {
                 // The ids take the place of the first columns of a full sort.
                 let outputs =
                     [Dense.of(F32, [used, tokens, 1, 1]), Gaps(experts - used).of(I32, [used, tokens, 1, 1])];
-                let inputs = vec![holding(Dense.of(F32, [experts, tokens, 1, 1]), &logits)];
-                Problem::with_outputs(Op::MoeTopK(MoeTopK { sigmoid, normalize }), inputs, &outputs)
+                let mut inputs = vec![holding(Dense.of(F32, [experts, tokens, 1, 1]), &logits)];
+                // Every third expert comes before all the others.
+                let bias: Vec<f32> = (0..experts).map(|expert| f32::from(expert % 3 == 0)).collect();
+                inputs.extend(has_bias.then(|| holding(Dense.of(F32, [experts, 1, 1, 1]), &bias)));
+                Problem::with_outputs(
+                    Op::MoeTopK(MoeTopK { sigmoid, normalize, bias: has_bias }),
+                    inputs,
+                    &outputs,
+                )
             },
         );
     }

@@ -17,6 +17,11 @@ pub fn fuse(flow: &mut Flow, gather: NodeId) -> Option<()> {
     };
     let Op::ArgSort { descending: true, .. } = flow[sort].op() else { return None };
     let (logits, ranked, order) = (flow[weights].inputs[0], flow[sort].inputs[0], flow[sort].output());
+    let sum = flow.producer_of(&ranked).filter(|&node| flow[node].op() == Op::Map(Function::Add));
+    let sum = sum.filter(|&sum| {
+        flow[sum].inputs[1].is_vector(logits.desc.width()) && ranked.desc.width() == logits.desc.width()
+    });
+    let (ranked, bias) = sum.map_or((ranked, None), |sum| (flow[sum].inputs[0], Some(flow[sum].inputs[1])));
     let (experts, used, tokens) = (logits.desc.width(), ids.desc.width(), logits.desc.rows());
     let ids_alone_are_read = !flow[ids.value].is_pinned
         && flow[ids.value]
@@ -34,14 +39,14 @@ pub fn fuse(flow: &mut Flow, gather: NodeId) -> Option<()> {
         return None;
     }
 
-    let mut parts = vec![weights, sort, gather];
+    let mut parts = [weights, sort, gather].into_iter().chain(sum).collect::<Vec<_>>();
     let normalize = division_by_sum(flow, gather, used).map(|(nodes, bounds)| {
         parts.extend(nodes);
         bounds
     });
     let output = flow[flow.last_of(&parts)].output().reshaped(&[used, tokens])?;
-    let new_node =
-        NewNode::with_outputs(Op::MoeTopK(MoeTopK { sigmoid, normalize }), vec![logits], vec![output, ids])?;
+    let op = Op::MoeTopK(MoeTopK { sigmoid, normalize, bias: bias.is_some() });
+    let new_node = NewNode::with_outputs(op, [logits].into_iter().chain(bias).collect(), vec![output, ids])?;
     flow.rewrite(Rewrite { parts, at: sort, new_nodes: vec![new_node], moves: Vec::new() })
 }
 

@@ -11,6 +11,9 @@ pub struct MoeTopK {
     pub sigmoid: bool,
     /// With this, the selected weights are divided by their sum, which is first clamped to these bounds.
     pub normalize: Option<[f32; 2]>,
+    /// Whether a second input `[E]` is added to the weights for the selection alone.
+    #[serde(default)]
+    pub bias: bool,
 }
 
 impl Definition for MoeTopK {
@@ -19,7 +22,10 @@ impl Definition for MoeTopK {
     }
 
     fn output(&self, inputs: &[TensorDesc], stated: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
-        let [logits] = exactly(inputs)?;
+        let ([logits], [bias]) = with_optional(inputs, [self.bias])?;
+        if let Some(bias) = bias {
+            bias.operand("the bias").f32_vector(logits.width())?;
+        }
         logits.operand("the logits").typed(&[DType::F32])?.contiguous()?;
         let used = stated.map_or(logits.width(), |[used, ..]| used);
         Refusal::check_limit("the number of experts used", used, logits.width())?;
@@ -34,12 +40,14 @@ impl Definition for MoeTopK {
         Reference::whole(move |outputs| {
             for token in 0..output.rows() {
                 let logits = inputs[0].row(token).into_iter().map(f64::from);
-                let all = if self.sigmoid {
+                let all: Vec<f32> = if self.sigmoid {
                     logits.map(|logit| map::sigmoid(logit) as f32).collect()
                 } else {
                     reduce::softmax(logits.collect())
                 };
-                let ids = &argsort::order(&all, true)[..output.width()];
+                let bias = |expert| inputs.get(1).map_or(-0.0, |bias| bias.at::<f32>(expert));
+                let scores: Vec<f32> = all.iter().enumerate().map(|(expert, it)| it + bias(expert)).collect();
+                let ids = &argsort::order(&scores, true)[..output.width()];
                 let mut weights: Vec<f32> = ids.iter().map(|&id| all[id]).collect();
                 if let Some([low, high]) = self.normalize {
                     let divisor = (reduce::sum(&weights) as f32).min(high).max(low);

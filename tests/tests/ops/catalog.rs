@@ -126,8 +126,12 @@ fn fused_ops() -> [Signature; 6] {
     let top_k = |experts, used| {
         let [logits, weights] =
             [experts, used].map(|width| TensorDesc::contiguous(DType::F32, &[width]).unwrap());
-        Signature::new(Op::MoeTopK(MoeTopK { sigmoid: false, normalize: None }), vec![logits], weights)
-            .unwrap()
+        Signature::new(
+            Op::MoeTopK(MoeTopK { sigmoid: false, normalize: None, bias: false }),
+            vec![logits],
+            weights,
+        )
+        .unwrap()
     };
     let masked = Op::Attention(Attention { mask: true, ..Attention::new(0.1) });
     let keys: (_, &[usize]) = (DType::F16, &[128, 512]);

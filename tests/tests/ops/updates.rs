@@ -87,7 +87,7 @@ fn a_row_update_must_be_given_its_table_as_its_result() {
 fn every_output_of_a_node_reaches_its_readers_on_any_device() {
     let mut graph = Graph::new();
     let logits = graph.input(floats(&[4]));
-    let top_k = Op::MoeTopK(MoeTopK { sigmoid: true, normalize: Some([0.0, 9.0]) });
+    let top_k = Op::MoeTopK(MoeTopK { sigmoid: true, normalize: Some([0.0, 9.0]), bias: false });
     graph.apply_into(top_k, &[logits], floats(&[2])).unwrap();
     let [weights, ids] = graph.nodes()[0].outputs[..] else { panic!("there are two outputs") };
     let ids = graph.apply(Op::Copy { to: DType::F32 }, &[ids]).unwrap();
@@ -133,7 +133,8 @@ fn a_node_carries_two_states_across_runs_and_devices() {
 
 #[test]
 fn a_step_needs_every_output_in_memory_of_its_own() {
-    let (device, top_k) = (Scalar::new(), Op::MoeTopK(MoeTopK { sigmoid: true, normalize: None }));
+    let (device, top_k) =
+        (Scalar::new(), Op::MoeTopK(MoeTopK { sigmoid: true, normalize: None, bias: false }));
     let plan = device.plan(&Signature::new(top_k, vec![floats(&[4])], floats(&[4])).unwrap()).unwrap();
     let [logits, weights] = [(); 2].map(|()| Operand { buffer: device.allocate(16).unwrap(), offset: 0 });
     for (ids, cause) in

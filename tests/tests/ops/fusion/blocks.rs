@@ -183,7 +183,10 @@ pub fn routed_experts(experts: usize, used: usize, is_sigmoid: bool, tokens: usi
         Op::Reduce(Reduction::SoftMax(SoftMax { scale: 1.0, max_bias: 0.0, mask: false, sinks: false }));
     let probabilities =
         s.apply(if is_sigmoid { Op::Map(Function::Unary(Unary::Sigmoid)) } else { softmax }, &[logits]);
-    let order = s.apply(Op::ArgSort { descending: true, count: experts }, &[probabilities]);
+    // Models that weigh by the sigmoid select with a bias.
+    let bias = is_sigmoid.then(|| s.floats(&[experts]));
+    let scores = bias.map_or(probabilities, |bias| s.map(Function::Add, &[probabilities, bias]));
+    let order = s.apply(Op::ArgSort { descending: true, count: experts }, &[scores]);
     let (ids, table) = (s.slice(order, 0, 0, used), s.reshape(probabilities, &[1, experts, tokens]));
     let picked = s.apply(Op::GetRows, &[table, ids]);
     let picked = s.reshape(picked, &[used, tokens]);

@@ -7,6 +7,8 @@ constexpr int THREADS = 128;
 
 struct MoeTopKParams {
     const float* logits;
+    // May be null.
+    const float* bias;
     u8* ids;
     float* weights;
     i64 id_stride;
@@ -23,6 +25,7 @@ GYRE_INLINE u32 sort_key(float weight) {
 }
 
 GYRE_KERNEL(THREADS, 4) gyre_moe_top_k(const MoeTopKParams p) {
+    if (p.bias && threadIdx.x == 0) prefetch(p.bias, p.experts * sizeof(float));
     pdl_launch_dependents();
     pdl_wait();
     const int lane = threadIdx.x % WARP, warp = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP;
@@ -32,8 +35,9 @@ GYRE_KERNEL(THREADS, 4) gyre_moe_top_k(const MoeTopKParams p) {
 #define FOR_EACH_EXPERT _Pragma("unroll") for (int i = 0; i < LANE_EXPERTS; ++i)
 
     // A finite initial maximum keeps a fully masked row from producing NaN.
-    float scores[LANE_EXPERTS], largest = -3.4028234e38f, total = 0.0f;
+    float scores[LANE_EXPERTS], biases[LANE_EXPERTS], largest = -3.4028234e38f, total = 0.0f;
     FOR_EACH_EXPERT scores[i] = lane + i * WARP < p.experts ? logits[lane + i * WARP] : __uint_as_float(0xff800000u);
+    FOR_EACH_EXPERT biases[i] = p.bias && lane + i * WARP < p.experts ? p.bias[lane + i * WARP] : 0.0f;
     if (p.is_sigmoid) {
         FOR_EACH_EXPERT scores[i] = activate(SIGMOID, scores[i]);
     } else {
@@ -46,17 +50,21 @@ GYRE_KERNEL(THREADS, 4) gyre_moe_top_k(const MoeTopKParams p) {
     }
 
     // Key 0 marks an expert that is already selected or absent. The one NaN whose key is 0 gets key 1.
-    u32 keys[LANE_EXPERTS], picked_key = 0, picked = 0;
-    FOR_EACH_EXPERT keys[i] = lane + i * WARP < p.experts ? max(sort_key(scores[i]), 1u) : 0;
+    u32 keys[LANE_EXPERTS], picked = 0;
+    FOR_EACH_EXPERT keys[i] = lane + i * WARP < p.experts ? max(sort_key(scores[i] + biases[i]), 1u) : 0;
     for (int pick = 0; pick < p.used; ++pick) {
         u32 own = 0, own_expert = 0;
         FOR_EACH_EXPERT if (keys[i] > own) own = keys[i], own_expert = lane + i * WARP;
         const u32 best = warp_max(own), expert = ~warp_max(own == best ? ~own_expert : 0);
         FOR_EACH_EXPERT if (u32(lane + i * WARP) == expert) keys[i] = 0;
-        if (lane == pick) picked_key = best, picked = expert;
+        if (lane == pick) picked = expert;
     }
 
-    float weight = lane < p.used ? __uint_as_float(picked_key >> 31 ? picked_key & 0x7fffffffu : ~picked_key) : 0.0f;
+    float weight = 0.0f;
+    FOR_EACH_EXPERT {
+        const float score = shuffle_xor(scores[i], lane ^ picked % WARP);
+        if (lane < p.used && picked / WARP == i) weight = score;
+    }
     if (p.normalizes) weight /= fmaxf(fminf(lane_sum(weight), p.high), p.low);
     if (lane >= p.used || warp >= p.tokens) return;
     reinterpret_cast<u32*>(p.ids + token * p.id_stride)[lane] = picked;

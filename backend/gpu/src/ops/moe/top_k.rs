@@ -44,6 +44,7 @@ pub(crate) fn plan(signature: &Signature, op: MoeTopK) -> PlanResult {
     let geometry = blocks(logits.rows().div_ceil((THREADS / WARP) as usize), THREADS);
     launch_once(kernel, geometry, move |at| MoeTopKParams {
         logits: at.inputs[0],
+        bias: at.inputs.get(1).copied().unwrap_or(0),
         ids: at.outputs[1],
         weights: at.outputs[0],
         ..params
