@@ -114,11 +114,24 @@ static void images(gyre_tensor x) {
           cosf(1), cosf(0.5), sinf(1), sinf(0.5));
 }
 
+// Two tokens, through a state of one value that starts at 10.
+static void recurrences(gyre_tensor x) {
+    GIVES(OP("ssm_conv", INPUTS(x, FLOATS(1, 0, 10))), 31, 42);
+    const gyre_tensor ones = VALUES(float, DESC(F32, 1, 1, 2), 1, 1), halves = VALUES(float, DESC(F32, 1, 1, 2), 0.5, 0.5);
+    gyre_tensor states, y = OP("gated_linear_attention", INPUTS(ones, ones, view(x, DESC(F32, 1, 1, 2)), halves, FLOATS(10)),
+                               PARAMS({"scale", 2}, {"snapshots", 2}));
+    GIVES(y, 12, 10);
+    OK(gyre_graph_result(graph, y, 1, &states));
+    GIVES(states, 5, 6);
+    OK(gyre_device_supports(device, graph, states));
+    INVALID(gyre_graph_result(graph, y, 2, &states), "has no result number 2");
+}
+
 int main(void) {
     gyre_devices *devices;
     OK(gyre_devices_open(1, &devices));
     device = gyre_devices_get(devices, 0);
-    void (*const groups[])(gyre_tensor) = {maps, rows, products_and_moves, images};
+    void (*const groups[])(gyre_tensor) = {maps, rows, products_and_moves, images, recurrences};
     for (size_t i = 0; i < COUNT(groups); i++) {
         graph = new_graph();
         groups[i](FLOATS(1, 2, 3, 4));

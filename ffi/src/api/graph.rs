@@ -216,6 +216,30 @@ pub unsafe extern "C" fn gyre_graph_apply_over(
     }
 }
 
+/// Gives result number `index` of the node that makes `result`. A node's first result has the number 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn gyre_graph_result(
+    graph: Option<&mut Graph>,
+    result: Tensor,
+    index: usize,
+    out: *mut Tensor,
+) -> Status {
+    let find = |graph: &mut gyre::Graph, tensors: &Tensors| {
+        let node = producer(graph, tensors.value(result)?)?;
+        let missing = || invalid(format!("{} has no result number {index}", node.signature));
+        node.outputs.get(index).copied().ok_or_else(missing)
+    };
+    // SAFETY: the header's rule for pointers.
+    unsafe { add(graph, out, find) }
+}
+
+fn producer(graph: &gyre::Graph, value: Value) -> Outcome<&gyre::Node> {
+    let earlier =
+        &graph.nodes()[..graph.nodes().partition_point(|node| node.output.index() <= value.index())];
+    let node = earlier.last().filter(|node| node.outputs.contains(&value));
+    node.ok_or_else(|| invalid("no node makes this tensor: it is an input or a view"))
+}
+
 /// Keeps a result for `gyre_program_read`. The memory of other results is reused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn gyre_graph_mark_output(graph: Option<&mut Graph>, tensor: Tensor) -> Status {
@@ -246,10 +270,7 @@ pub unsafe extern "C" fn gyre_device_supports(
 ) -> Status {
     call(|| {
         let (device, graph) = (&given(device, "device")?.inner, given(graph, "graph")?);
-        let (nodes, value) = (graph.inner.nodes(), graph.tensors.value(result)?);
-        let position = nodes.binary_search_by_key(&value.index(), |node| node.output.index());
-        let node =
-            &nodes[position.map_err(|_| invalid("no node makes this tensor: it is an input or a view"))?];
+        let node = producer(&graph.inner, graph.tensors.value(result)?)?;
         device.plan(&node.signature).map(drop).map_err(|why| {
             let refusals = vec![(device.info().name.clone(), why)];
             Error::NoDevice { node: node.signature.to_string(), refusals }.into()
