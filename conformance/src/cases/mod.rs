@@ -4,6 +4,7 @@ mod attention;
 mod convolution;
 mod convrot;
 mod copy;
+mod delta_net;
 mod elementwise;
 mod fused;
 mod gemm;
@@ -125,6 +126,7 @@ pub fn cases() -> Vec<Case> {
     linalg::add(&mut list);
     resize::add(&mut list);
     recurrent::add(&mut list);
+    delta_net::add(&mut list);
     fused::add(&mut list);
     seeded::add(&mut list);
     list.cases

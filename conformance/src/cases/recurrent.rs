@@ -85,10 +85,12 @@ impl Layer {
         // Keys of about unit length keep the delta rule stable. Their mean keeps q·k, by which a row's errors are
         // measured, away from zero.
         let unit = (key_width as f32).sqrt().recip();
+        // An output row of one value has nothing else to measure by, so none of its terms may cancel.
+        let low = if value_width == 1 { 0.0 } else { -1.0 };
         let mut inputs = vec![
-            uniform(rng, rows(key_width, key_heads), -unit, 1.8 * unit),
-            uniform(rng, rows(key_width, key_heads), -unit, 1.8 * unit),
-            uniform(rng, rows(value_width, heads), -1.0, 2.0),
+            uniform(rng, rows(key_width, key_heads), low * unit, 1.8 * unit),
+            uniform(rng, rows(key_width, key_heads), low * unit, 1.8 * unit),
+            uniform(rng, rows(value_width, heads), low, 2.0),
         ];
         match op.rule {
             UpdateRule::GatedDelta if op.computes_gates => {
@@ -122,7 +124,7 @@ impl Layer {
         inputs.push(uniform(
             rng,
             Dense.of(F32, [key_width * value_width * heads, state_count, 1, 1]),
-            -0.2,
+            0.2 * low,
             0.4,
         ));
         inputs.extend(is_indexed.then(|| state_rows(rng, sequences, state_count)).transpose()?);

@@ -140,6 +140,25 @@ impl Flow<'_> {
         Access { value: ValueId(self.values.len() - 1), offset: 0, desc }
     }
 
+    /// The pinned memory of `access`, as state that a new node may update in place.
+    pub fn state(&mut self, access: &Access) -> Option<Access> {
+        let value = Some(&self[access.value]).filter(|value| value.is_pinned)?;
+        let origin = Some(value.origin.as_ref()?.after(access.offset));
+        self.values.push(Value {
+            desc: access.desc,
+            producer: None,
+            readers: Vec::new(),
+            origin,
+            is_pinned: true,
+        });
+        Some(Access { value: ValueId(self.values.len() - 1), offset: 0, desc: access.desc })
+    }
+
+    /// The last of the nodes that the last rewrite added.
+    pub fn newest(&self) -> NodeId {
+        NodeId(self.nodes.len() - 1)
+    }
+
     /// The node whose whole output `access` reads in order, under any shape.
     pub fn producer_of(&self, access: &Access) -> Option<NodeId> {
         self[access.value].producer.filter(|&node| self[node].output().is_like(access))

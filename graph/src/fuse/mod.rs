@@ -15,6 +15,7 @@ mod memory;
 mod moe_top_k;
 mod packing;
 mod pointwise;
+mod recurrent;
 mod rewrite;
 mod rope_cache;
 mod row_indices;
@@ -36,12 +37,13 @@ use crate::device::overlap;
 use crate::{Device, Operand, Step};
 
 /// In order. Each looks at one node, and may rewrite the nodes around it.
-const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 9] = [
+const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 10] = [
     copies::elide,
     convolution::fuse,
     attention::fuse,
     packing::share,
     epilogue::fuse,
+    recurrent::fuse,
     linear::fuse,
     row_indices::share,
     rope_cache::fuse,

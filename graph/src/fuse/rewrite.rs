@@ -112,6 +112,11 @@ impl Flow<'_> {
         added: &[Node],
         moves: &[(ValueId, ValueId, usize)],
     ) -> Vec<NodeId> {
+        let mut caches = Vec::new();
+        for node in added {
+            let updated = (0..node.outputs.len()).filter(|&it| node.signature().updated_input(it).is_some());
+            caches.extend(updated.filter_map(|it| self.pinned_range(&node.outputs[it])));
+        }
         let mut removed = Vec::new();
         for &part in parts {
             let is_dead = |access: &Access| {
@@ -120,7 +125,13 @@ impl Flow<'_> {
                     value.readers.iter().all(|reader| removed.contains(reader))
                         && !added.iter().flat_map(|node| &node.inputs).any(|read| read.value == id)
                 };
+                // A new node that updates a whole cache makes a part's write to some rows of it.
+                let is_covered = (value.producer.is_none() || value.readers.is_empty())
+                    && self.pinned_range(access).is_some_and(|rows| {
+                        caches.iter().any(|cache| cache.start <= rows.start && rows.end <= cache.end)
+                    });
                 added.iter().flat_map(|node| &node.outputs).any(|write| write.value == id)
+                    || is_covered
                     || !value.is_pinned && (moves.iter().any(|&(old, ..)| old == id) || is_unread())
             };
             if self[part].outputs.iter().all(is_dead) {

@@ -37,6 +37,9 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         // `wgmma` and TMA.
         "int8_wgmma" => vec![&["IGMMA"], &["UTMALDG"]],
         "conv_mma" => vec![&["HMMA.16816.F32"], &["LDSM"], &["LDGSTS"]],
+        "chunk_solve_mma" if kernel.defines.contains(&("CHANNEL_DECAY", 1)) => vec![&["FFMA"]],
+        "chunk_solve_mma" => vec![&["HMMA.16816.F32.BF16"], &["LDSM"]],
+        "chunk_scan_mma" => vec![&["HMMA.16816.F32.BF16"], &["LDSM.16.MT88"], &["LDGSTS"]],
         "conv_f32" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
         "dp4a_prologue" => vec![],
         file if file.contains("mma") || file.contains("dp4a") => {

@@ -16,6 +16,7 @@ mod matmul;
 mod norm;
 mod out_prod;
 mod pointwise;
+mod recurrent;
 mod resize;
 mod rope;
 mod solve_triangular;
@@ -64,6 +65,7 @@ fn plan(level: IsaLevel, signature: &Signature) -> Result<Kernel, Refusal> {
         Op::Pointwise => pointwise::plan(signature)?,
         Op::Pool { window, pooling } => conv::depthwise::plan_pool(window, pooling, signature)?,
         Op::QuantizeConvRot { group } => convrot::plan(group, signature),
+        Op::Recurrence(_) | Op::SsmConv(_) => recurrent::plan(signature)?,
         Op::Reduce(reduction) => norm::rows::plan(reduction, signature),
         Op::Resize(op) => resize::plan(op, signature),
         Op::Rope(op) => rope::plan(op, signature),

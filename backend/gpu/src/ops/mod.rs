@@ -21,6 +21,7 @@ pub mod matmul;
 mod moe;
 mod norm;
 mod pointwise;
+mod recurrent;
 mod rope;
 mod single;
 mod sort;
@@ -64,6 +65,7 @@ pub fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launch
         Op::GetRows => index::get_rows::plan(signature)?,
         Op::Reduce(reduction) => norm::reduce_rows::plan(signature, reduction)?,
         Op::Rope(rope) => rope::plan(signature, &rope)?,
+        Op::Recurrence(_) | Op::SsmConv(_) => recurrent::plan(props, signature)?,
         Op::ArgMax => argmax::plan(signature)?,
         Op::ArgSort { descending, .. } => sort::argsort::plan(signature, descending)?,
         Op::LightningIndexer => sparse::lightning_indexer::plan(props, signature)?,
@@ -120,6 +122,7 @@ pub fn catalog(target: &Target) -> Vec<Kernel> {
         hyper_connection::catalog(),
         linalg::catalog(),
         moe::top_k::catalog(),
+        recurrent::catalog(target),
     ]
     .concat()
 }

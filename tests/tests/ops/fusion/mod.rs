@@ -4,6 +4,7 @@ pub mod blocks;
 mod compiled;
 mod decomposed;
 mod random;
+mod recurrent;
 pub mod scalar;
 
 use std::cell::LazyCell;

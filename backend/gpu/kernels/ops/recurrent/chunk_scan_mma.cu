@@ -1,0 +1,152 @@
+// The serial part of a chunked recurrence: it carries the state through the chunks that `chunk_solve_mma` prepared.
+//
+// A warp keeps Atom::M value columns of a head's state in its accumulators. It works on the transposes of the
+// equations in chunk.cuh, so each result is the A operand of the next product and never leaves its registers. The
+// warps of a CTA share only the chunk's tiles.
+#include "ops/recurrent/chunk.cuh"
+#include "tile/pipeline.cuh"
+
+constexpr int WARPS = 4, THREADS = WARPS * WARP, STAGES = 3, KEY_STEPS = KEY_WIDTH / CHUNK;
+
+struct Stage {
+    KeyTiles keys;
+    HeadTile head;
+};
+
+using Square = float[SQUARE_ACCS];
+
+GYRE_INLINE void split(SplitOperand& parts, const Square& values) {
+#pragma unroll
+    for (int i = 0; i < Atom::A_WORDS; ++i) split_pair(values[2 * i], values[2 * i + 1], parts[HIGH][i], parts[LOW][i]);
+}
+
+template <class Tile>
+GYRE_INLINE void copy_async(Tile& to, const Tile* from, bool is_inside) {
+    constexpr int VECTORS = sizeof(Tile) / sizeof(uint4);
+#pragma unroll
+    for (int first = 0; first < VECTORS; first += THREADS) {
+        const int at = first + threadIdx.x;
+        if (first + THREADS <= VECTORS || at < VECTORS) {
+            ptx::cp_async(reinterpret_cast<uint4*>(&to) + at, reinterpret_cast<const uint4*>(from) + at, is_inside ? 16 : 0);
+        }
+    }
+}
+
+// The grid is the blocks of value columns, by the heads, by the sequences.
+GYRE_KERNEL(THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p) {
+    Stage* stages = reinterpret_cast<Stage*>(ptx::dynamic_shared());
+    const int lane = threadIdx.x % WARP, head = blockIdx.y, sequence = blockIdx.z;
+    const int warp_column = (blockIdx.x * WARPS + threadIdx.x / WARP) * Atom::M;
+    // Accumulator i of a square is in this value column, and at this token or key channel of its step.
+    const auto column = [&](int i) { return warp_column + Atom::first_row(lane) + Atom::row_offset(Atom::row_of(i)); };
+    const auto inner = [&](int i) { return Atom::first_column(lane) + Atom::column_offset(Atom::column_of(i)); };
+    Square state[KEY_STEPS] = {}, next_values;
+    // Loads the state from `from`, or else stores it to `to`.
+    const auto move_state = [&](const float* from, float* to) {
+#pragma unroll
+        for (int i = 0; i < SQUARE_ACCS; i += 2) {
+            const i64 first = (i64(head) * p.value_width + column(i)) * p.key_width + inner(i);
+#pragma unroll
+            for (int step = 0; step < KEY_STEPS; ++step) {
+                if (column(i) >= p.value_width || step * CHUNK + inner(i) >= p.key_width) continue;
+                float2 pair = make_float2(state[step][i], state[step][i + 1]);
+                if (from) pair = *reinterpret_cast<const float2*>(from + first + step * CHUNK);
+                else *reinterpret_cast<float2*>(to + first + step * CHUNK) = pair;
+                state[step][i] = pair.x, state[step][i + 1] = pair.y;
+            }
+        }
+    };
+    begin_kernel();
+
+    if (const float* old = p.states.old_state(sequence)) move_state(old, nullptr);
+    const float* values = p.values.at(head, p.first_token, sequence);
+    float* results = const_cast<float*>(p.results.at(head, p.first_token, sequence));
+    int tokens_left = p.end_token - p.first_token;
+    const auto load_values = [&](int tokens) {
+#pragma unroll
+        for (int i = 0; i < SQUARE_ACCS; ++i) {
+            next_values[i] = inner(i) < tokens && column(i) < p.value_width ? values[inner(i) * p.values.token_stride + column(i)] : 0.0f;
+        }
+        values += CHUNK * p.values.token_stride;
+    };
+    load_values(tokens_left);
+
+    const int chunks = divide_up(tokens_left, CHUNK);
+    const KeyTiles* key_tiles = reinterpret_cast<const KeyTiles*>(p.key_tiles) +
+                                (CHANNEL_DECAY ? tile_index(p, p.heads, head, sequence, 0) : tile_index(p, p.key_heads, p.key_head(head), sequence, 0));
+    const HeadTile* head_tiles = reinterpret_cast<const HeadTile*>(p.head_tiles) + tile_index(p, p.heads, head, sequence, 0);
+    const auto fetch = [&](int chunk, int stage) {
+        copy_async(stages[stage].keys, key_tiles + min(chunk, chunks - 1), chunk < chunks);
+        copy_async(stages[stage].head, head_tiles + min(chunk, chunks - 1), chunk < chunks);
+    };
+    const auto compute = [&](int stage) {
+        KeyTiles& keys = stages[stage].keys;
+        HeadTile& tile = stages[stage].head;
+        const auto decay_at = [&](int at) { return CHANNEL_DECAY ? 1.0f : tile.decays[at]; };
+        const auto multiply_matrix = [&](Square& high, Square& low, const Square& a, int matrix) {
+            SplitOperand a_parts, b;
+            split(a_parts, a);
+#pragma unroll
+            for (int part = HIGH; part <= LOW; ++part) Atom::load_b(b[part], lane, [&](int row, int at) { return tile.matrices.at(row, matrix + 2 * part + at); });
+            multiply_split(high, low, a_parts, b);
+        };
+        Square updates;
+#pragma unroll
+        for (int i = 0; i < SQUARE_ACCS; ++i) updates[i] = next_values[i];
+        load_values(tokens_left - CHUNK);
+
+        // Q S and K S, each in two sums.
+        Square products[2][2] = {};
+#pragma unroll
+        for (int step = 0; step < KEY_STEPS; ++step) {
+            SplitOperand a, b;
+            split(a, state[step]);
+#pragma unroll
+            for (int side = RULE == MAMBA ? QUERIES : KEYS; side >= QUERIES; --side) {
+#pragma unroll
+                for (int part = HIGH; part <= LOW; ++part) {
+                    Atom::load_b(b[part], lane, [&](int row, int at) { return keys.parts[side][part].at(row, step * Atom::K_VECTORS + at); });
+                }
+                multiply_split(products[side][HIGH], products[side][LOW], a, b);
+            }
+        }
+        if constexpr (RULE == GATED_DELTA) {
+            Square high = {}, low = {};
+#pragma unroll
+            for (int i = 0; i < SQUARE_ACCS; ++i) updates[i] = fmaf(-decay_at(inner(i)), products[KEYS][HIGH][i] + products[KEYS][LOW][i], updates[i]);
+            multiply_matrix(high, low, updates, HeadTile::SOLVE);
+#pragma unroll
+            for (int i = 0; i < SQUARE_ACCS; ++i) updates[i] = high[i] + low[i];
+        }
+
+        Square decayed, high = {}, low = {};
+#pragma unroll
+        for (int i = 0; i < SQUARE_ACCS; ++i) decayed[i] = updates[i] * decay_at(CHUNK + inner(i));
+        SplitOperand a;
+        split(a, decayed);
+        multiply_matrix(high, low, updates, HeadTile::SCORES);
+#pragma unroll
+        for (int step = 0; step < KEY_STEPS; ++step) {
+            SplitOperand b;
+#pragma unroll
+            for (int part = HIGH; part <= LOW; ++part) {
+                Atom::load_b_transposed(b[part], lane, [&](int row, int at) { return keys.parts[UPDATE_KEYS][part].at(row, step * Atom::K_VECTORS + at); });
+            }
+            // Tensor cores round towards zero, so the state itself is summed outside them.
+            Square change = {};
+            multiply_split(change, change, a, b);
+#pragma unroll
+            for (int i = 0; i < SQUARE_ACCS; ++i) state[step][i] = fmaf(state[step][i], tile.decays[CHANNEL_DECAY ? step * CHUNK + inner(i) : CHUNK - 1], change[i]);
+        }
+#pragma unroll
+        for (int i = 0; i < SQUARE_ACCS; ++i) {
+            const float output = fmaf(decay_at(inner(i)), products[QUERIES][HIGH][i] + products[QUERIES][LOW][i], high[i] + low[i]);
+            if (inner(i) < tokens_left && column(i) < p.value_width) results[inner(i) * p.results.token_stride + column(i)] = output;
+        }
+        results += CHUNK * p.results.token_stride, tokens_left -= CHUNK;
+    };
+    run_pipeline<STAGES>(chunks, fetch, [](int) {}, [](int) {}, compute);
+    ptx::cp_async_wait<0>();
+
+    move_state(nullptr, p.states.new_state(sequence, 0));
+}

@@ -1,0 +1,89 @@
+//! The prompts of a recurrence on tensor cores, in the chunked form of `kernels/ops/recurrent/chunk.cuh`.
+
+use super::*;
+use crate::arch::Caps;
+
+const CHUNK: usize = 16;
+const MAX_KEY_WIDTH: usize = 128;
+/// With fewer tokens, the serial kernel's one launch is faster than these two.
+const MIN_TOKENS: usize = 16;
+const SOLVE_THREADS: u32 = 256;
+const SCAN_THREADS: u32 = 128;
+/// Value columns for each CTA of the scan.
+const SCAN_COLUMNS: usize = 64;
+const STAGES: usize = 3;
+
+const VARIANTS: [Variant; 3] = [(GATED_DELTA, false), (GATED_DELTA, true), (MAMBA, false)];
+
+fn kernels(variant: Variant) -> [Kernel; 2] {
+    ["chunk_solve_mma", "chunk_scan_mma"].map(|file| kernel(file, variant))
+}
+
+fn can_run(caps: &Caps) -> bool {
+    caps.has_bf16_mma() && caps.cp_async
+}
+
+pub(super) fn catalog(caps: &Caps) -> Vec<Kernel> {
+    VARIANTS.into_iter().filter(|_| can_run(caps)).flat_map(kernels).collect()
+}
+
+pub(super) struct Chunked {
+    pub kernels: [Kernel; 2],
+    /// How many of each sequence's first tokens it takes. The others each leave a snapshot, which it cannot.
+    pub tokens: usize,
+    /// The most tokens in one launch.
+    pub pass_tokens: usize,
+    /// The second axis of the solve's grid.
+    solve_groups: usize,
+    stage_bytes: usize,
+    /// Where in scratch the tiles of the keys and of the heads are.
+    tiles: [u64; 2],
+}
+
+impl Chunked {
+    /// None if it does not take the problem, whose rows of key channels must be aligned.
+    pub fn plan(caps: &Caps, variant: Variant, sizes: &Sizes, scratch: &mut Scratch) -> Option<Self> {
+        let Sizes { key_width, heads, states, has_channel_decay, .. } = *sizes;
+        let tokens = sizes.tokens + 1 - states.slots;
+        // The sizes of `KeyTiles` and `HeadTile`. An operand takes four bytes a value, in its two parts.
+        let (groups, operands, decays) =
+            if has_channel_decay { (heads, 3, MAX_KEY_WIDTH) } else { (sizes.key_heads, 2, 2 * CHUNK) };
+        let (key_bytes, head_bytes) =
+            (4 * operands * CHUNK * MAX_KEY_WIDTH, 4 * (2 * CHUNK * CHUNK + decays));
+        let chunk_bytes = [groups * key_bytes, heads * head_bytes].map(|bytes| bytes * states.sequences);
+        let fits = key_width <= MAX_KEY_WIDTH
+            && key_width.is_multiple_of(8)
+            && heads <= MAX_GRID_AXIS
+            && chunk_bytes[0] + chunk_bytes[1] <= ACTIVATION_BYTES;
+        (can_run(caps) && VARIANTS.contains(&variant) && tokens >= MIN_TOKENS && fits).then(|| {
+            let chunks = pass_rows(tokens.div_ceil(CHUNK), chunk_bytes[0] + chunk_bytes[1]);
+            Self {
+                kernels: kernels(variant),
+                tokens,
+                pass_tokens: chunks * CHUNK,
+                solve_groups: groups * (heads / groups).div_ceil(CHUNK),
+                stage_bytes: key_bytes + head_bytes,
+                tiles: chunk_bytes.map(|bytes| scratch.reserve(bytes * chunks)),
+            }
+        })
+    }
+
+    /// Runs one pass, and leaves the state after it in slot 0 of `params`.
+    pub fn launch(
+        &self,
+        stream: &mut dyn Dispatch,
+        scratch: u64,
+        params: RecurrenceParams,
+    ) -> Result<(), Error> {
+        let [key_tiles, head_tiles] = self.tiles.map(|offset| scratch + offset);
+        let (params, sequences) =
+            (RecurrenceParams { key_tiles, head_tiles, ..params }, params.states.sequences);
+        let chunks = (params.end_token - params.first_token).div_ceil(count(CHUNK));
+        let solve =
+            Geometry { grid: [chunks, count(self.solve_groups), sequences], ..blocks(1, SOLVE_THREADS) };
+        stream.launch(&self.kernels[0], solve, &params)?;
+        let grid = [params.value_width.div_ceil(count(SCAN_COLUMNS)), params.heads, sequences];
+        let scan = Geometry { grid, block: SCAN_THREADS, shared_bytes: count(STAGES * self.stage_bytes) };
+        stream.launch(&self.kernels[1], scan, &params)
+    }
+}
