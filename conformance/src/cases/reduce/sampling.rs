@@ -23,7 +23,7 @@ pub fn add(list: &mut List) {
     });
     for sigmoid in [false, true] {
         list.check(Small, format!("routing: a row of NaN, sigmoid {sigmoid}"), move |device, _| {
-            let op = Op::MoeTopK(MoeTopK { sigmoid, normalize: Some([6e-5, f32::INFINITY]) });
+            let op = Op::MoeTopK(MoeTopK { sigmoid, normalize: Some([6e-5, f32::INFINITY]), bias: false });
             let problem =
                 Problem::with_outputs(op, vec![row(&[f32::NAN; 128])], &[Dense.of(F32, [8, 1, 1, 1])]);
             let loaded = Loaded::new(device, &valid(problem))?;
