@@ -48,6 +48,13 @@ impl Lifter<'_> {
             let is_whole = desc.is_contiguous() && updated.is_none();
             outputs.push(if is_whole { self.write(at, desc, node) } else { self.in_place(at, desc) });
         }
+        // A host clears a recurrent state so. It stays in its cache, where a fused op can update it.
+        if matches!(signature.op(), Op::Map(Function::Fill(_)))
+            && self.flow[inputs[0].value].producer.is_none()
+            && step.inputs()[0].address() == step.output().address()
+        {
+            self.flow.values[outputs[0].value.0].is_pinned = true;
+        }
         let position = (node.0 as u64 + 1) * SPACING;
         self.flow.nodes.push(Node { plan: step.shared_plan(), inputs, outputs, position });
         self.flow.live.insert(position, node);

@@ -151,3 +151,22 @@ fn a_recurrent_layer_is_two_steps_that_update_their_states_in_place() {
     check(&subjects::simulated(&Simulator::new("sm_86"), Int8Preference::Auto));
     subjects::cpu_tiers().iter().for_each(check);
 }
+
+/// The first batch of a host that keeps one sequence. The cleared state is overwritten whole, like an intermediate result.
+#[test]
+fn a_cache_of_one_row_is_updated_in_place_after_it_is_cleared() {
+    let mut s = Sample::new(5, 1e-5);
+    let (cache, rows) = (s.floats(&[WIDTH * WIDTH]), s.given(DType::I32, &[1], &[0; 4]));
+    s.graph.apply_over(Op::Map(Function::Fill(0.0)), &[cache], cache).unwrap();
+    let mut inputs = [(); 4].map(|()| s.floats(&[WIDTH, 1, 3])).to_vec();
+    inputs.push(s.apply(Op::GetRows, &[cache, rows]));
+    let y = s.apply(Op::Recurrence(Recurrence::new(UpdateRule::GatedLinear { scale: 1.0 }, 1)), &inputs);
+    let states = s.graph.nodes().last().unwrap().outputs[1];
+    s.graph.apply_over(Op::Copy { to: DType::F32 }, &[states], cache).unwrap();
+    s.output(y);
+    s.output(cache);
+    assert_eq!(
+        s.check(subjects::cpu_tiers().last().unwrap(), "a cleared cache").0,
+        ["fill", "gated_linear_attention"]
+    );
+}

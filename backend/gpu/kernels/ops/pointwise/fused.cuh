@@ -41,6 +41,8 @@ struct alignas(4 * sizeof(T)) Vec4 {
 
 struct Row {
     static constexpr int SPAN_THREADS = LANES < SPAN_LANES ? LANES : SPAN_LANES;
+    // With one vector for each thread, the threads' vectors follow each other.
+    static constexpr int SPAN_POINTS = (VECTORS == 1 ? 4 : 16) * SPAN_THREADS;
 
     u32 index;
     u32 lane;
@@ -67,7 +69,7 @@ struct Row {
         return at;
     }
 
-    GYRE_INLINE u32 span_start(int span) const { return (lane / SPAN_THREADS + span * (LANES / SPAN_THREADS)) * 16 * SPAN_THREADS; }
+    GYRE_INLINE u32 span_start(int span) const { return (lane / SPAN_THREADS + span * (LANES / SPAN_THREADS)) * SPAN_POINTS; }
     GYRE_INLINE u32 offset_in_span(int vector) const { return (vector % 4 * SPAN_THREADS + lane % SPAN_THREADS) * VECTOR_SIZE; }
 
     GYRE_INLINE bool has_vector(int vector) const {

@@ -6,11 +6,13 @@
 #include "ops/recurrent/chunk.cuh"
 #include "tile/pipeline.cuh"
 
-constexpr int WARPS = 4, THREADS = WARPS * WARP, STAGES = 3, KEY_STEPS = KEY_WIDTH / CHUNK;
+constexpr int WARPS = 4, THREADS = WARPS * WARP, STAGES = 3, KEY_STEPS = KEY_WIDTH / CHUNK, CTA_COLUMNS = WARPS * Atom::M;
 
 struct Stage {
     KeyTiles keys;
     HeadTile head;
+    // The padding spreads a warp's reads over all the banks.
+    float values[CHUNK][CTA_COLUMNS + 4];
 };
 
 using Square = float[SQUARE_ACCS];
@@ -40,7 +42,7 @@ GYRE_KERNEL(THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p) {
     // Accumulator i of a square is in this value column, and at this token or key channel of its step.
     const auto column = [&](int i) { return warp_column + Atom::first_row(lane) + Atom::row_offset(Atom::row_of(i)); };
     const auto inner = [&](int i) { return Atom::first_column(lane) + Atom::column_offset(Atom::column_of(i)); };
-    Square state[KEY_STEPS] = {}, next_values;
+    Square state[KEY_STEPS] = {};
     // Loads the state from `from`, or else stores it to `to`.
     const auto move_state = [&](const float* from, float* to) {
 #pragma unroll
@@ -59,25 +61,29 @@ GYRE_KERNEL(THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p) {
     begin_kernel();
 
     if (const float* old = p.states.old_state(sequence)) move_state(old, nullptr);
-    const float* values = p.values.at(head, p.first_token, sequence);
-    float* results = const_cast<float*>(p.results.at(head, p.first_token, sequence));
-    int tokens_left = p.end_token - p.first_token;
-    const auto load_values = [&](int tokens) {
-#pragma unroll
-        for (int i = 0; i < SQUARE_ACCS; ++i) {
-            next_values[i] = inner(i) < tokens && column(i) < p.value_width ? values[inner(i) * p.values.token_stride + column(i)] : 0.0f;
-        }
-        values += CHUNK * p.values.token_stride;
-    };
-    load_values(tokens_left);
+    // A thread copies four columns of the values, for some of a chunk's tokens.
+    constexpr int COPIED_TOKENS = 4 * THREADS / CTA_COLUMNS;
+    const int own_token = threadIdx.x / (CTA_COLUMNS / 4), own_column = threadIdx.x % (CTA_COLUMNS / 4) * 4;
+    const bool has_own_columns = blockIdx.x * CTA_COLUMNS + own_column < p.value_width;
+    const float* values = p.values.at(head, p.first_token + own_token, sequence) + blockIdx.x * CTA_COLUMNS + own_column;
+    float* results = const_cast<float*>(p.results.at(head, p.first_token + inner(0), sequence)) + column(0);
+    const int tokens = p.end_token - p.first_token, result_stride = int(p.results.token_stride);
+    int tokens_left = tokens;
 
-    const int chunks = divide_up(tokens_left, CHUNK);
+    const int chunks = divide_up(tokens, CHUNK);
     const KeyTiles* key_tiles = reinterpret_cast<const KeyTiles*>(p.key_tiles) +
                                 (CHANNEL_DECAY ? tile_index(p, p.heads, head, sequence, 0) : tile_index(p, p.key_heads, p.key_head(head), sequence, 0));
     const HeadTile* head_tiles = reinterpret_cast<const HeadTile*>(p.head_tiles) + tile_index(p, p.heads, head, sequence, 0);
     const auto fetch = [&](int chunk, int stage) {
         copy_async(stages[stage].keys, key_tiles + min(chunk, chunks - 1), chunk < chunks);
         copy_async(stages[stage].head, head_tiles + min(chunk, chunks - 1), chunk < chunks);
+#pragma unroll
+        for (int first = 0; first < CHUNK; first += COPIED_TOKENS) {
+            const int token = first + own_token;
+            const bool is_inside = has_own_columns && chunk * CHUNK + token < tokens;
+            ptx::cp_async(&stages[stage].values[token][own_column], is_inside ? values : p.values.data, is_inside ? 16 : 0);
+            values += COPIED_TOKENS * p.values.token_stride;
+        }
     };
     const auto compute = [&](int stage) {
         KeyTiles& keys = stages[stage].keys;
@@ -92,8 +98,7 @@ GYRE_KERNEL(THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p) {
         };
         Square updates;
 #pragma unroll
-        for (int i = 0; i < SQUARE_ACCS; ++i) updates[i] = next_values[i];
-        load_values(tokens_left - CHUNK);
+        for (int i = 0; i < SQUARE_ACCS; ++i) updates[i] = stages[stage].values[inner(i)][column(i) % CTA_COLUMNS];
 
         // Q S and K S, each in two sums.
         Square products[2][2] = {};
@@ -138,12 +143,20 @@ GYRE_KERNEL(THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p) {
 #pragma unroll
             for (int i = 0; i < SQUARE_ACCS; ++i) state[step][i] = fmaf(state[step][i], tile.decays[CHANNEL_DECAY ? step * CHUNK + inner(i) : CHUNK - 1], change[i]);
         }
+        Square outputs;
 #pragma unroll
-        for (int i = 0; i < SQUARE_ACCS; ++i) {
-            const float output = fmaf(decay_at(inner(i)), products[QUERIES][HIGH][i] + products[QUERIES][LOW][i], high[i] + low[i]);
-            if (inner(i) < tokens_left && column(i) < p.value_width) results[inner(i) * p.results.token_stride + column(i)] = output;
+        for (int i = 0; i < SQUARE_ACCS; ++i) outputs[i] = fmaf(decay_at(inner(i)), products[QUERIES][HIGH][i] + products[QUERIES][LOW][i], high[i] + low[i]);
+        const auto place = [&](int i) { return results + ((inner(i) - inner(0)) * result_stride + column(i) - column(0)); };
+        if (tokens_left >= CHUNK && warp_column + Atom::M <= p.value_width) {
+#pragma unroll
+            for (int i = 0; i < SQUARE_ACCS; ++i) *place(i) = outputs[i];
+        } else {
+#pragma unroll
+            for (int i = 0; i < SQUARE_ACCS; ++i) {
+                if (inner(i) < tokens_left && column(i) < p.value_width) *place(i) = outputs[i];
+            }
         }
-        results += CHUNK * p.results.token_stride, tokens_left -= CHUNK;
+        results += CHUNK * result_stride, tokens_left -= CHUNK;
     };
     run_pipeline<STAGES>(chunks, fetch, [](int) {}, [](int) {}, compute);
     ptx::cp_async_wait<0>();

@@ -41,7 +41,7 @@ pub(super) struct Chunked {
 }
 
 impl Chunked {
-    /// None if it does not take the problem, whose rows of key channels must be aligned.
+    /// None if it does not take the problem, whose rows must be aligned vectors.
     pub fn plan(caps: &Caps, variant: Variant, sizes: &Sizes, scratch: &mut Scratch) -> Option<Self> {
         let Sizes { key_width, heads, states, has_channel_decay, .. } = *sizes;
         let tokens = sizes.tokens + 1 - states.slots;
@@ -62,7 +62,7 @@ impl Chunked {
                 tokens,
                 pass_tokens: chunks * CHUNK,
                 solve_groups: groups * (heads / groups).div_ceil(CHUNK),
-                stage_bytes: key_bytes + head_bytes,
+                stage_bytes: key_bytes + head_bytes + 4 * CHUNK * (SCAN_COLUMNS + 4),
                 tiles: chunk_bytes.map(|bytes| scratch.reserve(bytes * chunks)),
             }
         })

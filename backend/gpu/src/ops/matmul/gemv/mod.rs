@@ -19,11 +19,21 @@ struct Decode<'a> {
 
 impl<'a> Decode<'a> {
     fn of(signature: &'a Signature) -> Option<Self> {
+        Self::of_any_m(signature).filter(Self::is_decode)
+    }
+
+    fn is_decode(&self) -> bool {
+        is_decode(
+            self.layer,
+            self.inputs.expert_ids.map_or(self.inputs.activations.rows(), TensorDesc::values),
+        )
+    }
+
+    fn of_any_m(signature: &'a Signature) -> Option<Self> {
         let layer = as_linear(signature);
         let inputs = layer.inputs(signature.inputs()).ok()?;
-        let Inputs { weights, activations, norm_weights, expert_ids, .. } = inputs;
-        let suits = is_decode(layer, expert_ids.map_or(activations.rows(), TensorDesc::values))
-            && (layer.experts || weights.iter().all(|it| it.shape()[2..] == [1, 1]))
+        let Inputs { weights, activations, norm_weights, .. } = inputs;
+        let suits = (layer.experts || weights.iter().all(|it| it.shape()[2..] == [1, 1]))
             && activations.dtype() == DType::F32
             && weights.iter().chain([activations]).all(|desc| !desc.is_empty())
             && norm_weights.into_iter().chain([activations]).all(|desc| has_aligned_rows(desc, 16));

@@ -8,12 +8,14 @@ use crate::ops::matmul::problem::{address, boxed};
 const THREADS: u32 = 256;
 /// Beyond a few waves of CTAs, reading the activations again for each result costs more than it saves.
 const MAX_RESULTS: usize = 4096;
+/// The same in prefill, where the alternative is a GEMM. A shared expert's gate has one result for each token.
+const MAX_PREFILL_RESULTS: usize = 1024;
 const KERNEL: Kernel = Kernel::new("gemv_small", Vec::new());
 
 pub const CANDIDATE: MatmulCandidate = MatmulCandidate {
     requires: |_| true,
     kernels: |_| vec![KERNEL],
-    plan: |_, signature| boxed(Decode::of(signature).and_then(SmallGemv::plan)),
+    plan: |_, signature| boxed(Decode::of_any_m(signature).and_then(SmallGemv::plan)),
 };
 
 struct SmallGemv {
@@ -24,7 +26,9 @@ struct SmallGemv {
 }
 
 impl SmallGemv {
-    fn plan(Decode { layer, inputs, activation_stride }: Decode<'_>) -> Option<Self> {
+    fn plan(problem: Decode<'_>) -> Option<Self> {
+        let max_results = if problem.is_decode() { MAX_RESULTS } else { MAX_PREFILL_RESULTS };
+        let Decode { layer, inputs, activation_stride } = problem;
         let [weights] = inputs.weights else { return None };
         let (m, n, k) = (inputs.activations.rows(), weights.rows(), weights.width());
         let suits = weights.dtype() == DType::F32
@@ -32,7 +36,7 @@ impl SmallGemv {
             && has_aligned_rows(weights, 16)
             && k.is_multiple_of(4)
             && k <= MAX_WIDTH
-            && n <= MAX_RESULTS / m;
+            && n <= max_results / m;
         suits.then(|| Self {
             layer,
             geometry: Geometry { grid: [count(n), count(m), 1], block: THREADS, shared_bytes: 0 },

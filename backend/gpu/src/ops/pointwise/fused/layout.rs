@@ -1,10 +1,10 @@
 //! How the points of a fused pointwise op are assigned to threads.
 
 use gyre_ops::pointwise::{Indexer, Output, Pointwise, Term};
-use gyre_ops::{Refusal, Signature, TensorDesc};
+use gyre_ops::{Function, Refusal, Signature, TensorDesc, Unary};
 
 use crate::arch::Target;
-use crate::ops::check_limits;
+use crate::ops::{WARP, check_limits};
 
 /// Points that a thread loads and stores together.
 const VECTOR_SIZE: usize = 4;
@@ -13,6 +13,8 @@ const SPAN_VECTORS: usize = 4;
 const SPAN_LANES: usize = 16;
 /// Beyond this, a wider row gets more spans per thread instead of more threads, so that several CTAs fit an SM.
 const PREFERRED_LANES: usize = 384;
+/// The widest row whose threads may take one vector each.
+const MAX_SPREAD_WIDTH: usize = 1024;
 const MAX_WIDTH: usize = 32768;
 /// The CTA size when several rows share a CTA.
 const THREADS: usize = 256;
@@ -90,7 +92,12 @@ impl Layout {
             blocks: 4,
         };
         if has_rows {
-            layout.assign_threads(width, packs, target.caps().wave_size as usize);
+            let wave = target.caps().wave_size as usize;
+            if !packs && width <= MAX_SPREAD_WIDTH && pointwise.terms.iter().any(is_silu) {
+                layout.spread_threads(width, wave);
+            } else {
+                layout.assign_threads(width, packs, wave);
+            }
             layout.blocks = (REGISTERS
                 / (layout.threads * (BASE_REGISTERS + VECTOR_SIZE * layout.vectors.max(8))))
             .clamp(1, 16);
@@ -101,6 +108,16 @@ impl Layout {
 
     pub fn vector_size(&self) -> usize {
         self.inner[..self.vector_axes].iter().product()
+    }
+
+    /// One vector for each thread. A thread's divisions follow each other, so the gated norm of a recurrent layer's
+    /// few heads would otherwise take longer than the recurrence.
+    fn spread_threads(&mut self, width: usize, wave: usize) {
+        self.lanes = (width / VECTOR_SIZE).next_power_of_two();
+        if self.lanes > WARP as usize {
+            self.lanes = (width / VECTOR_SIZE).next_multiple_of(wave);
+            self.threads = self.lanes;
+        }
     }
 
     fn assign_threads(&mut self, width: usize, packs: bool, wave: usize) {
@@ -132,6 +149,10 @@ impl Layout {
         }
         self.outer.resize(order.len().max(1), 1);
     }
+}
+
+fn is_silu(term: &Term) -> bool {
+    matches!(term, Term::Map { function: Function::Unary(Unary::Silu) | Function::Gated(Unary::Silu), .. })
 }
 
 fn accesses(signature: &Signature, pointwise: &Pointwise) -> Vec<Option<Access>> {
