@@ -1,6 +1,8 @@
 //! Quantized models lose no more on gyre than on the host's own CPU backend.
 
+use std::fs;
 use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::process::Command;
 
 use gyre::DType;
@@ -60,6 +62,74 @@ fn every_type_on_the_cpu() {
 #[test]
 fn every_type_on_a_gpu() {
     every_type(Subject::Gpu(Simulator::new("gfx1030")), [40, 8]);
+}
+
+/// A script in `tests/hosts/` whose first argument is the host's library.
+fn script(name: &str) -> Option<Command> {
+    let mut command = Command::new(tools::find("python")?.join("bin/python"));
+    command.arg(repository().join("tests/hosts").join(name));
+    command.arg(tools::find("llama-1.0")?.join("bin/libggml-base.so"));
+    Some(command)
+}
+
+/// The blocks are so many that they name every entry of the largest codebook some sixteen times.
+#[test]
+fn random_blocks_of_every_type_decode_as_the_host_decodes_them() {
+    const VALUES: usize = 1 << 18;
+    let (mut rng, file) = (fastrand::Rng::with_seed(1), tempfile::NamedTempFile::new().unwrap());
+    for &dtype in DType::BLOCKS.iter().chain(&[DType::F8_E4M3]) {
+        let Some(mut dequantize) = script("dequantize.py") else { return };
+        let mut blocks = vec![0; VALUES / dtype.block_values() * dtype.block_bytes()];
+        rng.fill(&mut blocks);
+        fs::write(&file, &blocks).unwrap();
+        run(dequantize.args([dtype.name(), &VALUES.to_string()]).arg(file.path()));
+        let (mut ours, theirs) =
+            (vec![0.0; VALUES], bytemuck::pod_collect_to_vec::<_, f32>(&fs::read(&file).unwrap()));
+        dtype.decode(&blocks, &mut ours);
+        let differs = |&at: &usize| ours[at] != theirs[at] && !(ours[at].is_nan() && theirs[at].is_nan());
+        assert_eq!((0..VALUES).find(differs).map(|at| (at, ours[at], theirs[at])), None, "{dtype}");
+    }
+}
+
+/// So much is lost in storing most of these that it would hide a poor kernel from [`every_type`].
+const NARROW_TYPES: &str = "f8_e4m3 nvfp4 iq3_xxs iq2_s iq2_xs iq2_xxs iq1_m iq1_s q2_0 q1_0 tq2_0 tq1_0";
+
+/// Quantizes the first `layers` of `source`, and takes an F32 run of the quantized weights as the reference.
+fn near_an_f32_run_of_the_same_weights(
+    models: &Models,
+    source: &Path,
+    layers: usize,
+    tokens: [usize; 2],
+    logits: impl Fn(&str) -> Command,
+) {
+    for name in NARROW_TYPES.split(' ') {
+        for (from, to) in [(source, name), (&models.file(name), "f32")] {
+            let Some(mut requantize) = script("requantize.py") else { return };
+            run(requantize.arg(from).arg(models.file(to)).args([to, "--layers", &layers.to_string()]));
+        }
+        models.record(&mut logits("f32"));
+        loses_no_more(models, &Subject::Cpu, name, tokens, || logits(name));
+        fs::remove_file(models.file(name)).unwrap();
+    }
+}
+
+#[test]
+fn narrow_types_are_near_an_f32_run_of_the_same_weights() {
+    let Some(models) = Models::write(&["outliers.f32"]) else { return };
+    let logits = |name: &str| models.logits(name, "--prompt 256 --singles 128");
+    near_an_f32_run_of_the_same_weights(&models, &models.file("outliers.f32"), 2, [256, 128], logits);
+}
+
+#[test]
+#[ignore = "quantizing takes minutes"]
+fn real_weights_of_narrow_types_are_near_an_f32_run_of_them() {
+    let (Some(smollm2), Some(models)) = (tools::find("smollm2"), Models::write(&[""; 0])) else { return };
+    let logits = |name: &str| {
+        let mut command = models.logits(name, "--prompt 352 --singles 32");
+        command.arg("--text").arg(repository().join("tests/data/prose.txt"));
+        command
+    };
+    near_an_f32_run_of_the_same_weights(&models, &smollm2.join("f16.gguf"), 6, [352, 32], logits);
 }
 
 #[test]
