@@ -13,9 +13,9 @@ use super::{HostArgs, median, median_speed, results};
 use crate::process::capture;
 use crate::{repository, tools};
 
-/// Every type that gyre multiplies, and last one that it leaves to the host.
-const TYPES: &str =
-    "f32,f16,bf16,q8_0,q4_0,q4_1,q5_0,q5_1,q2_K,q3_K,q4_K,q5_K,q6_K,iq4_nl,iq4_xs,mxfp4,iq3_s,tq2_0";
+/// Every type that gyre multiplies.
+const TYPES: &str = "f32,f16,bf16,f8_e4m3,q8_0,q4_0,q4_1,q5_0,q5_1,q2_K,q3_K,q4_K,q5_K,q6_K,iq4_nl,iq4_xs,mxfp4,nvfp4,\
+    iq3_s,iq3_xxs,iq2_s,iq2_xs,iq2_xxs,iq1_m,iq1_s,q2_0,q1_0,tq2_0,tq1_0";
 /// A lower ratio is more than noise.
 const MIN_RATIO: f64 = 0.95;
 /// Noise in one round can raise a ratio that is really below the minimum up to this.

@@ -1,11 +1,15 @@
 //! Cases for the ops that read float and block weights.
 
+use gyre_ops::formats::BlockIq4Nl;
+
 use super::*;
+use crate::problem::data::map_scales;
 
 pub fn add(list: &mut List) {
     add_shapes(list);
     add_views(list);
     add_large_values(list);
+    add_codebooks(list);
     add_blas_sized(list);
     add_several_passes(list);
     add_experts(list);
@@ -82,6 +86,43 @@ fn add_views(list: &mut List) {
                 .viewed(0, Gaps(1792))
         });
     }
+}
+
+/// One-hot activations read single weights back, so that no wrong codebook entry or sign hides in a sum.
+fn add_codebooks(list: &mut List) {
+    for &dtype in DType::BLOCKS.iter().filter(|dtype| dtype.name().starts_with("iq")) {
+        for rows in [1, 8, 256] {
+            list.problem(
+                Small,
+                format!("matmul {dtype} {rows} one-hot rows, with scales of 1"),
+                move |rng| {
+                    let one_hot = |x: &mut [f32]| {
+                        x.fill(0.0);
+                        (0..rows).for_each(|row| x[256 * row + (37 * row + 5) % 256] = 1.0);
+                    };
+                    Ok(Problem::matmul(rng, dtype, [rows, 256, 16])?.edited(1, one_hot).edited(
+                        0,
+                        |bytes: &mut [u8]| {
+                            bytes
+                                .chunks_exact_mut(dtype.block_bytes())
+                                .for_each(|block| map_scales(dtype, block, |_| f16::ONE));
+                        },
+                    ))
+                },
+            );
+        }
+    }
+    list.check(Small, "matmul iq4_nl 23x224x50: every code twice in each block, by ones", |device, rng| {
+        let block = BlockIq4Nl { scale: f16::ONE, quants: std::array::from_fn(|code| 0x11 * code as u8) };
+        let problem = valid(Problem::matmul(rng, IQ4_NL, [23, 224, 50]))
+            .edited(0, |blocks| blocks.fill(block))
+            .edited(1, |x| x.fill(1.0_f32));
+        let loaded = Loaded::new(device, &problem)?;
+        loaded.run(device)?;
+        let results: Vec<f32> = bytemuck::pod_collect_to_vec(&loaded.result()?);
+        require(results.iter().all(|result| (result + 1316.0).abs() < 0.01), "a result is not -1316")?;
+        Ok(route(&loaded))
+    });
 }
 
 fn add_large_values(list: &mut List) {

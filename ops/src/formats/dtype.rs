@@ -56,9 +56,9 @@ macro_rules! types {
             I32(6, "i32", i32),
             /// A signed 64-bit integer.
             I64(7, "i64", i64),
-            /// A float of a byte, with four bits of exponent. It can be copied, and cast to wider types.
+            /// A float of a byte, with four bits of exponent. Weights and caches may have it.
             F8_E4M3(21, "f8_e4m3", E4m3),
-            /// The same with five bits of exponent.
+            /// The same with five bits of exponent. It can only be copied, and cast to other types.
             F8_E5M2(22, "f8_e5m2", E5m2),
             ; $($blocks)*
         }
@@ -143,7 +143,11 @@ impl DType {
     /// The floating-point types. Arithmetic reads and writes these, and is always done in F32.
     pub const FLOATS: &[Self] = &[Self::F32, Self::F16, Self::BF16];
 
-    /// The eight-bit floats, which only a copy reads.
+    /// The types of weights that are stored value by value.
+    #[doc(hidden)]
+    pub const FLOAT_WEIGHTS: &[Self] = &[Self::F32, Self::F16, Self::BF16, Self::F8_E4M3];
+
+    /// The eight-bit floats.
     pub const FP8: &[Self] = &[Self::F8_E4M3, Self::F8_E5M2];
 
     /// The name, as GGUF spells it.

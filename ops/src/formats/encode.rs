@@ -2,18 +2,19 @@
 
 use half::{bf16, f16};
 
-use super::{DType, IQ4_CODEBOOK};
+use super::{DType, E4m3, IQ4_CODEBOOK};
 
 /// Below this magnitude, a block of IQ4_NL is all zeros.
 const IQ4_FLOOR: f32 = 1e-15;
 
-/// Converts `values` to a float type, to I32 (rounding toward zero), or to blocks that [`encode`] writes.
+/// Converts `values` to a float type, to E4M3, to I32 (rounding toward zero), or to blocks that [`encode`] writes.
 pub fn encode_values(dtype: DType, values: &[f32]) -> Vec<u8> {
     let each = values.iter().copied();
     match dtype {
         DType::F32 => each.flat_map(f32::to_ne_bytes).collect(),
         DType::F16 => each.flat_map(|value| f16::from_f32(value).to_ne_bytes()).collect(),
         DType::BF16 => each.flat_map(|value| bf16::from_f32(value).to_ne_bytes()).collect(),
+        DType::F8_E4M3 => each.map(|value| E4m3::from_f32(value).0).collect(),
         DType::I32 => each.flat_map(|value| (value as i32).to_ne_bytes()).collect(),
         _ => {
             let mut bytes = vec![0; values.len() / dtype.block_values() * dtype.block_bytes()];

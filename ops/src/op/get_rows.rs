@@ -27,7 +27,7 @@ impl Definition for GetRows {
         let types = match table.dtype() {
             DType::I32 => &[DType::I32],
             found if found.is_block() => DType::BLOCKS,
-            _ => DType::FLOATS,
+            _ => DType::FLOAT_WEIGHTS,
         };
         table.operand("the table").typed(types)?.contiguous_rows()?;
         let rule = indices.operand("the row indices").typed(&[DType::I32])?.contiguous_rows()?;

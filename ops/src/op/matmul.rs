@@ -4,7 +4,7 @@ pub use super::get_rows::table_row;
 use super::*;
 
 fn check_weights(weights: &TensorDesc) -> Result<(), Refusal> {
-    let types = if weights.dtype().is_block() { DType::BLOCKS } else { DType::FLOATS };
+    let types = if weights.dtype().is_block() { DType::BLOCKS } else { DType::FLOAT_WEIGHTS };
     weights.operand("the weights").typed(types)?.contiguous_rows()?.wide().map(drop)
 }
 

@@ -4,7 +4,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use gyre_ops::DType;
 use gyre_ops::elementwise::Element;
 use gyre_ops::formats::{
-    self, BlockIq4Nl, BlockQ4_0, BlockQ4_1, BlockQ5_0, BlockQ5_1, BlockQ8_0, SUB_BLOCK_VALUES,
+    self, BlockIq4Nl, BlockQ4_0, BlockQ4_1, BlockQ5_0, BlockQ5_1, BlockQ8_0, E4m3, SUB_BLOCK_VALUES,
 };
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -49,7 +49,11 @@ pub(crate) fn decode_inlined(element: Element, bytes: &[u8], values: &mut [f32])
                 *value = integer as f32;
             }
         }
-        Element::F8_E4M3 => DType::F8_E4M3.decode(bytes, values),
+        Element::F8_E4M3 => {
+            for (value, &byte) in values.iter_mut().zip(bytes) {
+                *value = E4m3(byte).into();
+            }
+        }
         Element::F8_E5M2 => DType::F8_E5M2.decode(bytes, values),
         Element::Q8_0 => dequantize::<BlockQ8_0>(bytes, values),
         Element::Q4_0 => dequantize::<BlockQ4_0>(bytes, values),
@@ -85,6 +89,11 @@ fn encode_inlined(element: Element, values: &[f32], bytes: &mut [u8]) {
                 *item = value as i32;
             }
         }
+        Element::F8_E4M3 => {
+            for (byte, &value) in bytes.iter_mut().zip(values) {
+                *byte = E4m3::from_f32(value).0;
+            }
+        }
         Element::Q8_0 => {
             for (block, values) in
                 cast_slice_mut::<_, BlockQ8_0>(bytes).iter_mut().zip(values.as_chunks::<32>().0)
@@ -103,7 +112,7 @@ fn encode_inlined(element: Element, values: &[f32], bytes: &mut [u8]) {
         Element::Q5_0 => encode_blocks(DType::Q5_0, values, bytes),
         Element::Q5_1 => encode_blocks(DType::Q5_1, values, bytes),
         Element::IQ4_NL => encode_blocks(DType::IQ4_NL, values, bytes),
-        Element::I64 | Element::U16 | Element::U8 | Element::F8_E4M3 | Element::F8_E5M2 => {
+        Element::I64 | Element::U16 | Element::U8 | Element::F8_E5M2 => {
             unreachable!("nothing converts to {element:?}")
         }
     }

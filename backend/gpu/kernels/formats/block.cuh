@@ -5,6 +5,7 @@
 // A format may add faster readers for the tensor-core GEMV, by specializing the last two templates here.
 #pragma once
 #include "arch/lookup.cuh"
+#include "formats/elements.cuh"
 
 constexpr int SUB_BLOCK = 32;
 constexpr int SUB_BLOCK_WORDS = SUB_BLOCK / 4;
@@ -39,6 +40,8 @@ GYRE_INLINE u32 bits_to_bytes(u32 bits, int place = 0) { return (bits & 15) * (0
 struct SubBlock {
     u32 quants[SUB_BLOCK_WORDS];
     int zero_point = 0;
+    // If so, they are E4M3, which no integer kernel takes.
+    bool has_float_quants = false;
     float scales[2];
     // Adding -0 changes no bit.
     float offsets[2] = {-0.0f, -0.0f};
@@ -46,6 +49,7 @@ struct SubBlock {
     GYRE_INLINE uint4 half(int which) const { return make_uint4(quants[4 * which], quants[4 * which + 1], quants[4 * which + 2], quants[4 * which + 3]); }
     // The value of a byte of `four` quants, which lie in the half `which`.
     GYRE_INLINE float value(u32 four, int byte, bool which) const {
+        if (has_float_quants) return element::upcast_fp8(element::F8_E4M3, u8(four >> 8 * byte));
         return (which ? scales[1] : scales[0]) * float(i8(four >> 8 * byte) - zero_point) + (which ? offsets[1] : offsets[0]);
     }
     GYRE_INLINE void set_scale(float scale) { scales[0] = scales[1] = scale; }

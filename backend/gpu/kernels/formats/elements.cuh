@@ -25,6 +25,14 @@ GYRE_INLINE float upcast_fp8(u32 type, u8 bits) {
     return 256.0f * half_to_float(u16((bits & 0x80) << 8 | (magnitude == 0x7f ? 0x7e00 : magnitude << 7)));
 }
 
+// To E4M3, as `gyre_ops::formats::E4m3` rounds and saturates. From 2^14 on, an F32 counts in the steps of a subnormal.
+GYRE_INLINE u8 downcast_fp8(float value) {
+    const float magnitude = fminf(fabsf(value), 448.0f);
+    const u32 bits = __float_as_uint(magnitude), normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    const u32 sign = __float_as_uint(value) >> 31 << 7;
+    return value != value ? 0x7f : u8(sign | (magnitude < 1.0f / 64.0f ? __float_as_uint(magnitude + 16384.0f) : normal));
+}
+
 // For every scalar type except FP8.
 GYRE_INLINE float load(u32 type, const u8* item) {
     if (type == F32) return *reinterpret_cast<const float*>(item);
@@ -40,6 +48,8 @@ GYRE_INLINE void store(u32 type, u8* item, float value) {
         *reinterpret_cast<int*>(item) = fits ? int(value) : value > 0.0f ? 2147483647 : value < 0.0f ? -2147483647 - 1 : 0;
     } else if (type == U8) {
         *item = u8(int(value));
+    } else if (type == F8_E4M3) {
+        *item = downcast_fp8(value);
     } else {
         *reinterpret_cast<u16*>(item) = downcast(type, value);
     }

@@ -22,9 +22,11 @@ const CODEBOOKS: &[(DType, &[u16])] = gyre_ops::block_formats!(codebooks);
 pub(super) fn headers() -> [(&'static str, String); 2] {
     let ids: String = DType::ALL.iter().map(|dtype| format!("FORMAT_{dtype:?} = {}, ", dtype.id())).collect();
     let (mut table, mut all, mut caches) = (String::new(), String::new(), String::new());
-    for (dtype, codebook) in CODEBOOKS {
-        let (id, file, bytes) = (dtype.id(), dtype.name().to_lowercase(), dtype.block_bytes());
-        let is_cache = CACHE_TYPES.contains(dtype);
+    // The GEMMs on tensor cores read E4M3 as blocks of 32.
+    for (dtype, codebook) in CODEBOOKS.iter().chain(&[(DType::F8_E4M3, &[][..])]) {
+        let (id, file) = (dtype.id(), dtype.name().to_lowercase());
+        let bytes = if dtype.is_block() { dtype.block_bytes() } else { 32 };
+        let is_cache = dtype.is_block() && CACHE_TYPES.contains(dtype);
         let words = format!("{codebook:?}").replace('[', "{").replace(']', "}");
         let codebook =
             (!codebook.is_empty()).then(|| format!("__device__ const u16 {dtype:?}_CODEBOOK[] = {words};"));

@@ -11,16 +11,19 @@ pub(super) const SHARED: &[DType] = {
 };
 
 /// The sets of formats that a kernel is compiled for, the narrowest first. Those in `own` get a kernel of their own
-/// beside the shared one.
+/// beside the shared one, and E4M3 has none unless it is there.
 pub(super) fn sets(own: &[DType]) -> impl Iterator<Item = &'static [DType]> {
     let singles =
         DType::BLOCKS.chunks(1).filter(|single| own.contains(&single[0]) || !SHARED.contains(&single[0]));
-    singles.chain([SHARED])
+    singles.chain(own.contains(&DType::F8_E4M3).then_some(&[DType::F8_E4M3][..])).chain([SHARED])
 }
 
 /// The first of the [`sets`] that has the format of each of `weights`.
 pub(super) fn set_for(own: &[DType], weights: &[TensorDesc]) -> Option<&'static [DType]> {
-    sets(own).find(|set| weights.iter().all(|it| set.contains(&it.dtype())))
+    let has_blocks = |it: &TensorDesc| {
+        it.dtype().is_block() || (it.width().is_multiple_of(32) && has_aligned_rows(it, 16))
+    };
+    sets(own).find(|set| weights.iter().all(|it| set.contains(&it.dtype()) && has_blocks(it)))
 }
 
 /// Whether each row starts at a multiple of `alignment` bytes.

@@ -33,6 +33,7 @@ pub(super) fn plan(level: IsaLevel, signature: &Signature) -> Result<Kernel, Ref
                 DType::F16 => run_float::<f16>,
                 DType::BF16 if with_simd!(level, |simd| simd.has_bf16_dot()) => run_float::<PairedBf16>,
                 DType::BF16 => run_float::<bf16>,
+                DType::F8_E4M3 => run_float::<formats::E4m3>,
                 $(DType::$variant => run_quantized::<formats::$block>,)*
                 found => return Err(Refusal::Type { operand: "the weights", found }),
             }

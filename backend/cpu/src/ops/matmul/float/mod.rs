@@ -8,6 +8,7 @@ mod small_m;
 use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
+use gyre_ops::formats::E4m3;
 use half::bf16;
 
 use super::driver::{GEMV_ROWS, Layout, Matmul, Tile};
@@ -38,10 +39,10 @@ pub(crate) trait Float: Pod + Sync {
         simd.load(values)
     }
 
-    /// The weights in each lane, a word at a time. Only the first [`Float::WORDS_PER_LANE`] results count.
+    /// The weights in each lane for one of its [`Float::WORDS_PER_LANE`].
     #[inline(always)]
-    fn split<S: Simd>(_simd: S, lanes: S::Vector) -> [S::Vector; 2] {
-        [lanes; 2]
+    fn split<S: Simd>(_simd: S, lanes: S::Vector, _word: usize) -> S::Vector {
+        lanes
     }
 
     /// Adds each lane's products of weights and activations.
@@ -67,8 +68,8 @@ impl Float for f16 {
     }
 
     #[inline(always)]
-    fn split<S: Simd>(simd: S, lanes: S::Vector) -> [S::Vector; 2] {
-        simd.f16_pairs(lanes)
+    fn split<S: Simd>(simd: S, lanes: S::Vector, word: usize) -> S::Vector {
+        simd.f16_pairs(lanes)[word]
     }
 }
 
@@ -79,8 +80,29 @@ impl Float for bf16 {
     }
 
     #[inline(always)]
-    fn split<S: Simd>(simd: S, lanes: S::Vector) -> [S::Vector; 2] {
-        [simd.shift_left(lanes, 16), simd.and(lanes, simd.splat(-1 << 16))]
+    fn split<S: Simd>(simd: S, lanes: S::Vector, word: usize) -> S::Vector {
+        if word == 0 { simd.shift_left(lanes, 16) } else { simd.and(lanes, simd.splat(-1 << 16)) }
+    }
+}
+
+impl Float for E4m3 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
+        let mut small = [f16::ZERO; MAX_LANES];
+        for (small, value) in small.iter_mut().zip(&values[..S::LANES]) {
+            *small = value.to_small_f16();
+        }
+        simd.mul_f32(simd.load_f16(&small), simd.splat_f32(256.0))
+    }
+
+    #[inline(always)]
+    fn split<S: Simd>(simd: S, lanes: S::Vector, word: usize) -> S::Vector {
+        let top = simd.shift_left(lanes, 24 - 8 * word as i32);
+        let fields = simd.and(simd.shift_right(top, simd.splat(17)), simd.splat(0x3f80));
+        // Only the fields of a NaN carry into the exponent's top bit.
+        let nan = simd.and(simd.add_i32(fields, simd.splat(0x80)), simd.splat(0x4000));
+        let magnitude = simd.mul_f32(simd.f16_to_f32(simd.or(fields, nan)), simd.splat_f32(256.0));
+        simd.or(magnitude, simd.and(top, simd.splat(i32::MIN)))
     }
 }
 
@@ -257,10 +279,9 @@ impl<'a, S: Simd, W: Float> FloatMatmul<'a, S, W> {
                 }
                 let transposed = simd.transpose(gathered);
                 for lane in 0..4 {
-                    let words = W::split(simd, transposed[lane]);
                     for word in 0..W::WORDS_PER_LANE {
                         packed[(lane * W::WORDS_PER_LANE + word) * Self::VECTORS + vector % Self::VECTORS] =
-                            words[word];
+                            W::split(simd, transposed[lane], word);
                     }
                 }
             }
