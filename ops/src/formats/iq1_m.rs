@@ -15,7 +15,7 @@ pub struct BlockIq1M {
 impl BlockIq1M {
     /// The codebook index of the values from `8 * eight` on.
     #[inline(always)]
-    pub fn entry(&self, eight: usize) -> usize {
+    fn entry(&self, eight: usize) -> usize {
         usize::from(self.indices[eight]) | usize::from(field::<4, 1>(&self.high_bits, eight) & 7) << 8
     }
 

@@ -43,7 +43,7 @@ pub struct BlockIq1S {
 impl BlockIq1S {
     /// The codebook index of the values from `8 * eight` on.
     #[inline(always)]
-    pub fn entry(&self, eight: usize) -> usize {
+    fn entry(&self, eight: usize) -> usize {
         usize::from(self.indices[eight]) | (usize::from(self.groups[eight / 4]) >> (eight % 4 * 3) & 7) << 8
     }
 }

@@ -47,7 +47,7 @@ pub struct BlockIq2S {
 impl BlockIq2S {
     /// The codebook index of the values from `8 * eight` on.
     #[inline(always)]
-    pub fn entry(&self, eight: usize) -> usize {
+    fn entry(&self, eight: usize) -> usize {
         usize::from(self.indices[eight]) | usize::from(field::<2, 1>(&self.high_bits, eight)) << 8
     }
 }

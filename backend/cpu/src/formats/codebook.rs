@@ -3,7 +3,7 @@
 use gyre_ops::formats::{BlockIq4Nl, BlockIq4Xs, BlockMxfp4, BlockNvfp4, IQ4_CODEBOOK, MXFP4_CODEBOOK};
 
 use super::quants::{SignedBytes, Symmetric};
-use super::unpack::{Lanes, bits, scaled_by};
+use super::unpack::{Lanes, bits, constant, lanes_of, scaled_by};
 use super::*;
 
 /// The codebook entries of the nibbles of `bytes`, the low ones first.
@@ -73,13 +73,12 @@ impl BlockFormat for BlockNvfp4 {
 
     #[inline(always)]
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
-        let bytes = simd.gather_segments(|at| sub_block(at).own::<16>(offset_of!(Self, quants)));
-        let table = simd.gather_segments(|_| array(|index| (MXFP4_CODEBOOK[index] + 16) as u8));
-        let mut quants = [simd.zero(); 2];
-        for (half, quants) in quants.iter_mut().enumerate() {
-            let twice = simd
-                .shuffle_bytes(bytes, simd.gather_segments(|_| array(|byte| (8 * half + byte % 8) as u8)));
-            let nibbles = simd.shift_right(twice, simd.gather(|lane| lane as i32 / 2 % 2 * 4));
+        let bytes = simd
+            .gather_segments(|at| sub_block(at).segment(offset_of!(Self, quants) + 16 * sub_block(at).index));
+        let table = constant!(simd, |nibble| MXFP4_CODEBOOK[nibble] + 16);
+        let mut quants = [constant!(simd, |byte| byte % 8), constant!(simd, |byte| 8 + byte % 8)];
+        for quants in &mut quants {
+            let nibbles = simd.shift_right(simd.shuffle_bytes(bytes, *quants), lanes_of(simd, [0, 0, 4, 4]));
             *quants = simd.shuffle_bytes(table, simd.and(nibbles, simd.splat(0x0f0f_0f0f)));
         }
         quants

@@ -1,39 +1,41 @@
 //! The I-quants of under four bits, whose codebooks are too large for a register.
 //!
-//! A lookup gives each value's *digit*, which numbers its level. With a sign above it, a digit picks the quant from a
-//! segment.
+//! A lookup gives each value's *digit*, which numbers its level. With a sign as its bit 3, a digit picks the quant from a
+//! segment. Eight of either are *packed* in a lane if byte `j` has that of value `j` low and that of value `j + 4` high.
 
+use bytemuck::cast_slice;
 use gyre_ops::formats::{
     BlockIq1M, BlockIq1S, BlockIq2S, BlockIq2Xs, BlockIq2Xxs, BlockIq3S, BlockIq3Xxs, Codebook, IQ1_CODEBOOK,
     IQ2_MAGNITUDES, IQ2_S_CODEBOOK, IQ2_XS_CODEBOOK, IQ2_XXS_CODEBOOK, IQ3_S_CODEBOOK, IQ3_XXS_CODEBOOK,
 };
 
+use super::activations::SUB_BLOCKS;
 use super::quants::Symmetric;
-use super::unpack::{Lanes, bits, by_segment, expand_bits, expand_bytes, scaled_by};
+use super::unpack::{Lanes, bits, constant, expand_bits, lanes_of, own_bytes, scaled_by};
 use super::*;
 
-/// A codebook's digits, a byte each, for the ISA levels that load one entry at a time.
-const fn digit_bytes<const N: usize, const VALUES: usize>(codebook: &Codebook<N>) -> [[u8; VALUES]; N] {
-    let (mut table, mut at) = ([[0; VALUES]; N], 0);
-    while at < N * VALUES {
-        table[at / VALUES][at % VALUES] = codebook.digit(at / VALUES, at % VALUES);
+/// The digits of a codebook whose entries have so many `values`, packed, for kernels that load one entry at a time.
+const fn packed<const N: usize>(codebook: &Codebook<N>, values: usize) -> [i32; N] {
+    let (mut table, mut at) = ([0; N], 0);
+    while at < N * values {
+        let (entry, value) = (at / values, at % values);
+        table[entry] |= (codebook.digit(entry, value) as i32) << (value % 4 * 8 + value / 4 * 4);
         at += 1;
     }
     table
 }
 
-static IQ1_DIGITS: [[u8; 8]; 2048] = digit_bytes(&IQ1_CODEBOOK);
-static IQ2_S_DIGITS: [[u8; 8]; 1024] = digit_bytes(&IQ2_S_CODEBOOK);
-static IQ2_XS_DIGITS: [[u8; 8]; 512] = digit_bytes(&IQ2_XS_CODEBOOK);
-static IQ2_XXS_DIGITS: [[u8; 8]; 256] = digit_bytes(&IQ2_XXS_CODEBOOK);
-static IQ3_XXS_DIGITS: [[u8; 4]; 256] = digit_bytes(&IQ3_XXS_CODEBOOK);
+static IQ1_PACKED: [i32; 2048] = packed(&IQ1_CODEBOOK, 8);
+static IQ2_S_PACKED: [i32; 1024] = packed(&IQ2_S_CODEBOOK, 8);
+static IQ2_XS_PACKED: [i32; 512] = packed(&IQ2_XS_CODEBOOK, 8);
+static IQ2_XXS_PACKED: [i32; 256] = packed(&IQ2_XXS_CODEBOOK, 8);
+static IQ3_XXS_PACKED: [i32; 256] = packed(&IQ3_XXS_CODEBOOK, 4);
 
 /// Both of IQ3_S's entries whose indices end in a byte: the first in the low nibbles, and the second in the high ones.
-static IQ3_S_PAIRS: [u32; 256] = {
-    let digits: [[u8; 4]; 512] = digit_bytes(&IQ3_S_CODEBOOK);
-    let (mut table, mut index) = ([0; 256], 0);
+static IQ3_S_PAIRS: [i32; 256] = {
+    let (singles, mut table, mut index) = (packed(&IQ3_S_CODEBOOK, 4), [0; 256], 0);
     while index < table.len() {
-        table[index] = u32::from_ne_bytes(digits[index]) | u32::from_ne_bytes(digits[index + 256]) << 4;
+        table[index] = singles[index] | singles[index + 256] << 4;
         index += 1;
     }
     table
@@ -53,7 +55,9 @@ const IQ2_QUANTS: Segment = signed_quants(IQ2_MAGNITUDES, 64);
 /// Around 16, where the sign is the delta's.
 const IQ1_QUANTS: Segment = [9, 17, 25, 0, 0, 0, 0, 0, 7, 15, 23, 0, 0, 0, 0, 0];
 
-/// `signs` count by bit 3 of each byte.
+/// The bits of packed signs.
+const SIGNS: i32 = 0x8888_8888_u32.cast_signed();
+
 #[inline(always)]
 fn quants_of<S: Simd>(
     simd: S,
@@ -61,65 +65,131 @@ fn quants_of<S: Simd>(
     digits: [S::Vector; 2],
     signs: [S::Vector; 2],
 ) -> [S::Vector; 2] {
-    let (quants, sign_bit) = (simd.gather_segments(|_| quants), simd.splat(0x0808_0808));
+    let quants = simd.gather_segments(|_| quants);
     [
-        simd.shuffle_bytes(quants, simd.or(digits[0], simd.and(signs[0], sign_bit))),
-        simd.shuffle_bytes(quants, simd.or(digits[1], simd.and(signs[1], sign_bit))),
+        simd.shuffle_bytes(quants, simd.or(digits[0], signs[0])),
+        simd.shuffle_bytes(quants, simd.or(digits[1], signs[1])),
     ]
 }
 
-/// The digits of entries of eight values. `entry` takes a segment, and which eight of its sub-block.
+/// The first and the last sixteen of a segment of packed lanes, a byte each.
 #[inline(always)]
-fn load_eights<S: Simd, const N: usize>(
-    simd: S,
-    table: &[[u8; 8]; N],
-    entry: impl Fn(usize, usize) -> usize,
-) -> [S::Vector; 2] {
-    [
-        simd.gather_segments(
-            #[inline(always)]
-            |at| cast([table[entry(at, 0)], table[entry(at, 1)]]),
-        ),
-        simd.gather_segments(
-            #[inline(always)]
-            |at| cast([table[entry(at, 2)], table[entry(at, 3)]]),
-        ),
-    ]
+fn unpacked<S: Simd>(simd: S, lanes: S::Vector) -> [S::Vector; 2] {
+    simd.interleave(simd.nibbles(lanes))
 }
 
-/// The same by [`Simd::look_up_nibbles`]. Both halves of a lane have its index.
+/// [`quants_of`] packed digits and signs.
+#[inline(always)]
+fn quants_of_packed<S: Simd>(
+    simd: S,
+    quants: Segment,
+    digits: S::Vector,
+    signs: S::Vector,
+) -> [S::Vector; 2] {
+    quants_of(simd, quants, unpacked(simd, simd.or(digits, signs)), [simd.zero(); 2])
+}
+
+/// A byte for each of the 32 signs that start each segment.
+#[inline(always)]
+fn expand_signs<S: Simd>(simd: S, signs: S::Vector) -> [S::Vector; 2] {
+    let bit = simd.splat(0x0808_0808);
+    [simd.and(expand_bits(simd, signs, 0), bit), simd.and(expand_bits(simd, signs, 1), bit)]
+}
+
+/// Packs the seven signs that start each lane.
+#[inline(always)]
+fn pack_seven<S: Simd>(simd: S, lanes: S::Vector) -> S::Vector {
+    simd.and(simd.mul_i32(simd.and(lanes, simd.splat(127)), simd.splat(0x0020_4081 << 3)), simd.splat(SIGNS))
+}
+
+/// The same with the eighth, which makes their parity even. The product's top bit is the lowest of their sum.
+#[inline(always)]
+fn pack_with_parity<S: Simd>(simd: S, lanes: S::Vector) -> S::Vector {
+    let seven = pack_seven(simd, lanes);
+    simd.or(seven, simd.and(simd.mul_i32(seven, simd.splat(0x1111_1111)), simd.splat(i32::MIN)))
+}
+
+/// The packed signs of the `SignsAndFactor` that ends each segment.
+#[inline(always)]
+fn signs_before_factor<S: Simd>(simd: S, bytes: S::Vector) -> S::Vector {
+    let words = simd.shuffle_bytes(bytes, simd.splat(0x0f0e_0d0c));
+    pack_with_parity(simd, simd.shift_right(words, lanes_of(simd, [0, 7, 14, 21])))
+}
+
+/// A load of its own. The compiler would extract the value from a vector that holds it, which is slower.
+#[inline(always)]
+fn reload<T: Copy>(value: &T) -> T {
+    // SAFETY: a reference is valid for reads.
+    unsafe { ptr::read_volatile(value) }
+}
+
+/// Packed digits, of indices whose low bytes are in an array at `low`, and whose high bits start the lanes of `high`.
+#[inline(always)]
+fn load_wide<'a, const N: usize, S: Simd, B: Block>(
+    simd: S,
+    sub_block: &impl Fn(usize) -> SubBlockRef<'a, B>,
+    table: &[i32; N],
+    low: usize,
+    high: S::Vector,
+) -> S::Vector {
+    let low =
+        simd.shuffle_bytes(own_bytes::<4, _, _>(simd, sub_block, low), constant!(simd, |byte| byte / 4));
+    let indices = simd
+        .or(simd.and(low, simd.splat(0xff)), simd.and(simd.shift_left(high, 8), simd.splat(N as i32 - 256)));
+    let indices: &[u32] = cast_slice(bytes_of(&indices));
+    // SAFETY: each index was masked to less than the table's length.
+    simd.gather(|lane| unsafe { *table.get_unchecked(reload(&indices[lane]) as usize) })
+}
+
+/// The first half of each segment repeats `N` bytes as [`own_bytes`] does, and the second those of the sub-block four
+/// on, for the pair of which the segment's own is one.
+#[inline(always)]
+fn bytes_of_pair<'a, const N: usize, S: Simd, B: Block>(
+    simd: S,
+    sub_block: &impl Fn(usize) -> SubBlockRef<'a, B>,
+    offset: usize,
+) -> S::Vector {
+    let member = |at: usize, first: usize| SubBlockRef {
+        index: first + sub_block(at).index % SUB_BLOCKS,
+        ..sub_block(at)
+    };
+    let lower = own_bytes::<N, _, _>(simd, &|at| member(at, 0), offset);
+    let upper = own_bytes::<N, _, _>(simd, &|at| member(at, SUB_BLOCKS), offset);
+    simd.or(simd.and(lower, lanes_of(simd, [-1, -1, 0, 0])), simd.and(upper, lanes_of(simd, [0, 0, -1, -1])))
+}
+
+/// The digits of entries of eight values, from the 16-bit indices of [`bytes_of_pair`].
+///
+/// A lookup has room for a pair. The GEMV unpacks both members in a row, so the compiler lets them share it.
 #[inline(always)]
 fn look_up_eights<S: Simd, const N: usize>(
     simd: S,
     codebook: &Codebook<N>,
     indices: S::Vector,
+    index: usize,
 ) -> [S::Vector; 2] {
-    let [first, second] = simd.look_up_nibbles(&codebook.entries, indices);
-    let (shifts, mask) = (simd.gather(|lane| lane as i32 % 2 * 2), simd.splat(0x0303_0303));
-    [simd.and(simd.shift_right(first, shifts), mask), simd.and(simd.shift_right(second, shifts), mask)]
+    let [lower, upper] = simd.look_up_nibbles(&codebook.entries, indices);
+    let mut digits = [
+        constant!(simd, |byte| byte / 8 * 4 + byte % 4),
+        constant!(simd, |byte| 8 + byte / 8 * 4 + byte % 4),
+    ];
+    for digits in &mut digits {
+        let twice = simd.shuffle_bytes(if index < SUB_BLOCKS { lower } else { upper }, *digits);
+        *digits = simd.and(simd.shift_right(twice, lanes_of(simd, [0, 2, 0, 2])), simd.splat(0x0303_0303));
+    }
+    digits
 }
 
-/// Each of a segment's eight halves of lanes is the byte that `byte_of_half` names.
+/// The first four bytes of each half of a segment, twice each.
 #[inline(always)]
-fn widen_bytes<S: Simd>(simd: S, bytes: S::Vector, byte_of_half: impl Fn(usize) -> usize) -> S::Vector {
-    let picks = simd.gather_segments(|_| array(|byte| byte_of_half(byte / 2) as u8));
-    simd.and(simd.shuffle_bytes(bytes, picks), simd.splat(0x00ff_00ff))
+fn double_bytes<S: Simd>(simd: S, bytes: S::Vector) -> S::Vector {
+    simd.shuffle_bytes(bytes, constant!(simd, |byte| byte / 8 * 8 + byte % 8 / 2))
 }
 
-/// A byte of ones for each negative value, from lanes that each have seven signs and nothing else.
+/// The first eight bytes of each segment, as 16 bits each.
 #[inline(always)]
-fn signs_with_parity<S: Simd>(simd: S, sevens: S::Vector) -> [S::Vector; 2] {
-    let folded = simd.and(simd.xor(sevens, simd.shift_right(sevens, simd.splat(4))), simd.splat(15));
-    let eighth = simd.gather_segments(|_| array(|nibble| (nibble.count_ones() as u8) << 7));
-    let signs = simd.or(sevens, simd.shuffle_bytes(eighth, folded));
-    [expand_bytes(simd, signs, [0, 4]), expand_bytes(simd, signs, [8, 12])]
-}
-
-/// The same from lanes that all have their sub-block's `SignsAndFactor`.
-#[inline(always)]
-fn unpack_signs<S: Simd>(simd: S, words: S::Vector) -> [S::Vector; 2] {
-    let sevens = simd.shift_right(words, simd.gather(|lane| lane as i32 % 4 * 7));
-    signs_with_parity(simd, simd.and(sevens, simd.splat(127)))
+fn widen_bytes<S: Simd>(simd: S, bytes: S::Vector) -> S::Vector {
+    simd.and(simd.shuffle_bytes(bytes, constant!(simd, |byte| byte / 2)), simd.splat(0x00ff_00ff))
 }
 
 /// `scale * (2 * factor + 1)`, of the factor at bit `first` whose bits are `mask`.
@@ -160,23 +230,20 @@ impl BlockFormat for BlockIq3S {
 
     #[inline(always)]
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
-        let high_bits = simd.gather_segments(|at| sub_block(at).segment(offset_of!(Self, high_bits)));
-        let high_bits =
-            simd.shuffle_bytes(high_bits, by_segment(simd, |at| sub_block(at).index * 0x0101_0101));
+        let high_bits = own_bytes::<1, _, _>(simd, &sub_block, offset_of!(Self, high_bits));
         let mut digits = [simd.zero(); 2];
         if S::HAS_TABLE_LOOKUP {
-            let low = simd.gather_segments(|at| sub_block(at).own::<8>(offset_of!(Self, indices)));
-            let own_bit = simd.gather_segments(|_| array(|byte| 1 << (byte / 2)));
+            let low = own_bytes::<8, _, _>(simd, &sub_block, offset_of!(Self, indices));
+            let own_bit = constant!(simd, |byte| 1 << (byte / 2));
             let high =
                 simd.and(simd.equal_bytes(simd.and(high_bits, own_bit), own_bit), simd.splat(0x0100_0100));
-            digits = simd
-                .look_up_nibbles(&IQ3_S_CODEBOOK.entries, simd.or(widen_bytes(simd, low, |half| half), high));
+            digits = simd.look_up_nibbles(&IQ3_S_CODEBOOK.entries, simd.or(widen_bytes(simd, low), high));
         } else {
             // The loads need only the stored bytes. An index that came from a vector would make each wait for it.
             for (half, digits) in digits.iter_mut().enumerate() {
                 let pairs = simd.gather(|lane| {
                     let SubBlockRef { block, index } = sub_block(lane / 4);
-                    IQ3_S_PAIRS[usize::from(block.indices[8 * index + 4 * half + lane % 4])] as i32
+                    IQ3_S_PAIRS[usize::from(block.indices[8 * index + 4 * half + lane % 4])]
                 });
                 // The byte is repeated, so shifting by six more puts the lane's bit at bit 2.
                 let shifts =
@@ -185,9 +252,9 @@ impl BlockFormat for BlockIq3S {
                     .and(simd.shift_right(pairs, simd.and(shifts, simd.splat(4))), simd.splat(0x0707_0707));
             }
         }
-        let signs = simd.gather_segments(|at| sub_block(at).own::<4>(offset_of!(Self, signs)));
+        let signs = own_bytes::<4, _, _>(simd, &sub_block, offset_of!(Self, signs));
         let quants = const { signed_quants(IQ3_S_CODEBOOK.levels, 16) };
-        quants_of(simd, quants, digits, [expand_bits(simd, signs, 0), expand_bits(simd, signs, 1)])
+        quants_of(simd, quants, digits, expand_signs(simd, signs))
     }
 
     #[inline(always)]
@@ -205,28 +272,24 @@ impl BlockFormat for BlockIq3Xxs {
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
         let mut digits = [simd.zero(); 2];
         if S::HAS_TABLE_LOOKUP {
-            let indices = simd.gather_segments(|at| sub_block(at).own::<8>(offset_of!(Self, indices)));
-            digits = simd.look_up_nibbles(&IQ3_XXS_CODEBOOK.entries, widen_bytes(simd, indices, |half| half));
+            let indices = own_bytes::<8, _, _>(simd, &sub_block, offset_of!(Self, indices));
+            digits = simd.look_up_nibbles(&IQ3_XXS_CODEBOOK.entries, widen_bytes(simd, indices));
         } else {
             for (half, digits) in digits.iter_mut().enumerate() {
                 *digits = simd.gather(|lane| {
                     let SubBlockRef { block, index } = sub_block(lane / 4);
-                    cast(IQ3_XXS_DIGITS[usize::from(block.indices[8 * index + 4 * half + lane % 4])])
+                    IQ3_XXS_PACKED[usize::from(block.indices[8 * index + 4 * half + lane % 4])]
                 });
             }
         }
-        let signs = simd.gather_segments(|at| sub_block(at).own::<4>(offset_of!(Self, signs_and_factors)));
-        quants_of(
-            simd,
-            const { signed_quants(IQ3_XXS_CODEBOOK.levels, 64) },
-            digits,
-            unpack_signs(simd, signs),
-        )
+        let signs = own_bytes::<4, _, _>(simd, &sub_block, offset_of!(Self, signs_and_factors));
+        let signs = unpacked(simd, signs_before_factor(simd, signs));
+        quants_of(simd, const { signed_quants(IQ3_XXS_CODEBOOK.levels, 64) }, digits, signs)
     }
 
     #[inline(always)]
     fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
-        let words = Lanes { simd, sub_block: &sub_block }.word_at(offset_of!(Self, signs_and_factors), 4);
+        let words = Lanes { simd, sub_block: &sub_block }.word_at::<4>(offset_of!(Self, signs_and_factors));
         Scales::without_offsets(simd, odd_multiple(simd, first_f16(simd, &sub_block, 0.25), words, 28, 15))
     }
 }
@@ -236,25 +299,24 @@ impl BlockFormat for BlockIq2Xxs {
 
     #[inline(always)]
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
-        let groups = simd.gather_segments(|at| sub_block(at).own::<8>(offset_of!(Self, groups)));
-        let digits = if S::HAS_TABLE_LOOKUP {
-            look_up_eights(simd, &IQ2_XXS_CODEBOOK, widen_bytes(simd, groups, |half| half / 2))
-        } else {
-            load_eights(simd, &IQ2_XXS_DIGITS, |at, eight| {
-                sub_block(at).block.groups[sub_block(at).index][0][eight].into()
-            })
-        };
-        quants_of(
-            simd,
-            IQ2_QUANTS,
-            digits,
-            unpack_signs(simd, simd.shuffle_bytes(groups, simd.splat(0x0706_0504))),
-        )
+        let signs =
+            signs_before_factor(simd, own_bytes::<8, _, _>(simd, &sub_block, offset_of!(Self, groups)));
+        if S::HAS_TABLE_LOOKUP {
+            let indices =
+                double_bytes(simd, bytes_of_pair::<8, _, _>(simd, &sub_block, offset_of!(Self, groups)));
+            let digits = look_up_eights(simd, &IQ2_XXS_CODEBOOK, indices, sub_block(0).index);
+            return quants_of(simd, IQ2_QUANTS, digits, unpacked(simd, signs));
+        }
+        let digits = simd.gather(|lane| {
+            let SubBlockRef { block, index } = sub_block(lane / 4);
+            IQ2_XXS_PACKED[usize::from(reload(&block.groups[index][0][lane % 4]))]
+        });
+        quants_of_packed(simd, IQ2_QUANTS, digits, signs)
     }
 
     #[inline(always)]
     fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
-        let words = Lanes { simd, sub_block: &sub_block }.word_at(offset_of!(Self, groups), 8);
+        let words = Lanes { simd, sub_block: &sub_block }.word_at::<8>(offset_of!(Self, groups));
         Scales::without_offsets(simd, odd_multiple(simd, first_f16(simd, &sub_block, 0.125), words, 28, 15))
     }
 }
@@ -264,17 +326,19 @@ impl BlockFormat for BlockIq2Xs {
 
     #[inline(always)]
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
-        let codes = simd.gather_segments(|at| sub_block(at).own::<8>(offset_of!(Self, codes)));
-        let twice = simd
-            .shuffle_bytes(codes, simd.gather_segments(|_| array(|byte| (byte / 4 * 2 + byte % 2) as u8)));
-        let digits = if S::HAS_TABLE_LOOKUP {
-            look_up_eights(simd, &IQ2_XS_CODEBOOK, twice)
-        } else {
-            load_eights(simd, &IQ2_XS_DIGITS, |at, eight| {
-                usize::from(sub_block(at).block.codes[4 * sub_block(at).index + eight] & 511)
-            })
-        };
-        quants_of(simd, IQ2_QUANTS, digits, signs_with_parity(simd, simd.shift_right(twice, simd.splat(25))))
+        let codes = own_bytes::<8, _, _>(simd, &sub_block, offset_of!(Self, codes));
+        let tops = simd.shuffle_bytes(codes, constant!(simd, |byte| byte / 4 * 2 + 1));
+        let signs = pack_with_parity(simd, simd.shift_right(tops, simd.splat(25)));
+        if S::HAS_TABLE_LOOKUP {
+            let indices = bytes_of_pair::<8, _, _>(simd, &sub_block, offset_of!(Self, codes));
+            let digits = look_up_eights(simd, &IQ2_XS_CODEBOOK, indices, sub_block(0).index);
+            return quants_of(simd, IQ2_QUANTS, digits, unpacked(simd, signs));
+        }
+        let digits = simd.gather(|lane| {
+            let SubBlockRef { block, index } = sub_block(lane / 4);
+            IQ2_XS_PACKED[usize::from(reload(&block.codes[4 * index + lane % 4]) & 511)]
+        });
+        quants_of_packed(simd, IQ2_QUANTS, digits, signs)
     }
 
     #[inline(always)]
@@ -288,14 +352,36 @@ impl BlockFormat for BlockIq2S {
 
     #[inline(always)]
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
-        let digits = load_eights(
-            simd,
-            &IQ2_S_DIGITS,
+        let signs = own_bytes::<4, _, _>(simd, &sub_block, offset_of!(Self, signs));
+        if S::HAS_TABLE_LOOKUP {
+            let low =
+                double_bytes(simd, bytes_of_pair::<4, _, _>(simd, &sub_block, offset_of!(Self, indices)));
+            // A product brings an index's two bits to their place.
+            let factors = lanes_of(simd, [0x0040_0100, 0x0004_0010, 0x0040_0100, 0x0004_0010]);
+            let high = simd.and(
+                bytes_of_pair::<1, _, _>(simd, &sub_block, offset_of!(Self, high_bits)),
+                simd.splat(0x00ff_00ff),
+            );
+            let high = simd.and(simd.mul_u16(high, factors)[0], simd.splat(0x0300_0300));
+            let digits = look_up_eights(
+                simd,
+                &IQ2_S_CODEBOOK,
+                simd.or(simd.and(low, simd.splat(0x00ff_00ff)), high),
+                sub_block(0).index,
+            );
+            return quants_of(simd, IQ2_QUANTS, digits, expand_signs(simd, signs));
+        }
+        let signs = simd.shuffle_bytes(signs, constant!(simd, |byte| byte / 4));
+        let signs = simd.or(pack_seven(simd, signs), simd.and(signs, simd.splat(i32::MIN)));
+        let digits = simd.gather(
             #[inline(always)]
-            |at, eight| sub_block(at).block.entry(4 * sub_block(at).index + eight),
+            |lane| {
+                let SubBlockRef { block, index } = sub_block(lane / 4);
+                IQ2_S_PACKED[usize::from(reload(&block.indices[4 * index + lane % 4]))
+                    | (usize::from(block.high_bits[index]) >> (lane % 4 * 2) & 3) << 8]
+            },
         );
-        let signs = simd.gather_segments(|at| sub_block(at).own::<4>(offset_of!(Self, signs)));
-        quants_of(simd, IQ2_QUANTS, digits, [expand_bits(simd, signs, 0), expand_bits(simd, signs, 1)])
+        quants_of_packed(simd, IQ2_QUANTS, digits, signs)
     }
 
     #[inline(always)]
@@ -309,16 +395,20 @@ impl BlockFormat for BlockIq1S {
 
     #[inline(always)]
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
-        let digits = load_eights(
+        let groups = own_bytes::<2, _, _>(simd, &sub_block, offset_of!(Self, groups));
+        let digits = load_wide(
             simd,
-            &IQ1_DIGITS,
-            #[inline(always)]
-            |at, eight| sub_block(at).block.entry(4 * sub_block(at).index + eight),
+            &sub_block,
+            &IQ1_PACKED,
+            offset_of!(Self, indices),
+            simd.shift_right(groups, lanes_of(simd, [0, 3, 6, 9])),
         );
-        let groups = simd.gather_segments(|at| sub_block(at).segment(offset_of!(Self, groups)));
-        let tops =
-            simd.shuffle_bytes(groups, by_segment(simd, |at| (2 * sub_block(at).index + 1) * 0x0101_0101));
-        quants_of(simd, IQ1_QUANTS, digits, [simd.shift_right(tops, simd.splat(4)); 2])
+        quants_of_packed(
+            simd,
+            IQ1_QUANTS,
+            digits,
+            simd.mul_i32(simd.shift_right(groups, simd.splat(31)), simd.splat(SIGNS)),
+        )
     }
 
     #[inline(always)]
@@ -333,22 +423,15 @@ impl BlockFormat for BlockIq1M {
 
     #[inline(always)]
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
-        let digits = load_eights(
+        let high = own_bytes::<2, _, _>(simd, &sub_block, offset_of!(Self, high_bits));
+        let high = simd.shift_right(high, lanes_of(simd, [0, 4, 8, 12]));
+        let digits = load_wide(simd, &sub_block, &IQ1_PACKED, offset_of!(Self, indices), high);
+        quants_of_packed(
             simd,
-            &IQ1_DIGITS,
-            #[inline(always)]
-            |at, eight| sub_block(at).block.entry(4 * sub_block(at).index + eight),
-        );
-        let high_bits = simd.gather_segments(|at| sub_block(at).segment(offset_of!(Self, high_bits)));
-        let mut signs = [simd.zero(); 2];
-        for (half, signs) in signs.iter_mut().enumerate() {
-            let own = simd.shuffle_bytes(
-                high_bits,
-                by_segment(simd, |at| (2 * sub_block(at).index + half) * 0x0101_0101),
-            );
-            *signs = simd.shift_right(own, simd.gather(|lane| lane as i32 / 2 % 2 * 4));
-        }
-        quants_of(simd, IQ1_QUANTS, digits, signs)
+            IQ1_QUANTS,
+            digits,
+            simd.mul_i32(simd.and(high, simd.splat(8)), simd.splat(0x1111_1111)),
+        )
     }
 
     #[inline(always)]

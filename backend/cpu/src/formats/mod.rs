@@ -48,17 +48,6 @@ impl<B: Block> SubBlockRef<'_, B> {
         // SAFETY: the bytes lie within the block, which is plain data, and a segment needs no alignment.
         unsafe { *ptr::from_ref(self.block).wrapping_byte_add(offset).cast() }
     }
-
-    /// The sub-block's own `N` bytes of an array at `offset`, repeated to fill a segment.
-    #[inline(always)]
-    fn own<const N: usize>(self, offset: usize) -> Segment {
-        let bytes = &bytes_of(self.block)[offset + N * self.index..][..N];
-        match N {
-            4 => cast([pod_read_unaligned::<u32>(bytes); 4]),
-            8 => cast([pod_read_unaligned::<u64>(bytes); 2]),
-            _ => pod_read_unaligned(bytes),
-        }
-    }
 }
 
 /// How to unpack a GGUF block with vectors. The kernels choose which sub-block each segment or lane reads.

@@ -3,7 +3,7 @@
 use gyre_ops::formats::{BlockQ1_0, BlockQ2_0, BlockTq1_0, BlockTq2_0};
 
 use super::quants::Ternary;
-use super::unpack::{Lanes, by_segment, expand_bits, fields};
+use super::unpack::{Lanes, by_segment, constant, expand_bits, fields, lanes_of, own_bytes};
 use super::*;
 
 impl BlockFormat for BlockQ1_0 {
@@ -11,9 +11,7 @@ impl BlockFormat for BlockQ1_0 {
 
     #[inline(always)]
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {
-        let bytes = simd.gather_segments(|at| sub_block(at).block.quants);
-        let own =
-            simd.shuffle_bytes(bytes, by_segment(simd, |at| 0x0302_0100 + sub_block(at).index * 0x0404_0404));
+        let own = own_bytes::<4, _, _>(simd, &sub_block, offset_of!(Self, quants));
         let two = simd.splat(0x0202_0202);
         [simd.and(expand_bits(simd, own, 0), two), simd.and(expand_bits(simd, own, 1), two)]
     }
@@ -34,9 +32,8 @@ impl BlockFormat for BlockQ2_0 {
         for (half, quants) in quants.iter_mut().enumerate() {
             let word = by_segment(simd, |at| 0x0302_0100 + (2 * sub_block(at).index + half) * 0x0404_0404);
             // Lane `i` gets field `i` of each of four bytes, which is the transpose of their order.
-            let planes =
-                simd.shift_right(simd.shuffle_bytes(bytes, word), simd.gather(|lane| lane as i32 % 4 * 2));
-            let transpose = simd.gather_segments(|_| array(|byte| (byte % 4 * 4 + byte / 4) as u8));
+            let planes = simd.shift_right(simd.shuffle_bytes(bytes, word), lanes_of(simd, [0, 2, 4, 6]));
+            let transpose = constant!(simd, |byte| byte % 4 * 4 + byte / 4);
             *quants = simd.shuffle_bytes(simd.and(planes, simd.splat(0x0303_0303)), transpose);
         }
         quants
@@ -89,7 +86,7 @@ impl BlockFormat for BlockTq1_0 {
                 |at| match 2 * sub_block(at).index + half {
                     ..10 => sub_block(at).segment(16 * half),
                     10..15 => sub_block(at).segment(32),
-                    _ => SubBlockRef { index: 0, ..sub_block(at) }.own::<4>(48),
+                    _ => cast([u32::from_ne_bytes(sub_block(at).block.quants.as_chunks().0[12]); 4]),
                 },
             );
             let powers = simd.gather_segments(|at| cast(POWERS[2 * sub_block(at).index + half]));

@@ -3,17 +3,34 @@
 use super::activations::SUB_BLOCKS;
 use super::*;
 
+/// A vector whose segments each have `$value` for each `$byte` of 16. The compiler would leave a loop to run time.
+macro_rules! constant {
+    ($simd:expr, |$byte:ident| $value:expr) => {
+        $simd.gather_segments(|_| {
+            const {
+                let (mut segment, mut $byte) = ([0; 16], 0_usize);
+                while $byte < 16 {
+                    segment[$byte] = ($value) as u8;
+                    $byte += 1;
+                }
+                segment
+            }
+        })
+    };
+}
+pub(super) use constant;
+
+/// Every segment has these lanes.
+#[inline(always)]
+pub(super) fn lanes_of<S: Simd>(simd: S, lanes: [i32; 4]) -> S::Vector {
+    simd.gather_segments(|_| cast(lanes))
+}
+
 /// Byte `j` of each segment is all ones if bit `16 * half + j` of that segment of `bits` is set, and else zero.
 #[inline(always)]
 pub(super) fn expand_bits<S: Simd>(simd: S, bits: S::Vector, half: u8) -> S::Vector {
-    expand_bytes(simd, bits, [2 * half, 2 * half + 1])
-}
-
-/// The same for the bits of any two `bytes` of each segment.
-#[inline(always)]
-pub(super) fn expand_bytes<S: Simd>(simd: S, bits: S::Vector, bytes: [u8; 2]) -> S::Vector {
     let own_bit = simd.gather_segments(|_| [1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128]);
-    let own_byte = simd.gather_segments(|_| cast([[bytes[0]; 8], [bytes[1]; 8]]));
+    let own_byte = simd.gather_segments(|_| cast([[2 * half; 8], [2 * half + 1; 8]]));
     simd.equal_bytes(simd.and(simd.shuffle_bytes(bits, own_byte), own_bit), own_bit)
 }
 
@@ -32,6 +49,18 @@ pub(super) fn fields<'a, const BITS: usize, const GROUP: usize, S: Simd, B: Bloc
     let first = simd.gather_segments(|at| sub_block(at).segment(start(sub_block(at).index)));
     let second = simd.gather_segments(|at| sub_block(at).segment(start(sub_block(at).index) + 16));
     [simd.and(simd.shift_right(first, shifts), mask), simd.and(simd.shift_right(second, shifts), mask)]
+}
+
+/// Each segment repeats its sub-block's own `N` bytes, of an array at `offset`. Neighbouring sub-blocks share a load.
+#[inline(always)]
+pub(super) fn own_bytes<'a, const N: usize, S: Simd, B: Block>(
+    simd: S,
+    sub_block: &impl Fn(usize) -> SubBlockRef<'a, B>,
+    offset: usize,
+) -> S::Vector {
+    let bytes = simd.gather_segments(|at| sub_block(at).segment(offset + N * sub_block(at).index / 16 * 16));
+    let starts = by_segment(simd, |at| N * sub_block(at).index % 16 * 0x0101_0101);
+    simd.shuffle_bytes(bytes, simd.or(starts, constant!(simd, |byte| byte % N)))
 }
 
 /// Puts `high` above the `bits` bits of `low`.
@@ -68,18 +97,14 @@ impl<'a, S: Simd, B: Block, P: Fn(usize) -> SubBlockRef<'a, B>> Lanes<S, P> {
         self.simd.transpose(rows)
     }
 
-    /// The last word of each sub-block's own `size` bytes, 4 or 8, of an array at `offset`.
+    /// The last word of each sub-block's own `N` bytes, 4 or 8, of an array at `offset`.
     #[inline(always)]
-    pub(super) fn word_at(&self, offset: usize, size: usize) -> S::Vector {
+    pub(super) fn word_at<const N: usize>(&self, offset: usize) -> S::Vector {
         let (simd, mut rows) = (self.simd, [self.simd.zero(); 4]);
-        let last = |at: usize| (self.sub_block)(4 * at).index * size + size - 4;
-        let picks = by_segment(simd, |at| 0x0302_0100 + last(at) % 16 * 0x0101_0101);
         for (lane, row) in rows.iter_mut().enumerate() {
-            let bytes = simd
-                .gather_segments(|at| (self.sub_block)(4 * at + lane).segment(offset + last(at) / 16 * 16));
-            *row = simd.shuffle_bytes(bytes, picks);
+            *row = own_bytes::<N, _, _>(simd, &|at| (self.sub_block)(4 * at + lane), offset);
         }
-        simd.transpose(rows)[0]
+        simd.transpose(rows)[N / 4 - 1]
     }
 
     /// The F16 scale that ends a block.

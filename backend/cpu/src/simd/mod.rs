@@ -104,6 +104,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn splat_segments(self, words: &[i32]) -> Self::Vector;
     /// Transposes the four-by-four matrix of lanes in each segment.
     fn transpose(self, rows: [Self::Vector; 4]) -> [Self::Vector; 4];
+    /// In each segment, alternates the lanes of the two: first those of their low halves, and then of their high ones.
+    fn interleave(self, rows: [Self::Vector; 2]) -> [Self::Vector; 2];
 
     fn xor(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn and(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -117,6 +119,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// All ones in the bytes that are equal, and zero in the others.
     fn equal_bytes(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn add_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul_i32(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Each segment has the sums of `a`'s two pairs of lanes in that segment, and then those of `b`'s.
     fn add_pairs(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// The same with fewer instructions, for lanes whose values fit 16 bits.

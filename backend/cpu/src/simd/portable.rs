@@ -69,6 +69,7 @@ impl Simd for Portable {
         gather_segments(segment: impl Fn(usize) -> Segment) = cast(segment(0));
         splat_segments(words: &[i32]) = [words[0]; 4];
         transpose(rows: [Lanes; 4]) -> [Lanes; 4] = array(|column| array(|row| rows[row][column]));
+        interleave(rows: [Lanes; 2]) -> [Lanes; 2] = array(|half| array(|lane| rows[lane % 2][2 * half + lane / 2]));
         xor(a, b) = array(|lane| a[lane] ^ b[lane]);
         and(a, b) = array(|lane| a[lane] & b[lane]);
         or(a, b) = array(|lane| a[lane] | b[lane]);
@@ -85,6 +86,7 @@ impl Simd for Portable {
         f16_to_f32(a) = widen_f16(a);
         max_i32(a, b) = array(|lane| a[lane].max(b[lane]));
         add_i32(a, b) = array(|lane| a[lane].wrapping_add(b[lane]));
+        mul_i32(a, b) = array(|lane| a[lane].wrapping_mul(b[lane]));
         add_pairs(a, b) = Portable.add_i32([a[0], a[2], b[0], b[2]], [a[1], a[3], b[1], b[3]]);
         add_small_pairs(a, b) = Portable.add_pairs(a, b);
         pack_i8(vectors: [Lanes; 4]) =

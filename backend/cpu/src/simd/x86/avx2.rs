@@ -70,6 +70,8 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
             _mm256_packs_epi16(_mm256_packs_epi32(a, b), _mm256_packs_epi32(c, d))
         };
         shift_left(a, count: i32) = _mm256_sllv_epi32(a, _mm256_set1_epi32(count));
+        interleave(rows: [__m256i; 2]) -> [__m256i; 2] =
+            [_mm256_unpacklo_epi32(rows[0], rows[1]), _mm256_unpackhi_epi32(rows[0], rows[1])];
         xor(a, b) = _mm256_xor_si256(a, b);
         and(a, b) = _mm256_and_si256(a, b);
         or(a, b) = _mm256_or_si256(a, b);
@@ -82,6 +84,7 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
         };
         max_i32(a, b) = _mm256_max_epi32(a, b);
         add_i32(a, b) = _mm256_add_epi32(a, b);
+        mul_i32(a, b) = _mm256_mullo_epi32(a, b);
         add_pairs(a, b) = _mm256_add_epi32(
             cast(_mm256_shuffle_ps::<0b1000_1000>(cast(a), cast(b))),
             cast(_mm256_shuffle_ps::<0b1101_1101>(cast(a), cast(b))),

@@ -85,6 +85,8 @@ impl Simd for Avx512 {
         _mm512_packs_epi16(_mm512_packs_epi32(a, b), _mm512_packs_epi32(c, d))
     };
     shift_left(a, count: i32) = _mm512_sllv_epi32(a, _mm512_set1_epi32(count));
+    interleave(rows: [__m512i; 2]) -> [__m512i; 2] =
+        [_mm512_unpacklo_epi32(rows[0], rows[1]), _mm512_unpackhi_epi32(rows[0], rows[1])];
     xor(a, b) = _mm512_xor_si512(a, b);
     and(a, b) = _mm512_and_si512(a, b);
     or(a, b) = _mm512_or_si512(a, b);
@@ -94,6 +96,7 @@ impl Simd for Avx512 {
     f16_to_f32(a) = cast(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(a)));
     max_i32(a, b) = _mm512_max_epi32(a, b);
     add_i32(a, b) = _mm512_add_epi32(a, b);
+    mul_i32(a, b) = _mm512_mullo_epi32(a, b);
     add_pairs(a, b) = _mm512_add_epi32(
         cast(_mm512_shuffle_ps::<0b1000_1000>(cast(a), cast(b))),
         cast(_mm512_shuffle_ps::<0b1101_1101>(cast(a), cast(b))),

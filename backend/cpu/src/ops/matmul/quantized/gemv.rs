@@ -89,6 +89,22 @@ impl<S: Int8Dot, F: QuantizedOperands> QuantizedMatmul<S, F> {
         acc
     }
 
+    /// The widened dot products of one column's sub-blocks, for each of their scales.
+    #[inline(always)]
+    fn dot_column(
+        &self,
+        x_quants: [S::Vector; 2],
+        position: impl Fn(usize) -> SubBlockIndex<F::Row>,
+    ) -> [S::Vector; 2] {
+        let (simd, mut dots) = (self.simd, [self.simd.zero(); 2]);
+        let quants = F::Kind::prepare(simd, self.operands.quants(simd, position));
+        for half in 0..2 {
+            let dots = &mut dots[half % F::Kind::SCALES];
+            *dots = F::Kind::dot(simd, *dots, quants[half], x_quants[half]);
+        }
+        [F::Kind::widen(simd, dots[0]), F::Kind::widen(simd, dots[1])]
+    }
+
     /// Each segment of `acc` takes one of the sub-blocks from `at` on, with a lane for each column.
     #[inline(always)]
     fn add_sub_blocks(
@@ -100,18 +116,14 @@ impl<S: Int8Dot, F: QuantizedOperands> QuantizedMatmul<S, F> {
     ) -> S::Vector {
         let simd = self.simd;
         let x_quants = [simd.load(&x_block.words[0][at..]), simd.load(&x_block.words[1][at..])];
-        let mut dots = [[simd.zero(); GEMV_COLUMNS]; 2];
-        for column in 0..GEMV_COLUMNS {
-            let quants =
-                F::Kind::prepare(simd, self.operands.quants(simd, |segment| position(column, at + segment)));
-            for half in 0..2 {
-                let dots = &mut dots[half % F::Kind::SCALES][column];
-                *dots = F::Kind::dot(simd, *dots, quants[half], x_quants[half]);
-            }
-            for dots in &mut dots {
-                dots[column] = F::Kind::widen(simd, dots[column]);
-            }
-        }
+        // Unrolled by hand, or a format that is long to unpack would keep the accumulators in memory.
+        let columns = [
+            self.dot_column(x_quants, |segment| position(0, at + segment)),
+            self.dot_column(x_quants, |segment| position(1, at + segment)),
+            self.dot_column(x_quants, |segment| position(2, at + segment)),
+            self.dot_column(x_quants, |segment| position(3, at + segment)),
+        ];
+        let dots: [[S::Vector; GEMV_COLUMNS]; 2] = array(|part| array(|column| columns[column][part]));
         let scales =
             self.operands.scales(simd, |lane| position(lane % GEMV_COLUMNS, at + lane / GEMV_COLUMNS));
         let x_scales = simd.splat_segments(cast_slice(&x_block.scales[at..]));
