@@ -19,7 +19,7 @@ mod unpack;
 use std::mem::offset_of;
 use std::ptr;
 
-use bytemuck::{bytes_of, cast, pod_read_unaligned};
+use bytemuck::{bytes_of, cast, cast_slice, pod_read_unaligned};
 use gyre_ops::formats::Block;
 
 use self::activations::ActivationBlock;
@@ -32,6 +32,13 @@ pub(crate) const SUB_BLOCK_LEN: usize = 32;
 
 /// The neighbouring output columns that a GEMV kernel computes together: one for each lane of a segment.
 pub(crate) const GEMV_COLUMNS: usize = 4;
+
+/// The results of a GEMV's accumulator, each of whose segments has a lane for each column.
+#[inline(always)]
+pub(crate) fn column_sums<S: Simd>(acc: S::Vector) -> [f32; GEMV_COLUMNS] {
+    let segments: &[[f32; GEMV_COLUMNS]] = cast_slice(bytes_of(&acc));
+    array(|column| segments.iter().map(|segment| segment[column]).sum())
+}
 
 /// Sub-block `index` of a GGUF block.
 #[derive(Clone, Copy)]

@@ -88,6 +88,43 @@ pub(crate) trait QuantKind {
     fn add_offsets<S: Int8Dot>(simd: S, acc: S::Vector, x_sums: S::Vector, offsets: S::Vector) -> S::Vector {
         if Self::HAS_OFFSETS { simd.mul_add_f32(x_sums, offsets, acc) } else { acc }
     }
+
+    /// For a GEMV: the widened dot products, for each scale, of a column's sub-blocks with those of `x_block` from `at` on.
+    #[inline(always)]
+    fn dot_sub_blocks<S: Int8Dot>(
+        simd: S,
+        quants: [S::Vector; 2],
+        x_block: &ActivationBlock,
+        at: usize,
+    ) -> [S::Vector; 2] {
+        let (quants, mut dots) = (Self::prepare(simd, quants), [simd.zero(); 2]);
+        for half in 0..2 {
+            let dots = &mut dots[half % Self::SCALES];
+            *dots = Self::dot(simd, *dots, quants[half], simd.load(&x_block.words[half][at..]));
+        }
+        [Self::widen(simd, dots[0]), Self::widen(simd, dots[1])]
+    }
+
+    /// Scales those of all `columns`, and adds them to `acc`, which has a segment for each sub-block.
+    #[inline(always)]
+    fn add_scaled<S: Int8Dot>(
+        simd: S,
+        mut acc: S::Vector,
+        columns: [[S::Vector; 2]; GEMV_COLUMNS],
+        scales: &Scales<S>,
+        x_block: &ActivationBlock,
+        at: usize,
+    ) -> S::Vector {
+        let x_scales = simd.splat_segments(cast_slice(&x_block.scales[at..]));
+        for (part, &scale) in scales.scales[..Self::SCALES].iter().enumerate() {
+            let (x_sums, offsets) = (simd.splat_segments(&x_block.sums[part][at..]), scales.offsets[part]);
+            let dots = Self::reduce(simd, array(|column| columns[column][part]));
+            let dots = simd.i32_to_f32(simd.add_i32(dots, Self::zero_point_term(simd, x_sums, offsets)));
+            acc = simd.mul_add_f32(dots, simd.mul_f32(scale, x_scales), acc);
+            acc = Self::add_offsets(simd, acc, x_sums, offsets);
+        }
+        acc
+    }
 }
 
 pub(crate) struct SignedBytes;

@@ -1,8 +1,7 @@
 //! The quantized GEMV, which reads each weight in place.
 
-use bytemuck::bytes_of;
-
 use super::*;
+use crate::formats::column_sums;
 use crate::formats::prefetch::GemvPrefetcher;
 use crate::formats::quants::QuantKind;
 use crate::ops::matmul::driver::Tile;
@@ -63,8 +62,7 @@ impl<S: Int8Dot, F: QuantizedOperands> QuantizedMatmul<S, F> {
                 SubBlockIndex::new(weights[column], index(at))
             });
         }
-        let segments: &[[f32; GEMV_COLUMNS]] = cast_slice(bytes_of(&acc));
-        array(|column| segments.iter().map(|segment| segment[column]).sum())
+        column_sums::<S>(acc)
     }
 
     /// `position` takes a column and a sub-block of `x_block`.
@@ -89,51 +87,44 @@ impl<S: Int8Dot, F: QuantizedOperands> QuantizedMatmul<S, F> {
         acc
     }
 
-    /// The widened dot products of one column's sub-blocks, for each of their scales.
-    #[inline(always)]
-    fn dot_column(
-        &self,
-        x_quants: [S::Vector; 2],
-        position: impl Fn(usize) -> SubBlockIndex<F::Row>,
-    ) -> [S::Vector; 2] {
-        let (simd, mut dots) = (self.simd, [self.simd.zero(); 2]);
-        let quants = F::Kind::prepare(simd, self.operands.quants(simd, position));
-        for half in 0..2 {
-            let dots = &mut dots[half % F::Kind::SCALES];
-            *dots = F::Kind::dot(simd, *dots, quants[half], x_quants[half]);
-        }
-        [F::Kind::widen(simd, dots[0]), F::Kind::widen(simd, dots[1])]
-    }
-
     /// Each segment of `acc` takes one of the sub-blocks from `at` on, with a lane for each column.
     #[inline(always)]
     fn add_sub_blocks(
         &self,
-        mut acc: S::Vector,
+        acc: S::Vector,
         x_block: &ActivationBlock,
         at: usize,
         position: &impl Fn(usize, usize) -> SubBlockIndex<F::Row>,
     ) -> S::Vector {
-        let simd = self.simd;
-        let x_quants = [simd.load(&x_block.words[0][at..]), simd.load(&x_block.words[1][at..])];
+        let (simd, operands) = (self.simd, &self.operands);
         // Unrolled by hand, or a format that is long to unpack would keep the accumulators in memory.
         let columns = [
-            self.dot_column(x_quants, |segment| position(0, at + segment)),
-            self.dot_column(x_quants, |segment| position(1, at + segment)),
-            self.dot_column(x_quants, |segment| position(2, at + segment)),
-            self.dot_column(x_quants, |segment| position(3, at + segment)),
+            F::Kind::dot_sub_blocks(
+                simd,
+                operands.quants(simd, |segment| position(0, at + segment)),
+                x_block,
+                at,
+            ),
+            F::Kind::dot_sub_blocks(
+                simd,
+                operands.quants(simd, |segment| position(1, at + segment)),
+                x_block,
+                at,
+            ),
+            F::Kind::dot_sub_blocks(
+                simd,
+                operands.quants(simd, |segment| position(2, at + segment)),
+                x_block,
+                at,
+            ),
+            F::Kind::dot_sub_blocks(
+                simd,
+                operands.quants(simd, |segment| position(3, at + segment)),
+                x_block,
+                at,
+            ),
         ];
-        let dots: [[S::Vector; GEMV_COLUMNS]; 2] = array(|part| array(|column| columns[column][part]));
-        let scales =
-            self.operands.scales(simd, |lane| position(lane % GEMV_COLUMNS, at + lane / GEMV_COLUMNS));
-        let x_scales = simd.splat_segments(cast_slice(&x_block.scales[at..]));
-        for (part, &dots) in dots[..F::Kind::SCALES].iter().enumerate() {
-            let (x_sums, offsets) = (simd.splat_segments(&x_block.sums[part][at..]), scales.offsets[part]);
-            let term = F::Kind::zero_point_term(simd, x_sums, offsets);
-            let dots = simd.i32_to_f32(simd.add_i32(F::Kind::reduce(simd, dots), term));
-            acc = simd.mul_add_f32(dots, simd.mul_f32(scales.scales[part], x_scales), acc);
-            acc = F::Kind::add_offsets(simd, acc, x_sums, offsets);
-        }
-        acc
+        let scales = operands.scales(simd, |lane| position(lane % GEMV_COLUMNS, at + lane / GEMV_COLUMNS));
+        F::Kind::add_scaled(simd, acc, columns, &scales, x_block, at)
     }
 }
