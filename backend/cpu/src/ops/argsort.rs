@@ -9,8 +9,8 @@ use gyre_ops::sort_key;
 use super::kernel::row_range;
 use super::*;
 
-/// Values that selection rules out together.
-const GROUP: usize = 32;
+/// Values that selection compares together, a bit for each.
+const GROUP: usize = u32::BITS as usize;
 /// From this many keys on, a radix sort repays its histograms.
 const MIN_RADIX_KEYS: usize = 2048;
 const DIGIT_BITS: usize = 11;
@@ -68,16 +68,14 @@ fn select(values: &[f32], descending: bool, count: usize, keys: &mut [u64]) {
         if length + GROUP > keys.len() {
             (bound, length) = ((*keys[..length].select_nth_unstable(count - 1).1 >> 32) as u32, count);
         }
-        let mut has_candidate = false;
-        for &value in group {
-            has_candidate |= sort_key(value, descending) < bound;
+        let mut better = 0_u32;
+        for (at, &value) in group.iter().enumerate() {
+            better |= u32::from(sort_key(value, descending) < bound) << at;
         }
-        if has_candidate {
-            for (column, &value) in (start..).zip(group) {
-                let key = sort_key(value, descending);
-                keys[length] = u64::from(key) << 32 | column;
-                length += usize::from(key < bound);
-            }
+        while better != 0 {
+            let at = better.trailing_zeros();
+            keys[length] = u64::from(sort_key(group[at as usize], descending)) << 32 | (start + u64::from(at));
+            (length, better) = (length + 1, better & (better - 1));
         }
     }
     keys[..length].select_nth_unstable(count - 1);
