@@ -52,6 +52,7 @@ fn add_shapes(list: &mut List, queries: usize) {
         plain(list, Small, "head size", Layer { widths, ..masked(widths[0], [4, 1], queries, keys) });
     }
     let mixed = [[Q8_0, Q4_0], [F32, F16], [F16, BF16]];
+    plain(list, Small, "aligned", Layer { types: [F8_E4M3; 2], ..masked(72, [4, 1], queries, 70) });
     for types in CACHE_TYPES.iter().map(|&dtype| [dtype; 2]).chain(mixed) {
         let layer = Layer { types, ..masked(96, [4, 1], queries, 21) };
         list.problem(Small, name(&layer, "padded and misaligned"), move |rng| {

@@ -9,6 +9,13 @@ pub fn add(list: &mut List) {
     layouts(list);
     broadcasts(list);
     positions(list);
+    for x in [Dense.of(F32, [68, 3, 1, 1]), Gaps(1).of(BF16, [37, 3, 1, 1])] {
+        // From below E4M3's least value to beyond its largest.
+        let (op, result) = (Op::Copy { to: F8_E4M3 }, Dense.of(F8_E4M3, x.shape()));
+        list.strided(Small, x, (op, result), move |rng| {
+            vec![holding(x, &random::values(x.values(), || (rng.f32() - 0.5) * 2_f32.powi(rng.i32(-10..12))))]
+        });
+    }
     for (size, [width, used, tokens], experts) in
         [(Small, [36, 4, 3], 8), (Small, [1, 4, 2], 3), (Medium, [2880, 4, 128], 32)]
     {

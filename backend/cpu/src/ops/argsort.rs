@@ -74,7 +74,8 @@ fn select(values: &[f32], descending: bool, count: usize, keys: &mut [u64]) {
         }
         while better != 0 {
             let at = better.trailing_zeros();
-            keys[length] = u64::from(sort_key(group[at as usize], descending)) << 32 | (start + u64::from(at));
+            keys[length] =
+                u64::from(sort_key(group[at as usize], descending)) << 32 | (start + u64::from(at));
             (length, better) = (length + 1, better & (better - 1));
         }
     }

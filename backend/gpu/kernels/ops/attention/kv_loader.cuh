@@ -30,9 +30,9 @@ GYRE_INLINE float4 as_floats(const uint4& bits) {
     return make_float4(__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z), __uint_as_float(bits.w));
 }
 
-// Aligned 16-bit floats, with all of a thread's loads in flight together.
-template <int Threads>
-GYRE_INLINE void stage_float16(SliceRow* slice, const AttentionTensor& cache, const TileSource& source, int first) {
+// Aligned floats of 16 bits or of 8, with all of a thread's loads in flight together.
+template <int Threads, bool IsFp8>
+GYRE_INLINE void stage_narrow_floats(SliceRow* slice, const AttentionTensor& cache, const TileSource& source, int first) {
     constexpr int STEP = Threads / SLICE_VECTORS, LOADS = TILE_KEYS / STEP;
     const int vector = threadIdx.x % SLICE_VECTORS, first_key = threadIdx.x / SLICE_VECTORS;
     uint4 stored[LOADS];
@@ -40,11 +40,13 @@ GYRE_INLINE void stage_float16(SliceRow* slice, const AttentionTensor& cache, co
     for (int n = 0; n < LOADS; ++n) {
         const int key = first_key + n * STEP;
         stored[n] = make_uint4(0, 0, 0, 0);
-        if (source.is_seen(key) && first + 4 * vector < cache.width) stored[n] = load_vec4(FORMAT_F16, source.row(cache, key), first / 4 + vector);
+        if (source.is_seen(key) && first + 4 * vector < cache.width) stored[n] = load_vec4(IsFp8 ? FORMAT_F8_E4M3 : FORMAT_F16, source.row(cache, key), first / 4 + vector);
     }
 #pragma unroll
     for (int n = 0; n < LOADS; ++n) {
-        const uint4 bits = cache.values.format == FORMAT_F16 ? widen_vec4(FORMAT_F16, stored[n]) : widen_vec4(FORMAT_BF16, stored[n]);
+        const uint4 bits = IsFp8                               ? widen_vec4(FORMAT_F8_E4M3, stored[n])
+                           : cache.values.format == FORMAT_F16 ? widen_vec4(FORMAT_F16, stored[n])
+                                                               : widen_vec4(FORMAT_BF16, stored[n]);
         slice[first_key + n * STEP][vector] = as_floats(bits);
     }
 }
@@ -89,7 +91,8 @@ GYRE_INLINE void stage_slice(SliceRow* slice, const AttentionTensor& cache, cons
     if (cache.values.has_blocks()) {
         stage_blocks(slice, cache, source, first);
     } else if (cache.values.format != FORMAT_F32 && cache.values.has_vec4 && cache.width % 4 == 0) {
-        stage_float16<Threads>(slice, cache, source, first);
+        if (cache.values.format == FORMAT_F8_E4M3) stage_narrow_floats<Threads, true>(slice, cache, source, first);
+        else stage_narrow_floats<Threads, false>(slice, cache, source, first);
     } else {
         stage_floats<Threads>(slice, cache, source, first);
     }

@@ -83,6 +83,11 @@ GYRE_INLINE void store(const ElementwiseOperand& access, i64 index, i64 skip, co
     u8* item = access.data + access.indexer.offset(index) + skip;
     if (access.is_vectorized && access.dtype == element::F32) {
         *reinterpret_cast<Values*>(item) = values;
+    } else if (access.is_vectorized && access.dtype == element::F8_E4M3) {
+        Vector<u8> vector;
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i) vector.at[i] = element::downcast_fp8(values.at[i]);
+        *reinterpret_cast<Vector<u8>*>(item) = vector;
     } else if (access.is_vectorized) {
         Vector<u16> vector;
 #pragma unroll

@@ -12,7 +12,12 @@ use crate::ops::formats::outer_strides;
 
 impl AttentionTensor {
     fn of(operand: &'static str, desc: &TensorDesc) -> Result<Self, Refusal> {
-        let values = RowFormat::of(operand, desc)?;
+        let values = match desc.dtype() {
+            fp8 @ DType::F8_E4M3 => {
+                RowFormat { format: fp8.id(), has_vec4: has_aligned_rows(desc, 4).into() }
+            }
+            _ => RowFormat::of(operand, desc)?,
+        };
         Ok(Self { values, strides: outer_strides(desc), width: count(desc.width()), ..Self::zeroed() })
     }
 }
