@@ -26,6 +26,12 @@ It prints the backend of the in-place op, and whether two runs gave the same val
     std::exit(1);
 }
 
+// Gives a node a parameter that ggml ignores and gyre does not know, so gyre lacks it whatever ops it gains.
+static ggml_tensor *lacking(ggml_tensor *node) {
+    node->op_params[15] = 1;
+    return node;
+}
+
 struct Leaves {
     // Weights on the device, a weight on the CPU, and an input.
     ggml_tensor *x, *y, *on_cpu, *input;
@@ -36,13 +42,13 @@ static ggml_tensor *overwrite(ggml_context *ctx, ggml_cgraph *nodes, const std::
     const auto [x, y, on_cpu, input] = leaves;
     auto accumulate = [&, y = y](ggml_tensor *whole) {
         ggml_tensor *part = ggml_cont(ctx, ggml_view_2d(ctx, y, 5, 4, y->nb[1], 0));
-        return ggml_acc_inplace(ctx, whole, part, whole->nb[1], whole->nb[2], whole->nb[3], whole->nb[1] + 8);
+        return lacking(ggml_acc_inplace(ctx, whole, part, whole->nb[1], whole->nb[2], whole->nb[3], whole->nb[1] + 8));
     };
     ggml_tensor *product = ggml_mul(ctx, x, y);
     if (graph == "lacking") return end = accumulate(product);
     if (graph == "state") return end = accumulate(x);
-    if (graph == "after") return end = ggml_add_inplace(ctx, ggml_cumsum(ctx, product), y);
-    if (graph == "both") return end = accumulate(ggml_cumsum(ctx, product));
+    if (graph == "after") return end = ggml_add_inplace(ctx, lacking(ggml_cumsum(ctx, product)), y);
+    if (graph == "both") return end = accumulate(lacking(ggml_cumsum(ctx, product)));
     if (graph == "input") return end = ggml_add_inplace(ctx, input, product);
     if (graph == "up") return end = ggml_scale_inplace(ctx, ggml_mul(ctx, product, on_cpu), 3);
     if (graph == "up-lacking") return end = accumulate(ggml_mul(ctx, product, on_cpu));

@@ -60,6 +60,8 @@ macro_rules! types {
             F8_E4M3(21, "f8_e4m3", E4m3),
             /// The same with five bits of exponent. It can only be copied, and cast to other types.
             F8_E5M2(22, "f8_e5m2", E5m2),
+            /// A signed 16-bit integer. It can only be copied.
+            I16(35, "i16", i16),
             ; $($blocks)*
         }
     };
@@ -97,7 +99,7 @@ macro_rules! scalars {
     };
 }
 
-scalars!(cast: i32, i64; widened: f32, f16, bf16, E4m3, E5m2, i8, u8);
+scalars!(cast: i32, i64; widened: f32, f16, bf16, E4m3, E5m2, i8, u8, i16);
 
 impl Storage {
     const fn scalar<T: Scalar>(id: u32, name: &'static str) -> Self {

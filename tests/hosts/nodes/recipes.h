@@ -127,7 +127,8 @@ inline ggml_tensor *rearranged(Draft &d) {
             other[i] = std::min(shape[i], d.extent(9));
             offset += a->nb[i] * (other[i] ? d.between(0, shape[i] - other[i]) : 0);
         }
-        return d.pick({ggml_set_inplace, ggml_set_inplace, ggml_set})(d.ctx, a, d.floats(type, other), a->nb[1], a->nb[2], a->nb[3], offset);
+        const auto add = d.pick({ggml_acc, ggml_acc_inplace}), set = d.pick({ggml_set_inplace, ggml_set_inplace, ggml_set});
+        return (type == F32 && d.one_in(2) ? add : set)(d.ctx, a, d.floats(type, other), a->nb[1], a->nb[2], a->nb[3], offset);
     }
     if (kind == 1) return other[axis] = d.extent(7), ggml_concat(d.ctx, a, d.floats(type, other), axis);
     for (int64_t &extent : other) extent *= d.between(1, 2);
@@ -305,14 +306,16 @@ inline ggml_tensor *resized(Draft &d) {
     ggml_tensor *a = d.floats(d.one_in(8) ? F16 : F32, {d.between(1, 20), d.between(1, 6), d.between(1, 3), d.between(1, 2)});
     if (d.one_in(2)) {
         const Shape to = {d.extent(40), d.extent(12), d.extent(4), d.extent(2)};
-        return ggml_interpolate(d.ctx, a, to[0], to[1], to[2], to[3], d.pick<uint32_t>({0, 0, 0, 1, GGML_SCALE_FLAG_ALIGN_CORNERS}));
+        const uint32_t mode = d.pick<uint32_t>({0, 0, 1, 1 | GGML_SCALE_FLAG_ANTIALIAS, 2}) | (d.one_in(3) ? GGML_SCALE_FLAG_ALIGN_CORNERS : 0);
+        if (mode & 0xff) d.absolute = 1e-4;
+        return ggml_interpolate(d.ctx, a, to[0], to[1], to[2], to[3], mode);
     }
     int p[8];
     for (int i = 0; i < 8; i++) p[i] = d.one_in(2) ? 0 : d.between(0, std::min<int64_t>(3, a->ne[i / 2]));
     return d.pick({ggml_pad_ext, ggml_pad_ext_circular})(d.ctx, a, p[0], p[1], p[2], p[3], p[4], p[5], p[6], p[7]);
 }
 
-// Ops that gyre lacks today. One that it gains is compared from then on.
+// Small ops that fit no other recipe.
 inline ggml_tensor *foreign(Draft &d) {
     ggml_tensor *a = any_floats(d);
     d.absolute = 1e-3;

@@ -103,13 +103,19 @@ Tensors outliers(Model &model, const Arguments &sizes) {
     return {plain, model.linear(x, outputs, 256, PRESCALE)};
 }
 
+// Gives a node a parameter that ggml ignores and gyre does not know, so gyre lacks it whatever ops it gains.
+ggml_tensor *lacking(ggml_tensor *node) {
+    node->op_params[15] = 1;
+    return node;
+}
+
 // Ops that gyre lacks between ones that it has. The first two work in place, and the second on a part.
 Tensors lacking_ops(Model &model, const Arguments &) {
     ggml_context *ctx = model.builder.ctx;
-    ggml_tensor *x = ggml_leaky_relu(ctx, ggml_scale(ctx, model.noise(12, 10), 3), 0.2f, true);
-    x = ggml_acc_inplace(ctx, x, ggml_sqr(ctx, model.noise(5, 4)), x->nb[1], x->nb[2], x->nb[3], x->nb[1] + 8);
+    ggml_tensor *x = lacking(ggml_leaky_relu(ctx, ggml_scale(ctx, model.noise(12, 10), 3), 0.2f, true));
+    x = lacking(ggml_acc_inplace(ctx, x, ggml_sqr(ctx, model.noise(5, 4)), x->nb[1], x->nb[2], x->nb[3], x->nb[1] + 8));
     ggml_tensor *skip = ggml_scale(ctx, ggml_neg(ctx, x), 2);
     ggml_tensor *inner = ggml_view_2d(ctx, skip, 9, 7, skip->nb[1], skip->nb[1] + 4);
-    ggml_tensor *stretched = ggml_interpolate(ctx, inner, 12, 10, 1, 1, GGML_SCALE_MODE_BILINEAR);
+    ggml_tensor *stretched = lacking(ggml_interpolate(ctx, inner, 12, 10, 1, 1, GGML_SCALE_MODE_BILINEAR));
     return {ggml_add(ctx, ggml_mul(ctx, stretched, x), skip)};
 }

@@ -104,19 +104,10 @@ fn gpt_oss_runs_from_a_bundle_with_no_compiler_and_no_blas() {
 fn every_cache_type_stays_on_the_device() {
     let Some(models) = Models::write(&["narrow.f16"]) else { return };
     for subject in [Subject::Cpu, Subject::Gpu(Simulator::new("gfx1030"))] {
-        for cache in ["bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl"] {
+        for cache in ["bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "f8_e4m3"] {
             runs_whole(&models, "narrow.f16", &format!("--cache {cache}"), &subject, None);
         }
     }
-}
-
-/// llama.cpp aborts if a device refuses to write a cache that lies in its memory.
-#[test]
-fn a_cache_of_a_type_that_gyre_lacks_is_written_by_host_fallback() {
-    let Some(models) = Models::write(&["narrow.f16"]) else { return };
-    let gpu = Subject::Gpu(Simulator::new("gfx1030"));
-    let report = matches_the_host(&models, "narrow.f16", "--cache f8_e4m3 --flash on", &gpu, None);
-    assert!(report.0.stderr.contains("GYRE0 uses host fallback for SET_ROWS"), "{}", report.0.stderr);
 }
 
 #[test]

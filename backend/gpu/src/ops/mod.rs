@@ -108,6 +108,9 @@ pub fn catalog(target: &Target) -> Vec<Kernel> {
         rope::KERNEL,
         sparse::top_k_mask::KERNEL,
         sort::argsort::KERNEL,
+        sort::long_rows::MERGE,
+        sort::long_rows::SELECT,
+        sort::long_rows::TILES,
     ];
     [
         without_variants,

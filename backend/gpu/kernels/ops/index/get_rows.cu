@@ -17,6 +17,8 @@ struct GetRowsParams {
     u32 rows;
     u32 planes;
     int width;
+    // Threads of a CTA that share a row, a power of two. A sampler gathers a vocabulary of rows of one value.
+    u32 lanes;
 };
 
 constexpr int THREADS = 128;
@@ -37,9 +39,10 @@ GYRE_INLINE uint4 decode_vec4(int format, const u8* row, u32 vector) {
 
 GYRE_KERNEL(THREADS, 4) gyre_get_rows(const GetRowsParams p) {
     begin_kernel();
-    const int vector = blockIdx.x * THREADS + threadIdx.x;
+    const int vector = blockIdx.x * THREADS + threadIdx.x % p.lanes;
+    const u32 block_rows = THREADS / p.lanes;
     if (4 * vector >= p.width) return;
-    for (u32 index = blockIdx.y; index < p.count; index += gridDim.y) {
+    for (u32 index = blockIdx.y * block_rows + threadIdx.x / p.lanes; index < p.count; index += gridDim.y * block_rows) {
         const u32 row = index % p.rows, plane = index / p.rows % p.planes, volume = index / p.rows / p.planes;
         const int id = reinterpret_cast<const int*>(p.ids + plane * p.id_strides[0] + volume * p.id_strides[1])[row];
         uint4 bits = make_uint4(0, 0, 0, 0);

@@ -35,10 +35,12 @@ pub(crate) fn plan(signature: &Signature) -> PlanResult {
         rows: count(rows),
         planes: count(planes),
         width: count(width),
+        lanes: count(width).div_ceil(THREAD_VALUES).next_power_of_two().min(THREADS),
         ..Zeroable::zeroed()
     };
     let kernel = KERNEL.taking(formats::set_for(&[], &[table]).unwrap_or(formats::SHARED));
-    let grid = [params.width.div_ceil(THREADS * THREAD_VALUES), params.count.min(MAX_GRID_ROWS), 1];
+    let row_blocks = params.count.div_ceil(THREADS / params.lanes).min(MAX_GRID_ROWS);
+    let grid = [params.width.div_ceil(THREADS * THREAD_VALUES), row_blocks, 1];
     launch_once(kernel, Geometry { grid, block: THREADS, shared_bytes: 0 }, move |at| GetRowsParams {
         table: at.inputs[0],
         ids: at.inputs[1],
