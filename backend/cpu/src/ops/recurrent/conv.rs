@@ -108,7 +108,7 @@ impl Job<'_> {
                     // SAFETY: the caller gives this thread these channels.
                     let outputs = unsafe { self.output.write(bytes(row + block.start..row + block.end)) };
                     if channel_stride == 1 && next + at < tokens {
-                        prefetch_beyond(&x[(next + at) * token_stride..][..count], 0);
+                        prefetch(x.as_ptr().wrapping_add((next + at) * token_stride), count);
                     }
                     self.convolve(&signal[at..], weights, block.start, cast_slice_mut(outputs));
                     let slot = tokens - 1 - token;

@@ -3,11 +3,13 @@
 //! A task takes a part of the state, and follows it through every token of every sequence. So no result depends on
 //! the thread count, and only that part has to be saved when sequences swap their rows of a cache.
 
+mod columns;
 mod conv;
 mod recurrence;
+mod rows;
 mod states;
+mod tile;
 mod token;
-mod update;
 
 use std::ops::Range;
 
@@ -44,10 +46,10 @@ fn pieces(range: Range<usize>, length: usize) -> impl Iterator<Item = Range<usiz
     })
 }
 
-/// Prefetches the memory that lies `distance` bytes beyond `values`.
+/// Prefetches so many `values` from `start` on, which need not be valid memory.
 #[inline(always)]
-fn prefetch_beyond(values: &[f32], distance: usize) {
-    for line in 0..size_of_val(values).div_ceil(CACHE_LINE) {
-        prefetch_l2(values.as_ptr().cast::<u8>().wrapping_add(distance).wrapping_add(line * CACHE_LINE));
+fn prefetch(start: *const f32, values: usize) {
+    for line in 0..bytes(0..values).end.div_ceil(CACHE_LINE) {
+        prefetch_l2(start.cast::<u8>().wrapping_add(line * CACHE_LINE));
     }
 }

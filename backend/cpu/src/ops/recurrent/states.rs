@@ -117,24 +117,10 @@ impl<'a> StateTables<'a> {
         cast_slice_mut(unsafe { self.memory.write(self.range(self.states.target_row(sequence, slot), part)) })
     }
 
-    /// Slot 0, holding the old state, to be updated in place.
-    ///
-    /// # Safety
-    ///
-    /// The thread owns `part`, and holds nothing else of it.
+    /// Whether [`Self::old`] gives the memory of this `slot`.
     #[inline(always)]
-    #[allow(clippy::mut_from_ref, reason = "the caller promises exclusive use")]
-    pub(super) unsafe fn start(&self, sequence: usize, part: &Range<usize>, saved: &[f32]) -> &mut [f32] {
-        // SAFETY: the caller keeps others out.
-        let state = unsafe { self.slot(sequence, 0, part) };
-        let own_row = Source::Row(self.states.target_row(sequence, 0));
-        if !(self.states.is_in_place && self.sources[sequence] == own_row) {
-            // SAFETY: the old row is not the one that `state` lies in.
-            match unsafe { self.old(sequence, part, saved) } {
-                Some(old) => state.copy_from_slice(old),
-                None => state.fill(0.0),
-            }
-        }
-        state
+    pub(super) fn starts_in(&self, sequence: usize, slot: usize) -> bool {
+        self.states.is_in_place
+            && self.sources[sequence] == Source::Row(self.states.target_row(sequence, slot))
     }
 }
