@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <map>
+#include <numeric>
 #include <random>
 #include <sstream>
 #include <string>
@@ -26,6 +27,8 @@ static const char USAGE[] = R"(usage: logits --model FILE [OPTION VALUE]...
   --text FILE        take the tokens from a text, and not from a seeded generator
   --prompt N         tokens in the prompt (40)
   --singles N        tokens decoded one by one after it (4)
+  --sequences N      run N prompts together; then the first is copied, and all of them decode together
+  --drafts N         follow each single token with N others, and take those back, as speculative decoding does
   --greedy on        let each of those be the model's own choice, and print them as text
   --then-load PLUGIN load another plugin file, with GYRE_DEVICES unset
   --write FILE       save the logits of every token
@@ -108,7 +111,10 @@ static llama_model_ptr load_model(const Options &options) {
         parameters.tensor_split = shares;
     }
     for (const std::string &mode : options.list("--split")) {
-        parameters.split_mode = mode == "row" ? LLAMA_SPLIT_MODE_ROW : mode == "tensor" ? LLAMA_SPLIT_MODE_TENSOR : LLAMA_SPLIT_MODE_LAYER;
+        parameters.split_mode = mode == "row" ? LLAMA_SPLIT_MODE_ROW : LLAMA_SPLIT_MODE_LAYER;
+#ifndef WITHOUT_SNAPSHOTS // Such a llama.cpp is also too old to split tensors.
+        if (mode == "tensor") parameters.split_mode = LLAMA_SPLIT_MODE_TENSOR;
+#endif
     }
     if (const char *pattern = options.get("--on-cpu")) {
         overrides[0] = {pattern, ggml_backend_cpu_buffer_type()};
@@ -119,9 +125,14 @@ static llama_model_ptr load_model(const Options &options) {
     return model;
 }
 
-static llama_context_ptr open_context(const Options &options, llama_model *model, int tokens) {
+static llama_context_ptr open_context(const Options &options, llama_model *model, int tokens, int sequences) {
     llama_context_params parameters = llama_context_default_params();
-    parameters.n_ctx = tokens;
+    parameters.n_seq_max = sequences;
+    parameters.kv_unified = parameters.kv_unified || sequences > 1;
+    parameters.n_ctx = tokens * sequences;
+#ifndef WITHOUT_SNAPSHOTS
+    parameters.n_rs_seq = options.number("--drafts", 0);
+#endif
     parameters.n_ubatch = options.number("--batch", parameters.n_ubatch);
     // Tests run side by side, and ggml's threads spin while they wait for a core.
     parameters.n_threads = parameters.n_threads_batch = 1;
@@ -155,17 +166,40 @@ static std::vector<llama_token> choose_tokens(const Options &options, const llam
     return tokens;
 }
 
-// Appends the logits of each of the tokens.
-static void decode(llama_context *context, llama_token *tokens, int count, int width, std::vector<float> &logits) {
-    std::vector<int8_t> wanted(count, 1);
-    llama_batch batch = llama_batch_get_one(tokens, count);
-    batch.logits = wanted.data();
-    if (llama_decode(context, batch) != 0) fail("decoding failed");
-    for (int i = 0; i < count; i++) {
-        const float *row = llama_get_logits_ith(context, i);
-        logits.insert(logits.end(), row, row + width);
+// Runs `count` tokens of each of `sequences` from `position` on, and appends their logits. Each sequence has `length`
+// of the `tokens`. The `drafts` after them leave no trace.
+struct Step {
+    std::vector<llama_seq_id> sequences;
+    int position, count, drafts;
+
+    void decode(llama_context *context, const std::vector<llama_token> &tokens, int length, int width, std::vector<float> &logits) {
+        std::vector<llama_token> batched;
+        std::vector<llama_pos> positions;
+        std::vector<llama_seq_id *> owners;
+        for (llama_seq_id &sequence : sequences) {
+            for (int i = 0; i < count + drafts; i++) {
+                batched.push_back(i < count ? tokens[sequence * length + position + i] : i);
+                positions.push_back(position + i);
+                owners.push_back(&sequence);
+            }
+        }
+        std::vector<int8_t> wanted(batched.size(), 1);
+        std::vector<int32_t> owner_counts(batched.size(), 1);
+        llama_batch batch = llama_batch_get_one(batched.data(), batched.size());
+        batch.pos = positions.data();
+        batch.n_seq_id = owner_counts.data();
+        batch.seq_id = owners.data();
+        batch.logits = wanted.data();
+        if (llama_decode(context, batch) != 0) fail("decoding failed");
+        for (int i = 0; i < batch.n_tokens; i++) {
+            const float *row = llama_get_logits_ith(context, i);
+            if (positions[i] < position + count) logits.insert(logits.end(), row, row + width);
+        }
+        for (const llama_seq_id sequence : sequences) {
+            if (drafts && !llama_memory_seq_rm(llama_get_memory(context), sequence, position + count, -1)) fail("cannot take the drafts back");
+        }
     }
-}
+};
 
 static double log_sum_exp(const float *row, size_t width) {
     const float largest = *std::max_element(row, row + width);
@@ -205,22 +239,32 @@ int main(int count, char **words) {
     for (const std::string &address : options.list("--rpc")) add_server(address);
 
     const int prompt = options.number("--prompt", 40), singles = options.number("--singles", 4);
+    const int prompts = options.number("--sequences", 1), sequences = prompts + options.count("--sequences");
+    const int length = prompt + singles, drafts = options.number("--drafts", 0);
     const llama_model_ptr model = load_model(options);
-    const llama_context_ptr context = open_context(options, model.get(), prompt + singles);
+    const llama_context_ptr context = open_context(options, model.get(), length + drafts, sequences);
     const llama_vocab *vocabulary = llama_model_get_vocab(model.get());
     const size_t width = llama_vocab_n_tokens(vocabulary);
-    std::vector<llama_token> tokens = choose_tokens(options, vocabulary, prompt + singles);
+    std::vector<llama_token> tokens = choose_tokens(options, vocabulary, length * sequences);
     std::vector<float> logits;
     placement.counts.clear();
-    decode(context.get(), tokens.data(), prompt, width, logits);
+    std::vector<llama_seq_id> order(prompts);
+    std::iota(order.begin(), order.end(), 0);
+    Step{order, 0, prompt, 0}.decode(context.get(), tokens, length, width, logits);
     placement.print("prompt");
+    if (sequences > prompts) {
+        llama_memory_seq_cp(llama_get_memory(context.get()), 0, prompts, -1, -1);
+        order.push_back(prompts);
+    }
     std::string text;
     for (int i = 0; i < singles; i++) {
         if (options.get("--greedy")) {
             tokens[prompt + i] = std::max_element(logits.end() - width, logits.end()) - (logits.end() - width);
             text += llama_vocab_get_text(vocabulary, tokens[prompt + i]);
         }
-        decode(context.get(), &tokens[prompt + i], 1, width, logits);
+        Step{order, prompt + i, 1, drafts}.decode(context.get(), tokens, length, width, logits);
+        // A new order makes llama.cpp move recurrent states between the rows of their cache.
+        if (i % 2) std::rotate(order.begin(), order.begin() + 1, order.end());
         if (i == 0) placement.print("single");
     }
     if (!text.empty()) std::printf("text %s\n", text.c_str());
@@ -233,7 +277,8 @@ int main(int count, char **words) {
         const std::string saved = read_file(path);
         if (saved.size() != bytes) fail("the saved logits have another size");
         const float *reference = reinterpret_cast<const float *>(saved.data());
-        compare("prompt", logits.data(), reference, prompt, width);
-        compare("single", logits.data() + prompt * width, reference + prompt * width, singles, width);
+        compare("prompt", logits.data(), reference, prompt * prompts, width);
+        const size_t start = prompt * prompts * width;
+        compare("single", logits.data() + start, reference + start, singles * sequences, width);
     }
 }

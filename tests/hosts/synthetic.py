@@ -19,6 +19,17 @@ VOCABULARY = 256
 EXPERTS, EXPERTS_USED = 8, 4
 WINDOW = 16
 LORA_RANK = 8
+TAPS = 4
+
+
+@dataclass(frozen=True)
+class Recurrent:
+    """The sizes of a recurrent layer, under GGUF's names. The rank is the number of heads, except in Mamba-1."""
+
+    inner_size: int
+    state_size: int
+    time_step_rank: int
+    group_count: int
 
 
 @dataclass(frozen=True)
@@ -31,7 +42,9 @@ class Model:
     kv_heads: int = 2
     head: int = 64
     outliers: bool = False
-    settings: dict[str, int | float | str] = field(default_factory=dict)
+    # If this is set, the even layers are recurrent. A model without attention heads has no others.
+    recurrent: Recurrent | None = None
+    settings: dict[str, int | float | str | list[int]] = field(default_factory=dict)
 
 
 EXPERT_SETTINGS = {
@@ -74,6 +87,24 @@ MODELS = {
             "rope.scaling.original_context_length": 128,
         },
     ),
+    "qwen35": Model(
+        "qwen35",
+        layers=3,
+        recurrent=Recurrent(512, 128, 4, 2),
+        settings={
+            "full_attention_interval": 2,
+            "rope.dimension_count": 32,
+            "rope.dimension_sections": [6, 5, 5, 0],
+        },
+    ),
+    "nemotron_h": Model(
+        "nemotron_h",
+        layers=3,
+        hidden=0,
+        recurrent=Recurrent(512, 128, 8, 2),
+        settings={"attention.head_count_kv": [0, 2, 0], "attention.layer_norm_epsilon": 1e-5},
+    ),
+    "mamba": Model("mamba", hidden=0, heads=0, kv_heads=0, recurrent=Recurrent(512, 16, 256, 0)),
     "capped": Model(
         "gemma3", layers=6, settings={"attention.sliding_window": WINDOW, "final_logit_softcapping": 30.0}
     ),
@@ -114,10 +145,13 @@ class Weights:
         queries, keys = model.heads * model.head, model.kv_heads * model.head
         self.norm(f"{block}.attn_norm", model.width)
         outputs = {"qkv": queries + 2 * keys} if kind == "phi3" else {"q": queries, "k": keys, "v": keys}
+        if kind == "qwen35":
+            # Each query comes with a gate.
+            outputs["q"] *= 2
         for name, count in outputs.items():
             self.linear(f"{block}.attn_{name}", count, model.width, bias=kind in ("qwen2", "gpt-oss"))
         self.linear(f"{block}.attn_output", model.width, queries, bias=kind == "gpt-oss")
-        if kind in ("qwen3", "qwen3moe", "gemma3"):
+        if kind in ("qwen3", "qwen3moe", "qwen35", "gemma3"):
             self.norm(f"{block}.attn_q_norm", model.head)
             self.norm(f"{block}.attn_k_norm", model.head)
         if kind in ("gemma3", "gpt-oss"):
@@ -125,11 +159,51 @@ class Weights:
         if kind == "gpt-oss":
             self.add(f"{block}.attn_sinks.weight", (model.heads,), 1, 2)
 
+    def rates(self, block: str, *shape: int) -> None:
+        """A and the step's bias. A state fades within a few tokens in some heads, and over hundreds in others."""
+        self.tensors[f"{block}.ssm_a"] = -np.exp(self.random.uniform(-5, 0, shape)).astype(np.float32)
+        self.add(f"{block}.ssm_dt.bias", shape[:1], 0.5, -1)
+
+    def delta_net(self, block: str, sizes: Recurrent) -> None:
+        width, inner, heads = self.model.width, sizes.inner_size, sizes.time_step_rank
+        channels = inner + 2 * sizes.group_count * sizes.state_size
+        self.norm(f"{block}.attn_norm", width)
+        outputs = {"attn_qkv": channels, "attn_gate": inner, "ssm_alpha": heads, "ssm_beta": heads}
+        for name, count in outputs.items():
+            self.linear(f"{block}.{name}", count, width)
+        self.linear(f"{block}.ssm_conv1d", channels, TAPS)
+        self.rates(block, heads)
+        self.norm(f"{block}.ssm_norm", inner // heads)
+        self.linear(f"{block}.ssm_out", width, inner)
+
+    def mamba(self, block: str, sizes: Recurrent) -> None:
+        width, inner, rank, groups = (
+            self.model.width,
+            sizes.inner_size,
+            sizes.time_step_rank,
+            sizes.group_count,
+        )
+        channels = inner + 2 * groups * sizes.state_size
+        self.norm(f"{block}.attn_norm", width)
+        self.linear(f"{block}.ssm_conv1d", channels, TAPS, bias=True)
+        if self.model.architecture == "mamba":
+            self.linear(f"{block}.ssm_in", 2 * inner, width)
+            self.linear(f"{block}.ssm_x", rank + 2 * sizes.state_size, inner)
+            self.linear(f"{block}.ssm_dt", inner, rank)
+            self.rates(block, inner, sizes.state_size)
+            self.add(f"{block}.ssm_d", (inner,), 0.1, 1)
+        else:
+            self.linear(f"{block}.ssm_in", inner + channels + rank, width)
+            self.rates(block, rank, 1)
+            self.add(f"{block}.ssm_d", (rank, 1), 0.1, 1)
+            self.add(f"{block}.ssm_norm.weight", (groups, inner // groups), 0.1, 1)
+        self.linear(f"{block}.ssm_out", width, inner)
+
     def feed_forward(self, block: str) -> None:
         kind, width, hidden = self.model.architecture, self.model.width, self.model.hidden
         bias = kind == "gpt-oss"
         if kind != "gpt-oss":
-            self.norm(f"{block}.ffn_norm", width)
+            self.norm(f"{block}.{'post_attention' if kind == 'qwen35' else 'ffn'}_norm", width)
         if kind == "gemma3":
             self.norm(f"{block}.post_ffw_norm", width)
         stack: tuple[int, ...] = ()
@@ -149,8 +223,15 @@ class Weights:
             "token_embd.weight", (VOCABULARY, model.width), 0.06 if model.architecture == "gemma3" else 1
         )
         for layer in range(model.layers):
-            self.attention(f"blk.{layer}")
-            self.feed_forward(f"blk.{layer}")
+            block = f"blk.{layer}"
+            if not model.recurrent or (layer % 2 and model.heads):
+                self.attention(block)
+            elif model.architecture == "qwen35":
+                self.delta_net(block, model.recurrent)
+            else:
+                self.mamba(block, model.recurrent)
+            if model.hidden:
+                self.feed_forward(block)
         self.norm("output_norm", model.width)
         self.linear("output", VOCABULARY, model.width, gain=2)
         if model.architecture == "phi3":
@@ -191,6 +272,9 @@ def describe(out: gguf.GGUFWriter, model: Model) -> None:
         "rope.freq_base": 10000.0,
         **model.settings,
     }
+    if model.recurrent:
+        settings |= {f"ssm.{key}": size for key, size in vars(model.recurrent).items()}
+        settings["ssm.conv_kernel"] = TAPS
     for key, value in settings.items():
         kind = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
         out.add_key_value(f"{model.architecture}.{key}", value, kind)
@@ -213,8 +297,10 @@ def write(ggml: ctypes.CDLL, file: Path) -> None:
         describe(out, model)
         tensors, matrices = Weights(model).whole(), gguf.GGMLQuantizationType[type_name.upper()]
     for tensor, values in tensors.items():
-        is_matrix = values.ndim > 1 and not tensor.endswith(".bias") and "ffn_gate_inp" not in tensor
-        kind = matrices if is_matrix else Type.F32
+        stays_f32 = tensor.endswith(
+            (".bias", "ffn_gate_inp.weight", "norm.weight", "conv1d.weight", "ssm_a", "ssm_d")
+        )
+        kind = matrices if values.ndim > 1 and not stays_f32 else Type.F32
         out.add_tensor(tensor, quantize(ggml, values, kind), raw_dtype=kind)
     out.write_header_to_file()
     out.write_kv_data_to_file()

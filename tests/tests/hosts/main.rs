@@ -17,6 +17,7 @@ mod loading;
 mod models;
 mod nodes;
 mod ops_page;
+mod recurrent;
 mod rpc;
 mod sd;
 mod server;

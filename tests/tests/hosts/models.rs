@@ -1,5 +1,6 @@
 //! Seeded models, and the program that runs them and compares their logits.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -17,14 +18,15 @@ pub const PHASES: [&str; 2] = ["prompt", "single"];
 pub struct Models {
     folder: TempDir,
     host: PathBuf,
-    program: &'static Path,
+    program: PathBuf,
 }
 
 impl Models {
     /// Writes each of `names`, which are `MODEL.TYPE` as `tests/hosts/synthetic.py` describes.
     pub fn write(names: &[impl AsRef<str>]) -> Option<Self> {
         let (python, host) = (tools::find("python")?, tools::find("llama-1.0")?.join("bin"));
-        let models = Self { folder: tempfile::tempdir().unwrap(), program: logits_program(&host)?, host };
+        let models =
+            Self { folder: tempfile::tempdir().unwrap(), program: logits_program(&host)?.into(), host };
         if !names.is_empty() {
             run(Command::new(python.join("bin/python"))
                 .arg(repository().join("tests/hosts/synthetic.py"))
@@ -32,6 +34,17 @@ impl Models {
                 .args(names.iter().map(|name| models.file(name.as_ref()))));
         }
         Some(models)
+    }
+
+    /// The same models in one of conda-forge's builds of llama.cpp.
+    pub fn in_host(self, tool: &str) -> Option<Self> {
+        let prefix = tools::find(tool)?;
+        let has_snapshots = fs::read_to_string(prefix.join("include/llama.h")).unwrap().contains("n_rs_seq");
+        let mut arguments = vec!["logits.cpp", "-lllama"];
+        arguments.extend((!has_snapshots).then_some("-DWITHOUT_SNAPSHOTS"));
+        let (name, headers) = (format!("logits-{tool}"), [prefix.join("include")]);
+        let program = compile_host(&name, "tests/hosts", &arguments, &headers, &prefix.join("lib"));
+        Some(Self { program, host: prefix.join("bin"), ..self })
     }
 
     pub fn folder(&self) -> &Path {
@@ -44,7 +57,7 @@ impl Models {
 
     /// `tests/hosts/logits.cpp` on a model, with gyre loaded. `options` are separated by spaces.
     pub fn logits(&self, name: &str, options: &str) -> Command {
-        let mut command = with_plugin(self.program);
+        let mut command = with_plugin(&self.program);
         // ggml seeks its CPU backend in the current folder.
         command.current_dir(&self.host).arg("--model").arg(self.file(name)).args(options.split_whitespace());
         command
