@@ -7,6 +7,7 @@ mod convrot;
 mod device;
 mod diffusion;
 mod endurance;
+mod every_architecture;
 mod extensions;
 mod gpu;
 mod headers;
