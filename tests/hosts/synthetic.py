@@ -105,6 +105,7 @@ MODELS = {
         settings={"attention.head_count_kv": [0, 2, 0], "attention.layer_norm_epsilon": 1e-5},
     ),
     "mamba": Model("mamba", hidden=0, heads=0, kv_heads=0, recurrent=Recurrent(512, 16, 256, 0)),
+    "mamba2": Model("mamba2", hidden=0, heads=0, kv_heads=0, recurrent=Recurrent(512, 128, 8, 2)),
     "capped": Model(
         "gemma3", layers=6, settings={"attention.sliding_window": WINDOW, "final_logit_softcapping": 30.0}
     ),

@@ -96,7 +96,7 @@ fn in_an_older_host(tool: &str, runs: &[(&str, &str, Option<&str>)]) {
 
 #[test]
 fn build_7423_is_right() {
-    in_an_older_host("llama-7423", &[("mamba", "", Some("SSM_SCAN")), ("nemotron_h", "", Some("SSM_SCAN"))]);
+    in_an_older_host("llama-7423", &[("mamba", "", Some("SSM_SCAN")), ("mamba2", "", Some("SSM_SCAN"))]);
 }
 
 #[test]
