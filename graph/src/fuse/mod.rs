@@ -9,6 +9,7 @@ mod convolution;
 mod copies;
 mod epilogue;
 mod flow;
+mod hyper_connection;
 mod lift;
 mod linear;
 mod memory;
@@ -37,7 +38,7 @@ use crate::device::overlap;
 use crate::{Device, Operand, Step};
 
 /// In order. Each looks at one node, and may rewrite the nodes around it.
-const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 10] = [
+const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 11] = [
     copies::elide,
     convolution::fuse,
     attention::fuse,
@@ -48,6 +49,7 @@ const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 10] = [
     row_indices::share,
     rope_cache::fuse,
     moe_top_k::fuse,
+    hyper_connection::fuse,
 ];
 
 /// Fuses `steps` for `device`. The new steps leave the same values at the addresses `kept`, and in any result that

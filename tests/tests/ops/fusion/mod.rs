@@ -3,6 +3,7 @@
 pub mod blocks;
 mod compiled;
 mod decomposed;
+mod hyper_connection;
 mod random;
 mod recurrent;
 pub mod scalar;
