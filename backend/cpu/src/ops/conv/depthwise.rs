@@ -21,6 +21,9 @@ struct Rows {
     strides: [usize; 5],
 }
 
+/// The places in a row where one horizontal tap is over the input, and the index in a line of its first value there.
+type Pass = (Range<usize>, usize);
+
 impl Rows {
     fn new(window: Window, images: &TensorDesc) -> Result<Self, Refusal> {
         let patches = Patches::new(window, Space::Plane, images)?;
@@ -55,12 +58,25 @@ impl Rows {
         edge(0).min(input[0])..edge(window.size[0]).min(input[0])
     }
 
-    /// Updates each of `results` with the value of `line` under the horizontal `tap`, unless that is padding.
+    fn passes(&self) -> Vec<Pass> {
+        let pass = |tap| {
+            let places = self.patches.places_inside(0, tap);
+            let first = self.patches.coordinate(0, places.start, tap).unwrap_or(0);
+            (places, first * self.strides[0])
+        };
+        (0..self.patches.window.size[0] as usize).map(pass).collect()
+    }
+
+    /// Updates each of `results` with the value of `line` under one tap, unless that is padding.
     #[inline(always)]
-    fn pass(&self, results: &mut [f32], line: &[f32], tap: usize, update: impl Fn(f32, f32) -> f32) {
-        let places = self.patches.places_inside(0, tap);
-        let Some(first) = self.patches.coordinate(0, places.start, tap) else { return };
-        let (results, line) = (&mut results[places], &line[first * self.strides[0]..]);
+    fn pass(
+        &self,
+        results: &mut [f32],
+        line: &[f32],
+        (places, first): &Pass,
+        update: impl Fn(f32, f32) -> f32,
+    ) {
+        let (results, line) = (&mut results[places.clone()], &line[*first..]);
         // Only a constant step vectorizes.
         match self.patches.window.stride[0] as usize * self.strides[0] {
             1 => update_every::<1>(results, line, update),
@@ -122,8 +138,7 @@ fn convolve_planes(
     rows: &Rows,
     Call { level, signature, cost, operands, threads, workspace }: Call,
 ) -> Result<(), Error> {
-    let (patches, x, taps) =
-        (&rows.patches, cast_slice(operands.inputs[1]), rows.patches.window.size[0] as usize);
+    let (patches, x, passes) = (&rows.patches, cast_slice(operands.inputs[1]), rows.passes());
     workspace.buffer.reserve(patches.k() * size_of::<f32>())?;
     let weights = weights(patches, &signature.inputs()[0], operands.inputs[0], workspace.buffer.bytes());
     threads.for_each_row(cost, 0, (cast_slice_mut(operands.output), patches.places[0]), |row, results, _| {
@@ -131,9 +146,9 @@ fn convolve_planes(
             results.fill(0.0);
             let (channel, lines) = rows.under(x, row);
             for (down, line) in lines {
-                for across in 0..taps {
-                    let weight = weights[(down * taps + across) * patches.channels + channel];
-                    rows.pass(results, line, across, |sum, value| sum + weight * value);
+                for (across, pass) in passes.iter().enumerate() {
+                    let weight = weights[(down * passes.len() + across) * patches.channels + channel];
+                    rows.pass(results, line, pass, |sum, value| sum + weight * value);
                 }
             }
         });
@@ -182,19 +197,18 @@ pub(in crate::ops) fn plan_pool(
     let rows = Rows::new(window, &signature.inputs()[0])?;
     Ok(Kernel::new(rows.cost(signature), move |Call { level, cost, operands, threads, .. }: Call| {
         let (x, output) = (cast_slice(operands.inputs[0]), cast_slice_mut(operands.output));
+        let is_wide = window.size[0] as usize >= WIDE.min(2 * rows.patches.places[0]);
+        let passes = (!is_wide).then(|| rows.passes());
+        let passes = passes.as_deref();
         threads.for_each_row(cost, 0, (output, rows.patches.places[0]), |row, results, _| {
             vectorized!(level, {
                 let lines = rows.under(x, row).1.map(|(_, line)| line);
                 if pooling == Pooling::Max {
-                    return pool(
-                        &rows,
-                        results,
-                        lines,
-                        f32::MIN,
-                        |most, value| if value > most { value } else { most },
-                    );
+                    return pool(&rows, passes, results, lines, f32::MIN, |most, value| {
+                        if value > most { value } else { most }
+                    });
                 }
-                pool(&rows, results, lines.clone(), 0.0, |sum, value| sum + value);
+                pool(&rows, passes, results, lines.clone(), 0.0, |sum, value| sum + value);
                 let (height, taps) = (lines.count(), rows.patches.taps());
                 for (place, result) in results.iter_mut().enumerate() {
                     let count =
@@ -206,30 +220,31 @@ pub(in crate::ops) fn plan_pool(
     }))
 }
 
+/// Without `passes`, it reduces one window after another.
 #[inline(always)]
 fn pool<'a>(
     rows: &Rows,
+    passes: Option<&[Pass]>,
     results: &mut [f32],
     lines: impl Iterator<Item = &'a [f32]>,
     start: f32,
     combine: impl Fn(f32, f32) -> f32 + Copy,
 ) {
-    let taps = rows.patches.window.size[0] as usize;
     results.fill(start);
     for line in lines {
-        if taps >= WIDE.min(2 * results.len()) {
-            for (place, result) in results.iter_mut().enumerate() {
-                let values = &line[rows.columns(place)];
-                let part = match values.len() {
-                    ..WIDE => values.iter().copied().fold(start, combine),
-                    _ => math::fold(values, start, |value| value, combine),
-                };
-                *result = combine(*result, part);
+        if let Some(passes) = passes {
+            for pass in passes {
+                rows.pass(results, line, pass, combine);
             }
-        } else {
-            for tap in 0..taps {
-                rows.pass(results, line, tap, combine);
-            }
+            continue;
+        }
+        for (place, result) in results.iter_mut().enumerate() {
+            let values = &line[rows.columns(place)];
+            let part = match values.len() {
+                ..WIDE => values.iter().copied().fold(start, combine),
+                _ => math::fold(values, start, |value| value, combine),
+            };
+            *result = combine(*result, part);
         }
     }
 }

@@ -56,15 +56,22 @@ struct LightningProblem {
         load_floats(part, {FORMAT_F32, queries.values.has_vec4}, queries.row(token, sequence) + head * queries.strides[0]);
     }
 
-    GYRE_INLINE void load_key_block(float (&part)[PART], const u8* row) const {
-        SubBlock decoded{};
-        if (threadIdx.x % QUAD * PART < width) {
-            StoredSubBlock stored{};
+    // This lane's part of a key in blocks. Decoding comes apart, so that the loads of several keys are in flight together.
+    GYRE_INLINE void load_key_block(StoredSubBlock& stored, const u8* row) const {
+        if (threadIdx.x % QUAD * PART >= width) return;
 #define GYRE_CASE(Format) \
-    case FORMAT_##Format: load_row_sub_block<Format>(stored, row, threadIdx.x % QUAD), Format::decode(decoded, stored, 0); break;
-            switch (keys.values.format) { GYRE_CACHE_FORMATS(GYRE_CASE) }
+    case FORMAT_##Format: return load_row_sub_block<Format>(stored, row, threadIdx.x % QUAD);
+        switch (keys.values.format) { GYRE_CACHE_FORMATS(GYRE_CASE) }
 #undef GYRE_CASE
-        }
+    }
+
+    // A block of zeros gives zeros.
+    GYRE_INLINE void decode_key_block(float (&part)[PART], const StoredSubBlock& stored) const {
+        SubBlock decoded{};
+#define GYRE_CASE(Format) \
+    case FORMAT_##Format: Format::decode(decoded, stored, 0); break;
+        switch (keys.values.format) { GYRE_CACHE_FORMATS(GYRE_CASE) }
+#undef GYRE_CASE
 #pragma unroll
         for (int i = 0; i < PART; ++i) part[i] = decoded.value(decoded.quants[i / 4], i % 4, false);
     }

@@ -41,10 +41,13 @@ GYRE_KERNEL(THREADS, 2) gyre_lightning_mma(const LightningMmaParams params) {
     u32 keys[QUAD][STEPS][Atom::A_WORDS];
     const auto word = [&](int i, int at) -> u32& { return keys[i / 2][at / 2][at % 2 * 2 + i % 2]; };
     if (p.keys.values.has_blocks()) {
+        StoredSubBlock stored[QUAD * Atom::LANE_ROWS] = {};
+#pragma unroll
+        for (int i = 0; i < QUAD * Atom::LANE_ROWS; ++i) p.load_key_block(stored[i], task.key_row(p, i));
 #pragma unroll
         for (int i = 0; i < QUAD * Atom::LANE_ROWS; ++i) {
             float part[PART];
-            p.load_key_block(part, task.key_row(p, i));
+            p.decode_key_block(part, stored[i]);
 #pragma unroll
             for (int at = 0; at < PART_WORDS; ++at) word(i, at) = ptx::pack_pair<false>(part[2 * at], part[2 * at + 1]);
         }
