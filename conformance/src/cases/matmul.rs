@@ -47,7 +47,16 @@ fn add_shapes(list: &mut List) {
 
 fn add_views(list: &mut List) {
     for rows in [1, 11] {
-        for types in [[F32, F32], [F16, F32], [F16, F16], [F32, F16], [BF16, F16], [Q8_0, F32], [Q4_K, F32]] {
+        for types in [
+            [F32, F32],
+            [F16, F32],
+            [F16, F16],
+            [F32, F16],
+            [BF16, F16],
+            [F32, BF16],
+            [Q8_0, F32],
+            [Q4_K, F32],
+        ] {
             let [dtype, activations] = types;
             let shape = [rows, 40_usize.next_multiple_of(dtype.block_values()), 7];
             list.problem(
@@ -151,7 +160,9 @@ fn add_large_values(list: &mut List) {
 /// Floating-point matmuls that are just large enough for a card to offer them to its BLAS.
 fn add_blas_sized(list: &mut List) {
     const SHAPE: [usize; 3] = [33, 264, 124];
-    for types @ [dtype, activations] in [[F32, F32], [F32, F16], [F16, F32], [F16, F16], [BF16, F32]] {
+    for types @ [dtype, activations] in
+        [[F32, F32], [F32, F16], [F16, F32], [F16, F16], [BF16, F32], [BF16, BF16]]
+    {
         list.problem(Small, format!("matmul for a library: {dtype} by {activations}"), move |rng| {
             Problem::batched_matmul(rng, types, SHAPE, [1, 1], [1, 1])
         });

@@ -59,7 +59,7 @@ impl Definition for MatMul {
         let [k, n, weight_planes, weight_volumes] = weights.shape();
         let [_, m, planes, volumes] = activations.shape();
         check_weights(&weights)?;
-        let types: &[_] = if weights.dtype().is_block() { &[DType::F32] } else { &[DType::F32, DType::F16] };
+        let types: &[_] = if weights.dtype().is_block() { &[DType::F32] } else { DType::FLOATS };
         let rule = activations.operand("the activations").typed(types)?.contiguous_rows()?;
         rule.shaped([k, m, planes, volumes])?;
         let is_even = planes.is_multiple_of(weight_planes) && volumes.is_multiple_of(weight_volumes);
