@@ -84,6 +84,8 @@ fn model(name: &str) -> Result<PathBuf> {
         let draft = tempfile::tempdir_in(&folder)?;
         let written = draft.path().join(file.strip_prefix(&folder)?);
         let mut python = Command::new(tools::install("python")?.join("bin/python"));
+        // The released package lacks the newest types.
+        python.env("PYTHONPATH", tools::install("llama-1.0-source")?.join("gguf-py"));
         let ggml = tools::install("llama-1.0")?.join("bin/libggml-base.so");
         capture(python.args([&repository().join("tests/hosts/synthetic.py"), &ggml, &written]))?;
         fs::rename(written, &file)?;

@@ -68,6 +68,8 @@ fn every_type_on_a_gpu() {
 fn script(name: &str) -> Option<Command> {
     let mut command = Command::new(tools::find("python")?.join("bin/python"));
     command.arg(repository().join("tests/hosts").join(name));
+    // The released package lacks the newest types.
+    command.env("PYTHONPATH", tools::find("llama-1.0-source")?.join("gguf-py"));
     command.arg(tools::find("llama-1.0")?.join("bin/libggml-base.so"));
     Some(command)
 }
