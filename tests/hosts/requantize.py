@@ -80,4 +80,5 @@ if __name__ == "__main__":
     parser.add_argument("type", help="one of ggml's names")
     parser.add_argument("--layers", type=int, help="how many of the first layers to keep")
     given = parser.parse_args()
-    rewrite(ctypes.CDLL(given.ggml), given.source, given.target, Type[given.type.upper()], given.layers)
+    wanted = gguf.GGMLQuantizationType[given.type.upper()]
+    rewrite(ctypes.CDLL(given.ggml), given.source, given.target, wanted, given.layers)
