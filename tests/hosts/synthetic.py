@@ -255,7 +255,10 @@ def quantize(ggml: ctypes.CDLL, values: Floats, kind: Type) -> NDArray[np.uint8]
     blocks = np.empty(gguf.quant_shape_to_byte_shape(values.shape, kind), np.uint8)
     pointers = (ctypes.c_void_p(array.ctypes.data) for array in (values, blocks))
     start_and_shape = map(ctypes.c_int64, (0, values.size // values.shape[-1], values.shape[-1]))
-    ggml.ggml_quantize_chunk(kind.value, *pointers, *start_and_shape, None)
+    importance = np.ones(values.shape[-1], np.float32)
+    needs_importance = ggml.ggml_quantize_requires_imatrix(kind.value) & 1
+    weights = ctypes.c_void_p(importance.ctypes.data if needs_importance else None)
+    ggml.ggml_quantize_chunk(kind.value, *pointers, *start_and_shape, weights)
     return blocks
 
 

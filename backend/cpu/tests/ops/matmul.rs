@@ -4,7 +4,7 @@ use fastrand::Rng;
 use gyre_conformance::Problem;
 use gyre_cpu::Isa;
 use gyre_ops::convrot::quantize;
-use gyre_ops::formats::{BlockMxfp4, BlockQ8_0};
+use gyre_ops::formats::{BlockIq1M, BlockMxfp4, BlockQ8_0};
 use gyre_ops::{DType, Op};
 use half::{bf16, f16};
 use proptest::prelude::*;
@@ -119,6 +119,9 @@ fn activations_beyond_f16_and_extreme_quants_are_right() {
         let mut bytes = [vec![0x00; size], vec![0xff; size]].concat();
         for at in dtype.f16_scales().iter().flat_map(|&at| [at, size + at]) {
             bytes[at..][..2].copy_from_slice(&scale.to_ne_bytes());
+        }
+        if dtype == DType::IQ1_M {
+            bytemuck::cast_slice_mut::<_, BlockIq1M>(&mut bytes).iter_mut().for_each(|block| block.set_scale(scale));
         }
         all.push(Tensor::new(dtype, &[k, 2], &bytes));
     }
