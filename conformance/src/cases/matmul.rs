@@ -17,7 +17,7 @@ pub fn add(list: &mut List) {
 }
 
 pub(super) fn weight_types() -> impl Iterator<Item = DType> {
-    DType::FLOATS.iter().chain(DType::BLOCKS).copied()
+    DType::FLOAT_WEIGHTS.iter().chain(DType::BLOCKS).copied()
 }
 
 /// The least odd number of blocks that holds `values`, in values.
@@ -33,6 +33,12 @@ fn add_shapes(list: &mut List) {
         list.matmul(Small, dtype, [19, ragged(dtype, 96), 37]);
         list.matmul(Medium, dtype, [1, 4096, 4096]);
         list.matmul(Medium, dtype, [130, 4096, 1024]);
+    }
+    // Tensor cores take E4M3 in whole blocks alone.
+    for (size, shape) in
+        [(Small, [1, 576, 13]), (Small, [11, 128, 21]), (Small, [19, 288, 37]), (Medium, [300, 2080, 264])]
+    {
+        list.matmul(size, F8_E4M3, shape);
     }
     for dtype in [F16, Q4_0, Q4_K] {
         list.matmul(Small, dtype, [7, 512, 10]);
@@ -224,6 +230,8 @@ fn add_experts(list: &mut List) {
         add(Small, dtype, [34, ragged(dtype, 32), 11], 3, 2, index % 2 == 1);
     }
     add(Small, Q4_0, [100, 32, 70], 2, 2, true);
+    add(Small, F8_E4M3, [2, 128, 9], 5, 3, true);
+    add(Small, F8_E4M3, [34, 96, 11], 3, 2, false);
     // Qwen3-30B-A3B's experts, and a quarter of gpt-oss-20b's.
     for tokens in [1, 256] {
         add(Medium, Q4_K, [tokens, 2048, 768], 128, 8, true);

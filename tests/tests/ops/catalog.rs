@@ -182,7 +182,7 @@ fn signatures() -> Vec<Signature> {
                 .into_iter()
                 .flat_map(|group| [None, Some(128)].map(|experts| w4a8(rows, group, experts))),
         );
-        for &dtype in DType::FLOATS.iter().chain(DType::BLOCKS) {
+        for &dtype in DType::FLOAT_WEIGHTS.iter().chain(DType::BLOCKS) {
             let table = signature(Op::GetRows, &[(dtype, &[4096, 32000]), (DType::I32, &[rows])], rows);
             let batched =
                 signature(Op::MatMul, &[(dtype, &[256, 64, 2]), (DType::F32, &[256, rows, 2])], rows);

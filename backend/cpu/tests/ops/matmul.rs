@@ -121,7 +121,9 @@ fn activations_beyond_f16_and_extreme_quants_are_right() {
             bytes[at..][..2].copy_from_slice(&scale.to_ne_bytes());
         }
         if dtype == DType::IQ1_M {
-            bytemuck::cast_slice_mut::<_, BlockIq1M>(&mut bytes).iter_mut().for_each(|block| block.set_scale(scale));
+            bytemuck::cast_slice_mut::<_, BlockIq1M>(&mut bytes)
+                .iter_mut()
+                .for_each(|block| block.set_scale(scale));
         }
         all.push(Tensor::new(dtype, &[k, 2], &bytes));
     }

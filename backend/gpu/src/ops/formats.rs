@@ -46,7 +46,7 @@ pub(super) fn check_alignment(operand: &'static str, desc: &TensorDesc) -> Resul
 impl RowFormat {
     pub fn of(operand: &'static str, desc: &TensorDesc) -> Result<Self, Refusal> {
         let found = desc.dtype();
-        if !found.is_block() && !DType::FLOATS.contains(&found) && found != DType::I32 {
+        if !found.is_block() && !DType::FLOAT_WEIGHTS.contains(&found) && found != DType::I32 {
             return Err(Refusal::Type { operand, found });
         }
         check_alignment(operand, desc)?;

@@ -65,7 +65,8 @@ impl BlasMatmul {
         let input = match weights.dtype() {
             DType::F16 => Element::F16,
             DType::BF16 => Element::Bf16,
-            _ => Element::F32,
+            DType::F32 => Element::F32,
+            _ => return Ok(None),
         };
         let [k, n, ..] = weights.shape();
         let layout = Layout::of(operands, (k * input.bytes() + 4).max(4 * n / RESULTS_PER_SCRATCH))?;

@@ -5,6 +5,7 @@
 #pragma once
 #include "arch/mma.cuh"
 #include "formats/dispatch.cuh"
+#include "formats/f8_e4m3.cuh"
 #include "formats/mxfp4.cuh"
 #include "formats/q5_k.cuh"
 #include "formats/q6_k.cuh"
@@ -121,6 +122,7 @@ struct KTileWeights {
 
     // The even or the odd quants of a word, less their zero point, as F16 numbers.
     GYRE_INLINE u32 quant_pair(int r, int subtile, int word, int is_odd) const {
+        if constexpr (ONLY_FORMAT == FORMAT_F8_E4M3) return widen_e4m3_pair(__byte_perm(quants[r][subtile][word], 0, 0x3120) >> 16 * is_odd);
         if constexpr (KEEPS_NIBBLES) {
             // In the F16 number 64, a high nibble counts in ones.
             const u32 base = subtile < 2 ? QUANT_ORIGIN : 0x54005400;

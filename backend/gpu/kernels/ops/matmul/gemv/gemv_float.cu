@@ -52,6 +52,7 @@ GYRE_KERNEL(GEMV_THREADS, 4) gyre_gemv_float(const FloatMatmulParams p) {
     if (p.weights.format == FORMAT_F32) add_vectors<FORMAT_F32>(acc, rows, warp_tile.lane, vectors);
     if (p.weights.format == FORMAT_F16) add_vectors<FORMAT_F16>(acc, rows, warp_tile.lane, vectors);
     if (p.weights.format == FORMAT_BF16) add_vectors<FORMAT_BF16>(acc, rows, warp_tile.lane, vectors);
+    if (p.weights.format == FORMAT_F8_E4M3) add_vectors<FORMAT_F8_E4M3>(acc, rows, warp_tile.lane, vectors);
 #pragma unroll 1
     for (int at = 4 * vectors + warp_tile.lane; at < k; at += WARP) {
 #pragma unroll

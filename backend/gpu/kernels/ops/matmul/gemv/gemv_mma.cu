@@ -155,6 +155,7 @@ GYRE_INLINE void multiply_round(const GemvMmaParams& p, Progress& progress) {
         const int end_cta_tile = min(round_end, weights.end_cta_tile);
 #if FLOAT16_WEIGHTS
         if (weights.format == FORMAT_F16) multiply_cta_tiles<Float16<false>>(p, weights, end_cta_tile, progress);
+        else if (weights.format == FORMAT_F8_E4M3) multiply_cta_tiles<F8_E4M3>(p, weights, end_cta_tile, progress);
         else multiply_cta_tiles<Float16<true>>(p, weights, end_cta_tile, progress);
 #else
 #define GYRE_CASE(Format) \

@@ -3,6 +3,7 @@
 #pragma once
 #include "arch/mma.cuh"
 #include "formats/dispatch.cuh"
+#include "formats/f8_e4m3.cuh"
 #include "ops/matmul/gemv/schedule.cuh"
 
 using Atom = Mma<Int8>;
@@ -45,7 +46,10 @@ public:
     GYRE_INLINE void add(const GemvMmaParams& p, const WarpOperands& at) {
         u32 weights[2][8];
 #pragma unroll
-        for (int half = 0; half < 2; ++half) load_wide<8>(weights[half], at.stage + (at.rows[half] + at.warp_k * ACT_VALUE_BYTES + 32 * t));
+        for (int half = 0; half < 2; ++half) {
+            if constexpr (IS_SAME<Type, F8_E4M3>) F8_E4M3::load_f16(weights[half], at.stage + (at.rows[half] + at.warp_k * ACT_BLOCK + 16 * t));
+            else load_wide<8>(weights[half], at.stage + (at.rows[half] + at.warp_k * ACT_VALUE_BYTES + 32 * t));
+        }
 #pragma unroll
         for (int group = 0; group < GROUPS; ++group) {
             if (group > 0 && Atom::N * group >= p.rows) break;
@@ -55,7 +59,7 @@ public:
 #pragma unroll
             for (int i = 0; i < 8; i += 2) {
                 const u32 tile[4] = {weights[0][i], weights[1][i], weights[0][i + 1], weights[1][i + 1]};
-                Mma<Type>::multiply(dots, tile, values + i);
+                Mma<Float16<IS_SAME<Type, Float16<true>>>>::multiply(dots, tile, values + i);
             }
 #pragma unroll
             for (int i = 0; i < 4; ++i) {

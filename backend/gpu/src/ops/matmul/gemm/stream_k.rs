@@ -14,9 +14,10 @@ pub(super) const HALF_N: u32 = 64;
 const MMA_CTAS_PER_SM: u32 = 2;
 
 /// The formats whose kernels are worth specializing: those of a Q4_K_M file, which has the last two where
-/// a width is no multiple of 256.
+/// a width is no multiple of 256. E4M3 has no other kernel.
 pub(super) fn own_kernels(is_wgmma: bool) -> &'static [DType] {
-    if is_wgmma { &[DType::Q4_K, DType::Q6_K, DType::Q5_0, DType::Q8_0] } else { &[] }
+    use DType::*;
+    if is_wgmma { &[F8_E4M3, Q4_K, Q6_K, Q5_0, Q8_0] } else { &[F8_E4M3] }
 }
 
 /// The choices for a tile's M.

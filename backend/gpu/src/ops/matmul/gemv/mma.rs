@@ -11,7 +11,8 @@ use crate::ops::matmul::problem::{address, boxed};
 
 /// The K and the threads of each CTA of `gemv_prologue`.
 const PROLOGUE_CTA: (u32, u32) = (4096, 512);
-const FLOAT16: &[DType] = &[DType::F16, DType::BF16];
+/// E4M3 is widened to F16 in registers.
+const FLOAT16: &[DType] = &[DType::F16, DType::BF16, DType::F8_E4M3];
 /// The formats that have a reader for M > 1. Each adds most of a second to that kernel's compile.
 const BATCHED: &[DType] = &[DType::Q8_0, DType::Q4_0, DType::Q4_K, DType::Q5_K, DType::Q6_K];
 
