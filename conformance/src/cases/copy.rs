@@ -38,7 +38,7 @@ fn copies(list: &mut List) {
             vec![filled(rng, source)]
         });
     };
-    for dtype in [F32, F16, BF16, I32, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL] {
+    for dtype in [F32, F16, BF16, F8_E4M3, I32, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL] {
         copy(Small, Permuted.of(F32, [64, 3, 2, 1]), Gaps(1).of(dtype, [32, 3, 2, 2]));
         copy(Small, Gaps(4).of(dtype, [96, 2, 2, 1]), Dense.of(F32, [96, 2, 2, 1]));
         copy(Small, Permuted.of(dtype, [32, 3, 5, 1]), Dense.of(dtype, [96, 5, 1, 1]));
@@ -65,6 +65,16 @@ fn copies(list: &mut List) {
 }
 
 fn fp8_casts(list: &mut List) {
+    // They include each E4M3, the ties between them, and numbers beyond both ends of their range.
+    let values: Vec<f32> = (0..=u16::MAX).step_by(32).map(|bits| f16::from_bits(bits).to_f32()).collect();
+    let source = holding(Dense.of(F32, [values.len(), 1, 1, 1]), &values);
+    let result = Dense.of(F8_E4M3, source.0.shape());
+    list.strided(
+        Small,
+        "of every F16 with five bits of fraction",
+        (Op::Copy { to: F8_E4M3 }, result),
+        move |_| vec![source.clone()],
+    );
     for from in [F8_E4M3, F8_E5M2] {
         let is_nan = move |&byte: &u8| reference::values(&Dense.of(from, [1; 4]), &[byte], 0)[0].is_nan();
         let (nans, numbers): (Vec<u8>, Vec<u8>) = (0..=u8::MAX).partition(is_nan);
@@ -97,7 +107,7 @@ fn fp8_casts(list: &mut List) {
 }
 
 fn row_updates(list: &mut List) {
-    let caches = [F32, F16, BF16, Q8_0, Q4_0, Q5_1, IQ4_NL].into_iter().flat_map(|dtype| {
+    let caches = [F32, F16, BF16, F8_E4M3, Q8_0, Q4_0, Q5_1, IQ4_NL].into_iter().flat_map(|dtype| {
         [(Small, F32, dtype, I64, [96, 7, 2, 2], 9), (Medium, F32, dtype, I64, [1024, 512, 1, 1], 2048)]
     });
     let others = [

@@ -10,6 +10,7 @@ pub const CACHE_TYPES: &[DType] = &[
     DType::F32,
     DType::F16,
     DType::BF16,
+    DType::F8_E4M3,
     DType::Q8_0,
     DType::Q4_0,
     DType::Q4_1,

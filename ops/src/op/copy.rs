@@ -27,7 +27,7 @@ pub(super) fn convert(from: DType, to: DType, bytes: Vec<u8>) -> Vec<u8> {
     crate::formats::encode_values(to, &values)
 }
 
-// | `copy` | x | **`to`**, a `gyre_type`. FP8 types are supported only as this op's source |
+// | `copy` | x | **`to`**, a `gyre_type`. F8_E5M2 may only be the source, and F8_E4M3 saturates |
 pub(super) const CONSTRUCTORS: &[Constructor] = &[("copy", |p| Ok(Op::Copy { to: p.required("to")? }))];
 
 pub(super) struct CopyTo(pub DType);
