@@ -112,6 +112,8 @@ MODELS = {
     "outliers": Model("llama", hidden=512, outliers=True),
     # Three layers of Llama-3.2-1B, for timing.
     "wide": Model("llama", layers=3, width=2048, hidden=8192, heads=32, kv_heads=8),
+    # No device attends with so large a head.
+    "refused": Model("llama", heads=1, kv_heads=1, head=2048),
     "narrow": Model("llama", width=128, hidden=128, heads=2, kv_heads=1),
 }
 

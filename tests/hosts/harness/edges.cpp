@@ -40,7 +40,7 @@ void supports(const Arguments &arguments) {
     ask("activations that must stay F32", with_parameter(blocks(GGML_TYPE_Q8_0), 3, GGML_PREC_F32));
     ask("block weights with a group", with_parameter(blocks(GGML_TYPE_Q8_0), 2, 256));
     ask("block weights with scales", with_source(blocks(GGML_TYPE_Q8_0), 2, scales));
-    ask("unknown type", blocks(GGML_TYPE_IQ1_S));
+    ask("unknown type", blocks(GGML_TYPE_Q8_K));
     ask("view offset by one byte", ggml_quantize_i8_convrot(ctx, ggml_view_2d(ctx, x, 1024, 4, x->nb[1], 1), 256));
     ask("unknown op", ggml_silu_back(ctx, x, x)); // Only training has it.
 }

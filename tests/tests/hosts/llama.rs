@@ -1,11 +1,10 @@
 //! Unmodified llama.cpp, with default options, on a real model.
 
-use std::path::PathBuf;
 use std::process::Command;
 
 use gyre_tests::tools;
-use tempfile::TempDir;
 
+use crate::models::Models;
 use crate::support::{Printed, run, with_plugin};
 
 const LAYERS: usize = 30;
@@ -87,27 +86,23 @@ fn naming_the_device_loads_the_plugin_into_the_command_line_tools() {
 
 const QUESTION: [&str; 3] = ["-n", "1", "The capital of France is"];
 
-/// A host, and a folder with `mixed.gguf`, which has one matrix of a type that gyre lacks.
-fn with_a_lacking_type() -> Option<(PathBuf, TempDir)> {
-    let (host, model) = (tools::find("llama-9222")?, tools::find("smollm2")?);
-    let folder = tempfile::tempdir().unwrap();
-    run(Command::new(host.join("bin/llama-quantize"))
-        .args(["--tensor-type", r"blk\.15\.ffn_down=tq2_0"])
-        .args([model.join("f16.gguf"), folder.path().join("mixed.gguf")])
-        .arg("Q8_0"));
-    Some((host, folder))
+/// Two tokens of a model whose attention gyre refuses. Its vocabulary spells no text, so the prompt is empty.
+fn with_refused_nodes() -> Option<(Command, Models)> {
+    let (host, models) = (tools::find("llama-9222")?, Models::write(&["refused.q8_0"])?);
+    let mut command = with_plugin(host.join("bin/llama-completion"));
+    command.args("--device GYRE_CPU -no-cnv -n 2 -c 256 -t 2 -fa on -m".split(' '));
+    command.arg(models.file("refused.q8_0"));
+    Some((command, models))
 }
 
 /// By default the host first loads the model in a dry run, with its log muted.
 #[test]
 fn the_warning_of_a_node_left_to_the_host_is_shown_once() {
-    let Some((host, folder)) = with_a_lacking_type() else { return };
     for fit in ["on", "off"] {
-        let printed = run(with_plugin(host.join("bin/llama-completion"))
-            .args("--device GYRE_CPU -no-cnv -n 2 -c 256 -t 1 -p Hello --fit".split(' '))
-            .args([fit, "-m"])
-            .arg(folder.path().join("mixed.gguf")));
-        assert!(matches!(printed.log()[..], [line] if line.contains("tq2_0")), "{fit}: {:#?}", printed.log());
+        let Some((mut command, _models)) = with_refused_nodes() else { return };
+        let printed = run(command.args(["--fit", fit]));
+        let log = printed.log();
+        assert!(matches!(log[..], [line] if line.contains("FLASH_ATTN_EXT")), "{fit}: {log:#?}");
     }
 }
 
@@ -123,16 +118,10 @@ fn a_log_that_the_user_asks_for_is_shown_by_a_host_that_hides_its_own() {
 }
 
 #[test]
-fn a_type_that_gyre_lacks_is_named_and_the_two_backends_share_threads() {
-    let Some((host, folder)) = with_a_lacking_type() else { return };
-    let mixed = folder.path().join("mixed.gguf");
-    let printed = run(with_plugin(host.join("bin/llama-simple"))
-        .arg("-m")
-        .arg(mixed)
-        .args(QUESTION)
-        .env("GYRE_LOG", "info"));
-    assert!(printed.stdout.contains("is Paris"), "{}", printed.stdout);
-    for words in [["leaves MUL_MAT", "tq2_0"], ["takes turns", "OpenMP"]] {
+fn a_refused_node_is_named_and_the_two_backends_share_threads() {
+    let Some((mut command, _models)) = with_refused_nodes() else { return };
+    let printed = run(command.env("GYRE_LOG", "info"));
+    for words in [["leaves FLASH_ATTN_EXT", "2048"], ["takes turns", "OpenMP"]] {
         let says = |line: &&str| words.iter().all(|word| line.contains(word));
         assert!(printed.log().iter().any(says), "{:#?}", printed.log());
     }

@@ -100,14 +100,14 @@ fn two_servers_give_the_local_text_of_a_real_model() {
 
 /// The client claims every op for its server, which aborts if a graph fails.
 #[test]
-fn a_server_uses_host_fallback_for_matmuls_of_a_type_that_gyre_lacks() {
-    let Some(models) = Models::write(&["llama.tq2_0"]) else { return };
-    let logits = || models.logits("llama.tq2_0", "--prompt 2 --singles 1");
+fn a_server_uses_host_fallback_for_a_node_that_gyre_refuses() {
+    let Some(models) = Models::write(&["refused.f16"]) else { return };
+    let logits = || models.logits("refused.f16", "--prompt 2 --singles 1");
     models.record(&mut logits());
     for subject in [Subject::Cpu, Subject::Gpu(Simulator::new("sm_86"))] {
         let Some(server) = Server::start(&subject, &models) else { return };
         let Some(report) = through(std::slice::from_ref(&server), &models, logits()) else { return };
         assert!(PHASES.iter().all(|phase| report.figure(phase, "nmse") < 2e-3), "{}", report.0.stdout);
-        assert!(server.log().contains("host fallback for MUL_MAT"), "{}", server.log());
+        assert!(server.log().contains("host fallback for FLASH_ATTN_EXT"), "{}", server.log());
     }
 }

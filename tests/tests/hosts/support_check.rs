@@ -13,7 +13,7 @@ const REFUSED: [(&str, &str); 10] = [
     ("activations that must stay F32", "the precision of the activations"),
     ("block weights with a group", "op_params[2] = 256"),
     ("block weights with scales", "src[2]"),
-    ("unknown type", "iq1_s"),
+    ("unknown type", "q8_K"),
     ("view offset by one byte", "aligned"),
     ("unknown op", "SILU_BACK"),
 ];
