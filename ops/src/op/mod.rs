@@ -106,8 +106,8 @@ pub enum Op {
     /// Float or block weights `[K, N, a, b]` times activations `[K, M, c, d]`, giving F32 `[N, M, c, d]`.
     /// Each weight matrix serves `c / a` and `d / b` consecutive batches.
     ///
-    /// The activations are F32, or F16 beside float weights. Devices may round them to the type of float
-    /// weights, and for block weights may quantize each 32 of them to 8 bits with an F32 scale.
+    /// The activations are F32, or F16 or BF16 beside float weights. Devices may round them to the type of float
+    /// weights, or to F16 for FP8, and for block weights may quantize each 32 of them to 8 bits with an F32 scale.
     MatMul,
     /// [`Op::MatMul`] for a mixture of experts. Weights `[K, N, E]`, F32 activations `[K, I, T]` and I32 ids `[U, T]` give F32
     /// `[N, U, T]`, whose row `(u, t)` is the expert with id `(u, t)` times the activations `(u % I, t)`.
