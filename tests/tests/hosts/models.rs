@@ -29,6 +29,8 @@ impl Models {
             Self { folder: tempfile::tempdir().unwrap(), program: logits_program(&host)?.into(), host };
         if !names.is_empty() {
             run(Command::new(python.join("bin/python"))
+                // The released package lacks the newest types.
+                .env("PYTHONPATH", tools::find("llama-1.0-source")?.join("gguf-py"))
                 .arg(repository().join("tests/hosts/synthetic.py"))
                 .arg(models.host.join("libggml-base.so"))
                 .args(names.iter().map(|name| models.file(name.as_ref()))));
