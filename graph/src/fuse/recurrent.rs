@@ -247,8 +247,9 @@ fn recurrence_cache(flow: &mut Flow, node: NodeId) -> Option<()> {
             .map(|(gather, table, rows)| (Some(gather), table, rows))?,
     };
     let is_store = matches!(flow[store].op(), Op::Copy { .. }) && flow[store].inputs[0].is_like(&new_states);
-    op.cache =
-        Some(cache_rows(flow, &table, &flow[store].output(), [sequences, slots]).filter(|_| is_store)?);
+    let written = flow[store].output();
+    let written = written.reshaped(&[width, sequences, slots]).unwrap_or(written);
+    op.cache = Some(cache_rows(flow, &table, &written, [sequences, slots]).filter(|_| is_store)?);
     let mut inputs = flow[node].inputs.clone();
     inputs.truncate(inputs.len() - 1 - usize::from(named.rows.is_some()));
     let table = flow.state(&table)?;

@@ -9,9 +9,9 @@ use crate::tensor::{Refusal, TensorDesc};
 /// An op with operands that obey its shape rules. It is all that a device's planner sees of a node.
 ///
 /// The operands of an elementwise op or a copy have any strides, and those of a reduction or RoPE have contiguous
-/// rows. Other outputs are contiguous, and no output's values share memory. The inputs of the ConvRot ops, of W4A8,
-/// of a convolution and of a group norm are contiguous, and those of im2col or a resize have any strides; those of
-/// other ops have contiguous rows.
+/// rows. Other outputs are contiguous, and no output's values share memory. The inputs of the ConvRot ops, of W4A8
+/// and of a group norm are contiguous, and those of a convolution, im2col or a resize have any strides. Most other
+/// ops need contiguous rows.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Signature {
     op: Op,

@@ -40,6 +40,8 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         "chunk_solve_mma" if kernel.defines.contains(&("CHANNEL_DECAY", 1)) => vec![&["FFMA"]],
         "chunk_solve_mma" => vec![&["HMMA.16816.F32.BF16"], &["LDSM"]],
         "chunk_scan_mma" => vec![&["HMMA.16816.F32.BF16"], &["LDSM.16.MT88"], &["LDGSTS"]],
+        "lightning_mma" if target.compiled_level() < 80 => vec![&["HMMA.1688.F32"]],
+        "lightning_mma" => vec![&["HMMA.16816.F32"]],
         "conv_f32" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
         "dp4a_prologue" => vec![],
         file if file.contains("mma") || file.contains("dp4a") => {

@@ -33,7 +33,9 @@ pub unsafe fn steps(
     memory: &Memory,
     workspace: &mut Workspace,
 ) -> Result<Vec<Step>, Error> {
-    let split = Split::of(nodes)?;
+    let live = liveness::live_tensors(nodes, uses);
+    let needed = live.as_ref().map(|live| liveness::without_idle_gathers(nodes, live));
+    let split = Split::of(needed.as_deref().unwrap_or(nodes))?;
     // SAFETY: the caller's promise.
     let mut places = split.places(|tensor| unsafe { memory.locate(tensor) })?;
     if memory.is_host() {
@@ -42,8 +44,11 @@ pub unsafe fn steps(
     }
     let steps = gyre_graph::lower(&split.graph, device, |value| places[value.index()].clone())?;
     let steps = memory.adapt(steps)?;
-    Ok(match liveness::live_ranges(nodes, uses) {
-        Some(kept) => gyre_graph::fuse(steps, &kept, device, workspace),
+    Ok(match live {
+        Some(live) => {
+            let kept: Vec<_> = live.into_iter().map(Tensor::addresses).collect();
+            gyre_graph::fuse(steps, &kept, device, workspace)
+        }
         None => steps,
     })
 }

@@ -55,8 +55,8 @@ impl<'a> UseCounts<'a> {
     }
 }
 
-/// The addresses that must end up as `nodes`, run one by one, would leave them. None if that is all of them.
-pub fn live_ranges(nodes: &[Tensor], uses: UseCounts) -> Option<Vec<Range<usize>>> {
+/// The tensors that must end up as `nodes`, run one by one, would leave them. None if that is all of them.
+pub fn live_tensors<'a>(nodes: &[Tensor<'a>], uses: UseCounts) -> Option<Vec<Tensor<'a>>> {
     // A caller that gives every result memory of its own may read any of them, marked as an output or not.
     let mut starts = HashSet::new();
     if nodes
@@ -87,5 +87,17 @@ pub fn live_ranges(nodes: &[Tensor], uses: UseCounts) -> Option<Vec<Range<usize>
     });
     let last_inputs =
         ending.filter(|node| node.op() == "MUL_MAT").chain([last]).flat_map(|node| node.sources());
-    Some(nodes.iter().copied().filter(is_live).chain(last_inputs).map(Tensor::addresses).collect())
+    Some(nodes.iter().copied().filter(is_live).chain(last_inputs).collect())
+}
+
+/// `nodes` without the gathers that nothing needs, given the `live` tensors. For several sequences, llama.cpp gathers
+/// Mamba's states for the sake of a copy that is usually empty.
+pub fn without_idle_gathers<'a>(nodes: &[Tensor<'a>], live: &[Tensor<'a>]) -> Vec<Tensor<'a>> {
+    let read = nodes
+        .iter()
+        .filter(|node| !node.is_leaf_or_view() && !node.is_empty())
+        .flat_map(|node| node.sources());
+    let needed: HashSet<_> =
+        read.chain(live.iter().copied()).filter(|it| !it.is_empty()).map(Tensor::owner).collect();
+    nodes.iter().copied().filter(|node| node.op() != "GET_ROWS" || needed.contains(node)).collect()
 }
