@@ -31,6 +31,9 @@ pub(super) const MMA: MatmulCandidate = MatmulCandidate {
     plan: |props, signature| boxed(Gemm::plan(props, signature, false)?),
 };
 
+/// Beyond this, wgmma beats DP4A for the formats whose batches `gemv_mma` does not take.
+const MAX_DP4A_ROWS: usize = 8;
+
 fn k_tile_bytes(dtype: DType) -> usize {
     K_TILE / dtype.block_values() * dtype.block_bytes()
 }
@@ -74,7 +77,8 @@ impl Gemm {
             .map(RowGroup::of)
             .collect::<Option<Vec<_>>>()
             .filter(|_| is_wgmma && shares_stride);
-        if is_decode(layer, m) || is_wgmma != row_groups.is_some() {
+        let is_too_short = is_decode(layer, m) && (layer.experts || !is_wgmma || m <= MAX_DP4A_ROWS);
+        if is_too_short || is_wgmma != row_groups.is_some() {
             return Ok(None);
         }
         let layout =
