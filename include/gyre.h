@@ -70,6 +70,7 @@ typedef enum gyre_type {
     GYRE_TYPE_Q1_0 = 32,
     GYRE_TYPE_TQ2_0 = 33,
     GYRE_TYPE_TQ1_0 = 34,
+    GYRE_TYPE_I16 = 35,
 } gyre_type;
 
 // Memory of one device, in which the tensors of any number of graphs may live.
@@ -239,6 +240,9 @@ enum gyre_status gyre_graph_apply_over(struct gyre_graph *graph,
                                        const struct gyre_node *node,
                                        gyre_tensor target,
                                        gyre_tensor *out);
+
+// Gives result number `index` of the node that makes `result`. A node's first result has the number 0.
+enum gyre_status gyre_graph_result(struct gyre_graph *graph, gyre_tensor result, size_t index, gyre_tensor *out);
 
 // Keeps a result for `gyre_program_read`. The memory of other results is reused.
 enum gyre_status gyre_graph_mark_output(struct gyre_graph *graph, gyre_tensor tensor);

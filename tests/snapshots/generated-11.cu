@@ -1,19 +1,51 @@
-constexpr int WIDTH = 4, LANES = 1, VECTORS = 1, VECTOR_SIZE = 4, THREADS = 256, OUTER_AXES = 3;
+constexpr int WIDTH = 3840, LANES = 256, VECTORS = 4, VECTOR_SIZE = 4, THREADS = 256, OUTER_AXES = 1;
 #include "ops/pointwise/fused.cuh"
-GYRE_KERNEL(THREADS, 4) gyre_pointwise(const PointwiseParams p) {
+GYRE_KERNEL(THREADS, 3) gyre_pointwise(const PointwiseParams p) {
 const Row row(p);
 begin_kernel();
 Values t0;
 u8* const s0 = row.start(p.operands[0]);
-FOR_EACH_VECTOR {
-    { const auto vec0 = *(const Vec4<float>*)(s0 + 0); t0[vector][0] = vec0.at[0]; t0[vector][1] = vec0.at[1]; t0[vector][2] = vec0.at[2]; t0[vector][3] = vec0.at[3]; }
-}
-Values t1;
-Values t2;
-FOR_EACH_VECTOR {
-    FOR_EACH_POINT t1[vector][i] = t0[vector][i] * p.constants[0] + p.constants[1];
-    FOR_EACH_POINT t2[vector][i] = element::upcast(1, element::downcast(1, t1[vector][i]));
-}
+Values t7;
 u8* const s1 = row.start(p.operands[1]);
-FOR_EACH_VECTOR if (row.in_bounds && row.has_vector(vector)) { *(Vec4<u16>*)(s1 + 0) = {{element::downcast(1, t2[vector][0]), element::downcast(1, t2[vector][1]), element::downcast(1, t2[vector][2]), element::downcast(1, t2[vector][3])}}; }
+FOR_EACH_VECTOR {
+    { const auto vec0 = *(const Vec4<float>*)(s0 + row.point(vector) / 4 * 16 + 0); t0[vector][0] = vec0.at[0]; t0[vector][1] = vec0.at[1]; t0[vector][2] = vec0.at[2]; t0[vector][3] = vec0.at[3]; }
+    { const auto vec0 = *(const Vec4<float>*)(s1 + row.point(vector) / 4 * 16 + 0); t7[vector][0] = vec0.at[0]; t7[vector][1] = vec0.at[1]; t7[vector][2] = vec0.at[2]; t7[vector][3] = vec0.at[3]; }
+}
+const float t1 = 1.0f / sqrtf(row.mean<true, 1>(t0) + p.constants[0]);
+Values t2;
+Values t3;
+u8* const s2 = row.start(p.operands[2]);
+Values t4;
+Values t5;
+u8* const s3 = row.start(p.operands[3]);
+Values t6;
+Values t8;
+FOR_EACH_VECTOR {
+    FOR_EACH_POINT t2[vector][i] = t0[vector][i] * t1;
+    { const auto vec0 = *(const Vec4<float>*)(s2 + row.point(vector) / 4 * 16 + 0); t3[vector][0] = vec0.at[0]; t3[vector][1] = vec0.at[1]; t3[vector][2] = vec0.at[2]; t3[vector][3] = vec0.at[3]; }
+    FOR_EACH_POINT t4[vector][i] = t2[vector][i] * t3[vector][i];
+    { const auto vec0 = *(const Vec4<float>*)(s3 + row.point(vector) / 4 * 16 + 0); t5[vector][0] = vec0.at[0]; t5[vector][1] = vec0.at[1]; t5[vector][2] = vec0.at[2]; t5[vector][3] = vec0.at[3]; }
+    FOR_EACH_POINT t6[vector][i] = t4[vector][i] * t5[vector][i];
+    FOR_EACH_POINT t8[vector][i] = t6[vector][i] + t7[vector][i];
+}
+u8* const s4 = row.start(p.operands[4]);
+FOR_EACH_VECTOR if (row.in_bounds && row.has_vector(vector)) { *(Vec4<float>*)(s4 + row.point(vector) / 4 * 16 + 0) = {{t8[vector][0], t8[vector][1], t8[vector][2], t8[vector][3]}}; }
+const float t9 = 1.0f / sqrtf(row.mean<true, 9>(t8) + p.constants[1]);
+Values t10;
+Values t11;
+u8* const s5 = row.start(p.operands[5]);
+Values t12;
+Values t13;
+u8* const s6 = row.start(p.operands[6]);
+Values t14;
+Values t15;
+FOR_EACH_VECTOR {
+    FOR_EACH_POINT t10[vector][i] = t8[vector][i] * t9;
+    { const auto vec0 = *(const Vec4<float>*)(s5 + row.point(vector) / 4 * 16 + 0); t11[vector][0] = vec0.at[0]; t11[vector][1] = vec0.at[1]; t11[vector][2] = vec0.at[2]; t11[vector][3] = vec0.at[3]; }
+    FOR_EACH_POINT t12[vector][i] = t10[vector][i] * t11[vector][i];
+    { const auto vec0 = *(const Vec4<float>*)(s6 + row.point(vector) / 4 * 16 + 0); t13[vector][0] = vec0.at[0]; t13[vector][1] = vec0.at[1]; t13[vector][2] = vec0.at[2]; t13[vector][3] = vec0.at[3]; }
+    FOR_EACH_POINT t14[vector][i] = t12[vector][i] * t13[vector][i];
+    FOR_EACH_POINT t15[vector][i] = t12[vector][i] + t14[vector][i];
+}
+row.pack<256>(p, t15, 0.0625f);
 }

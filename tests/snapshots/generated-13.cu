@@ -30,22 +30,4 @@ FOR_EACH_VECTOR {
 }
 u8* const s4 = row.start(p.operands[4]);
 FOR_EACH_VECTOR if (row.in_bounds && row.has_vector(vector)) { *(Vec4<float>*)(s4 + row.point(vector) / 4 * 16 + 0) = {{t8[vector][0], t8[vector][1], t8[vector][2], t8[vector][3]}}; }
-const float t9 = 1.0f / sqrtf(row.mean<true, 9>(t8) + p.constants[1]);
-Values t10;
-Values t11;
-u8* const s5 = row.start(p.operands[5]);
-Values t12;
-Values t13;
-u8* const s6 = row.start(p.operands[6]);
-Values t14;
-Values t15;
-FOR_EACH_VECTOR {
-    FOR_EACH_POINT t10[vector][i] = t8[vector][i] * t9;
-    { const auto vec0 = *(const Vec4<float>*)(s5 + row.point(vector) / 4 * 16 + 0); t11[vector][0] = vec0.at[0]; t11[vector][1] = vec0.at[1]; t11[vector][2] = vec0.at[2]; t11[vector][3] = vec0.at[3]; }
-    FOR_EACH_POINT t12[vector][i] = t10[vector][i] * t11[vector][i];
-    { const auto vec0 = *(const Vec4<float>*)(s6 + row.point(vector) / 4 * 16 + 0); t13[vector][0] = vec0.at[0]; t13[vector][1] = vec0.at[1]; t13[vector][2] = vec0.at[2]; t13[vector][3] = vec0.at[3]; }
-    FOR_EACH_POINT t14[vector][i] = t12[vector][i] * t13[vector][i];
-    FOR_EACH_POINT t15[vector][i] = t12[vector][i] + t14[vector][i];
-}
-row.pack<256>(p, t15, 0.0625f);
 }
