@@ -151,4 +151,18 @@ impl BlockFormat for BlockQ6K {
         ];
         Scales::of_halves(simd, scales)
     }
+
+    #[inline(always)]
+    fn gemv<S: Int8Dot>(
+        simd: S,
+        rows: [&[Self]; GEMV_COLUMNS],
+        x_blocks: &[ActivationBlock],
+        prefetcher: &mut GemvPrefetcher,
+    ) -> Option<[f32; GEMV_COLUMNS]> {
+        if const { S::SEGMENTS == 2 && S::HAS_DOT_PAIRS } {
+            Some(q6_k_gemv::gemv(simd, rows, x_blocks, prefetcher))
+        } else {
+            None
+        }
+    }
 }

@@ -11,6 +11,7 @@ mod k_quants;
 mod legacy;
 pub(crate) mod prefetch;
 mod q2_k_gemv;
+mod q6_k_gemv;
 pub(crate) mod quantize;
 pub(crate) mod quants;
 mod ternary;

@@ -101,6 +101,6 @@ impl<'a, S: Int8Dot> Activations<'a, S> {
 
 /// The shuffle indices that fill both halves of a lane with the 16 bits of `sub_block`.
 #[inline(always)]
-fn broadcast_indices(sub_block: usize) -> i32 {
+pub(super) fn broadcast_indices(sub_block: usize) -> i32 {
     0x0100_0100 + 0x0202_0202 * sub_block as i32
 }
