@@ -35,16 +35,17 @@ pub(super) struct Chunked {
     pub pass_tokens: usize,
     /// The second axis of the solve's grid.
     solve_groups: usize,
-    stage_bytes: usize,
+    /// Of each CTA of the scan.
+    shared_bytes: usize,
     /// Where in scratch the tiles of the keys and of the heads are.
     tiles: [u64; 2],
 }
 
 impl Chunked {
     /// None if it does not take the problem, whose rows must be aligned vectors.
-    pub fn plan(caps: &Caps, variant: Variant, sizes: &Sizes, scratch: &mut Scratch) -> Option<Self> {
+    pub fn plan(props: &DeviceProps, variant: Variant, sizes: &Sizes, scratch: &mut Scratch) -> Option<Self> {
         let Sizes { key_width, heads, states, has_channel_decay, .. } = *sizes;
-        let tokens = sizes.tokens + 1 - states.slots;
+        let (caps, tokens) = (&props.target.caps(), sizes.tokens + 1 - states.slots);
         // The sizes of `KeyTiles` and `HeadTile`. An operand takes four bytes a value, in its two parts.
         let (groups, operands, decays) =
             if has_channel_decay { (heads, 3, MAX_KEY_WIDTH) } else { (sizes.key_heads, 2, 2 * CHUNK) };
@@ -57,12 +58,20 @@ impl Chunked {
             && chunk_bytes[0] + chunk_bytes[1] <= ACTIVATION_BYTES;
         (can_run(caps) && VARIANTS.contains(&variant) && tokens >= MIN_TOKENS && fits).then(|| {
             let chunks = pass_rows(tokens.div_ceil(CHUNK), chunk_bytes[0] + chunk_bytes[1]);
+            let stage_bytes = key_bytes + head_bytes + 4 * CHUNK * (SCAN_COLUMNS + 4);
+            // Under PDL, a card puts two CTAs on one SM and none on the next, unless each takes over half of one.
+            let has_idle_sms = sizes.value_width.div_ceil(SCAN_COLUMNS) * heads * states.sequences
+                <= props.sm_count as usize;
             Self {
                 kernels: kernels(variant),
                 tokens,
                 pass_tokens: chunks * CHUNK,
                 solve_groups: groups * (heads / groups).div_ceil(CHUNK),
-                stage_bytes: key_bytes + head_bytes + 4 * CHUNK * (SCAN_COLUMNS + 4),
+                shared_bytes: (STAGES * stage_bytes).max(if has_idle_sms {
+                    caps.shared_bytes / 2 + 1024
+                } else {
+                    0
+                }),
                 tiles: chunk_bytes.map(|bytes| scratch.reserve(bytes * chunks)),
             }
         })
@@ -83,7 +92,7 @@ impl Chunked {
             Geometry { grid: [chunks, count(self.solve_groups), sequences], ..blocks(1, SOLVE_THREADS) };
         stream.launch(&self.kernels[0], solve, &params)?;
         let grid = [params.value_width.div_ceil(count(SCAN_COLUMNS)), params.heads, sequences];
-        let scan = Geometry { grid, block: SCAN_THREADS, shared_bytes: count(STAGES * self.stage_bytes) };
+        let scan = Geometry { grid, block: SCAN_THREADS, shared_bytes: count(self.shared_bytes) };
         stream.launch(&self.kernels[1], scan, &params)
     }
 }

@@ -68,7 +68,7 @@ pub(super) fn plan(props: &DeviceProps, signature: &Signature, op: Recurrence) -
     let mut scratch = Scratch::default();
     let states = StatePlan::new(sizes.states, &mut scratch)?;
     let chunked = (is_aligned && value_width.is_multiple_of(4) && has_aligned_rows(named.values))
-        .then(|| Chunked::plan(&props.target.caps(), variant, &sizes, &mut scratch))
+        .then(|| Chunked::plan(props, variant, &sizes, &mut scratch))
         .flatten();
     let lanes = key_width.div_ceil(LANE_CHANNELS).next_power_of_two();
     let threads = lanes * heads * value_width.div_ceil(if variant == (MAMBA, true) { 1 } else { 4 });
