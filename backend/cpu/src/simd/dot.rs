@@ -5,9 +5,12 @@ use super::Simd;
 /// An ISA level's dot products of bytes. Each adds, to every 32-bit lane of `acc`, the products of that lane's weights
 /// and activations.
 ///
-/// The defaults suit one instruction that multiplies signed by signed bytes, such as Arm's `sdot`, which then is all
-/// that a level has to provide.
+/// The defaults suit one instruction that multiplies signed by signed bytes, such as Arm's `sdot`, which then is the only
+/// one that a level has to provide.
 pub(crate) trait Int8Dot: Simd {
+    /// The architecture's lowest level that this one includes, for kernels that gain nothing from a higher one.
+    type Base: Int8Dot;
+
     /// What [`Int8Dot::bias_weights`] adds to each signed weight: 128 if the instruction takes its weights unsigned, as
     /// VNNI does, and else 0. Kernels subtract it times the sum of the activations, which compiles to nothing for 0.
     const WEIGHT_BIAS: i32 = 0;
@@ -19,6 +22,8 @@ pub(crate) trait Int8Dot: Simd {
     const I16_ACCUMULATORS: bool = false;
     /// Whether the level has [`Int8Dot::dot_pairs`].
     const HAS_DOT_PAIRS: bool = false;
+
+    fn base(self) -> Self::Base;
 
     /// For biased signed weights, and activations that are never -128.
     fn dot_signed(self, acc: Self::Vector, weights: Self::Vector, activations: Self::Vector) -> Self::Vector;
@@ -61,6 +66,16 @@ pub(crate) trait Int8Dot: Simd {
     /// The 16-bit sums of neighbouring products of weights in 0..128 and activations.
     fn dot_pairs(self, _weights: Self::Vector, _activations: Self::Vector) -> Self::Vector {
         unreachable!("the ISA level has no dot product of pairs")
+    }
+
+    /// Each byte times the sign of that of `signs`. Only an [`Int8Dot::Base`] with [`Int8Dot::HAS_DOT_PAIRS`] has it.
+    fn mul_sign(self, _bytes: Self::Vector, _signs: Self::Vector) -> Self::Vector {
+        unreachable!("the ISA level has no product with signs")
+    }
+
+    /// A 256-bit vector of bytes from four places. Only an [`Int8Dot::Base`] with [`Int8Dot::HAS_DOT_PAIRS`] has it.
+    fn gather_eights(self, _eights: [[u8; 8]; 4]) -> Self::Vector {
+        unreachable!("the ISA level has no vector of 256 bits")
     }
 
     /// Adds [`Int8Dot::WEIGHT_BIAS`] to signed bytes.

@@ -112,7 +112,13 @@ impl Simd for Portable {
 
 /// Signed by signed bytes with 32-bit accumulators, as a level for Arm would have them.
 impl Int8Dot for Portable {
+    type Base = Self;
+
     const HAS_DOT_INSTRUCTION: bool = false;
+
+    fn base(self) -> Self {
+        self
+    }
 
     #[inline(always)]
     fn exact_parts(self, bytes: Lanes) -> [Lanes; 2] {

@@ -4,7 +4,8 @@ use gyre_ops::formats::{
     BlockIq2S, BlockIq2Xs, BlockIq2Xxs, IQ2_MAGNITUDES, IQ2_S_CODEBOOK, IQ2_XS_CODEBOOK, IQ2_XXS_CODEBOOK,
 };
 
-use super::wide::{self, WideIndices, join_indices};
+use super::gemv::*;
+use super::wide::{WideIndices, join_indices};
 use super::*;
 
 static IQ2_S_PACKED: [i32; 1024] = packed(&IQ2_S_CODEBOOK, 8);
@@ -12,6 +13,12 @@ static IQ2_S_PACKED: [i32; 1024] = packed(&IQ2_S_CODEBOOK, 8);
 static IQ2_XS_PACKED: [i32; 512] = packed(&IQ2_XS_CODEBOOK, 8);
 
 static IQ2_XXS_PACKED: [i32; 256] = packed(&IQ2_XXS_CODEBOOK, 8);
+
+static IQ2_S_EXPANDED: Expanded<8, 1024> = expanded(&IQ2_S_CODEBOOK, 0);
+
+static IQ2_XS_EXPANDED: Expanded<8, 512> = expanded(&IQ2_XS_CODEBOOK, 0);
+
+static IQ2_XXS_EXPANDED: Expanded<8, 256> = expanded(&IQ2_XXS_CODEBOOK, 0);
 
 const IQ2_QUANTS: Segment = signed_quants(IQ2_MAGNITUDES, 64);
 
@@ -97,6 +104,16 @@ impl BlockFormat for BlockIq2Xxs {
     }
 
     #[inline(always)]
+    fn gemv<S: Int8Dot>(
+        simd: S,
+        rows: [&[Self]; GEMV_COLUMNS],
+        x_blocks: &[ActivationBlock],
+        prefetcher: &mut GemvPrefetcher,
+    ) -> Option<[f32; GEMV_COLUMNS]> {
+        if const { S::HAS_TABLE_LOOKUP } { None } else { gemv(simd, rows, x_blocks, prefetcher) }
+    }
+
+    #[inline(always)]
     fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
         let words = Lanes { simd, sub_block: &sub_block }.word_at::<8>(offset_of!(Self, groups));
         Scales::without_offsets(simd, odd_multiple(simd, first_f16(simd, &sub_block, 0.125), words, 28, 15))
@@ -121,6 +138,16 @@ impl BlockFormat for BlockIq2Xs {
             IQ2_XS_PACKED[usize::from(reload(&block.codes[4 * index + lane % 4]) & 511)]
         });
         quants_of_packed(simd, IQ2_QUANTS, digits, signs)
+    }
+
+    #[inline(always)]
+    fn gemv<S: Int8Dot>(
+        simd: S,
+        rows: [&[Self]; GEMV_COLUMNS],
+        x_blocks: &[ActivationBlock],
+        prefetcher: &mut GemvPrefetcher,
+    ) -> Option<[f32; GEMV_COLUMNS]> {
+        if const { S::HAS_TABLE_LOOKUP } { None } else { gemv(simd, rows, x_blocks, prefetcher) }
     }
 
     #[inline(always)]
@@ -196,11 +223,105 @@ impl BlockFormat for BlockIq2S {
         x_blocks: &[ActivationBlock],
         prefetcher: &mut GemvPrefetcher,
     ) -> Option<[f32; GEMV_COLUMNS]> {
-        if const { S::HAS_TABLE_LOOKUP } { None } else { Some(wide::gemv(simd, rows, x_blocks, prefetcher)) }
+        if const { S::HAS_TABLE_LOOKUP } { None } else { gemv(simd, rows, x_blocks, prefetcher) }
     }
 
     #[inline(always)]
     fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
         iq2_half_scales(simd, sub_block)
+    }
+}
+
+/// [`Gemv256::factors`] of the blocks that [`iq2_half_scales`] reads.
+#[inline(always)]
+fn iq2_half_factors<S: Simd, B: Block>(simd: S, block: &B) -> [S::Vector; 2] {
+    let bytes = pick(simd, block, size_of::<B>() - 16, elements!(simd, u8, |at| 8 + sub_block_of(at / 4)));
+    [bits(simd, bytes, 0, 0x000f_000f), bits(simd, bytes, 4, 0x000f_000f)]
+}
+
+impl Gemv256 for BlockIq2Xxs {
+    #[inline(always)]
+    fn prepare<S: Simd>(&self, simd: S, half: usize, eights: &mut Eights) {
+        let bytes = elements!(simd, u8, |at| at / 8 % 2 * 8 + 4 + FIRST_SIGN_BYTES[at / 2 % 4] + at % 2);
+        let signs = spread_fields(simd, simd.shuffle_bytes(simd.load(&self.groups[4 * half..]), bytes));
+        simd.store(signs, &mut eights.signs[16 * half..]);
+    }
+
+    #[inline(always)]
+    unsafe fn entries<S: Int8Dot>(&self, simd: S, _: &Eights, first: usize) -> S::Vector {
+        load_entries(simd, first, |at| {
+            IQ2_XXS_EXPANDED.0[usize::from(reload(&self.groups[at / 4][0][at % 4]))]
+        })
+    }
+
+    #[inline(always)]
+    fn scale(&self) -> f16 {
+        self.scale
+    }
+
+    #[inline(always)]
+    fn factors<S: Simd>(&self, simd: S) -> [S::Vector; 2] {
+        let groups = [simd.load(&self.groups), simd.load(&self.groups[4..])];
+        [bits(simd, in_step_order(simd, groups, |sub_block| 2 * sub_block + 1), 28, 15); 2]
+    }
+}
+
+impl Gemv256 for BlockIq2Xs {
+    #[inline(always)]
+    fn prepare<S: Simd>(&self, simd: S, half: usize, eights: &mut Eights) {
+        let codes = simd.load(&self.codes[16 * half..]);
+        simd.store(simd.and(codes, simd.splat(0x01ff_01ff)), &mut eights.indices[16 * half..]);
+        simd.store(spread_with_parity(simd, codes), &mut eights.signs[16 * half..]);
+    }
+
+    #[inline(always)]
+    unsafe fn entries<S: Int8Dot>(&self, simd: S, eights: &Eights, first: usize) -> S::Vector {
+        // SAFETY: a prepared index has nine bits.
+        load_entries(simd, first, |at| unsafe {
+            *IQ2_XS_EXPANDED.0.get_unchecked(usize::from(eights.indices[at]))
+        })
+    }
+
+    #[inline(always)]
+    fn scale(&self) -> f16 {
+        self.scale
+    }
+
+    #[inline(always)]
+    fn factors<S: Simd>(&self, simd: S) -> [S::Vector; 2] {
+        iq2_half_factors(simd, self)
+    }
+}
+
+impl Gemv256 for BlockIq2S {
+    #[inline(always)]
+    fn prepare<S: Simd>(&self, simd: S, half: usize, eights: &mut Eights) {
+        let bytes = simd.add_i32(elements!(simd, u8, |at| at / 8), simd.splat(0x0404_0404 * half as i32));
+        let high = pick(simd, self, offset_of!(Self, high_bits), bytes);
+        let high = simd
+            .mul_u16(simd.and(high, simd.splat(0x00ff_00ff)), elements!(simd, u16, |at| 256 >> (at % 4 * 2)))
+            [0];
+        let low = widened(simd, self, offset_of!(Self, indices) + 16 * half);
+        simd.store(simd.or(low, simd.and(high, simd.splat(0x0300_0300))), &mut eights.indices[16 * half..]);
+        let signs = widened(simd, self, offset_of!(Self, signs) + 16 * half);
+        simd.store(spread_signs(simd, signs), &mut eights.signs[16 * half..]);
+    }
+
+    #[inline(always)]
+    unsafe fn entries<S: Int8Dot>(&self, simd: S, eights: &Eights, first: usize) -> S::Vector {
+        // SAFETY: a prepared index has ten bits.
+        load_entries(simd, first, |at| unsafe {
+            *IQ2_S_EXPANDED.0.get_unchecked(usize::from(eights.indices[at]))
+        })
+    }
+
+    #[inline(always)]
+    fn scale(&self) -> f16 {
+        self.scale
+    }
+
+    #[inline(always)]
+    fn factors<S: Simd>(&self, simd: S) -> [S::Vector; 2] {
+        iq2_half_factors(simd, self)
     }
 }

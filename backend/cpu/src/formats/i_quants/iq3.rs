@@ -2,9 +2,12 @@
 
 use gyre_ops::formats::{BlockIq3S, BlockIq3Xxs, IQ3_S_CODEBOOK, IQ3_XXS_CODEBOOK};
 
+use super::gemv::*;
 use super::*;
 
 static IQ3_XXS_PACKED: [i32; 256] = packed(&IQ3_XXS_CODEBOOK, 4);
+
+static IQ3_XXS_EXPANDED: Expanded<4, 256> = expanded(&IQ3_XXS_CODEBOOK, 0);
 
 /// Both of IQ3_S's entries whose indices end in a byte: the first in the low nibbles, and the second in the high ones.
 static IQ3_S_PAIRS: [i32; 256] = {
@@ -85,8 +88,48 @@ impl BlockFormat for BlockIq3Xxs {
     }
 
     #[inline(always)]
+    fn gemv<S: Int8Dot>(
+        simd: S,
+        rows: [&[Self]; GEMV_COLUMNS],
+        x_blocks: &[ActivationBlock],
+        prefetcher: &mut GemvPrefetcher,
+    ) -> Option<[f32; GEMV_COLUMNS]> {
+        if const { S::HAS_TABLE_LOOKUP } { None } else { gemv(simd, rows, x_blocks, prefetcher) }
+    }
+
+    #[inline(always)]
     fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
         let words = Lanes { simd, sub_block: &sub_block }.word_at::<4>(offset_of!(Self, signs_and_factors));
         Scales::without_offsets(simd, odd_multiple(simd, first_f16(simd, &sub_block, 0.25), words, 28, 15))
+    }
+}
+
+impl Gemv256 for BlockIq3Xxs {
+    const FRACTION: f32 = 0.25;
+
+    #[inline(always)]
+    fn prepare<S: Simd>(&self, simd: S, half: usize, eights: &mut Eights) {
+        let bytes = elements!(simd, u8, |at| at / 8 * 4 + FIRST_SIGN_BYTES[at / 2 % 4] + at % 2);
+        let pairs = pick(simd, self, offset_of!(Self, signs_and_factors) + 16 * half, bytes);
+        simd.store(spread_fields(simd, pairs), &mut eights.signs[16 * half..]);
+    }
+
+    #[inline(always)]
+    unsafe fn entries<S: Int8Dot>(&self, simd: S, _: &Eights, first: usize) -> S::Vector {
+        simd.gather(|lane| {
+            let index = reload(&self.indices[2 * first + lane / 4 * 8 + lane % 4]);
+            cast(IQ3_XXS_EXPANDED.0[usize::from(index)])
+        })
+    }
+
+    #[inline(always)]
+    fn scale(&self) -> f16 {
+        self.scale
+    }
+
+    #[inline(always)]
+    fn factors<S: Simd>(&self, simd: S) -> [S::Vector; 2] {
+        [bits(simd, in_step_order(simd, [simd.load(&self.signs_and_factors)], |sub_block| sub_block), 28, 15);
+            2]
     }
 }

@@ -3,12 +3,14 @@
 //! A lookup gives each value's *digit*, which numbers its level. With a sign as its bit 3, a digit picks the quant from a
 //! segment. Eight of either are *packed* in a lane if byte `j` has that of value `j` low and that of value `j + 4` high.
 
+mod gemv;
 mod iq1;
 mod iq2;
 mod iq3;
 mod wide;
 
 use gyre_ops::formats::Codebook;
+use half::f16;
 
 use super::activations::SUB_BLOCKS;
 use super::quants::Symmetric;

@@ -32,6 +32,17 @@ fn opaque(mut vector: __m256i) -> __m256i {
     vector
 }
 
+/// A broadcast from memory is only a load, and a blend runs on any port. The compiler would shuffle, which on Intel's
+/// older cores has one.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn blend_eights([a, b, c, d]: [[u8; 8]; 4]) -> __m256i {
+    let broadcast = |eight| opaque(_mm256_set1_epi64x(cast(eight)));
+    let low = _mm256_blend_epi32::<0b0000_1100>(broadcast(a), broadcast(b));
+    let high = _mm256_blend_epi32::<0b1100_0000>(broadcast(c), broadcast(d));
+    _mm256_blend_epi32::<0b1111_0000>(low, high)
+}
+
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
     type Vector = __m256i;
     type Floats = Avx2<false>;
@@ -134,9 +145,15 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 }
 
 impl Int8Dot for Avx2<false> {
+    type Base = Self;
+
     const HAS_DOT_INSTRUCTION: bool = false;
     const I16_ACCUMULATORS: bool = true;
     const HAS_DOT_PAIRS: bool = true;
+
+    fn base(self) -> Avx2<false> {
+        Avx2(())
+    }
 
     intrinsics! {
         // With the weight's sign moved to the activation, a pair is at most 2 x 128 x 127: no saturation.
@@ -148,14 +165,22 @@ impl Int8Dot for Avx2<false> {
         dot_unsigned(acc, weights, x) = opaque(_mm256_add_epi16(acc, _mm256_maddubs_epi16(weights, x)));
         widen_unsigned(acc) = _mm256_madd_epi16(acc, _mm256_set1_epi16(1));
         dot_pairs(weights, x) = opaque(_mm256_maddubs_epi16(weights, x));
+        mul_sign(bytes, signs) = _mm256_sign_epi8(bytes, signs);
+        gather_eights(eights: [[u8; 8]; 4]) = blend_eights(eights);
         exact_parts(bytes) -> [__m256i; 2] =
             [_mm256_srai_epi16::<8>(_mm256_slli_epi16::<8>(bytes)), _mm256_srai_epi16::<8>(bytes)];
     }
 }
 
 impl Int8Dot for Avx2<true> {
+    type Base = Avx2<false>;
+
     const WEIGHT_BIAS: i32 = 128;
     const HAS_DOT_PAIRS: bool = true;
+
+    fn base(self) -> Avx2<false> {
+        Avx2(())
+    }
 
     intrinsics! {
         dot_signed(acc, weights, x) = _mm256_dpbusd_avx_epi32(acc, weights, x);

@@ -6,18 +6,18 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::f16;
 
-use super::{features, intrinsics};
+use super::{Avx2, features, intrinsics};
 use crate::simd::{Int8Dot, Segment, Simd, array, methods};
 
 features!(vnni: "avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni");
 
 /// Proof of AVX-512 with VNNI.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512(Avx2<false>);
 
 impl Avx512 {
     pub(in crate::simd) fn detect() -> Option<Self> {
-        vnni::detect().then_some(Self(()))
+        Avx2::detect().filter(|_| vnni::detect()).map(Self)
     }
 }
 
@@ -179,7 +179,13 @@ impl Simd for Avx512 {
 }
 
 impl Int8Dot for Avx512 {
+    type Base = Avx2<false>;
+
     const WEIGHT_BIAS: i32 = 128;
+
+    fn base(self) -> Avx2<false> {
+        self.0
+    }
 
     intrinsics! {
         dot_signed(acc, weights, x) = _mm512_dpbusd_epi32(acc, weights, x);
