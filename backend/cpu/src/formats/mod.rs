@@ -15,6 +15,7 @@ mod q6_k_gemv;
 pub(crate) mod quantize;
 pub(crate) mod quants;
 mod ternary;
+mod tq2_0_gemv;
 mod unpack;
 
 use std::mem::offset_of;
@@ -39,6 +40,13 @@ pub(crate) const GEMV_COLUMNS: usize = 4;
 pub(crate) fn column_sums<S: Simd>(acc: S::Vector) -> [f32; GEMV_COLUMNS] {
     let segments: &[[f32; GEMV_COLUMNS]] = cast_slice(bytes_of(&acc));
     array(|column| segments.iter().map(|segment| segment[column]).sum())
+}
+
+/// The results of a GEMV that has a whole accumulator for each column.
+#[inline(always)]
+fn lane_totals<S: Simd>(simd: S, acc: [S::Vector; GEMV_COLUMNS]) -> [f32; GEMV_COLUMNS] {
+    let [a, b, c, d] = simd.transpose(acc);
+    column_sums::<S>(simd.add_f32(simd.add_f32(a, b), simd.add_f32(c, d)))
 }
 
 /// Sub-block `index` of a GGUF block.

@@ -27,7 +27,7 @@ pub(super) fn gemv<S: Int8Dot>(
         acc[2] = activations.add(acc[2], &rows[2][index]);
         acc[3] = activations.add(acc[3], &rows[3][index]);
     }
-    array(|column| cast_slice::<_, f32>(bytes_of(&acc[column])).iter().sum())
+    lane_totals(simd, acc)
 }
 
 /// The activations of one super-block. A step covers two of its eight sub-blocks, one in each segment.

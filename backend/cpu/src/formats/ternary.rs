@@ -54,6 +54,20 @@ impl BlockFormat for BlockTq2_0 {
     }
 
     #[inline(always)]
+    fn gemv<S: Int8Dot>(
+        simd: S,
+        rows: [&[Self]; GEMV_COLUMNS],
+        x_blocks: &[ActivationBlock],
+        prefetcher: &mut GemvPrefetcher,
+    ) -> Option<[f32; GEMV_COLUMNS]> {
+        if const { S::HAS_DOT_PAIRS } {
+            Some(tq2_0_gemv::gemv(simd, rows, x_blocks, prefetcher))
+        } else {
+            None
+        }
+    }
+
+    #[inline(always)]
     fn scales<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> Scales<S> {
         Scales::without_offsets(simd, Lanes { simd, sub_block }.last_f16())
     }

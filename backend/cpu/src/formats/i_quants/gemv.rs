@@ -164,6 +164,7 @@ pub(super) fn gemv<S: Int8Dot, B: Gemv256>(
     if const { S::Base::HAS_DOT_PAIRS } { Some(enter(simd.base(), rows, x_blocks, prefetcher)) } else { None }
 }
 
+/// Not inlined, so that the ISA levels share it.
 fn enter<S: Int8Dot, B: Gemv256>(
     simd: S,
     rows: [&[B]; GEMV_COLUMNS],
@@ -197,7 +198,8 @@ fn dot_rows<S: Int8Dot, B: Gemv256>(
             *acc = unsafe { activations.add(*acc, block, eights) };
         }
     }
-    array(|column| cast_slice::<_, f32>(bytes_of(&acc[column])).iter().sum::<f32>() * B::FRACTION)
+    let totals = lane_totals(simd, acc);
+    array(|column| totals[column] * B::FRACTION)
 }
 
 /// The activations of one block.

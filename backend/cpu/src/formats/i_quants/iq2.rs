@@ -223,7 +223,8 @@ impl BlockFormat for BlockIq2S {
         x_blocks: &[ActivationBlock],
         prefetcher: &mut GemvPrefetcher,
     ) -> Option<[f32; GEMV_COLUMNS]> {
-        if const { S::HAS_TABLE_LOOKUP } { None } else { gemv(simd, rows, x_blocks, prefetcher) }
+        // With a codebook this large, loads are faster than permutes.
+        gemv(simd, rows, x_blocks, prefetcher)
     }
 
     #[inline(always)]
