@@ -101,7 +101,7 @@ fn every_op_has_a_small_case() {
 fn a_wrong_byte_in_or_beside_any_output_is_seen() {
     let (device, all) = (Scalar::new(), cases());
     for op in ["rope_cache", "routing", "formula"] {
-        let problem = all.iter().find(|case| case.op() == op).unwrap().problem(SEED).unwrap();
+        let problem = all.iter().filter(|case| case.op() == op).find_map(|case| case.problem(SEED)).unwrap();
         for (output, desc) in problem.signature.outputs().iter().enumerate() {
             // The guards on both sides, and the byte that holds the sign of the last value.
             for offset in [-1, desc.span() as isize, desc.span() as isize - 1] {

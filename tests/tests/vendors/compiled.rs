@@ -1,5 +1,6 @@
 //! What the real compilers make of our kernels.
 
+use gyre::DType;
 use gyre_gpu::arch::{Target, Vendor};
 use gyre_gpu::jit::Kernel;
 use gyre_gpu::jit::sources::Sources;
@@ -81,9 +82,10 @@ fn targets_of(vendor: Vendor) -> impl Iterator<Item = Target> {
     TARGETS.into_iter().map(|name| name.parse::<Target>().unwrap()).filter(move |it| it.vendor() == vendor)
 }
 
-/// A kernel takes about a second, so only two targets get all. Every target gets the INT8 GEMMs and one W4A8
-/// configuration of each file. The last configuration of any file goes to the oldest target that has the file, and
-/// to each generation if it uses tensor cores.
+/// A kernel takes about a second, so only two targets get every configuration, and of those that serve one format
+/// other than Q4_K they get each file's last. Every target gets the INT8 GEMMs and one W4A8 configuration of each
+/// file. The last configuration of any file goes to the oldest target that has the file, and to each generation if it
+/// uses tensor cores.
 fn sample(target: &Target) -> Vec<Kernel> {
     let (all, name) = (catalog(target), target.to_string());
     let older: Vec<_> =
@@ -93,7 +95,9 @@ fn sample(target: &Target) -> Vec<Kernel> {
         let of_its_file = all.iter().filter(|other| other.file == kernel.file);
         let is_new = older.iter().all(|other| other.file != kernel.file);
         let uses_tensor_cores = intended(kernel, target).concat().iter().any(|it| it.contains("MMA"));
-        WHOLE_CATALOG_TARGETS.contains(&name.as_str())
+        let stands_for_its_formats = !matches!(kernel.formats, [only] if *only != DType::Q4_K)
+            || of_its_file.clone().rfind(|other| other.formats == kernel.formats) == Some(kernel);
+        WHOLE_CATALOG_TARGETS.contains(&name.as_str()) && stands_for_its_formats
             || kernel.file.starts_with("int8_")
             || of_its_file.clone().rfind(|other| is_w4a8(other)) == Some(kernel)
             || of_its_file.clone().next_back() == Some(kernel)
