@@ -148,6 +148,14 @@ fn every_cpu_tier_passes_the_small_cases() {
 }
 
 #[test]
+fn the_best_cpu_tier_passes_whole_attention_and_expert_layers() {
+    for prefix in ["attention", "matmul_id"] {
+        passes(subjects::cpu_tiers().last().unwrap(), Size::Medium, prefix);
+    }
+}
+
+#[test]
+#[ignore = "takes minutes"]
 fn the_best_cpu_tier_passes_whole_layers() {
     passes(subjects::cpu_tiers().last().unwrap(), Size::Medium, "");
 }

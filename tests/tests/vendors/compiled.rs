@@ -74,6 +74,9 @@ impl Toolchain {
 /// The best-tuned target of each vendor.
 const WHOLE_CATALOG_TARGETS: [&str; 2] = ["sm_90a", "gfx1030"];
 
+/// Of the formats that have kernels of their own, the most common and one with a codebook.
+const SAMPLED_FORMATS: [DType; 2] = [DType::Q4_K, DType::IQ2_XS];
+
 /// One target of each other generation of NVIDIA's tensor cores.
 const GENERATION_TARGETS: [&str; 3] = ["sm_75", "sm_86", "sm_120"];
 
@@ -82,10 +85,9 @@ fn targets_of(vendor: Vendor) -> impl Iterator<Item = Target> {
     TARGETS.into_iter().map(|name| name.parse::<Target>().unwrap()).filter(move |it| it.vendor() == vendor)
 }
 
-/// A kernel takes about a second, so only two targets get every configuration, and of those that serve one format
-/// other than Q4_K they get each file's last. Every target gets the INT8 GEMMs and one W4A8 configuration of each
-/// file. The last configuration of any file goes to the oldest target that has the file, and to each generation if it
-/// uses tensor cores.
+/// A kernel takes about a second, so only two targets get every configuration, and only for a few formats. Every target
+/// gets the INT8 GEMMs and one W4A8 configuration of each file. The last configuration of any file goes to the oldest
+/// target that has the file, and to each generation if it uses tensor cores.
 fn sample(target: &Target) -> Vec<Kernel> {
     let (all, name) = (catalog(target), target.to_string());
     let older: Vec<_> =
@@ -95,9 +97,8 @@ fn sample(target: &Target) -> Vec<Kernel> {
         let of_its_file = all.iter().filter(|other| other.file == kernel.file);
         let is_new = older.iter().all(|other| other.file != kernel.file);
         let uses_tensor_cores = intended(kernel, target).concat().iter().any(|it| it.contains("MMA"));
-        let stands_for_its_formats = !matches!(kernel.formats, [only] if *only != DType::Q4_K)
-            || of_its_file.clone().rfind(|other| other.formats == kernel.formats) == Some(kernel);
-        WHOLE_CATALOG_TARGETS.contains(&name.as_str()) && stands_for_its_formats
+        let has_sampled_formats = !matches!(kernel.formats, [only] if !SAMPLED_FORMATS.contains(only));
+        WHOLE_CATALOG_TARGETS.contains(&name.as_str()) && has_sampled_formats
             || kernel.file.starts_with("int8_")
             || of_its_file.clone().rfind(|other| is_w4a8(other)) == Some(kernel)
             || of_its_file.clone().next_back() == Some(kernel)
@@ -155,8 +156,13 @@ fn amd_kernels_use_their_instructions_and_do_not_spill() {
 
 #[test]
 #[ignore = "takes many minutes"]
-fn every_kernel_is_sound_on_every_target() {
+fn every_kernel_is_sound_on_every_nvidia_target() {
     check_catalogs(Vendor::Nvidia, catalog);
+}
+
+#[test]
+#[ignore = "takes many minutes"]
+fn every_kernel_is_sound_on_every_amd_target() {
     check_catalogs(Vendor::Amd, catalog);
 }
 

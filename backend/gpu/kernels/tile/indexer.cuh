@@ -34,7 +34,12 @@ struct Indexer {
 
     GYRE_INLINE i64 offset(i64 number) const {
         i64 bytes = number * stride;
+#if GYRE_HIP
+        // Unrolled, every carry would be held in scalar registers, which then spill.
+#pragma unroll 1
+#else
 #pragma unroll
+#endif
         for (int axis = 0; axis < MAX_CARRIES; ++axis) {
             if (axis >= int(carry_count)) break;
             number = carries[axis].size.quotient(number);

@@ -108,7 +108,8 @@ GYRE_INLINE void add_up(const ReduceRowsParams& p, const Lanes& row, const float
     } else if (p.reduction == SUM) {
         if (writes) y[0] = float(total) / p.scale;
     } else {
-        constexpr int RUN = 4;
+        // Four would spill on gfx906, where so large a CTA leaves a thread 64 registers.
+        constexpr int RUN = GYRE_HIP ? 2 : 4;
         // Warps with shorter rows must still take part in the shuffles.
         for (int done = 0; done < p.split.part_width; done += RUN * row.lanes) {
             const int first = row.start + done + RUN * row.lane;
@@ -165,7 +166,9 @@ GYRE_KERNEL(MAX_THREADS, 1) gyre_reduce_rows(const ReduceRowsParams p) {
     for (i64 first = i64(blockIdx.x) * block_rows; first < p.split.count; first += i64(gridDim.x) * block_rows) {
         // Warps past the last row still take part in the shuffles, with an empty row.
         const i64 index = first + (is_warp_per_row ? threadIdx.x / WARP : 0);
-        const Lanes row{p.split.at(index), lane, int(p.lanes), shared};
+        Lanes row{p.split.at(index), lane, int(p.lanes), shared};
+        // Otherwise what every reduction derives from the lane is computed ahead of the loop, and spills on gfx906.
+        pin_register(row.lane);
         const bool writes = lane == 0 && index < p.split.count;
         const float* x = reinterpret_cast<const float*>(p.x + p.x_rows.offset(row.row));
         float* y = reinterpret_cast<float*>(p.results + p.result_rows.offset(row.row));

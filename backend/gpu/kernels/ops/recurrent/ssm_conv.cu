@@ -18,10 +18,10 @@ struct SsmConvParams {
     int channels, tokens, taps, history, channel_blocks, silu;
 };
 
-// Makes the first `count` sums.
-template <class Signal>
+// Makes the first `count` sums, loading for `UNROLL` taps at a time.
+template <int UNROLL, class Signal>
 GYRE_INLINE void convolve(float (&sums)[TILE], int count, const float* weights, int taps, Signal signal) {
-#pragma unroll 4
+#pragma unroll UNROLL
     for (int tap = 0; tap < taps; ++tap) {
         const float weight = weights[tap];
 #pragma unroll
@@ -34,7 +34,10 @@ GYRE_INLINE void convolve(float (&sums)[TILE], int count, const float* weights, 
 // The grid is the blocks of channels and the tiles, by the sequences.
 GYRE_KERNEL(THREADS, 8) gyre_ssm_conv(const SsmConvParams p) {
     const int first_channel = blockIdx.x % p.channel_blocks * THREADS, channel = first_channel + threadIdx.x;
-    const int first = blockIdx.x / p.channel_blocks * TILE, sequence = blockIdx.y;
+    const int sequence = blockIdx.y;
+    int first = blockIdx.x / p.channel_blocks * TILE;
+    // Otherwise the tile's addresses would overflow AMD's scalar registers.
+    pin_register(first);
     if (threadIdx.x == 0 && first == 0) {
         const int count = min(THREADS, p.channels - first_channel);
         prefetch(p.weights + i64(first_channel) * p.taps, count * p.taps * sizeof(float));
@@ -54,11 +57,11 @@ GYRE_KERNEL(THREADS, 8) gyre_ssm_conv(const SsmConvParams p) {
     float sums[TILE] = {};
     if (first >= p.history && count == TILE) {
         const float* tile = x + (first - p.history) * p.token_stride;
-        convolve(sums, TILE, weights, p.taps, [&](int at) { return tile[at * p.token_stride]; });
+        convolve<4>(sums, TILE, weights, p.taps, [&](int at) { return tile[at * p.token_stride]; });
     } else if (count == 1) {
-        convolve(sums, 1, weights, p.taps, [&](int at) { return signal(first + at); });
+        convolve<4>(sums, 1, weights, p.taps, [&](int at) { return signal(first + at); });
     } else {
-        convolve(sums, count, weights, p.taps, [&](int at) { return signal(first + at); });
+        convolve<1>(sums, count, weights, p.taps, [&](int at) { return signal(first + at); });
     }
 
     // The slot that shares the old history's row, if any, is written last.
