@@ -32,6 +32,8 @@ pub(crate) struct Packing {
     pub(crate) half_sums: bool,
     /// The integer that multiplies each sum. With none, sums are F32 and scaled.
     pub(crate) sum_factor: Option<i16>,
+    /// Whether the bits of [`ROUNDER`] are added to each integer sum.
+    pub(crate) with_rounder: bool,
 }
 
 pub(crate) fn pack_activations<S: Int8Dot>(
@@ -116,7 +118,10 @@ fn quantize_sub_blocks<S: Int8Dot>(
     ]);
     let sums = match packing.sum_factor {
         // A sum fits 16 bits.
-        Some(factor) => simd.dot_i16(sums, simd.splat(factor.cast_unsigned().into())),
+        Some(factor) => simd.add_i32(
+            simd.dot_i16(sums, simd.splat(factor.cast_unsigned().into())),
+            simd.splat_f32(if packing.with_rounder { ROUNDER } else { 0.0 }),
+        ),
         None => simd.mul_f32(simd.i32_to_f32(sums), scales),
     };
     let (scales, sums): (&[[f32; 4]], &[[i32; 4]]) =

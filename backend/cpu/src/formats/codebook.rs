@@ -2,7 +2,7 @@
 
 use gyre_ops::formats::{BlockIq4Nl, BlockIq4Xs, BlockMxfp4, BlockNvfp4, IQ4_CODEBOOK, MXFP4_CODEBOOK};
 
-use super::quants::{SignedBytes, Symmetric};
+use super::quants::{SignedBytes, Symmetric, WithE8m0Scales};
 use super::unpack::{Lanes, bits, constant, lanes_of, scaled_by};
 use super::*;
 
@@ -46,7 +46,7 @@ impl BlockFormat for BlockIq4Xs {
 }
 
 impl BlockFormat for BlockMxfp4 {
-    type Kind = Symmetric<5>;
+    type Kind = WithE8m0Scales;
 
     #[inline(always)]
     fn quants<'a, S: Simd>(simd: S, sub_block: impl Fn(usize) -> SubBlockRef<'a, Self>) -> [S::Vector; 2] {

@@ -7,6 +7,8 @@ use gyre_ops::formats::BlockQ6K;
 use super::q2_k_gemv::broadcast_indices;
 use super::*;
 
+type Kind = <BlockQ6K as BlockFormat>::Kind;
+
 /// The ISA level must have two segments and [`Int8Dot::dot_pairs`].
 #[inline(always)]
 pub(super) fn gemv<S: Int8Dot>(
@@ -54,7 +56,7 @@ impl<'a, S: Int8Dot> Activations<'a, S> {
         for (half, sums) in sums.iter_mut().enumerate() {
             let of_sub_blocks = simd.gather_segments(|x_block| cast(x_blocks[x_block].sums[half]));
             let divided =
-                simd.mul_f32(simd.i32_to_f32(of_sub_blocks), simd.splat_f32(1.0 / (1 << 24) as f32));
+                simd.mul_f32(Kind::sums_to_f32(simd, of_sub_blocks), simd.splat_f32(1.0 / (1 << 24) as f32));
             *sums = simd.mul_f32(divided, all_scales);
         }
         Activations { simd, x_blocks, scales, sums }

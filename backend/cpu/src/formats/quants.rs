@@ -3,6 +3,7 @@
 //! The GEMM microkernel is compiled once for each kind, however many formats unpack to it.
 
 use super::*;
+use crate::simd::math::ROUNDER;
 
 /// How a kind's quants are centred.
 #[derive(Clone, Copy)]
@@ -21,6 +22,8 @@ pub(crate) trait QuantKind {
     const CENTERING: Centering;
     /// How many scales a sub-block has: one, or one for each sixteen quants.
     const SCALES: usize = 1;
+    /// Whether a scale times [`ROUNDER`] is exact and finite, as it is for an F16 times a byte.
+    const HAS_SHORT_SCALES: bool = true;
 
     const SIGNED: bool = Self::BITS == 8;
     const HAS_OFFSETS: bool = matches!(Self::CENTERING, Centering::Offsets);
@@ -34,6 +37,22 @@ pub(crate) trait QuantKind {
     fn zero_point<S: Int8Dot>() -> Option<i32> {
         let Centering::FixedZeroPoint(zero) = Self::CENTERING else { return None };
         Some(if Self::SIGNED { zero + S::WEIGHT_BIAS } else { zero })
+    }
+
+    /// Whether the activations' sums carry the bits of [`ROUNDER`]. A dot product that starts from such a sum is already
+    /// the F32 `ROUNDER + dot`, and the GEMM removes the excess in the FMA that applies the weights' scale.
+    #[inline(always)]
+    fn sums_carry_rounder<S: Int8Dot>() -> bool {
+        Self::HAS_SHORT_SCALES && Self::zero_point::<S>().is_some_and(|zero| zero != 0)
+    }
+
+    /// The value of the activations' sums, or of a dot product that includes them.
+    #[inline(always)]
+    fn sums_to_f32<S: Int8Dot>(simd: S, sums: S::Vector) -> S::Vector {
+        match Self::sums_carry_rounder::<S>() {
+            true => simd.sub_f32(sums, simd.splat_f32(ROUNDER)),
+            false => simd.i32_to_f32(sums),
+        }
     }
 
     /// Quants as [`QuantKind::dot`] takes them.
@@ -119,7 +138,8 @@ pub(crate) trait QuantKind {
         for (part, &scale) in scales.scales[..Self::SCALES].iter().enumerate() {
             let (x_sums, offsets) = (simd.splat_segments(&x_block.sums[part][at..]), scales.offsets[part]);
             let dots = Self::reduce(simd, array(|column| columns[column][part]));
-            let dots = simd.i32_to_f32(simd.add_i32(dots, Self::zero_point_term(simd, x_sums, offsets)));
+            let dots =
+                Self::sums_to_f32(simd, simd.add_i32(dots, Self::zero_point_term(simd, x_sums, offsets)));
             acc = simd.mul_add_f32(dots, simd.mul_f32(scale, x_scales), acc);
             acc = Self::add_offsets(simd, acc, x_sums, offsets);
         }
@@ -141,6 +161,15 @@ impl<const BITS: u32, const SCALES: usize> QuantKind for Symmetric<BITS, SCALES>
     const BITS: u32 = BITS;
     const CENTERING: Centering = Centering::FixedZeroPoint(1 << (BITS - 1));
     const SCALES: usize = SCALES;
+}
+
+/// Five-bit quants like [`Symmetric`]'s, whose scale can be any power of two.
+pub(crate) struct WithE8m0Scales;
+
+impl QuantKind for WithE8m0Scales {
+    const BITS: u32 = 5;
+    const CENTERING: Centering = Centering::FixedZeroPoint(16);
+    const HAS_SHORT_SCALES: bool = false;
 }
 
 /// Unsigned quants with an offset for each scale.

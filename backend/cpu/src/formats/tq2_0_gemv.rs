@@ -2,6 +2,7 @@
 
 use gyre_ops::formats::BlockTq2_0;
 
+use super::quants::Ternary;
 use super::*;
 
 /// The ISA level must have two segments.
@@ -17,7 +18,7 @@ pub(super) fn gemv<S: Int8Dot>(
     for (index, x_blocks) in x_blocks.as_chunks::<2>().0.iter().enumerate() {
         prefetcher.advance(size_of::<BlockTq2_0>());
         let blocks: [&BlockTq2_0; GEMV_COLUMNS] = array(|column| &rows[column][index]);
-        let x_sums = simd.i32_to_f32(simd.gather_segments(|at| cast(x_blocks[at].sums[0])));
+        let x_sums = Ternary::sums_to_f32(simd, simd.gather_segments(|at| cast(x_blocks[at].sums[0])));
         let zero_point_term = simd.mul_f32(x_sums, simd.gather_segments(|at| cast(x_blocks[at].scales)));
         let mut sums = [zero_point_term; GEMV_COLUMNS];
         // Unrolled by hand, so that the accumulators stay in registers.

@@ -192,7 +192,7 @@ fn dot_rows<S: Int8Dot, B: Gemv256>(
             block.prepare(simd, 1, eights);
         }
         black_box(&mut eights);
-        let activations = Activations::new(simd, x_blocks);
+        let activations = Activations::new::<B::Kind>(simd, x_blocks);
         for ((acc, block), eights) in acc.iter_mut().zip(blocks).zip(&eights) {
             // SAFETY: the format has just prepared them.
             *acc = unsafe { activations.add(*acc, block, eights) };
@@ -214,11 +214,11 @@ struct Activations<'a, S: Int8Dot> {
 
 impl<'a, S: Int8Dot> Activations<'a, S> {
     #[inline(always)]
-    fn new(simd: S, x_blocks: &'a [ActivationBlock; 2]) -> Self {
+    fn new<C: QuantKind>(simd: S, x_blocks: &'a [ActivationBlock; 2]) -> Self {
         let mut sums = [simd.zero(); 2];
         for (part, sums) in sums.iter_mut().enumerate() {
             let in_order = simd.gather_segments(|at| cast(x_blocks[at].sums[part]));
-            *sums = simd.i32_to_f32(in_step_order(simd, [in_order], |sub_block| sub_block));
+            *sums = C::sums_to_f32(simd, in_step_order(simd, [in_order], |sub_block| sub_block));
         }
         let scales = simd.gather_segments(|at| cast(x_blocks[at].scales));
         Activations { simd, x_blocks, scales: in_step_order(simd, [scales], |sub_block| sub_block), sums }

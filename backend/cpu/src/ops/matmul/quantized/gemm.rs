@@ -4,6 +4,7 @@ use super::*;
 use crate::formats::quants::QuantKind;
 use crate::ops::matmul::driver::Tile;
 use crate::ops::matmul::gemm::{Accumulators, MR, MicroTile, PanelSource, Panels, write_back};
+use crate::simd::math::ROUNDER;
 
 /// The sub-blocks in a K tile. Its panels take 192 KB.
 const K_TILE_SUB_BLOCKS: usize = 64;
@@ -11,7 +12,8 @@ const K_TILE_SUB_BLOCKS: usize = 64;
 /// Vectors across a panel.
 const VECTORS: usize = 2;
 
-/// One sub-block of a panel: eight words of quants, then two scales and two offsets.
+/// One sub-block of a panel: eight words of quants, then two scales and two offsets. Where the activations' sums
+/// [carry the rounder](QuantKind::sums_carry_rounder), an offset is what cancels it after scaling.
 pub(super) type PanelSubtile<S, const WIDTH: usize = VECTORS> = [[<S as Simd>::Vector; WIDTH]; 12];
 const WORDS: usize = 8;
 const SCALES_AT: usize = WORDS;
@@ -74,6 +76,9 @@ impl<S: Int8Dot, F: QuantizedOperands> QuantizedMatmul<S, F> {
             packed[SCALES_AT + part][vector] = scales.scales[part];
             if F::Kind::zero_point::<S>().is_none() {
                 packed[OFFSETS_AT + part][vector] = scales.offsets[part];
+            } else if F::Kind::sums_carry_rounder::<S>() {
+                packed[OFFSETS_AT + part][vector] =
+                    simd.mul_f32(scales.scales[part], simd.splat_f32(-ROUNDER));
             }
         }
     }
@@ -173,9 +178,13 @@ pub(super) fn add_part<S: Int8Dot, C: QuantKind, const ROWS: usize, const WIDTH:
     }
     for row in 0..ROWS {
         for vector in 0..WIDTH {
-            let scales =
-                simd.mul_f32(subtile[SCALES_AT + part][vector], simd.splat_f32(x_blocks[row].scales[at]));
-            let total = simd.mul_add_f32(simd.i32_to_f32(dots[row][vector]), scales, acc[row][vector]);
+            let (dot, scale) = (dots[row][vector], subtile[SCALES_AT + part][vector]);
+            let x_scale = simd.splat_f32(x_blocks[row].scales[at]);
+            let total = if C::sums_carry_rounder::<S>() {
+                simd.mul_add_f32(simd.mul_add_f32(dot, scale, offsets[vector]), x_scale, acc[row][vector])
+            } else {
+                simd.mul_add_f32(simd.i32_to_f32(dot), simd.mul_f32(scale, x_scale), acc[row][vector])
+            };
             acc[row][vector] =
                 C::add_offsets(simd, total, simd.splat(x_blocks[row].sums[part][at]), offsets[vector]);
         }

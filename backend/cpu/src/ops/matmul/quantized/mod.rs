@@ -126,7 +126,12 @@ impl<S: Int8Dot, F: QuantizedOperands> Matmul for QuantizedMatmul<S, F> {
     fn pack_activations(&self, row: usize, packed: &mut [u8], _scratch: &mut [u8]) {
         let x_blocks: &mut [ActivationBlock] = cast_slice_mut(&mut packed[..row_bytes(self.sub_blocks())]);
         let sum_factor = (!F::Kind::HAS_OFFSETS).then(|| -F::Kind::zero_point::<S>().unwrap_or(1) as i16);
-        let packing = Packing { group: self.operands.group(), half_sums: F::Kind::SCALES == 2, sum_factor };
+        let packing = Packing {
+            group: self.operands.group(),
+            half_sums: F::Kind::SCALES == 2,
+            sum_factor,
+            with_rounder: F::Kind::sums_carry_rounder::<S>(),
+        };
         pack_activations(self.simd, self.operands.activations(row), packing, x_blocks);
     }
 
