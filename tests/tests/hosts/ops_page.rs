@@ -22,6 +22,24 @@ const TYPED: [(&str, &str, &str); 6] = [
     ("CPY", "destination", "type_dst"),
 ];
 
+const REASONS: &str = "
+`SLEEP` exists to test ggml's scheduler, and the others are for training.
+
+## Other refused cases
+
+Of these, ggml-cuda on an H200 accepts only the first row's.
+
+| Op | Refused cases |
+|---|---|
+| `CONV_3D` | A kernel with no taps |
+| `ADD` | FP8 operands |
+| `CPY`, `SET_ROWS` | Quantizing to a type that no KV cache has, and some permuted copies of quantized rows |
+| `FLASH_ATTN_EXT` | Keys or values of a type that is not listed above |
+| `MUL_MAT` and its variants | F16 activations with quantized weights, and some demands for more precise activations |
+| `NORM`, `L2_NORM`, `SUM` | Rows whose values are not adjacent |
+| `OUT_PROD` | Operands other than F32 |
+";
+
 /// Each pair is the CPU's and the GPU's.
 #[derive(Default)]
 struct Row {
@@ -73,7 +91,7 @@ fn page(rows: &BTreeMap<String, Row>) -> String {
     page += "\nThe suite does not cover the ops that exist only in stable-diffusion.cpp's ggml. Both devices support its\n\
              [INT8 ops](stable-diffusion.md#two-generations) with groups of 1, 4, 16, 64 and 256, its `SITU` GLU, and casts from `f8_e5m2`.\n\n## Unsupported ops\n\n";
     let names: Vec<_> = none.iter().map(|(op, _)| format!("`{op}`")).collect();
-    page + &names.chunks(6).map(|line| line.join(", ")).collect::<Vec<_>>().join(",\n") + "\n"
+    page + &names.chunks(6).map(|line| line.join(", ")).collect::<Vec<_>>().join(",\n") + "\n" + REASONS
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::{env, fs};
 use gyre::{DType, DeviceKind, Int8Preference, Op, Signature};
 use gyre_conformance::{Failure, Loaded, Size, cases};
 use gyre_tests::sim::{LaneOrder, Simulator};
+use rayon::prelude::*;
 
 use crate::catalog::{CARDS, profile};
 use crate::fusion::scalar::Scalar;
@@ -122,12 +123,32 @@ fn a_wrong_byte_in_or_beside_any_output_is_seen() {
 /// Runs the cases up to `largest` whose names start with `prefix`. Those that the device refuses must be exactly
 /// those of one target of its kind.
 pub fn passes(subject: &Subject, largest: Size, prefix: &str) {
+    let chosen = cases().into_iter().filter(|case| case.size <= largest && case.name.starts_with(prefix));
+    judge(subject, chosen.map(|case| (case.run(&*subject.device, SEED), case.name)));
+}
+
+/// The same for all the cases up to `largest` on several devices. Every core takes cases, since the reference and the
+/// kernels' compiler need far longer than a real card does.
+pub fn pass_on_each(subjects: &[Subject], largest: Size) {
+    let devices: Vec<_> = subjects.iter().map(|subject| &*subject.device).collect();
+    let chosen: Vec<_> = cases().into_iter().filter(|case| case.size <= largest).collect();
+    let outcomes = chosen.par_iter().with_max_len(1).map(|case| case.run_on_each(&devices, SEED));
+    let mut outcomes: Vec<_> = outcomes.map(Vec::into_iter).collect();
+    for subject in subjects {
+        judge(
+            subject,
+            outcomes.iter_mut().zip(&chosen).map(|(each, case)| (each.next().unwrap(), case.name.clone())),
+        );
+    }
+}
+
+fn judge(subject: &Subject, outcomes: impl Iterator<Item = (Result<String, Failure>, String)>) {
     let (mut passed, mut refused, mut failures) = (Vec::new(), Vec::new(), Vec::new());
-    for case in cases().into_iter().filter(|case| case.size <= largest && case.name.starts_with(prefix)) {
-        match case.run(&*subject.device, SEED) {
-            Ok(_) => passed.push(case.name),
-            Err(Failure::Refused(_)) => refused.push(case.name),
-            Err(failure) => failures.push(format!("{}: {failure}", case.name)),
+    for (outcome, name) in outcomes {
+        match outcome {
+            Ok(_) => passed.push(name),
+            Err(Failure::Refused(_)) => refused.push(name),
+            Err(failure) => failures.push(format!("{name}: {failure}")),
         }
     }
     assert!(!passed.is_empty() && failures.is_empty(), "on {}:\n{}", subject.name, failures.join("\n"));
@@ -144,7 +165,7 @@ pub fn passes(subject: &Subject, largest: Size, prefix: &str) {
 
 #[test]
 fn every_cpu_tier_passes_the_small_cases() {
-    subjects::cpu_tiers().iter().for_each(|tier| passes(tier, Size::Small, ""));
+    pass_on_each(&subjects::cpu_tiers(), Size::Small);
 }
 
 #[test]

@@ -29,12 +29,8 @@ fn is_large(subject: &Subject) -> bool {
 #[test]
 fn every_route_passes_whole_layers() {
     let (_turn, routes) = routes();
-    std::thread::scope(|scope| {
-        for route in &routes {
-            scope.spawn(|| cases::passes(route, Size::Medium, ""));
-        }
-    });
     if let Some(route) = routes.first() {
+        cases::pass_on_each(&routes, Size::Medium);
         hardware_record::report_pass(&route.device.info().description);
     }
 }

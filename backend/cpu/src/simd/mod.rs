@@ -210,8 +210,9 @@ pub(crate) trait Simd: Copy + Send + Sync {
 macro_rules! methods {
     (@type) => { Self::Vector };
     (@type $given:ty) => { $given };
-    ($($name:ident($($operand:ident $(: $type:ty)?),*) $(-> $result:ty)? = $body:expr;)*) => {$(
-        #[inline(always)]
+    ($name:ident $($rest:tt)*) => { methods!(#[inline(always)] $name $($rest)*); };
+    (#[$inline:meta] $($name:ident($($operand:ident $(: $type:ty)?),*) $(-> $result:ty)? = $body:expr;)*) => {$(
+        #[$inline]
         fn $name(self, $($operand: methods!(@type $($type)?)),*) -> methods!(@type $($result)?) {
             $body
         }

@@ -61,6 +61,7 @@ impl Simd for Portable {
     }
 
     methods! {
+        #[inline]
         splat(bits: i32) = [bits; 4];
         gather(lane: impl Fn(usize) -> i32) = array(lane);
         gather_f16(lane: impl Fn(usize) -> f16) =
