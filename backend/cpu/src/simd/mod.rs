@@ -206,7 +206,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     }
 }
 
-/// Defines inlined methods of [`Simd`] or [`Int8Dot`] from a table. A type that is left out is the vector's.
+/// Defines inlined methods of [`Simd`] or [`Int8Dot`] from a table. A type that is left out is the vector's. An
+/// attribute ahead of the table replaces `#[inline(always)]`.
 macro_rules! methods {
     (@type) => { Self::Vector };
     (@type $given:ty) => { $given };
