@@ -40,10 +40,11 @@ pub(crate) trait QuantKind {
     }
 
     /// Whether the activations' sums carry the bits of [`ROUNDER`]. A dot product that starts from such a sum is already
-    /// the F32 `ROUNDER + dot`, and the GEMM removes the excess in the FMA that applies the weights' scale.
+    /// the F32 `ROUNDER + dot`, and the GEMM removes the excess in the FMA that applies the weights' scale. That is exact
+    /// only if the product is not rounded first.
     #[inline(always)]
     fn sums_carry_rounder<S: Int8Dot>() -> bool {
-        Self::HAS_SHORT_SCALES && Self::zero_point::<S>().is_some_and(|zero| zero != 0)
+        S::HAS_FMA && Self::HAS_SHORT_SCALES && Self::zero_point::<S>().is_some_and(|zero| zero != 0)
     }
 
     /// The value of the activations' sums, or of a dot product that includes them.
