@@ -19,11 +19,11 @@ struct TQ1_0 : Block<54, 8, 0> {
     static GYRE_INLINE void decode(SubBlock& out, const StoredSubBlock& s, int sub_block) {
         out.set_scale(low_half(s.head[1] >> 8 * s.misalignment));
         out.zero_point = 1;
-        const int first = sub_block < 5 ? sub_block : 2 * sub_block - 10, second = sub_block < 5 ? first : first + 1;
+        const u32 first = power_of_three(sub_block < 5 ? sub_block : 2 * sub_block - 10), second = first * (sub_block < 5 ? 1 : 3);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            out.quants[i] = digits(s.covered(s.low, 4 * i), power_of_three(first));
-            out.quants[i + 4] = digits(sub_block < 7 ? s.covered(s.high, 4 * i) : s.covered(s.head, 0), sub_block < 7 ? power_of_three(second) : power_of_three(i));
+            out.quants[i] = digits(s.covered(s.low, 4 * i), first);
+            out.quants[i + 4] = digits(sub_block < 7 ? s.covered(s.high, 4 * i) : s.covered(s.head, 0), sub_block < 7 ? second : power_of_three(i));
         }
     }
 };
