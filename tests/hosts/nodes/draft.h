@@ -106,6 +106,15 @@ struct Draft : Dice {
         return operand(type, shape, bytes);
     }
 
+    // F32 values between -1 and 1, no two of which are equal.
+    ggml_tensor *distinct_floats(Shape shape) {
+        Bytes bytes(count(shape) * sizeof(float));
+        float *values = reinterpret_cast<float *>(bytes.data());
+        for (int64_t i = 0; i < count(shape); i++) values[i] = 2 * (i + real(0, 0.5)) / count(shape) - 1;
+        shuffle(values, count(shape));
+        return operand(GGML_TYPE_F32, shape, bytes);
+    }
+
     // Numbers below `limit`. Those of a row differ, if there are enough.
     ggml_tensor *indices(ggml_type type, Shape shape, int64_t limit) {
         const size_t size = ggml_type_size(type);

@@ -66,8 +66,9 @@ inline ggml_tensor *along_rows(Draft &d) {
     }
 }
 
+// ggml's CPU backend leaves the order of equal values open.
 inline ggml_tensor *sorted(Draft &d) {
-    ggml_tensor *a = d.floats(F32, d.shape(F32));
+    ggml_tensor *a = d.distinct_floats(d.shape(F32));
     if (d.one_in(2)) return ggml_argsort(d.ctx, a, d.pick({GGML_SORT_ORDER_ASC, GGML_SORT_ORDER_DESC}));
     d.is_order_open = true;
     return ggml_top_k(d.ctx, a, std::min(a->ne[0], d.between(1, 9)));
