@@ -1,4 +1,4 @@
-// Linked into a host program, this prints each node that ggml's scheduler keeps from the first backend of a graph.
+// Linked into a program of llama.cpp, this prints each node that ggml's scheduler keeps from the first backend of a graph.
 // Its two functions take the place of ggml's own, which they call. With REFUSED_OP set to an op's name, every device
 // but ggml's CPU seems to refuse that op.
 #include <dlfcn.h>
@@ -10,8 +10,12 @@
 #include <string>
 
 #include "ggml-backend.h"
+#include "log.h"
 
 #define ORIGINAL(function) reinterpret_cast<decltype(&function)>(dlsym(RTLD_NEXT, #function))
+
+// llama.cpp prints from a thread that it does not wait for, so on a busy machine its summary would be lost.
+static const int FLUSHES_AT_EXIT = std::atexit([] { common_log_flush(common_log_main()); });
 
 bool ggml_backend_dev_supports_op(ggml_backend_dev_t device, const ggml_tensor *node) {
     static const auto original = ORIGINAL(ggml_backend_dev_supports_op);
