@@ -21,7 +21,30 @@ fn add_tiles(list: &mut List) {
         list.matmul(Medium, dtype, [1000, 2048, 4200]);
     }
     // Qwen3-30B-A3B's router.
-    list.matmul(Medium, F32, [512, 2048, 128]);
+    for rows in [17, 100, 200, 512] {
+        list.matmul(Medium, F32, [rows, 2048, 128]);
+    }
+    // A matrix for each head, as latent attention has.
+    for (size, dtype, shape, heads) in [
+        (Small, Q5_0, [19, 96, 8], 3),
+        (Medium, Q5_0, [13, 192, 512], 20),
+        (Medium, Q4_K, [515, 512, 256], 20),
+        (Medium, Q8_0, [3000, 512, 128], 128),
+    ] {
+        list.problem(
+            size,
+            format!("matmul {dtype} {}, for each of {heads} heads", label(shape)),
+            move |rng| {
+                Problem::batched_matmul(rng, [dtype, F32], shape, [heads, 1], [1, 1])?.viewed(1, Permuted)
+            },
+        );
+    }
+    // A host's cache of experts is one tensor for all layers.
+    for (size, tokens, count) in [(Small, 9, 4200), (Medium, 32, 40_000)] {
+        list.problem(size, format!("matmul_id {tokens} tokens, {count} experts"), move |rng| {
+            Problem::matmul_id(rng, Q8_0, [tokens, 32, 8], Experts { count, used: 8, share_input: true })
+        });
+    }
     for (size, dtype, shape) in [(Small, Q8_0, [17, 288, 8]), (Medium, Q6_K, [300, 1280, 1000])] {
         list.problem(size, format!("matmul {dtype} {}, padded", label(shape)), move |rng| {
             Problem::matmul(rng, dtype, shape)?.viewed(0, Gaps(2))?.viewed(1, Gaps(4))

@@ -41,6 +41,7 @@ fn add_epilogues(list: &mut List) {
         for (what, layer) in [
             ("decode, residual", FusedLayer::new(1, k(2100), &[(dtype, 24)], Residual)),
             ("decode, gated", FusedLayer::new(1, k(192), &[(dtype, 24); 2], Gated(Silu))),
+            ("a small batch", FusedLayer::new(2 + dtype.id() as usize % 7, k(320), &[(dtype, 24)], Residual)),
             ("prefill, gated", FusedLayer::new(19, ragged(dtype, 96), &[(dtype, 21); 2], Gated(Silu))),
         ] {
             list.problem(Small, format!("linear by {dtype} in {what}"), move |rng| layer.problem(rng));
@@ -70,6 +71,14 @@ fn enlarge(factors: &mut [f32]) {
 fn add_edges(list: &mut List) {
     // More activations than shared memory holds at once, and more results than a CTA has threads.
     add_layer(list, Small, FusedLayer { bias: true, ..FusedLayer::new(12, 4352, &[(Q6_K, 24)], Residual) });
+    for (index, &dtype) in DType::BLOCKS.iter().enumerate() {
+        for most in [8, 16, 32] {
+            let (rows, k) = (most - index % (most / 2), ragged(dtype, 20_000).next_multiple_of(64));
+            let layer = FusedLayer::new(rows, k, &[(dtype, 200)], Residual);
+            let name = format!("linear by {dtype} with up to {most} long rows");
+            list.problem(Medium, name, move |rng| layer.problem(rng));
+        }
+    }
     add_layer(list, Small, FusedLayer::new(16, 2112, &[(F16, 18)], Single).with_norm());
     add_layer(list, Small, FusedLayer::new(9, 256, &[(Q8_0, 3000), (Q4_0, 40)], Stacked(2)));
     // Just large enough for a card to offer the matmuls to its BLAS.
@@ -103,7 +112,7 @@ fn add_edges(list: &mut List) {
 
 /// A cache, or any result, can be a matmul's first operand, which a GPU must then not prefetch under PDL.
 fn add_written_weights(list: &mut List) {
-    for (dtype, rows, n) in [(Q4_K, 1, 8192), (F16, 4, 4096), (F32, 1, 2048)] {
+    for (dtype, rows, n) in [(Q4_K, 1, 8192), (Q4_K, 16, 8192), (F16, 4, 4096), (F32, 1, 2048)] {
         let layer = FusedLayer::new(rows, 4096, &[(dtype, n)], Residual);
         list.check(
             Medium,
@@ -147,7 +156,7 @@ fn add_experts(list: &mut List) {
         add(Small, tokens, 192, &[(F16, 9); 2], [5, 4]);
     }
     // Qwen3-30B-A3B's.
-    for tokens in [1, 4, 256] {
+    for tokens in [1, 4, 16, 256] {
         add(Medium, tokens, 2048, &[(Q4_K, 768); 2], [128, 8]);
         add(Medium, tokens, 768, &[(Q6_K, 2048)], [128, 8]);
     }
@@ -156,7 +165,7 @@ fn add_experts(list: &mut List) {
 /// The layers of Llama-3-8B in its usual mixes of types, and the router of Qwen3-30B-A3B.
 fn add_models(list: &mut List) {
     let mixes: [(_, _, &[usize]); 6] = [
-        (Q4_K, Q6_K, &[1, 4, 16, 64, 512]),
+        (Q4_K, Q6_K, &[1, 4, 8, 16, 32, 64, 512]),
         (Q4_0, Q4_0, &[1, 7]),
         (Q8_0, Q8_0, &[1, 12, 130]),
         (F16, F16, &[1, 9, 130]),

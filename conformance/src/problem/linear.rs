@@ -54,7 +54,8 @@ impl FusedLayer {
     pub fn problem(&self, rng: &mut Rng) -> Result<Problem, Refusal> {
         let &Self { m, k, epilogue, bias, experts, .. } = self;
         let (count, used) = experts.map_or((1, 1), |experts| (experts.count, experts.used));
-        let matrix = |&(dtype, n)| weights(rng, dtype, &[k, n, count], may_dequantize(dtype, m * used));
+        let matrix =
+            |&(dtype, n)| weights(rng, dtype, &[k, n, count], may_dequantize(dtype, m, experts.is_some()));
         let mut inputs = self.matrices.iter().map(matrix).collect::<Result<Vec<_>, _>>()?;
         // Activations that suit 16-bit weights suit every type.
         let (desc, bytes) = activations(rng, DType::F32, DType::F16, &Experts::activations(experts, m, k))?;

@@ -2,9 +2,9 @@
 
 use super::*;
 
-/// Whether a GPU may dequantize such weights to F16 for a GEMM with this many rows of results.
-pub(super) fn may_dequantize(dtype: DType, rows: usize) -> bool {
-    dtype.is_block() && rows > 16
+/// Whether a GPU may dequantize such weights to F16 for a GEMM with this many tokens.
+pub(super) fn may_dequantize(dtype: DType, tokens: usize, has_experts: bool) -> bool {
+    dtype.is_block() && tokens > if has_experts { 1 } else { 8 }
 }
 
 /// Activations that lose nothing to what a device may do to them beside such `weights`, so that the result can
@@ -44,7 +44,7 @@ impl Problem {
         repeats: [usize; 2],
     ) -> Result<Self, Refusal> {
         let batches = [k, rows, matrices[0] * repeats[0], matrices[1] * repeats[1]];
-        let as_f16 = may_dequantize(dtype, batches[1..].iter().product());
+        let as_f16 = may_dequantize(dtype, batches[1..].iter().product(), false);
         let weights = weights(rng, dtype, &[k, n, matrices[0], matrices[1]], as_f16)?;
         let operand = if as_f16 { DType::F16 } else { dtype };
         Self::new(Op::MatMul, vec![weights, activations(rng, activation_type, operand, &batches)?], None)
@@ -57,7 +57,7 @@ impl Problem {
         [tokens, k, n]: [usize; 3],
         experts @ Experts { count, used, .. }: Experts,
     ) -> Result<Self, Refusal> {
-        let as_f16 = may_dequantize(dtype, tokens * used);
+        let as_f16 = may_dequantize(dtype, tokens, true);
         let operand = if as_f16 { DType::F16 } else { dtype };
         let inputs = vec![
             weights(rng, dtype, &[k, n, count], as_f16)?,

@@ -83,6 +83,14 @@ fn odd_matmul(rows: usize) -> Signature {
     signature(Op::MatMul, &[(DType::Q6_K, &[768, 51865]), (DType::F32, &[768, rows])], rows)
 }
 
+/// The queries and the values of a Q4_K_M file.
+fn mixed_layer(rows: usize) -> Signature {
+    let layer = Linear { epilogue: Epilogue::Stacked(2), ..Linear::PLAIN };
+    let inputs: [(DType, &[usize]); 3] =
+        [(DType::Q4_K, &[4096, 4096]), (DType::Q6_K, &[4096, 1024]), (DType::F32, &[4096, rows])];
+    signature(Op::Linear(layer), &inputs, rows)
+}
+
 fn gated_halves(rows: usize) -> Signature {
     let weights: (DType, &[usize]) = (DType::F16, &[4096, 1024]);
     let layer = Linear { epilogue: Epilogue::Gated(Unary::Silu), ..Linear::PLAIN };
@@ -185,7 +193,7 @@ fn signatures() -> Vec<Signature> {
         for &dtype in DType::FLOAT_WEIGHTS.iter().chain(DType::BLOCKS) {
             let table = signature(Op::GetRows, &[(dtype, &[4096, 32000]), (DType::I32, &[rows])], rows);
             let batched =
-                signature(Op::MatMul, &[(dtype, &[256, 64, 2]), (DType::F32, &[256, rows, 2])], rows);
+                signature(Op::MatMul, &[(dtype, &[256, 64, 2]), (DType::F32, &[256, rows, 2, 2])], rows);
             all.extend([
                 matmul(dtype, rows, 4096),
                 wide_matmul(dtype, rows),
@@ -223,9 +231,10 @@ fn the_shipped_kernels_are_exactly_those_that_some_shape_selects() {
                 signatures.iter().flat_map(|signature| plan(&profile, signature).unwrap().kernels());
             selected.extend(kernels.map(|kernel| kernel.name()));
         }
-        // A card with no BLAS refuses this one.
-        let fused = plan(&profile(&target, sm_count, Int8Preference::Auto), &gated_halves(512));
-        selected.extend(fused.iter().flat_map(|launcher| launcher.kernels()).map(|kernel| kernel.name()));
+        // A card with no BLAS or no tensor cores refuses these.
+        let layers = [16, 32, 64, 384, 4096].map(mixed_layer).into_iter().chain([gated_halves(512)]);
+        let fused = layers.flat_map(|layer| plan(&profile(&target, sm_count, Int8Preference::Auto), &layer));
+        selected.extend(fused.flat_map(|launcher| launcher.kernels()).map(|kernel| kernel.name()));
         let shipped: BTreeSet<_> = catalog(&target).iter().map(|kernel| kernel.name()).collect();
         // A kernel that a conformance case selects needs no shape here. A rare shape's may be left to the JIT.
         let props = profile(&target, sm_count, Int8Preference::Auto);
@@ -284,7 +293,7 @@ fn the_layers_of_common_models_stream_their_weights_for_a_few_rows() {
     use gyre_ops::linear::{Epilogue, Linear};
 
     let gated = Epilogue::Gated(gyre::Unary::Silu);
-    for (target, most_rows) in [("sm_90a", 16), ("sm_80", 16), ("sm_86", 8)] {
+    for (target, most_rows) in [("sm_90a", 8), ("sm_80", 16), ("sm_86", 8)] {
         let profile = profile(&target.parse().unwrap(), 108, Int8Preference::Auto);
         let route = |epilogue, experts, inputs: &[(DType, &[usize])]| {
             let layer = Linear {

@@ -162,6 +162,14 @@ GYRE_INLINE void tma_load(void* shared, const TensorMap& map, int byte, int row,
     }
 }
 
+// The same for one CTA, where `is_read_once` tells the L2 cache to drop the data first.
+GYRE_INLINE void tma_stream(void* shared, const TensorMap& map, int byte, int row, MBarrier& barrier, bool is_read_once) {
+    if (!is_read_once) return tma_load<1>(shared, map, byte, row, barrier);
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                 " cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], policy; }"
+                 ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)) : "memory");
+}
+
 // The same for one CTA, from a descriptor with four axes.
 GYRE_INLINE void tma_load_4d(void* shared, const TensorMap& map, int byte, int row, int plane, int volume, MBarrier& barrier) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"

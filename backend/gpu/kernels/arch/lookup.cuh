@@ -16,6 +16,12 @@ GYRE_INLINE u32 mask_and_merge(u32 word, u32 mask, u32 others) {
     return word;
 }
 
+// The bits of `ones` where `mask` is set, and elsewhere those of `zeros`, likewise in one instruction.
+GYRE_INLINE u32 pick_bits(u32 mask, u32 ones, u32 zeros) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(ones) : "r"(mask), "r"(zeros));
+    return ones;
+}
+
 // The same value, since blocks have one axis. The compiler then keeps it in a register of each lane. It keeps a constant
 // in the warp's registers, and spends instructions on each use that cannot read those.
 GYRE_INLINE u32 per_lane(u32 constant) { return constant + threadIdx.y; }
@@ -29,6 +35,7 @@ GYRE_INLINE u32 table_entry(const u16* table, u32 index) {
 #else
 GYRE_INLINE u32 pick_bytes(u32 low, u32 high, u32 selectors) { return __byte_perm(low, high, selectors); }
 GYRE_INLINE u32 mask_and_merge(u32 word, u32 mask, u32 others) { return (word & mask) | others; }
+GYRE_INLINE u32 pick_bits(u32 mask, u32 ones, u32 zeros) { return (ones & mask) | (zeros & ~mask); }
 GYRE_INLINE u32 per_lane(u32 constant) { return constant; }
 GYRE_INLINE u32 table_entry(const u16* table, u32 index) { return table[index]; }
 #endif

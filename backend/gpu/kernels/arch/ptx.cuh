@@ -64,6 +64,17 @@ __device__ __forceinline__ void await_flag(const unsigned* flag) {
     for (unsigned is_raised = 0; !is_raised;) asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(is_raised) : "l"(flag) : "memory");
 }
 
+// From sm_70. These let blocks pass values to each other while they run. Each word arrives whole, but in no order.
+__device__ __forceinline__ void store_relaxed(float4* to, const float4& value) {
+    asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w) : "memory");
+}
+
+__device__ __forceinline__ uint4 load_relaxed(const float4* from) {
+    uint4 bits;
+    asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w) : "l"(from) : "memory");
+    return bits;
+}
+
 // The caches drop what this reads first.
 __device__ __forceinline__ uint4 load_once(const uint4* from) {
     uint4 value;

@@ -40,6 +40,9 @@ GYRE_INLINE u32 bits_to_bytes(u32 bits, int place = 0) { return (bits & 15) * (0
 struct SubBlock {
     u32 quants[SUB_BLOCK_WORDS];
     int zero_point = 0;
+    // A caller that wants unsigned quants sets this to 0x80808080 before decoding. A format whose signed quants come from
+    // a table then flips those bits there, where it is free.
+    u32 flips = 0;
     // If so, they are E4M3, which no integer kernel takes.
     bool has_float_quants = false;
     float scales[2];
@@ -63,7 +66,8 @@ struct SubBlock {
 
     // The same, where a nibble picks one of the 16 bytes of `table`, and the high ones come `Apart` words later.
     template <int Apart = 4>
-    GYRE_INLINE void look_up_nibbles(int i, u32 word, const uint4& table) {
+    GYRE_INLINE void look_up_nibbles(int i, u32 word, const uint4& signed_table) {
+        const uint4 table = make_uint4(per_lane(signed_table.x ^ flips), signed_table.y ^ flips, per_lane(signed_table.z ^ flips), signed_table.w ^ flips);
         const u32 places = word & 0x77777777u, sides = mask_and_merge(word >> 1, 0x44444444u, 0x32103210u);
         const auto look_up = [&](int shift) {
             return pick_bytes(pick_bytes(table.x, table.y, places >> shift), pick_bytes(table.z, table.w, places >> shift), sides >> shift);
@@ -81,8 +85,8 @@ struct SubBlock {
 };
 
 // What a format's sub-blocks have. Signed quants have no zero point. With half scales, each 16 values have their own
-// scale and offset.
-enum : u32 { SIGNED_QUANTS = 1, HAS_OFFSETS = 2, HAS_HALF_SCALES = 4 };
+// scale and offset. Quants from a table are signed, and their decoder applies `flips`.
+enum : u32 { SIGNED_QUANTS = 1, HAS_OFFSETS = 2, HAS_HALF_SCALES = 4, APPLIES_FLIPS = 8, TABLE_QUANTS = SIGNED_QUANTS | APPLIES_FLIPS };
 
 template <int Bytes, int SubBlocks, u32 Features>
 struct Block {
@@ -133,7 +137,7 @@ GYRE_INLINE float times_byte(float super_scale, u32 bytes, int byte, float zero 
     return zero == 0.0f ? fmaf(raised, super_scale, -8388608.0f * super_scale) : (raised - (8388608.0f + zero)) * super_scale;
 }
 
-// For M = 1: a lane's two sub-blocks of a warp K tile in shared memory, which four lanes share. This serves any format.
+// A lane's two sub-blocks of a warp K tile in shared memory, which four lanes share. This serves any format.
 template <class Format>
 struct SubBlockPair {
     static constexpr u32 FEATURES = Format::FEATURES;
@@ -179,6 +183,7 @@ GYRE_INLINE u32 word_after(const u32* words, int byte, u32 t) {
     return byte % 4 == 0 ? first[0] : __byte_perm(first[0], first[1], 0x5432);
 }
 
-// For M > 1. The warp K tile starts `at` bytes into `stage`, which is aligned.
+// For M > 1, where this takes fewer MMAs than a pair, but needs a reader for each format. The warp K tile starts
+// `at` bytes into `stage`, which is aligned.
 template <class Format>
 GYRE_INLINE void read_fragments(SubBlockFragment (&sub_blocks)[BATCH_SUB_BLOCKS], const u8* stage, u32 at, int batch, u32 t);

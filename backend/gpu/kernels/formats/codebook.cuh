@@ -51,7 +51,7 @@ GYRE_INLINE void set_iq2_quants(SubBlock& out, const u32 (&entries)[4], Signs si
         const u32 both = entries[word / 2] + (entries[word / 2 + 2] << 16);
         const u32 selectors = signs.apply(both >> word % 2 * 2 & 0x33333333u, word);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) out.quants[word + 4 * half] = pick_bytes(per_lane(four_bytes(8, 25, 43, 0)), four_bytes(-8, -25, -43, 0), selectors >> 16 * half);
+        for (int half = 0; half < 2; ++half) out.quants[word + 4 * half] = pick_bytes(per_lane(four_bytes(8, 25, 43, 0) ^ out.flips), four_bytes(-8, -25, -43, 0) ^ out.flips, selectors >> 16 * half);
     }
 }
 
@@ -60,14 +60,14 @@ GYRE_INLINE void set_iq3_quants(SubBlock& out, const u32 (&entries)[SUB_BLOCK_WO
 #pragma unroll
     for (int word = 0; word < SUB_BLOCK_WORDS; ++word) {
         // No level is zero, so each byte borrows one from the next.
-        const u32 positive = pick_bytes(per_lane(low), high, entries[word]), negative = 0x01010100u - positive;
+        const u32 positive = pick_bytes(per_lane(low ^ out.flips), high ^ out.flips, entries[word]), negative = 0x01010100u - positive;
         out.quants[word] = pick_bytes(positive, negative, signs.apply(0x32103210u, word % 4) >> word / 4 * 16);
     }
 }
 
 // Values `8 * eight` on of a sub-block of IQ1, in eighths and with their delta.
 GYRE_INLINE void set_iq1_quants(SubBlock& out, int eight, u32 entry, bool is_delta_negative) {
-    const u32 levels = is_delta_negative ? four_bytes(-9, -1, 7, 0) : four_bytes(-7, 1, 9, 0);
+    const u32 levels = is_delta_negative ? four_bytes(-9, -1, 7, 0) ^ out.flips : four_bytes(-7, 1, 9, 0) ^ out.flips;
 #pragma unroll
     for (int half = 0; half < 2; ++half) out.quants[2 * eight + half] = __byte_perm(levels, 0, entry >> 2 * half & 0x3333);
 }

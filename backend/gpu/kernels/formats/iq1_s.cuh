@@ -3,7 +3,7 @@
 #pragma once
 #include "formats/codebook.cuh"
 
-struct IQ1_S : Block<50, 8, SIGNED_QUANTS> {
+struct IQ1_S : Block<50, 8, TABLE_QUANTS> {
     static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int sub_block) {
         s.cover<2>(s.low, block, sub_block);
         s.head[0] = load_pair(block);

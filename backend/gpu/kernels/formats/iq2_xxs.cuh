@@ -2,7 +2,7 @@
 #pragma once
 #include "formats/codebook.cuh"
 
-struct IQ2_XXS : Block<66, 8, SIGNED_QUANTS> {
+struct IQ2_XXS : Block<66, 8, TABLE_QUANTS> {
     static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int sub_block) {
         s.cover<3>(s.low, block, 2 * sub_block);
         s.head[0] = load_pair(block);

@@ -2,7 +2,7 @@
 #pragma once
 #include "formats/codebook.cuh"
 
-struct IQ3_XXS : Block<98, 8, SIGNED_QUANTS> {
+struct IQ3_XXS : Block<98, 8, TABLE_QUANTS> {
     static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int sub_block) {
         s.cover<3>(s.low, block, 2 * sub_block);
         s.cover<2>(s.high, block, 16 + sub_block);

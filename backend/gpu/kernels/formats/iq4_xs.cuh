@@ -2,7 +2,7 @@
 #pragma once
 #include "formats/iq4_nl.cuh"
 
-struct IQ4_XS : Block<136, 8, SIGNED_QUANTS> {
+struct IQ4_XS : Block<136, 8, TABLE_QUANTS> {
     static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int sub_block) {
         load_words<2>(s.head, block);
         load_words<4>(s.low, block + 8 + 16 * sub_block);

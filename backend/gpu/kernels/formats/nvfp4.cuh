@@ -3,7 +3,7 @@
 #pragma once
 #include "formats/mxfp4.cuh"
 
-struct NVFP4 : Block<36, 2, SIGNED_QUANTS | HAS_HALF_SCALES> {
+struct NVFP4 : Block<36, 2, TABLE_QUANTS | HAS_HALF_SCALES> {
     static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int sub_block) {
         load_words<1>(s.head, block);
         load_words<4>(s.low, block + 4 + 16 * sub_block);
@@ -14,9 +14,7 @@ struct NVFP4 : Block<36, 2, SIGNED_QUANTS | HAS_HALF_SCALES> {
         // In an F16's bit fields a scale is 256 times too small, and the quants are doubled.
         const u32 pair = __byte_perm(magnitudes - 0x7f * zeroed, 0, sub_block ? 0x4342 : 0x4140) << 7;
         out.scales[0] = 128.0f * low_half(pair), out.scales[1] = 128.0f * high_half(pair);
-        uint4 values = MXFP4::doubled_values();
-        values.x = per_lane(values.x), values.z = per_lane(values.z);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) out.look_up_nibbles<2>(i / 2 * 4 + i % 2, s.low[i], values);
+        for (int i = 0; i < 4; ++i) out.look_up_nibbles<2>(i / 2 * 4 + i % 2, s.low[i], MXFP4::doubled_values());
     }
 };

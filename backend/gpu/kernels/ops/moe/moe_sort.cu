@@ -2,9 +2,8 @@
 //
 // Rows that name no expert share the number `experts`. The order of an expert's rows varies from run to run, but a
 // row's result does not depend on its position.
-//
-// MAX_EXPERTS: sizes the counters.
 #include "ops/moe/experts.cuh"
+#include "tile/reduce.cuh"
 
 struct MoeSortParams {
     ExpertIds expert_ids;
@@ -12,67 +11,63 @@ struct MoeSortParams {
     int rows;
     int experts;
     int tile_size;
+    // Whether to write `sorted.rows`, whose scattered stores take a third of the time.
+    int has_rows;
 };
 
-constexpr int THREADS = 1024;
+// A round sorts the rows of as many experts as the CTA has threads.
+constexpr int MAX_THREADS = 1024;
 // Rows whose experts a thread keeps between counting and placing.
 constexpr int HELD = 4;
 
-// An exclusive scan: returns `total` plus the values of the earlier lanes, and adds those of all lanes to `total`.
-GYRE_INLINE int claim(int value, int& total) {
-    int start = total;
-#pragma unroll
-    for (int mask = 1; mask < WARP; mask *= 2) {
-        const int other = shuffle_xor(value, mask);
-        if (threadIdx.x & mask) start += other;
-        value += other;
-    }
-    total += value;
-    return start;
-}
-
-GYRE_KERNEL(THREADS, 1) gyre_moe_sort(const MoeSortParams p) {
+GYRE_KERNEL(MAX_THREADS, 1) gyre_moe_sort(const MoeSortParams p) {
     // First each expert's count, and then its next free position.
-    __shared__ int counters[MAX_EXPERTS + 1];
-    for (int expert = threadIdx.x; expert <= p.experts; expert += THREADS) counters[expert] = 0;
-    __syncthreads();
+    __shared__ int counters[MAX_THREADS];
+    __shared__ CtaScan<int> position_scan, tile_scan;
+    const int threads = blockDim.x, last_first = (p.rows - 1) / (HELD * threads) * (HELD * threads) + threadIdx.x;
+    int held[HELD] = {}, held_first = -1, all_positions = 0, all_tiles = 0;
+    const auto hold = [&](int first) {
+        if (first == held_first) return;
+        held_first = first;
+#pragma unroll
+        for (int i = 0; i < HELD; ++i) held[i] = int(min(u32(p.expert_ids.expert(min(first + i * threads, p.rows - 1))), u32(p.experts)));
+    };
     begin_kernel();
 
-    int held[HELD];
-    const auto load = [&](int first) {
+#pragma unroll 1
+    for (int first_expert = 0; first_expert <= p.experts; first_expert += threads) {
+        const auto is_in_round = [&](int i) { return held_first + i * threads < p.rows && u32(held[i] - first_expert) < u32(threads); };
+        counters[threadIdx.x] = 0;
+        __syncthreads();
+#pragma unroll 1
+        for (int first = threadIdx.x; first <= last_first; first += HELD * threads) {
+            hold(first);
 #pragma unroll
-        for (int i = 0; i < HELD; ++i) held[i] = int(min(u32(p.expert_ids.expert(min(first + i * THREADS, p.rows - 1))), u32(p.experts)));
-    };
-    const int last_first = (p.rows - 1) / (HELD * THREADS) * (HELD * THREADS) + threadIdx.x;
-    for (int first = threadIdx.x; first <= last_first; first += HELD * THREADS) {
-        load(first);
-#pragma unroll
-        for (int i = 0; i < HELD; ++i) {
-            if (first + i * THREADS < p.rows) atomicAdd(&counters[held[i]], 1);
+            for (int i = 0; i < HELD; ++i) {
+                if (is_in_round(i)) atomicAdd(&counters[held[i] - first_expert], 1);
+            }
         }
-    }
-    __syncthreads();
+        __syncthreads();
 
-    if (threadIdx.x < WARP) {
-        int all_positions = 0, all_tiles = 0;
-        for (int expert = threadIdx.x; expert - int(threadIdx.x) <= p.experts; expert += WARP) {
-            const int count = expert <= p.experts ? counters[expert] : 0;
-            const int first = claim(divide_up(count, ROW_GRANULE) * ROW_GRANULE, all_positions);
-            RowTile* tile = p.sorted.tiles + claim(divide_up(count, p.tile_size), all_tiles);
-            if (expert <= p.experts) counters[expert] = first;
-            for (int done = 0; done < count; done += p.tile_size) *tile++ = RowTile{first + done, min(count - done, p.tile_size), expert, 0};
-        }
-        if (threadIdx.x == 0) *p.sorted.tile_count = all_tiles;
-    }
-    __syncthreads();
+        const int count = counters[threadIdx.x];
+        const int start = position_scan.exclusive(divide_up(count, ROW_GRANULE) * ROW_GRANULE, all_positions);
+        counters[threadIdx.x] = start;
+        // Its barrier also publishes the counters.
+        RowTile* tile = p.sorted.tiles + tile_scan.exclusive(divide_up(count, p.tile_size), all_tiles);
+        for (int done = 0; done < count; done += p.tile_size) *tile++ = RowTile{start + done, min(count - done, p.tile_size), first_expert + int(threadIdx.x), 0};
 
-    for (int first = last_first; first >= 0; first -= HELD * THREADS) {
-        if (first != last_first) load(first);
+#pragma unroll 1
+        for (int first = last_first; first >= 0; first -= HELD * threads) {
+            hold(first);
 #pragma unroll
-        for (int i = 0; i < HELD; ++i) {
-            if (first + i * THREADS >= p.rows) continue;
-            const int position = atomicAdd(&counters[held[i]], 1);
-            p.sorted.positions[first + i * THREADS] = position, p.sorted.rows[position] = first + i * THREADS;
+            for (int i = 0; i < HELD; ++i) {
+                if (!is_in_round(i)) continue;
+                const int position = atomicAdd(&counters[held[i] - first_expert], 1), row = first + i * threads;
+                p.sorted.positions[row] = position;
+                if (p.has_rows) p.sorted.rows[position] = row;
+            }
         }
+        __syncthreads();
     }
+    if (threadIdx.x == 0) *p.sorted.tile_count = all_tiles;
 }

@@ -18,15 +18,22 @@ struct SsmConvParams {
     int channels, tokens, taps, history, channel_blocks, silu;
 };
 
-// Makes the first `count` sums, loading for `UNROLL` taps at a time.
-template <int UNROLL, class Signal>
+// Makes the first `count` sums. The loads for a batch of taps are all in flight together.
+template <class Signal>
 GYRE_INLINE void convolve(float (&sums)[TILE], int count, const float* weights, int taps, Signal signal) {
-#pragma unroll UNROLL
-    for (int tap = 0; tap < taps; ++tap) {
-        const float weight = weights[tap];
+    constexpr int BATCH = 4;
+#pragma unroll 1
+    for (int first = 0; first < taps; first += BATCH) {
+        const int left = min(BATCH, taps - first);
+        float factors[BATCH], window[TILE + BATCH - 1];
 #pragma unroll
-        for (int i = 0; i < TILE; ++i) {
-            if (i < count) sums[i] = fmaf(weight, signal(tap + i), sums[i]);
+        for (int tap = 0; tap < BATCH; ++tap) factors[tap] = weights[first + min(tap, left - 1)];
+#pragma unroll
+        for (int i = 0; i < TILE + BATCH - 1; ++i) window[i] = i < count + left - 1 ? signal(first + i) : 0.0f;
+#pragma unroll
+        for (int tap = 0; tap < BATCH; ++tap) {
+#pragma unroll
+            for (int i = 0; i < TILE; ++i) sums[i] = tap < left ? fmaf(factors[tap], window[tap + i], sums[i]) : sums[i];
         }
     }
 }
@@ -49,7 +56,8 @@ GYRE_KERNEL(THREADS, 8) gyre_ssm_conv(const SsmConvParams p) {
     const float* weights = p.weights + i64(channel) * p.taps;
     const float* old = first < p.history ? p.states.old_state(sequence) : nullptr;
     const auto signal = [&](int at) {
-        return at >= p.history ? x[(at - p.history) * p.token_stride] : old ? old[i64(channel) * p.history + at] : 0.0f;
+        const float* const from = at >= p.history ? x + (at - p.history) * p.token_stride : old + (i64(channel) * p.history + at);
+        return at >= p.history || old ? *from : 0.0f;
     };
 
     const float bias = p.bias ? p.bias[channel] : 0.0f;
@@ -57,11 +65,11 @@ GYRE_KERNEL(THREADS, 8) gyre_ssm_conv(const SsmConvParams p) {
     float sums[TILE] = {};
     if (first >= p.history && count == TILE) {
         const float* tile = x + (first - p.history) * p.token_stride;
-        convolve<4>(sums, TILE, weights, p.taps, [&](int at) { return tile[at * p.token_stride]; });
+        convolve(sums, TILE, weights, p.taps, [&](int at) { return tile[at * p.token_stride]; });
     } else if (count == 1) {
-        convolve<4>(sums, 1, weights, p.taps, [&](int at) { return signal(first + at); });
+        convolve(sums, 1, weights, p.taps, [&](int at) { return signal(first + at); });
     } else {
-        convolve<1>(sums, count, weights, p.taps, [&](int at) { return signal(first + at); });
+        convolve(sums, count, weights, p.taps, [&](int at) { return signal(first + at); });
     }
 
     // The slot that shares the old history's row, if any, is written last.

@@ -6,6 +6,8 @@
 constexpr int THREADS = 128;
 // Values of V that a lane copies.
 constexpr int LANE_VALUES = 8;
+// Heads whose loads are in flight together.
+constexpr int BATCH = 4;
 
 struct KvCache {
     u8* rows;
@@ -37,7 +39,7 @@ struct RopeCacheParams {
     i64 value_stride;
     float* results;
     int width, value_width;
-    // Warps per token, heads per warp, and warps per such group of heads.
+    // Warps per token, heads per warp (up to BATCH, or a multiple of it), and warps per such group of heads.
     int warps, warp_heads, chunks;
     float epsilon;
 };
@@ -65,14 +67,13 @@ GYRE_INLINE void copy_values(const RopeCacheParams& p, int token, int part) {
 
 GYRE_KERNEL(THREADS, 4) gyre_rope_cache(const RopeCacheParams p) {
     pdl_launch_dependents();
-    pdl_wait();
     // Each role has an even number of warps, so both warps of a 64-lane wave have the same role and reach the same
     // shuffles.
     const int index = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP, lane = threadIdx.x % WARP;
     const int token = index / p.warps;
     const int warp = index % p.warps;
-    if (token >= p.angles.tokens) return;
-    if (warp >= p.queries.warps + p.keys.warps) return copy_values(p, token, warp - p.queries.warps - p.keys.warps);
+    if (token >= p.angles.tokens) return pdl_wait();
+    if (warp >= p.queries.warps + p.keys.warps) return pdl_wait(), copy_values(p, token, warp - p.queries.warps - p.keys.warps);
 
     const bool are_keys = warp >= p.queries.warps;
     const RopeHeads heads = are_keys ? p.keys : p.queries;
@@ -84,28 +85,41 @@ GYRE_KERNEL(THREADS, 4) gyre_rope_cache(const RopeCacheParams p) {
     };
     const auto pair_of = [&](const float* head) { return make_float2(head[slot.column], head[slot.column + slot.partner]); };
 
+    if (heads.norm_weights && token + role_warp + lane == 0) prefetch(heads.norm_weights, 4 * p.width);
+    pdl_wait();
+
     // The loads are issued before the angle is computed, to hide their latency.
-    float2 next = pair_of(head_at(first));
+    float2 pairs[BATCH];
+    const auto load_pairs = [&](int top) {
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) pairs[i] = i < p.warp_heads ? pair_of(head_at(top + i)) : make_float2(0.0f, 0.0f);
+    };
+    load_pairs(first);
     const float2 weights = heads.norm_weights ? pair_of(heads.norm_weights) : make_float2(1.0f, 1.0f);
     const u32 dtype = are_keys ? p.key_cache.dtype : u32(element::F32);
     u8* const to = are_keys ? p.key_cache.row(token) : reinterpret_cast<u8*>(p.results + i64(token) * heads.count * p.width);
     const Rotation rotation(p.angles, lane_slot, token);
 #pragma unroll 1
-    for (int head = first; head < first + p.warp_heads; ++head) {
-        const float2 pair = next;
-        if (head + 1 < first + p.warp_heads) next = pair_of(head_at(head + 1));
-        float factor = 1.0f;
-        if (heads.norm_weights) {
-            const float* const values = head_at(head);
-            float squares = 0.0f;
+    for (int top = first; top < first + p.warp_heads; top += BATCH) {
+        if (top > first) load_pairs(top);
+        float squares[BATCH] = {};
 #pragma unroll 4
-            for (int column = lane; column < p.width; column += WARP) squares = fmaf(values[column], values[column], squares);
-            factor = 1.0f / sqrtf(lane_sum(squares) / float(p.width) + p.epsilon);
+        for (int column = lane; heads.norm_weights && column < p.width; column += WARP) {
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i) {
+                const float value = i < p.warp_heads ? head_at(top + i)[column] : 0.0f;
+                squares[i] = fmaf(value, value, squares[i]);
+            }
         }
-        if (!to || head >= heads.count || lane_slot >= slots) continue;
-        const float x = pair.x * factor * weights.x, y = slot.partner ? pair.y * factor * weights.y : 0.0f;
-        const int column = head * p.width + slot.column;
-        store(dtype, to, column, rotation.first(x, y));
-        if (slot.partner) store(dtype, to, column + slot.partner, rotation.second(x, y));
+#pragma unroll
+        for (int i = 0; i < BATCH; ++i) {
+            if (i >= p.warp_heads) break;
+            const float factor = heads.norm_weights ? 1.0f / sqrtf(lane_sum(squares[i]) / float(p.width) + p.epsilon) : 1.0f;
+            if (!to || top + i >= heads.count || lane_slot >= slots) continue;
+            const float x = pairs[i].x * factor * weights.x, y = slot.partner ? pairs[i].y * factor * weights.y : 0.0f;
+            const int column = (top + i) * p.width + slot.column;
+            store(dtype, to, column, rotation.first(x, y));
+            if (slot.partner) store(dtype, to, column + slot.partner, rotation.second(x, y));
+        }
     }
 }

@@ -6,13 +6,16 @@ use gyre_ops::Unary;
 use gyre_ops::linear::Epilogue;
 
 use super::*;
-use crate::ops::args::{ExpertIds, Glu, Matmul};
+use crate::arch::Caps;
+use crate::ops::args::{ExpertIds, Glu, Matmul, NextWeights};
 use crate::ops::candidate::Planned;
 use crate::ops::formats::{check_rows, outer_strides};
 use crate::ops::moe::sort::MAX_EXPERTS;
 
 /// Warps in a CTA of the GEMVs that use no tensor cores.
 pub(super) const GEMV_WARPS: u32 = 4;
+/// Experts that one token uses.
+const MAX_SLOTS: usize = 4096;
 /// A grid's third axis ends here.
 const MAX_PASS_GROUPS: usize = 65535;
 
@@ -24,9 +27,27 @@ pub(super) fn as_linear(signature: &Signature) -> Linear {
     }
 }
 
-/// Whether a GEMV beats a GEMM for `m` rows of results. With experts, each row reads its weights anew.
-pub(super) fn is_decode(layer: Linear, m: usize) -> bool {
-    m <= if layer.experts { 64 } else { 16 }
+/// The largest M for which a GEMV takes every block format.
+pub(super) const MAX_BLOCK_GEMV_ROWS: usize = 8;
+/// The most pairs of a token and an expert that each get a GEMV of their own.
+const MAX_GEMV_PAIRS: usize = 64;
+
+/// Only the wgmma GEMM has tiles of under 64 rows.
+pub(super) fn has_short_tiles(caps: Caps) -> bool {
+    caps.wgmma && caps.tma
+}
+
+/// Whether even a GEMV without tensor cores beats a GEMM with them.
+pub(super) fn is_decode(caps: Caps, inputs: &Inputs<'_, TensorDesc>) -> bool {
+    let (is_block, planes) = (inputs.weights[0].dtype().is_block(), inputs.weights[0].shape()[2]);
+    match inputs.expert_ids {
+        // A GEMV reads the weights anew for each pair, which costs once many share an expert.
+        Some(ids) if is_block && has_short_tiles(caps) => {
+            ids.values() <= (planes / 2).max(ids.width()).min(MAX_GEMV_PAIRS)
+        }
+        Some(ids) => ids.values() <= MAX_GEMV_PAIRS,
+        None => inputs.activations.rows() <= MAX_BLOCK_GEMV_ROWS * planes,
+    }
 }
 
 /// Null for an operand that is absent.
@@ -54,10 +75,25 @@ impl Glu {
     }
 }
 
+impl NextWeights {
+    /// For a kernel of so many CTAs. Until [`Self::at`], `bytes` is the most to prefetch from.
+    pub(super) fn plan(props: &DeviceProps, ctas: usize) -> Self {
+        let tuning = props.target.caps().tuning;
+        let clocks =
+            ((ctas << 10) * tuning.prefetch_megahertz).checked_div(props.bytes_per_microsecond as usize);
+        let clocks_per_kib = count(clocks.unwrap_or(tuning.prefetch_clocks_per_kib));
+        Self { data: 0, bytes: tuning.prefetched_span as u32, clocks_per_kib }
+    }
+
+    pub(super) fn at(self, Neighbours { next_weights: [data, bytes], .. }: Neighbours) -> Self {
+        Self { data, bytes: bytes.min(self.bytes.into()) as u32, ..self }
+    }
+}
+
 impl ExpertIds {
     /// Each token has `slots` ids, `token_stride` bytes after the last token's, and `inputs` rows of activations.
     pub(super) fn new(slots: usize, token_stride: usize, inputs: usize) -> Result<Self, Refusal> {
-        check_limits([("the number of experts in use", slots, MAX_EXPERTS)])?;
+        check_limits([("the number of experts in use", slots, MAX_SLOTS)])?;
         Ok(Self { ids: 0, token_stride: token_stride as u64, slots: count(slots), inputs: count(inputs) })
     }
 
@@ -93,7 +129,7 @@ pub(super) struct Layout {
     pub groups: usize,
     /// In a group.
     tokens: usize,
-    pass_groups: usize,
+    pub pass_groups: usize,
     pass_tokens: usize,
 }
 

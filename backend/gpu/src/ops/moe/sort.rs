@@ -6,17 +6,19 @@ use gyre_graph::Error;
 use crate::jit::Kernel;
 use crate::ops::args::{ExpertIds, MoeSortParams, SortedRows};
 use crate::ops::dispatch::Dispatch;
-use crate::ops::{Scratch, blocks, count};
+use crate::ops::{Scratch, WARP, blocks};
 
-/// The sort counts each expert's rows in shared memory.
-pub(crate) const MAX_EXPERTS: usize = 4096;
+/// The sort takes a round for each [`MAX_THREADS`] experts. A host's cache of experts has those of many layers.
+pub(crate) const MAX_EXPERTS: usize = 1 << 17;
 /// Each expert's rows start at a multiple of this.
 pub(crate) const ROW_GRANULE: u32 = 8;
 const ROW_TILE_BYTES: usize = 16;
-const THREADS: u32 = 1024;
+const MAX_THREADS: u32 = 1024;
+/// As in the kernel.
+const ROWS_PER_THREAD: u32 = 4;
 
 pub(crate) fn kernel() -> Kernel {
-    Kernel::new("moe_sort", vec![("MAX_EXPERTS", count(MAX_EXPERTS))])
+    Kernel::new("moe_sort", Vec::new())
 }
 
 /// A sort, with offsets in place of the addresses in scratch.
@@ -26,7 +28,7 @@ pub(crate) struct ExpertSort(MoeSortParams);
 impl ExpertSort {
     /// For up to `rows` rows.
     pub fn plan(rows: u32, experts: u32, tile_size: u32, scratch: &mut Scratch) -> Self {
-        let mut sort = Self(MoeSortParams { experts, tile_size, ..Zeroable::zeroed() });
+        let mut sort = Self(MoeSortParams { experts, tile_size, has_rows: 1, ..Zeroable::zeroed() });
         sort.0.sorted = SortedRows {
             tiles: scratch.reserve(ROW_TILE_BYTES * sort.max_tiles(rows) as usize),
             tile_count: scratch.reserve(4),
@@ -34,6 +36,11 @@ impl ExpertSort {
             rows: scratch.reserve(4 * sort.max_positions(rows) as usize),
         };
         sort
+    }
+
+    /// The same for a caller that needs each row's position, but not the row at each position.
+    pub fn positions_only(self) -> Self {
+        Self(MoeSortParams { has_rows: 0, ..self.0 })
     }
 
     /// Each expert, and the rows with none, may end in a partial granule and a partial tile.
@@ -59,6 +66,8 @@ impl ExpertSort {
         let sorted =
             bytemuck::cast(bytemuck::cast::<_, [u64; 4]>(self.0.sorted).map(|offset| scratch + offset));
         let params = MoeSortParams { expert_ids, sorted, rows, ..self.0 };
-        stream.launch(&kernel(), blocks(1, THREADS), &params).map(|()| sorted)
+        // AMD's widest wave is two warps.
+        let threads = rows.div_ceil(ROWS_PER_THREAD).max(params.experts + 1).next_multiple_of(2 * WARP);
+        stream.launch(&kernel(), blocks(1, threads.min(MAX_THREADS)), &params).map(|()| sorted)
     }
 }

@@ -7,10 +7,10 @@ use crate::ops::args::{KvCache, RopeAngles, RopeCacheParams, RopeHeads};
 use crate::ops::single::launch_with;
 
 const THREADS: u32 = 128;
-const MAX_WARP_HEADS: usize = 4;
+const MAX_WARP_HEADS: usize = 8;
 const WARP_VALUES: usize = 8 * WARP as usize;
 /// A warp takes several heads only if that leaves this many warps, enough to fill a large card.
-const ENOUGH_WARPS: usize = 4096;
+const ENOUGH_WARPS: usize = 2048;
 /// Keeps the grid within both vendors' limits.
 const MAX_WARPS: usize = 1 << 26;
 
@@ -20,7 +20,8 @@ pub(crate) fn plan(signature: &Signature, op: RopeCache) -> PlanResult {
     let named = op.inputs(signature.inputs())?;
     let ([width, query_heads, tokens, _], key_heads) = (named.queries.shape(), named.keys.shape()[1]);
     let chunks = (width - op.rope.pairs as usize).div_ceil(WARP as usize);
-    let warp_heads = ((query_heads + key_heads) * chunks * tokens / ENOUGH_WARPS).clamp(1, MAX_WARP_HEADS);
+    let warp_heads =
+        1 << ((query_heads + key_heads) * chunks * tokens / ENOUGH_WARPS).clamp(1, MAX_WARP_HEADS).ilog2();
     // A 64-lane wave is two warps, which must have the same role.
     let warps_for = |heads: usize| (heads.div_ceil(warp_heads) * chunks).next_multiple_of(2);
     let warps = warps_for(query_heads)

@@ -58,6 +58,8 @@ struct IntervalExponents {
 struct KTileWeights {
     // A kernel for Q4_K alone leaves the quants of both sub-blocks as they are stored.
     static constexpr bool KEEPS_NIBBLES = ONLY_FORMAT == FORMAT_Q4_K;
+    // One for a format of 4-bit floats alone moves their fields into those of an F16, with no table.
+    static constexpr bool HAS_FP4 = ONLY_FORMAT == FORMAT_MXFP4 || ONLY_FORMAT == FORMAT_NVFP4;
 
     u32 quants[2][K_SUBTILES][SUBTILE_MMAS];
     // For each of the lane's two sub-blocks, an F16 number for each of its K subtiles.
@@ -84,10 +86,13 @@ struct KTileWeights {
             StoredSubBlock stored;
             load_row_sub_block<Format>(stored, rows[r], sub_block);
             SubBlock decoded{};
+            decoded.flips = 0x80808080u;
             Format::decode(decoded, stored, sub_block % Format::SUB_BLOCKS);
 #pragma unroll
             for (int word = 0; word < SUB_BLOCK_WORDS; ++word) {
-                const u32 bytes = decoded.quants[word] ^ (IS_SIGNED ? 0x80808080u : 0);
+                u32 bytes = decoded.quants[word] ^ (IS_SIGNED && !(Format::FEATURES & APPLIES_FLIPS) ? decoded.flips : 0);
+                if constexpr (ONLY_FORMAT == FORMAT_MXFP4) bytes = MXFP4::f16_bytes(stored.covered(stored.low, 1 + word % 4 * 4), word / 4);
+                if constexpr (ONLY_FORMAT == FORMAT_NVFP4) bytes = MXFP4::f16_bytes(stored.low[word / 4 * 2 + word % 2], word / 2 % 2);
                 quants[r][first_subtile + word / 4][word % 4] = KEEPS_NIBBLES ? stored.low[word] : bytes;
             }
             if constexpr (IS_SAME<Format, Q4_K> || IS_SAME<Format, Q5_K>) {
@@ -123,6 +128,8 @@ struct KTileWeights {
     // The even or the odd quants of a word, less their zero point, as F16 numbers.
     GYRE_INLINE u32 quant_pair(int r, int subtile, int word, int is_odd) const {
         if constexpr (ONLY_FORMAT == FORMAT_F8_E4M3) return widen_e4m3_pair(__byte_perm(quants[r][subtile][word], 0, 0x3120) >> 16 * is_odd);
+        // Times 2^15, they are the doubled values.
+        if constexpr (HAS_FP4) return ptx::fma_f16x2(quants[r][subtile][word] << (is_odd ? 0 : 8) & MXFP4::F16_FIELDS, 0x78007800u, 0x80008000u);
         if constexpr (KEEPS_NIBBLES) {
             // In the F16 number 64, a high nibble counts in ones.
             const u32 base = subtile < 2 ? QUANT_ORIGIN : 0x54005400;

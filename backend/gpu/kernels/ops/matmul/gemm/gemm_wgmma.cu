@@ -1,24 +1,24 @@
-// The prefill GEMM of GGUF weights for Hopper: persistent and warp-specialized, with TMA and wgmma.
+// The GEMM of GGUF weights for Hopper, for small batches and for prefill: persistent and warp-specialized, with TMA and wgmma.
 //
 // One producer warp loads K tiles of weights as they are stored. Another announces output tiles and loads their packed
 // activations. Each consumer warpgroup dequantizes its next K subtile of 64 rows of weights while the tensor cores
 // multiply the last. Dequantizing takes issue slots from those, so each instruction in that loop counts.
 //
-// FORMATS, TILE_M, PROMOTION_INTERVAL.
+// FORMATS, TILE_M, PROMOTION_INTERVAL. STAGE_SUBTILES: the K subtiles in a stage of activations.
 #include "ops/matmul/gemm/stream_k.cuh"
 #include "arch/hopper.cuh"
+#include "ops/matmul/next_weights.cuh"
 
 using namespace hopper;
 
-constexpr int CONSUMERS = TILE_WARPS * WARP / WARPGROUP;
-constexpr int MAX_WEIGHT_STAGES = 8;
+constexpr int CONSUMER_THREADS = TILE_WARPS * WARP;
+constexpr int MAX_WEIGHT_STAGES = 11;
 constexpr int ROW_STAGES = 4;
 constexpr int TILE_STAGES = 4;
-constexpr int STAGE_SUBTILES = 256 / TILE_M;
 constexpr int K_TILE_STAGES = K_SUBTILES / STAGE_SUBTILES;
 // Small tiles are often far from full, with experts above all. Where the code is short, it also has MMAs for fewer
 // rows.
-constexpr bool HAS_SHORT_MMAS = TILE_M < 256 && !MIXES_FORMATS;
+constexpr bool HAS_SHORT_MMAS = !IS_SHORT && TILE_M < 256 && !MIXES_FORMATS;
 
 // TMA needs rows that start at multiples of 16 bytes. So one row of its tensor map is a group of 1 << shift rows of
 // weights, enough to make that true. One box takes the same member of many groups, from the multiple of 16 before the K
@@ -35,6 +35,11 @@ struct GemmWgmmaParams {
     TmaRowGroup groups[3];
     int weight_stages;
     int weight_stage_bytes;
+    // Just enough to keep the memory busy. More would only delay every other load and store on the card.
+    int stages_in_flight;
+    // Whether one tile covers the rows that meet each weight, or nearly so.
+    int reads_weights_once;
+    NextWeights next_weights;
 };
 
 // One thread releases a stage for each `Group` of the consumers' threads.
@@ -70,12 +75,14 @@ struct alignas(128) Shared {
     // Each reader releases a tile for itself, or racecheck sees no order between its reads and the next tile's writes.
     Pipeline<TILE_STAGES, 1> tile_pipeline;
     Pipeline<MAX_WEIGHT_STAGES> weight_pipeline;
+    // When the first consumer warp has.
+    MBarrier ended;
 
     // Their size depends on the formats.
     GYRE_INLINE u8* weights() { return reinterpret_cast<u8*>(this + 1); }
 };
 
-static_assert(sizeof(Shared) == (128 << 10) + 32 * TILE_M + 512, "the planner has this size");
+static_assert(sizeof(Shared) == ROW_STAGES * STAGE_SUBTILES * TILE_M * SUBTILE_BYTES + 32 * TILE_M + 512, "the planner has this size");
 
 struct WeightCursor {
     u32 stage = 0;
@@ -88,7 +95,8 @@ struct WeightCursor {
 
 GYRE_INLINE void feed_weights(const GemmWgmmaParams& p, Shared& shared) {
     auto& stages = shared.weight_pipeline;
-    WeightCursor at;
+    WeightCursor at, oldest;
+    int room = p.stages_in_flight;
     TileScheduler scheduler = TileScheduler::start(p.gemm);
     for (Tile tile; scheduler.take(p.gemm, tile);) {
         const GemmMatrix& matrix = p.gemm.matrices[tile.first_matrix];
@@ -100,13 +108,20 @@ GYRE_INLINE void feed_weights(const GemmWgmmaParams& p, Shared& shared) {
         u8* const box = shared.weights() + (half * HALF_N + member * (HALF_N >> group.shift)) * group.pitch;
 #pragma unroll 1
         for (int k_tile = tile.first_k_tile; k_tile < tile.end_k_tile; ++k_tile, at.advance(p)) {
+            if (--room < 0) stages.filled[oldest.stage].wait(oldest.parity), oldest.advance(p);
             stages.emptied[at.stage].wait(at.parity ^ 1);
+            __syncwarp();
             if (lane == 0) stages.filled[at.stage].arrive_expecting(2 * HALF_N * group.pitch);
             __syncwarp();
             const int byte = (member * int(matrix.row_stride) + k_tile * matrix.k_tile_bytes) & ~15;
-            if (member >> group.shift == 0) tma_load<1>(box + at.stage * p.weight_stage_bytes, map, byte / 2, group_index, stages.filled[at.stage]);
+            if (member >> group.shift == 0) tma_stream(box + at.stage * p.weight_stage_bytes, map, byte / 2, group_index, stages.filled[at.stage], p.reads_weights_once);
         }
     }
+    __syncwarp();
+    if (threadIdx.x % WARP != 0 || p.next_weights.bytes == 0) return;
+    // Prefetches take the place of the loads in flight as those arrive.
+    if (room <= 0) stages.filled[oldest.stage].wait(oldest.parity);
+    p.next_weights.prefetch_until([&] { return shared.ended.has_ended(0); });
 }
 
 GYRE_INLINE void feed_rows(const GemmWgmmaParams& p, Shared& shared) {
@@ -123,6 +138,8 @@ GYRE_INLINE void feed_rows(const GemmWgmmaParams& p, Shared& shared) {
         MBarrier& announced = shared.tile_pipeline.filled[tile_at.stage];
         shared.tile_pipeline.emptied[tile_at.stage].wait(tile_at.parity ^ 1);
         stage.tile = tile, stage.first_k_tile = first, stage.end_k_tile = end;
+        // As late as it can be. After the first tile it does nothing.
+        pdl_wait();
         announced.arrive_expecting(tile.padded_count() * sizeof(RowInfo));
         if (tile.rows.count == 0) return;
         bulk_copy(stage.infos, p.gemm.packed.infos + tile.rows.first, tile.padded_count() * sizeof(RowInfo), announced);
@@ -146,7 +163,7 @@ struct Consumer {
     const GemmWgmmaParams& p;
     Shared& shared;
     // The lane's row within each half.
-    const int own = Atom::first_row(threadIdx.x - WARPGROUP);
+    const int own = Atom::first_row(threadIdx.x);
     // Counted over all tiles. It gives the stage of the activations' pipeline.
     u32 k_tiles_done = 0;
     WeightCursor weights_at;
@@ -218,25 +235,27 @@ struct Consumer {
     }
 };
 
-GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) gyre_gemm_wgmma(const __grid_constant__ GemmWgmmaParams p) {
+GYRE_KERNEL(CONSUMER_THREADS + WARPGROUP, 1) gyre_gemm_wgmma(const __grid_constant__ GemmWgmmaParams p) {
     Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
     const int warp = warp_uniform(threadIdx.x / WARP);
     if (threadIdx.x == 0) prefetch_map(p.maps[0]);
     if (warp == 1) shared.row_pipeline.init(threadIdx.x % WARP);
     if (warp == 2) shared.tile_pipeline.init(threadIdx.x % WARP);
     if (warp == 3) shared.weight_pipeline.init(threadIdx.x % WARP);
+    if (threadIdx.x == 0) shared.ended.init(1);
     MBarrier::publish();
     __syncthreads();
 
-    if (warp < WARPGROUP / WARP) {
+    if (warp >= TILE_WARPS) {
         shrink_registers<56>();
-        // `gemm_prologue` comes just before this kernel, and lets it start only when all earlier work has ended.
-        if (warp != 0 || p.gemm.row_tiles) pdl_wait();
-        if (warp == 0) feed_weights(p, shared);
-        if (threadIdx.x == WARP) feed_rows(p, shared);
+        // `gemm_prologue` comes just before this kernel, and lets it start only when the weights and the row tiles are
+        // written.
+        if (warp == TILE_WARPS) feed_weights(p, shared);
+        if (threadIdx.x == CONSUMER_THREADS + WARP) feed_rows(p, shared);
     } else {
         grow_registers<224>();
         begin_kernel();
         Consumer{p, shared}.run();
+        if (threadIdx.x == 0) shared.ended.arrive();
     }
 }

@@ -4,50 +4,24 @@
 // upper and lower eight rows lie in the two halves of the tile: gate and up, or else two ranges of N.
 //
 // Hybrid stream-K: full waves run one output tile per CTA. The remaining tiles' K tiles are split evenly across CTAs.
-// The CTA that owns a tile's first K tile reduces the partials in a fixed order.
+// The CTA that owns a tile's first K tile reduces the partials in a fixed order. Short tiles do that part first, so that
+// the weights of the full waves load while they wait for partials.
 //
 // Tensor cores round towards zero, so an accumulator drifts a little with each MMA. It therefore restarts from zero
 // after each promotion interval, and the intervals are added in ordinary F32.
 //
-// TILE_M: a multiple of 64. PROMOTION_INTERVAL: in K tiles.
+// TILE_M: a power of two, from 16. PROMOTION_INTERVAL: in K tiles.
 #pragma once
 #include "ops/matmul/gemm/dequantize.cuh"
+#include "ops/matmul/gemm/partials.cuh"
 #include "tile/glu.cuh"
 
 // Rows of weights in each half of a tile.
 constexpr int HALF_N = 64;
 constexpr int TILE_WARPS = HALF_N / 8;
 
-// A strip of the atom's tiles. Their two rows are the tile's halves, and their columns are packed rows of activations.
-using Accumulators = float[TILE_M / 2];
-
 // A bit for each of a lane's packed rows whose accumulators are not finite, and so have not been stored.
 using Overflows = unsigned long long;
-
-// A lane's accumulators in global memory.
-struct StoredAccumulators {
-    static constexpr int VECTORS = TILE_M / 8;
-
-    float4* vectors;
-
-    // `all` has a slot for each warp of each block.
-    GYRE_INLINE StoredAccumulators(float4* all, u32 slot) : vectors(all + slot * (VECTORS * WARP) + threadIdx.x % WARP) {}
-
-    GYRE_INLINE void set(const Accumulators& acc) const {
-#pragma unroll
-        for (int i = 0; i < VECTORS; ++i) vectors[i * WARP] = make_float4(acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]);
-    }
-
-    GYRE_INLINE void add_to(Accumulators& acc) const {
-#pragma unroll
-        for (int i = 0; i < VECTORS; ++i) {
-            // Left alone, the compiler starts more loads than a kernel for many formats has registers for.
-            if (MIXES_FORMATS && i % 8 == 0) __syncwarp();
-            const float4 vector = vectors[i * WARP];
-            acc[4 * i] += vector.x, acc[4 * i + 1] += vector.y, acc[4 * i + 2] += vector.z, acc[4 * i + 3] += vector.w;
-        }
-    }
-};
 
 struct GemmMatrix {
     const u8* weights;
@@ -71,14 +45,14 @@ struct GemmParams {
     // May be null.
     const float* residual;
     i64 residual_stride;
-    // For each warp of each CTA: its stream-K partial, and whether that has been written.
-    float4* partials;
-    u32* flags;
-    // Likewise, the sum of its promotion intervals so far.
+    Partials partials;
+    // For each warp of each CTA, the sum of its promotion intervals so far.
     float4* promoted;
     Glu glu;
     int has_glu;
+    // Without experts, each matrix of weights meets a group of `m` rows, which starts at a multiple of ROW_GRANULE.
     int m;
+    int groups;
     int sub_blocks;
     int k_tiles;
     int experts;
@@ -87,7 +61,13 @@ struct GemmParams {
     int stream_k_tiles;
     int stream_k_share;
 
-    GYRE_INLINE int tiles_down() const { return row_tiles ? *row_tile_count : divide_up(m, TILE_M); }
+    GYRE_INLINE int tiles_down() const { return row_tiles ? *row_tile_count : groups * divide_up(m, TILE_M); }
+
+    GYRE_INLINE RowTile row_tile(u32 down) const {
+        if (row_tiles) return row_tiles[down];
+        const int group = groups > 1 ? down / divide_up(m, TILE_M) : 0, first = (down - group * divide_up(m, TILE_M)) * TILE_M;
+        return {group * divide_up(m, ROW_GRANULE) * ROW_GRANULE + first, min(TILE_M, m - first), group, 0};
+    }
 };
 
 // An output tile, with the range of K that this CTA computes.
@@ -108,7 +88,7 @@ struct Tile {
         const u32 top = index / (SWIZZLE_ROWS * p.column_tiles) * SWIZZLE_ROWS, height = min(SWIZZLE_ROWS, tiles_down - int(top));
         const u32 within = index - top * p.column_tiles;
         const int down = top + within % height, across = within / height;
-        rows = p.row_tiles ? p.row_tiles[down] : RowTile{down * TILE_M, min(TILE_M, p.m - down * TILE_M), 0, 0};
+        rows = p.row_tile(down);
         first_matrix = (across >= p.matrices[1].first_tile) + (across >= p.matrices[2].first_tile);
         first_column = (across - p.matrices[first_matrix].first_tile) * (p.has_glu ? HALF_N : 2 * HALF_N);
         // Rows that name no expert get an empty range of K, and so zeros.
@@ -126,24 +106,13 @@ struct Tile {
     // Ends the promotion interval that stops at `k_tile`. After the last one it writes a partial, or reduces and stores
     // the tile. It destroys `acc`. `own` is the lane's row within each half, and `infos` describe the tile's rows.
     GYRE_INLINE Overflows finish(const GemmParams& p, int k_tile, int own, const RowInfo* infos, Accumulators& acc) const {
-        const int lane = threadIdx.x % WARP;
-        const auto slot = [&](int blocks_before) { return (blockIdx.x - blocks_before) * TILE_WARPS + own / 8; };
-        if (k_tile - first_k_tile > PROMOTION_INTERVAL) StoredAccumulators(p.promoted, slot(0)).add_to(acc);
-        if (k_tile < end_k_tile) return StoredAccumulators(p.promoted, slot(0)).set(acc), 0;
-        if (0 < first_k_tile && first_k_tile < end_k_tile) {
-            StoredAccumulators(p.partials, slot(0)).set(acc);
-            __syncwarp();
-            if (lane == 0) ptx::raise_flag(p.flags + slot(0));
-            return 0;
-        }
-        if (end_k_tile < p.k_tiles) {
-            const int peers = divide_up(p.k_tiles - end_k_tile, p.stream_k_share);
-            for (int peer = 1 + lane; peer <= peers; peer += WARP) ptx::await_flag(p.flags + slot(peer));
-            __syncwarp();
-#pragma unroll 1
-            for (int peer = 1; peer <= peers; ++peer) StoredAccumulators(p.partials, slot(peer)).add_to(acc);
-        }
-        return store(p, own, infos, acc);
+        const u32 slot = blockIdx.x * TILE_WARPS + own / 8;
+        if (k_tile - first_k_tile > PROMOTION_INTERVAL) StoredAccumulators(p.promoted, slot).add_to(acc);
+        if (k_tile < end_k_tile) return StoredAccumulators(p.promoted, slot).set(acc), 0;
+        if (0 < first_k_tile && first_k_tile < end_k_tile) return p.partials.send(slot, acc), 0;
+        return store(p, own, infos, acc, [&] {
+            if (end_k_tile < p.k_tiles) p.partials.receive(slot, TILE_WARPS, divide_up(p.k_tiles - end_k_tile, p.stream_k_share), acc);
+        });
     }
 
     // One result in F32, without the tensor cores. It is slow, and gives up at the first NaN.
@@ -194,9 +163,12 @@ struct Tile {
         }
     }
 
-    GYRE_INLINE Overflows store(const GemmParams& p, int own, const RowInfo* infos, Accumulators& acc) const {
+    // `reduce()` completes the accumulators. A short tile loads its biases and residual meanwhile.
+    template <class Reduce>
+    GYRE_INLINE Overflows store(const GemmParams& p, int own, const RowInfo* infos, Accumulators& acc, Reduce reduce) const {
+        if constexpr (!IS_SHORT) reduce();
         // The loop takes this many rows at a time and moves the other accumulators down, which keeps its code short.
-        constexpr int BATCH = 32, LANE_BATCH = BATCH / Atom::ROW_LANES, BATCH_ACCS = 2 * LANE_BATCH;
+        constexpr int BATCH = TILE_M < 32 ? TILE_M : 32, LANE_BATCH = BATCH / Atom::ROW_LANES, BATCH_ACCS = 2 * LANE_BATCH;
         const int columns = p.matrices[first_matrix].columns, pair = Atom::first_column(threadIdx.x);
         float* const results = p.matrices[first_matrix].results + first_column + own;
         const float* const residual = p.residual + first_column + own;
@@ -208,6 +180,16 @@ struct Tile {
             inside[half] = column(p, half) + own < columns;
             biases[half] = bias && inside[half] ? bias[column(p, half) + own] : 0.0f;
         }
+        // The results may be the residual itself, so no load could pass a store.
+        float terms[BATCH_ACCS];
+        const auto load_residual = [&](int first) {
+#pragma unroll
+            for (int i = 0; i < BATCH_ACCS; ++i) {
+                const int position = first + Atom::column_offset(i / 2);
+                terms[i] = p.residual && inside[i % 2] && position < rows.count ? residual[infos[position].row * p.residual_stride + i % 2 * HALF_N] : 0.0f;
+            }
+        };
+        if constexpr (IS_SHORT) load_residual(pair), reduce();
         // A weight beyond F16 leaves none of its accumulators finite, so checking the first clears them all.
         const auto is_finite = [](float sum) { return fabsf(sum) <= 3.402823466e38f; };
         const bool may_overflow = !is_finite(acc[Atom::index(0, 0)] + acc[Atom::index(1, 0)]);
@@ -238,13 +220,8 @@ struct Tile {
                     if (is_stored(i, 0)) results[i64(result_rows[i]) * columns] = result;
                 }
             } else {
-                // The results may be the residual itself, so no load could pass a store.
                 if (p.residual) {
-                    float terms[BATCH_ACCS];
-#pragma unroll
-                    for (int i = 0; i < BATCH_ACCS; ++i) {
-                        terms[i] = is_stored(i / 2, i % 2) ? residual[result_rows[i / 2] * p.residual_stride + i % 2 * HALF_N] : 0.0f;
-                    }
+                    if constexpr (!IS_SHORT) load_residual(first);
 #pragma unroll
                     for (int i = 0; i < BATCH_ACCS; ++i) acc_of(i / 2, i % 2) += terms[i];
                 }
@@ -283,7 +260,7 @@ struct TileScheduler {
         const int whole_tiles = tiles_down * p.column_tiles - p.stream_k_tiles;
         const int k_tiles_left = min(int(gridDim.x - blockIdx.x) * p.stream_k_share, p.stream_k_tiles * p.k_tiles) - next_stream_k;
         int index = next_tile, first = 0, end = p.k_tiles;
-        if (next_tile < whole_tiles) {
+        if (next_tile < whole_tiles && !(IS_SHORT && k_tiles_left > 0)) {
             next_tile += gridDim.x;
         } else if (k_tiles_left > 0) {
             index = whole_tiles + next_stream_k / p.k_tiles, first = next_stream_k % p.k_tiles;

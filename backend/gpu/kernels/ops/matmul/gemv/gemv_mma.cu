@@ -3,10 +3,14 @@
 // that the memory stays busy from one layer to the next.
 //
 // ROWS: the largest M. For 1, each CTA normalizes and quantizes the row itself. Otherwise `gemv_prologue` has. FORMATS is empty for
-// 16-bit weights.
+// 16-bit weights. READS_FRAGMENTS: which mainloop it has.
 #include "formats/floats.cuh"
-#include "ops/matmul/gemv/mainloop.cuh"
 #include "ops/matmul/gemv/weight_pipeline.cuh"
+#if READS_FRAGMENTS
+#include "ops/matmul/gemv/fragment_mma.cuh"
+#else
+#include "ops/matmul/gemv/sub_block_mma.cuh"
+#endif
 
 // Shared memory holds the pipeline's state, each warp's sum of squares, each warp's partials for each CTA tile of a
 // round, the activation blocks and the pipeline's stages.
@@ -34,7 +38,7 @@ GYRE_INLINE void quantize_row(const GemvMmaParams& p, const float* row) {
         for (int i = 0; i < Vectors; ++i) {
             const u32 vector = start + i * CONSUMER_THREADS;
             if (HasNorm) squares = values[i].add_squares(squares), values[i].multiply(factors[i]);
-            values[i].template store<false>(shared_acts(p) + vector / ACT_BLOCK_VECTORS * ACT_BLOCK_BYTES, vector, vector < vectors, p.matrices[0].format == FORMAT_BF16, 1.0f);
+            values[i].store(shared_acts(p) + vector / ACT_BLOCK_VECTORS * ACT_BLOCK_BYTES, vector, vector < vectors, p.matrices[0].format == FORMAT_BF16, false, 1.0f);
         }
     }
     if (HasNorm) squares = lane_sum(squares);

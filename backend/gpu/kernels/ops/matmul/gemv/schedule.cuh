@@ -7,6 +7,7 @@
 #pragma once
 #include "ops/matmul/prologue/activation_block.cuh"
 #include "tile/glu.cuh"
+#include "ops/matmul/next_weights.cuh"
 #include "ops/matmul/problem.cuh"
 
 // The consumer warps, which multiply.
@@ -75,11 +76,7 @@ struct GemvMmaParams {
     int is_hazard_free;
     float epsilon;
     Glu glu;
-    // Of the next layer's weights, for the L2 cache.
-    u32 next_bytes;
-    const u8* next_weights;
-    // The clocks in which the memory delivers 1 KiB to each CTA.
-    int clocks_per_kib;
+    NextWeights next_weights;
 
     GYRE_INLINE int k_tile_act_bytes() const { return rows * act_pitch; }
     GYRE_INLINE int half_rows() const { return HALF_TILE << tile_shift; }

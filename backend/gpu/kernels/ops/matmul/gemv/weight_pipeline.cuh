@@ -13,9 +13,6 @@ constexpr int PIPELINE_STATE_BYTES = 256;
 // previous kernel.
 constexpr int THREADS = CONSUMER_THREADS + (ROWS == 1 ? 2 : 3) * WARP;
 constexpr int MAX_STAGES = WARPS;
-// The next layer's weights are prefetched into the L2 cache in ranges of this size. Every other range is left out, so
-// that the memory has work to do while that layer reads the rest from the cache.
-constexpr int PREFETCH_BYTES = 8192;
 
 GYRE_INLINE void sync_consumers() { hopper::sync_named(1, CONSUMER_THREADS); }
 
@@ -79,7 +76,7 @@ class WeightPipeline {
             stage.advance(p);
             if (--room <= 0) oldest.filled->wait(oldest.parity), oldest.advance(p);
         } while (!half.has_ended(p));
-        if (which == 0) prefetch_next(p, last);
+        if (which == 0) p.next_weights.prefetch_until([&] { return last.emptied().has_ended(last.parity); });
     }
 
     GYRE_INLINE void load_acts(const GemvMmaParams& p) {
@@ -91,23 +88,6 @@ class WeightPipeline {
             stage.emptied().wait(stage.parity ^ 1);
             if (act_blocks.bytes(p) > 0) hopper::bulk_copy(act_blocks.target(p, stage.memory), act_blocks.source(p), act_blocks.bytes(p), stage.has_acts());
             stage.has_acts().arrive_expecting(act_blocks.bytes(p));
-        }
-    }
-
-    // Keeps the memory busy until the consumers are done with stage `last`. That takes long if they wait for a kernel
-    // that reads little.
-    static GYRE_INLINE void prefetch_next(const GemvMmaParams& p, const Stage& last) {
-        const u32 block = (blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x, blocks = gridDim.x * gridDim.y * gridDim.z;
-        int due = int(clock());
-#pragma unroll 1
-        for (u32 at = block * 2 * PREFETCH_BYTES; at + PREFETCH_BYTES <= p.next_bytes; at += blocks * 2 * PREFETCH_BYTES) {
-            due += PREFETCH_BYTES / 1024 * p.clocks_per_kib;
-#pragma unroll 1
-            while (due - int(clock()) > 0) {
-                if (last.emptied().has_ended(last.parity)) return;
-                __nanosleep(40);
-            }
-            prefetch(p.next_weights + at, PREFETCH_BYTES);
         }
     }
 

@@ -1,7 +1,7 @@
 // Activations as `gemv_mma` multiplies them: in blocks of 64 values, each with its own scales.
 //
 // FLOAT16_WEIGHTS: 0 for GGUF weights, whose activation block is two sub-blocks of 8-bit quants and then their
-// `SubBlockTerms`, or with several rows their `ScaledTerms`. 1 for F16 and BF16 weights, whose activation block is 64
+// `SubBlockTerms`, or for `fragment_mma.cuh` their `ScaledTerms`. 1 for F16 and BF16 weights, whose activation block is 64
 // values of their type and then an F32 power of two that keeps them in its range.
 #pragma once
 #include "ops/matmul/prologue/row_stats.cuh"
@@ -34,8 +34,7 @@ struct Vector {
     GYRE_INLINE void multiply(const Vector& factors) { multiply_by(halves[0], factors.halves[0]), multiply_by(halves[1], factors.halves[1]); }
 
     // Writes it to its `act_block`, if it `exists`, with `factor` in its scale. The whole warp must call.
-    template <bool IsOneOfSeveral>
-    GYRE_INLINE void store(u8* act_block, u32 vector, bool exists, bool is_bfloat, float factor) const {
+    GYRE_INLINE void store(u8* act_block, u32 vector, bool exists, bool is_bfloat, bool has_scaled_terms, float factor) const {
         const u32 sub_block = vector / 4 % 2, first = 32 * sub_block + vector % 4 * 4;
         const float largest = lane_max(largest_magnitude(halves[1], largest_magnitude(halves[0], 0.0f)), FLOAT16_WEIGHTS ? ACT_BLOCK_VECTORS : 4);
 #if FLOAT16_WEIGHTS
@@ -64,8 +63,8 @@ struct Vector {
         *reinterpret_cast<u32*>(act_block + first + 16) = high;
         if (vector % 4 != 0) return;
         const SubBlockTerms terms = {quantizer.scale * factor, int((sums & 0xffff0000u) | u16(sums - 2048))};
-        if (IsOneOfSeveral) reinterpret_cast<ScaledTerms*>(act_block + ACT_VALUE_BYTES)->sub_blocks[sub_block] = {terms.scale, terms.scale * float(terms.sum())};
-        if (!IsOneOfSeveral) reinterpret_cast<SubBlockTerms*>(act_block + ACT_VALUE_BYTES)[sub_block] = terms;
+        if (has_scaled_terms) reinterpret_cast<ScaledTerms*>(act_block + ACT_VALUE_BYTES)->sub_blocks[sub_block] = {terms.scale, terms.scale * float(terms.sum())};
+        if (!has_scaled_terms) reinterpret_cast<SubBlockTerms*>(act_block + ACT_VALUE_BYTES)[sub_block] = terms;
 #endif
     }
 };

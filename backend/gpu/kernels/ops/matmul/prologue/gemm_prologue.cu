@@ -13,14 +13,19 @@ struct GemmPrologueParams {
     const u8* norm_weights;
     // From `moe_sort`, or null without experts.
     const int* row_positions;
-    // The GEMM's stream-K flags, which must start as zeros.
-    u32* flags;
+    // What must be zeros when the GEMM's stream-K starts. The CTAs after the last row's clear it.
+    uint4* cleared;
     float epsilon;
-    int flag_count;
+    u32 cleared_vectors;
+    u32 row_count;
     int k;
     // As in `ExpertIds`.
     int slots;
     int inputs;
+    // Without experts, as `m` in `GemmParams`.
+    u32 group_rows;
+    // Whether the GEMM may start on its weights while earlier kernels run.
+    int is_hazard_free;
 };
 
 // Two such blocks have the registers for their rows.
@@ -71,37 +76,44 @@ GYRE_INLINE void load(VectorValues (&held)[HELD], RowStats& stats, const GemmPro
     }
 }
 
-GYRE_KERNEL(MAX_THREADS, 2) gyre_gemm_prologue(const GemmPrologueParams p) {
-    __shared__ int first_positions[WARP];
-    begin_kernel();
-    const int vectors = divide_up(p.k, K_TILE) * K_TILE_VECTORS;
-    const u8* const row = p.rows.row(blockIdx.x);
-    for (int flag = blockIdx.x * blockDim.x + threadIdx.x; flag < p.flag_count; flag += gridDim.x * blockDim.x) p.flags[flag] = 0;
+GYRE_INLINE void clear(const GemmPrologueParams& p) {
+    const u32 first = (blockIdx.x - p.row_count) * blockDim.x + threadIdx.x, step = (gridDim.x - p.row_count) * blockDim.x;
+#pragma unroll 1
+    for (u32 vector = first; vector < p.cleared_vectors; vector += step) p.cleared[vector] = make_uint4(0, 0, 0, 0);
+}
 
-    // The row serves these rows of results. The positions of the first ones are fetched together with the values.
-    const int token = blockIdx.x / p.inputs, input = blockIdx.x % p.inputs, uses = divide_up(p.slots - input, p.inputs);
-    const auto result_row = [&](int use) { return token * p.slots + input + use * p.inputs; };
-    const auto position_of = [&](int use) { return p.row_positions && use < uses ? p.row_positions[result_row(use)] : result_row(use); };
-    const int own_position = position_of(threadIdx.x);
+GYRE_KERNEL(MAX_THREADS, 2) gyre_gemm_prologue(const GemmPrologueParams p) {
+    // The row serves `uses` rows of results, `p.inputs` apart. The positions of the first ones are fetched together
+    // with the values.
+    __shared__ int first_result, uses, first_positions[WARP];
+    if (p.is_hazard_free) pdl_launch_dependents();
+    if (blockIdx.x >= p.row_count) return begin_kernel(), clear(p);
+    if (p.norm_weights && blockIdx.x + threadIdx.x == 0) prefetch(p.norm_weights, 4 * p.k);
+    const int vectors = divide_up(p.k, K_TILE) * K_TILE_VECTORS, round = HELD * blockDim.x, last_start = (vectors - 1) / round * round;
+    const u8* const row = p.rows.row(blockIdx.x);
+    const int input = blockIdx.x % p.inputs, own_slot = input + threadIdx.x * p.inputs, token_results = blockIdx.x / p.inputs * p.slots;
+    if (threadIdx.x == 0) {
+        first_result = token_results + input, uses = divide_up(p.slots - input, p.inputs);
+        first_positions[0] = blockIdx.x + blockIdx.x / p.group_rows * (-p.group_rows % ROW_GRANULE);
+    }
+    const auto result_row = [&](int use) { return first_result + use * p.inputs; };
+    const auto position_of = [&](int use) { return use < WARP ? first_positions[use] : p.row_positions[result_row(use)]; };
+    begin_kernel();
+    const int own_position = p.row_positions && threadIdx.x < WARP && own_slot < p.slots ? p.row_positions[token_results + own_slot] : 0;
 
     // The last round's values stay in registers, and most layers have no other round.
     VectorValues held[HELD];
     RowStats stats;
-    const int round = HELD * blockDim.x, last_start = (vectors - 1) / round * round;
     for (int start = 0; start <= last_start; start += round) {
         load(held, stats, p, row, start + threadIdx.x);
 #pragma unroll
         for (int i = 0; i < 2 * HELD; ++i) stats.measure(held[i / 2].values[i % 2]);
     }
-    if (threadIdx.x < WARP) first_positions[threadIdx.x] = own_position;
+    if (p.row_positions && threadIdx.x < WARP) first_positions[threadIdx.x] = own_position;
     stats.reduce();
 
     const int shift = max(f16_shift(stats.largest), -126);
     const float scale = exp2_of(-shift);
-    for (int use = threadIdx.x; use < uses; use += blockDim.x) {
-        const float divisor = p.norm_weights ? stats.rms(p.k, p.epsilon) : 1.0f;
-        p.packed.infos[use < WARP ? first_positions[use] : position_of(use)] = RowInfo{exp2_of(shift) / divisor, result_row(use)};
-    }
     for (int start = last_start; start >= 0; start -= round) {
         if (start != last_start) load(held, stats, p, row, start + threadIdx.x);
         uint4 converted[HELD];
@@ -109,12 +121,16 @@ GYRE_KERNEL(MAX_THREADS, 2) gyre_gemm_prologue(const GemmPrologueParams p) {
         for (int i = 0; i < HELD; ++i) converted[i] = held[i].downcast(scale);
 #pragma unroll 1
         for (int use = 0; use < uses; ++use) {
-            const u32 position = use < WARP ? first_positions[use] : position_of(use), vector = start + threadIdx.x;
+            const u32 position = position_of(use), vector = start + threadIdx.x;
             uint4* to = reinterpret_cast<uint4*>(p.packed.at(vector / SUBTILE_VECTORS, position)) + (vector ^ position) % SUBTILE_VECTORS;
 #pragma unroll
             for (int i = 0; i < HELD; ++i, to += blockDim.x * p.packed.capacity) {
                 if (vector + i * blockDim.x < vectors) *to = converted[i];
             }
         }
+    }
+    for (int use = threadIdx.x; use < uses; use += blockDim.x) {
+        const float divisor = p.norm_weights ? stats.rms(p.k, p.epsilon) : 1.0f;
+        p.packed.infos[position_of(use)] = RowInfo{exp2_of(shift) / divisor, result_row(use)};
     }
 }

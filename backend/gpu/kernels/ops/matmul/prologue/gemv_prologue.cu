@@ -10,6 +10,7 @@ struct GemvPrologueParams {
     u8* act_blocks;
     int k;
     int is_bfloat;
+    int has_scaled_terms;
     float epsilon;
     // As in `GemvMmaParams`. A K tile has 1 << k_tile_shift activation blocks.
     int act_pitch;
@@ -42,5 +43,5 @@ GYRE_KERNEL(THREADS, 2) gyre_gemv_prologue(const GemvPrologueParams p) {
     }
     const u32 act_block = vector / ACT_BLOCK_VECTORS, k_tile = act_block >> p.k_tile_shift;
     u8* const k_tile_row = p.act_blocks + (k_tile * gridDim.y + blockIdx.y) * p.act_pitch;
-    values.store<true>(k_tile_row + (act_block - (k_tile << p.k_tile_shift)) * ACT_BLOCK_BYTES, vector, vector < vectors, p.is_bfloat, factor);
+    values.store(k_tile_row + (act_block - (k_tile << p.k_tile_shift)) * ACT_BLOCK_BYTES, vector, vector < vectors, p.is_bfloat, p.has_scaled_terms, factor);
 }

@@ -1,10 +1,10 @@
-//! Prefill: the GEMM of GGUF weights on tensor cores, which dequantizes them to F16 as it goes.
+//! Small batches and prefill: the GEMM of GGUF weights on tensor cores, which dequantizes them to F16 as it goes.
 //!
 //! A pass has up to three launches. With experts, `moe_sort` sorts the rows. `gemm_prologue` normalizes and packs the
 //! activations. One GEMM then covers all the layer's matrices, and applies its epilogue.
 
 mod prologue;
-mod skinny;
+pub(super) mod skinny;
 mod stream_k;
 mod tma;
 
@@ -16,7 +16,7 @@ use self::stream_k::{Schedule, Tiling};
 use self::tma::RowGroup;
 use super::problem::{Layout, Pass, address, as_linear, boxed, is_decode};
 use super::*;
-use crate::ops::args::{GemmMatrix, GemmParams, Glu};
+use crate::ops::args::{GemmMatrix, GemmParams, Glu, NextWeights, Partials};
 use crate::ops::formats::check_alignment;
 
 pub(super) const WGMMA: MatmulCandidate = MatmulCandidate {
@@ -30,9 +30,6 @@ pub(super) const MMA: MatmulCandidate = MatmulCandidate {
     kernels: |_| [prologue::catalog(), stream_k::catalog(false)].concat(),
     plan: |props, signature| boxed(Gemm::plan(props, signature, false)?),
 };
-
-/// Beyond this, wgmma beats DP4A for the formats whose batches `gemv_mma` does not take.
-const MAX_DP4A_ROWS: usize = 8;
 
 fn k_tile_bytes(dtype: DType) -> usize {
     K_TILE / dtype.block_values() * dtype.block_bytes()
@@ -55,19 +52,22 @@ struct Gemm {
     /// The sizes, with offsets in place of the addresses in scratch and in the output.
     params: GemmParams,
     scratch: Scratch,
+    pdl_inputs: Vec<usize>,
+    next_weights: NextWeights,
 }
 
 impl Gemm {
     fn plan(props: &DeviceProps, signature: &Signature, is_wgmma: bool) -> Result<Option<Self>, Refusal> {
         let layer = as_linear(signature);
-        let Inputs { weights, activations, norm_weights, residual, .. } = layer.inputs(signature.inputs())?;
+        let inputs @ Inputs { weights, activations, norm_weights, residual, .. } =
+            layer.inputs(signature.inputs())?;
         let has_glu = matches!(layer.epilogue, Epilogue::Gated(_));
         let suits = activations.dtype() == DType::F32
             && activations.width() > 0
             && norm_weights.into_iter().chain([activations]).all(|desc| has_aligned_rows(desc, 16))
             && (!has_glu || weights[0].dtype() == weights[1].dtype())
             && weights.iter().all(is_one_matrix);
-        let formats = formats::set_for(stream_k::own_kernels(is_wgmma), weights).filter(|_| suits);
+        let formats = formats::set_for(&stream_k::own_kernels(is_wgmma), weights).filter(|_| suits);
         let Some((formats, glu)) = formats.zip(Glu::of(layer.epilogue)) else { return Ok(None) };
         let matmul = layer.matmul(signature.inputs(), 0)?;
         let m = matmul.output().rows();
@@ -77,13 +77,16 @@ impl Gemm {
             .map(RowGroup::of)
             .collect::<Option<Vec<_>>>()
             .filter(|_| is_wgmma && shares_stride);
-        let is_too_short = is_decode(layer, m) && (layer.experts || !is_wgmma || m <= MAX_DP4A_ROWS);
+        let is_too_short = is_decode(props.target.caps(), &inputs);
         if is_too_short || is_wgmma != row_groups.is_some() {
             return Ok(None);
         }
         let layout =
             Layout::of(matmul.inputs(), prologue::row_bytes(activations) * m.div_ceil(activations.rows()))?;
-        if layout.groups > 1 || weights.iter().any(|other| other.shape()[2] != weights[0].shape()[2]) {
+        let planes = weights[0].shape()[2];
+        if (!layer.experts && layout.groups != planes)
+            || weights.iter().any(|other| other.shape()[2] != planes)
+        {
             return Ok(None);
         }
 
@@ -94,8 +97,10 @@ impl Gemm {
         let mut scratch = Scratch::default();
         let mut params = GemmParams {
             residual_stride: residual.map_or(0, |residual| residual.strides()[1] as u64 / 4),
-            partials: scratch.reserve(if layer.experts { 0 } else { tiling.partial_bytes() }),
-            flags: scratch.reserve(4 * tiling.flags()),
+            partials: Partials {
+                values: scratch.reserve(if layer.experts { 0 } else { tiling.partial_bytes() }),
+                flags: scratch.reserve(tiling.flag_bytes()),
+            },
             promoted: scratch.reserve(if k_tiles > tiling.promotion_interval() {
                 tiling.partial_bytes()
             } else {
@@ -128,7 +133,26 @@ impl Gemm {
         }
         let prologue = Prologue::new(&layout, activations, layer.norm, tiling.m, &mut scratch)?;
         let kernel = tiling.kernel(formats);
-        Ok(Some(Self { layer, layout, prologue, tiling, kernel, row_groups, params, scratch }))
+        // With experts, the weights to load are known only after the sort.
+        let pdl_inputs = (0..if is_wgmma && !layer.experts { weights.len() } else { 0 }).collect();
+        // Taller tiles take longer to multiply than to load.
+        let next_weights = if tiling.is_short() {
+            NextWeights::plan(props, props.sm_count as usize)
+        } else {
+            Zeroable::zeroed()
+        };
+        Ok(Some(Self {
+            layer,
+            layout,
+            prologue,
+            tiling,
+            kernel,
+            row_groups,
+            params,
+            scratch,
+            pdl_inputs,
+            next_weights,
+        }))
     }
 
     fn launch_pass(
@@ -142,29 +166,47 @@ impl Gemm {
         let schedule = if self.layer.experts {
             self.tiling.persistent()
         } else {
-            self.tiling.schedule(m.div_ceil(self.tiling.m) * planned.column_tiles, planned.k_tiles)
+            self.tiling
+                .schedule(pass.groups * m.div_ceil(self.tiling.m) * planned.column_tiles, planned.k_tiles)
         };
         let Schedule { ctas, stream_k_tiles, stream_k_share } = schedule;
         let residual_offset = 4 * first_row * planned.residual_stride as usize;
         let mut params = GemmParams {
             residual: inputs.residual.map_or(0, |&residual| after(residual, residual_offset)),
-            partials: at.scratch + planned.partials,
-            flags: at.scratch + planned.flags,
+            partials: Partials {
+                values: at.scratch + planned.partials.values,
+                flags: at.scratch + planned.partials.flags,
+            },
             promoted: at.scratch + planned.promoted,
             m,
+            groups: pass.groups,
+            experts: if self.layer.experts { planned.experts } else { pass.groups },
             stream_k_tiles,
             stream_k_share,
             ..*planned
         };
-        let flag_count = if stream_k_tiles > 0 { self.tiling.flags() } else { 0 };
-        self.prologue.launch(stream, pass, &inputs, at.scratch, flag_count, &mut params)?;
+        let cleared = match stream_k_tiles {
+            0 => (0, 0),
+            _ if self.tiling.is_short() => (params.partials.values, self.tiling.partial_bytes()),
+            _ => (params.partials.flags, self.tiling.flag_bytes()),
+        };
+        let is_hazard_free = !self.pdl_inputs.is_empty() && at.neighbours.is_hazard_free;
+        self.prologue.launch(stream, pass, &inputs, at.scratch, (cleared, is_hazard_free), &mut params)?;
         for (index, (matrix, &weights)) in params.matrices.iter_mut().zip(inputs.weights).enumerate() {
-            (matrix.weights, matrix.bias) = (weights, address(inputs.biases.get(index)));
+            (matrix.weights, matrix.bias) = (weights + pass.matrix(0), address(inputs.biases.get(index)));
             matrix.results += after(at.outputs[0], 4 * first_row * matrix.columns as usize);
         }
         let geometry = blocks(ctas as usize, self.tiling.threads());
         match &self.row_groups {
-            Some(groups) => tma::launch(stream, &self.kernel, geometry, self.tiling, groups, params),
+            Some(groups) => tma::launch(
+                stream,
+                &self.kernel,
+                geometry,
+                self.tiling,
+                groups,
+                params,
+                self.next_weights.at(at.neighbours),
+            ),
             None => stream.launch(&self.kernel, geometry, &params),
         }
     }
@@ -179,12 +221,20 @@ impl Launcher for Gemm {
         self.scratch.bytes
     }
 
+    fn pdl_inputs(&self) -> &[usize] {
+        &self.pdl_inputs
+    }
+
+    fn streamed_input(&self) -> Option<usize> {
+        (self.next_weights.bytes > 0 && !self.layer.experts).then_some(0)
+    }
+
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let ids = self.layer.inputs(at.inputs)?.expert_ids.copied();
         let mut first_row = 0;
         for pass in self.layout.passes(0, ids, 0) {
             self.launch_pass(stream, at, &pass, first_row)?;
-            first_row += pass.matmul.m as usize;
+            first_row += (pass.groups * pass.matmul.m) as usize;
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ pub(super) const K_TILE: usize = 256;
 const ROW_INFO_BYTES: usize = 8;
 const VALUES_PER_THREAD: u32 = 32;
 const MAX_THREADS: u32 = 448;
+const CTA_CLEARED_BYTES: usize = 24 << 10;
 const KERNEL: Kernel = Kernel::new("gemm_prologue", Vec::new());
 
 pub(super) fn catalog() -> Vec<Kernel> {
@@ -36,8 +37,11 @@ impl Prologue {
         scratch: &mut Scratch,
     ) -> Result<Self, Refusal> {
         let Matmul { expert_ids, m, k, planes: experts, .. } = layout.matmul;
-        let sort = layout.has_experts.then(|| ExpertSort::plan(m, experts, tile_size, scratch));
-        let capacity = sort.map_or(m.next_multiple_of(ROW_GRANULE), |sort| sort.max_positions(m)) as usize;
+        let sort =
+            layout.has_experts.then(|| ExpertSort::plan(m, experts, tile_size, scratch).positions_only());
+        let capacity = sort.map_or(layout.pass_groups * m.next_multiple_of(ROW_GRANULE) as usize, |sort| {
+            sort.max_positions(m) as usize
+        });
         let params = GemmPrologueParams {
             rows: FlatRows::of("the activations", activations)?,
             packed: PackedRows {
@@ -58,14 +62,14 @@ impl Prologue {
         self.sort.map(|_| sort::kernel()).into_iter().chain([KERNEL])
     }
 
-    /// Points `gemm` at the packed rows, and clears the first `flag_count` of its stream-K flags.
+    /// Points `gemm` at the packed rows, and clears the bytes that tell its CTAs of stream-K partials.
     pub fn launch(
         &self,
         stream: &mut dyn Dispatch,
         pass: &Pass,
         inputs: &Inputs<'_, u64>,
         scratch: u64,
-        flag_count: usize,
+        ((cleared, cleared_bytes), is_hazard_free): ((u64, usize), bool),
         gemm: &mut GemmParams,
     ) -> Result<(), Error> {
         let sort = |sort: ExpertSort| sort.launch(stream, pass.matmul.expert_ids, pass.matmul.m, scratch);
@@ -78,11 +82,18 @@ impl Prologue {
             packed: gemm.packed,
             norm_weights: address(inputs.norm_weights),
             row_positions: sorted.positions,
-            flags: gemm.flags,
-            flag_count: count(flag_count),
+            cleared,
+            cleared_vectors: count(cleared_bytes / 16),
+            row_count: count(pass.inputs.len()),
+            group_rows: pass.matmul.m,
+            is_hazard_free: is_hazard_free.into(),
             ..self.params
         };
         let threads = params.k.div_ceil(VALUES_PER_THREAD).next_multiple_of(WARP).min(MAX_THREADS);
-        stream.launch(&KERNEL, blocks(pass.inputs.len(), threads), &params)
+        stream.launch(
+            &KERNEL,
+            blocks(pass.inputs.len() + cleared_bytes.div_ceil(CTA_CLEARED_BYTES), threads),
+            &params,
+        )
     }
 }

@@ -2,13 +2,16 @@
 //! would cut a replayed CUDA graph in two at every layer.
 
 use super::*;
-use crate::ops::args::{FloatMatmulParams, RowFormat};
+use crate::ops::args::{FloatMatmulParams, GemmSkinnyParams, RowFormat};
 use crate::ops::matmul::MatmulCandidate;
 use crate::ops::matmul::problem::{Layout, boxed};
 
 const THREADS: u32 = 512;
-const TILE_M: u32 = 16;
-const TILE_N: u32 = 32;
+/// Of a warp's tile.
+const SIDE: u32 = 8;
+/// The choices for a CTA's tiles down and across, the fewest first.
+const CTA_TILES: [[u32; 2]; 4] = [[1, 1], [1, 2], [2, 2], [2, 4]];
+pub const MIN_M: usize = 2 * SIDE as usize;
 const MAX_N: usize = 512;
 /// A smaller K does not repay the reduction across lanes.
 const MIN_K: usize = 1024;
@@ -20,17 +23,18 @@ const KERNEL: Kernel = Kernel::new("gemm_skinny", Vec::new());
 pub const CANDIDATE: MatmulCandidate = MatmulCandidate {
     requires: |_| true,
     kernels: |_| vec![KERNEL],
-    plan: |_, signature| boxed(SkinnyGemm::plan(signature)?),
+    plan: |props, signature| boxed(SkinnyGemm::plan(props, signature)?),
 };
 
 struct SkinnyGemm {
     layout: Layout,
     weights: RowFormat,
     activations: FlatRows,
+    sm_count: u32,
 }
 
 impl SkinnyGemm {
-    fn plan(signature: &Signature) -> Result<Option<Self>, Refusal> {
+    fn plan(props: &DeviceProps, signature: &Signature) -> Result<Option<Self>, Refusal> {
         let (Op::MatMul, operands @ [weights, activations]) = (signature.op(), signature.inputs()) else {
             return Ok(None);
         };
@@ -44,7 +48,7 @@ impl SkinnyGemm {
             && weights.rows() <= MAX_N
             && weights.width() >= MIN_K
             && weights.width().is_multiple_of(4)
-            && activations.rows() > TILE_M as usize
+            && activations.rows() >= MIN_M
             && weights.values().saturating_mul(activations.rows()) <= MAX_WORK;
         if !suits {
             return Ok(None);
@@ -53,6 +57,7 @@ impl SkinnyGemm {
             layout: Layout::of(operands, 0)?,
             weights: RowFormat::of("the weights", weights)?,
             activations: FlatRows::of("the activations", activations)?,
+            sm_count: props.sm_count,
         }))
     }
 }
@@ -65,8 +70,15 @@ impl Launcher for SkinnyGemm {
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         self.layout.passes(at.inputs[0], None, at.outputs[0]).try_for_each(|pass| {
             let (matmul, activations) = (pass.matmul, self.activations.at(at.inputs[1], pass.inputs.start));
-            let grid = [matmul.m.div_ceil(TILE_M), matmul.n.div_ceil(TILE_N), 1];
-            let params = FloatMatmulParams { matmul, weights: self.weights, activations };
+            let grid_of = |[down, across]: [u32; 2]| {
+                [matmul.m.div_ceil(SIDE * down), matmul.n.div_ceil(SIDE * across), 1]
+            };
+            let is_one_wave =
+                |&tiles: &[u32; 2]| grid_of(tiles).into_iter().product::<u32>() <= self.sm_count;
+            let tiles = CTA_TILES.into_iter().find(is_one_wave).unwrap_or(CTA_TILES[3]);
+            let operands = FloatMatmulParams { matmul, weights: self.weights, activations };
+            let [down_shift, across_shift] = tiles.map(u32::ilog2);
+            let (grid, params) = (grid_of(tiles), GemmSkinnyParams { operands, down_shift, across_shift });
             stream.launch(&KERNEL, Geometry { grid, block: THREADS, shared_bytes: 0 }, &params)
         })
     }

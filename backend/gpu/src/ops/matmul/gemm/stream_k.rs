@@ -13,16 +13,15 @@ const CONSUMERS: u32 = 2;
 pub(super) const HALF_N: u32 = 64;
 const MMA_CTAS_PER_SM: u32 = 2;
 
-/// The formats whose kernels are worth specializing: those of a Q4_K_M file, which has the last two where
-/// a width is no multiple of 256. E4M3 has no other kernel.
-pub(super) fn own_kernels(is_wgmma: bool) -> &'static [DType] {
-    use DType::*;
-    if is_wgmma { &[F8_E4M3, Q4_K, Q6_K, Q5_0, Q8_0] } else { &[F8_E4M3] }
+/// The formats that get a kernel of their own. With wgmma that is up to half again as fast as the shared one. E4M3 has
+/// no other.
+pub(super) fn own_kernels(is_wgmma: bool) -> Vec<DType> {
+    DType::BLOCKS.iter().copied().filter(|_| is_wgmma).chain([DType::F8_E4M3]).collect()
 }
 
 /// The choices for a tile's M.
 fn tile_sizes(is_wgmma: bool) -> &'static [u32] {
-    if is_wgmma { &[64, 128, 256] } else { &[64] }
+    if is_wgmma { &[16, 32, 64, 128, 256] } else { &[64] }
 }
 
 /// The most K tiles that the tensor cores accumulate at once, so that a result drifts by less than 1e-5 of the
@@ -32,12 +31,14 @@ fn promotion_interval(is_wgmma: bool) -> u32 {
 }
 
 fn kernel(is_wgmma: bool, m: u32, formats: &'static [DType]) -> Kernel {
-    let defines = vec![("TILE_M", m), ("PROMOTION_INTERVAL", promotion_interval(is_wgmma))];
+    let mut defines = vec![("TILE_M", m), ("PROMOTION_INTERVAL", promotion_interval(is_wgmma))];
+    defines.extend(is_wgmma.then(|| ("STAGE_SUBTILES", tma::stage_subtiles(m))));
     Kernel::new(if is_wgmma { "gemm_wgmma" } else { "gemm_mma" }, defines).taking(formats)
 }
 
 pub(super) fn catalog(is_wgmma: bool) -> Vec<Kernel> {
-    let of_size = |&m| formats::sets(own_kernels(is_wgmma)).map(move |formats| kernel(is_wgmma, m, formats));
+    let own = own_kernels(is_wgmma);
+    let of_size = |&m| formats::sets(&own).map(move |formats| kernel(is_wgmma, m, formats));
     tile_sizes(is_wgmma).iter().flat_map(of_size).collect()
 }
 
@@ -59,6 +60,8 @@ pub(super) struct Tiling {
     /// That the card runs at once.
     ctas: u32,
     tuning: &'static Tuning,
+    /// Of the weights, for each CTA, that just keep the memory busy.
+    pub bytes_in_flight: u32,
 }
 
 impl Tiling {
@@ -79,10 +82,22 @@ impl Tiling {
                 let tiles = m / tiling.m + m.min(experts) * 2 / 3;
                 return u64::from(tiles) * u64::from((tuning.gemm_k_tile_ns)(tiling.m));
             }
-            let tiles = m.div_ceil(tiling.m) * count(tiling.column_tiles(matrices));
+            let tiles =
+                count(layout.pass_groups) * m.div_ceil(tiling.m) * count(tiling.column_tiles(matrices));
             tiling.nanoseconds(tiling.schedule(tiles, k_tiles), tiles, k_tiles)
         };
-        let tilings = tile_sizes(is_wgmma).iter().map(|&m| Self { is_wgmma, m, has_glu, ctas, tuning });
+        let bytes_in_flight =
+            count(props.bytes_per_microsecond as usize * tuning.loaded_latency_ns / 1000) / ctas;
+        // Some experts get several times the mean number of rows.
+        let least = if layout.has_experts { (4 * m / experts).min(64) } else { 0 };
+        let tilings = tile_sizes(is_wgmma).iter().filter(|&&m| m >= least).map(|&m| Self {
+            is_wgmma,
+            m,
+            has_glu,
+            ctas,
+            tuning,
+            bytes_in_flight,
+        });
         tilings.min_by_key(cost).expect("there are tile sizes")
     }
 
@@ -94,6 +109,11 @@ impl Tiling {
         promotion_interval(self.is_wgmma)
     }
 
+    /// As `IS_SHORT` in the kernels.
+    pub fn is_short(self) -> bool {
+        self.m <= 32
+    }
+
     pub fn threads(self) -> u32 {
         (CONSUMERS + u32::from(self.is_wgmma)) * WARPGROUP
     }
@@ -103,9 +123,9 @@ impl Tiling {
         matrices.iter().map(|weights| weights.shape()[1].div_ceil(n as usize)).sum()
     }
 
-    /// One for each consumer warp.
-    pub fn flags(self) -> usize {
-        (self.ctas * CONSUMERS * WARPGROUP / WARP) as usize
+    /// A word for each consumer warp.
+    pub fn flag_bytes(self) -> usize {
+        (4 * self.ctas * CONSUMERS * WARPGROUP / WARP) as usize
     }
 
     /// A tile of accumulators for each CTA.
@@ -160,7 +180,8 @@ mod tests {
     fn only_tiles_that_leave_many_ctas_idle_are_split() {
         let tuning = "sm_90a".parse::<Target>().unwrap().caps().tuning;
         let schedule = |m, tiles, k_tiles| {
-            let it = Tiling { is_wgmma: true, m, has_glu: false, ctas: 132, tuning }.schedule(tiles, k_tiles);
+            let it = Tiling { is_wgmma: true, m, has_glu: false, ctas: 132, tuning, bytes_in_flight: 0 }
+                .schedule(tiles, k_tiles);
             [it.ctas, it.stream_k_tiles, it.stream_k_share]
         };
         assert_eq!(schedule(128, 128, 16), [128, 0, 0]);

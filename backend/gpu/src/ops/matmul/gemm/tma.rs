@@ -2,7 +2,7 @@
 
 use super::stream_k::{HALF_N, Tiling};
 use super::*;
-use crate::ops::args::{GemmParams, GemmWgmmaParams, TmaRowGroup};
+use crate::ops::args::{GemmParams, GemmWgmmaParams, NextWeights, TmaRowGroup};
 use crate::ops::dispatch::TmaLayout;
 
 /// Each row of a box starts at a multiple of this many bytes, and is such a multiple long.
@@ -10,11 +10,17 @@ const VECTOR_BYTES: usize = 16;
 /// With this, a byte's place in a group fits 31 bits.
 const LONGEST_STRIDE: usize = 1 << 27;
 const SHARED_BYTES: u32 = 227 << 10;
-const MAX_WEIGHT_STAGES: u32 = 8;
+const MAX_WEIGHT_STAGES: u32 = 11;
+const ROW_STAGES: u32 = 4;
+
+/// The K subtiles in a stage of activations.
+pub(super) fn stage_subtiles(tile_m: u32) -> u32 {
+    if tile_m == 64 { 2 } else { (256 / tile_m).min(4) }
+}
 
 /// The size of `Shared` in `gemm_wgmma.cu`. The rest holds at least two K tiles of the widest weights.
 fn fixed_shared_bytes(tile_m: u32) -> u32 {
-    (128 << 10) + 32 * tile_m + 512
+    ROW_STAGES * stage_subtiles(tile_m) * tile_m * 128 + 32 * tile_m + 512
 }
 
 /// How TMA sees a matrix. See `gemm_wgmma.cu`.
@@ -55,8 +61,9 @@ pub(super) fn launch(
     tiling: Tiling,
     groups: &[RowGroup],
     gemm: GemmParams,
+    next_weights: NextWeights,
 ) -> Result<(), Error> {
-    let mut params = GemmWgmmaParams { gemm, ..GemmWgmmaParams::zeroed() };
+    let mut params = GemmWgmmaParams { gemm, next_weights, ..GemmWgmmaParams::zeroed() };
     for (index, (&RowGroup { members, bytes, pitch }, matrix)) in groups.iter().zip(gemm.matrices).enumerate()
     {
         let (members, pitch) = (count(members), count(pitch));
@@ -72,6 +79,9 @@ pub(super) fn launch(
     }
     let fixed_bytes = fixed_shared_bytes(tiling.m);
     params.weight_stages = ((SHARED_BYTES - fixed_bytes) / params.weight_stage_bytes).min(MAX_WEIGHT_STAGES);
+    let in_flight = tiling.bytes_in_flight.div_ceil(params.weight_stage_bytes);
+    params.stages_in_flight = in_flight.max(2).min(params.weight_stages);
+    params.reads_weights_once = (gemm.row_tiles != 0 || gemm.m <= tiling.m).into();
     let shared_bytes = fixed_bytes + params.weight_stages * params.weight_stage_bytes;
     stream.launch(kernel, Geometry { shared_bytes, ..geometry }, &params)
 }

@@ -4,21 +4,22 @@ use gyre_ops::linear::Epilogue;
 
 use super::tiling::{ACT_BLOCK, Problem, Tiling, VECTOR_BYTES, WARP_K, row_stride};
 use super::*;
+use crate::arch::Caps;
 use crate::ops::args::{ExpertIds, GemvMmaParams, GemvPrologueParams, Glu};
 use crate::ops::formats::check_alignment;
 use crate::ops::matmul::MatmulCandidate;
-use crate::ops::matmul::problem::{address, boxed};
+use crate::ops::matmul::problem::{MAX_BLOCK_GEMV_ROWS, address, boxed, has_short_tiles, is_decode};
 
 /// The K and the threads of each CTA of `gemv_prologue`.
 const PROLOGUE_CTA: (u32, u32) = (4096, 512);
 /// E4M3 is widened to F16 in registers.
 const FLOAT16: &[DType] = &[DType::F16, DType::BF16, DType::F8_E4M3];
-/// The formats that have a reader for M > 1. Each adds most of a second to that kernel's compile.
-const BATCHED: &[DType] = &[DType::Q8_0, DType::Q4_0, DType::Q4_K, DType::Q5_K, DType::Q6_K];
+/// The formats that can be read straight into A fragments, which takes a quarter of the MMAs for eight rows.
+const FRAGMENTS: &[DType] = &[DType::Q8_0, DType::Q4_0, DType::Q4_K, DType::Q5_K, DType::Q6_K];
 
 pub const CANDIDATE: MatmulCandidate = MatmulCandidate {
     requires: |caps| caps.mma.is_some() && caps.cp_async,
-    kernels: |_| configs().flat_map(Config::kernels).collect(),
+    kernels: |target| configs(target.caps()).flat_map(Config::kernels).collect(),
     plan: |props, signature| boxed(Decode::of(signature).and_then(|decode| Gemv::plan(props, decode))),
 };
 
@@ -29,10 +30,13 @@ struct Config {
 }
 
 /// The first that suits is used.
-fn configs() -> impl Iterator<Item = Config> {
-    let one_row = formats::sets(&[]).chain([FLOAT16]).map(|formats| Config { max_m: 1, formats });
-    one_row
-        .chain([(16, FLOAT16), (8, BATCHED), (16, BATCHED)].map(|(max_m, formats)| Config { max_m, formats }))
+fn configs(caps: Caps) -> impl Iterator<Item = Config> {
+    let blocks = |max_m| formats::sets(&[]).map(move |formats| Config { max_m, formats });
+    let sixteen = (!has_short_tiles(caps)).then_some((16, FRAGMENTS));
+    let others = [(1, FLOAT16), (16, FLOAT16), (MAX_BLOCK_GEMV_ROWS, FRAGMENTS)].into_iter().chain(sixteen);
+    blocks(1)
+        .chain(others.map(|(max_m, formats)| Config { max_m, formats }))
+        .chain(blocks(MAX_BLOCK_GEMV_ROWS))
 }
 
 impl Config {
@@ -41,7 +45,7 @@ impl Config {
     }
 
     fn takes(self, m: usize, weights: &TensorDesc) -> bool {
-        let k_multiple = if self.is_float16() || self.max_m == 1 { ACT_BLOCK } else { WARP_K };
+        let k_multiple = if self.formats == FRAGMENTS { WARP_K } else { ACT_BLOCK };
         m <= self.max_m
             && self.formats.contains(&weights.dtype())
             && weights.width().is_multiple_of(k_multiple)
@@ -50,8 +54,13 @@ impl Config {
     /// With one row, the GEMV packs the activations itself.
     fn kernels(self) -> Vec<Kernel> {
         let float16 = ("FLOAT16_WEIGHTS", self.is_float16().into());
+        let reads_fragments = [FLOAT16, FRAGMENTS].contains(&self.formats);
         let blocks = if self.is_float16() { &[] } else { self.formats };
-        let gemv = Kernel::new("gemv_mma", vec![float16, ("ROWS", count(self.max_m))]).taking(blocks);
+        let gemv = Kernel::new(
+            "gemv_mma",
+            vec![float16, ("READS_FRAGMENTS", reads_fragments.into()), ("ROWS", count(self.max_m))],
+        )
+        .taking(blocks);
         (self.max_m > 1)
             .then(|| Kernel::new("gemv_prologue", vec![float16]))
             .into_iter()
@@ -83,8 +92,8 @@ struct Gemv {
     kernels: Vec<Kernel>,
     geometry: Geometry,
     is_bfloat: bool,
+    has_scaled_terms: bool,
     pdl_inputs: Vec<usize>,
-    prefetched_span: u64,
     /// Without the addresses.
     params: GemvMmaParams,
 }
@@ -95,7 +104,11 @@ impl Gemv {
         let (first, has_glu) = (&weights[0], matches!(layer.epilogue, Epilogue::Gated(_)));
         let (m, gemvs) = expert_ids.map_or((activations.rows(), 1), |ids| (1, ids.values()));
         let slots = expert_ids.map_or(1, TensorDesc::width);
-        let config = configs().find(|config| weights.iter().all(|it| config.takes(m, it)))?;
+        if layer.experts && !is_decode(props.target.caps(), &inputs) {
+            return None;
+        }
+        let config =
+            configs(props.target.caps()).find(|config| weights.iter().all(|it| config.takes(m, it)))?;
         // Gate and up share an MMA tile, and 16-bit weights share activations of their type.
         let agrees = |other: &TensorDesc| {
             (!has_glu || other.has_layout_of(first))
@@ -117,9 +130,8 @@ impl Gemv {
                 shared_bytes: count(shared_bytes),
             },
             is_bfloat: first.dtype() == DType::BF16,
+            has_scaled_terms: config.formats == FRAGMENTS,
             pdl_inputs: (0..weights.len()).chain(ids_index).collect(),
-            // More than eight rows take longer to multiply than to load.
-            prefetched_span: if m <= 8 { props.target.caps().tuning.prefetched_span } else { 0 },
             params: GemvMmaParams {
                 expert_ids: expert_ids
                     .map_or(Some(Zeroable::zeroed()), |ids| ExpertIds::of(ids, activations).ok())?,
@@ -147,6 +159,7 @@ impl Gemv {
             act_blocks: scratch,
             k: params.act_blocks * count(ACT_BLOCK),
             is_bfloat: self.is_bfloat.into(),
+            has_scaled_terms: self.has_scaled_terms.into(),
             epsilon: params.epsilon,
             act_pitch: params.act_pitch,
             k_tile_shift: params.k_tile_act_blocks.ilog2(),
@@ -178,16 +191,14 @@ impl Launcher for Gemv {
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let Inputs { weights, activations, norm_weights, biases, residual, expert_ids } =
             self.layer.inputs(at.inputs)?;
-        let Neighbours { is_hazard_free, next_weights: [next_weights, next_bytes] } = at.neighbours;
         let mut params = GemvMmaParams {
             expert_ids: ExpertIds { ids: address(expert_ids), ..self.params.expert_ids },
             results: at.outputs[0],
             activations: *activations,
             norm_weights: address(norm_weights),
             residual: address(residual),
-            is_hazard_free: is_hazard_free.into(),
-            next_weights,
-            next_bytes: next_bytes.min(self.prefetched_span) as u32,
+            is_hazard_free: at.neighbours.is_hazard_free.into(),
+            next_weights: self.params.next_weights.at(at.neighbours),
             ..self.params
         };
         for (index, (matrix, &data)) in params.matrices.iter_mut().zip(weights).enumerate() {

@@ -6,7 +6,7 @@ mod tiling;
 
 pub(super) use self::mma::CANDIDATE as MMA;
 pub(super) use self::small::CANDIDATE as SMALL;
-use super::problem::{as_linear, is_decode};
+use super::problem::as_linear;
 use super::*;
 
 /// A layer that these kernels can read.
@@ -19,17 +19,6 @@ struct Decode<'a> {
 
 impl<'a> Decode<'a> {
     fn of(signature: &'a Signature) -> Option<Self> {
-        Self::of_any_m(signature).filter(Self::is_decode)
-    }
-
-    fn is_decode(&self) -> bool {
-        is_decode(
-            self.layer,
-            self.inputs.expert_ids.map_or(self.inputs.activations.rows(), TensorDesc::values),
-        )
-    }
-
-    fn of_any_m(signature: &'a Signature) -> Option<Self> {
         let layer = as_linear(signature);
         let inputs = layer.inputs(signature.inputs()).ok()?;
         let Inputs { weights, activations, norm_weights, .. } = inputs;

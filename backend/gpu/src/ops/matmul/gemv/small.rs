@@ -3,19 +3,20 @@
 use super::*;
 use crate::ops::args::GemvSmallParams;
 use crate::ops::matmul::MatmulCandidate;
+use crate::ops::matmul::gemm::skinny;
 use crate::ops::matmul::problem::{address, boxed};
 
 const THREADS: u32 = 256;
 /// Beyond a few waves of CTAs, reading the activations again for each result costs more than it saves.
 const MAX_RESULTS: usize = 4096;
-/// The same in prefill, where the alternative is a GEMM. A shared expert's gate has one result for each token.
-const MAX_PREFILL_RESULTS: usize = 1024;
+/// The same where the alternative is a GEMM. A shared expert's gate has one result for each token.
+const MAX_GEMM_RESULTS: usize = 1024;
 const KERNEL: Kernel = Kernel::new("gemv_small", Vec::new());
 
 pub const CANDIDATE: MatmulCandidate = MatmulCandidate {
     requires: |_| true,
     kernels: |_| vec![KERNEL],
-    plan: |_, signature| boxed(Decode::of_any_m(signature).and_then(SmallGemv::plan)),
+    plan: |_, signature| boxed(Decode::of(signature).and_then(SmallGemv::plan)),
 };
 
 struct SmallGemv {
@@ -27,10 +28,10 @@ struct SmallGemv {
 
 impl SmallGemv {
     fn plan(problem: Decode<'_>) -> Option<Self> {
-        let max_results = if problem.is_decode() { MAX_RESULTS } else { MAX_PREFILL_RESULTS };
         let Decode { layer, inputs, activation_stride } = problem;
         let [weights] = inputs.weights else { return None };
         let (m, n, k) = (inputs.activations.rows(), weights.rows(), weights.width());
+        let max_results = if m < skinny::MIN_M { MAX_RESULTS } else { MAX_GEMM_RESULTS };
         let suits = weights.dtype() == DType::F32
             && !layer.experts
             && has_aligned_rows(weights, 16)

@@ -1,7 +1,7 @@
 //! How `gemv_mma` tiles a layer and lays out its shared memory. The kernel's `schedule.cuh` has the terms.
 
 use super::*;
-use crate::ops::args::{GemvMatrix, GemvMmaParams};
+use crate::ops::args::{GemvMatrix, GemvMmaParams, NextWeights};
 
 /// Values in a block of activations.
 pub(super) const ACT_BLOCK: usize = 64;
@@ -14,6 +14,8 @@ const WARPS: usize = 8;
 const CONSUMER_THREADS: usize = WARP as usize * WARPS;
 /// Rows of weights in an MMA tile.
 const MMA_ROWS: usize = 16;
+/// Rows of activations that a warp multiplies by GGUF weights together.
+const ROW_BATCH: usize = 4;
 const MAX_TILE_SHIFT: usize = 2;
 /// The pipeline's barriers and the warps' sums of squares.
 const HEAD_BYTES: usize = 384;
@@ -159,16 +161,17 @@ impl Problem<'_> {
             [partials_end + k_tiles * m * act_pitch, weights_bytes]
         }
         .map(|bytes| bytes.next_multiple_of(128));
-        // Warps read a whole K tile of even the shortest row, and whole words around it.
+        // Warps read a whole K tile of even the shortest row, and whole words around it. They also read whole
+        // batches of rows of activations.
         let excess =
             |it: &GemvMatrix| (it.k_tile_bytes as usize + VECTOR_BYTES).saturating_sub(it.pitch as usize);
-        let overreach = matrices.iter().map(excess).max()? + VECTOR_BYTES;
+        let spare_rows = if m == 1 || self.is_float16() { 0 } else { m.next_multiple_of(ROW_BATCH) - m };
+        let overreach = (matrices.iter().map(excess).max()? + VECTOR_BYTES).max(spare_rows * act_pitch);
         let fitting = Some(caps.shared_bytes.saturating_sub(stages_offset + overreach) / stage_bytes)
             .filter(|&it| it >= least_stages)?;
         let stages = fitting.min(if caps.tma { (own_tiles * k_tiles).min(WARPS) } else { 4 });
         let bandwidth = props.bytes_per_microsecond as usize;
         let bytes_in_flight = bandwidth * caps.tuning.loaded_latency_ns / 1000 / (ctas * gemvs);
-        let clocks_per_kib = (((ctas * gemvs) << 10) * caps.tuning.prefetch_megahertz).checked_div(bandwidth);
 
         let params = GemvMmaParams {
             matrices,
@@ -190,7 +193,8 @@ impl Problem<'_> {
             stages_in_flight: count(
                 bytes_in_flight.div_ceil(cta_rows * matrices[0].pitch as usize).max(2).min(stages),
             ),
-            clocks_per_kib: count(clocks_per_kib.unwrap_or(caps.tuning.prefetch_clocks_per_kib)),
+            // More than eight rows take longer to multiply than to load.
+            next_weights: if m <= 8 { NextWeights::plan(props, ctas * gemvs) } else { Zeroable::zeroed() },
             ..Zeroable::zeroed()
         };
         let producers = if m == 1 { 2 } else { 3 } * u32::from(caps.tma);

@@ -1,0 +1,97 @@
+// A lane's accumulators in global memory, and the two ways in which stream-K passes them between CTAs.
+#pragma once
+#include "formats/dispatch.cuh"
+
+// Short tiles serve small batches, whose time goes mostly to latencies.
+constexpr bool IS_SHORT = TILE_M <= 32;
+
+// A strip of the atom's tiles. Their two rows are the tile's halves, and their columns are packed rows of activations.
+using Accumulators = float[TILE_M / 2];
+
+struct StoredAccumulators {
+    static constexpr int VECTORS = TILE_M / 8;
+
+    float4* vectors;
+
+    // `all` has a slot for each warp of each block.
+    GYRE_INLINE StoredAccumulators(float4* all, u32 slot) : vectors(all + slot * (VECTORS * WARP) + threadIdx.x % WARP) {}
+
+    GYRE_INLINE void set(const Accumulators& acc) const {
+#pragma unroll
+        for (int i = 0; i < VECTORS; ++i) vectors[i * WARP] = make_float4(acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]);
+    }
+
+    GYRE_INLINE void add_to(Accumulators& acc, bool exists = true) const {
+#pragma unroll
+        for (int i = 0; i < VECTORS; ++i) {
+            // Left alone, the compiler starts more loads than a kernel for many formats has registers for.
+            if (MIXES_FORMATS && VECTORS > 8 && i % 8 == 0) __syncwarp();
+            const float4 vector = exists ? vectors[i * WARP] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+            acc[4 * i] += vector.x, acc[4 * i + 1] += vector.y, acc[4 * i + 2] += vector.z, acc[4 * i + 3] += vector.w;
+        }
+    }
+};
+
+// A whole warp calls `send` with its slot, or `receive` to add those of `count` peers, which lie `step` slots apart
+// before its own. As many peers' loads are in flight together as the registers allow.
+struct Partials {
+    float4* values;
+    // One for each slot.
+    u32* flags;
+
+#if TILE_M > 32
+    // The flags start as zeros.
+    GYRE_INLINE void send(u32 slot, const Accumulators& acc) const {
+        StoredAccumulators(values, slot).set(acc);
+        __syncwarp();
+        if (threadIdx.x % WARP == 0) ptx::raise_flag(flags + slot);
+    }
+
+    GYRE_INLINE void receive(u32 slot, int step, int count, Accumulators& acc) const {
+        constexpr int BATCH = GYRE_WGMMA && TILE_M <= 64 ? 3 : 1;
+        for (int peer = 1 + threadIdx.x % WARP; peer <= count; peer += WARP) ptx::await_flag(flags + (slot - peer * step));
+        __syncwarp();
+#pragma unroll 1
+        for (int peer = 1; peer <= count; peer += BATCH) {
+#pragma unroll
+            for (int i = 0; i < BATCH; ++i) StoredAccumulators(values, slot - (peer + i) * step).add_to(acc, i == 0 || peer + i <= count);
+        }
+    }
+#else
+    // A flag would take two more trips to memory. Instead the values start as zero bits, and a zero is sent as -0.
+    static constexpr u32 MINUS_ZERO = 0x80000000u;
+
+    GYRE_INLINE void send(u32 slot, const Accumulators& acc) const {
+        const auto marked = [&](int i) { return acc[i] == 0.0f ? __uint_as_float(MINUS_ZERO) : acc[i]; };
+#pragma unroll
+        for (int i = 0; i < StoredAccumulators::VECTORS; ++i) {
+            ptx::store_relaxed(StoredAccumulators(values, slot).vectors + i * WARP, make_float4(marked(4 * i), marked(4 * i + 1), marked(4 * i + 2), marked(4 * i + 3)));
+        }
+    }
+
+    GYRE_INLINE void receive(u32 slot, int step, int count, Accumulators& acc) const {
+        constexpr int VECTORS = StoredAccumulators::VECTORS, LOADS = 12;
+#pragma unroll 1
+        for (int first = 1; first <= count; first += LOADS / VECTORS) {
+            uint4 bits[LOADS];
+            for (u32 least = 0; least == 0;) {
+#pragma unroll
+                for (int i = 0; i < LOADS; ++i) {
+                    const int peer = first + i / VECTORS;
+                    bits[i] = make_uint4(MINUS_ZERO, MINUS_ZERO, MINUS_ZERO, MINUS_ZERO);
+                    if (peer <= count) bits[i] = ptx::load_relaxed(StoredAccumulators(values, slot - peer * step).vectors + i % VECTORS * WARP);
+                }
+                least = ~0u;
+#pragma unroll
+                for (const uint4& vector : bits) least = min(min(min(least, vector.x), vector.y), min(vector.z, vector.w));
+            }
+#pragma unroll
+            for (int i = 0; i < LOADS; ++i) {
+                float* const to = acc + i % VECTORS * 4;
+                to[0] += __uint_as_float(bits[i].x), to[1] += __uint_as_float(bits[i].y), to[2] += __uint_as_float(bits[i].z), to[3] += __uint_as_float(bits[i].w);
+            }
+        }
+        __syncwarp();
+    }
+#endif
+};
