@@ -19,6 +19,17 @@ pub fn find(settings: &Settings) -> Result<Vec<Arc<dyn Device>>> {
     Ok(devices)
 }
 
+/// The devices that are named, or else all of the best kind.
+pub fn best(settings: &Settings) -> Result<Vec<Arc<dyn Device>>> {
+    let mut devices = find(settings)?;
+    if settings.devices.is_none() {
+        let kind = |device: &dyn Device| (device.info().kind, device.is_integrated());
+        let best = kind(&*devices[0]);
+        devices.retain(|device| kind(&**device) == best);
+    }
+    Ok(devices)
+}
+
 pub fn describe(device: &dyn Device) {
     let info = device.info();
     let gibibytes = |bytes: usize| bytes as f64 / f64::from(1 << 30);

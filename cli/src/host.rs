@@ -159,7 +159,8 @@ impl Host {
         self.ask(self.command(plugin), &["--help"])
     }
 
-    fn ask(&self, mut command: Command, arguments: &[&str]) -> Result<String> {
+    /// All that `command`, which starts this host, prints when it is given `arguments` that make it stop at once.
+    pub fn ask(&self, mut command: Command, arguments: &[&str]) -> Result<String> {
         // Unlike a pipe, a file never makes the host wait, nor us for a process that the host leaves behind.
         let printed = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
         command.args(arguments).env_remove("GYRE_PROFILE");

@@ -6,6 +6,7 @@
 mod output;
 
 mod bench;
+mod compare;
 mod convert;
 mod demo;
 mod devices;
@@ -38,6 +39,8 @@ enum Command {
     Run(run::Args),
     /// Check the cards, their libraries and a host, and name the fix for what is missing
     Doctor(doctor::Args),
+    /// Run a GGUF model on gyre and on llama.cpp's own backend, and report their speeds and how their logits differ
+    Compare(compare::Args),
     /// Write a safetensors checkpoint as the INT8 ConvRot that ComfyUI and stable-diffusion.cpp load
     Convert(convert::Args),
     /// Say what a checkpoint holds, and whether stable-diffusion.cpp will read it rightly
@@ -67,6 +70,7 @@ fn run(command: &Command) -> Result<()> {
     match command {
         Command::Run(args) => run::run(args, &settings),
         Command::Doctor(args) => doctor::run(args, &settings, &mistakes),
+        Command::Compare(args) => compare::run(args, &settings),
         Command::Convert(args) => pool()?.install(|| convert::run(args)),
         Command::Inspect(args) => pool()?.install(|| inspect::run(args)),
         Command::Devices => devices::run(&settings),

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, bail};
-use gyre::{Device, Settings};
+use gyre::Settings;
 
 use crate::host::{Family, Host};
 use crate::{devices, flash_attention, os, plugin};
@@ -73,14 +73,9 @@ fn arguments(host: &Host, plugin: &Path) -> Vec<OsString> {
     host.arguments.clone()
 }
 
-/// The devices that are named, or else all of the best kind; and only the first if the host takes one.
+/// The best devices, or only the first if the host takes one.
 fn choose(family: Family, settings: &Settings) -> Result<Vec<String>> {
-    let mut devices = devices::find(settings)?;
-    if settings.devices.is_none() {
-        let kind = |device: &dyn Device| (device.info().kind, device.is_integrated());
-        let best = kind(&*devices[0]);
-        devices.retain(|device| kind(&**device) == best);
-    }
+    let mut devices = devices::best(settings)?;
     if family.separator().is_none() {
         devices.truncate(1);
     }

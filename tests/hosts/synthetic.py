@@ -1,7 +1,7 @@
 """Writes small seeded models as GGUF files. Their text means nothing; their graphs are the real ones.
 
 A file's name says what it holds: MODEL.TYPE.gguf, such as qwen3moe.q4_K.gguf, with one of ggml's type names.
-A model has the same weights in every type. Prompts must be token numbers: the vocabulary spells no text.
+A model has the same weights in every type. For most, prompts must be token numbers: the vocabulary spells no text.
 """
 
 import argparse
@@ -42,6 +42,8 @@ class Model:
     kv_heads: int = 2
     head: int = 64
     outliers: bool = False
+    # Whether its tokens are bytes, so that a prompt may be text.
+    reads_text: bool = False
     # If this is set, the even layers are recurrent. A model without attention heads has no others.
     recurrent: Recurrent | None = None
     settings: dict[str, int | float | str | list[int]] = field(default_factory=dict)
@@ -114,6 +116,7 @@ MODELS = {
     "wide": Model("llama", layers=3, width=2048, hidden=8192, heads=32, kv_heads=8),
     # No device attends with so large a head.
     "refused": Model("llama", heads=1, kv_heads=1, head=2048),
+    "short": Model("llama", reads_text=True, settings={"context_length": 64}),
     "narrow": Model("llama", width=128, hidden=128, heads=2, kv_heads=1),
 }
 
@@ -285,9 +288,11 @@ def describe(out: gguf.GGUFWriter, model: Model) -> None:
         kind = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
         out.add_key_value(f"{model.architecture}.{key}", value, kind)
     out.add_tokenizer_model("llama")
-    out.add_token_list(["<unk>", "<s>", "</s>", "<0x0A>", *(f"▁w{index}" for index in range(4, VOCABULARY))])
-    special = [gguf.TokenType.UNKNOWN, gguf.TokenType.CONTROL, gguf.TokenType.CONTROL, gguf.TokenType.BYTE]
-    out.add_token_types(special + [gguf.TokenType.NORMAL] * (VOCABULARY - len(special)))
+    spelt = range(3, VOCABULARY) if model.reads_text else [0x0A]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in spelt)]
+    kinds = [gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * len(spelt)]
+    out.add_token_list(tokens + [f"▁w{index}" for index in range(len(tokens), VOCABULARY)])
+    out.add_token_types(kinds + [gguf.TokenType.NORMAL] * (VOCABULARY - len(kinds)))
 
 
 def write(ggml: ctypes.CDLL, file: Path) -> None:

@@ -1,4 +1,5 @@
 //! Tests that cross gyre's crates.
 
+pub mod models;
 pub mod sim;
 pub mod tools;

@@ -8,8 +8,9 @@ use std::process::Command;
 use std::thread;
 
 use anyhow::{Result, ensure};
+use serde_json::Value;
 
-use super::{HostArgs, median, median_speed, results};
+use super::{find_plugin, given_or, python};
 use crate::process::capture;
 use crate::{repository, tools};
 
@@ -23,8 +24,12 @@ const INCONCLUSIVE_BELOW: f64 = 1.1;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[command(flatten)]
-    host: HostArgs,
+    /// The program; by default that of the pinned build 9222
+    #[arg(long, value_name = "FILE")]
+    llama_bench: Option<PathBuf>,
+    /// gyre's library; by default a fresh release build
+    #[arg(long, value_name = "FILE")]
+    plugin: Option<PathBuf>,
     /// Weight types, under ggml's names
     #[arg(long, value_delimiter = ',', default_value = TYPES)]
     types: Vec<String>,
@@ -43,13 +48,15 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let bench = args.host.find()?;
+    let bench = given_or(&args.llama_bench, || Ok(tools::install("llama-9222")?.join("bin/llama-bench")))?;
+    let plugin = find_plugin(&args.plugin)?;
     let mut slower = Vec::new();
     println!("| Weights | Lowest ratio | Median | Highest | Rows below {MIN_RATIO} |\n|---|---|---|---|---|");
     for name in &args.types {
         let model = model(name)?;
         let side = |is_ours: bool, rows: &str| {
-            let mut command = bench();
+            let mut command = Command::new(&bench);
+            command.env("GGML_BACKEND_PATH", &plugin);
             command.arg("-m").arg(&model).args(["-o", "jsonl", "-n", "0", "-r", "3", "-p", rows]);
             match is_ours {
                 true => command.args(["-dev", "GYRE_CPU"]).env("GYRE_DEVICES", "GYRE_CPU"),
@@ -83,11 +90,8 @@ fn model(name: &str) -> Result<PathBuf> {
         fs::create_dir_all(&folder)?;
         let draft = tempfile::tempdir_in(&folder)?;
         let written = draft.path().join(file.strip_prefix(&folder)?);
-        let mut python = Command::new(tools::install("python")?.join("bin/python"));
-        // The released package lacks the newest types.
-        python.env("PYTHONPATH", tools::install("llama-1.0-source")?.join("gguf-py"));
         let ggml = tools::install("llama-1.0")?.join("bin/libggml-base.so");
-        capture(python.args([&repository().join("tests/hosts/synthetic.py"), &ggml, &written]))?;
+        capture(python()?.args([&repository().join("tests/hosts/synthetic.py"), &ggml, &written]))?;
         fs::rename(written, &file)?;
     }
     Ok(file)
@@ -111,6 +115,22 @@ fn speeds(command: impl Fn() -> Command + Sync, processes: u16) -> Result<Measur
         }
     }
     Ok(totals)
+}
+
+/// The results in what `llama-bench -o jsonl` printed.
+fn results(printed: &str) -> Result<Vec<Value>> {
+    printed.lines().filter(|line| line.starts_with('{')).map(|line| Ok(serde_json::from_str(line)?)).collect()
+}
+
+/// The median of one result's repetitions. Not the mean, since a backend spends its first ones on graph capture.
+fn median_speed(result: &Value) -> Result<f64> {
+    median(serde_json::from_value(result["samples_ts"].clone())?)
+}
+
+fn median(mut values: Vec<f64>) -> Result<f64> {
+    ensure!(!values.is_empty(), "a result has no repetition");
+    values.sort_by(f64::total_cmp);
+    Ok(values[(values.len() - 1) / 2].midpoint(values[values.len() / 2]))
 }
 
 /// Replaces each inconclusive ratio by the median of more `rounds` at that batch size alone, in which the two sides are

@@ -1,6 +1,7 @@
 //! The `gyre` command, as a user runs it.
 
 mod checkpoints;
+mod compare;
 mod damage;
 mod hosts;
 mod profiles;

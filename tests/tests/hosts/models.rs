@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::OnceLock;
 
 use gyre_tests::sim::Simulator;
-use gyre_tests::tools::{self, repository};
+use gyre_tests::tools;
 use tempfile::TempDir;
 
 use crate::support::{Printed, compile_host, run, with_plugin};
@@ -24,16 +24,11 @@ pub struct Models {
 impl Models {
     /// Writes each of `names`, which are `MODEL.TYPE` as `tests/hosts/synthetic.py` describes.
     pub fn write(names: &[impl AsRef<str>]) -> Option<Self> {
-        let (python, host) = (tools::find("python")?, tools::find("llama-1.0")?.join("bin"));
+        let host = tools::find("llama-1.0")?.join("bin");
         let models =
             Self { folder: tempfile::tempdir().unwrap(), program: logits_program(&host)?.into(), host };
         if !names.is_empty() {
-            run(Command::new(python.join("bin/python"))
-                // The released package lacks the newest types.
-                .env("PYTHONPATH", tools::find("llama-1.0-source")?.join("gguf-py"))
-                .arg(repository().join("tests/hosts/synthetic.py"))
-                .arg(models.host.join("libggml-base.so"))
-                .args(names.iter().map(|name| models.file(name.as_ref()))));
+            gyre_tests::models::write(names.iter().map(|name| models.file(name.as_ref())))?;
         }
         Some(models)
     }
