@@ -15,6 +15,7 @@ mod in_place;
 mod int8;
 mod llama;
 mod loading;
+mod matrix;
 mod models;
 mod nodes;
 mod ops_page;
