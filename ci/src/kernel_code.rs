@@ -26,21 +26,24 @@ pub struct Function {
     pub resources: BTreeMap<String, u64>,
 }
 
+/// What `program` prints of `file`. `tools` is the folder of a [`toolchain`].
+pub fn listing(tools: &Path, program: &str, options: &[&str], file: &Path) -> Result<String> {
+    let bin = tools.join("bin");
+    // cuobjdump starts nvdisasm, which it finds on the path.
+    let output = Command::new(bin.join(program)).env("PATH", &bin).args(options).arg(file).output();
+    let output = output.with_context(|| format!("cannot start {program} in {}", bin.display()))?;
+    ensure!(
+        output.status.success(),
+        "{program} {}: {}",
+        file.display(),
+        String::from_utf8_lossy(&output.stderr)
+    );
+    Ok(String::from_utf8(output.stdout)?)
+}
+
 /// The functions in a code object, by name. `tools` is the folder of its [`toolchain`].
 pub fn disassemble(tools: &Path, file: &Path) -> Result<BTreeMap<String, Function>> {
-    let run = |program: &str, options: &[&str]| -> Result<String> {
-        let bin = tools.join("bin");
-        // cuobjdump starts nvdisasm, which it finds on the path.
-        let output = Command::new(bin.join(program)).env("PATH", &bin).args(options).arg(file).output();
-        let output = output.with_context(|| format!("cannot start {program} in {}", bin.display()))?;
-        ensure!(
-            output.status.success(),
-            "{program} {}: {}",
-            file.display(),
-            String::from_utf8_lossy(&output.stderr)
-        );
-        Ok(String::from_utf8(output.stdout)?)
-    };
+    let run = |program: &str, options: &[&str]| listing(tools, program, options, file);
     let functions = if file.extension().is_some_and(|extension| extension == "cubin") {
         parse_nvidia(&run("cuobjdump", &["-sass"])?, &run("cuobjdump", &["-res-usage"])?)
     } else {
@@ -51,7 +54,8 @@ pub fn disassemble(tools: &Path, file: &Path) -> Result<BTreeMap<String, Functio
     Ok(functions)
 }
 
-fn parse_nvidia(listing: &str, usage: &str) -> BTreeMap<String, Function> {
+/// `listing` is from `cuobjdump -sass`, and `usage` from `cuobjdump -res-usage`.
+pub fn parse_nvidia(listing: &str, usage: &str) -> BTreeMap<String, Function> {
     let mut functions = BTreeMap::new();
     for section in listing.split("Function : ").skip(1) {
         let (name, body) = section.split_once('\n').unwrap_or_default();
