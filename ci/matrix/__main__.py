@@ -91,6 +91,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if not arguments.show and not (arguments.llama and arguments.plugin):
         parser.error("give --llama and --plugin, or --show")
+    if arguments.json and arguments.json.absolute() == arguments.reuse_peer:
+        parser.error("--json would overwrite the file of --reuse-peer")
     return arguments
 
 

@@ -30,7 +30,7 @@ class Row:
         return f"-d {DEPTH}" in self.options
 
     def set_apart_as(self) -> str | None:
-        """What the row is, if it stays out of the headline figures: something other than gyre's own kernels bounds it."""
+        """Why the row stays out of the headline figures, if it does."""
         if "GYRE_GPU_ISA" in self.settings:
             return "Kernels for other GPUs"
         if self.model.weights == "F16":

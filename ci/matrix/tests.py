@@ -90,7 +90,8 @@ class Tests(unittest.TestCase):
         log = host.with_suffix(".log")
         self.assertEqual(log.read_text().count("[]"), 3)
         log.unlink()
-        self.run_rows(rows[2:3], *options, "--reuse-peer", str(self.folder / "rates.json"))
+        earlier = (self.folder / "rates.json").rename(self.folder / "earlier.json")
+        self.run_rows(rows[2:3], *options, "--reuse-peer", str(earlier))
         self.assertEqual(log.read_text(), f"[{os.environ['PLUGIN']}]\n")
 
     def test_experts_differ_and_tokens_spread_over_them(self) -> None:
