@@ -16,7 +16,7 @@ from .rows import Row
 Item = TypeVar("Item")
 # What a process needs on the device beside its weights: the context, the KV cache and the compute buffers.
 OVERHEAD_BYTES = 3 << 30
-# Loading and compiling share the machine, and so get a limit of their own.
+# Processes that load share the machine, and so get a limit of their own.
 LOAD_SECONDS = 180
 STARTED = time.monotonic()
 
@@ -66,7 +66,10 @@ class Schedule:
             models.remove(self.folder)
 
     def warm(self, rows: list[Row]) -> None:
-        """Fills gyre's kernel cache, by running many rows at once on shortened models."""
+        """Fills gyre's kernel cache, by running many rows at once on shortened models.
+
+        A row that fails or overruns is passed over, since timing it will show the fault.
+        """
         short = [replace(row, model=row.model.shortened(), generated=4) for row in rows]
         for group in self.with_models(short):
             largest = max(row.model.size() for row, _ in group) + OVERHEAD_BYTES
@@ -76,7 +79,9 @@ class Schedule:
             try:
                 while waiting or running:
                     if waiting and len(running) < at_once:
-                        running.append((Run(self.gyre, *waiting.pop(), 1), time.monotonic() + LOAD_SECONDS))
+                        running.append(
+                            (Run(self.gyre, *waiting.pop(), 1), time.monotonic() + 2 * self.seconds)
+                        )
                         continue
                     time.sleep(0.02)
                     for run, deadline in list(running):
