@@ -95,7 +95,13 @@ fn timer<'a>(gpu: &Gpu, variant: &'a Variant, copies: &'a [Loaded], scratch: u64
             batch.iter().try_for_each(|(inputs, output)| {
                 variant.launcher.launch(
                     stream,
-                    &Addresses { inputs, outputs: &[*output], scratch, neighbours: Default::default() },
+                    &Addresses {
+                        inputs,
+                        outputs: &[*output],
+                        scratch,
+                        zeroed: 0,
+                        neighbours: Default::default(),
+                    },
                 )
             })
         })?;

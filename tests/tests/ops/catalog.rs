@@ -127,7 +127,7 @@ fn image_ops() -> [Signature; 6] {
     ]
 }
 
-fn fused_ops() -> [Signature; 6] {
+fn fused_ops() -> [Signature; 5] {
     let rope_cache = RopeCache { rope: Rope::new(RopeMode::Halves, 64, 1e4), divisors: false, norm: None };
     let (heads, values): ((_, &[usize]), (_, &[usize])) = ((DType::F32, &[128, 8]), (DType::F32, &[1024]));
     let (numbers, cache): ((_, &[usize]), (_, &[usize])) = ((DType::I32, &[1]), (DType::F16, &[1024, 512]));
@@ -145,7 +145,6 @@ fn fused_ops() -> [Signature; 6] {
     let keys: (_, &[usize]) = (DType::F16, &[128, 512]);
     [
         signature(masked, &[(DType::F32, &[128, 512]), keys, keys, (DType::F32, &[512, 512])], 512),
-        signature(Op::MatMul, &[(DType::F32, &[2048, 128]), (DType::F32, &[2048, 512])], 512),
         signature(Op::LastRows, &[(DType::I64, &[512])], 1),
         signature(
             Op::RopeCache(rope_cache),
@@ -203,6 +202,13 @@ fn signatures() -> Vec<Signature> {
             ]);
         }
         all.push(odd_matmul(rows));
+        for tokens in [rows, 3 * rows] {
+            all.push(signature(
+                Op::MatMul,
+                &[(DType::F32, &[2048, 128]), (DType::F32, &[2048, tokens])],
+                tokens,
+            ));
+        }
         let row: (DType, &[usize]) = (DType::F32, &[1281, rows]);
         all.extend([
             signature(Op::Map(Function::Scale { factor: 2.0, offset: 0.0 }), &[row], rows),

@@ -191,6 +191,9 @@ GYRE_INLINE u64 transposed_smem_descriptor(const void* shared, u32 box_bytes) {
 // Followed by a barrier, makes this thread's writes to shared memory visible to wgmma.
 GYRE_INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Makes the writes to global memory that this thread sees visible to its TMA loads.
+GYRE_INLINE void fence_global_proxy_async() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 GYRE_INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 GYRE_INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

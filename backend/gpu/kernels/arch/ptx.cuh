@@ -60,8 +60,19 @@ __device__ __forceinline__ unsigned fma_f16x2(unsigned a, unsigned b, unsigned c
 // From sm_70. Whoever has awaited a flag sees what was written before it was raised, by any block.
 __device__ __forceinline__ void raise_flag(unsigned* flag) { asm volatile("st.release.gpu.global.u32 [%0], 1;" ::"l"(flag) : "memory"); }
 
+__device__ __forceinline__ unsigned load_acquired(const unsigned* from) {
+    unsigned value;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+    return value;
+}
+
 __device__ __forceinline__ void await_flag(const unsigned* flag) {
-    for (unsigned is_raised = 0; !is_raised;) asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(is_raised) : "l"(flag) : "memory");
+    while (!load_acquired(flag)) {}
+}
+
+// As `raise_flag`, but it adds one to a counter, which returns to zero after `last`.
+__device__ __forceinline__ void count_released(unsigned* counter, unsigned last) {
+    asm volatile("red.release.gpu.global.inc.u32 [%0], %1;" ::"l"(counter), "r"(last) : "memory");
 }
 
 // From sm_70. These let blocks pass values to each other while they run. Each word arrives whole, but in no order.

@@ -66,18 +66,21 @@ pub(crate) struct GpuQueue {
     stream: GpuStream,
     /// As large as the largest that any step has needed. Steps run in order, so they share it.
     scratch: Option<Allocation>,
+    /// Likewise, for [`Launcher::zeroed_bytes`].
+    zeroed: Option<Allocation>,
 }
 
 impl GpuQueue {
     pub fn new(context: Arc<Context>, stream: GpuStream, uses_graphs: bool) -> Self {
         let graphs = context.driver.graphs.filter(|_| uses_graphs);
-        Self { context, graphs, graph_cache: GraphCache::default(), stream, scratch: None }
+        Self { context, graphs, graph_cache: GraphCache::default(), stream, scratch: None, zeroed: None }
     }
 
     /// Does all that can fail before the first launch: checks the steps, loads their kernels and finds their
-    /// scratch, whose address it returns.
-    fn prepare(&mut self, steps: &[Step]) -> Result<u64, Error> {
-        let (mut new_plans, mut kernels, mut scratch_bytes) = (Vec::new(), Vec::new(), 0);
+    /// scratch and zeroed memory, whose addresses it returns.
+    fn prepare(&mut self, steps: &[Step]) -> Result<[u64; 2], Error> {
+        let (mut new_plans, mut kernels, mut scratch_bytes, mut zeroed_bytes) =
+            (Vec::new(), Vec::new(), 0, 0);
         for step in steps {
             let plan = GpuPlan::of(step, &self.context)?;
             for operand in step.inputs().iter().chain(step.outputs()) {
@@ -85,6 +88,7 @@ impl GpuQueue {
             }
             let Some(launcher) = &plan.launcher else { continue };
             scratch_bytes = launcher.scratch_bytes().max(scratch_bytes);
+            zeroed_bytes = launcher.zeroed_bytes().max(zeroed_bytes);
             if !plan.loaded.load(Ordering::Relaxed) {
                 kernels.extend(launcher.kernels());
                 new_plans.push(plan);
@@ -104,7 +108,17 @@ impl GpuQueue {
             self.scratch = None;
             self.scratch = Some(Allocation::new(&self.context, scratch_bytes)?);
         }
-        Ok(self.scratch.as_ref().map_or(0, |scratch| scratch.address))
+        if zeroed_bytes > self.zeroed.as_ref().map_or(0, Buffer::size) {
+            self.graph_cache.invalidate();
+            let zeroed = Allocation::new(&self.context, zeroed_bytes)?;
+            zeroed.fill(0, zeroed_bytes, 0)?;
+            self.zeroed = Some(zeroed);
+        }
+        Ok(self.scratch_addresses())
+    }
+
+    fn scratch_addresses(&self) -> [u64; 2] {
+        [&self.scratch, &self.zeroed].map(|memory| memory.as_ref().map_or(0, |memory| memory.address))
     }
 }
 
@@ -122,7 +136,12 @@ fn next_weights(context: &Arc<Context>, steps: &[Step]) -> Result<Vec<[u64; 2]>,
     Ok(all)
 }
 
-fn launch(context: &Arc<Context>, stream: &mut GpuStream, steps: &[Step], scratch: u64) -> Result<(), Error> {
+fn launch(
+    context: &Arc<Context>,
+    stream: &mut GpuStream,
+    steps: &[Step],
+    scratch: [u64; 2],
+) -> Result<(), Error> {
     for_each_step(context, steps, scratch, |launch| launch(stream))
 }
 
@@ -130,7 +149,7 @@ fn launch(context: &Arc<Context>, stream: &mut GpuStream, steps: &[Step], scratc
 fn for_each_step(
     context: &Arc<Context>,
     steps: &[Step],
-    scratch: u64,
+    [scratch, zeroed]: [u64; 2],
     mut start: impl FnMut(&dyn Fn(&mut GpuStream) -> Result<(), Error>) -> Result<(), Error>,
 ) -> Result<(), Error> {
     let address = |operand: &Operand| operand.address() as u64;
@@ -145,7 +164,7 @@ fn for_each_step(
         let (inputs, outputs) = addresses.split_at(step.inputs().len());
         let neighbours =
             Neighbours { is_hazard_free: hazards.admit(step, launcher.pdl_inputs()), next_weights };
-        let at = Addresses { inputs, outputs, scratch, neighbours };
+        let at = Addresses { inputs, outputs, scratch, zeroed, neighbours };
         start(&|stream| launcher.launch(stream, &at))?;
     }
     Ok(())
@@ -161,9 +180,9 @@ impl Queue for GpuQueue {
         let Some(api) = self.graphs.filter(|_| steps.len() >= MIN_GRAPH_STEPS) else {
             return self.run(steps);
         };
+        let scratch = self.scratch_addresses();
         match self.graph_cache.find(steps) {
             Some(Stage::Instantiated(parts)) => {
-                let scratch = self.scratch.as_ref().map_or(0, |scratch| scratch.address);
                 return parts.iter().try_for_each(|part| match part {
                     Part::Graph(graph) => graph.launch(&self.stream),
                     Part::Launched(range) => {

@@ -23,6 +23,12 @@ pub trait Launcher: Send + Sync {
         0
     }
 
+    /// The memory that it needs to find filled with zeros, through which its CTAs signal to each other. It must leave it
+    /// so.
+    fn zeroed_bytes(&self) -> usize {
+        0
+    }
+
     /// The inputs that it reads under PDL, before the previous kernel ends, if they are
     /// [hazard-free](Neighbours::is_hazard_free). If they are not, its last kernel must call `pdl_wait` before
     /// `pdl_launch_dependents`.
@@ -57,6 +63,8 @@ pub struct Addresses<'a> {
     pub outputs: &'a [u64],
     /// At least [`Launcher::scratch_bytes`] bytes.
     pub scratch: u64,
+    /// At least [`Launcher::zeroed_bytes`] bytes.
+    pub zeroed: u64,
     /// What the steps around it allow.
     pub neighbours: Neighbours,
 }

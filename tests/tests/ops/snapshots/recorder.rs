@@ -144,7 +144,13 @@ impl Queue for Launches {
             let [inputs, outputs]: [Vec<_>; 2] =
                 [step.inputs(), step.outputs()].map(|all| all.iter().map(|it| it.address() as u64).collect());
             let neighbours = Neighbours { is_hazard_free: true, next_weights: [SCRATCH / 2, 1 << 20] };
-            let at = Addresses { inputs: &inputs, outputs: &outputs, scratch: SCRATCH, neighbours };
+            let at = Addresses {
+                inputs: &inputs,
+                outputs: &outputs,
+                scratch: SCRATCH,
+                zeroed: SCRATCH / 4,
+                neighbours,
+            };
             self.note(&format!("{}:", signature.op().name()));
             launcher.launch(self, &at)?;
             match launcher.scratch_bytes() {

@@ -1,17 +1,12 @@
 // The F32 GEMM for a small N and a large K, such as an expert router's. The outputs are too few to fill a card with a
 // lane for each, so K is split over the lanes of a warp, and over several warps for each tile.
+//
+// TILES_DOWN, TILES_ACROSS: a CTA's tiles, which share their operands in the L1 cache.
 #include "ops/matmul/float_params.cuh"
-
-struct GemmSkinnyParams {
-    FloatMatmulParams operands;
-    // The logarithms of a CTA's tiles, which share their operands in the L1 cache. Its other warps split K.
-    u32 down_shift;
-    u32 across_shift;
-};
 
 // A warp's tile is square.
 constexpr int SIDE = 8;
-constexpr int WARPS = 16;
+constexpr int WARPS = 16, TILES = TILES_DOWN * TILES_ACROSS, SPLITS = WARPS / TILES;
 
 // Sums the first `2 * Count` accumulators over the lanes that differ in one bit. Each lane is left with half of them.
 template <int Count>
@@ -25,29 +20,24 @@ GYRE_INLINE void fold(float (&acc)[SIDE * SIDE]) {
     if constexpr (Count > 2) fold<Count / 2>(acc);
 }
 
-GYRE_KERNEL(WARPS * WARP, 1) gyre_gemm_skinny(const GemmSkinnyParams params) {
+GYRE_KERNEL(WARPS * WARP, 1) gyre_gemm_skinny(const FloatMatmulParams p) {
     __shared__ float2 partials[WARPS * WARP];
-    // The loop leaves no registers for the tiles' first rows and columns.
-    __shared__ uint2 origins[WARPS];
-    const FloatMatmulParams& p = params.operands;
     const Matmul& matmul = p.matmul;
-    const u32 tile_shift = params.down_shift + params.across_shift, tiles = 1 << tile_shift, splits = WARPS >> tile_shift;
-    const int lane = threadIdx.x % WARP, tile = threadIdx.x / WARP & (tiles - 1), split = threadIdx.x / WARP >> tile_shift;
-    const int first_row = ((blockIdx.x << params.down_shift) + (tile >> params.across_shift)) * SIDE;
-    const int first_column = ((blockIdx.y << params.across_shift) + (tile & ((1 << params.across_shift) - 1))) * SIDE;
+    const int lane = threadIdx.x % WARP, tile = threadIdx.x / WARP % TILES, split = threadIdx.x / WARP / TILES;
+    const int first_row = (blockIdx.x * TILES_DOWN + tile / TILES_ACROSS) * SIDE;
+    const int first_column = (blockIdx.y * TILES_ACROSS + tile % TILES_ACROSS) * SIDE;
     // Both operands are one matrix, of fewer than 2^32 bytes.
     const u8* const activations = p.activations.row(0);
     const auto row_offset = [&](int r) { return min(first_row + r, matmul.m - 1) * u32(p.activations.strides[0]); };
     const auto column_offset = [&](int c) { return min(first_column + c, matmul.n - 1) * u32(matmul.strides[0]); };
-    if (blockIdx.x == 0 && split == 0 && tile >> params.across_shift == 0 && lane < SIDE) prefetch(matmul.weights + column_offset(lane), 4 * matmul.k);
-    if (split == 0 && lane == 0) origins[tile] = make_uint2(first_row, first_column);
+    if (blockIdx.x == 0 && split == 0 && tile < TILES_ACROSS && lane < SIDE) prefetch(matmul.weights + column_offset(lane), 4 * matmul.k);
     pdl_wait();
     // These CTAs fill their SMs, so those of a large next kernel would all crowd onto the few that are idle.
-    if (tiles < WARPS / 2) pdl_launch_dependents();
+    if (SPLITS > 2) pdl_launch_dependents();
 
     float acc[SIDE * SIDE] = {};
 #pragma unroll 1
-    for (u32 vector = split * WARP + lane; vector < matmul.k / 4; vector += splits * WARP) {
+    for (u32 vector = split * WARP + lane; vector < matmul.k / 4; vector += SPLITS * WARP) {
         uint4 weights[SIDE];
 #pragma unroll
         for (int c = 0; c < SIDE; ++c) weights[c] = load_vec4(FORMAT_F32, matmul.weights + (column_offset(c) + 16 * vector), 0);
@@ -62,10 +52,11 @@ GYRE_KERNEL(WARPS * WARP, 1) gyre_gemm_skinny(const GemmSkinnyParams params) {
     fold<WARP>(acc);
     partials[threadIdx.x] = make_float2(acc[0], acc[1]);
     __syncthreads();
-    const int row = origins[tile].x + 2 * lane / SIDE, column = origins[tile].y + 2 * lane % SIDE;
+    const int row = first_row + 2 * lane / SIDE, column = first_column + 2 * lane % SIDE;
     if (split > 0 || row >= matmul.m) return;
-    for (u32 other = 1; other < splits; ++other) {
-        const float2 partial = partials[other * tiles * WARP + threadIdx.x];
+#pragma unroll
+    for (int other = 1; other < SPLITS; ++other) {
+        const float2 partial = partials[other * TILES * WARP + threadIdx.x];
         acc[0] += partial.x, acc[1] += partial.y;
     }
     if (column < matmul.n) result_at(matmul, row, column) = acc[0];

@@ -7,11 +7,13 @@
 // FORMATS, TILE_M, PROMOTION_INTERVAL. STAGE_SUBTILES: the K subtiles in a stage of activations.
 #include "ops/matmul/gemm/stream_k.cuh"
 #include "arch/hopper.cuh"
+#include "ops/matmul/gemm/packing.cuh"
 #include "ops/matmul/next_weights.cuh"
 
 using namespace hopper;
 
 constexpr int CONSUMER_THREADS = TILE_WARPS * WARP;
+constexpr bool MAY_PACK = TILE_M <= 64;
 constexpr int MAX_WEIGHT_STAGES = 11;
 constexpr int ROW_STAGES = 4;
 constexpr int TILE_STAGES = 4;
@@ -40,6 +42,7 @@ struct GemmWgmmaParams {
     // Whether one tile covers the rows that meet each weight, or nearly so.
     int reads_weights_once;
     NextWeights next_weights;
+    Packing packing;
 };
 
 // One thread releases a stage for each `Group` of the consumers' threads.
@@ -77,12 +80,13 @@ struct alignas(128) Shared {
     Pipeline<MAX_WEIGHT_STAGES> weight_pipeline;
     // When the first consumer warp has.
     MBarrier ended;
+    float2 row_stats[TILE_WARPS];
 
     // Their size depends on the formats.
     GYRE_INLINE u8* weights() { return reinterpret_cast<u8*>(this + 1); }
 };
 
-static_assert(sizeof(Shared) == ROW_STAGES * STAGE_SUBTILES * TILE_M * SUBTILE_BYTES + 32 * TILE_M + 512, "the planner has this size");
+static_assert(sizeof(Shared) == ROW_STAGES * STAGE_SUBTILES * TILE_M * SUBTILE_BYTES + 32 * TILE_M + 640, "the planner has this size");
 
 struct WeightCursor {
     u32 stage = 0;
@@ -129,6 +133,7 @@ GYRE_INLINE void feed_rows(const GemmWgmmaParams& p, Shared& shared) {
     PipelineState<ROW_STAGES> at;
     TileScheduler scheduler = TileScheduler::start(p.gemm);
     Tile tile = {};
+    bool is_first = true;
     for (int end = 0;; tile_at.advance()) {
         const bool goes_on = end < tile.end_k_tile;
         if (!goes_on && !scheduler.take(p.gemm, tile)) tile.rows.count = 0;
@@ -138,8 +143,10 @@ GYRE_INLINE void feed_rows(const GemmWgmmaParams& p, Shared& shared) {
         MBarrier& announced = shared.tile_pipeline.filled[tile_at.stage];
         shared.tile_pipeline.emptied[tile_at.stage].wait(tile_at.parity ^ 1);
         stage.tile = tile, stage.first_k_tile = first, stage.end_k_tile = end;
-        // As late as it can be. After the first tile it does nothing.
-        pdl_wait();
+        // As late as it can be.
+        if (is_first) pdl_wait();
+        if (is_first && MAY_PACK && p.packing.counter) p.packing.await_rows();
+        is_first = false;
         announced.arrive_expecting(tile.padded_count() * sizeof(RowInfo));
         if (tile.rows.count == 0) return;
         bulk_copy(stage.infos, p.gemm.packed.infos + tile.rows.first, tile.padded_count() * sizeof(RowInfo), announced);
@@ -239,6 +246,7 @@ GYRE_KERNEL(CONSUMER_THREADS + WARPGROUP, 1) gyre_gemm_wgmma(const __grid_consta
     Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
     const int warp = warp_uniform(threadIdx.x / WARP);
     if (threadIdx.x == 0) prefetch_map(p.maps[0]);
+    if (MAY_PACK && p.packing.unpacked.norm_weights && blockIdx.x == 0 && threadIdx.x == 4 * WARP) prefetch(p.packing.unpacked.norm_weights, 4 * p.packing.unpacked.k);
     if (warp == 1) shared.row_pipeline.init(threadIdx.x % WARP);
     if (warp == 2) shared.tile_pipeline.init(threadIdx.x % WARP);
     if (warp == 3) shared.weight_pipeline.init(threadIdx.x % WARP);
@@ -248,13 +256,14 @@ GYRE_KERNEL(CONSUMER_THREADS + WARPGROUP, 1) gyre_gemm_wgmma(const __grid_consta
 
     if (warp >= TILE_WARPS) {
         shrink_registers<56>();
-        // `gemm_prologue` comes just before this kernel, and lets it start only when the weights and the row tiles are
-        // written.
+        // `gemm_prologue` lets this kernel start only when the weights and the row tiles are written.
+        if (MAY_PACK && p.packing.counter && !p.packing.is_hazard_free) pdl_wait();
         if (warp == TILE_WARPS) feed_weights(p, shared);
         if (threadIdx.x == CONSUMER_THREADS + WARP) feed_rows(p, shared);
     } else {
         grow_registers<224>();
         begin_kernel();
+        if (MAY_PACK && p.packing.has_own_row()) p.packing.pack_own_row<CONSUMER_THREADS>(p.gemm.packed, shared.row_stats);
         Consumer{p, shared}.run();
         if (threadIdx.x == 0) shared.ended.arrive();
     }

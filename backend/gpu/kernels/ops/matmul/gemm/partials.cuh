@@ -33,14 +33,14 @@ struct StoredAccumulators {
 };
 
 // A whole warp calls `send` with its slot, or `receive` to add those of `count` peers, which lie `step` slots apart
-// before its own. As many peers' loads are in flight together as the registers allow.
+// before its own. What shows that a partial has arrived is zero before the kernel, and `receive` makes it so again.
+// As many peers' loads are in flight together as the registers allow.
 struct Partials {
     float4* values;
     // One for each slot.
     u32* flags;
 
 #if TILE_M > 32
-    // The flags start as zeros.
     GYRE_INLINE void send(u32 slot, const Accumulators& acc) const {
         StoredAccumulators(values, slot).set(acc);
         __syncwarp();
@@ -49,7 +49,7 @@ struct Partials {
 
     GYRE_INLINE void receive(u32 slot, int step, int count, Accumulators& acc) const {
         constexpr int BATCH = GYRE_WGMMA && TILE_M <= 64 ? 3 : 1;
-        for (int peer = 1 + threadIdx.x % WARP; peer <= count; peer += WARP) ptx::await_flag(flags + (slot - peer * step));
+        for (int peer = 1 + threadIdx.x % WARP; peer <= count; peer += WARP) ptx::await_flag(flags + (slot - peer * step)), flags[slot - peer * step] = 0;
         __syncwarp();
 #pragma unroll 1
         for (int peer = 1; peer <= count; peer += BATCH) {
@@ -58,7 +58,7 @@ struct Partials {
         }
     }
 #else
-    // A flag would take two more trips to memory. Instead the values start as zero bits, and a zero is sent as -0.
+    // A flag would take two more trips to memory. Instead the values show it themselves, and a zero is sent as -0.
     static constexpr u32 MINUS_ZERO = 0x80000000u;
 
     GYRE_INLINE void send(u32 slot, const Accumulators& acc) const {
@@ -87,6 +87,8 @@ struct Partials {
             }
 #pragma unroll
             for (int i = 0; i < LOADS; ++i) {
+                const int peer = first + i / VECTORS;
+                if (peer <= count) StoredAccumulators(values, slot - peer * step).vectors[i % VECTORS * WARP] = make_float4(0.0f, 0.0f, 0.0f, 0.0f);
                 float* const to = acc + i % VECTORS * 4;
                 to[0] += __uint_as_float(bits[i].x), to[1] += __uint_as_float(bits[i].y), to[2] += __uint_as_float(bits[i].z), to[3] += __uint_as_float(bits[i].w);
             }

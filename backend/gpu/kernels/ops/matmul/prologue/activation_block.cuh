@@ -68,6 +68,3 @@ struct Vector {
 #endif
     }
 };
-
-// What an RMS norm multiplies a row by.
-GYRE_INLINE float norm_factor(float squares, int count, float epsilon) { return rsqrtf(fmaf(squares, ptx::reciprocal(float(count)), epsilon)); }

@@ -1,7 +1,8 @@
 //! Small batches and prefill: the GEMM of GGUF weights on tensor cores, which dequantizes them to F16 as it goes.
 //!
 //! A pass has up to three launches. With experts, `moe_sort` sorts the rows. `gemm_prologue` normalizes and packs the
-//! activations. One GEMM then covers all the layer's matrices, and applies its epilogue.
+//! activations. One GEMM then covers all the layer's matrices, and applies its epilogue. For a small
+//! batch without experts, the wgmma GEMM does all of that in one launch.
 
 mod prologue;
 pub(super) mod skinny;
@@ -16,7 +17,7 @@ use self::stream_k::{Schedule, Tiling};
 use self::tma::RowGroup;
 use super::problem::{Layout, Pass, address, as_linear, boxed, is_decode};
 use super::*;
-use crate::ops::args::{GemmMatrix, GemmParams, Glu, NextWeights, Partials};
+use crate::ops::args::{GemmMatrix, GemmParams, GemmWgmmaParams, Glu, NextWeights, Partials};
 use crate::ops::formats::check_alignment;
 
 pub(super) const WGMMA: MatmulCandidate = MatmulCandidate {
@@ -52,6 +53,9 @@ struct Gemm {
     /// The sizes, with offsets in place of the addresses in scratch and in the output.
     params: GemmParams,
     scratch: Scratch,
+    zeroed: Scratch,
+    /// The offset in zeroed memory of the count of packed rows.
+    counter: u64,
     pdl_inputs: Vec<usize>,
     next_weights: NextWeights,
 }
@@ -94,12 +98,14 @@ impl Gemm {
         let stored = &weights[..if has_glu { 1 } else { weights.len() }];
         let tiling = Tiling::choose(props, &layout, stored, has_glu, is_wgmma);
         let k_tiles = count(activations.width().div_ceil(K_TILE));
-        let mut scratch = Scratch::default();
+        let partial_bytes = if layer.experts { 0 } else { tiling.partial_bytes() };
+        let (mut scratch, mut zeroed) = (Scratch::default(), Scratch::default());
+        let counter = zeroed.reserve(size_of::<u32>());
         let mut params = GemmParams {
             residual_stride: residual.map_or(0, |residual| residual.strides()[1] as u64 / 4),
             partials: Partials {
-                values: scratch.reserve(if layer.experts { 0 } else { tiling.partial_bytes() }),
-                flags: scratch.reserve(tiling.flag_bytes()),
+                values: if tiling.is_short() { &mut zeroed } else { &mut scratch }.reserve(partial_bytes),
+                flags: zeroed.reserve(tiling.flag_bytes()),
             },
             promoted: scratch.reserve(if k_tiles > tiling.promotion_interval() {
                 tiling.partial_bytes()
@@ -131,7 +137,7 @@ impl Gemm {
             };
             result_values += m * n;
         }
-        let prologue = Prologue::new(&layout, activations, layer.norm, tiling.m, &mut scratch)?;
+        let prologue = Prologue::new(&layout, activations, layer.norm, tiling, &mut scratch)?;
         let kernel = tiling.kernel(formats);
         // With experts, the weights to load are known only after the sort.
         let pdl_inputs = (0..if is_wgmma && !layer.experts { weights.len() } else { 0 }).collect();
@@ -150,6 +156,8 @@ impl Gemm {
             row_groups,
             params,
             scratch,
+            zeroed,
+            counter,
             pdl_inputs,
             next_weights,
         }))
@@ -174,8 +182,8 @@ impl Gemm {
         let mut params = GemmParams {
             residual: inputs.residual.map_or(0, |&residual| after(residual, residual_offset)),
             partials: Partials {
-                values: at.scratch + planned.partials.values,
-                flags: at.scratch + planned.partials.flags,
+                values: if self.tiling.is_short() { at.zeroed } else { at.scratch } + planned.partials.values,
+                flags: at.zeroed + planned.partials.flags,
             },
             promoted: at.scratch + planned.promoted,
             m,
@@ -185,18 +193,14 @@ impl Gemm {
             stream_k_share,
             ..*planned
         };
-        let cleared = match stream_k_tiles {
-            0 => (0, 0),
-            _ if self.tiling.is_short() => (params.partials.values, self.tiling.partial_bytes()),
-            _ => (params.partials.flags, self.tiling.flag_bytes()),
-        };
         let is_hazard_free = !self.pdl_inputs.is_empty() && at.neighbours.is_hazard_free;
-        self.prologue.launch(stream, pass, &inputs, at.scratch, (cleared, is_hazard_free), &mut params)?;
+        let memory = [at.scratch, at.zeroed + self.counter];
+        let packing = self.prologue.launch(stream, pass, &inputs, memory, is_hazard_free, &mut params)?;
         for (index, (matrix, &weights)) in params.matrices.iter_mut().zip(inputs.weights).enumerate() {
             (matrix.weights, matrix.bias) = (weights + pass.matrix(0), address(inputs.biases.get(index)));
             matrix.results += after(at.outputs[0], 4 * first_row * matrix.columns as usize);
         }
-        let geometry = blocks(ctas as usize, self.tiling.threads());
+        let geometry = blocks(ctas.max(packing.rows) as usize, self.tiling.threads());
         match &self.row_groups {
             Some(groups) => tma::launch(
                 stream,
@@ -204,8 +208,12 @@ impl Gemm {
                 geometry,
                 self.tiling,
                 groups,
-                params,
-                self.next_weights.at(at.neighbours),
+                GemmWgmmaParams {
+                    gemm: params,
+                    next_weights: self.next_weights.at(at.neighbours),
+                    packing,
+                    ..Zeroable::zeroed()
+                },
             ),
             None => stream.launch(&self.kernel, geometry, &params),
         }
@@ -219,6 +227,10 @@ impl Launcher for Gemm {
 
     fn scratch_bytes(&self) -> usize {
         self.scratch.bytes
+    }
+
+    fn zeroed_bytes(&self) -> usize {
+        self.zeroed.bytes
     }
 
     fn pdl_inputs(&self) -> &[usize] {

@@ -2,7 +2,7 @@
 //! would cut a replayed CUDA graph in two at every layer.
 
 use super::*;
-use crate::ops::args::{FloatMatmulParams, GemmSkinnyParams, RowFormat};
+use crate::ops::args::{FloatMatmulParams, Matmul, RowFormat};
 use crate::ops::matmul::MatmulCandidate;
 use crate::ops::matmul::problem::{Layout, boxed};
 
@@ -10,7 +10,7 @@ const THREADS: u32 = 512;
 /// Of a warp's tile.
 const SIDE: u32 = 8;
 /// The choices for a CTA's tiles down and across, the fewest first.
-const CTA_TILES: [[u32; 2]; 4] = [[1, 1], [1, 2], [2, 2], [2, 4]];
+const CTA_TILES: [[u32; 2]; 3] = [[1, 1], [2, 2], [2, 4]];
 pub const MIN_M: usize = 2 * SIDE as usize;
 const MAX_N: usize = 512;
 /// A smaller K does not repay the reduction across lanes.
@@ -18,11 +18,17 @@ const MIN_K: usize = 1024;
 /// Multiply-adds. Beyond this, larger tiles fill a card too, and load less.
 const MAX_WORK: usize = 1 << 29;
 
-const KERNEL: Kernel = Kernel::new("gemm_skinny", Vec::new());
+fn kernel([down, across]: [u32; 2]) -> Kernel {
+    Kernel::new("gemm_skinny", vec![("TILES_DOWN", down), ("TILES_ACROSS", across)])
+}
+
+fn grid(matmul: &Matmul, [down, across]: [u32; 2]) -> [u32; 3] {
+    [matmul.m.div_ceil(SIDE * down), matmul.n.div_ceil(SIDE * across), 1]
+}
 
 pub const CANDIDATE: MatmulCandidate = MatmulCandidate {
     requires: |_| true,
-    kernels: |_| vec![KERNEL],
+    kernels: |_| CTA_TILES.map(kernel).into(),
     plan: |props, signature| boxed(SkinnyGemm::plan(props, signature)?),
 };
 
@@ -30,7 +36,8 @@ struct SkinnyGemm {
     layout: Layout,
     weights: RowFormat,
     activations: FlatRows,
-    sm_count: u32,
+    tiles: [u32; 2],
+    kernel: Kernel,
 }
 
 impl SkinnyGemm {
@@ -53,33 +60,31 @@ impl SkinnyGemm {
         if !suits {
             return Ok(None);
         }
+        let layout = Layout::of(operands, 0)?;
+        let is_one_wave =
+            |&tiles: &[u32; 2]| grid(&layout.matmul, tiles).into_iter().product::<u32>() <= props.sm_count;
+        let tiles = CTA_TILES.into_iter().find(is_one_wave).unwrap_or(CTA_TILES[2]);
         Ok(Some(Self {
-            layout: Layout::of(operands, 0)?,
+            layout,
             weights: RowFormat::of("the weights", weights)?,
             activations: FlatRows::of("the activations", activations)?,
-            sm_count: props.sm_count,
+            tiles,
+            kernel: kernel(tiles),
         }))
     }
 }
 
 impl Launcher for SkinnyGemm {
     fn kernels(&self) -> Vec<Kernel> {
-        vec![KERNEL]
+        vec![self.kernel.clone()]
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         self.layout.passes(at.inputs[0], None, at.outputs[0]).try_for_each(|pass| {
             let (matmul, activations) = (pass.matmul, self.activations.at(at.inputs[1], pass.inputs.start));
-            let grid_of = |[down, across]: [u32; 2]| {
-                [matmul.m.div_ceil(SIDE * down), matmul.n.div_ceil(SIDE * across), 1]
-            };
-            let is_one_wave =
-                |&tiles: &[u32; 2]| grid_of(tiles).into_iter().product::<u32>() <= self.sm_count;
-            let tiles = CTA_TILES.into_iter().find(is_one_wave).unwrap_or(CTA_TILES[3]);
-            let operands = FloatMatmulParams { matmul, weights: self.weights, activations };
-            let [down_shift, across_shift] = tiles.map(u32::ilog2);
-            let (grid, params) = (grid_of(tiles), GemmSkinnyParams { operands, down_shift, across_shift });
-            stream.launch(&KERNEL, Geometry { grid, block: THREADS, shared_bytes: 0 }, &params)
+            let (grid, params) =
+                (grid(&matmul, self.tiles), FloatMatmulParams { matmul, weights: self.weights, activations });
+            stream.launch(&self.kernel, Geometry { grid, block: THREADS, shared_bytes: 0 }, &params)
         })
     }
 }

@@ -114,6 +114,11 @@ impl Tiling {
         self.m <= 32
     }
 
+    /// The most rows that the kernel can pack itself, a CTA for each. See `MAY_PACK` in `gemm_wgmma.cu`.
+    pub fn packed_rows(self) -> u32 {
+        if self.is_wgmma && self.m <= 64 { self.ctas.min(64) } else { 0 }
+    }
+
     pub fn threads(self) -> u32 {
         (CONSUMERS + u32::from(self.is_wgmma)) * WARPGROUP
     }

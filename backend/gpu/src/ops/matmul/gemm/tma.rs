@@ -2,7 +2,7 @@
 
 use super::stream_k::{HALF_N, Tiling};
 use super::*;
-use crate::ops::args::{GemmParams, GemmWgmmaParams, NextWeights, TmaRowGroup};
+use crate::ops::args::{GemmWgmmaParams, TmaRowGroup};
 use crate::ops::dispatch::TmaLayout;
 
 /// Each row of a box starts at a multiple of this many bytes, and is such a multiple long.
@@ -20,7 +20,7 @@ pub(super) fn stage_subtiles(tile_m: u32) -> u32 {
 
 /// The size of `Shared` in `gemm_wgmma.cu`. The rest holds at least two K tiles of the widest weights.
 fn fixed_shared_bytes(tile_m: u32) -> u32 {
-    ROW_STAGES * stage_subtiles(tile_m) * tile_m * 128 + 32 * tile_m + 512
+    ROW_STAGES * stage_subtiles(tile_m) * tile_m * 128 + 32 * tile_m + 640
 }
 
 /// How TMA sees a matrix. See `gemm_wgmma.cu`.
@@ -54,16 +54,16 @@ impl RowGroup {
     }
 }
 
+/// Completes `params` with all that concerns TMA.
 pub(super) fn launch(
     stream: &mut dyn Dispatch,
     kernel: &Kernel,
     geometry: Geometry,
     tiling: Tiling,
     groups: &[RowGroup],
-    gemm: GemmParams,
-    next_weights: NextWeights,
+    mut params: GemmWgmmaParams,
 ) -> Result<(), Error> {
-    let mut params = GemmWgmmaParams { gemm, next_weights, ..GemmWgmmaParams::zeroed() };
+    let gemm = params.gemm;
     for (index, (&RowGroup { members, bytes, pitch }, matrix)) in groups.iter().zip(gemm.matrices).enumerate()
     {
         let (members, pitch) = (count(members), count(pitch));
