@@ -262,4 +262,14 @@ GYRE_WGMMA_F16(64, 32, "{%32, %33, %34, %35}, %36", "%37", "%38")
 GYRE_WGMMA_F16(128, 64, "{%64, %65, %66, %67}, %68", "%69", "%70")
 GYRE_WGMMA_F16(256, 128, "{%128, %129, %130, %131}, %132", "%133", "%134")
 
+// The same with A in shared memory.
+#define GYRE_WGMMA_F16_SHARED(N, COUNT, A_B, ACCUMULATES) \
+    GYRE_INLINE void wgmma_f16(float (&acc)[COUNT], u64 a, u64 b, int accumulates) { \
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, " ACCUMULATES ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.f16.f16 {" \
+                     GYRE_LIST_##COUNT "}, " A_B ", p, 1, 1, 0, 0; }" \
+                     : GYRE_ACC_##COUNT("+f", 0) : "l"(a), "l"(b), "r"(accumulates)); \
+    }
+GYRE_WGMMA_F16_SHARED(32, 16, "%16, %17", "%18")
+GYRE_WGMMA_F16_SHARED(64, 32, "%32, %33", "%34")
+
 }  // namespace hopper
