@@ -53,6 +53,9 @@ GYRE_KERNEL(THREADS, 8) gyre_attention_mask_map(const AttentionMaskMapParams par
 #pragma unroll
     for (int warp = 1; warp < THREADS / WARP; ++warp) flags |= warp_flags[warp][vector];
     if (threadIdx.x < ROW_VECTORS) params.mask_map.visible[i64(blockIdx.x) * ROW_VECTORS + vector] = u8(flags);
-    const bool is_visible = __ballot_sync(0xffffffffu, flags & VISIBLE), is_nonzero = __ballot_sync(0xffffffffu, flags & NONZERO);
-    if (threadIdx.x == 0) params.mask_map.kinds[blockIdx.x] = !is_visible ? BLOCK_MASKED : is_nonzero ? BLOCK_MIXED : BLOCK_ZERO;
+    const u32 visible = __ballot_sync(0xffffffffu, flags & VISIBLE), nonzero = __ballot_sync(0xffffffffu, flags & NONZERO);
+    // Each quarter is four lanes.
+    const u32 quarter = 15u << threadIdx.x % 4 * 4;
+    const u8 kind = u8((visible & quarter ? HAS_VISIBLE : 0) | (nonzero & quarter ? HAS_NONZERO : 0));
+    if (threadIdx.x < 4) reinterpret_cast<u8*>(params.mask_map.kinds + blockIdx.x)[threadIdx.x] = kind;
 }

@@ -1,12 +1,15 @@
-// Flash attention by warp-level MMA, over an F16 or BF16 cache, with every option of the op.
+// Flash attention by warp-level MMA, over any cache but F32, with every option of the op.
 //
 // A CTA takes a query tile through its split of the keys. For prefill, each warp has its own rows and all share the
-// keys. For decode, the warps share the rows, and each streams its own keys without waiting for the others. The grid's
-// axes are the query tiles and the KV splits. With clusters, a tile's splits may form one, and merge through
-// distributed shared memory.
+// keys. For decode, the warps share the rows, and groups of them stream their own keys. A head of over 128 is divided
+// among several warps: each multiplies its own columns of Q and K, they add up their scores through shared memory, and
+// each accumulates its own columns of the output. The grid's axes are the query tiles and the KV splits. With clusters, a
+// tile's splits may form one, and merge through distributed shared memory.
 //
-// HEAD: the largest head size. BFLOAT: whether the cache is BF16. ROW_WARPS, KEY_WARPS: one of them is 1. STAGES: the
-// stages of the KV pipeline.
+// KEY_HEAD, VALUE_HEAD: the largest head sizes. SHARES_KV: whether the values are columns of the keys, as in MLA, so that
+// one tile serves both. ANY_TYPES: whether keys and values may be other than F16. ROW_WARPS, KEY_WARPS: one of them is 1.
+// WARP_KEYS: a warp's keys in a tile. STAGES: the stages of the KV pipeline, which is 1 without `cp.async`.
+#include "ops/attention/cache_rows.cuh"
 #include "ops/attention/mask_map.cuh"
 #include "ops/attention/online_softmax.cuh"
 #if GYRE_CLUSTERS
@@ -17,77 +20,131 @@ struct AttentionMmaParams {
     AttentionParams common;
     MaskMap mask_map;
     int is_cluster;
+    // With SHARES_KV, the column of the keys at which the values start. It is a multiple of 64.
+    int value_column;
 };
 
-using Atom = Mma<Float16<BFLOAT>>;
+using Atom = Layout;
 static_assert(Atom::M == 16, "the planner sizes query tiles");
-static_assert(Atom::A_WORDS == 4, "an A fragment is stored as a uint4");
 static_assert(Atom::N == 8 && Atom::B_WORDS == 2, "word w of a B fragment of V holds the keys that the lane has in score atom w");
 
 // The columns of B that one load brings.
 constexpr int LOAD_N = Atom::B_ATOMS * Atom::N;
-constexpr int THREADS = ROW_WARPS * KEY_WARPS * WARP;
+constexpr int COLUMN_WARPS = (VALUE_HEAD + 127) / 128;
+// A group is the warps that share their keys.
+constexpr int GROUP_WARPS = ROW_WARPS * COLUMN_WARPS, GROUP = GROUP_WARPS * WARP;
+constexpr int THREADS = KEY_WARPS * GROUP;
 constexpr int ROWS = ROW_WARPS * Atom::M;
-constexpr int WARP_KEYS = ROW_WARPS == 1 ? 16 : 32;
 constexpr int TILE_KEYS = KEY_WARPS * WARP_KEYS;
-// 16-byte vectors in a row of K or V.
-constexpr int KV_VECTORS = HEAD / 8;
+// A warp's columns.
+constexpr int KEY_COLUMNS = KEY_HEAD / COLUMN_WARPS, VALUE_COLUMNS = VALUE_HEAD / COLUMN_WARPS;
 // The K subtiles of QK and of PV, and the atoms across a warp's scores.
-constexpr int QK_SUBTILES = HEAD / Atom::K, PV_SUBTILES = WARP_KEYS / Atom::K, SCORE_ATOMS = WARP_KEYS / Atom::N;
-constexpr int SCORES = LANE_ACCS<WARP_KEYS>;
+constexpr int QK_SUBTILES = KEY_COLUMNS / Atom::K, PV_SUBTILES = WARP_KEYS / Atom::K, SCORE_ATOMS = WARP_KEYS / Atom::N;
+constexpr int SCORES = LANE_ACCS<WARP_KEYS>, ACCS = LANE_ACCS<VALUE_COLUMNS>;
+constexpr bool MAY_BE_BFLOAT = ANY_TYPES && GYRE_MMA == GYRE_MMA_AMPERE;
+
+GYRE_INLINE u32 column_warp() { return threadIdx.x / WARP % COLUMN_WARPS; }
+GYRE_INLINE bool is_staged(const AttentionTensor& cache) { return ANY_TYPES && GYRE_CP_ASYNC && is_quantized(cache); }
+GYRE_INLINE bool is_bfloat(const AttentionTensor& cache) { return MAY_BE_BFLOAT && cache.values.format == FORMAT_BF16; }
+
+GYRE_INLINE void sync_group() {
+    if constexpr (GROUP_WARPS == 1) __syncwarp(); else __syncthreads();
+}
 
 // Rows are swizzled, so that the same vector of eight consecutive rows covers all the banks.
+template <int Width>
 struct CacheRows {
-    uint4 vectors[WARP_KEYS * KV_VECTORS];
+    static constexpr int VECTORS = Width / 8;
+    uint4 vectors[WARP_KEYS * VECTORS];
+    static_assert(sizeof(StagedRow<Width>) <= 16 * VECTORS, "a stage can hold quantized rows");
 
-    // The vector at `key + more_keys`, `vector + more_vectors`. The constant terms share no bit with the others, and
-    // passing them separately leaves a lane few addresses to compute.
+    // The vector at `key + more_keys`, `vector + more_vectors`. The constant terms share none of their low three bits with
+    // the others, and passing them separately leaves a lane few addresses to compute.
     GYRE_INLINE uint4* at(u32 key, u32 vector, u32 more_keys, u32 more_vectors) {
-        const u32 own = (key * KV_VECTORS + (vector ^ (key & 7))) * 16 ^ ((more_vectors ^ more_keys) & 7) * 16;
-        return reinterpret_cast<uint4*>(reinterpret_cast<u8*>(vectors) + own) + more_keys * KV_VECTORS + (more_vectors & ~7);
-    }
-};
-
-struct Stage {
-    CacheRows keys;
-    CacheRows values;
-};
-
-// A lane's A fragments of Q. The largest head's accumulators leave no registers for them, so they then lie in shared
-// memory, after the pipeline's stages.
-struct Queries {
-    static constexpr bool IN_SHARED = HEAD > 128;
-    u32 fragments[QK_SUBTILES][Atom::A_WORDS];
-
-    static GYRE_INLINE uint4& in_shared(int k) {
-        return reinterpret_cast<uint4*>(ptx::dynamic_shared() + KEY_WARPS * STAGES * sizeof(Stage))[k * THREADS + threadIdx.x];
+        const u32 own = (key * VECTORS + (vector ^ (key & 7))) * 16 ^ ((more_vectors ^ more_keys) & 7) * 16;
+        return reinterpret_cast<uint4*>(reinterpret_cast<u8*>(vectors) + own) + more_keys * VECTORS + (more_vectors & ~7);
     }
 
-    GYRE_INLINE void store_to_shared() const {
+    GYRE_INLINE StagedRow<Width>* staged() { return reinterpret_cast<StagedRow<Width>*>(vectors); }
+};
+
+// A group's pipeline for the keys or for the values. For a quantized cache, the first stage holds the current tile as F16,
+// and the others are the staging buffers of the tiles in flight.
+template <int Width>
+struct Stages {
+    CacheRows<Width> stages[STAGES];
+
+    // For the tile that is `number`-th in the pipeline.
+    GYRE_INLINE CacheRows<Width>& ready(const AttentionTensor& cache, u32 number) { return stages[is_staged(cache) ? 0 : number % STAGES]; }
+    GYRE_INLINE StagedRow<Width>* staged(u32 number) { return stages[1 + number % max(STAGES - 1, 1)].staged(); }
+
+    // `own_row` is the cache row of key `lane % WARP_KEYS`, or negative.
+    GYRE_INLINE void fetch(const AttentionTensor& cache, const u8* head, int own_row, u32 number) {
+        constexpr int LANES = GROUP / WARP_KEYS > 8 ? GROUP / WARP_KEYS : 8, KEYS_AT_ONCE = GROUP / LANES;
+        const u32 lane = threadIdx.x % LANES, key = threadIdx.x % GROUP / LANES;
+        const auto row_at = [&](int more_keys) { return shuffle_xor(own_row, threadIdx.x % WARP ^ key ^ more_keys); };
+        const auto start_of = [&](int row) { return head + i64(max(row, 0)) * int(cache.strides[0]); };
+        if (is_staged(cache)) {
 #pragma unroll
-        for (int k = 0; k < (IN_SHARED ? QK_SUBTILES : 0); ++k) in_shared(k) = make_uint4(fragments[k][0], fragments[k][1], fragments[k][2], fragments[k][3]);
+            for (int more_keys = 0; more_keys < WARP_KEYS; more_keys += KEYS_AT_ONCE) {
+                const int row = row_at(more_keys);
+                staged(number)[key + more_keys].template fetch<LANES>(start_of(row), row >= 0, cache.row_bytes, lane);
+            }
+        } else {
+#pragma unroll
+            for (int more_keys = 0; more_keys < WARP_KEYS; more_keys += KEYS_AT_ONCE) {
+                const int row = row_at(more_keys);
+                const auto at = [&](int more) { return stages[number % STAGES].at(key, lane, more_keys, more); };
+                copy_row<LANES, Width / 8, true>(at, start_of(row), row >= 0 ? cache.row_bytes : 0, lane);
+            }
+        }
     }
 
-    GYRE_INLINE uint4 at(int k) const { return IN_SHARED ? in_shared(k) : make_uint4(fragments[k][0], fragments[k][1], fragments[k][2], fragments[k][3]); }
+    // Does what is left before the tile can be multiplied. Without `cp.async`, that is all its loading.
+    GYRE_INLINE void prepare(const AttentionTensor& cache, const u8* head, int own_row, u32 number) {
+        if (!ANY_TYPES || !is_quantized(cache)) return GYRE_CP_ASYNC ? void() : fetch(cache, head, own_row, number);
+        const auto row_of = [&](u32 key, int block) -> const u8* {
+            if constexpr (GYRE_CP_ASYNC) return staged(number)[key].bytes();
+            const int row = shuffle_xor(own_row, threadIdx.x % WARP ^ key);
+            return row >= 0 && block * SUB_BLOCK < cache.width ? head + i64(row) * int(cache.strides[0]) : nullptr;
+        };
+        const auto at = [&](u32 key, u32 vector, int more) { return stages[0].at(key, vector, 0, more); };
+        dequantize_rows<GROUP, WARP_KEYS, Width, !GYRE_CP_ASYNC>(cache.values.format, threadIdx.x % GROUP, row_of, at);
+    }
 };
 
-// Reuses the pipeline's shared memory after the mainloop. The padding puts the rows in different banks.
+struct Pipeline {
+    Stages<KEY_HEAD> keys;
+#if SHARES_KV
+    GYRE_INLINE Stages<KEY_HEAD>& values() { return keys; }
+#else
+    Stages<VALUE_HEAD> own_values;
+    GYRE_INLINE Stages<VALUE_HEAD>& values() { return own_values; }
+#endif
+};
+
+// It follows the pipelines in shared memory, if a head is divided.
+using PartialScores = float4[THREADS / WARP][SCORES / 4][WARP];
+
+// Reuses the pipelines' shared memory after the mainloop. The padding puts the rows in different banks.
 struct WarpPartials {
-    float4 acc[KEY_WARPS][ROWS][HEAD / 4 + 2];
+    float4 acc[KEY_WARPS][ROWS][VALUE_HEAD / 4 + 2];
     float2 statistics[KEY_WARPS][ROWS];
     float2 merged_statistics[ROWS];
 };
 
-// A warp's part of one KV tile.
+// A group's part of one KV tile.
 struct KvTile {
     // Negative after the last tile.
     int first_key;
     bool needs_mask;
     // A bit for each key that is in the cache and in the range of some row of the CTA.
     u32 present;
+    // The cache row of the lane's key, or negative.
+    int own_row;
 };
 
-// Loads a warp's part of each KV tile. It reads the page table one tile ahead.
+// Loads a group's part of each KV tile. It reads the page table one tile ahead.
 struct KvLoader {
     KvTileIterator<TILE_KEYS> kv_tiles;
     const u8* keys;
@@ -106,39 +163,29 @@ struct KvLoader {
 
     GYRE_INLINE void look_ahead(const AttentionParams& p) {
         const int tile = kv_tiles.next();
-        upcoming = {tile * TILE_KEYS + int(threadIdx.x / WARP / ROW_WARPS) * WARP_KEYS, kv_tiles.needs_mask(p, tile), 0};
+        upcoming = {tile * TILE_KEYS + int(threadIdx.x / GROUP) * WARP_KEYS, kv_tiles.needs_mask(p, tile), 0, 0};
         page = p.page_table && is_in_range() ? p.page_at(sequence, own_key()) : -1;
     }
 
-    GYRE_INLINE KvTile fetch(const AttentionParams& p, Stage& stage) {
-        constexpr int OWN_KEYS = WARP_KEYS / ROW_WARPS, KEYS_AT_ONCE = WARP / KV_VECTORS;
-        const u32 lane = threadIdx.x % WARP, vector = lane % KV_VECTORS;
+    GYRE_INLINE KvTile fetch(const AttentionParams& p, Pipeline& pipeline, u32 number) {
         const int own_row = cache_row(p);
-        const KvTile kv_tile{upcoming.first_key, upcoming.needs_mask, __ballot_sync(0xffffffffu, own_row >= 0)};
+        const KvTile kv_tile{upcoming.first_key, upcoming.needs_mask, __ballot_sync(0xffffffffu, own_row >= 0), own_row};
+#if GYRE_CP_ASYNC
         if (kv_tile.first_key >= 0) {
-#pragma unroll
-            for (int pass = 0; pass < OWN_KEYS / KEYS_AT_ONCE; ++pass) {
-                const u32 key = threadIdx.x / WARP % ROW_WARPS * OWN_KEYS + lane / KV_VECTORS;
-                const int row = shuffle_xor(own_row, lane ^ key ^ pass * KEYS_AT_ONCE);
-                const auto copy = [&](CacheRows& to, const AttentionTensor& cache, const u8* head) {
-                    const bool exists = row >= 0 && int(8 * vector) < cache.width;
-                    const u8* const from = head + i64(max(row, 0)) * int(cache.strides[0]);
-                    uint4* const destination = to.at(key, vector, pass * KEYS_AT_ONCE, 0);
-#if GYRE_CP_ASYNC
-                    ptx::cp_async(destination, from, exists ? 16 : 0);
-#else
-                    *destination = exists ? *reinterpret_cast<const uint4*>(from) : make_uint4(0, 0, 0, 0);
-#endif
-                };
-                copy(stage.keys, p.keys, keys);
-                copy(stage.values, p.values, values);
-            }
+            pipeline.keys.fetch(p.keys, keys, own_row, number);
+            if (!SHARES_KV) pipeline.values().fetch(p.values, values, own_row, number);
         }
-#if GYRE_CP_ASYNC
         ptx::cp_async_commit();
 #endif
         look_ahead(p);
         return kv_tile;
+    }
+
+    GYRE_INLINE void prepare(const AttentionParams& p, Pipeline& pipeline, const KvTile& kv_tile, u32 number) const {
+        if (GYRE_CP_ASYNC && !is_staged(p.keys) && !is_staged(p.values)) return;
+        pipeline.keys.prepare(p.keys, keys, kv_tile.own_row, number);
+        if (!SHARES_KV) pipeline.values().prepare(p.values, values, kv_tile.own_row, number);
+        sync_group();
     }
 };
 
@@ -178,39 +225,56 @@ GYRE_INLINE void add_biases(const AttentionParams& p, const KvTile& kv_tile, con
     for (int c = 0; c < SCORE_ATOMS; ++c) value_masks[c] = (visible >> c & 0x10001) * 0xffff;
 }
 
+template <bool Bfloat>
 GYRE_INLINE void multiply_atoms(float* acc, const u32 (&a)[Atom::A_WORDS], const u32 (&b)[Atom::B_ATOMS * Atom::B_WORDS]) {
 #pragma unroll
-    for (int j = 0; j < Atom::B_ATOMS; ++j) Atom::multiply(acc + j * Atom::ACCS, a, b + j * Atom::B_WORDS);
+    for (int j = 0; j < Atom::B_ATOMS; ++j) Mma<Float16<Bfloat>>::multiply(acc + j * Atom::ACCS, a, b + j * Atom::B_WORDS);
 }
 
-GYRE_INLINE void accumulate_qk(float (&scores)[SCORES], const Queries& queries, CacheRows& keys) {
-    const u32 lane = threadIdx.x % WARP;
+template <bool Bfloat>
+GYRE_INLINE void accumulate_qk(float (&scores)[SCORES], const u32 (&queries)[QK_SUBTILES][Atom::A_WORDS], CacheRows<KEY_HEAD>& keys) {
+    const u32 lane = threadIdx.x % WARP, first_vector = column_warp() * (8 / COLUMN_WARPS);
 #pragma unroll
     for (int k = 0; k < QK_SUBTILES; ++k) {
-        const uint4 fragment = queries.at(k);
-        const u32 a[Atom::A_WORDS] = {fragment.x, fragment.y, fragment.z, fragment.w};
 #pragma unroll
         for (int n = 0; n < WARP_KEYS / LOAD_N; ++n) {
             u32 b[Atom::B_ATOMS * Atom::B_WORDS];
-            Atom::load_b(b, lane, [&](u32 key, u32 vector) { return keys.at(key, vector, LOAD_N * n, Atom::K_VECTORS * k); });
-            multiply_atoms(scores + LANE_ACCS<LOAD_N> * n, a, b);
+            Atom::load_b(b, lane, [&](u32 key, u32 vector) { return keys.at(key, first_vector + vector, LOAD_N * n, head_column<COLUMN_WARPS>(Atom::K * k) / 8); });
+            multiply_atoms<Bfloat>(scores + LANE_ACCS<LOAD_N> * n, queries[k], b);
         }
     }
 }
 
+// Adds up the scores of the warps that share a head. They all get the same bits.
+GYRE_INLINE void add_partial_scores(float (&scores)[SCORES], PartialScores& partials) {
+    const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, first = warp - column_warp();
+#pragma unroll
+    for (int i = 0; i < SCORES / 4; ++i) partials[warp][i][lane] = make_float4(scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]);
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < SCORES / 4; ++i) {
+        float4 sum = partials[first][i][lane];
+#pragma unroll
+        for (int other = 1; other < COLUMN_WARPS; ++other) sum = scale_add(1.0f, partials[first + other][i][lane], sum);
+        scores[4 * i] = sum.x, scores[4 * i + 1] = sum.y, scores[4 * i + 2] = sum.z, scores[4 * i + 3] = sum.w;
+    }
+}
+
 // A probability of zero does not cancel a NaN, so `Masked` zeroes the values of the keys that no row attends to.
-template <bool Masked>
-GYRE_INLINE void accumulate_pv(float (&acc)[LANE_ACCS<HEAD>], const u32 (&probs)[PV_SUBTILES][Atom::A_WORDS], CacheRows& values, const u32 (&value_masks)[SCORE_ATOMS]) {
-    const int lane = threadIdx.x % WARP;
+template <bool Bfloat, bool Masked, class Rows>
+GYRE_INLINE void accumulate_pv(float (&acc)[ACCS], const float (&scores)[SCORES], Rows& values, u32 first_column, const u32 (&value_masks)[SCORE_ATOMS]) {
+    const u32 lane = threadIdx.x % WARP, first_vector = first_column / 8 + column_warp() * (8 / COLUMN_WARPS);
+    u32 probs[PV_SUBTILES][Atom::A_WORDS];
+    downcast_probs<Bfloat>(scores, probs);
 #pragma unroll
     for (int k = 0; k < PV_SUBTILES; ++k) {
 #pragma unroll
-        for (int n = 0; n < HEAD / LOAD_N; ++n) {
+        for (int n = 0; n < VALUE_COLUMNS / LOAD_N; ++n) {
             u32 b[Atom::B_ATOMS * Atom::B_WORDS];
-            Atom::load_b_transposed(b, lane, [&](u32 key, u32 vector) { return values.at(key, vector, Atom::K * k, LOAD_N / 8 * n); });
+            Atom::load_b_transposed(b, lane, [&](u32 key, u32 vector) { return values.at(key, first_vector + vector, Atom::K * k, head_column<COLUMN_WARPS>(LOAD_N * n) / 8); });
 #pragma unroll
             for (int i = 0; i < Atom::B_ATOMS * Atom::B_WORDS; ++i) b[i] &= Masked ? value_masks[Atom::B_WORDS * k + i % Atom::B_WORDS] : ~0u;
-            multiply_atoms(acc + LANE_ACCS<LOAD_N> * n, probs[k], b);
+            multiply_atoms<Bfloat>(acc + LANE_ACCS<LOAD_N> * n, probs[k], b);
         }
     }
 }
@@ -226,10 +290,10 @@ GYRE_INLINE void store_vector(const AttentionParams& p, const QueryTile& q_tile,
 
 // Merges the warps' partials, and then those of the CTAs in a cluster.
 GYRE_INLINE void merge_partials(const AttentionMmaParams& params, const QueryTile& q_tile, WarpPartials& partials) {
-    constexpr u32 ROW_VECTORS = HEAD / 4;
+    constexpr u32 ROW_VECTORS = VALUE_HEAD / 4;
     const u32 count = q_tile.rows * ROW_VECTORS;
 #pragma unroll 1
-    for (u32 i = threadIdx.x; i < count; i += THREADS) {
+    for (u32 i = threadIdx.x; KEY_WARPS > 1 && i < count; i += THREADS) {
         const u32 row = i / ROW_VECTORS, vector = i % ROW_VECTORS;
         Partial parts[KEY_WARPS];
 #pragma unroll
@@ -245,6 +309,7 @@ GYRE_INLINE void merge_partials(const AttentionMmaParams& params, const QueryTil
 #if GYRE_CLUSTERS
     constexpr u32 MAX_CLUSTER = 8;
     if (!params.is_cluster) return;
+    const float2* const statistics = KEY_WARPS > 1 ? partials.merged_statistics : partials.statistics[0];
     hopper::sync_cluster();
 #pragma unroll 1
     for (u32 i = (threadIdx.x / WARP * gridDim.y + blockIdx.y) * WARP + threadIdx.x % WARP; i < count; i += gridDim.y * THREADS) {
@@ -253,7 +318,7 @@ GYRE_INLINE void merge_partials(const AttentionMmaParams& params, const QueryTil
 #pragma unroll
         for (u32 rank = 0; rank < MAX_CLUSTER; ++rank) {
             parts[rank] = Partial::none();
-            if (rank < gridDim.y) parts[rank] = {hopper::in_block(rank, partials.acc[0][row][vector]), hopper::in_block(rank, partials.merged_statistics[row])};
+            if (rank < gridDim.y) parts[rank] = {hopper::in_block(rank, partials.acc[0][row][vector]), hopper::in_block(rank, statistics[row])};
         }
         store_vector(params.common, q_tile, row, vector, Partial::merge(parts), 1);
     }
@@ -262,12 +327,15 @@ GYRE_INLINE void merge_partials(const AttentionMmaParams& params, const QueryTil
 #endif
 }
 
-GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaParams params) {
+GYRE_KERNEL(THREADS, THREADS > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaParams params) {
     const AttentionParams& p = params.common;
-    const u32 lane = threadIdx.x % WARP, key_warp = threadIdx.x / WARP / ROW_WARPS;
-    const int first_row = threadIdx.x / WARP % ROW_WARPS * Atom::M + Atom::first_row(lane);
-    Stage* const stages = reinterpret_cast<Stage*>(ptx::dynamic_shared()) + key_warp * STAGES;
+    const u32 lane = threadIdx.x % WARP, key_warp = threadIdx.x / GROUP;
+    const int first_row = threadIdx.x / (COLUMN_WARPS * WARP) % ROW_WARPS * Atom::M + Atom::first_row(lane);
+    Pipeline* const pipelines = reinterpret_cast<Pipeline*>(ptx::dynamic_shared());
+    Pipeline& pipeline = pipelines[key_warp];
     const QueryTile q_tile(p, blockIdx.x / p.row_tiles, blockIdx.x % p.row_tiles, ROWS);
+    // A warp without rows only helps to load.
+    const bool has_rows = ROW_WARPS == 1 || first_row / Atom::M * Atom::M < q_tile.rows;
 
     // Under PDL, this address arithmetic overlaps the previous kernel, which matters for decode latency.
     if (p.key_counts || params.mask_map.kinds || (p.page_table && !p.is_table_ready)) pdl_wait();
@@ -275,11 +343,8 @@ GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaPa
     const KeyRange first = p.key_range(key_count, q_tile.query(p, 0)), last = p.key_range(key_count, q_tile.query(p, ROWS - 1));
     const u32 first_tile = first.start / TILE_KEYS, tiles = max(0, divide_up(last.end, TILE_KEYS) - int(first_tile));
     const auto split_start = [&](u32 split) { return first_tile + tiles / gridDim.y * split + min(split, tiles % gridDim.y); };
-    const auto lane_vector = [&](const AttentionTensor& cache) {
-        return cache.head(q_tile.cache_head, q_tile.cache(p)) + min(int(lane % KV_VECTORS) * 16, 2 * cache.width - 16);
-    };
     KvLoader loader{KvTileIterator<TILE_KEYS>(p, params.mask_map, q_tile, split_start(blockIdx.y), split_start(blockIdx.y + 1)),
-                  lane_vector(p.keys), lane_vector(p.values), q_tile.sequence, first.start, last.end};
+                    p.keys.head(q_tile.cache_head, q_tile.cache(p)), p.values.head(q_tile.cache_head, q_tile.cache(p)), q_tile.sequence, first.start, last.end};
     loader.look_ahead(p);
     Row rows[2];
     const u8* query_rows[2];
@@ -290,18 +355,20 @@ GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaPa
         rows[r] = {q_tile.mask_row(p, row), p.key_range(key_count, q_tile.query(p, row)), slope * LOG2_E};
         query_rows[r] = row < q_tile.rows ? q_tile.query_row(p, row) : nullptr;
     }
-    if (ROW_WARPS == 1 && q_tile.row_tile == 0 && loader.cache_row(p) >= 0) {
-        const AttentionTensor& cache = lane < WARP_KEYS ? p.keys : p.values;
-        prefetch(cache.head(q_tile.cache_head, q_tile.cache(p)) + loader.cache_row(p) * cache.strides[0], 2 * cache.width);
+    if (ROW_WARPS <= 2 && q_tile.row_tile == 0 && threadIdx.x % GROUP < (SHARES_KV ? 1 : 2) * WARP_KEYS && loader.cache_row(p) >= 0) {
+        const bool is_key = threadIdx.x % GROUP < WARP_KEYS;
+        const AttentionTensor& cache = is_key ? p.keys : p.values;
+        prefetch((is_key ? loader.keys : loader.values) + loader.cache_row(p) * cache.strides[0], cache.row_bytes);
     }
     begin_kernel();
 
-    QueryRows<HEAD> f32_queries;
+    QueryRows<KEY_COLUMNS, COLUMN_WARPS> f32_queries;
 #pragma unroll
-    for (int r = 0; r < 2; ++r) f32_queries.load(r, query_rows[r], p.queries.width);
-    KvTile in_flight[STAGES - 1];
+    for (int r = 0; r < 2; ++r) f32_queries.load(r, query_rows[r], p.queries.width, column_warp());
+    constexpr int AHEAD = STAGES > 1 ? STAGES - 1 : 1;
+    KvTile in_flight[AHEAD];
 #pragma unroll
-    for (int i = 0; i < STAGES - 1; ++i) in_flight[i] = loader.fetch(p, stages[i]);
+    for (int i = 0; i < AHEAD; ++i) in_flight[i] = loader.fetch(p, pipeline, i);
     // These are loaded one tile ahead, and are unused for a tile that needs no mask.
     u32 mask_values[SCORES] = {};
     const auto load_mask = [&](const KvTile& kv_tile) {
@@ -315,57 +382,82 @@ GYRE_KERNEL(THREADS, HEAD > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaPa
         }
     };
     load_mask(in_flight[0]);
-    Queries queries;
-    float factors[2], acc[LANE_ACCS<HEAD>] = {};
-    f32_queries.template downcast<BFLOAT>(p.scale * LOG2_E, queries.fragments, factors);
-    queries.store_to_shared();
+    u32 queries[QK_SUBTILES][Atom::A_WORDS];
+    float factors[2], acc[ACCS] = {};
+    if (is_bfloat(p.keys)) f32_queries.downcast<MAY_BE_BFLOAT>(p.scale * LOG2_E, queries, factors);
+    else f32_queries.downcast<false>(p.scale * LOG2_E, queries, factors);
     const bool has_score_mods = p.softcap != 0.0f || (!p.mask && p.log_slope != 0.0f);
 
     OnlineSoftmax softmax;
 #pragma unroll 1
-    for (int stage = 0, spare = STAGES - 1; in_flight[0].first_key >= 0; spare = stage, stage = stage + 1 == STAGES ? 0 : stage + 1) {
+    for (u32 number = 0; in_flight[0].first_key >= 0; ++number) {
 #if GYRE_CP_ASYNC
-        ptx::cp_async_wait<STAGES - 2>();
+        ptx::cp_async_wait<AHEAD - 1>();
 #endif
-        // This stage has now arrived, and every thread that shares the spare stage is done with it.
-        if constexpr (ROW_WARPS == 1) __syncwarp(); else __syncthreads();
+        // This tile has now arrived, and the whole group is done with the one before.
+        sync_group();
         const KvTile kv_tile = in_flight[0];
+        loader.prepare(p, pipeline, kv_tile, number);
 #pragma unroll
-        for (int i = 0; i < STAGES - 2; ++i) in_flight[i] = in_flight[i + 1];
-        in_flight[STAGES - 2] = loader.fetch(p, stages[spare]);
+        for (int i = 0; i < AHEAD - 1; ++i) in_flight[i] = in_flight[i + 1];
+        in_flight[AHEAD - 1] = loader.fetch(p, pipeline, number + AHEAD);
 
         float scores[SCORES] = {};
-        accumulate_qk(scores, queries, stages[stage].keys);
+        if (has_rows) {
+            if (is_bfloat(p.keys)) accumulate_qk<MAY_BE_BFLOAT>(scores, queries, pipeline.keys.ready(p.keys, number));
+            else accumulate_qk<false>(scores, queries, pipeline.keys.ready(p.keys, number));
+        }
 #pragma unroll
         for (int i = 0; i < SCORES; ++i) scores[i] *= factors[Atom::row_of(i)];
+        if constexpr (COLUMN_WARPS > 1) add_partial_scores(scores, *reinterpret_cast<PartialScores*>(pipelines + KEY_WARPS));
+        if (!has_rows) continue;
         u32 value_masks[SCORE_ATOMS] = {};
         const bool is_plain = !has_score_mods && !kv_tile.needs_mask && kv_tile.present == ~0u && kv_tile.first_key >= last.start && kv_tile.first_key + WARP_KEYS <= first.end;
         if (!is_plain) add_biases(p, kv_tile, rows, mask_values, scores, value_masks);
         load_mask(in_flight[0]);
         softmax.exponentiate(scores, {1.0f, 1.0f});
         softmax.rescale(acc);
-        u32 probs[PV_SUBTILES][Atom::A_WORDS];
-        downcast_probs<BFLOAT>(scores, probs);
-        if (is_plain) accumulate_pv<false>(acc, probs, stages[stage].values, value_masks);
-        else accumulate_pv<true>(acc, probs, stages[stage].values, value_masks);
+        auto& values = pipeline.values().ready(p.values, number);
+        const u32 value_column = SHARES_KV ? params.value_column : 0;
+        if (is_bfloat(p.values)) {
+            if (is_plain) accumulate_pv<MAY_BE_BFLOAT, false>(acc, scores, values, value_column, value_masks);
+            else accumulate_pv<MAY_BE_BFLOAT, true>(acc, scores, values, value_column, value_masks);
+        } else {
+            if (is_plain) accumulate_pv<false, false>(acc, scores, values, value_column, value_masks);
+            else accumulate_pv<false, true>(acc, scores, values, value_column, value_masks);
+        }
     }
 
+    // Unless other warps or CTAs have partials for it to merge with, a lane writes its own accumulators.
+    const bool merges = KEY_WARPS > 1 || (GYRE_CLUSTERS && params.is_cluster);
     WarpPartials& partials = *reinterpret_cast<WarpPartials*>(ptx::dynamic_shared());
-    __syncthreads();
+    if (merges) __syncthreads();
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-        const int row = first_row + Atom::row_offset(r);
+        const int row = first_row + Atom::row_offset(r), first_column = column_warp() * (64 / COLUMN_WARPS) + Atom::first_column(lane);
         const bool has_sink = p.sinks && blockIdx.y == 0 && key_warp == 0;
         float2 statistics;
         const float factor = softmax.finish(r, has_sink ? p.sinks + q_tile.head(p, row) : nullptr, statistics);
         if (row >= q_tile.rows) continue;
-        if (lane % Atom::ROW_LANES == 0) partials.statistics[key_warp][row] = statistics;
-        float2* const pairs = reinterpret_cast<float2*>(partials.acc[key_warp][row]) + Atom::first_column(lane) / 2;
+        const auto store = [&](float* to, int width, float gain) {
 #pragma unroll
-        for (int c = 0; c < HEAD / Atom::N; ++c) {
-            pairs[Atom::N / 2 * c] = make_float2(acc[Atom::index(r, 2 * c)] * factor, acc[Atom::index(r, 2 * c + 1)] * factor);
+            for (int c = 0; c < VALUE_COLUMNS / Atom::N; ++c) {
+                const int column = head_column<COLUMN_WARPS>(Atom::N * c);
+                const float2 pair = make_float2(acc[Atom::index(r, 2 * c)] * gain, acc[Atom::index(r, 2 * c + 1)] * gain);
+                if (column < width - first_column) *reinterpret_cast<float2*>(to + first_column + column) = pair;
+            }
+        };
+        if (merges) {
+            if (first_column == 0) partials.statistics[key_warp][row] = statistics;
+            store(reinterpret_cast<float*>(partials.acc[key_warp][row]), VALUE_HEAD, factor);
+        } else {
+            const bool is_split = gridDim.y > 1;
+            const i64 index = q_tile.result(p, row) * gridDim.y + blockIdx.y;
+            if (is_split && first_column == 0) p.statistics[index] = statistics;
+            store((is_split ? p.split_acc : p.results) + index * p.values.width, p.values.width, is_split ? factor : factor * normalizer(statistics.y));
         }
     }
+    if (!merges) return;
     __syncthreads();
     merge_partials(params, q_tile, partials);
 }

@@ -4,14 +4,15 @@
 
 constexpr int MASK_BLOCK_KEYS = 128;
 
-// A mask block is all minus infinity, all zero, or mixed.
-enum : u8 { BLOCK_MASKED, BLOCK_ZERO, BLOCK_MIXED };
+// Each quarter of a block has a byte of flags: whether any of its entries is not minus infinity, and whether any is not zero.
+constexpr int QUARTER_KEYS = MASK_BLOCK_KEYS / 4;
+constexpr u32 HAS_VISIBLE = 0x01010101, HAS_NONZERO = 0x02020202;
 
 // A mask block is MASK_BLOCK_KEYS keys of one query tile. Blocks count through the keys, then the query tiles, then the
 // mask's volumes.
 struct MaskMap {
     // Null if there is no map.
-    u8* kinds;
+    u32* kinds;
     // A bit for each key of a block, set if any of its rows attends to that key.
     u8* visible;
 
@@ -23,7 +24,8 @@ struct MaskMap {
 // Yields the KV tiles of a range in order, skipping fully masked ones. All lanes of a warp must call it together.
 template <int TileKeys>
 struct KvTileIterator {
-    const u8* kinds;
+    static constexpr u32 TILE_FLAGS = TileKeys > 2 * QUARTER_KEYS ? ~0u : TileKeys > QUARTER_KEYS ? 0xffff : 0xff;
+    const u32* kinds;
     int batch;
     int end;
     // A bit for each tile of the batch.
@@ -39,9 +41,10 @@ struct KvTileIterator {
             if (batch + WARP >= end) return -1;
             batch += WARP;
             const int tile = batch + threadIdx.x % WARP;
-            const u8 kind = tile >= end ? BLOCK_MASKED : kinds ? kinds[u32(tile) / (MASK_BLOCK_KEYS / TileKeys)] : BLOCK_MIXED;
-            remaining = __ballot_sync(0xffffffffu, kind != BLOCK_MASKED);
-            mixed = __ballot_sync(0xffffffffu, kind == BLOCK_MIXED);
+            const u32 key = u32(tile) * TileKeys;
+            const u32 flags = tile >= end ? 0 : kinds ? kinds[key / MASK_BLOCK_KEYS] >> key / QUARTER_KEYS % 4 * 8 & TILE_FLAGS : ~0u;
+            remaining = __ballot_sync(0xffffffffu, (flags & HAS_VISIBLE) != 0);
+            mixed = __ballot_sync(0xffffffffu, (flags & HAS_NONZERO) != 0);
         }
         const int tile = batch + __ffs(remaining) - 1;
         remaining &= remaining - 1;

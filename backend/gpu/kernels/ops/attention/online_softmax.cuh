@@ -36,18 +36,26 @@ struct QueryScale {
     GYRE_INLINE u32 downcast(float low, float high) const { return ptx::pack_pair<Bfloat>(low * gain, high * gain); }
 };
 
-// A lane's part of its rows of F32 queries. Their width is a multiple of 8.
-template <int Head>
+// A wide head is divided into `Parts`, each of which has an equal share of every 64 columns. This is the head's column
+// for a column of the first part. Each further part is `64 / Parts` to the right.
+template <int Parts>
+constexpr GYRE_INLINE int head_column(int column) { return column / (64 / Parts) * 64 + column % (64 / Parts); }
+
+// A lane's share of one part of its rows of F32 queries, `Head` columns in all. Their width is a multiple of 8.
+template <int Head, int Parts>
 struct QueryRows {
     static constexpr int ATOMS = Head / Layout::N;
     float2 pairs[2][ATOMS];
 
     // A null row is zeros.
-    GYRE_INLINE void load(int r, const u8* row, int width) {
-        const float2* const lane_pairs = reinterpret_cast<const float2*>(row) + Layout::first_column(threadIdx.x % WARP) / 2;
-        const int columns = row ? width : 0;
+    GYRE_INLINE void load(int r, const u8* row, int width, int part) {
+        const int first = part * (64 / Parts), columns = row ? width - first : 0;
+        const float2* const lane_pairs = reinterpret_cast<const float2*>(row) + (first + Layout::first_column(threadIdx.x % WARP)) / 2;
 #pragma unroll
-        for (int c = 0; c < ATOMS; ++c) pairs[r][c] = Layout::N * c < columns ? lane_pairs[Layout::N / 2 * c] : make_float2(0.0f, 0.0f);
+        for (int c = 0; c < ATOMS; ++c) {
+            const int column = head_column<Parts>(Layout::N * c);
+            pairs[r][c] = column < columns ? lane_pairs[column / 2] : make_float2(0.0f, 0.0f);
+        }
     }
 
     // Makes the A fragments and the factors of `scale` times the queries.

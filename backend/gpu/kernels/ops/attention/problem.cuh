@@ -14,6 +14,7 @@ struct AttentionTensor {
     RowFormat values;
     i64 strides[3];
     int width;
+    int row_bytes;
 
     GYRE_INLINE const u8* head(int plane, int volume) const { return data + plane * strides[1] + volume * strides[2]; }
 };

@@ -28,7 +28,7 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
     let (tiles, all_warps) = (problem.tiles(TILE_ROWS), sizes.positions.div_ceil(WARP_KEYS));
     let sm_count = props.sm_count as usize;
     let warps = all_warps.div_ceil((sm_count / tiles).clamp(1, MAX_CLUSTER)).next_multiple_of(WARP_BATCH);
-    let takes = inputs.keys.dtype() == DType::F16
+    let takes = problem.is_f16()
         && has_aligned_rows(&inputs.queries, 16)
         && problem.is_plain_but_for_row_list()
         && !op.causal

@@ -43,7 +43,8 @@ impl MaskMapPass {
             mask_blocks,
             tile_rows,
             has_row_lists: Self::includes_row_lists(problem),
-            offsets: [1, MASK_BLOCK_KEYS / 8].map(|bytes| scratch.reserve(mask_blocks * bytes)),
+            offsets: [size_of::<u32>(), MASK_BLOCK_KEYS / 8]
+                .map(|bytes| scratch.reserve(mask_blocks * bytes)),
         }
     }
 

@@ -1,11 +1,12 @@
 //! The warp-level MMA kernel, for the decode and prefill that the more specialized kernels do not take.
 
 use super::*;
+use crate::arch::Caps;
 use crate::ops::args::AttentionMmaParams;
 
-/// Head sizes, each with whether the cache is BF16.
-const HEADS: [(usize, bool); 4] = [(64, false), (128, false), (128, true), (256, false)];
 const WARP_ROWS: usize = 16;
+/// The most columns of the output that a warp accumulates.
+const WARP_COLUMNS: usize = 128;
 /// Up to this many keys, a launch costs as much as the work. So decode gets no mask block map, and a cluster merges the
 /// splits.
 const FEW_KEYS: usize = 2048;
@@ -13,27 +14,38 @@ const FEW_KEYS: usize = 2048;
 /// The kernel's macros, which its source explains.
 #[derive(Clone, Copy)]
 struct Tiling {
-    head: usize,
-    is_bfloat: bool,
+    heads: Heads,
+    any_types: bool,
     row_warps: usize,
     key_warps: usize,
+    warp_keys: usize,
     stages: usize,
 }
 
 impl Tiling {
-    /// Those that `target` can run, smallest head first.
-    fn all(target: &Target, is_tall: bool) -> Vec<Self> {
-        let tiling = |(head, is_bfloat): (usize, bool)| {
-            if is_tall {
-                Self { head, is_bfloat, row_warps: 4, key_warps: 1, stages: if head > 128 { 2 } else { 3 } }
-            } else {
-                Self { head, is_bfloat, row_warps: 1, key_warps: if head > 128 { 2 } else { 4 }, stages: 2 }
-            }
+    /// The widest heads have one tiling, whose second row of warps may have no rows.
+    fn new(caps: &Caps, heads: Heads, any_types: bool, is_tall: bool) -> Self {
+        let (row_warps, key_warps, warp_keys, stages) = match heads.value {
+            _ if heads.is_wide() => (2, 1, 32, 4),
+            _ if is_tall => (4, 1, 32, 3),
+            256 => (1, 2, 16, 3),
+            _ => (1, 4, 16, if any_types { 3 } else { 2 }),
         };
-        let caps = target.caps();
-        let fits =
-            |it: &Self| it.shared_bytes() <= caps.shared_bytes && (!it.is_bfloat || caps.has_bf16_mma());
-        HEADS.into_iter().map(tiling).filter(fits).collect()
+        let stages = if caps.cp_async { 2..=stages } else { 1..=1 };
+        let tilings = [warp_keys, 16].into_iter().flat_map(|warp_keys| {
+            stages.clone().rev().map(move |stages| Self {
+                heads,
+                any_types,
+                row_warps,
+                key_warps,
+                warp_keys,
+                stages,
+            })
+        });
+        tilings
+            .into_iter()
+            .find(|it| it.shared_bytes(caps) <= caps.shared_bytes)
+            .expect("the last fits every card")
     }
 
     fn rows(self) -> usize {
@@ -41,24 +53,32 @@ impl Tiling {
     }
 
     fn keys(self) -> usize {
-        if self.row_warps == 1 { 16 * self.key_warps } else { 32 }
+        self.key_warps * self.warp_keys
     }
 
-    /// The pipeline's stages and the largest head's queries, or the warps' partials, which reuse that memory.
-    fn shared_bytes(self) -> usize {
-        let partials = self.rows() * (self.key_warps * (4 * self.head + 40) + 8);
-        let queries = if self.head > 128 { self.rows() * self.key_warps * 2 * self.head } else { 0 };
-        partials.max(self.stages * self.keys() * 4 * self.head + queries)
+    fn warps(self) -> usize {
+        self.row_warps * self.key_warps * self.heads.value.div_ceil(WARP_COLUMNS)
+    }
+
+    /// The pipeline's stages and a divided head's partial scores, or the warps' partials, which reuse that memory.
+    fn shared_bytes(self, caps: &Caps) -> usize {
+        let stages = self.stages * self.keys() * self.heads.tiles().sum::<usize>() * size_of::<u16>();
+        let is_divided = self.heads.value > WARP_COLUMNS;
+        let scores =
+            if is_divided { self.warps() * WARP_ROWS * self.warp_keys * size_of::<f32>() } else { 0 };
+        let partials = self.rows() * (self.key_warps * (4 * self.heads.value + 40) + 8);
+        (stages + scores).max(if self.key_warps > 1 || caps.clusters { partials } else { 0 })
     }
 
     fn kernel(self) -> Kernel {
-        let defines = vec![
-            ("HEAD", count(self.head)),
-            ("BFLOAT", self.is_bfloat.into()),
+        let mut defines = self.heads.defines();
+        defines.extend([
+            ("ANY_TYPES", self.any_types.into()),
             ("ROW_WARPS", count(self.row_warps)),
             ("KEY_WARPS", count(self.key_warps)),
+            ("WARP_KEYS", count(self.warp_keys)),
             ("STAGES", count(self.stages)),
-        ];
+        ]);
         Kernel::new("attention_mma", defines)
     }
 }
@@ -70,7 +90,11 @@ pub(super) const CANDIDATE: AttentionCandidate = AttentionCandidate {
 };
 
 fn kernels(target: &Target) -> Vec<Kernel> {
-    [true, false].into_iter().flat_map(|is_tall| Tiling::all(target, is_tall)).map(Tiling::kernel).collect()
+    let for_heads = |heads| {
+        [(false, true), (false, false), (true, true), (true, false)]
+            .map(|(any_types, is_tall)| Tiling::new(&target.caps(), heads, any_types, is_tall).kernel())
+    };
+    Heads::ALL.into_iter().rev().flat_map(for_heads).collect()
 }
 
 /// Short query tiles read the keys again for every 16 rows, but have the cheapest prologue and epilogue.
@@ -81,43 +105,49 @@ pub fn prefers_short_tiles(props: &DeviceProps, problem: &Problem) -> bool {
 }
 
 fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
-    let problem = &problem.for_tensor_cores()?;
-    let sm_count = props.sm_count as usize;
+    let (problem, caps) = (problem.for_tensor_cores()?, props.target.caps());
+    let has_bfloat = problem.types().contains(&DType::BF16);
+    let heads = Heads::of(&problem).filter(|_| !has_bfloat || caps.has_bf16_mma())?;
     let has_few_keys = problem.keys() <= FEW_KEYS;
-    let is_short = prefers_short_tiles(props, problem);
-    let is_bfloat = problem.inputs.keys.dtype() == DType::BF16;
-    let fits = |tiling: &Tiling| tiling.head >= problem.width() && tiling.is_bfloat == is_bfloat;
-    let tiling = Tiling::all(&props.target, !is_short).into_iter().find(fits)?;
+    let is_short = prefers_short_tiles(props, &problem);
+    let tiling_for = move |heads| Tiling::new(&caps, heads, !problem.is_f16(), !is_short);
+    let tiling = tiling_for(heads);
 
     let tiles = problem.tiles(tiling.rows());
-    let is_cluster = has_few_keys && props.target.caps().clusters;
+    let is_cluster = has_few_keys && caps.clusters;
     // The KV splits fill at most one wave, which also bounds their scratch.
-    let (blocks, most) = if is_cluster { (sm_count, MAX_CLUSTER) } else { (2 * sm_count, MAX_SPLITS) };
-    let splits = (blocks / tiles).min(problem.keys().div_ceil(64)).clamp(1, most);
+    let resident = if is_cluster || tiling.warps() > 4 { 1 } else { 2 };
+    let most = if is_cluster { MAX_CLUSTER } else { MAX_SPLITS };
+    let split_keys = if is_short { tiling.keys() } else { 64 };
+    let splits =
+        (resident * props.sm_count as usize / tiles).min(problem.keys().div_ceil(split_keys)).clamp(1, most);
     let has_mask_map = (!is_short || problem.sizes.queries > 1 && !has_few_keys)
-        && MaskMapPass::is_possible(problem, tiling.rows());
+        && MaskMapPass::is_possible(&problem, tiling.rows());
     let is_cluster = is_cluster && splits > 1;
     Some(MainPlan {
         kernel: tiling.kernel(),
-        precision: problem.inputs.keys.dtype(),
-        problem: *problem,
+        precision: if has_bfloat { DType::BF16 } else { DType::F16 },
+        problem,
         tile_rows: tiling.rows(),
         has_mask_map,
         splits: if is_cluster { 1 } else { splits },
         split_rows: None,
-        launch: Box::new(move |stream, kernel, common, workspace| {
+        launch: Box::new(move |stream, _, common, workspace| {
+            let (heads, value_column) = heads.at(&problem, &common);
+            let tiling = tiling_for(heads);
             let geometry = Geometry {
                 grid: [tiles, splits, 1].map(count),
-                block: count(tiling.row_warps * tiling.key_warps) * WARP,
-                shared_bytes: count(tiling.shared_bytes()),
+                block: count(tiling.warps()) * WARP,
+                shared_bytes: count(tiling.shared_bytes(&caps)),
             };
             let params = AttentionMmaParams {
                 common,
                 mask_map: workspace.mask_map,
                 is_cluster: is_cluster.into(),
-                ..Zeroable::zeroed()
+                value_column: count(value_column),
             };
-            stream.launch_in_clusters(kernel, geometry, is_cluster.then_some([1, count(splits), 1]), &params)
+            let cluster = is_cluster.then_some([1, count(splits), 1]);
+            stream.launch_in_clusters(&tiling.kernel(), geometry, cluster, &params)
         }),
     })
 }

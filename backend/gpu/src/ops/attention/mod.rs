@@ -4,6 +4,7 @@
 mod decode;
 mod float;
 mod float_mask;
+mod heads;
 mod mask_map;
 mod merge;
 mod mma;
@@ -11,9 +12,10 @@ mod problem;
 mod wgmma;
 
 use gyre_ops::Attention;
-use gyre_ops::attention::Inputs;
+use gyre_ops::attention::{Inputs, Sizes};
 
 use self::float_mask::FloatMask;
+use self::heads::Heads;
 use self::mask_map::MaskMapPass;
 use self::problem::Problem;
 use super::args::{AttentionMergeParams, AttentionParams, MaskMap};

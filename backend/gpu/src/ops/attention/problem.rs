@@ -3,7 +3,7 @@
 use std::f32::consts::LN_2;
 
 use gyre_ops::Attention;
-use gyre_ops::attention::{Inputs, MAX_POSITIONS, Sizes};
+use gyre_ops::attention::MAX_POSITIONS;
 
 use super::float_mask::with_f16_mask;
 use super::*;
@@ -18,7 +18,8 @@ impl AttentionTensor {
             }
             _ => RowFormat::of(operand, desc)?,
         };
-        Ok(Self { values, strides: outer_strides(desc), width: count(desc.width()), ..Self::zeroed() })
+        let [width, row_bytes] = [desc.width(), desc.row_bytes()].map(count);
+        Ok(Self { values, strides: outer_strides(desc), width, row_bytes, ..Self::zeroed() })
     }
 }
 
@@ -93,9 +94,14 @@ impl Problem {
         self.sizes.positions.min(self.window_left() + self.sizes.queries)
     }
 
-    /// The larger of the head sizes of K and V.
-    pub fn width(&self) -> usize {
-        self.sizes.key_width.max(self.sizes.value_width)
+    /// Those of the keys and of the values.
+    pub fn types(&self) -> [DType; 2] {
+        [self.inputs.keys.dtype(), self.inputs.values.dtype()]
+    }
+
+    /// Whether both keys and values are F16.
+    pub fn is_f16(&self) -> bool {
+        self.types() == [DType::F16; 2]
     }
 
     /// Whether it has no options but a mask, sinks and causality.
@@ -119,20 +125,24 @@ impl Problem {
         self.inputs.mask.is_some_and(|mask| mask.dtype() == DType::F32)
     }
 
-    /// The problem with the mask that the tensor-core kernels read, if they can take it. They load K and V as 16-byte
-    /// vectors of one 16-bit type.
+    /// The problem with the mask that the tensor-core kernels read, if they can take it. They load 16-bit floats as
+    /// aligned 16-byte vectors, and FP8 as aligned blocks of 32.
     pub fn for_tensor_cores(&self) -> Option<Self> {
         let Self { inputs: Inputs { queries, keys, values, .. }, sizes, output, .. } = self;
-        let has_vectors = |cache: &TensorDesc| {
-            cache.width().is_multiple_of(8) && has_aligned_rows(cache, 16) && cache.strides()[1] < 1 << 31
+        let is_loadable = |cache: &TensorDesc| {
+            let has_runs_of = |run| cache.width().is_multiple_of(run) && has_aligned_rows(cache, 16);
+            cache.strides()[1] < 1 << 31
+                && match cache.dtype() {
+                    DType::F16 | DType::BF16 => has_runs_of(8),
+                    DType::F8_E4M3 => has_runs_of(32),
+                    dtype => dtype.is_block(),
+                }
         };
-        let is_supported =
-            matches!((keys.dtype(), values.dtype()), (DType::F16, DType::F16) | (DType::BF16, DType::BF16))
-                && sizes.rows.min(sizes.positions) > 0
-                && has_vectors(keys)
-                && has_vectors(values)
-                && has_aligned_rows(queries, 8)
-                && is_fully_aligned(output);
+        let is_supported = sizes.rows.min(sizes.positions) > 0
+            && is_loadable(keys)
+            && is_loadable(values)
+            && has_aligned_rows(queries, 8)
+            && is_fully_aligned(output);
         let problem = if self.has_float_mask() { with_f16_mask(self)? } else { *self };
         is_supported.then_some(problem)
     }

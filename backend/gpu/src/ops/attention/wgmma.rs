@@ -1,61 +1,131 @@
 //! The wgmma kernel, for prefill and for image models.
 
-use super::mask_map::MASK_BLOCK_KEYS;
 use super::mma::prefers_short_tiles;
 use super::*;
 use crate::ops::args::AttentionWgmmaParams;
 use crate::ops::dispatch::{TensorMap, TmaLayout};
 
-const HEADS: [usize; 2] = [64, 128];
-const STAGES: usize = 3;
 const THREADS: u32 = 384;
-const TILE_ROWS: usize = 128;
 /// Splitting fewer keys than the first number, or into fewer than the second, saves less than the merge costs.
 const SPLITTABLE_KEYS: usize = 1024;
 const SPLIT_KEYS: usize = 256;
+/// With this many keys to a query, a prompt is deep in its cache.
+const DEEP: usize = 4;
 /// The most KV heads in use at once, so that their tiles still hit in the L2 cache.
 const MAX_SWIZZLE_HEADS: usize = 8;
 
-fn kernel(head: usize, has_row_list: bool) -> Kernel {
-    let defines = vec![("HEAD", count(head)), ("STAGES", count(STAGES)), ("ROW_LIST", has_row_list.into())];
-    Kernel::new("attention_wgmma", defines)
+/// The kernel's macros, which its source explains.
+#[derive(Clone, Copy)]
+struct Tiling {
+    heads: Heads,
+    keys: usize,
+    stages: usize,
+    staged_tiles: usize,
+    row_list: bool,
+}
+
+impl Tiling {
+    /// Only the narrow F16 kernels gain from a configuration without row lists.
+    fn new(heads: Heads, is_quantized: bool, has_row_list: bool) -> Self {
+        // The keys of a tile, and the most stages that fit: without staged tiles, and with so many.
+        let (keys, stages, quantized) = match heads.value {
+            _ if heads.shares_kv => (32, 4, (3, 2)),
+            512 => (32, 2, (2, 1)),
+            256 => (64, 2, (2, 1)),
+            128 => (128, 3, (2, 2)),
+            _ => (128, 3, (3, 2)),
+        };
+        let (stages, staged_tiles) = if is_quantized { (quantized.0, quantized.1) } else { (stages, 0) };
+        Self {
+            heads,
+            keys,
+            stages,
+            staged_tiles,
+            row_list: has_row_list || is_quantized || heads.value > 128,
+        }
+    }
+
+    fn rows(self) -> usize {
+        if self.heads.is_wide() { 64 } else { 128 }
+    }
+
+    /// Whether a CTA can take several work items.
+    fn is_persistent(self) -> bool {
+        self.heads.value <= 128 && self.staged_tiles == 0
+    }
+
+    /// The size of the kernel's `Shared`.
+    fn shared_bytes(self) -> usize {
+        let staged_row = |width: usize| {
+            16 * ((width / 32 * DType::Q8_0.block_bytes() + 14).div_ceil(16).next_multiple_of(2) + 1)
+        };
+        let row = |width| self.stages * width * size_of::<u16>() + self.staged_tiles * staged_row(width);
+        // What the registers cannot hold of Q, and a divided head's partial scores.
+        let consumers = if self.heads.value > 128 { 48 << 10 } else { 0 };
+        self.keys * self.heads.tiles().map(row).sum::<usize>()
+            + consumers
+            + self.stages * 4 * size_of::<u64>()
+    }
+
+    fn kernel(self) -> Kernel {
+        let mut defines = self.heads.defines();
+        defines.extend([
+            ("TILE_KEYS", count(self.keys)),
+            ("STAGES", count(self.stages)),
+            ("STAGED_TILES", count(self.staged_tiles)),
+            ("ROW_LIST", self.row_list.into()),
+        ]);
+        Kernel::new("attention_wgmma", defines)
+    }
 }
 
 pub(super) const CANDIDATE: AttentionCandidate = AttentionCandidate {
     requires: |caps| caps.wgmma && caps.tma,
-    kernels: |_| HEADS.into_iter().flat_map(|head| [false, true].map(|lists| kernel(head, lists))).collect(),
+    kernels,
     plan: |props, problem| Ok(plan(props, problem)),
 };
 
-fn takes(problem: &Problem) -> bool {
+fn kernels(_: &Target) -> Vec<Kernel> {
+    let for_heads = |heads| {
+        [(false, false), (false, true), (true, true)]
+            .map(|(is_quantized, has_row_list)| Tiling::new(heads, is_quantized, has_row_list).kernel())
+    };
+    Heads::ALL.into_iter().rev().flat_map(for_heads).collect()
+}
+
+fn takes(problem: &Problem, tile_rows: usize) -> bool {
     let Problem { op, inputs, .. } = problem;
     // TMA cannot take a stride of zero.
     let is_mappable = |cache: &TensorDesc| {
         cache.shape().into_iter().zip(cache.strides()).all(|(size, stride)| size == 1 || stride > 0)
     };
-    inputs.keys.dtype() == DType::F16
+    !problem.types().contains(&DType::BF16)
         && is_mappable(&inputs.keys)
         && is_mappable(&inputs.values)
         && (problem.is_plain()
             || problem.is_plain_but_for_row_list() && MaskMapPass::includes_row_lists(problem))
-        && (!op.mask || !op.causal && MaskMapPass::is_possible(problem, TILE_ROWS))
+        && (!op.mask || !op.causal && MaskMapPass::is_possible(problem, tile_rows))
 }
 
 fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
-    let problem = &problem.for_tensor_cores()?;
-    let head = HEADS.into_iter().find(|&head| head >= problem.width())?;
-    let (tiles, sm_count) = (problem.tiles(TILE_ROWS), props.sm_count as usize);
-    if prefers_short_tiles(props, problem) || !takes(problem) {
+    let problem = problem.for_tensor_cores()?;
+    let heads = Heads::of(&problem)?;
+    let tiling_for = move |heads| Tiling::new(heads, !problem.is_f16(), problem.has_row_list());
+    let tile_rows = tiling_for(heads).rows();
+    let (tiles, sm_count) = (problem.tiles(tile_rows), props.sm_count as usize);
+    if prefers_short_tiles(props, &problem) || !takes(&problem, tile_rows) {
         return None;
     }
 
     // Tiles of equal cost run on a persistent grid. Otherwise the hardware schedules a CTA for each, longest first.
     let is_uniform = !problem.op.mask && !problem.op.causal;
-    // The tiles of a partial last wave are split along the keys to fill it.
-    let last_wave = if is_uniform || tiles < sm_count { tiles % sm_count } else { 0 };
+    // The tiles of a partial last wave are split along the keys to fill it. Deep in a cache, causal tiles cost about the same.
+    let has_waves = is_uniform || tiles < sm_count || problem.keys() >= DEEP * problem.sizes.queries;
+    let last_wave = if has_waves { tiles % sm_count } else { 0 };
     let room = sm_count.checked_div(last_wave).filter(|_| problem.keys() >= SPLITTABLE_KEYS).unwrap_or(1);
     let splits = room.min(problem.keys() / SPLIT_KEYS).clamp(1, MAX_SPLITS);
     let split_tiles = if splits > 1 { last_wave } else { 0 };
+    let slot_rows = tile_rows.min(problem.rows());
     let items = tiles + split_tiles * (splits - 1);
     let kv_heads = problem.sizes.cache_heads * problem.sizes.sequences;
     let swizzle_heads =
@@ -64,36 +134,46 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
         tiles: u32::try_from(tiles).ok()?,
         split_tiles: count(split_tiles),
         splits: count(splits),
+        slot_rows: count(slot_rows),
         swizzle_heads: count(swizzle_heads),
         ..Zeroable::zeroed()
     };
-    let grid = if is_uniform { items.min(sm_count) } else { items };
-    // A stage holds a tile of K and a tile of V, each with two mbarriers.
-    let shared_bytes = count(STAGES * 2 * (MASK_BLOCK_KEYS * head * 2 + 16));
-    let (keys, values) = (problem.inputs.keys, problem.inputs.values);
+    let grid = if is_uniform && tiling_for(heads).is_persistent() { items.min(sm_count) } else { items };
     Some(MainPlan {
-        kernel: kernel(head, problem.has_row_list()),
+        kernel: tiling_for(heads).kernel(),
         precision: DType::F16,
-        problem: *problem,
-        tile_rows: TILE_ROWS,
+        problem,
+        tile_rows,
         has_mask_map: problem.op.mask,
         splits,
-        split_rows: Some(split_tiles * TILE_ROWS),
-        launch: Box::new(move |stream, kernel, common, workspace| {
-            let params = AttentionWgmmaParams {
-                keys: tma_descriptor(stream, common.keys.data, &keys)?,
-                values: tma_descriptor(stream, common.values.data, &values)?,
+        split_rows: Some(split_tiles * slot_rows),
+        launch: Box::new(move |stream, _, common, workspace| {
+            let (heads, value_column) = heads.at(&problem, &common);
+            let tiling = tiling_for(heads);
+            let mut params = AttentionWgmmaParams {
                 common,
                 mask_map: workspace.mask_map,
                 targets: workspace.targets,
+                value_column: count(value_column),
                 ..params
             };
-            stream.launch(kernel, Geometry { shared_bytes, ..blocks(grid, THREADS) }, &params)
+            if problem.is_f16() {
+                params.keys = tma_descriptor(stream, common.keys.data, &problem.inputs.keys, tiling.keys)?;
+                params.values =
+                    tma_descriptor(stream, common.values.data, &problem.inputs.values, tiling.keys)?;
+            }
+            let geometry = Geometry { shared_bytes: count(tiling.shared_bytes()), ..blocks(grid, THREADS) };
+            stream.launch(&tiling.kernel(), geometry, &params)
         }),
     })
 }
 
-fn tma_descriptor(stream: &mut dyn Dispatch, address: u64, cache: &TensorDesc) -> Result<TensorMap, Error> {
+fn tma_descriptor(
+    stream: &mut dyn Dispatch,
+    address: u64,
+    cache: &TensorDesc,
+    tile_keys: usize,
+) -> Result<TensorMap, Error> {
     let [_, rows, planes, volumes] = cache.shape();
     let extents = [cache.row_bytes(), rows, planes, volumes];
     // An axis of one entry may have any stride, but the driver still checks it.
@@ -104,7 +184,7 @@ fn tma_descriptor(stream: &mut dyn Dispatch, address: u64, cache: &TensorDesc) -
         address,
         extents: &extents,
         strides: &strides,
-        box_extents: &[128, count(MASK_BLOCK_KEYS), 1, 1],
+        box_extents: &[128, count(tile_keys), 1, 1],
         is_swizzled: true,
     })
 }

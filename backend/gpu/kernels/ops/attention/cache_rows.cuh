@@ -1,0 +1,96 @@
+// How the tensor-core kernels bring rows of a cache into shared memory. Rows of F16 or BF16 are copied as they are.
+// Quantized rows, which include those of FP8, are copied to a staging buffer and then dequantized to F16.
+#pragma once
+#include "formats/dispatch.cuh"
+#include "formats/f8_e4m3.cuh"
+#include "ops/attention/problem.cuh"
+
+GYRE_INLINE bool is_quantized(const AttentionTensor& cache) { return cache.values.format != FORMAT_F16 && cache.values.format != FORMAT_BF16; }
+
+// `Lanes` threads copy a row of `Vectors` 16-byte vectors, of which the first `bytes` are read and the rest are zero. The
+// thread's first vector is `lane`, and `at(more)` is the place of the one `more` further on.
+template <int Lanes, int Vectors, bool WholeVectors, class At>
+GYRE_INLINE void copy_row(At at, const u8* row, int bytes, int lane) {
+#pragma unroll
+    for (int more = 0; more < Vectors; more += Lanes) {
+        if (more + Lanes > Vectors && lane >= Vectors - more) break;
+        const u8* const from = row + 16 * lane + 16 * more;
+        const int left = bytes - 16 * lane - 16 * more;
+#if GYRE_CP_ASYNC
+        ptx::cp_async(at(more), from, WholeVectors ? (left > 0 ? 16 : 0) : max(0, min(left, 16)));
+#else
+        *at(more) = left > 0 ? *reinterpret_cast<const uint4*>(from) : make_uint4(0, 0, 0, 0);
+#endif
+    }
+}
+
+// A quantized row of up to `Width` values, as the aligned vectors that cover it. It is an odd number of vectors long,
+// which spreads consecutive rows over the banks.
+template <int Width>
+struct StagedRow {
+    static constexpr int VECTORS = (Width / SUB_BLOCK * Q8_0::BYTES + 14 + 15) / 16;
+    uint4 vectors[VECTORS + VECTORS % 2];
+    // The bytes before the row's first.
+    u32 skipped;
+
+    // A row that does not exist becomes zeros, which every format decodes as zeros. So does what lies past the row's end.
+    template <int Lanes>
+    GYRE_INLINE void fetch(const u8* row, bool exists, int row_bytes, int lane) {
+        const u32 misalignment = u32(reinterpret_cast<u64>(row)) % 16;
+        if (lane == 0) skipped = misalignment;
+        copy_row<Lanes, VECTORS, false>([&](int more) { return vectors + lane + more; }, row - misalignment, exists ? row_bytes + misalignment : 0, lane);
+    }
+
+    GYRE_INLINE const u8* bytes() const { return reinterpret_cast<const u8*>(vectors) + skipped; }
+};
+
+// The values of a block as pairs of F16, each rounded once.
+template <class Format>
+GYRE_INLINE void dequantize_block(u32 (&pairs)[SUB_BLOCK / 2], const u8* row, u32 block) {
+    StoredSubBlock stored;
+    load_row_sub_block<Format>(stored, row, block);
+    if constexpr (IS_SAME<Format, F8_E4M3>) {
+#pragma unroll
+        for (int i = 0; i < SUB_BLOCK / 2; ++i) pairs[i] = widen_e4m3_pair(stored.low[i / 2] >> i % 2 * 16);
+    } else {
+        constexpr bool IS_SIGNED = Format::FEATURES & SIGNED_QUANTS;
+        SubBlock decoded;
+        Format::decode(decoded, stored, 0);
+        const u32 origin = QUANT_ORIGIN + (IS_SIGNED ? 128 : decoded.zero_point) * 0x10001u;
+        const u32 scale = ptx::pack_pair<false>(decoded.scales[0], decoded.scales[0]);
+        const u32 offset = Format::FEATURES & HAS_OFFSETS ? ptx::pack_pair<false>(decoded.offsets[0], decoded.offsets[0]) : 0x80008000u;
+#pragma unroll
+        for (int i = 0; i < SUB_BLOCK / 2; ++i) {
+            const u32 quants = decoded.quants[i / 2] ^ (IS_SIGNED ? 0x80808080u : 0);
+            pairs[i] = ptx::fma_f16x2(ptx::sub_f16x2(__byte_perm(quants, QUANT_ORIGIN, i % 2 ? 0x5352 : 0x5150), origin), scale, offset);
+        }
+    }
+}
+
+// `Threads` threads dequantize `Keys` rows of `Width` values, a block each at a time. Eight neighbouring threads take the
+// same block of eight rows, so their stores to a swizzled tile cover all the banks.
+//
+// `row_of(key, block)` is the start of a row, or with `MayBeNull` null for a block of zeros. All lanes of a warp call it
+// together. `at(key, vector, more)` is the place of vector `vector + more`, where the two share no bit.
+template <class Format, int Threads, int Keys, int Width, bool MayBeNull, class RowOf, class At>
+GYRE_INLINE void dequantize_rows(u32 thread, RowOf row_of, At at) {
+    constexpr u32 BLOCKS = Width / SUB_BLOCK, COUNT = Keys * BLOCKS;
+    static_assert(Keys % 8 == 0 && (COUNT % WARP == 0 || !MayBeNull), "a warp takes eight rows, and stays whole for `row_of`");
+#pragma unroll 1
+    for (u32 i = thread; i < COUNT; i += Threads) {
+        const u32 key = i / (8 * BLOCKS) * 8 + i % 8, block = i / 8 % BLOCKS;
+        const u8* const row = row_of(key, block);
+        u32 pairs[SUB_BLOCK / 2] = {};
+        if (!MayBeNull || row) dequantize_block<Format>(pairs, row, block);
+#pragma unroll
+        for (int v = 0; v < 4; ++v) *at(key, 4 * block, v) = make_uint4(pairs[4 * v], pairs[4 * v + 1], pairs[4 * v + 2], pairs[4 * v + 3]);
+    }
+}
+
+template <int Threads, int Keys, int Width, bool MayBeNull, class RowOf, class At>
+GYRE_INLINE void dequantize_rows(int format, u32 thread, RowOf row_of, At at) {
+#define GYRE_CASE(Format) \
+    case FORMAT_##Format: return dequantize_rows<Format, Threads, Keys, Width, MayBeNull>(thread, row_of, at);
+    switch (format) { GYRE_CACHE_FORMATS(GYRE_CASE) GYRE_CASE(F8_E4M3) }
+#undef GYRE_CASE
+}
