@@ -5,8 +5,8 @@ use std::ops::Range;
 use gyre_graph::{Device, Error, Operand, Step};
 use gyre_ops::{Signature, TensorDesc};
 
-use crate::problem::Problem;
 use crate::problem::data::POISON;
+use crate::problem::{Problem, View};
 
 /// Poisoned bytes on each side of an output.
 const GUARD_BYTES: usize = 256;
@@ -34,6 +34,9 @@ impl Loaded {
         };
         let (mut inputs, outputs) =
             (allocate(signature.inputs(), 0)?, allocate(signature.outputs(), GUARD_BYTES)?);
+        if let Some(View { input, of, offset }) = problem.view {
+            inputs[input] = Operand { offset: inputs[of].offset + offset, ..inputs[of].clone() };
+        }
         for (number, output) in outputs.iter().enumerate() {
             output.buffer.fill(0, output.buffer.size(), POISON)?;
             if let Some(updated) = signature.updated_input(number) {

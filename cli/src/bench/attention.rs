@@ -8,48 +8,115 @@ use super::*;
 const REPLAY_LAYERS: usize = 64;
 const LONG_LAYER_BYTES: usize = 1 << 30;
 
-/// Each row's name, its layer, and how many keys at the end of its mask are padding.
-fn rows() -> Vec<(String, AttentionLayer, usize)> {
-    let mut rows = vec![("Z-Image".to_owned(), AttentionLayer::new(128, [30, 30], 4224, 4224), 0)];
-    // llama.cpp pads its keys to a multiple of 256.
-    for (queries, cached) in
-        [(512, 0), (512, 32768), (64, 0), (16, 0), (4, 0), (1, 127), (1, 511), (1, 32768_usize)]
-    {
+struct Row {
+    name: String,
+    layer: AttentionLayer,
+    /// How many keys at the end of its mask are padding.
+    padding: usize,
+}
+
+impl Row {
+    /// With llama.cpp's mask, whose keys are padded to a multiple of 256.
+    fn hosted(name: String, layer: AttentionLayer, queries: usize, cached: usize) -> Self {
         let keys = (cached + queries).next_multiple_of(256);
-        let layer = AttentionLayer::new(128, [32, 8], queries, keys).with(|op| op.mask = true);
-        rows.push((format!("{queries} at depth {cached}"), layer, keys - cached - queries));
+        let layer = AttentionLayer { queries, keys, ..layer }.with(|op| op.mask = true);
+        Self { name, layer, padding: keys - cached - queries }
+    }
+
+    /// MLA's values are the first columns of its keys.
+    fn is_latent(&self) -> bool {
+        self.layer.widths[0] > self.layer.widths[1]
+    }
+
+    fn problem(&self, rng: &mut Rng) -> Result<Problem> {
+        let layer = self.layer;
+        let problem = if layer.op.mask || layer.op.page_size.is_none() {
+            layer.host_problem(rng, self.padding)?
+        } else {
+            layer.problem(rng)?
+        };
+        Ok(if self.is_latent() {
+            problem.with_view(AttentionLayer::VALUES, AttentionLayer::KEYS, 0)?
+        } else {
+            problem
+        })
+    }
+
+    /// Of the cache, but for its padding.
+    fn bytes(&self) -> usize {
+        let AttentionLayer { types, widths, heads: [_, cache_heads], keys, sequences, .. } = self.layer;
+        let row_bytes = |side: usize| widths[side] / types[side].block_values() * types[side].block_bytes();
+        let key_bytes = row_bytes(0) + if self.is_latent() { 0 } else { row_bytes(1) };
+        sequences * cache_heads * (keys - self.padding) * key_bytes
+    }
+
+    fn operations(&self) -> f64 {
+        let AttentionLayer { op, widths, heads: [heads, _], queries, keys, sequences, .. } = self.layer;
+        let pairs = queries * (keys - self.padding) - if op.mask { queries * (queries - 1) / 2 } else { 0 };
+        (2 * sequences * heads * pairs * (widths[0] + widths[1])) as f64
+    }
+}
+
+fn rows() -> Vec<Row> {
+    let image = AttentionLayer::new(128, [30, 30], 4224, 4224);
+    let mut rows = vec![Row { name: "Z-Image".to_owned(), layer: image, padding: 0 }];
+    let heads = |width, heads| AttentionLayer::new(width, heads, 1, 1);
+    let latent = |count| AttentionLayer { widths: [576, 512], ..heads(576, [count, 1]) };
+    let llama = heads(128, [32, 8]);
+    for (queries, cached) in
+        [(512, 0), (512, 32768), (64, 0), (16, 0), (4, 0), (1, 127), (1, 511), (1, 32768)]
+    {
+        rows.push(Row::hosted(format!("{queries} at depth {cached}"), llama, queries, cached));
     }
     for (sequences, keys) in [(128, 16384), (1, 1 << 20)] {
-        let layer =
-            AttentionLayer::new(128, [32, 8], 1, keys).with(|op| op.page_size = NonZeroUsize::new(16));
-        rows.push((
-            format!("{sequences} x {keys} paged"),
-            AttentionLayer { types: [DType::BF16; 2], sequences, ..layer },
-            0,
-        ));
+        let layer = AttentionLayer { types: [DType::BF16; 2], keys, sequences, ..llama }
+            .with(|op| op.page_size = NonZeroUsize::new(16));
+        rows.push(Row { name: format!("{sequences} x {keys} paged"), layer, padding: 0 });
+    }
+
+    const DEEP: &[(usize, usize)] = &[(512, 16384), (1, 16384)];
+    const ALL: &[(usize, usize)] =
+        &[(512, 0), (512, 16384), (64, 0), (16, 0), (1, 127), (4, 16384), (1, 16384)];
+    for (model, layer, steps) in [
+        ("Q8_0", AttentionLayer { types: [DType::Q8_0; 2], ..llama }, ALL),
+        ("Q4_0", AttentionLayer { types: [DType::Q4_0; 2], ..llama }, DEEP),
+        ("gpt-oss", heads(64, [64, 8]).with(|op| op.sinks = true), DEEP),
+        ("Qwen3.5", heads(256, [24, 4]), ALL),
+        ("Gemma 4", heads(512, [16, 2]), ALL),
+        ("GLM", latent(20), ALL),
+        ("GLM", latent(20), &[(1, 131071)]),
+        ("GLM Q8_0", AttentionLayer { types: [DType::Q8_0; 2], ..latent(20) }, DEEP),
+        ("DeepSeek", latent(128), &[(1, 16384), (1, 131071)]),
+    ] {
+        let row = |&(queries, cached)| {
+            Row::hosted(format!("{model} {queries} at {cached}"), layer, queries, cached)
+        };
+        rows.extend(steps.iter().map(row));
+    }
+    // A server's sequences, with a token each. A unified cache has row lists.
+    for (model, layer) in [("Llama", llama), ("Qwen3.5", heads(256, [24, 4])), ("GLM", latent(20))] {
+        for (sequences, cache, page_size) in [(8, "unified", 1), (64, "unified", 1), (64, "separate", 0)] {
+            let layer = AttentionLayer { sequences, masks: [1, sequences], ..layer }
+                .with(|op| op.page_size = NonZeroUsize::new(page_size));
+            rows.push(Row::hosted(format!("{model} {sequences} {cache}"), layer, 1, 511));
+        }
     }
     rows
 }
 
 pub fn run(bench: &mut Bench, filter: &str) -> Result<()> {
-    let chosen: Vec<_> = rows().into_iter().filter(|(name, ..)| name.contains(filter)).collect();
+    let chosen: Vec<_> = rows().into_iter().filter(|row| row.name.contains(filter)).collect();
     ensure!(!chosen.is_empty(), "no attention layer has `{filter}` in its name");
-    let title = "Attention with heads of 128: Z-Image's 30, and Llama 3's 32 over 8";
+    let title = "Attention, by queries and cached keys. Rows that name no model have Llama 3's heads";
     let mut table = Table::new(title, &["us", "TFLOPS", "GB/s", "peak GB/s", "share"]);
     let bandwidth = bench.bandwidth()?;
-    for (name, layer, padding) in chosen {
-        let AttentionLayer { widths: [width, _], heads: [heads, cache_heads], queries, sequences, .. } =
-            layer;
-        let keys = layer.keys - padding;
-        let bytes = 2 * sequences * cache_heads * keys * width * size_of::<u16>();
+    for row in chosen {
+        let bytes = row.bytes();
         if bench.gpu.memory()?.free / 3 < bytes {
-            log::warn!("the card has too little memory for the attention of {name}");
+            log::warn!("the card has too little memory for the attention of {}", row.name);
             continue;
         }
-        let problem = match layer.op.page_size {
-            Some(_) => layer.problem(&mut bench.rng)?,
-            None => layer.host_problem(&mut bench.rng, padding)?,
-        };
+        let problem = row.problem(&mut bench.rng)?;
         let (copies, layers) = if bytes < LONG_LAYER_BYTES {
             (load_copies(&*bench.gpu, &problem)?, REPLAY_LAYERS)
         } else {
@@ -59,11 +126,9 @@ pub fn run(bench: &mut Bench, filter: &str) -> Result<()> {
             median_times(&mut [replayer(&*bench.gpu, &copies, layers)?], bench.rounds)?[0].as_secs_f64();
         copies[0].verify(&problem)?;
 
-        let pairs = queries * keys - if layer.op.mask { queries * (queries - 1) / 2 } else { 0 };
-        let operations = (4 * sequences * heads * pairs * width) as f64;
         let mut cells = streaming_cells(seconds, bytes, bandwidth);
-        cells.insert(1, format!("{:.0}", operations / seconds / 1e12));
-        table.row(&name, &cells);
+        cells.insert(1, format!("{:.0}", row.operations() / seconds / 1e12));
+        table.row(&row.name, &cells);
     }
     Ok(())
 }

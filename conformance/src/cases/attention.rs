@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::f32::consts::LN_2;
 use std::num::NonZeroUsize;
 
+use gyre_ops::DType::{IQ4_NL, Q4_1, Q5_0, Q5_1};
 use gyre_ops::attention::CACHE_TYPES;
+use half::bf16;
 
 use super::*;
 use crate::AttentionLayer as Layer;
@@ -23,6 +25,9 @@ pub fn add(list: &mut List) {
     add_decode(list);
     add_long_caches(list);
     add_models(list);
+    add_wide_heads(list);
+    add_cache_types(list);
+    add_views_of_keys(list);
 }
 
 fn name(layer: &Layer, what: &str) -> String {
@@ -254,20 +259,28 @@ fn add_pages(list: &mut List) {
 /// padding. Some entries name no row although the mask shows them, and rows that no list names hold NaN. The queries
 /// are exact, as in [`add_large_queries`].
 fn add_row_lists(list: &mut List) {
-    for (size, width, heads, queries, keys, sequences) in [
-        (Small, 24, [6, 1], 23, 424, 2),
-        (Small, 64, [4, 2], 1, 400, 1),
-        (Medium, 128, [32, 8], 1, 512, 2),
-        (Medium, 64, [64, 8], 2, 400, 1),
-        (Medium, 128, [32, 8], 1, 8192, 4),
-        (Medium, 128, [32, 8], 512, 2048, 1),
-        (Medium, 128, [8, 2], 100, 4096, 1),
-        (Medium, 64, [16, 4], 333, 1000, 3),
-        (Medium, 80, [16, 4], 333, 1000, 2),
-        (Medium, 256, [8, 2], 128, 1024, 2),
+    for (size, dtype, width, heads, queries, keys, sequences) in [
+        (Small, F16, 24, [6, 1], 23, 424, 2),
+        (Small, F16, 64, [4, 2], 1, 400, 1),
+        (Medium, F16, 128, [32, 8], 1, 512, 2),
+        (Medium, F16, 64, [64, 8], 2, 400, 1),
+        (Medium, F16, 128, [32, 8], 1, 8192, 4),
+        (Medium, F16, 128, [32, 8], 512, 2048, 1),
+        (Medium, F16, 128, [8, 2], 100, 4096, 1),
+        (Medium, F16, 64, [16, 4], 333, 1000, 3),
+        (Medium, F16, 80, [16, 4], 333, 1000, 2),
+        (Medium, F16, 256, [8, 2], 128, 1024, 2),
+        (Medium, F16, 512, [16, 2], 60, 1024, 2),
+        (Medium, Q8_0, 128, [16, 4], 100, 1024, 2),
+        (Medium, Q8_0, 256, [8, 2], 1, 512, 5),
     ] {
-        let layer = Layer { sequences, masks: [1, sequences], ..masked(width, heads, queries, keys) }
-            .with(|op| (op.page_size, op.scale) = (NonZeroUsize::new(1), LN_2 / 8.0));
+        let layer = Layer {
+            types: [dtype; 2],
+            sequences,
+            masks: [1, sequences],
+            ..masked(width, heads, queries, keys)
+        }
+        .with(|op| (op.page_size, op.scale) = (NonZeroUsize::new(1), LN_2 / 8.0));
         list.problem(size, name(&layer, &format!("row lists, sequences {sequences}")), move |rng| {
             let rows = keys * sequences;
             let row = |at: usize| match at % keys {
@@ -320,6 +333,121 @@ fn add_long_caches(list: &mut List) {
         [(Small, masked(16, [4, 1], 1, 600), 1 << 14), (Medium, masked(128, [32, 8], 1, 4096), 1 << 21)]
     {
         list.deterministic(size, &name(&layer, "split-KV"), scratch, move |rng| layer.problem(rng));
+    }
+}
+
+/// As MLA has it, once its values are made a view.
+fn latent(heads: usize, queries: usize, keys: usize) -> Layer {
+    Layer { widths: [576, 512], ..masked(576, [heads, 1], queries, keys) }
+}
+
+/// Hides every fifth key and several whole tiles, whose cells then hold `fill` if there is one.
+fn with_hidden_cells(mut problem: Problem, fill: Option<u8>) -> Problem {
+    let is_hidden = |key: usize| key.is_multiple_of(5) || (50..200).contains(&key);
+    let keys = problem.signature.inputs()[Layer::MASK].width();
+    for (input, fill) in [Layer::KEYS, Layer::VALUES].into_iter().filter_map(|input| Some((input, fill?))) {
+        let desc = problem.signature.inputs()[input];
+        for row in (0..desc.rows()).filter(|row| is_hidden(row % keys)) {
+            problem.inputs[input][desc.row_offset(row)..][..desc.row_bytes()].fill(fill);
+        }
+    }
+    problem.edited(Layer::MASK, |mask: &mut [f16]| {
+        (0..mask.len()).filter(|at| is_hidden(at % keys)).for_each(|at| mask[at] = f16::NEG_INFINITY);
+    })
+}
+
+/// Verifies `problem` with hidden cells, and that NaN in those changes no bit. With a `value_column`, the values are a
+/// view of the keys from there on.
+fn verified_with_hidden_cells(
+    device: &dyn Device,
+    problem: &Problem,
+    value_column: Option<usize>,
+) -> Result<Loaded, Failure> {
+    let [clean, poisoned] = [None, Some(POISON)].map(|fill| {
+        let problem = with_hidden_cells(problem.clone(), fill);
+        match value_column {
+            Some(first) => valid(problem.with_view(Layer::VALUES, Layer::KEYS, first)),
+            None => problem,
+        }
+    });
+    let (clean, poisoned) = (Loaded::verified(device, &clean)?, Loaded::new(device, &poisoned)?);
+    poisoned.run(device)?;
+    require(clean.result()? == poisoned.result()?, "NaN in masked cells changed the result")?;
+    Ok(clean)
+}
+
+fn hidden_cells(list: &mut List, size: Size, layer: Layer, value_column: Option<usize>) {
+    let view =
+        value_column.map_or(String::new(), |first| format!("values from column {first} of the keys, and "));
+    list.check(size, name(&layer, &format!("{view}NaN in masked cells")), move |device, rng| {
+        let problem = valid(layer.host_problem(rng, 3));
+        Ok(route(&verified_with_hidden_cells(device, &problem, value_column)?))
+    });
+}
+
+/// Heads that several warps or warpgroups share: in decode, in speculation and in a prompt.
+fn add_wide_heads(list: &mut List) {
+    for (queries, keys) in [(1, 2304), (5, 256), (90, 1024)] {
+        for types in [[F16; 2], [Q8_0; 2]] {
+            let sinks = |layer: Layer| Layer { types, ..layer.with(|op| op.sinks = true) };
+            hidden_cells(list, Medium, sinks(masked(256, [24, 4], queries, keys)), None);
+            hidden_cells(list, Medium, sinks(masked(512, [16, 2], queries, keys)), None);
+            hidden_cells(list, Medium, sinks(latent(20, queries, keys)), Some(0));
+        }
+    }
+    hidden_cells(list, Medium, latent(128, 1, 9000), Some(0));
+    hidden_cells(list, Medium, latent(20, 90, 1024), None);
+    hidden_cells(list, Medium, Layer { widths: [320, 256], ..latent(32, 70, 1024) }, Some(64));
+    hidden_cells(list, Medium, Layer { types: [BF16; 2], ..latent(20, 3, 600) }, Some(0));
+    plain(list, Medium, "biases", Layer { widths: [520, 264], ..latent(20, 90, 1000) });
+    plain(list, Medium, "causal prefill", Layer::new(192, [8, 4], 500, 555).with(|op| op.causal = true));
+    hosted(list, Medium, "a VAE", Layer::new(512, [1, 1], 1100, 1100), 0);
+    add_large_queries(list, Medium, Layer::new(512, [4, 1], 700, 400));
+    hidden_cells(list, Large, latent(20, 512, 4096), Some(0));
+}
+
+fn add_cache_types(list: &mut List) {
+    let same = [F8_E4M3, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, IQ4_NL, BF16].map(|dtype| [dtype; 2]);
+    for types in same.into_iter().chain([[Q8_0, F16], [F16, Q4_0], [BF16, Q5_1], [F16, BF16]]) {
+        hidden_cells(list, Medium, Layer { types, ..masked(128, [8, 2], 160, 1024) }, None);
+    }
+    hidden_cells(list, Small, Layer { types: [F8_E4M3, BF16], ..masked(96, [4, 2], 1, 264) }, None);
+    for queries in [2, 300] {
+        let layer = Layer { types: [Q8_0, Q4_0], ..Layer::new(64, [12, 3], queries, 777) };
+        plain(list, Medium, "causal", layer.with(|op| op.causal = true));
+    }
+    let layer = Layer { types: [BF16; 2], ..Layer::new(256, [4, 1], 3, 100) };
+    list.problem(Medium, name(&layer, "values far above F16's range"), move |rng| {
+        let raise = |values: &mut [bf16]| values.iter_mut().for_each(|value| *value *= bf16::from_f32(1e20));
+        Ok(layer.problem(rng)?.edited(Layer::VALUES, raise))
+    });
+}
+
+/// Block `b` of every Q8_0 key holds `b + 1` and the queries are zero, so each result names the block that it came from.
+fn add_views_of_keys(list: &mut List) {
+    for (size, queries, keys) in [(Small, 1, 72), (Medium, 90, 1024)] {
+        for first in [0, 64] {
+            let layer = Layer { types: [Q8_0; 2], ..latent(20, queries, keys) };
+            let what = format!("numbered blocks, and values from column {first} of the keys");
+            list.check(size, name(&layer, &what), move |device, rng| {
+                let number = |bytes: &mut [u8]| {
+                    for (block, bytes) in bytes.chunks_exact_mut(Q8_0.block_bytes()).enumerate() {
+                        bytes.fill((block % 18 + 1) as u8);
+                        bytes[..2].copy_from_slice(&f16::ONE.to_le_bytes());
+                    }
+                };
+                let problem = valid(layer.host_problem(rng, 3))
+                    .edited(Layer::QUERIES, |x: &mut [f32]| x.fill(0.0))
+                    .edited(Layer::KEYS, number);
+                let loaded = verified_with_hidden_cells(device, &problem, Some(first))?;
+                let results: Vec<f32> = bytemuck::pod_collect_to_vec(&loaded.result()?);
+                let is_right = |(at, result): (usize, &f32)| {
+                    (result - ((first + at % 512) / 32 + 1) as f32).abs() < 1e-4
+                };
+                require(results.iter().enumerate().all(is_right), "a result is not its block's number")?;
+                Ok(route(&loaded))
+            });
+        }
     }
 }
 

@@ -34,7 +34,7 @@ fn add_int8_epilogues(list: &mut List) {
                 gate,
                 residual,
             };
-            let Problem { signature, inputs } = Linear::new(shape, 64).problem(rng)?;
+            let Problem { signature, inputs, .. } = Linear::new(shape, 64).problem(rng)?;
             let mut inputs: Vec<_> = signature.inputs().iter().copied().zip(inputs).collect();
             for (_, rows) in [(shift, 1), (gate, 1), (residual, m)].into_iter().filter(|it| it.0) {
                 inputs.push(floats(rng, &[n, rows])?);
@@ -157,7 +157,7 @@ fn pointwise(
     };
     let signature =
         Signature::of_expression(expression, descs.into(), outputs.iter().map(|it| it.1).collect())?;
-    Ok(Problem { signature, inputs: descs.map(|desc| filled(rng, desc).1).into() })
+    Ok(Problem { signature, inputs: descs.map(|desc| filled(rng, desc).1).into(), view: None })
 }
 
 fn add_pointwise(list: &mut List) {

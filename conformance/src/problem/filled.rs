@@ -6,7 +6,7 @@ impl Problem {
     /// `signature` with random inputs. Indices name rows, pages or experts that exist, and no key is hidden.
     pub fn filled(rng: &mut Rng, signature: Signature) -> Self {
         let inputs = (0..signature.inputs().len()).map(|index| data(rng, &signature, index)).collect();
-        Self { signature, inputs }
+        Self { signature, inputs, view: None }
     }
 }
 

@@ -29,19 +29,30 @@ pub struct Problem {
     pub signature: Signature,
     /// In the signature's order.
     pub inputs: Vec<Vec<u8>>,
+    /// An input that a device is given inside another.
+    pub view: Option<View>,
+}
+
+/// Input `input` starts `offset` bytes into input `of`.
+#[derive(Clone, Copy)]
+#[allow(missing_docs, reason = "the struct's comment explains each")]
+pub struct View {
+    pub input: usize,
+    pub of: usize,
+    pub offset: usize,
 }
 
 impl Problem {
     pub(crate) fn new(op: Op, inputs: Vec<Input>, unpacked: Option<[usize; 4]>) -> Result<Self, Refusal> {
         let (descs, inputs): (Vec<_>, _) = inputs.into_iter().unzip();
         let output = op.output(&descs, unpacked)?;
-        Ok(Self { signature: Signature::new(op, descs, output)?, inputs })
+        Ok(Self { signature: Signature::new(op, descs, output)?, inputs, view: None })
     }
 
     /// The same with the first outputs stated.
     pub(crate) fn with_outputs(op: Op, inputs: Vec<Input>, outputs: &[TensorDesc]) -> Result<Self, Refusal> {
         let (descs, inputs) = inputs.into_iter().unzip();
-        Ok(Self { signature: Signature::with_outputs(op, descs, outputs)?, inputs })
+        Ok(Self { signature: Signature::with_outputs(op, descs, outputs)?, inputs, view: None })
     }
 
     /// Input `index` as values.
@@ -82,6 +93,22 @@ impl Problem {
             signature: Signature::with_outputs(self.signature.op(), descs, self.signature.outputs())?,
             ..self
         })
+    }
+
+    /// Makes input `input` a view of the columns of input `of`, from `first` on. Neither may be edited afterwards.
+    pub fn with_view(mut self, input: usize, of: usize, first: usize) -> Result<Self, Refusal> {
+        let mut descs = self.signature.inputs().to_vec();
+        let whole = descs[of];
+        let offset = first / whole.dtype().block_values() * whole.dtype().block_bytes();
+        descs[input] = TensorDesc::strided(
+            whole.dtype(),
+            descs[input].shape(),
+            whole.strides(),
+            whole.alignment() + offset,
+        )?;
+        self.inputs[input] = self.inputs[of][offset..][..descs[input].span()].to_vec();
+        let signature = Signature::with_outputs(self.signature.op(), descs, self.signature.outputs())?;
+        Ok(Self { signature, view: Some(View { input, of, offset }), ..self })
     }
 
     /// The inputs, as the reference takes them.
