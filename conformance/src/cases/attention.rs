@@ -67,6 +67,11 @@ fn add_shapes(list: &mut List, queries: usize) {
                 .misaligned(Layer::VALUES, if types[1].block_bytes().is_multiple_of(4) { 4 } else { 2 })?
                 .misaligned(Layer::MASK + 1, 4)
         });
+        if types[0].is_block() && queries == 1 {
+            list.problem(Small, name(&layer, "only the cache is padded"), move |rng| {
+                layer.problem(rng)?.viewed(Layer::KEYS, Gaps(1))?.viewed(Layer::VALUES, Gaps(3))
+            });
+        }
     }
     let layer = Layer { sequences: 4, masks: [3, 2], ..masked(16, [6, 2], queries, 40) };
     list.problem(Small, name(&layer, "permuted, with shared masks"), move |rng| {
@@ -185,6 +190,12 @@ fn add_decode(list: &mut List) {
         let layer = Layer { sequences: 2, masks: [heads[0], 2], ..masked(width, heads, queries, keys) };
         plain(list, Medium, "decode with sinks", layer.with(|op| op.sinks = true));
     }
+    for (widths, heads, queries, keys) in
+        [([256; 2], [6, 2], 3, 777), ([512; 2], [8, 1], 1, 20), ([576, 512], [20, 1], 1, 500)]
+    {
+        let layer = Layer { widths, ..masked(widths[0], heads, queries, keys) };
+        plain(list, Medium, "decode with sinks", layer.with(|op| op.sinks = true));
+    }
     add_poisoned_keys(list, Medium, masked(128, [8, 2], 2, 512));
     add_large_queries(list, Medium, Layer::new(64, [8, 2], 1, 100));
 }
@@ -270,6 +281,8 @@ fn add_row_lists(list: &mut List) {
         (Medium, F16, 64, [16, 4], 333, 1000, 3),
         (Medium, F16, 80, [16, 4], 333, 1000, 2),
         (Medium, F16, 256, [8, 2], 128, 1024, 2),
+        (Medium, F16, 256, [8, 2], 1, 512, 2),
+        (Medium, F16, 512, [8, 1], 2, 256, 2),
         (Medium, F16, 512, [16, 2], 60, 1024, 2),
         (Medium, Q8_0, 128, [16, 4], 100, 1024, 2),
         (Medium, Q8_0, 256, [8, 2], 1, 512, 5),
@@ -329,6 +342,7 @@ fn add_long_caches(list: &mut List) {
             Ok(route(&loaded))
         });
     }
+    plain(list, Small, "as many splits as a card has room for", masked(16, [2, 1], 1, 8200));
     for (size, layer, scratch) in
         [(Small, masked(16, [4, 1], 1, 600), 1 << 14), (Medium, masked(128, [32, 8], 1, 4096), 1 << 21)]
     {

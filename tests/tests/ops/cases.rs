@@ -205,6 +205,17 @@ fn simulated_turing_attends_on_tensor_cores() {
 }
 
 #[test]
+fn a_simulated_card_with_many_sms_merges_many_splits_of_the_keys() {
+    for sm_count in [24, 64] {
+        simulate(
+            Simulator::new("sm_86").sm_count(sm_count),
+            Int8Preference::Auto,
+            "attention [16, 16], heads [2, 1]",
+        );
+    }
+}
+
+#[test]
 fn simulated_ampere_passes_with_cublaslt_and_dp4a() {
     simulate(Simulator::new("sm_86"), Int8Preference::Blas, "matmul_int8");
     simulate(Simulator::new("sm_86").lane_order(LaneOrder::Reverse), Int8Preference::Dp4a, "matmul_int8");

@@ -1,5 +1,6 @@
-// Merges the partials of split-KV attention, in a fixed order. A warp takes 4 * WARP columns of a row, and the grid's y
-// numbers those column ranges. With many splits, a CTA's warps share one row, so that all loads are issued at once.
+// Merges the partials of split-KV attention, in a fixed order. A group of `lanes` lanes takes four columns of a row for
+// each, and the grid's y numbers those column ranges. With many splits, a CTA's groups share one row, so that all loads are
+// issued at once.
 #include "ops/attention/problem.cuh"
 
 constexpr int WARPS = 8;
@@ -16,22 +17,25 @@ struct AttentionMergeParams {
     int splits;
     int width;
     int is_cta_per_row;
+    // A power of two. Only with a CTA for each row may it be less than WARP.
+    u32 lanes;
 };
 
 GYRE_KERNEL(WARPS * WARP, 4) gyre_attention_merge(const AttentionMergeParams p) {
     __shared__ Partial warp_partials[WARPS][WARP];
     const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, row = p.is_cta_per_row ? blockIdx.x : blockIdx.x * WARPS + warp;
-    const int column = blockIdx.y * 4 * WARP + lane;
+    const int column = blockIdx.y * 4 * p.lanes + lane % p.lanes, groups = p.is_cta_per_row ? WARPS * WARP / p.lanes : 1;
+    const int group = p.is_cta_per_row ? threadIdx.x / p.lanes : 0;
     begin_kernel();
     if (row >= p.rows) return;
     const i64 target = p.targets ? p.targets[row] : row;
     Partial parts[1 + BATCH] = {Partial::none()};
 #pragma unroll 1
-    for (int first = p.is_cta_per_row ? warp * BATCH : 0; first < p.splits; first += p.is_cta_per_row ? WARPS * BATCH : BATCH) {
+    for (int first = group * BATCH; first < p.splits; first += groups * BATCH) {
 #pragma unroll
         for (int i = 0; i < BATCH; ++i) {
             const i64 index = i64(row) * p.splits + min(first + i, p.splits - 1);
-            const auto sum = [&](int k) { return p.acc[index * p.width + min(column + k * WARP, p.width - 1)]; };
+            const auto sum = [&](int k) { return p.acc[index * p.width + min(column + k * int(p.lanes), p.width - 1)]; };
             parts[1 + i] = {make_float4(sum(0), sum(1), sum(2), sum(3)), p.statistics[index]};
             // A repeat of the last split gets no weight.
             if (first + i >= p.splits) parts[1 + i].statistics.x = minus_infinity();
@@ -47,11 +51,20 @@ GYRE_KERNEL(WARPS * WARP, 4) gyre_attention_merge(const AttentionMergeParams p) 
 #pragma unroll
         for (int i = 0; i < WARPS; ++i) partials[i] = warp_partials[i][lane];
         merged = Partial::merge(partials);
+#pragma unroll 1
+        for (int mask = p.lanes; mask < WARP; mask *= 2) {
+            const auto other = [&](float own) { return shuffle_xor(own, mask); };
+            const float4 acc = make_float4(other(merged.acc.x), other(merged.acc.y), other(merged.acc.z), other(merged.acc.w));
+            const Partial pair[] = {merged, {acc, make_float2(other(merged.statistics.x), other(merged.statistics.y))}};
+            merged = Partial::merge(pair);
+        }
+        if (lane >= p.lanes) return;
     }
     const float4 vector = merged.scaled(merged.statistics.y == 0.0f ? 0.0f : 1.0f / merged.statistics.y);
     const float results[4] = {vector.x, vector.y, vector.z, vector.w};
 #pragma unroll
     for (int k = 0; k < 4; ++k) {
-        if (target >= 0 && column + k * WARP < p.width) p.results[target * p.width + column + k * WARP] = results[k];
+        const int at = column + k * p.lanes;
+        if (target >= 0 && at < p.width) p.results[target * p.width + at] = results[k];
     }
 }

@@ -82,34 +82,23 @@ struct Stages {
     GYRE_INLINE void fetch(const AttentionTensor& cache, const u8* head, int own_row, u32 number) {
         constexpr int LANES = GROUP / WARP_KEYS > 8 ? GROUP / WARP_KEYS : 8, KEYS_AT_ONCE = GROUP / LANES;
         const u32 lane = threadIdx.x % LANES, key = threadIdx.x % GROUP / LANES;
-        const auto row_at = [&](int more_keys) { return shuffle_xor(own_row, threadIdx.x % WARP ^ key ^ more_keys); };
-        const auto start_of = [&](int row) { return head + i64(max(row, 0)) * int(cache.strides[0]); };
-        if (is_staged(cache)) {
+        if (is_staged(cache)) return stage_rows<GROUP, (GROUP == WARP ? 4 : LANES), WARP_KEYS>(staged(number), cache, head, own_row, threadIdx.x % GROUP);
 #pragma unroll
-            for (int more_keys = 0; more_keys < WARP_KEYS; more_keys += KEYS_AT_ONCE) {
-                const int row = row_at(more_keys);
-                staged(number)[key + more_keys].template fetch<LANES>(start_of(row), row >= 0, cache.row_bytes, lane);
-            }
-        } else {
-#pragma unroll
-            for (int more_keys = 0; more_keys < WARP_KEYS; more_keys += KEYS_AT_ONCE) {
-                const int row = row_at(more_keys);
-                const auto at = [&](int more) { return stages[number % STAGES].at(key, lane, more_keys, more); };
-                copy_row<LANES, Width / 8, true>(at, start_of(row), row >= 0 ? cache.row_bytes : 0, lane);
-            }
+        for (int more_keys = 0; more_keys < WARP_KEYS; more_keys += KEYS_AT_ONCE) {
+            const int row = shuffle_xor(own_row, threadIdx.x % WARP ^ key ^ more_keys);
+            const auto at = [&](int more) { return stages[number % STAGES].at(key, lane, more_keys, more); };
+            copy_row<LANES, Width / 8, true>(at, head + i64(max(row, 0)) * int(cache.strides[0]), row >= 0 ? cache.row_bytes : 0, lane);
         }
     }
 
     // Does what is left before the tile can be multiplied. Without `cp.async`, that is all its loading.
     GYRE_INLINE void prepare(const AttentionTensor& cache, const u8* head, int own_row, u32 number) {
         if (!ANY_TYPES || !is_quantized(cache)) return GYRE_CP_ASYNC ? void() : fetch(cache, head, own_row, number);
-        const auto row_of = [&](u32 key, int block) -> const u8* {
-            if constexpr (GYRE_CP_ASYNC) return staged(number)[key].bytes();
-            const int row = shuffle_xor(own_row, threadIdx.x % WARP ^ key);
-            return row >= 0 && block * SUB_BLOCK < cache.width ? head + i64(row) * int(cache.strides[0]) : nullptr;
-        };
-        const auto at = [&](u32 key, u32 vector, int more) { return stages[0].at(key, vector, 0, more); };
-        dequantize_rows<GROUP, WARP_KEYS, Width, !GYRE_CP_ASYNC>(cache.values.format, threadIdx.x % GROUP, row_of, at);
+        const u32 key = threadIdx.x % WARP_KEYS;
+        const u8* const row = GYRE_CP_ASYNC ? staged(number)[key].bytes() : head + i64(own_row) * int(cache.strides[0]);
+        const u32 present = (GYRE_CP_ASYNC ? Width : own_row >= 0 ? cache.width : 0) / SUB_BLOCK;
+        const auto at = [&](u32 vector, int more) { return stages[0].at(key, vector, 0, more); };
+        dequantize_rows<GROUP, WARP_KEYS, Width>(cache.values.format, threadIdx.x % GROUP, row, present, at);
     }
 };
 
@@ -412,9 +401,19 @@ GYRE_KERNEL(THREADS, THREADS > 128 ? 1 : 2) gyre_attention_mma(const AttentionMm
         if constexpr (COLUMN_WARPS > 1) add_partial_scores(scores, *reinterpret_cast<PartialScores*>(pipelines + KEY_WARPS));
         if (!has_rows) continue;
         u32 value_masks[SCORE_ATOMS] = {};
-        const bool is_plain = !has_score_mods && !kv_tile.needs_mask && kv_tile.present == ~0u && kv_tile.first_key >= last.start && kv_tile.first_key + WARP_KEYS <= first.end;
-        if (!is_plain) add_biases(p, kv_tile, rows, mask_values, scores, value_masks);
+        // Decode has no mask block map, and most of its tiles are all zero or all masked too.
+        bool has_biases = false, is_hidden = false;
+        if (kv_tile.needs_mask) {
+            u32 any = 0, all = ~0u;
+#pragma unroll
+            for (int i = 0; i < SCORES; ++i) any |= mask_values[i], all &= mask_values[i];
+            has_biases = __ballot_sync(0xffffffffu, any != 0);
+            is_hidden = !__ballot_sync(0xffffffffu, any != MASKED_F16 || all != MASKED_F16);
+        }
+        const bool is_plain = !has_score_mods && !has_biases && kv_tile.present == ~0u && kv_tile.first_key >= last.start && kv_tile.first_key + WARP_KEYS <= first.end;
+        if (!is_plain && !is_hidden) add_biases(p, kv_tile, rows, mask_values, scores, value_masks);
         load_mask(in_flight[0]);
+        if (is_hidden) continue;
         softmax.exponentiate(scores, {1.0f, 1.0f});
         softmax.rescale(acc);
         auto& values = pipeline.values().ready(p.values, number);

@@ -17,6 +17,9 @@
 // The three warpgroups start with 168 registers for each thread.
 constexpr int PRODUCER_REGISTERS = ROW_LIST ? 56 : 24, CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / CONSUMERS;
 constexpr int SCORES = KEYS / 2, ACCS = VALUE_COLUMNS / 2;
+// The compiler hoists the wait for PV above the exponentials, unless the branch in finding the next tile lies between
+// them. That is faster for some heads only.
+constexpr bool DEFERS_WAIT = VALUE_HEAD == 128 || VALUE_HEAD == 256;
 // Named barriers: the first two kinds for each consumer, and the last for each pair of warps that share their rows.
 constexpr int TURN = 1, OWN = TURN + CONSUMERS, PAIR = OWN + CONSUMERS;
 
@@ -240,13 +243,13 @@ GYRE_INLINE void consume(const AttentionWgmmaParams& p, Shared& shared, int cons
                 wgmma_wait<1>();
                 exponentiate();
                 pin(scores);
-                // The branch in this keeps the compiler from hoisting the wait above the exponentials.
-                tile = kv_tiles.next();
+                if (DEFERS_WAIT) tile = kv_tiles.next();
                 wgmma_wait<0>();
                 pin(acc);
                 release(value_barriers, previous);
                 downcast_probs<false>(scores, probs);
                 softmax.rescale(acc);
+                if (!DEFERS_WAIT) tile = kv_tiles.next();
             }
             await_values();
             issue_pv(acc, probs, values_of(state.stage));
@@ -275,6 +278,7 @@ GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) gyre_attention_wgmma(const __grid_co
     __syncthreads();
     if (role == 0) {
         shrink_registers<PRODUCER_REGISTERS>();
+        if (PARTS > 1) prefetch_first_keys(p);
         if (warp < PRODUCERS) produce(p, shared, ROW_LIST ? warp : 0);
     } else {
         grow_registers<CONSUMER_REGISTERS>();

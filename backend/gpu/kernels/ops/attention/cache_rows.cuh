@@ -7,6 +7,8 @@
 
 GYRE_INLINE bool is_quantized(const AttentionTensor& cache) { return cache.values.format != FORMAT_F16 && cache.values.format != FORMAT_BF16; }
 
+GYRE_INLINE u32 misalignment_of(const u8* row) { return u32(reinterpret_cast<u64>(row)) % 16; }
+
 // `Lanes` threads copy a row of `Vectors` 16-byte vectors, of which the first `bytes` are read and the rest are zero. The
 // thread's first vector is `lane`, and `at(more)` is the place of the one `more` further on.
 template <int Lanes, int Vectors, bool WholeVectors, class At>
@@ -33,22 +35,40 @@ struct StagedRow {
     // The bytes before the row's first.
     u32 skipped;
 
-    // A row that does not exist becomes zeros, which every format decodes as zeros. So does what lies past the row's end.
+    // What lies past the row's end becomes zeros, which every format decodes as zeros.
     template <int Lanes>
-    GYRE_INLINE void fetch(const u8* row, bool exists, int row_bytes, int lane) {
-        const u32 misalignment = u32(reinterpret_cast<u64>(row)) % 16;
+    GYRE_INLINE void fetch(const u8* row, u32 misalignment, int row_bytes, int lane) {
         if (lane == 0) skipped = misalignment;
-        copy_row<Lanes, VECTORS, false>([&](int more) { return vectors + lane + more; }, row - misalignment, exists ? row_bytes + misalignment : 0, lane);
+        copy_row<Lanes, VECTORS, false>([&](int more) { return vectors + lane + more; }, row - misalignment, row_bytes + misalignment, lane);
     }
 
     GYRE_INLINE const u8* bytes() const { return reinterpret_cast<const u8*>(vectors) + skipped; }
 };
 
+// `Threads` threads stage `Keys` rows of a head, `Lanes` to a row. `own_row` is the cache row of key `lane % Keys`. For
+// a negative one they stage row 0, which the kernel must mask.
+template <int Threads, int Lanes, int Keys, int Width>
+GYRE_INLINE void stage_rows(StagedRow<Width>* staged, const AttentionTensor& cache, const u8* head, int own_row, u32 thread) {
+    const u32 stride = u32(cache.strides[0]), first_key = thread / Lanes, lane = thread % Lanes, row_or_first = max(own_row, 0);
+    const auto offset_of = [&](u32 key) { return u64(shuffle_xor(row_or_first, thread % WARP ^ key)) * stride; };
+    // If all rows are aligned alike, the sizes of a lane's copies are computed once.
+    if (stride % 16 == 0) {
+#pragma unroll
+        for (u32 more = 0; more < Keys; more += Threads / Lanes) {
+            staged[first_key + more].template fetch<Lanes>(head + offset_of(first_key + more), misalignment_of(head), cache.row_bytes, lane);
+        }
+    } else {
+#pragma unroll 1
+        for (u32 more = 0; more < Keys; more += Threads / Lanes) {
+            const u8* const row = head + offset_of(first_key + more);
+            staged[first_key + more].template fetch<Lanes>(row, misalignment_of(row), cache.row_bytes, lane);
+        }
+    }
+}
+
 // The values of a block as pairs of F16, each rounded once.
 template <class Format>
-GYRE_INLINE void dequantize_block(u32 (&pairs)[SUB_BLOCK / 2], const u8* row, u32 block) {
-    StoredSubBlock stored;
-    load_row_sub_block<Format>(stored, row, block);
+GYRE_INLINE void dequantize_block(u32 (&pairs)[SUB_BLOCK / 2], const StoredSubBlock& stored) {
     if constexpr (IS_SAME<Format, F8_E4M3>) {
 #pragma unroll
         for (int i = 0; i < SUB_BLOCK / 2; ++i) pairs[i] = widen_e4m3_pair(stored.low[i / 2] >> i % 2 * 16);
@@ -67,30 +87,37 @@ GYRE_INLINE void dequantize_block(u32 (&pairs)[SUB_BLOCK / 2], const u8* row, u3
     }
 }
 
-// `Threads` threads dequantize `Keys` rows of `Width` values, a block each at a time. Eight neighbouring threads take the
-// same block of eight rows, so their stores to a swizzled tile cover all the banks.
-//
-// `row_of(key, block)` is the start of a row, or with `MayBeNull` null for a block of zeros. All lanes of a warp call it
-// together. `at(key, vector, more)` is the place of vector `vector + more`, where the two share no bit.
-template <class Format, int Threads, int Keys, int Width, bool MayBeNull, class RowOf, class At>
-GYRE_INLINE void dequantize_rows(u32 thread, RowOf row_of, At at) {
-    constexpr u32 BLOCKS = Width / SUB_BLOCK, COUNT = Keys * BLOCKS;
-    static_assert(Keys % 8 == 0 && (COUNT % WARP == 0 || !MayBeNull), "a warp takes eight rows, and stays whole for `row_of`");
+// `Threads` threads dequantize `Keys` rows of `Width` values. Thread t takes blocks of key `t % Keys`, whose row is `row`.
+// Its blocks from `present` on are zeros. `at(vector, more)` is the place of that row's vector `vector + more`, where the
+// two share no bit. Neighbouring threads have the same block of eight rows, so their stores to a swizzled tile cover all
+// the banks.
+template <class Format, int Threads, int Keys, int Width, class At>
+GYRE_INLINE void dequantize_rows(u32 thread, const u8* row, u32 present, At at) {
+    constexpr u32 BLOCKS = Width / SUB_BLOCK, STEP = Threads / Keys;
+    // The next eight rows go in another order, which spreads the loads over more banks.
+    const u32 flip = BLOCKS % 4 == 0 ? thread % Keys / 8 % 2 * 2 : 0;
+    StoredSubBlock stored{};
+    const auto load = [&](u32 i) {
+        if (i < BLOCKS && (i ^ flip) < present) load_row_sub_block<Format>(stored, row, i ^ flip);
+        else if (present < BLOCKS) stored = {};
+    };
+    load(thread / Keys);
 #pragma unroll 1
-    for (u32 i = thread; i < COUNT; i += Threads) {
-        const u32 key = i / (8 * BLOCKS) * 8 + i % 8, block = i / 8 % BLOCKS;
-        const u8* const row = row_of(key, block);
-        u32 pairs[SUB_BLOCK / 2] = {};
-        if (!MayBeNull || row) dequantize_block<Format>(pairs, row, block);
+    for (u32 i = thread / Keys; i < BLOCKS; i += STEP) {
+        u32 pairs[SUB_BLOCK / 2];
+        const StoredSubBlock current = stored;
+        // The compiler cannot move a load above the stores, which might alias it.
+        if (STEP < BLOCKS) load(i + STEP);
+        dequantize_block<Format>(pairs, current);
 #pragma unroll
-        for (int v = 0; v < 4; ++v) *at(key, 4 * block, v) = make_uint4(pairs[4 * v], pairs[4 * v + 1], pairs[4 * v + 2], pairs[4 * v + 3]);
+        for (int v = 0; v < 4; ++v) *at(4 * (i ^ flip), v) = make_uint4(pairs[4 * v], pairs[4 * v + 1], pairs[4 * v + 2], pairs[4 * v + 3]);
     }
 }
 
-template <int Threads, int Keys, int Width, bool MayBeNull, class RowOf, class At>
-GYRE_INLINE void dequantize_rows(int format, u32 thread, RowOf row_of, At at) {
+template <int Threads, int Keys, int Width, class At>
+GYRE_INLINE void dequantize_rows(int format, u32 thread, const u8* row, u32 present, At at) {
 #define GYRE_CASE(Format) \
-    case FORMAT_##Format: return dequantize_rows<Format, Threads, Keys, Width, MayBeNull>(thread, row_of, at);
+    case FORMAT_##Format: return dequantize_rows<Format, Threads, Keys, Width>(thread, row, present, at);
     switch (format) { GYRE_CACHE_FORMATS(GYRE_CASE) GYRE_CASE(F8_E4M3) }
 #undef GYRE_CASE
 }

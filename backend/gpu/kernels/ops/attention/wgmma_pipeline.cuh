@@ -23,6 +23,8 @@ struct AttentionWgmmaParams {
     u32 swizzle_heads;
     // With SHARES_KV, the column of the keys at which the values start. It is a multiple of 64.
     u32 value_column;
+    // For quantized keys and values, whether they have a descriptor. Its rows are those of all heads together.
+    int is_mapped[2];
 
     GYRE_INLINE u32 items() const { return tiles + split_tiles * (splits - 1); }
 };
@@ -56,6 +58,16 @@ struct Barriers {
     }
 };
 
+// What a warp that dequantizes keeps for the keys or for the values. It has no registers for this.
+struct StagedCache {
+    const u8* head;
+    // The head's coordinates in the descriptor.
+    int column;
+    int volume;
+    // For each staging buffer.
+    MBarrier full[2];
+};
+
 // The planner knows its size. A kernel lacks the members that it does not use.
 struct Shared {
     Box keys[STAGES][KEY_HEAD / 64];
@@ -76,6 +88,9 @@ struct Shared {
 #endif
     Barriers key_barriers;
     Barriers value_barriers;
+#if STAGED_TILES
+    StagedCache staged_caches[WARPGROUP / WARP][2];
+#endif
 
 #if SHARES_KV
     GYRE_INLINE auto& value_tile(u32 stage) { return keys[stage]; }
@@ -112,8 +127,11 @@ struct WorkItem {
 
     GYRE_INLINE int end_of(const AttentionParams& p, int row) const { return p.key_range(p.positions, q_tile.query(p, row)).end; }
 
+    GYRE_INLINE u32 first_tile(const AttentionWgmmaParams& p, u32 of_split) const {
+        return u32(divide_up(end_of(p.common, ROWS - 1), KEYS)) * of_split / (slot < 0 ? 1 : p.splits);
+    }
+
     GYRE_INLINE KvTileIterator<KEYS> kv_tiles(const AttentionWgmmaParams& p) const {
-        const u32 tiles = divide_up(end_of(p.common, ROWS - 1), KEYS), splits = slot < 0 ? 1 : p.splits;
-        return KvTileIterator<KEYS>(p.common, p.mask_map, q_tile, tiles * split / splits, tiles * (split + 1) / splits);
+        return KvTileIterator<KEYS>(p.common, p.mask_map, q_tile, first_tile(p, split), first_tile(p, split + 1));
     }
 };

@@ -4,7 +4,7 @@
 // for a tile whose rows are consecutive, as those of a prompt are, and gathers any other with `cp.async`.
 //
 // For a quantized cache, each of four warps takes a quarter of every tile's keys. It copies them to staging buffers ahead
-// of time, and dequantizes them into the layout that TMA would give.
+// of time, by TMA if it can, and dequantizes them into the layout that TMA would give.
 #pragma once
 #include "ops/attention/wgmma_pipeline.cuh"
 
@@ -18,13 +18,12 @@ GYRE_INLINE int cache_row(const AttentionParams& p, int sequence, int position) 
 
 // A warp copies `Keys` F16 rows, from key `first` of `tile` on, into the layout that TMA would give them.
 template <int Keys, int Boxes>
-GYRE_INLINE void gather(Box (&to)[Boxes], const AttentionParams& p, const AttentionTensor& cache, const QueryTile& q_tile, int tile, int first) {
+GYRE_INLINE void gather(Box (&to)[Boxes], const AttentionParams& p, const AttentionTensor& cache, const u8* head, int sequence, int tile, int first) {
     constexpr int BATCH = Keys < WARP ? Keys : WARP;
     const int lane = threadIdx.x % WARP, vector = lane % 8;
-    const u8* const head = cache.head(q_tile.cache_head, q_tile.cache(p));
 #pragma unroll 1
     for (int batch = first; batch < first + Keys; batch += BATCH) {
-        const int own_row = cache_row(p, q_tile.sequence, tile * KEYS + batch + lane);
+        const int own_row = cache_row(p, sequence, tile * KEYS + batch + lane);
 #pragma unroll(Boxes > 2 ? 1 : 2)
         for (int key = lane / 8; key < BATCH; key += WARP / 8) {
             const int row = __shfl_sync(0xffffffffu, own_row, key);
@@ -34,6 +33,18 @@ GYRE_INLINE void gather(Box (&to)[Boxes], const AttentionParams& p, const Attent
     }
     ptx::cp_async_commit();
     ptx::cp_async_wait<0>();
+}
+
+// Long decode is bound by memory, which would idle until the mask block map is ready. So each thread of the producer
+// prefetches one of the split's first keys.
+GYRE_INLINE void prefetch_first_keys(const AttentionWgmmaParams& p) {
+    const AttentionParams& common = p.common;
+    if (common.row_tiles > 1 || common.page_table) return;
+    const WorkItem item(p, blockIdx.x);
+    const int key = item.first_tile(p, item.split) * KEYS + threadIdx.x, cache = item.q_tile.cache(common);
+    if (key >= common.positions) return;
+    prefetch(common.keys.head(item.q_tile.cache_head, cache) + key * common.keys.strides[0], common.keys.row_bytes);
+    if (!SHARES_KV) prefetch(common.values.head(item.q_tile.cache_head, cache) + key * common.values.strides[0], common.values.row_bytes);
 }
 
 // Hands what a warp has written to the consumers.
@@ -46,77 +57,100 @@ GYRE_INLINE void publish(MBarrier& full) {
 #if STAGED_TILES
 
 constexpr int WARP_KEYS = KEYS / PRODUCERS;
+static_assert(STAGED_TILES <= 2, "each staging buffer has an mbarrier");
 
-// A warp's part of one work item.
+// A warp's part of the CTA's work item.
 struct Dequantizer {
     const AttentionParams& p;
-    const QueryTile& q_tile;
+    int sequence;
     u32 first_key;
-    PipelineState<STAGES>& state;
     // The tile to fetch, which is negative after the last, and the cache row of the lane's key in it.
     int upcoming;
     int own_row;
+    u32 lane;
 
     GYRE_INLINE void look_ahead(int tile) {
+        // Otherwise the compiler computes every format's addresses before the loop, and spills them.
+        u32 thread[] = {threadIdx.x};
+        pin(thread);
+        lane = thread[0] % WARP;
         upcoming = tile;
-        own_row = cache_row(p, q_tile.sequence, max(tile, 0) * KEYS + first_key + threadIdx.x % WARP);
+        own_row = cache_row(p, sequence, max(tile, 0) * KEYS + first_key + lane);
     }
 
+    // Into buffer `slot`. `map` may be null.
     template <int Width>
-    GYRE_INLINE void fetch(StagedRow<Width>* staged, const AttentionTensor& cache) const {
-        constexpr int LANES = Width > 128 ? 8 : 4;
+    GYRE_INLINE void fetch(StagedRow<Width>* staged, u32 slot, const AttentionTensor& cache, StagedCache& own, const TensorMap* map) const {
         if (upcoming >= 0 && is_quantized(cache)) {
-            const u8* const head = cache.head(q_tile.cache_head, q_tile.cache(p));
-#pragma unroll
-            for (u32 more_keys = 0; more_keys < WARP_KEYS; more_keys += WARP / LANES) {
-                const u32 key = threadIdx.x % WARP / LANES + more_keys;
-                const int row = __shfl_sync(0xffffffffu, own_row, key);
-                staged[first_key + key].template fetch<LANES>(head + i64(max(row, 0)) * int(cache.strides[0]), row >= 0, cache.row_bytes, threadIdx.x % LANES);
+            const int first_row = __shfl_sync(0xffffffffu, own_row, 0);
+            const bool is_scattered = __ballot_sync(0xffffffffu, lane < WARP_KEYS && own_row >= 0 && own_row != first_row + int(lane));
+            if (map && !is_scattered) {
+                if (lane == 0) {
+                    own.full[slot].arrive_expecting(WARP_KEYS * sizeof(StagedRow<Width>));
+                    tma_load_4d(staged + first_key, *map, own.column, first_row, 0, own.volume, own.full[slot]);
+                }
+            } else {
+                stage_rows<WARP, (Width > 128 ? 8 : 4), WARP_KEYS>(staged + first_key, cache, own.head, own_row, lane);
+                if (lane == 0) own.full[slot].arrive();
             }
         }
         ptx::cp_async_commit();
     }
 
-    // If only the other cache is quantized, this one is gathered.
+    // For the tile that is `number`-th in the pipeline. If only the other cache is quantized, this one is gathered.
     template <int Width>
-    GYRE_INLINE void fill(Box (&to)[Width / 64], Barriers& barriers, const StagedRow<Width>* staged, const AttentionTensor& cache, int tile) const {
-        barriers.empty[state.stage].wait(state.parity ^ 1);
+    GYRE_INLINE void fill(Box (&to)[Width / 64], Barriers& barriers, u32 number, const StagedRow<Width>* staged, const AttentionTensor& cache,
+                          StagedCache& own, int tile) const {
         if (is_quantized(cache)) {
+            own.full[number % STAGED_TILES].wait(number / STAGED_TILES % 2);
             ptx::cp_async_wait<STAGED_TILES * (SHARES_KV ? 1 : 2) - 1>();
             __syncwarp();
-            const auto row_of = [&](u32 key, u32) { return staged[first_key + key].bytes(); };
-            const auto at = [&](u32 key, u32 vector, u32 more) { return &to[vector / 8][first_key + key][(vector ^ more ^ key) % 8]; };
-            dequantize_rows<WARP, WARP_KEYS, Width, false>(cache.values.format, threadIdx.x % WARP, row_of, at);
+            const u32 key = first_key + lane % WARP_KEYS;
+            // TMA overwrites `skipped`, and takes only rows that are all aligned alike.
+            const u32 skipped = cache.strides[0] % 16 == 0 ? misalignment_of(own.head) : staged[key].skipped;
+            const auto at = [&](u32 vector, u32 more) { return &to[vector / 8][key][(vector ^ more ^ key) % 8]; };
+            barriers.empty[number % STAGES].wait(number / STAGES % 2 ^ 1);
+            dequantize_rows<WARP, WARP_KEYS, Width>(cache.values.format, lane, reinterpret_cast<const u8*>(staged + key) + skipped, Width / SUB_BLOCK, at);
         } else {
-            gather<WARP_KEYS>(to, p, cache, q_tile, tile, first_key);
+            barriers.empty[number % STAGES].wait(number / STAGES % 2 ^ 1);
+            gather<WARP_KEYS>(to, p, cache, own.head, sequence, tile, first_key);
         }
-        publish(barriers.full[state.stage]);
+        publish(barriers.full[number % STAGES]);
     }
 };
 
 GYRE_INLINE void produce(const AttentionWgmmaParams& p, Shared& shared, u32 warp) {
-    PipelineState<STAGES> state;
+    const WorkItem item(p, blockIdx.x);
+    StagedCache (&caches)[2] = shared.staged_caches[warp];
+    if (threadIdx.x % WARP < 2) {
+        const AttentionTensor& cache = threadIdx.x % 2 ? p.common.values : p.common.keys;
+        StagedCache& own = caches[threadIdx.x % 2];
+        own.volume = item.q_tile.cache(p.common);
+        own.head = cache.head(item.q_tile.cache_head, own.volume);
+        own.column = int(item.q_tile.cache_head * cache.strides[1] / 16 * 8);
+        own.full[0].init(1), own.full[1].init(1);
+        MBarrier::publish();
+        fence_proxy_async();
+    }
+    __syncwarp();
     pdl_wait();
-    for (u32 index = blockIdx.x; index < p.items(); index = next_item(index)) {
-        const WorkItem item(p, index);
-        KvTileIterator<KEYS> kv_tiles = item.kv_tiles(p), tiles_ahead = kv_tiles;
-        Dequantizer own{p.common, item.q_tile, warp * WARP_KEYS, state};
-        // The first rounds only fetch.
+    KvTileIterator<KEYS> kv_tiles = item.kv_tiles(p);
+    Dequantizer own{p.common, item.q_tile.sequence, warp * WARP_KEYS};
+    int in_flight[STAGED_TILES] = {};
+    // The first rounds only fetch.
 #pragma unroll 1
-        for (u32 round = 0;; ++round) {
-            const bool fills = round >= STAGED_TILES;
-            const int tile = fills ? kv_tiles.next() : 0;
-            const u32 slot = round % STAGED_TILES;
-            if (tile < 0) break;
-            own.look_ahead(tiles_ahead.next());
-            if (fills) own.fill(shared.keys[state.stage], shared.key_barriers, shared.staged_keys[slot], p.common.keys, tile);
-            own.fetch(shared.staged_keys[slot], p.common.keys);
+    for (u32 round = 0; in_flight[0] >= 0; ++round) {
+        const int tile = in_flight[0], number = round - STAGED_TILES;
+        const u32 slot = round % STAGED_TILES, stage = u32(number) % STAGES;
+        own.look_ahead(kv_tiles.next());
+#pragma unroll
+        for (int i = 0; i < STAGED_TILES; ++i) in_flight[i] = i + 1 < STAGED_TILES ? in_flight[i + 1] : own.upcoming;
+        if (number >= 0) own.fill(shared.keys[stage], shared.key_barriers, number, shared.staged_keys[slot], p.common.keys, caches[0], tile);
+        own.fetch(shared.staged_keys[slot], slot, p.common.keys, caches[0], PARTS == 1 && p.is_mapped[0] ? &p.keys : nullptr);
 #if !SHARES_KV
-            if (fills) own.fill(shared.values[state.stage], shared.value_barriers, shared.staged_values[slot], p.common.values, tile);
-            own.fetch(shared.staged_values[slot], p.common.values);
+        if (number >= 0) own.fill(shared.values[stage], shared.value_barriers, number, shared.staged_values[slot], p.common.values, caches[1], tile);
+        own.fetch(shared.staged_values[slot], slot, p.common.values, caches[1], PARTS == 1 && p.is_mapped[1] ? &p.values : nullptr);
 #endif
-            if (fills) state.advance();
-        }
     }
     pdl_launch_dependents();
 }
@@ -141,7 +175,7 @@ template <int Boxes>
 GYRE_INLINE void fill_by_gather(Box (&to)[Boxes], Barriers& barriers, const PipelineState<STAGES>& state, const AttentionParams& p,
                                 const AttentionTensor& cache, const QueryTile& q_tile, int tile) {
     barriers.empty[state.stage].wait(state.parity ^ 1);
-    gather<KEYS>(to, p, cache, q_tile, tile, 0);
+    gather<KEYS>(to, p, cache, cache.head(q_tile.cache_head, q_tile.cache(p)), q_tile.sequence, tile, 0);
     publish(barriers.full[state.stage]);
 }
 

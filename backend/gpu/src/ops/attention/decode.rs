@@ -2,11 +2,13 @@
 
 use super::*;
 
-const HEADS: [usize; 2] = [64, 128];
+const HEADS: [usize; 4] = [64, 128, 256, 512];
+/// MLA's keys and values.
+const LATENT: [usize; 2] = [576, 512];
+/// The most columns that a warp takes.
+const WARP_COLUMNS: usize = 128;
 const TILE_ROWS: usize = 8;
 const WARP_KEYS: usize = 16;
-/// A CTA's warps are a multiple of the first number, and at most the second.
-const WARP_BATCH: usize = 4;
 const MAX_WARPS: usize = 16;
 /// With more warps per SM than this, the MMA kernel, which pipelines its keys through shared memory, is faster.
 const MAX_SM_WARPS: usize = 8;
@@ -24,10 +26,15 @@ pub(super) const CANDIDATE: AttentionCandidate = AttentionCandidate {
 fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
     let problem = problem.for_tensor_cores()?;
     let Problem { op, inputs, sizes, .. } = problem;
-    let head = HEADS.into_iter().find(|&head| [sizes.key_width, sizes.value_width] == [head; 2])?;
-    let (tiles, all_warps) = (problem.tiles(TILE_ROWS), sizes.positions.div_ceil(WARP_KEYS));
+    let widths = [sizes.key_width, sizes.value_width];
+    let head =
+        HEADS.into_iter().find(|&head| widths == [head; 2] || widths == LATENT && head == LATENT[1])?;
+    // The kernel's PARTS and BATCH.
+    let parts = head.div_ceil(WARP_COLUMNS);
+    let batch = if parts > 1 { 2 } else { 4 };
+    let (tiles, all_warps) = (problem.tiles(TILE_ROWS), sizes.positions.div_ceil(WARP_KEYS) * parts);
     let sm_count = props.sm_count as usize;
-    let warps = all_warps.div_ceil((sm_count / tiles).clamp(1, MAX_CLUSTER)).next_multiple_of(WARP_BATCH);
+    let warps = all_warps.div_ceil((sm_count / tiles).clamp(1, MAX_CLUSTER)).next_multiple_of(batch * parts);
     let takes = problem.is_f16()
         && has_aligned_rows(&inputs.queries, 16)
         && problem.is_plain_but_for_row_list()
@@ -36,8 +43,11 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
         && tiles * all_warps <= sm_count * MAX_SM_WARPS;
     // A store to distributed shared memory needs a cluster of two CTAs, even if one has no keys.
     let cluster = all_warps.div_ceil(warps).max(2);
-    // Two mbarriers, each row's sink and destination, and the partials from the CTAs and from the warps.
-    let shared_bytes = 16 + 20 * TILE_ROWS + (TILE_ROWS + MAX_CLUSTER + warps * TILE_ROWS) * (4 * head + 16);
+    // Two mbarriers, each row's sink and destinations, a divided head's scores, and the partials from the CTAs and from
+    // the warps.
+    let scores = if parts > 1 { 16 * MAX_WARPS * WARP as usize } else { 0 };
+    let partials = (TILE_ROWS * parts + MAX_CLUSTER + warps * TILE_ROWS) * (4 * head / parts + 16);
+    let shared_bytes = 16 + (4 + 16 * parts) * TILE_ROWS + scores + partials;
     takes.then(|| MainPlan {
         kernel: kernel(head, problem.has_row_list()),
         precision: DType::F16,

@@ -15,6 +15,10 @@ impl AttentionMergeParams {
     pub(super) fn plan(main: &MainPlan, scratch: &mut Scratch) -> Self {
         let (rows, width) =
             (main.split_rows.unwrap_or(main.problem.output.rows()), main.problem.sizes.value_width);
+        let is_cta_per_row = main.splits > WARP_SPLITS && rows <= MAX_SHARED_ROWS;
+        // Narrower groups of lanes let a CTA load more splits at once.
+        let rounds =
+            if is_cta_per_row { count(main.splits.div_ceil(WARP_SPLITS)).div_ceil(WARPS) } else { 1 };
         Self {
             acc: scratch.reserve(rows * main.splits * width * size_of::<f32>()),
             statistics: scratch.reserve(rows * main.splits * size_of::<[f32; 2]>()),
@@ -22,8 +26,9 @@ impl AttentionMergeParams {
             rows: count(rows),
             splits: count(main.splits),
             width: count(width),
-            is_cta_per_row: (main.splits > WARP_SPLITS && rows <= MAX_SHARED_ROWS).into(),
-            results: 0,
+            is_cta_per_row: is_cta_per_row.into(),
+            lanes: WARP / rounds.next_power_of_two(),
+            ..Self::zeroed()
         }
     }
 
@@ -34,7 +39,7 @@ impl AttentionMergeParams {
 
     pub(super) fn launch(&self, stream: &mut dyn Dispatch) -> Result<(), Error> {
         let block_rows = if self.is_cta_per_row == 0 { WARPS } else { 1 };
-        let grid = [self.rows.div_ceil(block_rows), self.width.div_ceil(4 * WARP), 1];
+        let grid = [self.rows.div_ceil(block_rows), self.width.div_ceil(4 * self.lanes), 1];
         stream.launch(&KERNEL, Geometry { grid, block: WARPS * WARP, shared_bytes: 0 }, self)
     }
 }

@@ -29,7 +29,7 @@ impl Tiling {
             _ if heads.is_wide() => (2, 1, 32, 4),
             _ if is_tall => (4, 1, 32, 3),
             256 => (1, 2, 16, 3),
-            _ => (1, 4, 16, if any_types { 3 } else { 2 }),
+            _ => (1, 4, 16, 2),
         };
         let stages = if caps.cp_async { 2..=stages } else { 1..=1 };
         let tilings = [warp_keys, 16].into_iter().flat_map(|warp_keys| {
@@ -100,7 +100,11 @@ fn kernels(target: &Target) -> Vec<Kernel> {
 /// Short query tiles read the keys again for every 16 rows, but have the cheapest prologue and epilogue.
 pub fn prefers_short_tiles(props: &DeviceProps, problem: &Problem) -> bool {
     const KEYS_PER_SM: usize = 512;
-    let keys_read = problem.tiles(WARP_ROWS).saturating_mul(problem.keys().max(128));
+    // A key costs more if warps must share it, or dequantize it.
+    let width = problem.sizes.value_width;
+    let cost =
+        if width > WARP_COLUMNS { width.div_ceil(64) } else { 1 } * if problem.is_f16() { 1 } else { 3 };
+    let keys_read = problem.tiles(WARP_ROWS).saturating_mul(problem.keys().max(128)).saturating_mul(cost);
     problem.rows() <= WARP_ROWS || keys_read <= KEYS_PER_SM * props.sm_count as usize
 }
 

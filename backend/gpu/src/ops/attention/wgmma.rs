@@ -6,9 +6,10 @@ use crate::ops::args::AttentionWgmmaParams;
 use crate::ops::dispatch::{TensorMap, TmaLayout};
 
 const THREADS: u32 = 384;
-/// Splitting fewer keys than the first number, or into fewer than the second, saves less than the merge costs.
+/// Splitting a prompt's keys if they are fewer than this saves less than the merge costs.
 const SPLITTABLE_KEYS: usize = 1024;
-const SPLIT_KEYS: usize = 256;
+/// So does splitting into fewer keys than this, for each row of a query tile.
+const SPLIT_KEYS_PER_ROW: usize = 2;
 /// With this many keys to a query, a prompt is deep in its cache.
 const DEEP: usize = 4;
 /// The most KV heads in use at once, so that their tiles still hit in the L2 cache.
@@ -56,15 +57,13 @@ impl Tiling {
 
     /// The size of the kernel's `Shared`.
     fn shared_bytes(self) -> usize {
-        let staged_row = |width: usize| {
-            16 * ((width / 32 * DType::Q8_0.block_bytes() + 14).div_ceil(16).next_multiple_of(2) + 1)
-        };
-        let row = |width| self.stages * width * size_of::<u16>() + self.staged_tiles * staged_row(width);
+        let row =
+            |width| self.stages * width * size_of::<u16>() + self.staged_tiles * staged_row_bytes(width);
         // What the registers cannot hold of Q, and a divided head's partial scores.
         let consumers = if self.heads.value > 128 { 48 << 10 } else { 0 };
-        self.keys * self.heads.tiles().map(row).sum::<usize>()
-            + consumers
-            + self.stages * 4 * size_of::<u64>()
+        // The mbarriers, and the eight of `StagedCache`.
+        let words = 4 * self.stages + if self.staged_tiles > 0 { 8 * 4 } else { 0 };
+        self.keys * self.heads.tiles().map(row).sum::<usize>() + consumers + words * size_of::<u64>()
     }
 
     fn kernel(self) -> Kernel {
@@ -122,8 +121,9 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
     // The tiles of a partial last wave are split along the keys to fill it. Deep in a cache, causal tiles cost about the same.
     let has_waves = is_uniform || tiles < sm_count || problem.keys() >= DEEP * problem.sizes.queries;
     let last_wave = if has_waves { tiles % sm_count } else { 0 };
-    let room = sm_count.checked_div(last_wave).filter(|_| problem.keys() >= SPLITTABLE_KEYS).unwrap_or(1);
-    let splits = room.min(problem.keys() / SPLIT_KEYS).clamp(1, MAX_SPLITS);
+    let is_splittable = problem.keys() >= SPLITTABLE_KEYS || problem.rows() <= tile_rows;
+    let room = sm_count.checked_div(last_wave).filter(|_| is_splittable).unwrap_or(1);
+    let splits = room.min(problem.keys() / SPLIT_KEYS_PER_ROW * tile_rows).clamp(1, MAX_SPLITS);
     let split_tiles = if splits > 1 { last_wave } else { 0 };
     let slot_rows = tile_rows.min(problem.rows());
     let items = tiles + split_tiles * (splits - 1);
@@ -161,6 +161,15 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
                 params.keys = tma_descriptor(stream, common.keys.data, &problem.inputs.keys, tiling.keys)?;
                 params.values =
                     tma_descriptor(stream, common.values.data, &problem.inputs.values, tiling.keys)?;
+            } else if !heads.is_wide() {
+                let caches =
+                    [(common.keys.data, problem.inputs.keys), (common.values.data, problem.inputs.values)];
+                let maps = [&mut params.keys, &mut params.values].into_iter().zip(&mut params.is_mapped);
+                for ((address, cache), (map, is_mapped)) in caches.into_iter().zip(maps) {
+                    if can_stage_by_tma(&cache, heads.key) && true {
+                        (*map, *is_mapped) = (staging_descriptor(stream, address, &cache, tiling.keys)?, 1);
+                    }
+                }
             }
             let geometry = Geometry { shared_bytes: count(tiling.shared_bytes()), ..blocks(grid, THREADS) };
             stream.launch(&tiling.kernel(), geometry, &params)
@@ -186,5 +195,46 @@ fn tma_descriptor(
         strides: &strides,
         box_extents: &[128, count(tile_keys), 1, 1],
         is_swizzled: true,
+    })
+}
+
+/// The size of the kernel's `StagedRow`.
+fn staged_row_bytes(width: usize) -> usize {
+    let vectors = (width / 32 * DType::Q8_0.block_bytes() + 14).div_ceil(16);
+    16 * (vectors.next_multiple_of(2) + 1)
+}
+
+/// The bytes of a token's rows in all heads.
+fn token_bytes(cache: &TensorDesc) -> usize {
+    (cache.shape()[2] - 1) * cache.strides()[2] + cache.row_bytes()
+}
+
+/// TMA needs strides that are multiples of 16 bytes, which a quantized head seldom is. But hosts keep a token's heads
+/// together, and those often are. A box runs on into the next head, so the kernel's head must be no wider than the cache's.
+fn can_stage_by_tma(cache: &TensorDesc, head: usize) -> bool {
+    let ([_, _, _, volumes], [_, row_stride, _, volume_stride]) = (cache.shape(), cache.strides());
+    cache.dtype() != DType::F16
+        && cache.width() == head
+        && cache.alignment() >= 16
+        && row_stride.is_multiple_of(16)
+        && row_stride >= token_bytes(cache)
+        && (volumes == 1 || volume_stride.is_multiple_of(16))
+}
+
+/// Its elements are 16 bits, and a box fills the staging buffers of one of the producer's four warps.
+fn staging_descriptor(
+    stream: &mut dyn Dispatch,
+    address: u64,
+    cache: &TensorDesc,
+    tile_keys: usize,
+) -> Result<TensorMap, Error> {
+    let ([width, rows, _, volumes], [_, row_stride, _, volume_stride]) = (cache.shape(), cache.strides());
+    let volume_stride = if volumes > 1 { volume_stride } else { row_stride };
+    stream.encode_map(&TmaLayout {
+        address,
+        extents: &[token_bytes(cache) / 2, rows, 1, volumes].map(|size| size as u64),
+        strides: &[row_stride, row_stride, volume_stride].map(|stride| stride as u64),
+        box_extents: &[staged_row_bytes(width) / 2, tile_keys / 4, 1, 1].map(count),
+        is_swizzled: false,
     })
 }
