@@ -178,6 +178,13 @@ fn add_blas_sized(list: &mut List) {
             .viewed(0, Gaps(8))?
             .viewed(1, Permuted)
     });
+    for shape in [[7, 64, 64], [33, 160, 160]] {
+        list.problem(
+            Small,
+            format!("matmul f32 {}: a rotation of heads, padded", label(shape)),
+            move |rng| Problem::matmul(rng, F32, shape)?.viewed(0, Gaps(4))?.viewed(1, Gaps(8)),
+        );
+    }
     // The skinny matrices of MoE routers are left to a kernel of our own.
     for (size, shape) in [(Small, [19, 1028, 35]), (Medium, [333, 2880, 32]), (Medium, [512, 2048, 511])] {
         list.problem(size, format!("matmul f32 {}: skinny, padded", label(shape)), move |rng| {

@@ -17,6 +17,7 @@ use super::*;
 type MatmulCandidate = Candidate<Signature, Box<dyn Launcher>>;
 
 const CANDIDATES: &[MatmulCandidate] = &[
+    gemv::SQUARE,
     gemv::SMALL,
     gemv::MMA,
     gemm::WGMMA,

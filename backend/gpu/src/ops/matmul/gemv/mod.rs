@@ -2,10 +2,12 @@
 
 mod mma;
 mod small;
+mod square;
 mod tiling;
 
 pub(super) use self::mma::CANDIDATE as MMA;
 pub(super) use self::small::CANDIDATE as SMALL;
+pub(super) use self::square::CANDIDATE as SQUARE;
 use super::problem::as_linear;
 use super::*;
 
