@@ -103,14 +103,16 @@ fn matmul_id(dtype: DType, tokens: usize) -> Signature {
     signature(Op::MatMulId, &inputs, tokens)
 }
 
+/// Keys of 576 have MLA's values, which are a view of them.
 fn attention(queries: usize, width: usize, dtype: DType, softcap: f32) -> Signature {
-    let cache: (DType, &[usize]) = (dtype, &[width, 65536, 2]);
+    let desc = |dtype, shape: &[usize]| TensorDesc::contiguous(dtype, shape).unwrap();
     let op = Op::Attention(Attention { mask: true, softcap, ..Attention::new(0.1) });
-    signature(
-        op,
-        &[(DType::F32, &[width, queries, 8]), cache, cache, (DType::F16, &[65536, queries])],
-        queries,
-    )
+    let keys = desc(dtype, &[width, 65536, 2]);
+    let values = TensorDesc::strided(dtype, [width.min(512), 65536, 2, 1], keys.strides(), 0).unwrap();
+    let inputs =
+        vec![desc(DType::F32, &[width, queries, 8]), keys, values, desc(DType::F16, &[65536, queries])];
+    let output = op.output(&inputs, None).unwrap();
+    Signature::new(op, inputs, output).unwrap()
 }
 
 /// What a VAE does at 1024 x 1024.
@@ -127,7 +129,7 @@ fn image_ops() -> [Signature; 6] {
     ]
 }
 
-fn fused_ops() -> [Signature; 6] {
+fn fused_ops() -> [Signature; 7] {
     let rope_cache = RopeCache { rope: Rope::new(RopeMode::Halves, 64, 1e4), divisors: false, norm: None };
     let (heads, values): ((_, &[usize]), (_, &[usize])) = ((DType::F32, &[128, 8]), (DType::F32, &[1024]));
     let (numbers, cache): ((_, &[usize]), (_, &[usize])) = ((DType::I32, &[1]), (DType::F16, &[1024, 512]));
@@ -146,6 +148,7 @@ fn fused_ops() -> [Signature; 6] {
     [
         signature(masked, &[(DType::F32, &[128, 512]), keys, keys, (DType::F32, &[512, 512])], 512),
         signature(Op::MatMul, &[(DType::F32, &[2048, 128]), (DType::F32, &[2048, 512])], 512),
+        signature(Op::MatMul, &[(DType::F32, &[128, 128]), (DType::F32, &[128, 32])], 32),
         signature(Op::LastRows, &[(DType::I64, &[512])], 1),
         signature(
             Op::RopeCache(rope_cache),
@@ -163,12 +166,12 @@ fn signatures() -> Vec<Signature> {
         [(768, 768), (3840, 11520), (10240, 3840), (4096, 14336), (14336, 4096), (33024, 4096), (1281, 1280)];
     let mut all = [&image_ops()[..], &fused_ops()].concat();
     for rows in [1, 2, 4, 8, 16, 32, 77, 512, 4128, 8104] {
-        for dtype in [DType::F16, DType::BF16, DType::Q8_0] {
+        for dtype in [DType::F16, DType::F32, DType::Q8_0] {
             for softcap in [0.0, 30.0] {
-                all.extend([64, 128, 256].map(|width| attention(rows, width, dtype, softcap)));
+                all.extend([64, 128, 256, 512, 576].map(|width| attention(rows, width, dtype, softcap)));
             }
         }
-        for width in [64, 128] {
+        for width in [64, 128, 256, 512] {
             let cache: (DType, &[usize]) = (DType::F16, &[width, 256]);
             all.push(signature(
                 Op::Attention(Attention::new(0.1)),

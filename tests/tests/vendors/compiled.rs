@@ -77,6 +77,13 @@ const WHOLE_CATALOG_TARGETS: [&str; 2] = ["sm_90a", "gfx1030"];
 /// Of the formats that have kernels of their own, the most common and one with a codebook.
 const SAMPLED_FORMATS: [DType; 2] = [DType::Q4_K, DType::IQ2_XS];
 
+/// Of the attention kernels on tensor cores, those for the most common head and for MLA.
+fn has_sampled_heads(kernel: &Kernel) -> bool {
+    let mut defines = kernel.defines.iter();
+    kernel.defines.contains(&("SHARES_KV", 1))
+        || defines.all(|&(name, size)| name != "KEY_HEAD" || size == 128)
+}
+
 /// One target of each other generation of NVIDIA's tensor cores.
 const GENERATION_TARGETS: [&str; 3] = ["sm_75", "sm_86", "sm_120"];
 
@@ -85,7 +92,7 @@ fn targets_of(vendor: Vendor) -> impl Iterator<Item = Target> {
     TARGETS.into_iter().map(|name| name.parse::<Target>().unwrap()).filter(move |it| it.vendor() == vendor)
 }
 
-/// A kernel takes about a second, so only two targets get every configuration, and only for a few formats. Every target
+/// A kernel takes about a second, so only two targets get every configuration, and only for a few formats and heads. Every target
 /// gets the INT8 GEMMs and one W4A8 configuration of each file. The last configuration of any file goes to the oldest
 /// target that has the file, and to each generation if it uses tensor cores.
 fn sample(target: &Target) -> Vec<Kernel> {
@@ -98,7 +105,7 @@ fn sample(target: &Target) -> Vec<Kernel> {
         let is_new = older.iter().all(|other| other.file != kernel.file);
         let uses_tensor_cores = intended(kernel, target).concat().iter().any(|it| it.contains("MMA"));
         let has_sampled_formats = !matches!(kernel.formats, [only] if !SAMPLED_FORMATS.contains(only));
-        WHOLE_CATALOG_TARGETS.contains(&name.as_str()) && has_sampled_formats
+        WHOLE_CATALOG_TARGETS.contains(&name.as_str()) && has_sampled_formats && has_sampled_heads(kernel)
             || kernel.file.starts_with("int8_")
             || of_its_file.clone().rfind(|other| is_w4a8(other)) == Some(kernel)
             || of_its_file.clone().next_back() == Some(kernel)
