@@ -319,12 +319,12 @@ GYRE_INLINE void merge_partials(const AttentionMmaParams& params, const QueryTil
 GYRE_KERNEL(THREADS, THREADS > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaParams params) {
     const AttentionParams& p = params.common;
     const u32 lane = threadIdx.x % WARP, key_warp = threadIdx.x / GROUP;
-    const int first_row = threadIdx.x / (COLUMN_WARPS * WARP) % ROW_WARPS * Atom::M + Atom::first_row(lane);
+    const int warp_row = threadIdx.x / (COLUMN_WARPS * WARP) % ROW_WARPS * Atom::M, first_row = warp_row + Atom::first_row(lane);
     Pipeline* const pipelines = reinterpret_cast<Pipeline*>(ptx::dynamic_shared());
     Pipeline& pipeline = pipelines[key_warp];
     const QueryTile q_tile(p, blockIdx.x / p.row_tiles, blockIdx.x % p.row_tiles, ROWS);
     // A warp without rows only helps to load.
-    const bool has_rows = ROW_WARPS == 1 || first_row / Atom::M * Atom::M < q_tile.rows;
+    const bool has_rows = ROW_WARPS == 1 || warp_row < q_tile.rows;
 
     // Under PDL, this address arithmetic overlaps the previous kernel, which matters for decode latency.
     if (p.key_counts || params.mask_map.kinds || (p.page_table && !p.is_table_ready)) pdl_wait();
@@ -402,15 +402,15 @@ GYRE_KERNEL(THREADS, THREADS > 128 ? 1 : 2) gyre_attention_mma(const AttentionMm
         if (!has_rows) continue;
         u32 value_masks[SCORE_ATOMS] = {};
         // Decode has no mask block map, and most of its tiles are all zero or all masked too.
-        bool has_biases = false, is_hidden = false;
+        bool has_biases = kv_tile.first_key < rows[1].key_range.start || kv_tile.first_key + WARP_KEYS > rows[0].key_range.end, is_hidden = false;
         if (kv_tile.needs_mask) {
             u32 any = 0, all = ~0u;
 #pragma unroll
             for (int i = 0; i < SCORES; ++i) any |= mask_values[i], all &= mask_values[i];
-            has_biases = __ballot_sync(0xffffffffu, any != 0);
+            has_biases |= any != 0;
             is_hidden = !__ballot_sync(0xffffffffu, any != MASKED_F16 || all != MASKED_F16);
         }
-        const bool is_plain = !has_score_mods && !has_biases && kv_tile.present == ~0u && kv_tile.first_key >= last.start && kv_tile.first_key + WARP_KEYS <= first.end;
+        const bool is_plain = !__ballot_sync(0xffffffffu, has_biases) && !has_score_mods && kv_tile.present == ~0u;
         if (!is_plain && !is_hidden) add_biases(p, kv_tile, rows, mask_values, scores, value_masks);
         load_mask(in_flight[0]);
         if (is_hidden) continue;
@@ -431,9 +431,11 @@ GYRE_KERNEL(THREADS, THREADS > 128 ? 1 : 2) gyre_attention_mma(const AttentionMm
     const bool merges = KEY_WARPS > 1 || (GYRE_CLUSTERS && params.is_cluster);
     WarpPartials& partials = *reinterpret_cast<WarpPartials*>(ptx::dynamic_shared());
     if (merges) __syncthreads();
+    // The next lane has the same rows. Without the shuffle, the compiler keeps both in registers through the mainloop.
+    const int own_row = shuffle_xor(first_row, 1);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-        const int row = first_row + Atom::row_offset(r), first_column = column_warp() * (64 / COLUMN_WARPS) + Atom::first_column(lane);
+        const int row = own_row + Atom::row_offset(r), first_column = column_warp() * (64 / COLUMN_WARPS) + Atom::first_column(lane);
         const bool has_sink = p.sinks && blockIdx.y == 0 && key_warp == 0;
         float2 statistics;
         const float factor = softmax.finish(r, has_sink ? p.sinks + q_tile.head(p, row) : nullptr, statistics);
