@@ -102,8 +102,8 @@ pub fn prefers_short_tiles(props: &DeviceProps, problem: &Problem) -> bool {
     const KEYS_PER_SM: usize = 512;
     // A key costs more if warps must share it, or dequantize it.
     let width = problem.sizes.value_width;
-    let cost =
-        if width > WARP_COLUMNS { width.div_ceil(64) } else { 1 } * if problem.is_f16() { 1 } else { 3 };
+    let f16_cost = if width > WARP_COLUMNS { width.div_ceil(64) } else { 1 };
+    let cost = if problem.is_f16() { f16_cost } else { 3 * f16_cost };
     let keys_read = problem.tiles(WARP_ROWS).saturating_mul(problem.keys().max(128)).saturating_mul(cost);
     problem.rows() <= WARP_ROWS || keys_read <= KEYS_PER_SM * props.sm_count as usize
 }

@@ -1,4 +1,4 @@
-//! The wgmma kernel, for prefill and for image models.
+//! The wgmma kernel, for prefill, for image models and for MLA's decode over a long cache.
 
 use super::mma::prefers_short_tiles;
 use super::*;
@@ -36,7 +36,7 @@ impl Tiling {
             128 => (128, 3, (2, 2)),
             _ => (128, 3, (3, 2)),
         };
-        let (stages, staged_tiles) = if is_quantized { (quantized.0, quantized.1) } else { (stages, 0) };
+        let (stages, staged_tiles) = if is_quantized { quantized } else { (stages, 0) };
         Self {
             heads,
             keys,
@@ -123,7 +123,7 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
     let last_wave = if has_waves { tiles % sm_count } else { 0 };
     let is_splittable = problem.keys() >= SPLITTABLE_KEYS || problem.rows() <= tile_rows;
     let room = sm_count.checked_div(last_wave).filter(|_| is_splittable).unwrap_or(1);
-    let splits = room.min(problem.keys() / SPLIT_KEYS_PER_ROW * tile_rows).clamp(1, MAX_SPLITS);
+    let splits = room.min(problem.keys() / (SPLIT_KEYS_PER_ROW * tile_rows)).clamp(1, MAX_SPLITS);
     let split_tiles = if splits > 1 { last_wave } else { 0 };
     let slot_rows = tile_rows.min(problem.rows());
     let items = tiles + split_tiles * (splits - 1);
@@ -166,7 +166,7 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
                     [(common.keys.data, problem.inputs.keys), (common.values.data, problem.inputs.values)];
                 let maps = [&mut params.keys, &mut params.values].into_iter().zip(&mut params.is_mapped);
                 for ((address, cache), (map, is_mapped)) in caches.into_iter().zip(maps) {
-                    if can_stage_by_tma(&cache, heads.key) && true {
+                    if can_stage_by_tma(&cache, heads.key) {
                         (*map, *is_mapped) = (staging_descriptor(stream, address, &cache, tiling.keys)?, 1);
                     }
                 }
