@@ -10,7 +10,8 @@ const WARP_COLUMNS: usize = 128;
 const TILE_ROWS: usize = 8;
 const WARP_KEYS: usize = 16;
 const MAX_WARPS: usize = 16;
-/// With more warps per SM than this, the MMA kernel, which pipelines its keys through shared memory, is faster.
+/// With more warps per SM than this, the MMA kernel, which pipelines its keys through shared memory, is faster. That does
+/// not hold while each CTA has an SM to itself.
 const MAX_SM_WARPS: usize = 8;
 
 fn kernel(head: usize, has_row_list: bool) -> Kernel {
@@ -40,7 +41,7 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
         && problem.is_plain_but_for_row_list()
         && !op.causal
         && warps <= MAX_WARPS
-        && tiles * all_warps <= sm_count * MAX_SM_WARPS;
+        && (tiles * all_warps <= sm_count * MAX_SM_WARPS || 2 * tiles <= sm_count);
     // A store to distributed shared memory needs a cluster of two CTAs, even if one has no keys.
     let cluster = all_warps.div_ceil(warps).max(2);
     // Two mbarriers, each row's sink and destinations, a divided head's scores, and the partials from the CTAs and from
