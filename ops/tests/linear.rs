@@ -44,7 +44,7 @@ fn the_norm_comes_first_and_the_epilogue_last() {
             .extend(matrices.iter().map(|_| (&[1_usize][..], &[10.0_f32][..])).chain(extra.iter().copied()));
         let descs: Vec<_> = operands.iter().map(|&(shape, _)| (F32, shape)).collect();
         let signature =
-            signature(Linear { norm: Some(0.0), bias: true, epilogue, experts: false }, &descs).unwrap();
+            signature(Linear { norm: Some(0.0), bias: true, epilogue, ..Linear::PLAIN }, &descs).unwrap();
         let inputs: Vec<&[u8]> = operands.iter().map(|&(_, values)| cast_slice(values)).collect();
         let mut output = vec![0.0_f32; signature.output().values()];
         reference::run(&signature, &inputs, cast_slice_mut(&mut output));

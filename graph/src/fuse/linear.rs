@@ -1,11 +1,37 @@
 //! Fuses matmuls that share their activations with the norm before them and the bias, residual or GLU after them.
 
-use gyre_ops::linear::Epilogue;
+use gyre_ops::linear::{Epilogue, Inputs};
 
 use super::*;
 
 /// Up to this many rows, doing a norm once for each layer that needs it costs less than a launch for it.
 const MAX_REPEATED_NORM_ROWS: usize = 16;
+/// Up to this many rows, one launch for several INT8 matmuls saves more than packing their activations in the pointwise
+/// expression that makes them.
+const MAX_LAUNCH_BOUND_ROWS: usize = 64;
+
+/// The operands of a matmul that can be part of a layer.
+struct Matmul<'a> {
+    /// The layer that is this matmul alone.
+    plain: Linear,
+    inputs: Inputs<'a, Access>,
+    /// An INT8 matmul may have one of its own.
+    bias: Option<Access>,
+}
+
+impl<'a> Matmul<'a> {
+    fn of(flow: &'a Flow, node: NodeId) -> Option<Self> {
+        let (plain, all) = (Linear::of_matmul(flow[node].op())?, &flow[node].inputs);
+        let (inputs, bias) =
+            all.split_at(2 + usize::from(plain.experts) + usize::from(plain.convrot.is_some()));
+        Some(Self { plain, inputs: plain.inputs(inputs).ok()?, bias: bias.first().copied() })
+    }
+
+    fn is_sibling_of(&self, other: &Self) -> bool {
+        let shared = |it: &Self| (it.plain, *it.inputs.activations, it.inputs.expert_ids.copied());
+        shared(self) == shared(other)
+    }
+}
 
 /// A matmul, and the addition of its bias if it has one.
 #[derive(Clone, Copy)]
@@ -13,16 +39,19 @@ struct Branch {
     matmul: NodeId,
     last: NodeId,
     bias: Option<Access>,
+    /// With ConvRot.
+    scales: Option<Access>,
 }
 
 impl Branch {
-    fn of(flow: &Flow, matmul: NodeId) -> Self {
+    fn of(flow: &Flow, matmul: NodeId, operands: &Matmul) -> Self {
         let is_bias = |(_, other): &(_, Access)| other.is_vector(flow[matmul].inputs[0].desc.shape()[1]);
         // With one row, a residual has a bias's shape. Only a bias comes from outside.
         let is_constant = |(_, other): &(_, Access)| flow[other.value].producer.is_none();
         let sum = flow.binary_consumer(matmul, Function::Add).filter(is_bias).filter(is_constant);
-        let sum = sum.filter(|_| flow[matmul].op() == Op::MatMul);
-        Self { matmul, last: sum.map_or(matmul, |(node, _)| node), bias: sum.map(|(_, bias)| bias) }
+        let sum = sum.filter(|_| !operands.plain.experts && operands.bias.is_none());
+        let (last, bias) = sum.map_or((matmul, operands.bias), |(node, bias)| (node, Some(bias)));
+        Self { matmul, last, bias, scales: operands.inputs.scales.first().copied() }
     }
 }
 
@@ -30,15 +59,21 @@ impl Branch {
 type Tail = (Epilogue, Option<NodeId>, Option<Access>);
 
 pub fn fuse(flow: &mut Flow, node: NodeId) -> Option<()> {
-    let op @ (Op::MatMul | Op::MatMulId) = flow[node].op() else { return None };
-    let (x, first) = (flow[node].inputs[1], Branch::of(flow, node));
-    let is_sibling = |&other: &NodeId| {
-        flow[other].op() == op
-            && flow[other].position > flow[node].position
-            && flow[other].inputs[1..] == flow[node].inputs[1..]
+    let matmul = Matmul::of(flow, node)?;
+    let (x, first) = (flow[node].inputs[1], Branch::of(flow, node, &matmul));
+    // What is left of a dense INT8 layer goes to `packing`, whose result a pointwise expression can make, and to
+    // `epilogue`. Only with one row does a layer pack its activations without a launch.
+    let can_be_packed = matmul.plain.convrot.is_some() && !matmul.plain.experts && x.desc.rows() > 1;
+    let follows_expression = flow[x.value].producer.is_some_and(|it| pointwise::is_expressible(&flow[it]))
+        && flow.weighted_norm(&x).is_none();
+    if can_be_packed && follows_expression && x.desc.rows() > MAX_LAUNCH_BOUND_ROWS {
+        return None;
+    }
+    let sibling = |&other: &NodeId| {
+        let operands = Matmul::of(flow, other).filter(|it| it.is_sibling_of(&matmul))?;
+        (flow[other].position > flow[node].position).then(|| Branch::of(flow, other, &operands))
     };
-    let siblings =
-        flow[x.value].readers.iter().copied().filter(is_sibling).map(|other| Branch::of(flow, other));
+    let siblings = flow[x.value].readers.iter().filter_map(sibling);
     let mut siblings: Vec<Branch> =
         siblings.filter(|other| other.bias.is_some() == first.bias.is_some()).collect();
     siblings.sort_unstable_by_key(|branch| flow[branch.matmul].position);
@@ -53,6 +88,9 @@ pub fn fuse(flow: &mut Flow, node: NodeId) -> Option<()> {
         if replace(flow, &siblings[..count], (Epilogue::Stacked(count as u8), None, None)).is_some() {
             return Some(());
         }
+    }
+    if can_be_packed {
+        return None;
     }
     let residual = flow.binary_consumer(first.last, Function::Add);
     let residual = residual
@@ -75,7 +113,8 @@ fn gated(flow: &Flow, a: Branch, b: Branch) -> Option<([Branch; 2], Tail)> {
 
 fn replace(flow: &mut Flow, branches: &[Branch], (epilogue, last, residual): Tail) -> Option<()> {
     let first = branches[0].matmul;
-    let (x, ids) = (flow[first].inputs[1], flow[first].inputs.get(2).copied());
+    let Matmul { plain, inputs, .. } = Matmul::of(flow, first)?;
+    let (x, ids) = (*inputs.activations, inputs.expert_ids.copied());
     // A dense layer has rows alone, and an MoE layer keeps its axes.
     let as_operand = |access: Access, like: TensorDesc| match ids {
         Some(_) => Some(access)
@@ -112,19 +151,17 @@ fn replace(flow: &mut Flow, branches: &[Branch], (epilogue, last, residual): Tai
     let norm =
         flow.weighted_norm(&x).filter(|_| !flow[x.value].is_pinned && (is_needed_here_alone || is_decode));
     for norm in norm.iter().map(Some).chain([None]) {
-        let layer = Linear {
-            norm: norm.map(|it| it.epsilon),
-            bias: branches[0].bias.is_some(),
-            epilogue,
-            experts: ids.is_some(),
-        };
-        if layer == (Linear { experts: layer.experts, ..Linear::PLAIN }) {
+        let layer =
+            Linear { norm: norm.map(|it| it.epsilon), bias: branches[0].bias.is_some(), epilogue, ..plain };
+        // Even a plain layer keeps `packing` from splitting a dense INT8 matmul in two.
+        if layer == plain && (plain.experts || plain.convrot.is_none()) {
             break;
         }
         let Some(activations) = as_operand(norm.map_or(x, |norm| norm.x), x.desc) else { continue };
         let mut inputs: Vec<Access> = branches.iter().map(|branch| flow[branch.matmul].inputs[0]).collect();
         inputs.extend([Some(activations), norm.map(|norm| norm.weights)].into_iter().flatten());
         inputs.extend(branches.iter().filter_map(|branch| branch.bias).chain(residual).chain(ids));
+        inputs.extend(branches.iter().filter_map(|branch| branch.scales));
         let own_parts = parts.len();
         parts.extend(norm.iter().flat_map(|norm| norm.nodes));
         let done = NewNode::new(Op::Linear(layer), inputs, output).and_then(|new_node| {

@@ -19,7 +19,7 @@ pub enum Epilogue {
 /// One to three matmuls of the same F32 activations `[K, M]`, each with weights `[K, Ni]` of its own type.
 ///
 /// It means what its parts mean, one after another: the RMS norm, multiplying by the norm's weights,
-/// [`Op::MatMul`] or [`Op::MatMulId`], adding the bias, and the [`Epilogue`]. [`Inputs`] has the operands in order.
+/// each [matmul](Self::matmul), adding the bias, and the [`Epilogue`]. [`Inputs`] has the operands in order.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Linear {
     /// The epsilon of an RMS norm that the activations get first. F32 weights `[K]` then multiply them.
@@ -32,6 +32,8 @@ pub struct Linear {
     /// Whether the matmuls are those of [`Op::MatMulId`]: weights `[K, N, E]`, activations `[K, I, T]` and ids
     /// `[U, T]` give `[N, U, T]`. The epilogue is then single or gated, and there are no biases.
     pub experts: bool,
+    /// The rotation, if the matmuls are those of INT8 ConvRot. Every matrix is then I8, and has scales.
+    pub convrot: Option<Group>,
 }
 
 /// The operands of a [`Linear`] by name, in the order in which it takes them.
@@ -49,13 +51,29 @@ pub struct Inputs<'a, T> {
     pub residual: Option<&'a T>,
     /// In the expert form.
     pub expert_ids: Option<&'a T>,
+    /// With ConvRot, one for each matrix.
+    pub scales: &'a [T],
 }
 
 impl Linear {
     /// The most matrices that a layer has.
     pub const MAX_MATRICES: usize = 3;
     /// The layer that is [`Op::MatMul`] of one matrix, with the same inputs.
-    pub const PLAIN: Self = Self { norm: None, bias: false, epilogue: Epilogue::Single, experts: false };
+    pub const PLAIN: Self =
+        Self { norm: None, bias: false, epilogue: Epilogue::Single, experts: false, convrot: None };
+
+    /// The layer that is the matmul `op` alone, if a layer can have that op. It has the same inputs, but for the
+    /// optional bias of [`Op::MatMulInt8`].
+    pub fn of_matmul(op: Op) -> Option<Self> {
+        let (experts, convrot) = match op {
+            Op::MatMul => (false, None),
+            Op::MatMulId => (true, None),
+            Op::MatMulInt8 { group: Some(group) } => (false, Some(group)),
+            Op::MatMulIdInt8 { group } => (true, Some(group)),
+            _ => return None,
+        };
+        Some(Self { experts, convrot, ..Self::PLAIN })
+    }
 
     /// How many matrices it has.
     pub fn matrices(&self) -> usize {
@@ -79,17 +97,22 @@ impl Linear {
             biases: take(if self.bias { self.matrices() } else { 0 })?,
             residual: take((self.epilogue == Epilogue::Residual).into())?.first(),
             expert_ids: take(self.experts.into())?.first(),
+            scales: take(if self.convrot.is_some() { self.matrices() } else { 0 })?,
         };
         if rest.is_empty() { Ok(named) } else { Err(miscounted()) }
     }
 
-    /// The [`Op::MatMul`] or [`Op::MatMulId`] of matrix `matrix` alone.
+    /// The matmul of matrix `matrix` alone.
     pub fn matmul(&self, inputs: &[TensorDesc], matrix: usize) -> Result<Signature, Refusal> {
-        let Inputs { weights, activations, expert_ids, .. } = self.inputs(inputs)?;
-        let op = if self.experts { Op::MatMulId } else { Op::MatMul };
-        let operands: Vec<_> =
-            [&weights[matrix], activations].into_iter().chain(expert_ids).copied().collect();
-        Signature::with_outputs(op, operands, &[])
+        let Inputs { weights, activations, expert_ids, scales, .. } = self.inputs(inputs)?;
+        let op = match (self.experts, self.convrot) {
+            (false, None) => Op::MatMul,
+            (true, None) => Op::MatMulId,
+            (false, group) => Op::MatMulInt8 { group },
+            (true, Some(group)) => Op::MatMulIdInt8 { group },
+        };
+        let operands = [Some(&weights[matrix]), Some(activations), expert_ids, scales.get(matrix)];
+        Signature::with_outputs(op, operands.into_iter().flatten().copied().collect(), &[])
     }
 
     /// Row `row` of the matmul with matrix `matrix`, after the norm and with the bias.
@@ -101,7 +124,12 @@ impl Linear {
         });
         let x =
             reduce::weighted_rms_norm(activations.row(source), self.norm.zip(inputs.norm_weights.copied()));
-        let y = matmul::matvec(weights, expert, &x);
+        let y = if self.convrot.is_some() {
+            let (quants, scale) = convrot::quantized(x, self.convrot);
+            matmul_int8::matvec(weights, Some(inputs.scales[matrix]), expert, &quants, scale)
+        } else {
+            matmul::matvec(weights, expert, &x)
+        };
         match inputs.biases.get(matrix) {
             Some(bias) => Function::Add.apply_to_rows(&y, &bias.row(0)),
             None => y,
@@ -112,9 +140,12 @@ impl Linear {
 impl Definition for Linear {
     fn properties(&self) -> Properties {
         let residual = 2 + usize::from(self.norm.is_some()) + usize::from(self.bias);
-        // The errors of gate and up meet in one value.
-        let tolerance =
-            if let Epilogue::Gated(_) = self.epilogue { 2.0 * F32_ACCUMULATION } else { F32_ACCUMULATION };
+        let tolerance = match self.epilogue {
+            // The errors of gate and up meet in one value.
+            Epilogue::Gated(_) => Some(2.0 * F32_ACCUMULATION),
+            _ if self.convrot.is_some() && self.norm.is_none() => None,
+            _ => Some(F32_ACCUMULATION),
+        };
         Properties::new("linear")
             .in_place(residual..residual + usize::from(self.epilogue == Epilogue::Residual))
             .tolerance(tolerance)
@@ -126,22 +157,20 @@ impl Definition for Linear {
         Refusal::check_layout(has_count, "stacked weights", "two or three matrices")?;
         let needs_dense = stacked || self.bias || self.epilogue == Epilogue::Residual;
         Refusal::check_layout(!(self.experts && needs_dense), "experts", "single or gated, without biases")?;
-        let Inputs { weights, activations, norm_weights, biases, residual, expert_ids } =
-            self.inputs(inputs)?;
+        let Inputs { weights, activations, norm_weights, biases, residual, .. } = self.inputs(inputs)?;
         let [k, m, ..] = activations.shape();
         let vector = |desc: &TensorDesc, name, width| {
             desc.operand(name).typed(&[DType::F32])?.contiguous()?.shaped([width, 1, 1, 1]).map(drop)
         };
         norm_weights.map(|desc| vector(desc, "the norm's weights", k)).transpose()?;
-        let matmul = |&weights: &TensorDesc| match expert_ids {
-            Some(&ids) => Op::MatMulId.output(&[weights, *activations, ids], None),
-            None => {
+        let matmul = |(matrix, weights): (usize, &TensorDesc)| {
+            if !self.experts {
                 activations.operand("the activations").typed(&[DType::F32])?.shaped([k, m, 1, 1])?;
                 weights.operand("the weights").shaped([k, weights.shape()[1], 1, 1])?;
-                Op::MatMul.output(&[weights, *activations], None)
             }
+            self.matmul(inputs, matrix).map(|matmul| *matmul.output())
         };
-        let results = weights.iter().map(matmul).collect::<Result<Vec<_>, _>>()?;
+        let results = weights.iter().enumerate().map(matmul).collect::<Result<Vec<_>, _>>()?;
         for (bias, result) in biases.iter().zip(&results) {
             vector(bias, "the biases", result.width())?;
         }

@@ -79,6 +79,24 @@ impl Definition for MatMul {
     }
 }
 
+/// The shape rule of a matmul by experts, whatever the type of their weights.
+pub(super) fn expert_output(
+    weights: TensorDesc,
+    activations: TensorDesc,
+    ids: TensorDesc,
+) -> Result<TensorDesc, Refusal> {
+    let [k, n, experts, _] = weights.shape();
+    let [used, tokens, ..] = ids.shape();
+    let token_rows = activations.shape()[1];
+    weights.operand("the weights").shaped([k, n, experts, 1])?;
+    ids.operand("the expert ids").typed(&[DType::I32])?.contiguous_rows()?.shaped([used, tokens, 1, 1])?;
+    let rule = activations.operand("the activations").typed(&[DType::F32])?.contiguous_rows()?;
+    rule.shaped([k, token_rows, tokens, 1])?;
+    let is_even = used.is_multiple_of(token_rows);
+    Refusal::check_layout(is_even, "the activations", "shared evenly among a token's experts")?;
+    TensorDesc::contiguous(DType::F32, &[n, used, tokens])
+}
+
 pub(super) struct MatMulId;
 
 impl Definition for MatMulId {
@@ -88,20 +106,8 @@ impl Definition for MatMulId {
 
     fn output(&self, inputs: &[TensorDesc], _: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         let [weights, activations, ids] = exactly(inputs)?;
-        let [k, n, experts, _] = weights.shape();
-        let [used, tokens, ..] = ids.shape();
-        let token_rows = activations.shape()[1];
         check_weights(&weights)?;
-        weights.operand("the weights").shaped([k, n, experts, 1])?;
-        ids.operand("the expert ids")
-            .typed(&[DType::I32])?
-            .contiguous_rows()?
-            .shaped([used, tokens, 1, 1])?;
-        let rule = activations.operand("the activations").typed(&[DType::F32])?.contiguous_rows()?;
-        rule.shaped([k, token_rows, tokens, 1])?;
-        let is_even = used.is_multiple_of(token_rows);
-        Refusal::check_layout(is_even, "the activations", "shared evenly among a token's experts")?;
-        TensorDesc::contiguous(DType::F32, &[n, used, tokens])
+        expert_output(weights, activations, ids)
     }
 
     fn cost(&self, signature: &Signature) -> Cost {

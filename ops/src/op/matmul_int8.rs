@@ -63,6 +63,24 @@ pub struct MatMulInputs<T> {
 pub(super) const CONSTRUCTORS: &[Constructor] =
     &[("matmul_int8", |p| Ok(Op::MatMulInt8 { group: p.optional("group")? }))];
 
+/// Matrix `matrix` of `weights` times one row of activations. No matrix gives zeros.
+pub(super) fn matvec(
+    weights: Tensor<'_>,
+    weight_scales: Option<Tensor<'_>>,
+    matrix: Option<usize>,
+    quants: &[i8],
+    row_scale: f32,
+) -> Vec<f32> {
+    let n = weights.desc.shape()[1];
+    let value = |row| {
+        let pairs = weights.row_bytes(row).iter().zip(quants);
+        // The limit on K rules out overflow. Wrapping arithmetic lets builds with overflow checks vectorize.
+        let sum = pairs.fold(0_i32, |sum, (&w, &q)| sum.wrapping_add(i32::from(w as i8) * i32::from(q)));
+        dequantize(sum, row_scale, weight_scales.map_or(1.0, |scales| scales.at(row)), None)
+    };
+    (0..n).map(|column| matrix.map_or(0.0, |matrix| value(matrix * n + column))).collect()
+}
+
 pub(super) struct MatMulInt8 {
     pub group: Option<Group>,
     pub scales: Scales,
@@ -83,14 +101,12 @@ impl MatMulInt8 {
         } else {
             quantized(activations.row(row), self.group)
         };
-        let value = |column| {
-            let pairs = weights.row_bytes(column).iter().zip(&quants);
-            // The limit on K rules out overflow. Wrapping arithmetic lets builds with overflow checks vectorize.
-            let sum = pairs.fold(0_i32, |sum, (&w, &q)| sum.wrapping_add(i32::from(w as i8) * i32::from(q)));
-            let weight_scale = weight_scales.map_or(1.0, |scales| scales.at(column));
-            dequantize(sum, row_scale, weight_scale, bias.map(|bias| bias.at(column)))
-        };
-        (0..weights.desc.rows()).map(value).collect()
+        let biased = |(column, y): (usize, f32)| bias.map_or(y, |bias| y + bias.at::<f32>(column));
+        matvec(weights, weight_scales, Some(0), &quants, row_scale)
+            .into_iter()
+            .enumerate()
+            .map(biased)
+            .collect()
     }
 }
 

@@ -30,6 +30,7 @@ mod lightning_indexer;
 pub mod linear;
 mod map;
 pub mod matmul;
+mod matmul_id_int8;
 mod matmul_int8;
 mod moe_top_k;
 mod out_prod;
@@ -113,6 +114,13 @@ pub enum Op {
     /// `[N, U, T]`, whose row `(u, t)` is the expert with id `(u, t)` times the activations `(u % I, t)`.
     /// An id that names no expert gives zeros.
     MatMulId,
+    /// [`Op::MatMulId`] with the arithmetic of [`Op::MatMulInt8`]. Its inputs are I8 weights `[K, N, E]`, contiguous
+    /// activations, ids, and an F32 scale for each row of weights. Only the ggml plugin makes it.
+    #[doc(hidden)]
+    MatMulIdInt8 {
+        /// The rotation to give the activations.
+        group: Group,
+    },
     /// Matmuls fused with the norm before them and with their epilogue. Only the fusion passes make it.
     #[doc(hidden)]
     Linear(Linear),
@@ -336,6 +344,7 @@ impl Op {
             Self::MatMulInt8With { group, scales } => then(&matmul_int8::MatMulInt8 { group, scales }),
             Self::MatMul => then(&matmul::MatMul),
             Self::MatMulId => then(&matmul::MatMulId),
+            Self::MatMulIdInt8 { group } => then(&matmul_id_int8::MatMulIdInt8 { group }),
             Self::Linear(op) => then(&op),
             Self::Int8Epilogue(op) => then(&op),
             Self::RopeCache(op) => then(&op),

@@ -58,6 +58,7 @@ fn plan(level: IsaLevel, signature: &Signature) -> Result<Kernel, Refusal> {
         Op::Int8Epilogue(epilogue) => matmul::int8::plan(epilogue, signature),
         Op::LightningIndexer => lightning_indexer::plan(signature),
         Op::MatMul | Op::MatMulId => matmul::plan(level, signature)?,
+        Op::MatMulIdInt8 { group } => matmul::int8::plan(Int8Epilogue::none(Some(group)), signature),
         Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. } => {
             matmul::int8::plan(Int8Epilogue::none(group), signature)
         }

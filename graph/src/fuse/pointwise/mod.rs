@@ -9,7 +9,7 @@ use super::*;
 /// Bounds the work of planning, and the size of a generated kernel.
 const MAX_MEMBERS: usize = 32;
 
-fn is_expressible(node: &Node) -> bool {
+pub fn is_expressible(node: &Node) -> bool {
     let is_pointwise = match node.op() {
         Op::Map(function) => function.is_pointwise(),
         Op::MapHalves { .. } | Op::Copy { .. } | Op::Repeat { .. } => true,

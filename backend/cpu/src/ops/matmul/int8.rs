@@ -1,4 +1,4 @@
-//! The exact INT8 matmul with a scale per row of either operand.
+//! The exact INT8 matmul with a scale per row of either operand, dense or by expert.
 //!
 //! A K subtile is one vector of bytes. A packed row is the [`Int8Dot::exact_parts`] of its subtiles and then a
 //! [`RowTrailer`]. A *word* is one 32-bit lane of that. For each word, in the same order, a panel holds the matching
@@ -9,6 +9,7 @@ use std::borrow::Cow;
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use gyre_ops::Group;
 use gyre_ops::convrot::{MatMulInputs, Packed, Scales, dequantize};
+use gyre_ops::matmul::{expert_input, index_below};
 
 use super::driver::{GEMV_ROWS, Layout, Matmul, Tile, cost, run};
 use super::gemm::{Dot, MR, MicroTile, PanelSource, Panels, dot_panel, vectors};
@@ -46,13 +47,24 @@ enum Activations<'a> {
     Packed { quants: &'a [i8], scales: &'a [[u8; 4]] },
 }
 
-/// Activations times rows of `k` weights.
+/// What picks the weights and the activations of each row of results.
+#[derive(Clone, Copy)]
+struct Experts<'a> {
+    count: usize,
+    activations: &'a TensorDesc,
+    ids: &'a TensorDesc,
+    id_bytes: &'a [u8],
+}
+
+/// Activations times matrices with `n` rows of `k` weights. A matrix is identified by its first row.
 struct Int8Matmul<'a, S> {
     simd: S,
     k: usize,
+    n: usize,
+    experts: Option<Experts<'a>>,
     activations: Activations<'a>,
     weights: &'a [u8],
-    /// One for each output.
+    /// One for each row of weights.
     weight_scales: Cow<'a, [f32]>,
     bias: Option<&'a [f32]>,
     /// The parts of the [`Int8Epilogue`].
@@ -75,7 +87,7 @@ impl<S: Int8Dot> Matmul for Int8Matmul<'_, S> {
         let packed_row_bytes = (self.words() * 4).next_multiple_of(CACHE_LINE) + CACHE_LINE;
         Layout {
             k: self.k,
-            n: self.weight_scales.len(),
+            n: self.n,
             packed_row_bytes,
             pack_scratch_bytes: convrot::scratch_bytes(self.k) + self.k,
             max_gemv_rows: GEMV_ROWS,
@@ -83,11 +95,12 @@ impl<S: Int8Dot> Matmul for Int8Matmul<'_, S> {
         }
     }
 
-    fn matrix(&self, _row: usize) -> Option<usize> {
-        Some(0)
+    fn matrix(&self, row: usize) -> Option<usize> {
+        self.experts.map_or(Some(0), |it| Some(index_below(it.count, it.ids, it.id_bytes, row)? * self.n))
     }
 
     fn pack_activations(&self, row: usize, packed: &mut [u8], scratch: &mut [u8]) {
+        let row = self.experts.map_or(row, |it| expert_input(it.activations, it.ids, row));
         let (simd, span) = (self.simd, row * self.k..(row + 1) * self.k);
         let (quants, scale) = match self.activations {
             Activations::Packed { quants, scales } => (&quants[span], f32::from_ne_bytes(scales[row])),
@@ -111,9 +124,10 @@ impl<S: Int8Dot> Matmul for Int8Matmul<'_, S> {
     }
 
     fn gemv(&self, tile: &mut Tile) {
+        let matrix = tile.matrix();
         vectorized!(self.simd, {
             for columns in tile.column_groups() {
-                let weights = array(|at| self.weight_row(columns[at]));
+                let weights = array(|at| self.weight_row(matrix, columns[at]));
                 for row in 0..tile.height() {
                     let (words, trailer) = self.activations(tile, row);
                     let acc = dot_rows(
@@ -127,7 +141,7 @@ impl<S: Int8Dot> Matmul for Int8Matmul<'_, S> {
                         dequantize(
                             sum,
                             trailer.scale,
-                            self.weight_scales[column],
+                            self.weight_scales[matrix + column],
                             self.bias.map(|bias| bias[column]),
                         )
                     });
@@ -138,12 +152,15 @@ impl<S: Int8Dot> Matmul for Int8Matmul<'_, S> {
         self.apply_epilogue(tile, 0..tile.height(), tile.columns());
     }
 
-    fn weight_bytes(&self, _matrix: usize, column: usize) -> &[u8] {
-        self.weight_row(column)
+    fn weight_bytes(&self, matrix: usize, column: usize) -> &[u8] {
+        self.weight_row(matrix, column)
     }
 
-    fn pack_weights(&self, PanelSource { column, k_tile, .. }: PanelSource, panel: &mut [u8]) {
-        vectorized!(self.simd, self.pack_from(column, k_tile.start * S::BYTES, cast_slice_mut(panel)));
+    fn pack_weights(&self, PanelSource { matrix, column, k_tile, .. }: PanelSource, panel: &mut [u8]) {
+        vectorized!(
+            self.simd,
+            self.pack_from(matrix, column, k_tile.start * S::BYTES, cast_slice_mut(panel))
+        );
     }
 
     fn microkernel(&self, tile: &mut Tile, micro: &MicroTile) {
@@ -167,14 +184,24 @@ impl<'a, S: Int8Dot> Int8Matmul<'a, S> {
     fn new(
         simd: S,
         epilogue: Int8Epilogue,
-        signature: &Signature,
+        signature: &'a Signature,
         data: &[&'a [u8]],
     ) -> Result<Self, Refusal> {
-        let data = epilogue.inputs(data);
-        let form = Scales::of(signature.op());
-        let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
-            form.inputs(data.matmul)?;
-        let desc = form.inputs(epilogue.inputs(signature.inputs()).matmul)?.activations;
+        let (descs, data) = (signature.inputs(), epilogue.inputs(data));
+        let (matmul, experts) = match (signature.op(), data.matmul) {
+            (Op::MatMulIdInt8 { .. }, &[weights, activations, id_bytes, scales]) => (
+                Scales::USUAL.inputs(&[weights, activations, scales])?,
+                Some(Experts {
+                    count: descs[0].shape()[2],
+                    activations: &descs[1],
+                    ids: &descs[2],
+                    id_bytes,
+                }),
+            ),
+            (op, inputs) => (Scales::of(op).inputs(inputs)?, None),
+        };
+        let MatMulInputs { weights, activations, row_scales, weight_scales, bias } = matmul;
+        let (desc, n) = (descs[1], signature.output().width());
         let activations = if desc.dtype() == DType::I8 {
             let packed = Packed { depth: desc.width(), rows: signature.output().rows() };
             let (quants, scales) = row_scales
@@ -183,13 +210,26 @@ impl<'a, S: Int8Dot> Int8Matmul<'a, S> {
         } else {
             Activations::Float { values: cast_slice(activations), group: epilogue.group }
         };
-        let ones = || Cow::Owned(vec![1.0; signature.output().width()]);
+        let ones = || Cow::Owned(vec![1.0; n]);
         let weight_scales = weight_scales.map_or_else(ones, |scales| Cow::Borrowed(cast_slice(scales)));
         let bias = bias.map(cast_slice);
         let [shift, gate, residual] =
             [data.shift, data.gate, data.residual].map(|part| part.map(|bytes| cast_slice(bytes)));
         let (k, factor) = (desc.width(), epilogue.factor);
-        Ok(Int8Matmul { simd, k, activations, weights, weight_scales, bias, factor, shift, gate, residual })
+        Ok(Int8Matmul {
+            simd,
+            k,
+            n,
+            experts,
+            activations,
+            weights,
+            weight_scales,
+            bias,
+            factor,
+            shift,
+            gate,
+            residual,
+        })
     }
 
     #[inline(always)]
@@ -199,8 +239,8 @@ impl<'a, S: Int8Dot> Int8Matmul<'a, S> {
 
     /// Columns past the end repeat the last.
     #[inline(always)]
-    fn weight_row(&self, column: usize) -> &[u8] {
-        &self.weights[column.min(self.weight_scales.len() - 1) * self.k..][..self.k]
+    fn weight_row(&self, matrix: usize, column: usize) -> &[u8] {
+        &self.weights[(matrix + column.min(self.n - 1)) * self.k..][..self.k]
     }
 
     #[inline(always)]
@@ -211,9 +251,10 @@ impl<'a, S: Int8Dot> Int8Matmul<'a, S> {
 
     /// Fills `panel` with the weights from `column` and `first_k` on.
     #[inline(always)]
-    fn pack_from(&self, column: usize, first_k: usize, panel: &mut [S::Vector]) {
+    fn pack_from(&self, matrix: usize, column: usize, first_k: usize, panel: &mut [S::Vector]) {
         for vector in 0..Self::VECTORS {
-            let rows: [&[u8]; MAX_LANES] = array(|lane| self.weight_row(column + vector * S::LANES + lane));
+            let rows: [&[u8]; MAX_LANES] =
+                array(|lane| self.weight_row(matrix, column + vector * S::LANES + lane));
             let chunks = panel.chunks_exact_mut(Self::SUBTILE_WORDS * Self::VECTORS);
             for (start, packed) in (first_k..).step_by(S::BYTES).zip(chunks) {
                 if start + S::BYTES <= self.k {
@@ -258,7 +299,7 @@ impl<'a, S: Int8Dot> Int8Matmul<'a, S> {
         let from = |values: Option<&'a [f32]>, start| values.map_or(&[][..], |all| &all[start..]);
         vectorized!(self.simd, {
             for row in rows {
-                let start = tile.row_index(row) * self.weight_scales.len() + columns.start;
+                let start = tile.row_index(row) * self.n + columns.start;
                 let results = &mut tile.output(row, columns.start)[..columns.len()];
                 if let Some(factor) = self.factor {
                     for result in &mut *results {
@@ -289,14 +330,14 @@ impl<'a, S: Int8Dot> Int8Matmul<'a, S> {
         acc: &[S::Vector],
     ) {
         let simd = self.simd;
-        let trailer = self.activations(tile, row).1;
+        let (trailer, matrix) = (self.activations(tile, row).1, tile.matrix());
         let outputs = tile.output(row, column).chunks_mut(S::LANES);
         for ((output, &acc), column) in outputs.zip(acc).zip((column..).step_by(S::LANES)) {
             let previous = if k_tile.start == 0 { simd.splat(trailer.correction) } else { simd.load(output) };
             let mut result = simd.add_i32(acc, previous);
             if k_tile.end * S::BYTES >= self.k {
                 result = simd.mul_f32(simd.i32_to_f32(result), simd.splat_f32(trailer.scale));
-                result = simd.mul_f32(result, simd.load(&self.weight_scales[column..]));
+                result = simd.mul_f32(result, simd.load(&self.weight_scales[matrix + column..]));
                 if let Some(bias) = self.bias {
                     result = simd.add_f32(result, simd.load(&bias[column..]));
                 }
