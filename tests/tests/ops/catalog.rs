@@ -301,6 +301,7 @@ fn the_layers_of_common_models_stream_their_weights_for_a_few_rows() {
                 bias: false,
                 epilogue,
                 experts,
+                convrot: None,
             };
             let signature = signature(Op::Linear(layer), inputs, 0);
             plan(&profile, &signature).unwrap_or_else(|why| panic!("{signature} on {target}: {why}")).route()

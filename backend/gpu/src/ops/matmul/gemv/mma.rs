@@ -189,7 +189,7 @@ impl Launcher for Gemv {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        let Inputs { weights, activations, norm_weights, biases, residual, expert_ids } =
+        let Inputs { weights, activations, norm_weights, biases, residual, expert_ids, .. } =
             self.layer.inputs(at.inputs)?;
         let mut params = GemvMmaParams {
             expert_ids: ExpertIds { ids: address(expert_ids), ..self.params.expert_ids },

@@ -1,5 +1,6 @@
 //! Decode: fused linear layers with a small M, whose kernels use PDL to start on the weights early.
 
+pub(super) mod int8;
 mod mma;
 mod small;
 mod tiling;

@@ -57,7 +57,7 @@ pub(super) struct Tiling {
 
 impl Problem<'_> {
     fn is_float16(&self) -> bool {
-        !self.weights[0].dtype().is_block()
+        DType::FLOAT_WEIGHTS.contains(&self.weights[0].dtype())
     }
 
     fn k_tile_act_blocks(&self, tile_shift: usize) -> usize {
