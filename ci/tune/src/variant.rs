@@ -51,19 +51,21 @@ impl Variant {
                 define(&mut quantizer.kernel, macros)?;
                 Box::new(quantize::Pack::with_quantizer(signature, quantizer)?)
             }
-            (Op::MatMulInt8 { group }, _, &[m, n, splits, ref own @ ..]) => {
+            (Op::MatMulInt8 { .. }, _, &[m, n, splits, ref own @ ..]) => {
                 let choice = match (kernel, own) {
                     ("gemv", &[vectors]) => Int8Kernel::Gemv { vectors },
                     ("dp4a", []) => Int8Kernel::Dp4a { aligned: true },
                     ("mma", &[k, stages, warp_m, warp_n]) => {
                         Int8Kernel::Mma { k, stages, warp_m, warp_n, aligned: true }
                     }
-                    ("wgmma", &[stages, cluster]) => Int8Kernel::Wgmma { stages, cluster },
+                    ("wgmma", &[stages, cluster]) => {
+                        Int8Kernel::Wgmma { stages, cluster, cooperative: false }
+                    }
                     _ => bail!("`{text}` is no INT8 variant"),
                 };
                 let mut gemm = Gemm::new(Int8Tiling { kernel: choice, m, n }, k, splits as usize);
                 define(&mut gemm.kernel, macros)?;
-                Box::new(int8::Linear::with_gemm(props, signature, group, |_, _| gemm)?)
+                Box::new(int8::Linear::with_gemm(props, signature, |_, _| gemm)?)
             }
             (Op::W4a8(layer), _, _) => {
                 let choice = match (kernel, parameters.as_slice()) {

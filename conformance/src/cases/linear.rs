@@ -14,7 +14,7 @@ pub fn add(list: &mut List) {
     add_models(list);
 }
 
-fn name(layer: &FusedLayer) -> String {
+pub(super) fn name(layer: &FusedLayer) -> String {
     let matrices: Vec<_> = layer.matrices.iter().map(|(dtype, n)| format!("{dtype} {n}")).collect();
     let mut name = format!("linear {}x{} by {}", layer.m, layer.k, matrices.join(" and "));
     let epilogue = match layer.epilogue {
@@ -30,7 +30,7 @@ fn name(layer: &FusedLayer) -> String {
     name
 }
 
-fn add_layer(list: &mut List, size: Size, layer: FusedLayer) {
+pub(super) fn add_layer(list: &mut List, size: Size, layer: FusedLayer) {
     list.problem(size, name(&layer), move |rng| layer.problem(rng));
 }
 
@@ -112,7 +112,10 @@ fn add_edges(list: &mut List) {
 
 /// A cache, or any result, can be a matmul's first operand, which a GPU must then not prefetch under PDL.
 fn add_written_weights(list: &mut List) {
-    for (dtype, rows, n) in [(Q4_K, 1, 8192), (Q4_K, 16, 8192), (F16, 4, 4096), (F32, 1, 2048)] {
+    let int8 = [1, 16, 40].map(|rows| (I8, rows, 8192));
+    for (dtype, rows, n) in
+        [(Q4_K, 1, 8192), (Q4_K, 16, 8192), (F16, 4, 4096), (F32, 1, 2048)].into_iter().chain(int8)
+    {
         let layer = FusedLayer::new(rows, 4096, &[(dtype, n)], Residual);
         list.check(
             Medium,

@@ -10,6 +10,7 @@ mod fused;
 mod gemm;
 mod hyper_connection;
 mod image;
+mod int8_linear;
 mod linalg;
 mod linear;
 mod matmul;
@@ -115,6 +116,7 @@ pub fn cases() -> Vec<Case> {
     attention::add(&mut list);
     matmul::add(&mut list);
     linear::add(&mut list);
+    int8_linear::add(&mut list);
     gemm::add(&mut list);
     elementwise::add(&mut list);
     copy::add(&mut list);

@@ -1,7 +1,7 @@
 //! Random problems for fused linear layers.
 
-use gyre_ops::Linear;
 use gyre_ops::linear::Epilogue;
+use gyre_ops::{Linear, convrot};
 
 use super::matmul::{activations, may_dequantize};
 use super::*;
@@ -16,7 +16,7 @@ pub struct FusedLayer {
     pub m: usize,
     /// The width of the activations.
     pub k: usize,
-    /// The type and N of each matrix.
+    /// The type and N of each matrix. I8 stands for ConvRot with the largest group, and mixes with no other type.
     pub matrices: Vec<(DType, usize)>,
     /// What follows the matmuls.
     pub epilogue: Epilogue,
@@ -54,13 +54,24 @@ impl FusedLayer {
     pub fn problem(&self, rng: &mut Rng) -> Result<Problem, Refusal> {
         let &Self { m, k, epilogue, bias, experts, .. } = self;
         let (count, used) = experts.map_or((1, 1), |experts| (experts.count, experts.used));
-        let matrix =
-            |&(dtype, n)| weights(rng, dtype, &[k, n, count], may_dequantize(dtype, m, experts.is_some()));
+        let group = Group::largest_dividing(k).filter(|_| self.matrices[0].0 == DType::I8);
+        let matrix = |&(dtype, n)| match group {
+            Some(_) => input(dtype, &[k, n, count], |count| random::quants(rng, count)),
+            None => weights(rng, dtype, &[k, n, count], may_dequantize(dtype, m, experts.is_some())),
+        };
         let mut inputs = self.matrices.iter().map(matrix).collect::<Result<Vec<_>, _>>()?;
-        // Activations that suit 16-bit weights suit every type.
-        let (desc, bytes) = activations(rng, DType::F32, DType::F16, &Experts::activations(experts, m, k))?;
+        let shape = Experts::activations(experts, m, k);
+        // Activations that suit 16-bit weights suit every GGUF type.
+        let (desc, bytes) = if group.is_some() {
+            floats(rng, &shape)?
+        } else {
+            activations(rng, DType::F32, DType::F16, &shape)?
+        };
         let mut x: Vec<f32> = bytemuck::pod_collect_to_vec(&bytes);
-        let factors = self.norm.then(|| prepare_for_norm(rng, &mut x, k));
+        let factors = self.norm.then(|| match group {
+            Some(group) => prepare_for_rotated_norm(rng, &mut x, k, group),
+            None => prepare_for_norm(rng, &mut x, k),
+        });
         inputs.push((desc, bytemuck::cast_slice(&x).to_vec()));
         inputs.extend(factors.map(|factors| input(DType::F32, &[k], |_| factors)).transpose()?);
         for &(_, n) in self.matrices.iter().filter(|_| bias) {
@@ -70,9 +81,33 @@ impl FusedLayer {
             inputs.push(floats(rng, &[self.matrices[0].1, m])?);
         }
         inputs.extend(experts.map(|_| indices(rng, count, &[used, m])).transpose()?);
-        let layer = Linear { norm: self.norm.then_some(EPSILON), bias, epilogue, experts: experts.is_some() };
-        Problem::new(Op::Linear(layer), inputs, None)
+        for &(_, n) in self.matrices.iter().filter(|_| group.is_some()) {
+            // Results near 1 reach the curved part of a GLU, and do not hide a bias or a residual.
+            let scale = |scale: f32| 3.0 * scale / (k as f32).sqrt();
+            inputs.push(input(DType::F32, &[n, count], |all| {
+                random::scales(rng, all).into_iter().map(scale).collect()
+            })?);
+        }
+        let norm = self.norm.then_some(EPSILON);
+        let layer = Linear { norm, bias, epilogue, experts: experts.is_some(), convrot: group };
+        // Fusion leaves such a layer as the matmul that it is.
+        let unfused =
+            group.map(|group| Op::MatMulIdInt8 { group }).filter(|&op| Linear::of_matmul(op) == Some(layer));
+        Problem::new(unfused.unwrap_or(Op::Linear(layer)), inputs, None)
     }
+}
+
+/// Returns a norm's weights, and changes `x` so that after the norm and the rotation each row is close to its quants
+/// times a scale. The last bits of the norm then move no quant.
+fn prepare_for_rotated_norm(rng: &mut Rng, x: &mut [f32], k: usize, group: Group) -> Vec<f32> {
+    let (factors, mut quants) = (random::values(k, || [0.5, 1.0, 2.0, -1.0][rng.usize(..4)]), vec![0; k]);
+    for row in x.chunks_exact_mut(k) {
+        let scale = convrot::quantize(row, &mut quants);
+        row.iter_mut().zip(&quants).for_each(|(value, &quant)| *value = f32::from(quant) * scale);
+        convrot::rotate(row, group);
+        row.iter_mut().zip(&factors).for_each(|(value, factor)| *value /= factor);
+    }
+    factors
 }
 
 /// Returns a norm's weights, and changes `x` so that the norm gives its old rows times powers of two. The first

@@ -7,7 +7,7 @@ pub enum Int8Kernel {
     Gemv { vectors: u32 },
     Dp4a { aligned: bool },
     Mma { k: u32, stages: u32, warp_m: u32, warp_n: u32, aligned: bool },
-    Wgmma { stages: u32, cluster: u32 },
+    Wgmma { stages: u32, cluster: u32, cooperative: bool },
 }
 
 /// An INT8 kernel, and the output tile that one of its blocks computes at a time.
@@ -55,9 +55,9 @@ const fn mma(stages: u32, warp_m: u32, warp_n: u32, aligned: bool) -> Int8Kernel
 
 pub(super) const H100: Tuning = Tuning {
     int8_tilings: &[
-        tiling(Int8Kernel::Wgmma { stages: 5, cluster: 2 }, 128, 192, 3400),
-        tiling(Int8Kernel::Wgmma { stages: 6, cluster: 2 }, 128, 128, 3280),
-        tiling(Int8Kernel::Wgmma { stages: 8, cluster: 1 }, 64, 128, 2180),
+        tiling(Int8Kernel::Wgmma { stages: 5, cluster: 2, cooperative: false }, 128, 192, 3400),
+        tiling(Int8Kernel::Wgmma { stages: 6, cluster: 2, cooperative: false }, 128, 128, 3280),
+        tiling(Int8Kernel::Wgmma { stages: 8, cluster: 1, cooperative: false }, 64, 128, 2180),
         tiling(mma(3, 64, 64, true), 128, 128, 2000),
         tiling(mma(4, 32, 32, true), 32, 128, 1140),
         tiling(mma(2, 32, 32, false), 64, 128, 400),

@@ -50,12 +50,11 @@ pub fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launch
         Op::QuantizeConvRot { group } => {
             Box::new(matmul::int8::quantize::Pack::plan(props, signature, group)?)
         }
-        Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. } => {
-            Box::new(matmul::int8::Linear::plan(props, signature, group)?)
-        }
-        Op::Int8Epilogue(epilogue) => {
-            Box::new(matmul::int8::Linear::with_epilogue(props, signature, epilogue)?)
-        }
+        Op::MatMulInt8 { .. }
+        | Op::MatMulInt8With { .. }
+        | Op::MatMulIdInt8 { .. }
+        | Op::Int8Epilogue(_)
+        | Op::Linear(Linear { convrot: Some(_), .. }) => matmul::int8::plan(props, signature)?,
         Op::Pointwise => pointwise::fused::plan(&props.target, signature)?,
         Op::RopeCache(op) => rope::cache::plan(signature, op)?,
         Op::MoeTopK(op) => moe::top_k::plan(signature, op)?,

@@ -20,6 +20,8 @@ const SENSITIVE: [&str; 10] = [
     "norm",
     "lora",
 ];
+/// llama.cpp's cache of experts is named after the weights that it holds, and is written whenever it misses.
+const CACHE: &str = "cache";
 /// A smaller group spreads outliers too little.
 const SMALLEST_GROUP: usize = 16;
 
@@ -34,7 +36,7 @@ fn names_a_block_linear(name: &str) -> bool {
     };
     name.ends_with(".weight")
         && parts.windows(2).any(numbers_a_block)
-        && !SENSITIVE.iter().any(|part| name.contains(part))
+        && !SENSITIVE.iter().chain([&CACHE]).any(|part| name.contains(part))
 }
 
 /// `tensor` as a matrix to convert, if it is one.
@@ -52,7 +54,7 @@ pub fn candidate(tensor: Tensor, memory: &Memory) -> Option<Matrix> {
 /// Whether `operation` is a matmul with `matrix` as its weights, which `device` could run on its INT8 form.
 pub fn can_take(operation: &Operation, matrix: &Matrix, device: &dyn Device) -> bool {
     let allows_8_bits = matches!(operation.output.parameters()[3], 0 | GGML_PREC_Q8 | GGML_PREC_Q4);
-    operation.op == Op::MatMul
+    matches!(operation.op, Op::MatMul | Op::MatMulId)
         && allows_8_bits
         && operation.inputs[0].data().addr() == matrix.addresses().start
         && operation.signature().is_ok_and(|it| matrix::plan_matmul(matrix, &it, device).is_ok())
@@ -68,6 +70,7 @@ mod tests {
             "blk.0.attn_q.weight",
             "blk.31.ffn_gate.weight",
             "blk.2.attn_output.weight",
+            "blk.5.ffn_down_exps.weight",
             "model.diffusion_model.layers.7.feed_forward.w2.weight",
             "model.diffusion_model.noise_refiner.0.attention.qkv.weight",
             "model.diffusion_model.double_blocks.3.img_mlp.0.weight",
@@ -79,6 +82,7 @@ mod tests {
             "output.weight",
             "token_embd.weight",
             "blk.0.ffn_gate_inp.weight",
+            "moe_cache.0.blk.5.ffn_down_exps.weight",
             "blk.0.attn_q.weight.lora_a",
             "GYRE0#blk.0.attn_q.weight#0",
             "model.layers.1.mlp.gate.weight",

@@ -1,4 +1,4 @@
-//! One matrix of weights, and the ways to and from its INT8 form.
+//! One matrix of weights, or those of a layer's experts, and the ways to and from its INT8 form.
 //!
 //! That form lies in the matrix's own memory: the rows of quants, and then one F32 scale for each.
 
@@ -22,10 +22,10 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    /// None unless it is one dense matrix, with room for its INT8 form.
+    /// None unless its rows follow each other, with room for its INT8 form.
     pub fn new(at: Operand, desc: TensorDesc, group: Group) -> Option<Self> {
         let is_dense =
-            TensorDesc::contiguous(desc.dtype(), &desc.shape()[..2]) == Ok(desc) && !desc.is_empty();
+            TensorDesc::contiguous(desc.dtype(), &desc.shape()[..3]) == Ok(desc) && !desc.is_empty();
         (is_dense && desc.row_bytes() >= desc.width() + SCALE_BYTES).then_some(Self { at, desc, group })
     }
 
@@ -137,12 +137,16 @@ pub fn plan_matmul(
     matmul: &Signature,
     device: &dyn Device,
 ) -> Result<Arc<dyn Plan>, Refusal> {
-    let (Op::MatMul, &[weights, activations]) = (matmul.op(), matmul.inputs()) else {
-        return Err(Refusal::Op { name: matmul.op().name().into() });
+    let op = match matmul.op() {
+        Op::MatMul => Op::MatMulInt8 { group: Some(matrix.group) },
+        Op::MatMulId => Op::MatMulIdInt8 { group: matrix.group },
+        op => return Err(Refusal::Op { name: op.name().into() }),
     };
+    let mut inputs = matmul.inputs().to_vec();
+    let (weights, activations) = (inputs[0], inputs[1]);
     let is_whole = weights == matrix.desc && activations.dtype() == DType::F32;
     Refusal::check_layout(is_whole, "converted weights", "multiplied whole by F32")?;
-    let quants = TensorDesc::contiguous(DType::I8, &weights.shape())?;
-    let inputs = vec![quants, activations, TensorDesc::contiguous(DType::F32, &[weights.rows()])?];
-    device.plan(&Signature::new(Op::MatMulInt8 { group: Some(matrix.group) }, inputs, *matmul.output())?)
+    inputs[0] = TensorDesc::contiguous(DType::I8, &weights.shape())?;
+    inputs.push(TensorDesc::contiguous(DType::F32, &[weights.rows()])?);
+    device.plan(&Signature::new(op, inputs, *matmul.output())?)
 }

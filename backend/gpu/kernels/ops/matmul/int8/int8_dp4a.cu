@@ -15,14 +15,14 @@ GYRE_KERNEL(DOT_THREADS, 2) gyre_int8_dp4a(const Int8Params p) {
     const Tile tile(p, blockIdx.x, TILE_M, TILE_N);
 
     int acc[ROWS][COLUMNS] = {};
-    for_each_stage<STAGES, DOT_THREADS, ALIGNED>(p, tile, stages, [](Stage&) {}, [&](Stage& stage) {
+    for_each_stage<STAGES, DOT_THREADS, ALIGNED, 0>(p, tile, stages, [](Stage&) {}, [&](Stage& stage) {
 #pragma unroll 1
         for (int vector = 0; vector < DOT_K / 16; ++vector) dot_vector(acc, stage.quants, stage.weights, vector);
     });
 
     ColumnTerms terms[COLUMNS];
 #pragma unroll
-    for (int c = 0; c < COLUMNS; ++c) terms[c] = column_terms(p, tile.column + dot_column(c));
+    for (int c = 0; c < COLUMNS; ++c) terms[c] = column_terms(p.matrices[0], tile.column + dot_column(c));
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) {
         const int row = tile.row + dot_row(r);

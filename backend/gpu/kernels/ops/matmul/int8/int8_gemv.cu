@@ -13,16 +13,17 @@ constexpr int PREFETCHED_BYTES = 512;
 GYRE_KERNEL(GEMV_THREADS, 4) gyre_int8_gemv(const Int8Params p) {
     const int lane = threadIdx.x % WARP;
     const int first_column = (blockIdx.x * GEMV_WARPS + threadIdx.x / WARP) * COLUMNS;
+    const Int8Matrix& matrix = p.matrices[0];
     const i8* weights[COLUMNS];
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c) {
-        weights[c] = p.weights + i64(min(first_column + c, p.n - 1)) * p.k;
+        weights[c] = matrix.weights + i64(min(first_column + c, matrix.n - 1)) * p.k;
         if (lane == 0) prefetch(weights[c], min(p.k, PREFETCHED_BYTES));
     }
     begin_kernel();
     const int row = lane / COLUMNS, column = first_column + lane % COLUMNS;
     const float scale = row_scale(p, row);
-    const ColumnTerms terms = column_terms(p, column);
+    const ColumnTerms terms = column_terms(matrix, column);
 
     int acc[ROWS][COLUMNS] = {};
 #pragma unroll 1

@@ -1,8 +1,9 @@
 // The INT8 GEMM on the MMA atom, for Turing and later.
 //
-// TILE_M, TILE_N, TILE_K (64 or 128), STAGES. WARP_M, WARP_N: a warp's tile, in multiples of 16. ALIGNED: every row of
-// both operands is 16-byte aligned.
+// TILE_M, TILE_N, TILE_K (64 or 128), STAGES. WARP_M, WARP_N: a warp's tile, in multiples of 16 and 32. STRIP: as
+// in `problem.cuh`. ALIGNED: every row of both operands is 16-byte aligned.
 #include "arch/mma.cuh"
+#include "ops/matmul/int8/fragments.cuh"
 #include "ops/matmul/int8/mainloop.cuh"
 
 using Atom = Mma<Int8>;
@@ -42,18 +43,19 @@ struct Fragments {
 GYRE_KERNEL(THREADS, 1) gyre_int8_mma(const Int8Params p) {
     __shared__ ColumnTerms terms[TILE_N];
     begin_kernel();
-    const Tile tile(p, blockIdx.x, TILE_M, TILE_N);
+    if (p.sorted.tiles && blockIdx.x >= Tile::sorted_count(p, TILE_N)) return;
+    const Tile tile(p, blockIdx.x, TILE_M, TILE_N, p.sorted.tiles != nullptr);
     const int warp = threadIdx.x / Atom::LANES, lane = threadIdx.x % Atom::LANES;
     const int warp_row = warp / WARPS_ACROSS * WARP_M, warp_column = warp % WARPS_ACROSS * WARP_N;
     // The main loop has at least one barrier, which publishes these.
-    for (int c = threadIdx.x; c < TILE_N; c += THREADS) terms[c] = column_terms(p, tile.column + c);
+    for (int c = threadIdx.x; c < TILE_N; c += THREADS) terms[c] = tile.terms(p, c, STRIP);
 
     // A K subtile is loaded while the one before it is multiplied, even across stages, so the tensor cores have work
     // straight after each barrier. The first MMAs are of zeros.
     int acc[DOWN][ACROSS][Atom::ACCS] = {};
     Fragments fragments[2] = {};
     const auto load = [&](Stage& stage, int subtile) { fragments[subtile % 2].load(stage, warp_row, warp_column, Atom::K_VECTORS * subtile); };
-    for_each_stage<STAGES, THREADS, ALIGNED>(
+    for_each_stage<STAGES, THREADS, ALIGNED, STRIP>(
         p, tile, reinterpret_cast<Stage*>(ptx::dynamic_shared()), [&](Stage& stage) { load(stage, 0); },
         [&](Stage& stage) {
 #pragma unroll
@@ -64,12 +66,14 @@ GYRE_KERNEL(THREADS, 1) gyre_int8_mma(const Int8Params p) {
         });
     fragments[1].multiply(acc);
 
-    const int row = tile.row + warp_row + Atom::first_row(lane), column = warp_column + Atom::first_column(lane);
-    float scales[Atom::LANE_ROWS * DOWN];
+    constexpr int LANE_ROWS = Atom::LANE_ROWS * DOWN;
+    const int row = warp_row + Atom::first_row(lane), column = warp_column + Atom::first_column(lane);
+    float scales[LANE_ROWS];
+    int rows[LANE_ROWS];
 #pragma unroll
-    for (int r = 0; r < Atom::LANE_ROWS * DOWN; ++r) scales[r] = row_scale(p, row + Atom::row_offset(r));
-    store_fragments<Atom::LANE_ROWS * DOWN, ACROSS>(
-        p, tile.split, row, tile.column + column, scales,
+    for (int r = 0; r < LANE_ROWS; ++r) scales[r] = tile.row_scale(p, row + Atom::row_offset(r)), rows[r] = tile.result_row(p, row + Atom::row_offset(r));
+    store_fragments<ACROSS, STRIP, (LANE_ROWS > 4 ? 1 : 2)>(
+        p, tile.split, rows, scales, tile.column + column,
         [&](int r, int c) { return make_int2(acc[r / Atom::LANE_ROWS][c][Atom::index(r % Atom::LANE_ROWS, 0)], acc[r / Atom::LANE_ROWS][c][Atom::index(r % Atom::LANE_ROWS, 1)]); },
-        [](int r) { return Atom::row_offset(r); }, [&](int offset) { return terms[column + offset]; });
+        [&](int offset) { return terms[column + offset]; });
 }

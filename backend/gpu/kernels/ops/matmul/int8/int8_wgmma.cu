@@ -1,27 +1,43 @@
 // The INT8 GEMM for Hopper: persistent and warp-specialized, with TMA and wgmma.
 //
-// One producer thread feeds a multistage pipeline. Two consumer warpgroups take the CTA's tiles in ping-pong, so that
-// one multiplies while the other runs its F32 epilogue, which would otherwise idle the tensor cores. The CTAs of a
-// cluster have neighbouring tiles along M, and each multicasts a part of their common weights.
+// Two producer threads feed a multistage pipeline. That of the weights starts before the previous kernel ends. Two
+// consumer warpgroups take the CTA's tiles in ping-pong, so that one multiplies while the other runs its F32 epilogue,
+// which would otherwise idle the tensor cores. The CTAs of a cluster have neighbouring tiles along M, and each
+// multicasts a part of their common weights.
 //
-// TILE_M, TILE_N, STAGES, CLUSTER. Rows of both operands are 16-byte aligned.
+// TILE_M, TILE_N, STAGES, CLUSTER. STRIP: as in `problem.cuh`. Rows of both operands are 16-byte aligned. Experts need a
+// cluster of one.
 #include "arch/hopper.cuh"
-#include "ops/matmul/int8/problem.cuh"
+#include "ops/matmul/int8/fragments.cuh"
 
 using namespace hopper;
 
 struct Int8WgmmaParams {
     TensorMap quants;
-    TensorMap weights;
+    TensorMap weights[3];
     Int8Params gemm;
-    // Tiles of a whole cluster, over all splits.
+    // Of the next layer's weights, for the L2 cache.
+    const u8* next_weights;
+    u32 next_bytes;
+    // Tiles of a whole cluster, over all splits. Unused with experts.
     int tiles;
+    // Rows in a box of weights.
+    int box_rows;
+    // Whether the weights may be read before the previous kernel ends.
+    int is_hazard_free;
 };
 
 constexpr int TILE_K = 128;
 constexpr int CONSUMERS = 2;
-constexpr int M_SUBTILES = TILE_M / 64;
+// The consumers that share a tile.
+constexpr int SHARERS = COOPERATIVE ? CONSUMERS : 1;
+constexpr int M_SUBTILES = TILE_M / SHARERS / 64;
 constexpr int OWN_COLUMNS = TILE_N / CLUSTER;
+// A tile for few rows leaves half the registers to the small kernels between two GEMMs, so that the second can start
+// beside them. Otherwise the producers are a warpgroup, which gives its registers to the consumers.
+constexpr bool IS_SMALL = TILE_M == 64;
+constexpr int THREADS = CONSUMERS * WARPGROUP + (IS_SMALL ? 2 * WARP : WARPGROUP);
+constexpr int PREFETCH_BYTES = 8192;
 // Named barriers, one of each kind for each consumer.
 constexpr int TURN = 1, TERMS = TURN + CONSUMERS;
 
@@ -37,31 +53,61 @@ struct Shared {
     MBarrier emptied[STAGES];
 };
 
+GYRE_INLINE bool has_experts(const Int8Params& p) { return CLUSTER == 1 && p.sorted.tiles; }
+
+// The whole warp must call it.
+GYRE_INLINE int tile_count(const Int8WgmmaParams& p) {
+    return has_experts(p.gemm) ? __shfl_sync(0xffffffffu, Tile::sorted_count(p.gemm, TILE_N), 0) : p.tiles;
+}
+
 GYRE_INLINE Tile block_tile(const Int8Params& p, int index) {
-    Tile tile(p, index, CLUSTER * TILE_M, TILE_N);
+    Tile tile(p, index, CLUSTER * TILE_M, TILE_N, has_experts(p));
     tile.row += cluster_rank() * TILE_M;
     return tile;
 }
 
-GYRE_INLINE void produce(const Int8WgmmaParams& p, Shared& shared) {
-    const int own_start = cluster_rank() * OWN_COLUMNS;
+// Calls `load(tile, start of the K tile, stage, its barrier)` whenever a stage is free for `bytes` more.
+template <class Load>
+GYRE_INLINE void produce(const Int8Params& p, int tiles, Shared& shared, int bytes, Load load) {
     PipelineState<STAGES> at;
-    for (int index = blockIdx.x / CLUSTER; index < p.tiles; index += gridDim.x / CLUSTER) {
-        const Tile tile = block_tile(p.gemm, index);
+    for (int index = blockIdx.x / CLUSTER; index < tiles; index += gridDim.x / CLUSTER) {
+        const Tile tile = block_tile(p, index);
+#pragma unroll 1
         for (int start = tile.start; start < tile.end; start += TILE_K, at.advance()) {
-            Stage& stage = shared.stages[at.stage];
-            MBarrier& filled = shared.filled[at.stage];
             shared.emptied[at.stage].wait(at.parity ^ 1);
-            filled.arrive_expecting(sizeof(Stage));
-            tma_load<1>(stage.quants, p.quants, start, tile.row, filled);
-            tma_load<CLUSTER>(stage.weights[own_start], p.weights, start, tile.column + own_start, filled);
+            shared.filled[at.stage].arrive_expecting(bytes);
+            load(tile, start, shared.stages[at.stage], shared.filled[at.stage]);
         }
     }
+}
+
+GYRE_INLINE void load_weights(const Int8WgmmaParams& p, Shared& shared) {
+    const int own_start = cluster_rank() * OWN_COLUMNS, tiles = tile_count(p);
+    if (!is_elected()) return;
+    produce(p.gemm, tiles, shared, TILE_N * TILE_K, [&](const Tile& tile, int start, Stage& stage, MBarrier& filled) {
+#pragma unroll 1
+        for (int column = own_start; column < own_start + OWN_COLUMNS; column += p.box_rows) {
+            const Place at(p.gemm, tile.column + column, STRIP);
+            tma_load<CLUSTER>(stage.weights[column], p.weights[at.matrix], start, tile.expert * p.gemm.matrices[0].n + at.column, filled);
+        }
+    });
+    // The memory would otherwise idle until the next GEMM starts.
+#pragma unroll 1
+    for (u32 at = blockIdx.x * PREFETCH_BYTES; at + PREFETCH_BYTES <= p.next_bytes; at += gridDim.x * PREFETCH_BYTES) prefetch(p.next_weights + at, PREFETCH_BYTES);
+}
+
+GYRE_INLINE void load_quants(const Int8WgmmaParams& p, Shared& shared) {
+    pdl_wait();
+    const int tiles = tile_count(p);
+    if (!is_elected()) return;
+    produce(p.gemm, tiles, shared, TILE_M * TILE_K,
+            [&](const Tile& tile, int start, Stage& stage, MBarrier& filled) { tma_load<1>(stage.quants, p.quants, start, tile.row, filled); });
 }
 
 GYRE_INLINE void consume(const Int8Params& p, int tiles, Shared& shared, int consumer) {
     const int thread = threadIdx.x % WARPGROUP, lane = thread % WARP;
     const int first = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER;
+    const int first_row = COOPERATIVE ? consumer * 64 * M_SUBTILES : 0;
     const auto release = [&](u32 stage) {
         if (lane < CLUSTER) shared.emptied[stage].arrive_in(lane);
     };
@@ -70,33 +116,34 @@ GYRE_INLINE void consume(const Int8Params& p, int tiles, Shared& shared, int con
     for (int index = first, owner = 0; index < tiles; index += stride, owner ^= 1) {
         const Tile tile = block_tile(p, index);
         const int k_tiles = divide_up(tile.end - tile.start, TILE_K);
-        if (owner != consumer) {
+        if (!COOPERATIVE && owner != consumer) {
             at.skip(k_tiles);
             continue;
         }
 
-        const int row = tile.row + thread / WARP * 16 + lane / 4, column = lane % 4 * 2;
+        const int row = first_row + thread / WARP * 16 + lane / 4, column = lane % 4 * 2;
         const auto row_of = [](int r) { return r / 2 * 64 + r % 2 * 8; };
         float scales[2 * M_SUBTILES];
 #pragma unroll
-        for (int r = 0; r < 2 * M_SUBTILES; ++r) scales[r] = row_scale(p, row + row_of(r));
+        for (int r = 0; r < 2 * M_SUBTILES; ++r) scales[r] = tile.row_scale(p, row + row_of(r));
         ColumnTerms* const terms = shared.terms[consumer];
         constexpr int TERM_PASSES = (TILE_N + WARPGROUP - 1) / WARPGROUP;
         ColumnTerms held[TERM_PASSES];
 #pragma unroll
-        for (int i = 0; i < TERM_PASSES; ++i) held[i] = column_terms(p, tile.column + thread + i * WARPGROUP);
+        for (int i = 0; i < TERM_PASSES; ++i) held[i] = tile.terms(p, thread + i * WARPGROUP, STRIP);
 
         // A phase bit tells only two passes apart, so a consumer may not look at the pipeline before its turn.
-        if (index != first) sync_named(TURN + consumer, CONSUMERS * WARPGROUP);
-        if (p.residual && p.splits == 1 && thread < min(TILE_M, p.m - tile.row)) {
-            prefetch(p.residual + i64(tile.row + thread) * p.n + tile.column, 4 * min(TILE_N, p.n - tile.column));
+        if (!COOPERATIVE && index != first) sync_named(TURN + consumer, CONSUMERS * WARPGROUP);
+        if (p.residual && p.splits == 1 && thread < min(64 * M_SUBTILES, p.m - tile.row - first_row)) {
+            const int n = p.matrices[0].n;
+            prefetch(p.residual + i64(tile.row + first_row + thread) * n + tile.column, 4 * min(TILE_N, n - tile.column));
         }
         int acc[M_SUBTILES][TILE_N / 2] = {};
         u32 previous = 0;
 #pragma unroll 1
         for (int k_tile = 0; k_tile < k_tiles; ++k_tile, at.advance()) {
             const Stage& stage = shared.stages[at.stage];
-            const u64 quants = smem_descriptor(stage.quants), weights = smem_descriptor(stage.weights);
+            const u64 quants = smem_descriptor(stage.quants[first_row]), weights = smem_descriptor(stage.weights);
             shared.filled[at.stage].wait(at.parity);
             wgmma_fence();
 #pragma unroll
@@ -111,51 +158,58 @@ GYRE_INLINE void consume(const Int8Params& p, int tiles, Shared& shared, int con
             if (k_tile > 0) release(previous);
             previous = at.stage;
         }
-        if (index + stride < tiles) arrive_named(TURN + (consumer ^ 1), CONSUMERS * WARPGROUP);
+        if (!COOPERATIVE && index + stride < tiles) arrive_named(TURN + (consumer ^ 1), CONSUMERS * WARPGROUP);
 
         sync_named(TERMS + consumer, WARPGROUP);
 #pragma unroll
         for (int i = 0; i < TERM_PASSES; ++i) {
             if (thread + i * WARPGROUP < TILE_N) terms[thread + i * WARPGROUP] = held[i];
         }
+        int rows[2 * M_SUBTILES];
+#pragma unroll
+        for (int r = 0; r < 2 * M_SUBTILES; ++r) rows[r] = tile.result_row(p, row + row_of(r));
         sync_named(TERMS + consumer, WARPGROUP);
         wgmma_wait<0>();
 #pragma unroll
         for (int subtile = 0; subtile < M_SUBTILES; ++subtile) pin(acc[subtile]);
         release(previous);
 
-        store_fragments<2 * M_SUBTILES, TILE_N / 8>(
-            p, tile.split, row, tile.column + column, scales,
-            [&](int r, int c) { return make_int2(acc[r / 2][4 * c + r % 2 * 2], acc[r / 2][4 * c + r % 2 * 2 + 1]); }, row_of,
+        constexpr int BATCH = IS_SMALL || M_SUBTILES * TILE_N > 256 ? 1 : 4;
+        store_fragments<TILE_N / 8, STRIP, BATCH>(
+            p, tile.split, rows, scales, tile.column + column,
+            [&](int r, int c) { return make_int2(acc[r / 2][4 * c + r % 2 * 2], acc[r / 2][4 * c + r % 2 * 2 + 1]); },
             [&](int offset) { return terms[column + offset]; });
     }
 }
 
-GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) __cluster_dims__(CLUSTER, 1, 1) gyre_int8_wgmma(const __grid_constant__ Int8WgmmaParams p) {
+GYRE_KERNEL(THREADS, IS_SMALL ? 2 : 1) __cluster_dims__(CLUSTER, 1, 1) gyre_int8_wgmma(const __grid_constant__ Int8WgmmaParams p) {
     Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
     // The shuffle tells the compiler that a warp agrees on its role, which keeps operand descriptions in uniform registers.
-    const int role = __shfl_sync(0xffffffffu, threadIdx.x / WARPGROUP, 0);
+    const int warp = __shfl_sync(0xffffffffu, threadIdx.x / WARP, 0), producer = warp - CONSUMERS * WARPGROUP / WARP;
     if (threadIdx.x == 0) {
         prefetch_map(p.quants);
-        prefetch_map(p.weights);
+        prefetch_map(p.weights[0]);
         for (int stage = 0; stage < STAGES; ++stage) {
-            shared.filled[stage].init(1);
-            shared.emptied[stage].init(CLUSTER * WARPGROUP / WARP);
+            shared.filled[stage].init(2);
+            shared.emptied[stage].init(CLUSTER * SHARERS * WARPGROUP / WARP);
         }
         MBarrier::publish();
     }
     sync_cluster();
-    begin_kernel();
+    if (!p.is_hazard_free) pdl_wait();
+    pdl_launch_dependents();
 
     // No block may end while another can still write to its barriers, hence the last cluster barrier.
-    if (role == 0) {
-        shrink_registers<40>();
-        if (threadIdx.x == 0) produce(p, shared);
+    if (producer >= 0) {
+        if constexpr (!IS_SMALL) shrink_registers<24>();
+        if (producer == 0) load_weights(p, shared);
+        if (producer == 1) load_quants(p, shared);
         __syncwarp();
         sync_cluster();
     } else {
-        grow_registers<232>();
-        consume(p.gemm, p.tiles, shared, role - 1);
+        if constexpr (!IS_SMALL) grow_registers<240>();
+        pdl_wait();
+        consume(p.gemm, tile_count(p), shared, warp / (WARPGROUP / WARP));
         sync_cluster();
     }
 }

@@ -9,13 +9,21 @@ struct Int8Stage {
     SharedTile<Columns, K> weights;
 };
 
-// Calls `begin` and `compute` on each stage of `tile`, in order, as `run_pipeline` does.
-template <int Stages, int Threads, bool Aligned, int Rows, int Columns, int K, class Begin, class Compute>
+// Calls `begin` and `compute` on each stage of `tile`, in order, as `run_pipeline` does. `Strip` is 0 in a kernel that
+// takes one matrix.
+template <int Stages, int Threads, bool Aligned, int Strip, int Rows, int Columns, int K, class Begin, class Compute>
 GYRE_INLINE void for_each_stage(const Int8Params& p, const Tile& tile, Int8Stage<Rows, Columns, K>* stages, Begin begin,
                                 Compute compute) {
-    TileLoader<Rows, K, Threads, Aligned> quants([&](int r) { return p.quants + i64(min(tile.row + r, p.m - 1)) * p.k; });
-    TileLoader<Columns, K, Threads, Aligned> weights(
-        [&](int c) { return p.weights + i64(min(tile.column + c, p.n - 1)) * p.k; });
+    TileLoader<Rows, K, Threads, Aligned> quants([&](int r) { return p.quants + i64(tile.input_row(r)) * p.k; });
+    TileLoader<Columns, K, Threads, Aligned> weights([&](int c) {
+        const auto row_of = [&](const Int8Matrix& matrix, int column) { return matrix.weights + (i64(tile.expert) * matrix.n + min(column, matrix.n - 1)) * p.k; };
+        if constexpr (Strip == 0) {
+            return row_of(p.matrices[0], tile.column + c);
+        } else {
+            const Place at(p, tile.column + c, Strip);
+            return row_of(p.matrices[at.matrix], at.column);
+        }
+    });
     run_pipeline<Stages>(
         divide_up(tile.end - tile.start, K),
         [&](int k_tile, int stage) {

@@ -1,79 +1,46 @@
 // ConvRot's rotate-and-quantize: one block a row, with the row in registers.
 //
-// Each thread keeps its part of KEPT_SPANS spans. What a longer row has beyond those is read and rotated twice, so
-// the cost of a value rises gently with the width.
-//
 // KEPT_SPANS, MAX_THREADS; ALIGNED: rows of values are 16-byte aligned, and rows of quants 4-byte aligned.
-#include "formats/convrot.cuh"
-#include "tile/reduce.cuh"
+#include "ops/matmul/prologue/convrot_row.cuh"
 
 struct ConvrotQuantizeParams {
-    const float* values;
+    // The first.
+    ConvrotRow row;
     i8* quants;
     float* scales;
+    // From `moe_sort`, or null without experts. A row goes to the position of each row of results that takes it.
+    const int* positions;
     // Blocks past `rows` write the zeroed rows of the packed form.
     int rows;
-    int k;
-    // 1 for no rotation.
-    int group;
-    float normalizer;
+    // As in `ExpertIds`, and 1 without experts.
+    int slots;
+    int inputs;
 };
 
-// Values from `width` on count as zero.
-GYRE_INLINE void load(Span& v, const float* row, int start, int width, bool last_read) {
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-        const int at = start + 64 * j + 4 * (threadIdx.x % SPAN_LANES);
-        if (ALIGNED) {
-            uint4 bits = make_uint4(0, 0, 0, 0);
-            if (at < width) bits = last_read ? load_once(row + at) : *reinterpret_cast<const uint4*>(row + at);
-            unpack_floats(v[j], bits);
-        } else {
-#pragma unroll
-            for (int i = 0; i < 4; ++i) v[j][i] = at + i < width ? row[at + i] : 0.0f;
-        }
-    }
-}
+struct WholeCta {
+    static GYRE_INLINE int count() { return blockDim.x; }
+    template <class Op>
+    static GYRE_INLINE float reduce(float value) { return cta_reduce<Op>(value); }
+};
 
 GYRE_KERNEL(MAX_THREADS, 1) gyre_convrot_quantize(const ConvrotQuantizeParams p) {
     // Launching the matmul that follows first gives it time to prefetch its weights.
     pdl_launch_dependents();
+    if (p.row.norm_weights && blockIdx.x + threadIdx.x == 0) prefetch(p.row.norm_weights, 4 * p.row.k);
+    const int first_slot = blockIdx.x % p.inputs, token_start = blockIdx.x / p.inputs * p.slots;
     pdl_wait();
     const bool is_real = blockIdx.x < p.rows;
-    const int width = is_real ? p.k : 0;
-    const float* values = p.values + i64(blockIdx.x) * p.k;
-    i8* quants = p.quants + i64(blockIdx.x) * p.k;
+    ConvrotRow row = p.row;
+    row.values += i64(blockIdx.x) * row.k;
+    const auto position_of = [&](int slot) { return p.positions ? p.positions[token_start + slot] : token_start; };
 
-    const int first = threadIdx.x / SPAN_LANES * SPAN;
-    const int step = blockDim.x / SPAN_LANES * SPAN;
-    const int overflow = first + KEPT_SPANS * step;
-    // Shuffles need the whole wave, so a wave goes on while its first span is in the row.
-    const int end = p.k + threadIdx.x % GYRE_WAVE / SPAN_LANES * SPAN;
-
-    Span kept[KEPT_SPANS];
-    float largest = 0.0f;
+    const auto store = [&](const Span& span, const Quantizer& quantizer, int start) {
 #pragma unroll 1
-    for (int start = overflow; start < end; start += step) {
-        load(kept[0], values, start, width, false);
-        rotate(kept[0], p.group, p.normalizer);
-        largest = largest_in(kept[0], largest);
-    }
-#pragma unroll
-    for (int n = 0; n < KEPT_SPANS; ++n) load(kept[n], values, first + n * step, width, true);
-#pragma unroll
-    for (int n = 0; n < KEPT_SPANS; ++n) {
-        rotate(kept[n], p.group, p.normalizer);
-        largest = largest_in(kept[n], largest);
-    }
-
-    const Quantizer quantizer(cta_reduce<MaxMagnitude>(largest));
-    if (threadIdx.x == 0 && is_real) p.scales[blockIdx.x] = quantizer.scale;
-#pragma unroll
-    for (int n = 0; n < KEPT_SPANS; ++n) store_quants<ALIGNED>(kept[n], quantizer, quants, first + n * step, p.k);
+        for (int slot = first_slot; slot < p.slots; slot += p.inputs) {
+            store_quants<ALIGNED>(span, quantizer, p.quants + i64(position_of(slot)) * row.k, start, row.k);
+        }
+    };
+    const float scale = rotate_and_quantize<KEPT_SPANS, ALIGNED, true, WholeCta>(row, is_real ? row.k : 0, store);
 #pragma unroll 1
-    for (int start = overflow; start < end; start += step) {
-        load(kept[0], values, start, width, true);
-        rotate(kept[0], p.group, p.normalizer);
-        store_quants<ALIGNED>(kept[0], quantizer, quants, start, p.k);
-    }
+    for (int slot = first_slot + threadIdx.x * p.inputs; slot < p.slots && is_real; slot += blockDim.x * p.inputs) p.scales[position_of(slot)] = scale;
 }

@@ -5,14 +5,14 @@ use std::fmt;
 use super::tiling::WGMMA_K;
 use super::*;
 use crate::arch::{Int8Kernel, Int8Tiling};
-use crate::ops::args::{Int8Params, Int8WgmmaParams};
+use crate::ops::args::{Int8Matrix, Int8Params, Int8WgmmaParams};
 use crate::ops::dispatch::TmaLayout;
 
 /// The K of a split is a multiple of this, which every kernel's K tile divides.
 pub(super) const SPLIT_GRANULE: usize = 128;
 pub(super) const EPILOGUE: Kernel = Kernel::new("int8_epilogue", Vec::new());
 const EPILOGUE_THREADS: u32 = 256;
-const EPILOGUE_ROWS: u32 = 8;
+const EPILOGUE_ROWS: u32 = 4;
 
 /// The sizes of a matmul.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,20 +26,15 @@ pub struct Shape {
 impl Int8Params {
     /// The same matmul for `m` rows, from row `first` on.
     pub(super) fn rows(self, first: usize, m: usize) -> Self {
-        let skipped = 4 * first * self.n as usize;
+        let skipped = |matrix: &Int8Matrix| 4 * first * matrix.n as usize;
         Self {
+            matrices: self.matrices.map(|it| Int8Matrix { results: after(it.results, skipped(&it)), ..it }),
             quants: after(self.quants, first * self.k as usize),
             row_scales: after(self.row_scales, 4 * first),
-            results: after(self.results, skipped),
-            residual: if self.residual == 0 { 0 } else { after(self.residual, skipped) },
+            residual: if self.residual == 0 { 0 } else { after(self.residual, skipped(&self.matrices[0])) },
             m: count(m),
             ..self
         }
-    }
-
-    fn split(self, splits: usize) -> Self {
-        let stores_pairs = (self.n.is_multiple_of(2) && self.results.is_multiple_of(8)).into();
-        Self { splits: count(splits), split_k: count(split_k(self.k as usize, splits)), stores_pairs, ..self }
     }
 }
 
@@ -47,14 +42,10 @@ pub(super) fn split_k(k: usize, splits: usize) -> usize {
     k.div_ceil(splits).next_multiple_of(SPLIT_GRANULE)
 }
 
-/// Turns `splits` sets of accumulators into results.
-pub(super) fn launch_epilogue(
-    stream: &mut dyn Dispatch,
-    params: Int8Params,
-    splits: usize,
-) -> Result<(), Error> {
+/// Turns the partials into results.
+pub(super) fn launch_epilogue(stream: &mut dyn Dispatch, params: Int8Params) -> Result<(), Error> {
     let tiles = params.m.div_ceil(EPILOGUE_ROWS) as usize * params.n.div_ceil(EPILOGUE_THREADS) as usize;
-    stream.launch(&EPILOGUE, blocks(tiles, EPILOGUE_THREADS), &params.split(splits))
+    stream.launch(&EPILOGUE, blocks(tiles, EPILOGUE_THREADS), &params)
 }
 
 /// A tiling with its split-K, which keeps the card busy on a skinny shape. The partials are integers, so splitting
@@ -76,6 +67,14 @@ impl Gemm {
         matches!(self.tiling.kernel, Int8Kernel::Gemv { .. })
     }
 
+    pub(super) fn is_wgmma(&self) -> bool {
+        matches!(self.tiling.kernel, Int8Kernel::Wgmma { .. })
+    }
+
+    pub(super) fn tile_rows(&self) -> u32 {
+        self.tiling.m
+    }
+
     pub(super) fn kernels(&self) -> Vec<Kernel> {
         [self.kernel.clone()].into_iter().chain((self.splits > 1).then_some(EPILOGUE)).collect()
     }
@@ -85,32 +84,79 @@ impl Gemm {
         if self.splits > 1 { 4 * self.splits * m * n } else { 0 }
     }
 
-    pub(super) fn launch(&self, stream: &mut dyn Dispatch, params: Int8Params) -> Result<(), Error> {
-        let Self { tiling, kernel, splits } = self;
-        let (gemm, [m, n, k]) =
-            (params.split(*splits), [params.m, params.n, params.k].map(|size| size as usize));
-        let tiles = tiling.tiles(Shape { m, n, k }) * splits;
+    /// `sort` is that of a layer with experts.
+    pub(super) fn launch(
+        &self,
+        stream: &mut dyn Dispatch,
+        params: Int8Params,
+        sort: Option<ExpertSort>,
+        neighbours: Neighbours,
+    ) -> Result<(), Error> {
+        let &Self { tiling, splits, .. } = self;
+        let [m, n, k] = [params.m, params.n, params.k].map(|size| size as usize);
+        let has_pairs = |matrix: &Int8Matrix| matrix.n.is_multiple_of(2) && matrix.results.is_multiple_of(8);
+        let gemm = Int8Params {
+            splits: count(splits),
+            split_k: count(split_k(k, splits)),
+            strip: tiling.strip(),
+            stores_pairs: params.matrices.iter().all(has_pairs).into(),
+            ..params
+        };
+        let rows = sort.map_or(m, |sort| (sort.max_tiles(params.m) * tiling.m) as usize);
+        let tiles = tiling.tiles(Shape { m: rows, n, k }) * splits;
         let geometry = Geometry { shared_bytes: tiling.shared_bytes(), ..blocks(tiles, tiling.threads()) };
         if let Int8Kernel::Wgmma { cluster, .. } = tiling.kernel {
-            let mut map = |address, rows: usize, box_rows| {
-                let (extents, box_extents) = (&[k as u64, rows as u64], &[WGMMA_K, box_rows]);
-                stream.encode_map(&TmaLayout {
-                    address,
-                    extents,
-                    strides: &extents[..1],
-                    box_extents,
-                    is_swizzled: true,
-                })
+            let positions = sort.map_or(params.m, |sort| sort.max_positions(params.m));
+            let Neighbours { is_hazard_free, next_weights: [next_weights, next_bytes] } = neighbours;
+            let params = Int8WgmmaParams {
+                next_weights,
+                next_bytes: count(next_bytes as usize),
+                tiles: count(tiles),
+                is_hazard_free: is_hazard_free.into(),
+                ..self.with_maps(stream, gemm, positions, cluster)?
             };
-            let (quants, weights) =
-                (map(gemm.quants, m, tiling.m)?, map(gemm.weights, n, tiling.n / cluster)?);
-            let params = Int8WgmmaParams { quants, weights, gemm, tiles: count(tiles), ..Zeroable::zeroed() };
-            let clusters = stream.resident_clusters(kernel, geometry, cluster)?.min(params.tiles);
-            stream.launch(kernel, Geometry { grid: [clusters * cluster, 1, 1], ..geometry }, &params)?;
+            let clusters = stream.resident_clusters(&self.kernel, geometry, cluster)?.min(params.tiles);
+            stream.launch(
+                &self.kernel,
+                Geometry { grid: [clusters * cluster, 1, 1], ..geometry },
+                &params,
+            )?;
         } else {
-            stream.launch(kernel, geometry, &gemm)?;
+            stream.launch(&self.kernel, geometry, &gemm)?;
         }
-        if *splits > 1 { launch_epilogue(stream, params, *splits) } else { Ok(()) }
+        if splits > 1 { launch_epilogue(stream, gemm) } else { Ok(()) }
+    }
+
+    /// Describes the weights to TMA, and the quants, of which there are `rows` rows.
+    fn with_maps(
+        &self,
+        stream: &mut dyn Dispatch,
+        gemm: Int8Params,
+        rows: u32,
+        cluster: u32,
+    ) -> Result<Int8WgmmaParams, Error> {
+        let mut map = |address, rows: u32, box_rows| {
+            let (extents, box_extents) = (&[gemm.k.into(), rows.into()], &[WGMMA_K, box_rows]);
+            stream.encode_map(&TmaLayout {
+                address,
+                extents,
+                strides: &extents[..1],
+                box_extents,
+                is_swizzled: true,
+            })
+        };
+        // A tile of several matrices is put together from strips.
+        let box_rows = if gemm.matrices[1].n > 0 { gemm.strip } else { self.tiling.n / cluster };
+        let mut params = Int8WgmmaParams {
+            quants: map(gemm.quants, rows, self.tiling.m)?,
+            gemm,
+            box_rows,
+            ..Zeroable::zeroed()
+        };
+        for (weights, matrix) in params.weights.iter_mut().zip(gemm.matrices).filter(|(_, it)| it.n > 0) {
+            *weights = map(matrix.weights, matrix.n * gemm.experts, box_rows)?;
+        }
+        Ok(params)
     }
 }
 

@@ -1,19 +1,35 @@
-//! The INT8 ConvRot layer: quantize the activations if they are F32, then multiply by the card's route.
+//! The INT8 ConvRot layer, dense or by expert, alone or fused.
+//!
+//! One row goes to a GEMV that does everything. Otherwise a pass has up to four launches: `moe_sort` with experts,
+//! `convrot_quantize` for F32 activations, one GEMM of the card's route for all the matrices, and `int8_epilogue` after
+//! split-K or a BLAS.
 
 pub mod gemm;
+mod layer;
 pub mod quantize;
 mod tiling;
 
-use gyre_ops::convrot::{MatMulInputs, Packed, Scales};
-use gyre_ops::{Group, Int8Epilogue};
+use gyre_ops::convrot::Packed;
 
 use self::gemm::{Gemm, Shape};
+pub(super) use self::layer::Layer;
+pub(super) use self::quantize::MAX_NORM_WIDTH;
 use self::quantize::{Quantizer, check_packed};
+use self::tiling::{MATRIX_GRANULE, Needs};
+use super::gemv::int8 as fused_gemv;
 use super::problem::address;
 use super::*;
 use crate::arch::route::Int8Route;
 use crate::blas::{MAX_OPERAND_BYTES, VendorGemm};
-use crate::ops::args::Int8Params;
+use crate::ops::args::{ConvrotQuantizeParams, ExpertIds, Glu, Int8Params};
+use crate::ops::moe::sort::{self, ExpertSort, MAX_EXPERTS};
+
+/// Up to this many rows, a GEMM is bound by reading its weights.
+const MAX_STREAMED_ROWS: usize = 64;
+
+pub(crate) fn knob(name: &str, m: usize) -> Option<usize> {
+    std::env::var(format!("X_{name}_{m}")).or(std::env::var(format!("X_{name}"))).ok()?.parse().ok()
+}
 
 /// The M of one BLAS call: as large as keeps each operand within its limit, and the next call's aligned.
 fn blas_rows(Shape { n, k, .. }: Shape) -> usize {
@@ -21,114 +37,239 @@ fn blas_rows(Shape { n, k, .. }: Shape) -> usize {
 }
 
 pub(crate) fn catalog(target: &Target) -> Vec<Kernel> {
-    tiling::shipped(target).map(|tiling| tiling.configured()).chain([gemm::EPILOGUE]).collect()
+    let gemms = tiling::shipped(target).map(|tiling| tiling.configured());
+    gemms
+        .chain([gemm::EPILOGUE])
+        .chain(fused_gemv::runs_on(&target.caps()).then_some(fused_gemv::KERNEL))
+        .collect()
 }
 
-/// A planned layer.
+pub(crate) fn plan(props: &DeviceProps, signature: &Signature) -> PlanResult {
+    let layer = Layer::of(signature.op(), signature.inputs())?;
+    let has_own_tensor_route = matches!(props.int8_route, Int8Route::Wgmma | Int8Route::Mma);
+    // Hosts convert experts only if this accepts them, so it refuses at every batch size those that either kernel would.
+    if layer.expert_ids.is_some() {
+        let weights = &layer.weights[0];
+        if !has_own_tensor_route || !fused_gemv::runs_on(&props.target.caps()) {
+            return Err(Refusal::Op { name: signature.op().name().into() });
+        }
+        Refusal::check_layout(
+            fused_gemv::can_stream(weights),
+            "INT8 experts",
+            "aligned, and a multiple of 64 wide",
+        )?;
+        check_limits([
+            ("the number of experts", weights.shape()[2], MAX_EXPERTS),
+            ("the number of rows of experts", weights.rows(), i32::MAX as usize / 2),
+        ])?;
+    }
+    if props.own_route != Int8Route::Dp4a
+        && let Some(gemv) = fused_gemv::Gemv::plan(props, signature.op(), &layer)
+    {
+        return Ok(Box::new(gemv));
+    }
+    if layer.weights.len() > 1 && !has_own_tensor_route {
+        return Err(Refusal::Op { name: signature.op().name().into() });
+    }
+    Ok(Box::new(Linear::with_gemm(props, signature, |shape, needs| tiling::choose(props, shape, needs))?))
+}
+
+/// A layer that is planned as a GEMM.
 pub struct Linear {
-    shape: Shape,
-    scales: Scales,
-    epilogue: Int8Epilogue,
-    pass_rows: usize,
-    /// For F32 activations, with where in scratch their quants and their scales go.
-    prologue: Option<(Quantizer, [u64; 2])>,
+    op: Op,
+    /// Without experts, a token is a row.
+    tokens: usize,
+    pass_tokens: usize,
+    /// Without their address. A dense layer has one slot.
+    expert_ids: ExpertIds,
+    sort: Option<ExpertSort>,
+    /// For F32 activations.
+    quantizer: Option<Quantizer>,
     /// Whether the vendor's BLAS is asked first.
     tries_blas: bool,
     gemm: Gemm,
-    partials: u64,
+    /// The sizes, with offsets in place of the addresses in scratch and in the output.
+    params: Int8Params,
+    pdl_inputs: Vec<usize>,
+    is_streamed: bool,
+    prefetched_bytes: u64,
     scratch: Scratch,
 }
 
 impl Linear {
-    pub(crate) fn plan(
-        props: &DeviceProps,
-        signature: &Signature,
-        group: Option<Group>,
-    ) -> Result<Self, Refusal> {
-        Self::with_gemm(props, signature, group, |shape, is_aligned| tiling::choose(props, shape, is_aligned))
-    }
-
-    /// The kernels read residuals and store results in aligned pairs.
-    pub(crate) fn with_epilogue(
-        props: &DeviceProps,
-        signature: &Signature,
-        epilogue: Int8Epilogue,
-    ) -> Result<Self, Refusal> {
-        let (output, residual) = (signature.output(), epilogue.inputs(signature.inputs()).residual);
-        if !output.width().is_multiple_of(2)
-            || residual.into_iter().chain([output]).any(|it| it.alignment() < 8)
-        {
-            return Err(Refusal::Layout {
-                operand: "the rows of an epilogue",
-                required: "aligned to 8 bytes",
-            });
-        }
-        Ok(Self { epilogue, ..Self::plan(props, &epilogue.matmul(signature)?, epilogue.group)? })
-    }
-
-    /// `choose` gets the shape of a pass, and whether every row of both operands is 16-byte aligned.
+    /// `choose` gets the shape of a pass.
     pub fn with_gemm(
         props: &DeviceProps,
         signature: &Signature,
-        group: Option<Group>,
-        choose: impl FnOnce(Shape, bool) -> Gemm,
+        choose: impl FnOnce(Shape, Needs) -> Gemm,
     ) -> Result<Self, Refusal> {
-        let scales = Scales::of(signature.op());
-        let MatMulInputs { weights, activations, .. } = scales.inputs(signature.inputs())?;
-        let shape @ Shape { m, n, k } =
-            Shape { m: signature.output().rows(), n: weights.rows(), k: weights.width() };
-        check_width("the number of outputs", n)?;
-        let is_packed = activations.dtype() == DType::I8;
-        if is_packed {
-            check_packed(&activations)?;
-        }
-        let is_aligned = k.is_multiple_of(16)
-            && is_fully_aligned(&weights)
-            && (!is_packed || is_fully_aligned(&activations));
+        let layer = Layer::of(signature.op(), signature.inputs())?;
+        let Layer { weights, activations, .. } = &layer;
+        let ([k, n, experts, _], is_packed) = (weights[0].shape(), activations.dtype() == DType::I8);
+        check_operands(&layer, signature.output())?;
+        let expert_ids = layer.expert_ids.map(|ids| ExpertIds::of(&ids, activations)).transpose()?;
+        let has_experts = expert_ids.is_some();
+        let expert_ids = expert_ids.unwrap_or(ExpertIds { slots: 1, inputs: 1, ..Zeroable::zeroed() });
+        let slots = expert_ids.slots as usize;
+        let m = if is_packed || has_experts { signature.output().rows() } else { activations.rows() };
+        let tokens = m / slots;
+        let pass_tokens =
+            pass_rows(tokens, if is_packed { 0 } else { slots * (k + 4) }).min(MAX_PASS_ROWS / slots);
 
-        let pass_rows = pass_rows(m, if is_packed { 0 } else { k + 4 });
-        let gemm = choose(Shape { m: pass_rows, ..shape }, is_aligned);
+        let mut params = sizes(&layer, m).ok_or(Refusal::Op { name: signature.op().name().into() })?;
+        let shape = Shape { m: pass_tokens * slots, n: params.n as usize, k };
+        let is_aligned = k.is_multiple_of(16)
+            && weights.iter().all(is_fully_aligned)
+            && (!is_packed || is_fully_aligned(activations));
+        let needs =
+            Needs { is_aligned, has_one_matrix: weights.len() == 1, experts: has_experts.then_some(experts) };
+        let gemm = choose(shape, needs);
         let mut scratch = Scratch::default();
-        let prologue = (!is_packed).then(|| {
-            (
-                Quantizer::choose(props, &activations, group),
-                [k, 4].map(|bytes| scratch.reserve(pass_rows * bytes)),
-            )
-        });
-        let partials = scratch.reserve(gemm.partial_bytes(pass_rows, n));
+        let sort = has_experts
+            .then(|| ExpertSort::plan(count(shape.m), count(experts), gemm.tile_rows(), &mut scratch));
+        let quantizer = (!is_packed).then(|| Quantizer::choose(props, activations, layer.group));
+        if quantizer.is_some() {
+            let rows = sort.map_or(shape.m, |sort| sort.max_positions(count(shape.m)) as usize);
+            [params.quants, params.row_scales] = [k, 4].map(|bytes| scratch.reserve(rows * bytes));
+        }
+        params.partials = scratch.reserve(gemm.partial_bytes(shape.m, shape.n));
         let tries_blas = props.int8_route == Int8Route::Blas && !gemm.is_gemv() && k * n <= MAX_OPERAND_BYTES;
-        let epilogue = Int8Epilogue::none(group);
-        Ok(Self { shape, scales, epilogue, pass_rows, prologue, tries_blas, gemm, partials, scratch })
+        let starts_early = gemm.is_wgmma() && !has_experts && !tries_blas && knob("EARLY", tokens) != Some(0);
+        let is_streamed = starts_early && m <= MAX_STREAMED_ROWS;
+        Ok(Self {
+            op: signature.op(),
+            tokens,
+            pass_tokens,
+            expert_ids,
+            sort,
+            quantizer,
+            tries_blas,
+            gemm,
+            params,
+            pdl_inputs: (0..weights.len()).filter(|_| starts_early).collect(),
+            is_streamed,
+            prefetched_bytes: if is_streamed {
+                knob("PREFETCH", m)
+                    .map_or(props.target.caps().tuning.prefetched_span / 4, |it| (it as u64) << 20)
+            } else {
+                0
+            },
+            scratch,
+        })
     }
 
-    fn multiply(&self, stream: &mut dyn Dispatch, params: Int8Params) -> Result<(), Error> {
+    fn multiply(
+        &self,
+        stream: &mut dyn Dispatch,
+        params: Int8Params,
+        neighbours: Neighbours,
+    ) -> Result<(), Error> {
+        let (m, n, k) = (params.m as usize, params.matrices[0].n, params.k as usize);
         if !self.tries_blas {
-            return self.gemm.launch(stream, params);
+            return self.gemm.launch(stream, params, self.sort, neighbours);
         }
         // The BLAS leaves its accumulators where the results go, so it needs no scratch.
-        passes(params.m as usize, blas_rows(self.shape)).try_for_each(|rows| {
+        passes(m, blas_rows(Shape { m, n: n as usize, k })).try_for_each(|rows| {
             let part = params.rows(rows.start, rows.len());
-            let shape = VendorGemm::Int8.shape(rows.len(), self.shape.k, self.shape.n);
+            let (shape, matrix) = (VendorGemm::Int8.shape(rows.len(), k, n as usize), part.matrices[0]);
             if stream
-                .try_blas(dispatch::Gemm { shape, operands: [part.weights, part.quants, part.results] })?
+                .try_blas(dispatch::Gemm { shape, operands: [matrix.weights, part.quants, matrix.results] })?
             {
-                gemm::launch_epilogue(stream, Int8Params { partials: part.results, ..part }, 1)
+                gemm::launch_epilogue(
+                    stream,
+                    Int8Params { partials: matrix.results, n, splits: 1, strip: 1, ..part },
+                )
             } else {
-                self.gemm.launch(stream, part)
+                self.gemm.launch(stream, part, None, neighbours)
             }
         })
     }
+
+    /// The argument for all the rows at once.
+    fn bind(&self, layer: &Layer<u64>, at: &Addresses<'_>) -> Int8Params {
+        let packed = Packed { depth: self.params.k as usize, rows: self.tokens };
+        let mut params = Int8Params {
+            quants: layer.activations,
+            row_scales: layer.row_scales.unwrap_or(after(layer.activations, packed.scales_offset())),
+            partials: at.scratch + self.params.partials,
+            shift: layer.shift.unwrap_or(0),
+            gate: layer.gate.unwrap_or(0),
+            residual: layer.residual.unwrap_or(0),
+            ..self.params
+        };
+        for (index, (matrix, &weights)) in params.matrices.iter_mut().zip(&layer.weights).enumerate() {
+            (matrix.weights, matrix.results) = (weights, at.outputs[0] + matrix.results);
+            (matrix.scales, matrix.bias) =
+                (address(layer.scales.get(index)), address(layer.biases.get(index)));
+        }
+        params
+    }
+}
+
+fn check_operands(layer: &Layer<TensorDesc>, output: &TensorDesc) -> Result<(), Refusal> {
+    let Layer { weights, activations, residual, .. } = layer;
+    weights.iter().try_for_each(|weights| check_width("the number of outputs", weights.shape()[1]))?;
+    Refusal::check_layout(weights.iter().all(|it| !it.is_empty()), "the weights", "at least one row")?;
+    if activations.dtype() == DType::I8 {
+        check_packed(activations)?;
+    }
+    if let Some((_, weights)) = &layer.norm {
+        check_limits([("the width of a norm", weights.width(), MAX_NORM_WIDTH)])?;
+        let is_aligned =
+            weights.width().is_multiple_of(4) && [weights, activations].into_iter().all(is_fully_aligned);
+        Refusal::check_layout(is_aligned, "the rows of a norm", "aligned to 16 bytes")?;
+    }
+    // The kernels read residuals and store such results in aligned pairs.
+    let has_pairs = output.width().is_multiple_of(2)
+        && residual.iter().chain([output]).all(|it| it.alignment() >= 8 && it.is_contiguous());
+    let needs_pairs = layer.has_glu() || layer.rescales() || residual.is_some();
+    Refusal::check_layout(has_pairs || !needs_pairs, "the rows of an epilogue", "aligned to 8 bytes")
+}
+
+/// The argument for `m` rows, with the offsets of its results and no addresses. None for a GLU that the kernels lack.
+fn sizes(layer: &Layer<TensorDesc>, m: usize) -> Option<Int8Params> {
+    let (factor, zero) = layer.factor.map_or((1.0, -0.0), |factor| (factor, 0.0));
+    let mut params = Int8Params {
+        factor,
+        zero,
+        has_epilogue: (layer.rescales() || layer.residual.is_some()).into(),
+        has_glu: layer.has_glu().into(),
+        glu: Glu::of(layer.epilogue)?,
+        experts: count(layer.weights[0].shape()[2]),
+        k: count(layer.weights[0].width()),
+        ..Zeroable::zeroed()
+    };
+    let mut results = 0;
+    for (index, matrix) in params.matrices.iter_mut().enumerate() {
+        matrix.first_column = i32::MAX.cast_unsigned();
+        let Some(n) = layer.weights.get(index).map(|weights| weights.shape()[1]) else { continue };
+        matrix.n = count(n);
+        if index == 0 || !layer.has_glu() {
+            (matrix.first_column, matrix.results) = (params.n, results as u64);
+        }
+        params.n += count(n.next_multiple_of(MATRIX_GRANULE));
+        results += size_of::<f32>() * m * n;
+    }
+    Some(params)
 }
 
 impl Launcher for Linear {
     fn route(&self) -> String {
-        let prologue = self.prologue.iter().map(|(quantizer, _)| quantizer.kernel.name());
+        let prologue = self
+            .sort
+            .map(|_| sort::kernel())
+            .into_iter()
+            .chain(self.quantizer.iter().map(|it| it.kernel.clone()));
         let gemm = if self.tries_blas { format!("blas, else {}", self.gemm) } else { self.gemm.to_string() };
-        prologue.chain([gemm]).collect::<Vec<_>>().join(" + ")
+        prologue.map(|kernel| kernel.name()).chain([gemm]).collect::<Vec<_>>().join(" + ")
     }
 
     fn kernels(&self) -> Vec<Kernel> {
-        let prologue = self.prologue.iter().map(|(quantizer, _)| quantizer.kernel.clone());
+        let prologue = self
+            .sort
+            .map(|_| sort::kernel())
+            .into_iter()
+            .chain(self.quantizer.iter().map(|it| it.kernel.clone()));
         prologue.chain(if self.tries_blas { vec![gemm::EPILOGUE] } else { self.gemm.kernels() }).collect()
     }
 
@@ -136,43 +277,40 @@ impl Launcher for Linear {
         self.scratch.bytes
     }
 
+    fn pdl_inputs(&self) -> &[usize] {
+        &self.pdl_inputs
+    }
+
+    fn streamed_input(&self) -> Option<usize> {
+        self.is_streamed.then_some(0)
+    }
+
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        let (fused, Shape { m, n, k }) = (self.epilogue.inputs(at.inputs), self.shape);
-        let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
-            self.scales.inputs(fused.matmul)?;
-        let (factor, zero) = self.epilogue.factor.map_or((1.0, -0.0), |factor| (factor, 0.0));
-        let whole = Int8Params {
-            weights,
-            quants: activations,
-            row_scales: row_scales
-                .unwrap_or(after(activations, Packed { depth: k, rows: m }.scales_offset())),
-            weight_scales: weight_scales.unwrap_or(0),
-            bias: bias.unwrap_or(0),
-            results: at.outputs[0],
-            partials: at.scratch + self.partials,
-            shift: address(fused.shift),
-            gate: address(fused.gate),
-            residual: address(fused.residual),
-            factor,
-            zero,
-            has_epilogue: (self.epilogue != Int8Epilogue::none(self.epilogue.group)).into(),
-            n: count(n),
-            k: count(k),
-            ..Zeroable::zeroed()
+        let layer = Layer::of(self.op, at.inputs)?;
+        let (whole, ExpertIds { token_stride, slots, inputs, .. }) = (self.bind(&layer, at), self.expert_ids);
+        let Neighbours { is_hazard_free, next_weights: [next_weights, next_bytes] } = at.neighbours;
+        let neighbours = Neighbours {
+            is_hazard_free: is_hazard_free && !self.pdl_inputs.is_empty(),
+            next_weights: [next_weights, next_bytes.min(self.prefetched_bytes)],
         };
-        passes(m, self.pass_rows).try_for_each(|rows| {
-            let mut params = whole.rows(rows.start, rows.len());
-            if let Some((quantizer, offsets)) = &self.prologue {
-                [params.quants, params.row_scales] = offsets.map(|offset| at.scratch + offset);
-                let values = after(activations, 4 * rows.start * k);
-                quantizer.launch(
-                    stream,
-                    [values, params.quants, params.row_scales],
-                    rows.len(),
-                    rows.len(),
-                )?;
+        passes(self.tokens, self.pass_tokens).try_for_each(|tokens| {
+            let mut params = whole.rows(tokens.start * slots as usize, tokens.len() * slots as usize);
+            if let Some((sort, ids)) = self.sort.zip(layer.expert_ids) {
+                let ids = ExpertIds { ids: ids + tokens.start as u64 * token_stride, ..self.expert_ids };
+                params.sorted = sort.launch(stream, ids, params.m, at.scratch)?;
             }
-            self.multiply(stream, params)
+            if let Some(quantizer) = &self.quantizer {
+                params.quants = at.scratch + self.params.quants;
+                params.row_scales = at.scratch + self.params.row_scales;
+                let values = after(layer.activations, 4 * tokens.start * inputs as usize * params.k as usize);
+                let rows = tokens.len() * inputs as usize;
+                let mut prologue = quantizer.params([values, params.quants, params.row_scales], rows);
+                (prologue.row.epsilon, prologue.row.norm_weights) = layer.norm.unwrap_or_default();
+                let prologue =
+                    ConvrotQuantizeParams { positions: params.sorted.positions, slots, inputs, ..prologue };
+                quantizer.launch(stream, &prologue, rows)?;
+            }
+            self.multiply(stream, params, neighbours)
         })
     }
 }

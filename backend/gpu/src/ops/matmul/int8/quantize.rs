@@ -4,12 +4,14 @@ use gyre_ops::Group;
 use gyre_ops::convrot::Packed;
 
 use super::*;
-use crate::ops::args::ConvrotQuantizeParams;
+use crate::ops::args::{ConvrotQuantizeParams, ConvrotRow};
 
 /// Values that a thread holds of each span.
 const THREAD_VALUES: usize = 16;
 /// A narrower row leaves too much of one wave's registers empty with [`DEEP`].
 const DEEP_WIDTH: usize = 1536;
+/// A row with a norm must stay in registers, and every aligned kernel keeps so many values.
+pub(in crate::ops::matmul) const MAX_NORM_WIDTH: usize = 16384;
 
 /// One configuration of `convrot_quantize.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +59,8 @@ impl Quantizer {
         let k = values.width();
         let config = match k {
             _ if !is_fully_aligned(values) || !k.is_multiple_of(4) => UNALIGNED,
+            _ if knob(&format!("Q{k}"), values.rows()) == Some(1) => SPREAD,
+            _ if knob(&format!("Q{k}"), values.rows()) == Some(4) => DEEP,
             _ if k < DEEP_WIDTH || values.rows() < props.sm_count as usize => SPREAD,
             _ => DEEP,
         };
@@ -71,27 +75,35 @@ impl Quantizer {
         Self { kernel: config.kernel(), threads: count(needed.min(config.max_threads as usize)), k, group }
     }
 
-    /// Quantizes `rows` rows, and writes rows of zeros after them up to `padded_rows`.
-    pub(crate) fn launch(
-        &self,
-        stream: &mut dyn Dispatch,
-        [values, quants, scales]: [u64; 3],
-        rows: usize,
-        padded_rows: usize,
-    ) -> Result<(), Error> {
-        let (group, normalizer) =
-            self.group.map_or((1, 1.0), |group| (count(group.size()), group.normalizer()));
-        let params = ConvrotQuantizeParams {
-            values,
+    /// The argument for `rows` rows, with no norm and no experts.
+    pub(super) fn params(&self, [values, quants, scales]: [u64; 3], rows: usize) -> ConvrotQuantizeParams {
+        let (group, normalizer) = rotation(self.group);
+        let row = ConvrotRow { values, k: count(self.k), group, normalizer, ..Zeroable::zeroed() };
+        ConvrotQuantizeParams {
+            row,
             quants,
             scales,
             rows: count(rows),
-            k: count(self.k),
-            group,
-            normalizer,
-        };
-        stream.launch(&self.kernel, blocks(padded_rows, self.threads), &params)
+            slots: 1,
+            inputs: 1,
+            ..Zeroable::zeroed()
+        }
     }
+
+    /// Quantizes the rows of `params`, and writes rows of zeros after them up to `padded_rows`.
+    pub(super) fn launch(
+        &self,
+        stream: &mut dyn Dispatch,
+        params: &ConvrotQuantizeParams,
+        padded_rows: usize,
+    ) -> Result<(), Error> {
+        stream.launch(&self.kernel, blocks(padded_rows, self.threads), params)
+    }
+}
+
+/// The size of the rotation and its normalizer, as kernels take them.
+pub(super) fn rotation(group: Option<Group>) -> (u32, f32) {
+    group.map_or((1, 1.0), |group| (count(group.size()), group.normalizer()))
 }
 
 /// Kernels read and write the scales of packed activations as whole words.
@@ -134,7 +146,8 @@ impl Launcher for Pack {
                 after(at.outputs[0], pass.start * k),
                 after(at.outputs[0], self.packed.scales_offset() + 4 * pass.start),
             ];
-            self.quantizer.launch(stream, addresses, rows.min(pass.end) - pass.start, pass.len())
+            let params = self.quantizer.params(addresses, rows.min(pass.end) - pass.start);
+            self.quantizer.launch(stream, &params, pass.len())
         })
     }
 }

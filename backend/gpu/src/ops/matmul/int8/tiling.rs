@@ -8,6 +8,8 @@ use crate::ops::matmul::problem::GEMV_WARPS;
 
 /// The K tile of the wgmma kernel.
 pub(super) const WGMMA_K: u32 = 128;
+/// Each matrix of a layer starts at a multiple of this many columns, which every strip divides.
+pub(super) const MATRIX_GRANULE: usize = 32;
 /// Split-K partials never take more scratch than this.
 const MAX_PARTIAL_BYTES: usize = 32 << 20;
 const MAX_SPLITS: usize = 16;
@@ -17,6 +19,17 @@ const GEMVS: [Int8Tiling; 2] = [
     Int8Tiling { kernel: Int8Kernel::Gemv { vectors: 8 }, m: 1, n: 4 },
     Int8Tiling { kernel: Int8Kernel::Gemv { vectors: 2 }, m: 4, n: 16 },
 ];
+
+/// What decides the kernels that a layer can use, apart from its shape.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    /// Whether every row of both operands is 16-byte aligned.
+    pub is_aligned: bool,
+    /// If not, the route must be on tensor cores.
+    pub has_one_matrix: bool,
+    /// How many there are. Their route must be on tensor cores too.
+    pub experts: Option<usize>,
+}
 
 impl Int8Tiling {
     /// Whether `route` uses it for operands whose rows are, or are not, 16-byte aligned. TMA needs them aligned, so
@@ -41,14 +54,31 @@ impl Int8Tiling {
                 ("int8_dp4a", [&tile[..], &[("ALIGNED", aligned.into())]].concat())
             }
             Int8Kernel::Mma { k, stages, warp_m, warp_n, aligned } => {
-                let own = [("TILE_K", k), ("STAGES", stages), ("WARP_M", warp_m), ("WARP_N", warp_n)];
+                let own = [
+                    ("TILE_K", k),
+                    ("STAGES", stages),
+                    ("WARP_M", warp_m),
+                    ("WARP_N", warp_n),
+                    ("STRIP", self.strip()),
+                ];
                 ("int8_mma", [&tile[..], &own, &[("ALIGNED", aligned.into())]].concat())
             }
-            Int8Kernel::Wgmma { stages, cluster } => {
-                ("int8_wgmma", [tile, [("STAGES", stages), ("CLUSTER", cluster)]].concat())
+            Int8Kernel::Wgmma { stages, cluster, cooperative } => {
+                let own = [
+                    ("STAGES", stages),
+                    ("CLUSTER", cluster),
+                    ("COOPERATIVE", cooperative.into()),
+                    ("STRIP", self.strip()),
+                ];
+                ("int8_wgmma", [&tile[..], &own].concat())
             }
         };
         Kernel::new(file, defines)
+    }
+
+    /// Gate and up alternate in strips of this many columns. A warp of `int8_mma` has only 32.
+    pub(super) fn strip(&self) -> u32 {
+        if let Int8Kernel::Wgmma { .. } = self.kernel { 32 } else { 16 }
     }
 
     pub(super) fn threads(&self) -> u32 {
@@ -56,6 +86,7 @@ impl Int8Tiling {
             Int8Kernel::Gemv { .. } => GEMV_WARPS * WARP,
             Int8Kernel::Dp4a { .. } => 256,
             Int8Kernel::Mma { warp_m, warp_n, .. } => (self.m / warp_m) * (self.n / warp_n) * WARP,
+            Int8Kernel::Wgmma { .. } if self.m == 64 => 320,
             Int8Kernel::Wgmma { .. } => 384,
         }
     }
@@ -91,12 +122,30 @@ pub(super) fn shipped(target: &Target) -> impl Iterator<Item = Int8Tiling> {
     caps.tuning.int8_tilings.iter().map(|&(tiling, _)| tiling).filter(is_used).chain(GEMVS)
 }
 
-/// `is_aligned` says that every row of both operands is 16-byte aligned.
-pub(super) fn choose(props: &DeviceProps, shape: Shape, is_aligned: bool) -> Gemm {
-    if let Some(&tiling) = GEMVS.iter().find(|tiling| is_aligned && shape.m <= tiling.m as usize) {
-        return Gemm::new(tiling, shape.k, 1);
+pub(super) fn choose(props: &DeviceProps, shape: Shape, needs: Needs) -> Gemm {
+    let Needs { is_aligned, has_one_matrix, experts } = needs;
+    if let Some(code) = knob(&format!("T{}x{}", shape.k, shape.n), shape.m) {
+        let [splits, cooperative, cluster, stages, n, m] =
+            [1, 10, 100, 1000, 10000, 100000].map(|it| (code / it % 10) as u32);
+        let kernel = Int8Kernel::Wgmma { stages, cluster, cooperative: cooperative == 1 };
+        return Gemm::new(Int8Tiling { kernel, m: 64 * m, n: 64 * n }, shape.k, splits as usize);
     }
     let (tuning, result_bytes) = (props.target.caps().tuning, 4 * shape.m * shape.n);
+    let usable = tuning.int8_tilings.iter().filter(|(tiling, _)| tiling.serves(props.own_route, is_aligned));
+    if let Some(experts) = experts {
+        // Neighbouring tiles have other weights, so no cluster can share them. The experts fill the card without split-K.
+        let cycles = |&&(tiling, rate): &&(Int8Tiling, usize)| {
+            shape.m.div_ceil(experts).next_multiple_of(tiling.m as usize) * shape.n * shape.k / rate
+        };
+        let best = usable.filter(|(tiling, _)| tiling.cluster() == 1).min_by_key(cycles);
+        return Gemm::new(best.expect("every route has a tiling without clusters").0, shape.k, 1);
+    }
+    let suits = |tiling: &&Int8Tiling| {
+        is_aligned && has_one_matrix && shape.m <= tiling.m as usize && knob("GEMV", shape.m) != Some(0)
+    };
+    if let Some(&tiling) = GEMVS.iter().find(suits) {
+        return Gemm::new(tiling, shape.k, 1);
+    }
     // A rough time: the busiest SM's tiles, one after another.
     let cycles = |&(&(tiling, rate), splits): &(&(Int8Tiling, usize), usize)| {
         let waves =
@@ -107,7 +156,6 @@ pub(super) fn choose(props: &DeviceProps, shape: Shape, is_aligned: bool) -> Gem
         waves * ((tiling.m * tiling.n) as usize * k / rate) + if splits > 1 { reduction } else { 0 }
     };
     let max_splits = (MAX_PARTIAL_BYTES / result_bytes).clamp(1, MAX_SPLITS);
-    let usable = tuning.int8_tilings.iter().filter(|(tiling, _)| tiling.serves(props.own_route, is_aligned));
     let choices = usable.flat_map(|entry| (1..=max_splits).map(move |splits| (entry, splits)));
     let (&(tiling, _), splits) = choices.min_by_key(cycles).expect("every route has a tiling");
     Gemm::new(tiling, shape.k, splits)

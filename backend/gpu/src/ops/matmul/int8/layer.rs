@@ -1,0 +1,98 @@
+//! Every op that is an INT8 layer, in one form.
+
+use gyre_ops::convrot::{MatMulInputs, Scales};
+use gyre_ops::linear::Epilogue;
+use gyre_ops::{Group, Int8Epilogue};
+
+use super::*;
+
+/// `T` is a description, an address or anything else that there is one of for each input.
+pub(in crate::ops::matmul) struct Layer<T> {
+    pub group: Option<Group>,
+    pub epilogue: Epilogue,
+    /// One for each matrix. There may be no scales, and no biases.
+    pub weights: Vec<T>,
+    pub scales: Vec<T>,
+    pub biases: Vec<T>,
+    pub activations: T,
+    /// For activations that are plain I8 rows.
+    pub row_scales: Option<T>,
+    /// The epsilon and the weights.
+    pub norm: Option<(f32, T)>,
+    pub expert_ids: Option<T>,
+    /// The rest are those of an [`Int8Epilogue`].
+    pub factor: Option<f32>,
+    pub shift: Option<T>,
+    pub gate: Option<T>,
+    pub residual: Option<T>,
+}
+
+impl<T: Copy> Layer<T> {
+    pub fn of(op: Op, inputs: &[T]) -> Result<Self, Refusal> {
+        match op {
+            Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. } => {
+                Self::of_one_matrix(Int8Epilogue::none(group), Scales::of(op), inputs)
+            }
+            Op::Int8Epilogue(epilogue) => Self::of_one_matrix(epilogue, Scales::USUAL, inputs),
+            Op::Linear(layer) => Self::of_linear(layer, inputs),
+            op => {
+                let layer = gyre_ops::Linear::of_matmul(op).ok_or(Refusal::Op { name: op.name().into() })?;
+                Self::of_linear(layer, inputs)
+            }
+        }
+    }
+
+    fn of_one_matrix(epilogue: Int8Epilogue, scales: Scales, inputs: &[T]) -> Result<Self, Refusal> {
+        let fused = epilogue.inputs(inputs);
+        let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
+            scales.inputs(fused.matmul)?;
+        Ok(Self {
+            group: epilogue.group,
+            epilogue: if epilogue.residual { Epilogue::Residual } else { Epilogue::Single },
+            weights: vec![weights],
+            scales: weight_scales.into_iter().collect(),
+            biases: bias.into_iter().collect(),
+            activations,
+            row_scales,
+            norm: None,
+            expert_ids: None,
+            factor: epilogue.factor,
+            shift: fused.shift.copied(),
+            gate: fused.gate.copied(),
+            residual: fused.residual.copied(),
+        })
+    }
+
+    fn of_linear(layer: gyre_ops::Linear, inputs: &[T]) -> Result<Self, Refusal> {
+        let inputs = layer.inputs(inputs)?;
+        Ok(Self {
+            group: layer.convrot,
+            epilogue: layer.epilogue,
+            weights: inputs.weights.to_vec(),
+            scales: inputs.scales.to_vec(),
+            biases: inputs.biases.to_vec(),
+            activations: *inputs.activations,
+            row_scales: None,
+            norm: layer.norm.zip(inputs.norm_weights.copied()),
+            expert_ids: inputs.expert_ids.copied(),
+            factor: None,
+            shift: None,
+            gate: None,
+            residual: inputs.residual.copied(),
+        })
+    }
+
+    pub fn has_glu(&self) -> bool {
+        matches!(self.epilogue, Epilogue::Gated(_))
+    }
+
+    /// Whether it has any part of an [`Int8Epilogue`] before the residual.
+    pub fn rescales(&self) -> bool {
+        self.factor.is_some() || self.shift.or(self.gate).is_some()
+    }
+
+    /// The size of the rotation and its normalizer, as kernels take them.
+    pub fn rotation(&self) -> (u32, f32) {
+        quantize::rotation(self.group)
+    }
+}
