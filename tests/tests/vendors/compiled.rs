@@ -17,12 +17,12 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         Some(_) => &["v_dot4_i32_iu8"],
     };
     let mut instructions: Vec<&[&str]> = match kernel.file {
-        "int8_dp4a" | "int8_gemv" | "gemm_dp4a" | "gemv_dp4a" => vec![dot4],
+        "int8_dp4a" | "int8_gemv" | "int8_gemv_fused" | "gemm_dp4a" | "gemv_dp4a" => vec![dot4],
         "gemv_float" | "gemm_float" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
         "gemv_mma" if kernel.defines.contains(&("FLOAT16_WEIGHTS", 1)) => {
             vec![&["HMMA.16816"], &["UBLKCP", "LDGSTS"]]
         }
-        "gemv_mma" => vec![&["IMMA.16832"], &["UBLKCP", "LDGSTS"]],
+        "gemv_mma" | "int8_gemv_mma" => vec![&["IMMA.16832"], &["UBLKCP", "LDGSTS"]],
         // `mma.sync` and `ldmatrix`, and from Ampere on `cp.async` where the rows are aligned for it.
         "int8_mma" if target.compiled_level() < 80 => vec![&["IMMA.8816"], &["LDSM"]],
         "int8_mma" if kernel.defines.contains(&("ALIGNED", 0)) => vec![&["IMMA.16832"], &["LDSM"]],

@@ -176,6 +176,27 @@ GYRE_INLINE void tma_load_4d(void* shared, const TensorMap& map, int byte, int r
                  ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(plane), "r"(volume), "r"(shared_address(&barrier)) : "memory");
 }
 
+// Tells the L2 cache whether to drop what a load reads before other data.
+GYRE_INLINE u64 cache_policy(bool evicts_first) {
+    u64 first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0; createpolicy.fractional.L2::evict_normal.b64 %1;" : "=l"(first), "=l"(normal));
+    return evicts_first ? first : normal;
+}
+
+// `tma_load` with a `cache_policy`.
+template <int Blocks>
+GYRE_INLINE void tma_load(void* shared, const TensorMap& map, int byte, int row, MBarrier& barrier, u64 policy) {
+    if constexpr (Blocks == 1) {
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
+                     ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)), "l"(policy) : "memory");
+    } else {
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+                     " [%0], [%1, {%2, %3}], [%4], %5, %6;"
+                     ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)),
+                       "h"(u16((1 << Blocks) - 1)), "l"(policy) : "memory");
+    }
+}
+
 // A wgmma descriptor for an operand that TMA wrote with the 128-byte swizzle, so in groups of eight rows that lie 1024
 // bytes apart. Adding 1 advances it by 16 bytes.
 GYRE_INLINE u64 smem_descriptor(const void* shared) {

@@ -130,7 +130,7 @@ impl Problem<'_> {
         })
     }
 
-    fn tile_as(
+    pub fn tile_as(
         &self,
         props: &DeviceProps,
         acts_in_stage: bool,
