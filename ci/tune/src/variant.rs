@@ -58,14 +58,14 @@ impl Variant {
                     ("mma", &[k, stages, warp_m, warp_n]) => {
                         Int8Kernel::Mma { k, stages, warp_m, warp_n, aligned: true }
                     }
-                    ("wgmma", &[stages, cluster]) => {
-                        Int8Kernel::Wgmma { stages, cluster, cooperative: false }
+                    ("wgmma" | "cooperative", &[stages, cluster]) => {
+                        Int8Kernel::Wgmma { stages, cluster, cooperative: kernel == "cooperative" }
                     }
                     _ => bail!("`{text}` is no INT8 variant"),
                 };
                 let mut gemm = Gemm::new(Int8Tiling { kernel: choice, m, n }, k, splits as usize);
                 define(&mut gemm.kernel, macros)?;
-                Box::new(int8::Linear::with_gemm(props, signature, |_, _| gemm)?)
+                Box::new(int8::Linear::with_gemm(props, signature, gemm)?)
             }
             (Op::W4a8(layer), _, _) => {
                 let choice = match (kernel, parameters.as_slice()) {

@@ -55,6 +55,8 @@ const fn mma(stages: u32, warp_m: u32, warp_n: u32, aligned: bool) -> Int8Kernel
 
 pub(super) const H100: Tuning = Tuning {
     int8_tilings: &[
+        tiling(Int8Kernel::Wgmma { stages: 5, cluster: 2, cooperative: true }, 128, 192, 3500),
+        tiling(Int8Kernel::Wgmma { stages: 7, cluster: 2, cooperative: true }, 128, 128, 3450),
         tiling(Int8Kernel::Wgmma { stages: 5, cluster: 2, cooperative: false }, 128, 192, 3400),
         tiling(Int8Kernel::Wgmma { stages: 6, cluster: 2, cooperative: false }, 128, 128, 3280),
         tiling(Int8Kernel::Wgmma { stages: 8, cluster: 1, cooperative: false }, 64, 128, 2180),

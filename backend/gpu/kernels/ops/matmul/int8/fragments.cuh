@@ -35,11 +35,17 @@ struct StripTarget {
     }
 };
 
+// From an even column of a row of results on. Where there is none it is -0, which changes no value.
+GYRE_INLINE float2 residual_pair(const Int8Params& p, int row, int column) {
+    const int n = p.matrices[0].n;
+    return p.residual && row >= 0 && column < n ? *reinterpret_cast<const float2*>(p.residual + i64(row) * n + column) : make_float2(-0.0f, -0.0f);
+}
+
 // `acc(r, c)` gives a pair of neighbours, in row `rows[r]` of the results and from the layer's column `column + 8c`.
-// `terms(offset)` describes column `column + offset`. Within a batch of pairs, the epilogue's loads wait for no store,
-// so `Batch` is as wide as the registers allow.
-template <int Pairs, int Strip, int Batch, int Rows, class Acc, class Terms>
-GYRE_INLINE void store_fragments(const Int8Params& p, int split, const int (&rows)[Rows], const float (&scales)[Rows], int column, Acc acc, Terms terms) {
+// `residual(r, c)` gives theirs, and `terms(offset)` describes column `column + offset`. Within a batch of pairs, the
+// epilogue's loads wait for no store, so `Batch` is as wide as the registers allow.
+template <int Pairs, int Strip, int Batch, int Rows, class Acc, class Terms, class Residual>
+GYRE_INLINE void store_fragments(const Int8Params& p, int split, const int (&rows)[Rows], const float (&scales)[Rows], int column, Acc acc, Terms terms, Residual residual) {
     constexpr int STRIP_PAIRS = Strip / 8;
     static_assert(Pairs % (2 * STRIP_PAIRS) == 0 && STRIP_PAIRS % Batch == 0, "a lane has both strips of gate and up, in whole batches");
     const auto dequantize_pairs = [&](float2 (&results)[Rows], int c) {
@@ -99,9 +105,8 @@ GYRE_INLINE void store_fragments(const Int8Params& p, int split, const int (&row
                     const ColumnEpilogue even(p, column + 8 * strip + offset), odd(p, column + 8 * strip + offset + 1);
 #pragma unroll
                     for (int r = 0; r < Rows; ++r) {
-                        float2 residual = make_float2(-0.0f, -0.0f);
-                        if (p.residual && to.holds(r, offset)) residual = *reinterpret_cast<const float2*>(p.residual + (column + 8 * strip) + i64(rows[r]) * to.n + offset);
-                        results[c][r] = make_float2(even.of(p, results[c][r].x) + residual.x, odd.of(p, results[c][r].y) + residual.y);
+                        const float2 addend = residual(r, strip + first + c);
+                        results[c][r] = make_float2(even.of(p, results[c][r].x) + addend.x, odd.of(p, results[c][r].y) + addend.y);
                     }
                 }
             }

@@ -75,5 +75,5 @@ GYRE_KERNEL(THREADS, 1) gyre_int8_mma(const Int8Params p) {
     store_fragments<ACROSS, STRIP, (LANE_ROWS > 4 ? 1 : 2)>(
         p, tile.split, rows, scales, tile.column + column,
         [&](int r, int c) { return make_int2(acc[r / Atom::LANE_ROWS][c][Atom::index(r % Atom::LANE_ROWS, 0)], acc[r / Atom::LANE_ROWS][c][Atom::index(r % Atom::LANE_ROWS, 1)]); },
-        [&](int offset) { return terms[column + offset]; });
+        [&](int offset) { return terms[column + offset]; }, [&](int r, int c) { return residual_pair(p, rows[r], tile.column + column + 8 * c); });
 }

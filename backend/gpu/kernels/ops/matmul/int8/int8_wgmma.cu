@@ -5,8 +5,8 @@
 // which would otherwise idle the tensor cores. The CTAs of a cluster have neighbouring tiles along M, and each
 // multicasts a part of their common weights.
 //
-// TILE_M, TILE_N, STAGES, CLUSTER. STRIP: as in `problem.cuh`. Rows of both operands are 16-byte aligned. Experts need a
-// cluster of one.
+// TILE_M, TILE_N, STAGES, CLUSTER. COOPERATIVE: the consumers instead take half of each tile, which ends sooner if a CTA
+// has only one. STRIP: as in `problem.cuh`. Rows of both operands are 16-byte aligned. Experts need a cluster of one.
 #include "arch/hopper.cuh"
 #include "ops/matmul/int8/fragments.cuh"
 
@@ -16,15 +16,15 @@ struct Int8WgmmaParams {
     TensorMap quants;
     TensorMap weights[3];
     Int8Params gemm;
-    // Of the next layer's weights, for the L2 cache.
-    const u8* next_weights;
-    u32 next_bytes;
     // Tiles of a whole cluster, over all splits. Unused with experts.
     int tiles;
-    // Rows in a box of weights.
-    int box_rows;
+    // Whether a box of weights is one strip, and not all that a CTA loads of a stage.
+    int has_strips;
     // Whether the weights may be read before the previous kernel ends.
     int is_hazard_free;
+    // Whether all the tiles that read the same weights run together. The L2 cache then drops those first, and keeps the
+    // activations.
+    int reads_weights_once;
 };
 
 constexpr int TILE_K = 128;
@@ -37,7 +37,6 @@ constexpr int OWN_COLUMNS = TILE_N / CLUSTER;
 // beside them. Otherwise the producers are a warpgroup, which gives its registers to the consumers.
 constexpr bool IS_SMALL = TILE_M == 64;
 constexpr int THREADS = CONSUMERS * WARPGROUP + (IS_SMALL ? 2 * WARP : WARPGROUP);
-constexpr int PREFETCH_BYTES = 8192;
 // Named barriers, one of each kind for each consumer.
 constexpr int TURN = 1, TERMS = TURN + CONSUMERS;
 
@@ -66,42 +65,51 @@ GYRE_INLINE Tile block_tile(const Int8Params& p, int index) {
     return tile;
 }
 
-// Calls `load(tile, start of the K tile, stage, its barrier)` whenever a stage is free for `bytes` more.
+// Calls `load(start of the K tile, stage, its barrier)` for each K tile, once a stage is free for its `bytes`.
 template <class Load>
-GYRE_INLINE void produce(const Int8Params& p, int tiles, Shared& shared, int bytes, Load load) {
-    PipelineState<STAGES> at;
-    for (int index = blockIdx.x / CLUSTER; index < tiles; index += gridDim.x / CLUSTER) {
-        const Tile tile = block_tile(p, index);
+GYRE_INLINE void produce(const Tile& tile, Shared& shared, PipelineState<STAGES>& at, int bytes, Load load) {
 #pragma unroll 1
-        for (int start = tile.start; start < tile.end; start += TILE_K, at.advance()) {
-            shared.emptied[at.stage].wait(at.parity ^ 1);
-            shared.filled[at.stage].arrive_expecting(bytes);
-            load(tile, start, shared.stages[at.stage], shared.filled[at.stage]);
-        }
+    for (int start = tile.start; start < tile.end; start += TILE_K, at.advance()) {
+        shared.emptied[at.stage].wait(at.parity ^ 1);
+        shared.filled[at.stage].arrive_expecting(bytes);
+        load(start, shared.stages[at.stage], shared.filled[at.stage]);
     }
 }
 
 GYRE_INLINE void load_weights(const Int8WgmmaParams& p, Shared& shared) {
+    constexpr int STRIPS = OWN_COLUMNS / STRIP;
     const int own_start = cluster_rank() * OWN_COLUMNS, tiles = tile_count(p);
     if (!is_elected()) return;
-    produce(p.gemm, tiles, shared, TILE_N * TILE_K, [&](const Tile& tile, int start, Stage& stage, MBarrier& filled) {
-#pragma unroll 1
-        for (int column = own_start; column < own_start + OWN_COLUMNS; column += p.box_rows) {
-            const Place at(p.gemm, tile.column + column, STRIP);
-            tma_load<CLUSTER>(stage.weights[column], p.weights[at.matrix], start, tile.expert * p.gemm.matrices[0].n + at.column, filled);
+    PipelineState<STAGES> at;
+    for (int index = blockIdx.x / CLUSTER; index < tiles; index += gridDim.x / CLUSTER) {
+        const Tile tile = block_tile(p.gemm, index);
+        // Each strip's first row, and in the lowest two bits its matrix. The producer has few registers.
+        u32 strips[STRIPS];
+#pragma unroll
+        for (int i = 0; i < STRIPS; ++i) {
+            const Place place(p.gemm, tile.column + own_start + i * STRIP, STRIP);
+            strips[i] = 4 * u32(tile.expert * p.gemm.matrices[0].n + place.column) + place.matrix;
         }
-    });
-    // The memory would otherwise idle until the next GEMM starts.
-#pragma unroll 1
-    for (u32 at = blockIdx.x * PREFETCH_BYTES; at + PREFETCH_BYTES <= p.next_bytes; at += gridDim.x * PREFETCH_BYTES) prefetch(p.next_weights + at, PREFETCH_BYTES);
+        produce(tile, shared, at, TILE_N * TILE_K, [&](int start, Stage& stage, MBarrier& filled) {
+            pin(strips);
+#pragma unroll
+            for (int i = 0; i < STRIPS; ++i) {
+                if (i > 0 && !p.has_strips) break;
+                tma_load<CLUSTER>(stage.weights[own_start + i * STRIP], p.weights[strips[i] % 4], start, strips[i] / 4, filled, cache_policy(p.reads_weights_once));
+            }
+        });
+    }
 }
 
 GYRE_INLINE void load_quants(const Int8WgmmaParams& p, Shared& shared) {
     pdl_wait();
     const int tiles = tile_count(p);
     if (!is_elected()) return;
-    produce(p.gemm, tiles, shared, TILE_M * TILE_K,
-            [&](const Tile& tile, int start, Stage& stage, MBarrier& filled) { tma_load<1>(stage.quants, p.quants, start, tile.row, filled); });
+    PipelineState<STAGES> at;
+    for (int index = blockIdx.x / CLUSTER; index < tiles; index += gridDim.x / CLUSTER) {
+        const Tile tile = block_tile(p.gemm, index);
+        produce(tile, shared, at, TILE_M * TILE_K, [&](int start, Stage& stage, MBarrier& filled) { tma_load<1>(stage.quants, p.quants, start, tile.row, filled); });
+    }
 }
 
 GYRE_INLINE void consume(const Int8Params& p, int tiles, Shared& shared, int consumer) {
@@ -134,9 +142,17 @@ GYRE_INLINE void consume(const Int8Params& p, int tiles, Shared& shared, int con
 
         // A phase bit tells only two passes apart, so a consumer may not look at the pipeline before its turn.
         if (!COOPERATIVE && index != first) sync_named(TURN + consumer, CONSUMERS * WARPGROUP);
-        if (p.residual && p.splits == 1 && thread < min(64 * M_SUBTILES, p.m - tile.row - first_row)) {
+        // Half a tile leaves the registers to hold its residual.
+        float2 residuals[2 * M_SUBTILES][COOPERATIVE ? TILE_N / 8 : 1];
+        if constexpr (COOPERATIVE) {
+#pragma unroll
+            for (int i = 0; i < 2 * M_SUBTILES * TILE_N / 8; ++i) {
+                const int r = i / (TILE_N / 8), c = i % (TILE_N / 8);
+                residuals[r][c] = residual_pair(p, tile.result_row(p, row + row_of(r)), tile.column + column + 8 * c);
+            }
+        } else if (p.residual && tile.split == 0 && thread < min(TILE_M, p.m - tile.row)) {
             const int n = p.matrices[0].n;
-            prefetch(p.residual + i64(tile.row + first_row + thread) * n + tile.column, 4 * min(TILE_N, n - tile.column));
+            prefetch(p.residual + i64(tile.row + thread) * n + tile.column, 4 * min(TILE_N, n - tile.column));
         }
         int acc[M_SUBTILES][TILE_N / 2] = {};
         u32 previous = 0;
@@ -174,11 +190,12 @@ GYRE_INLINE void consume(const Int8Params& p, int tiles, Shared& shared, int con
         for (int subtile = 0; subtile < M_SUBTILES; ++subtile) pin(acc[subtile]);
         release(previous);
 
-        constexpr int BATCH = IS_SMALL || M_SUBTILES * TILE_N > 256 ? 1 : 4;
+        constexpr int BATCH = IS_SMALL || TILE_N > 128 ? 1 : 4;
         store_fragments<TILE_N / 8, STRIP, BATCH>(
             p, tile.split, rows, scales, tile.column + column,
             [&](int r, int c) { return make_int2(acc[r / 2][4 * c + r % 2 * 2], acc[r / 2][4 * c + r % 2 * 2 + 1]); },
-            [&](int offset) { return terms[column + offset]; });
+            [&](int offset) { return terms[column + offset]; },
+            [&](int r, int c) { return COOPERATIVE ? residuals[r][COOPERATIVE * c] : residual_pair(p, rows[r], tile.column + column + 8 * c); });
     }
 }
 

@@ -38,7 +38,7 @@ struct Int8Params {
     Glu glu;
     // 1 for a dense layer.
     int experts;
-    // N counts the layer's columns, and is even.
+    // N counts the layer's columns, and is even unless a BLAS left the partials.
     int m, n, k;
     int splits;
     // The K of each split: a multiple of every kernel's K tile.

@@ -1,16 +1,22 @@
-//! The fused INT8 layer for one row, or for the experts of a few tokens. It is tiled as `gemv_mma` is.
+//! The INT8 GEMVs, which tile and stream their weights as `gemv_mma` does for one row.
 
 use super::tiling::{ACT_BLOCK, Problem, Tiling};
 use super::*;
 use crate::arch::Caps;
-use crate::ops::args::{ExpertIds, GemvMmaParams, Glu, Int8GemvFusedParams};
+use crate::ops::args::{ExpertIds, GemvMmaParams, Glu, Int8GemvFusedParams, Int8GemvMmaParams, Int8Params};
 use crate::ops::matmul::int8::{Layer, MAX_NORM_WIDTH, knob};
 use crate::ops::matmul::problem::address;
 
-pub const KERNEL: Kernel = Kernel::new("int8_gemv_fused", Vec::new());
+pub const ONE_ROW: Kernel = Kernel::new("int8_gemv_fused", Vec::new());
+pub const FEW_ROWS: Kernel = Kernel::new("int8_gemv_mma", Vec::new());
+/// That kernel's most rows, and where its sums end in shared memory.
+const MAX_M: usize = 32;
+const SUMS_END: usize = 256 + 2 * MAX_M * 36 * size_of::<i32>();
 /// Each token-expert pair reads its weights anew. With a pair for every so many experts, a tenth of that is repeated,
 /// which costs as much as the launches that sort the pairs for the GEMM.
 const EXPERTS_PER_PAIR: usize = 4;
+/// Each pair needs a few SMs.
+const MAX_PAIRS: usize = 64;
 
 pub fn runs_on(caps: &Caps) -> bool {
     caps.mma.is_some() && caps.cp_async
@@ -21,7 +27,8 @@ pub fn can_stream(weights: &TensorDesc) -> bool {
     k.is_multiple_of(ACT_BLOCK) && n <= MAX_WIDTH && is_fully_aligned(weights) && !weights.is_empty()
 }
 
-pub struct Gemv {
+/// The whole layer in one launch, for one row or for the experts of a few tokens.
+pub struct OneRow {
     op: Op,
     geometry: Geometry,
     pdl_inputs: Vec<usize>,
@@ -32,30 +39,21 @@ pub struct Gemv {
     params: Int8GemvFusedParams,
 }
 
-impl Gemv {
+impl OneRow {
     pub fn plan(props: &DeviceProps, op: Op, layer: &Layer<TensorDesc>) -> Option<Self> {
         let (caps, Layer { weights, activations, expert_ids, .. }) = (props.target.caps(), layer);
-        let ([k, _, experts, _], has_glu) = (weights[0].shape(), layer.has_glu());
+        let [k, _, experts, _] = weights[0].shape();
         let [slots, tokens, ..] = expert_ids.map_or([1, activations.rows(), 1, 1], |ids| ids.shape());
         let suits = runs_on(&caps)
-            && (tokens == 1
-                || knob("PAIRS", tokens).map_or(
-                    slots * tokens <= (experts / EXPERTS_PER_PAIR).min(props.sm_count as usize),
-                    |it| it == 1 && experts > 1,
-                ))
+            && (tokens == 1 || slots * tokens <= (experts / EXPERTS_PER_PAIR).min(MAX_PAIRS))
             && weights.iter().all(can_stream)
             && activations.dtype() == DType::F32
             && is_fully_aligned(activations)
             && layer.norm.is_none_or(|(_, weights)| is_fully_aligned(&weights) && k <= MAX_NORM_WIDTH)
             && !layer.scales.is_empty()
             && !layer.rescales();
-        let problem = Problem {
-            weights: if has_glu { &weights[..1] } else { weights },
-            has_glu,
-            m: 1,
-            gemvs: slots * tokens,
-        };
-        let Tiling { params, ctas, threads, shared_bytes } = suits.then(|| problem.tile(props))??;
+        let Tiling { params, ctas, threads, shared_bytes } =
+            suits.then(|| problem(layer, slots * tokens).tile(props))??;
         let gemv = GemvMmaParams {
             expert_ids: expert_ids
                 .map_or(Some(Zeroable::zeroed()), |ids| ExpertIds::of(&ids, activations).ok())?,
@@ -83,9 +81,9 @@ impl Gemv {
     }
 }
 
-impl Launcher for Gemv {
+impl Launcher for OneRow {
     fn kernels(&self) -> Vec<Kernel> {
-        vec![KERNEL]
+        vec![ONE_ROW]
     }
 
     fn pdl_inputs(&self) -> &[usize] {
@@ -98,26 +96,89 @@ impl Launcher for Gemv {
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let layer = Layer::of(self.op, at.inputs)?;
-        let Neighbours { is_hazard_free, next_weights: [next_weights, next_bytes] } = at.neighbours;
         let mut gemv = GemvMmaParams {
             expert_ids: ExpertIds { ids: layer.expert_ids.unwrap_or(0), ..self.params.gemv.expert_ids },
             results: at.outputs[0],
             activations: layer.activations,
             norm_weights: layer.norm.map_or(0, |(_, weights)| weights),
             residual: layer.residual.unwrap_or(0),
-            is_hazard_free: is_hazard_free.into(),
-            next_weights,
-            next_bytes: next_bytes.min(self.prefetched_span) as u32,
-            ..self.params.gemv
+            ..with_neighbours(self.params.gemv, at.neighbours, self.prefetched_span)
         };
-        for (index, (matrix, &data)) in gemv.matrices.iter_mut().zip(&layer.weights).enumerate() {
-            (matrix.data, matrix.biases[0]) = ([data; 2], address(layer.biases.get(index)));
-        }
-        if layer.has_glu() {
-            (gemv.matrices[0].data[1], gemv.matrices[0].biases[1]) =
-                (layer.weights[1], address(layer.biases.get(1)));
-        }
+        bind_matrices(&mut gemv, &layer);
         let scales = [0, 1, 2].map(|index| address(layer.scales.get(index)));
-        stream.launch(&KERNEL, self.geometry, &Int8GemvFusedParams { gemv, scales, ..self.params })
+        stream.launch(&ONE_ROW, self.geometry, &Int8GemvFusedParams { gemv, scales, ..self.params })
+    }
+}
+
+fn bind_matrices(gemv: &mut GemvMmaParams, layer: &Layer<u64>) {
+    for (index, (matrix, &data)) in gemv.matrices.iter_mut().zip(&layer.weights).enumerate() {
+        (matrix.data, matrix.biases[0]) = ([data; 2], address(layer.biases.get(index)));
+    }
+    if layer.has_glu() {
+        (gemv.matrices[0].data[1], gemv.matrices[0].biases[1]) =
+            (layer.weights[1], address(layer.biases.get(1)));
+    }
+}
+
+fn problem(layer: &Layer<TensorDesc>, gemvs: usize) -> Problem<'_> {
+    let has_glu = layer.has_glu();
+    Problem { weights: if has_glu { &layer.weights[..1] } else { &layer.weights }, has_glu, m: 1, gemvs }
+}
+
+/// The launch of `int8_gemv_mma`, which takes the place of a GEMM.
+pub struct FewRows {
+    geometry: Geometry,
+    prefetched_span: u64,
+    /// Without the addresses.
+    tiling: GemvMmaParams,
+}
+
+impl FewRows {
+    /// For `m` rows of quants that are aligned to 16 bytes.
+    pub fn plan(props: &DeviceProps, layer: &Layer<TensorDesc>, m: usize) -> Option<Self> {
+        let caps = props.target.caps();
+        let suits = runs_on(&caps)
+            && m <= MAX_M
+            && layer.expert_ids.is_none()
+            && layer.weights.iter().all(can_stream)
+            && knob("FEW", m) != Some(0);
+        let Tiling { params, ctas, threads, shared_bytes } =
+            suits.then(|| problem(layer, 1).tile_as(props, false, 1, 2))??;
+        // The sums lie where `gemv_mma` has its partials and its row, which may be too little.
+        let extra = SUMS_END.saturating_sub(params.stages_offset as usize);
+        let shared_bytes = Some(shared_bytes + extra).filter(|&bytes| bytes <= caps.shared_bytes)?;
+        Some(Self {
+            geometry: Geometry { shared_bytes: count(shared_bytes), ..blocks(ctas, threads) },
+            prefetched_span: knob("SPAN", m).map_or(caps.tuning.prefetched_span, |it| (it as u64) << 20),
+            tiling: GemvMmaParams {
+                experts: 1,
+                stages_offset: params.stages_offset + count(extra),
+                stages_in_flight: knob("FLIGHT", m)
+                    .map_or(params.stages_in_flight, |it| count(it).min(params.stages)),
+                ..params
+            },
+        })
+    }
+
+    pub fn launch(
+        &self,
+        stream: &mut dyn Dispatch,
+        layer: &Layer<u64>,
+        gemm: Int8Params,
+        neighbours: Neighbours,
+    ) -> Result<(), Error> {
+        let mut gemv = with_neighbours(self.tiling, neighbours, self.prefetched_span);
+        bind_matrices(&mut gemv, layer);
+        stream.launch(&FEW_ROWS, self.geometry, &Int8GemvMmaParams { gemv, gemm })
+    }
+}
+
+fn with_neighbours(gemv: GemvMmaParams, neighbours: Neighbours, prefetched_span: u64) -> GemvMmaParams {
+    let Neighbours { is_hazard_free, next_weights: [next_weights, next_bytes] } = neighbours;
+    GemvMmaParams {
+        is_hazard_free: is_hazard_free.into(),
+        next_weights,
+        next_bytes: next_bytes.min(prefetched_span) as u32,
+        ..gemv
     }
 }

@@ -11,6 +11,8 @@ use crate::ops::dispatch::TmaLayout;
 /// The K of a split is a multiple of this, which every kernel's K tile divides.
 pub(super) const SPLIT_GRANULE: usize = 128;
 pub(super) const EPILOGUE: Kernel = Kernel::new("int8_epilogue", Vec::new());
+/// Up to this many rows, the tiles that share weights read them at about the same time.
+const MAX_CONCURRENT_ROWS: usize = 512;
 const EPILOGUE_THREADS: u32 = 256;
 const EPILOGUE_ROWS: u32 = 4;
 
@@ -90,7 +92,7 @@ impl Gemm {
         stream: &mut dyn Dispatch,
         params: Int8Params,
         sort: Option<ExpertSort>,
-        neighbours: Neighbours,
+        is_hazard_free: bool,
     ) -> Result<(), Error> {
         let &Self { tiling, splits, .. } = self;
         let [m, n, k] = [params.m, params.n, params.k].map(|size| size as usize);
@@ -107,10 +109,10 @@ impl Gemm {
         let geometry = Geometry { shared_bytes: tiling.shared_bytes(), ..blocks(tiles, tiling.threads()) };
         if let Int8Kernel::Wgmma { cluster, .. } = tiling.kernel {
             let positions = sort.map_or(params.m, |sort| sort.max_positions(params.m));
-            let Neighbours { is_hazard_free, next_weights: [next_weights, next_bytes] } = neighbours;
             let params = Int8WgmmaParams {
-                next_weights,
-                next_bytes: count(next_bytes as usize),
+                reads_weights_once: knob("ONCE", m)
+                    .map_or(sort.is_some() || m <= MAX_CONCURRENT_ROWS, |it| it == 1)
+                    .into(),
                 tiles: count(tiles),
                 is_hazard_free: is_hazard_free.into(),
                 ..self.with_maps(stream, gemm, positions, cluster)?
@@ -146,11 +148,12 @@ impl Gemm {
             })
         };
         // A tile of several matrices is put together from strips.
-        let box_rows = if gemm.matrices[1].n > 0 { gemm.strip } else { self.tiling.n / cluster };
+        let has_strips = gemm.matrices[1].n > 0;
+        let box_rows = if has_strips { gemm.strip } else { self.tiling.n / cluster };
         let mut params = Int8WgmmaParams {
             quants: map(gemm.quants, rows, self.tiling.m)?,
             gemm,
-            box_rows,
+            has_strips: has_strips.into(),
             ..Zeroable::zeroed()
         };
         for (weights, matrix) in params.weights.iter_mut().zip(gemm.matrices).filter(|(_, it)| it.n > 0) {

@@ -1,7 +1,7 @@
 //! The INT8 ConvRot layer, dense or by expert, alone or fused.
 //!
 //! One row goes to a GEMV that does everything. Otherwise a pass has up to four launches: `moe_sort` with experts,
-//! `convrot_quantize` for F32 activations, one GEMM of the card's route for all the matrices, and `int8_epilogue` after
+//! `convrot_quantize` for F32 activations, one matmul for all the matrices, and `int8_epilogue` after
 //! split-K or a BLAS.
 
 pub mod gemm;
@@ -16,16 +16,13 @@ pub(super) use self::layer::Layer;
 pub(super) use self::quantize::MAX_NORM_WIDTH;
 use self::quantize::{Quantizer, check_packed};
 use self::tiling::{MATRIX_GRANULE, Needs};
-use super::gemv::int8 as fused_gemv;
+use super::gemv::int8::{self as gemv, FewRows, OneRow};
 use super::problem::address;
 use super::*;
 use crate::arch::route::Int8Route;
 use crate::blas::{MAX_OPERAND_BYTES, VendorGemm};
 use crate::ops::args::{ConvrotQuantizeParams, ExpertIds, Glu, Int8Params};
 use crate::ops::moe::sort::{self, ExpertSort, MAX_EXPERTS};
-
-/// Up to this many rows, a GEMM is bound by reading its weights.
-const MAX_STREAMED_ROWS: usize = 64;
 
 pub(crate) fn knob(name: &str, m: usize) -> Option<usize> {
     std::env::var(format!("X_{name}_{m}")).or(std::env::var(format!("X_{name}"))).ok()?.parse().ok()
@@ -40,7 +37,7 @@ pub(crate) fn catalog(target: &Target) -> Vec<Kernel> {
     let gemms = tiling::shipped(target).map(|tiling| tiling.configured());
     gemms
         .chain([gemm::EPILOGUE])
-        .chain(fused_gemv::runs_on(&target.caps()).then_some(fused_gemv::KERNEL))
+        .chain([gemv::ONE_ROW, gemv::FEW_ROWS].into_iter().filter(|_| gemv::runs_on(&target.caps())))
         .collect()
 }
 
@@ -50,11 +47,11 @@ pub(crate) fn plan(props: &DeviceProps, signature: &Signature) -> PlanResult {
     // Hosts convert experts only if this accepts them, so it refuses at every batch size those that either kernel would.
     if layer.expert_ids.is_some() {
         let weights = &layer.weights[0];
-        if !has_own_tensor_route || !fused_gemv::runs_on(&props.target.caps()) {
+        if !has_own_tensor_route || !gemv::runs_on(&props.target.caps()) {
             return Err(Refusal::Op { name: signature.op().name().into() });
         }
         Refusal::check_layout(
-            fused_gemv::can_stream(weights),
+            gemv::can_stream(weights),
             "INT8 experts",
             "aligned, and a multiple of 64 wide",
         )?;
@@ -64,17 +61,33 @@ pub(crate) fn plan(props: &DeviceProps, signature: &Signature) -> PlanResult {
         ])?;
     }
     if props.own_route != Int8Route::Dp4a
-        && let Some(gemv) = fused_gemv::Gemv::plan(props, signature.op(), &layer)
+        && let Some(gemv) = OneRow::plan(props, signature.op(), &layer)
     {
         return Ok(Box::new(gemv));
     }
     if layer.weights.len() > 1 && !has_own_tensor_route {
         return Err(Refusal::Op { name: signature.op().name().into() });
     }
-    Ok(Box::new(Linear::with_gemm(props, signature, |shape, needs| tiling::choose(props, shape, needs))?))
+    let choose = |shape: Shape, needs: Needs| {
+        let few_rows =
+            (has_own_tensor_route && needs.is_aligned).then(|| FewRows::plan(props, &layer, shape.m));
+        few_rows.flatten().map_or_else(
+            || Matmul::Gemm(tiling::choose(props, shape, needs)),
+            |it| Matmul::Gemv(Box::new(it)),
+        )
+    };
+    Ok(Box::new(Linear::new(props, signature, choose)?))
 }
 
-/// A layer that is planned as a GEMM.
+/// What multiplies the quants.
+enum Matmul {
+    Gemv(Box<FewRows>),
+    Gemm(Gemm),
+    /// The GEMM runs if the vendor's BLAS declines.
+    Blas(Gemm),
+}
+
+/// A layer whose activations are quantized before its matmul starts.
 pub struct Linear {
     op: Op,
     /// Without experts, a token is a row.
@@ -85,23 +98,24 @@ pub struct Linear {
     sort: Option<ExpertSort>,
     /// For F32 activations.
     quantizer: Option<Quantizer>,
-    /// Whether the vendor's BLAS is asked first.
-    tries_blas: bool,
-    gemm: Gemm,
+    matmul: Matmul,
     /// The sizes, with offsets in place of the addresses in scratch and in the output.
     params: Int8Params,
     pdl_inputs: Vec<usize>,
-    is_streamed: bool,
-    prefetched_bytes: u64,
     scratch: Scratch,
 }
 
 impl Linear {
+    /// With `gemm` in place of the planner's choice.
+    pub fn with_gemm(props: &DeviceProps, signature: &Signature, gemm: Gemm) -> Result<Self, Refusal> {
+        Self::new(props, signature, |_, _| Matmul::Gemm(gemm))
+    }
+
     /// `choose` gets the shape of a pass.
-    pub fn with_gemm(
+    fn new(
         props: &DeviceProps,
         signature: &Signature,
-        choose: impl FnOnce(Shape, Needs) -> Gemm,
+        choose: impl FnOnce(Shape, Needs) -> Matmul,
     ) -> Result<Self, Refusal> {
         let layer = Layer::of(signature.op(), signature.inputs())?;
         let Layer { weights, activations, .. } = &layer;
@@ -123,19 +137,29 @@ impl Linear {
             && (!is_packed || is_fully_aligned(activations));
         let needs =
             Needs { is_aligned, has_one_matrix: weights.len() == 1, experts: has_experts.then_some(experts) };
-        let gemm = choose(shape, needs);
-        let mut scratch = Scratch::default();
-        let sort = has_experts
-            .then(|| ExpertSort::plan(count(shape.m), count(experts), gemm.tile_rows(), &mut scratch));
+        let wants_blas = props.int8_route == Int8Route::Blas && k * n <= MAX_OPERAND_BYTES;
+        let matmul = match choose(shape, needs) {
+            Matmul::Gemm(gemm) if wants_blas && !gemm.is_gemv() => Matmul::Blas(gemm),
+            matmul => matmul,
+        };
+        let (mut scratch, mut sort) = (Scratch::default(), None);
+        if let Matmul::Gemm(gemm) | Matmul::Blas(gemm) = &matmul {
+            sort = has_experts
+                .then(|| ExpertSort::plan(count(shape.m), count(experts), gemm.tile_rows(), &mut scratch));
+            params.partials = scratch.reserve(gemm.partial_bytes(shape.m, shape.n));
+        }
         let quantizer = (!is_packed).then(|| Quantizer::choose(props, activations, layer.group));
         if quantizer.is_some() {
             let rows = sort.map_or(shape.m, |sort| sort.max_positions(count(shape.m)) as usize);
             [params.quants, params.row_scales] = [k, 4].map(|bytes| scratch.reserve(rows * bytes));
         }
-        params.partials = scratch.reserve(gemm.partial_bytes(shape.m, shape.n));
-        let tries_blas = props.int8_route == Int8Route::Blas && !gemm.is_gemv() && k * n <= MAX_OPERAND_BYTES;
-        let starts_early = gemm.is_wgmma() && !has_experts && !tries_blas && knob("EARLY", tokens) != Some(0);
-        let is_streamed = starts_early && m <= MAX_STREAMED_ROWS;
+        let starts_early = match &matmul {
+            Matmul::Gemv(_) => true,
+            // Which experts' weights a tile needs is known only after the sort.
+            Matmul::Gemm(gemm) => gemm.is_wgmma() && !has_experts && knob("EARLY", tokens) != Some(0),
+            Matmul::Blas(_) => false,
+        };
+        let pdl_inputs = (0..weights.len()).filter(|_| starts_early).collect();
         Ok(Self {
             op: signature.op(),
             tokens,
@@ -143,31 +167,31 @@ impl Linear {
             expert_ids,
             sort,
             quantizer,
-            tries_blas,
-            gemm,
+            matmul,
             params,
-            pdl_inputs: (0..weights.len()).filter(|_| starts_early).collect(),
-            is_streamed,
-            prefetched_bytes: if is_streamed {
-                knob("PREFETCH", m)
-                    .map_or(props.target.caps().tuning.prefetched_span / 4, |it| (it as u64) << 20)
-            } else {
-                0
-            },
+            pdl_inputs,
             scratch,
         })
+    }
+
+    fn prologue(&self) -> impl Iterator<Item = Kernel> {
+        self.sort.map(|_| sort::kernel()).into_iter().chain(self.quantizer.iter().map(|it| it.kernel.clone()))
     }
 
     fn multiply(
         &self,
         stream: &mut dyn Dispatch,
+        layer: &Layer<u64>,
         params: Int8Params,
         neighbours: Neighbours,
     ) -> Result<(), Error> {
+        let is_hazard_free = neighbours.is_hazard_free && !self.pdl_inputs.is_empty();
+        let gemm = match &self.matmul {
+            Matmul::Gemv(gemv) => return gemv.launch(stream, layer, params, neighbours),
+            Matmul::Gemm(gemm) => return gemm.launch(stream, params, self.sort, is_hazard_free),
+            Matmul::Blas(gemm) => gemm,
+        };
         let (m, n, k) = (params.m as usize, params.matrices[0].n, params.k as usize);
-        if !self.tries_blas {
-            return self.gemm.launch(stream, params, self.sort, neighbours);
-        }
         // The BLAS leaves its accumulators where the results go, so it needs no scratch.
         passes(m, blas_rows(Shape { m, n: n as usize, k })).try_for_each(|rows| {
             let part = params.rows(rows.start, rows.len());
@@ -180,7 +204,7 @@ impl Linear {
                     Int8Params { partials: matrix.results, n, splits: 1, strip: 1, ..part },
                 )
             } else {
-                self.gemm.launch(stream, part, None, neighbours)
+                gemm.launch(stream, part, None, is_hazard_free)
             }
         })
     }
@@ -255,22 +279,21 @@ fn sizes(layer: &Layer<TensorDesc>, m: usize) -> Option<Int8Params> {
 
 impl Launcher for Linear {
     fn route(&self) -> String {
-        let prologue = self
-            .sort
-            .map(|_| sort::kernel())
-            .into_iter()
-            .chain(self.quantizer.iter().map(|it| it.kernel.clone()));
-        let gemm = if self.tries_blas { format!("blas, else {}", self.gemm) } else { self.gemm.to_string() };
-        prologue.map(|kernel| kernel.name()).chain([gemm]).collect::<Vec<_>>().join(" + ")
+        let matmul = match &self.matmul {
+            Matmul::Gemv(_) => gemv::FEW_ROWS.name(),
+            Matmul::Gemm(gemm) => gemm.to_string(),
+            Matmul::Blas(gemm) => format!("blas, else {gemm}"),
+        };
+        self.prologue().map(|kernel| kernel.name()).chain([matmul]).collect::<Vec<_>>().join(" + ")
     }
 
     fn kernels(&self) -> Vec<Kernel> {
-        let prologue = self
-            .sort
-            .map(|_| sort::kernel())
-            .into_iter()
-            .chain(self.quantizer.iter().map(|it| it.kernel.clone()));
-        prologue.chain(if self.tries_blas { vec![gemm::EPILOGUE] } else { self.gemm.kernels() }).collect()
+        let matmul = match &self.matmul {
+            Matmul::Gemv(_) => vec![gemv::FEW_ROWS],
+            Matmul::Gemm(gemm) => gemm.kernels(),
+            Matmul::Blas(_) => vec![gemm::EPILOGUE],
+        };
+        self.prologue().chain(matmul).collect()
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -282,17 +305,12 @@ impl Launcher for Linear {
     }
 
     fn streamed_input(&self) -> Option<usize> {
-        self.is_streamed.then_some(0)
+        matches!(self.matmul, Matmul::Gemv(_)).then_some(0)
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let layer = Layer::of(self.op, at.inputs)?;
         let (whole, ExpertIds { token_stride, slots, inputs, .. }) = (self.bind(&layer, at), self.expert_ids);
-        let Neighbours { is_hazard_free, next_weights: [next_weights, next_bytes] } = at.neighbours;
-        let neighbours = Neighbours {
-            is_hazard_free: is_hazard_free && !self.pdl_inputs.is_empty(),
-            next_weights: [next_weights, next_bytes.min(self.prefetched_bytes)],
-        };
         passes(self.tokens, self.pass_tokens).try_for_each(|tokens| {
             let mut params = whole.rows(tokens.start * slots as usize, tokens.len() * slots as usize);
             if let Some((sort, ids)) = self.sort.zip(layer.expert_ids) {
@@ -310,7 +328,7 @@ impl Launcher for Linear {
                     ConvrotQuantizeParams { positions: params.sorted.positions, slots, inputs, ..prologue };
                 quantizer.launch(stream, &prologue, rows)?;
             }
-            self.multiply(stream, params, neighbours)
+            self.multiply(stream, &layer, params, at.neighbours)
         })
     }
 }

@@ -10,6 +10,8 @@ use crate::ops::args::{ConvrotQuantizeParams, ConvrotRow};
 const THREAD_VALUES: usize = 16;
 /// A narrower row leaves too much of one wave's registers empty with [`DEEP`].
 const DEEP_WIDTH: usize = 1536;
+/// Up to so many rows, the latency of one matters more than the throughput.
+const SPREAD_ROWS_PER_SM: usize = 4;
 /// A row with a norm must stay in registers, and every aligned kernel keeps so many values.
 pub(in crate::ops::matmul) const MAX_NORM_WIDTH: usize = 16384;
 
@@ -50,6 +52,7 @@ pub struct Quantizer {
     /// The kernel.
     pub kernel: Kernel,
     threads: u32,
+    resident_blocks: u32,
     k: usize,
     group: Option<Group>,
 }
@@ -61,7 +64,7 @@ impl Quantizer {
             _ if !is_fully_aligned(values) || !k.is_multiple_of(4) => UNALIGNED,
             _ if knob(&format!("Q{k}"), values.rows()) == Some(1) => SPREAD,
             _ if knob(&format!("Q{k}"), values.rows()) == Some(4) => DEEP,
-            _ if k < DEEP_WIDTH || values.rows() < props.sm_count as usize => SPREAD,
+            _ if k < DEEP_WIDTH || values.rows() <= SPREAD_ROWS_PER_SM * props.sm_count as usize => SPREAD,
             _ => DEEP,
         };
         Self::new(props, config, k, group)
@@ -72,7 +75,14 @@ impl Quantizer {
         let needed = k
             .div_ceil(THREAD_VALUES * config.kept_spans as usize)
             .next_multiple_of(props.target.caps().wave_size as usize);
-        Self { kernel: config.kernel(), threads: count(needed.min(config.max_threads as usize)), k, group }
+        let threads = count(needed.min(config.max_threads as usize));
+        // The largest block takes an SM's registers. Without a prefetch, the blocks of a wave would all wait together.
+        let resident_blocks = if config == SPREAD && k >= DEEP_WIDTH {
+            props.sm_count * (config.max_threads / threads)
+        } else {
+            0
+        };
+        Self { kernel: config.kernel(), threads, resident_blocks, k, group }
     }
 
     /// The argument for `rows` rows, with no norm and no experts.
@@ -86,6 +96,7 @@ impl Quantizer {
             rows: count(rows),
             slots: 1,
             inputs: 1,
+            resident_blocks: if knob("AHEAD", rows) == Some(0) { 0 } else { self.resident_blocks },
             ..Zeroable::zeroed()
         }
     }

@@ -101,6 +101,10 @@ impl Int8Tiling {
         }
     }
 
+    fn is_cooperative(&self) -> bool {
+        matches!(self.kernel, Int8Kernel::Wgmma { cooperative: true, .. })
+    }
+
     /// The CTAs of a cluster, whose tiles are neighbours along M.
     fn cluster(&self) -> u32 {
         if let Int8Kernel::Wgmma { cluster, .. } = self.kernel { cluster } else { 1 }
@@ -140,16 +144,16 @@ pub(super) fn choose(props: &DeviceProps, shape: Shape, needs: Needs) -> Gemm {
         let best = usable.filter(|(tiling, _)| tiling.cluster() == 1).min_by_key(cycles);
         return Gemm::new(best.expect("every route has a tiling without clusters").0, shape.k, 1);
     }
-    let suits = |tiling: &&Int8Tiling| {
-        is_aligned && has_one_matrix && shape.m <= tiling.m as usize && knob("GEMV", shape.m) != Some(0)
-    };
+    let suits = |tiling: &&Int8Tiling| is_aligned && has_one_matrix && shape.m <= tiling.m as usize;
     if let Some(&tiling) = GEMVS.iter().find(suits) {
         return Gemm::new(tiling, shape.k, 1);
     }
     // A rough time: the busiest SM's tiles, one after another.
+    let waves = |tiling: Int8Tiling, splits: usize| {
+        (tiling.tiles(shape) * splits).div_ceil((props.sm_count / tiling.cluster()).max(1) as usize)
+    };
     let cycles = |&(&(tiling, rate), splits): &(&(Int8Tiling, usize), usize)| {
-        let waves =
-            (tiling.tiles(shape) * splits).div_ceil((props.sm_count / tiling.cluster()).max(1) as usize);
+        let waves = waves(tiling, splits);
         // A tile's prologue and epilogue cost about as much as one more granule of K.
         let k = split_k(shape.k, splits) + SPLIT_GRANULE;
         let reduction = tuning.int8_split_cycles + splits * result_bytes / tuning.int8_split_bytes_per_cycle;
@@ -157,6 +161,9 @@ pub(super) fn choose(props: &DeviceProps, shape: Shape, needs: Needs) -> Gemm {
     };
     let max_splits = (MAX_PARTIAL_BYTES / result_bytes).clamp(1, MAX_SPLITS);
     let choices = usable.flat_map(|entry| (1..=max_splits).map(move |splits| (entry, splits)));
+    // Only ping-pong hides one tile's epilogue behind the next tile.
+    let choices =
+        choices.filter(|&(&(tiling, _), splits)| !tiling.is_cooperative() || waves(tiling, splits) == 1);
     let (&(tiling, _), splits) = choices.min_by_key(cycles).expect("every route has a tiling");
     Gemm::new(tiling, shape.k, splits)
 }
