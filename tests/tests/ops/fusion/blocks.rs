@@ -13,14 +13,14 @@ use crate::subjects::{self, Subject};
 
 const HEAD: usize = 64;
 /// The last bit of a norm can flip an 8-bit quant of the matmul after it.
-const ONE_QUANTIZER: f32 = 2e-3;
+pub(super) const ONE_QUANTIZER: f32 = 2e-3;
 /// Once a quant has flipped, each later quantizer rounds that row anew. The two runs then differ by their noise: about
 /// 1% for each of four, and five times that at the worst of millions of values, whose largest is itself four times
 /// a typical one. [`stages`] holds each fused expression to its own rounding.
 const CHAINED_QUANTIZERS: f32 = 4e-2;
 
 impl Sample {
-    fn norm(&mut self, x: Value) -> Value {
+    pub(super) fn norm(&mut self, x: Value) -> Value {
         let (normed, width) =
             (self.apply(Op::Reduce(Reduction::RmsNorm { epsilon: 1e-5 }), &[x]), self.desc(x).width());
         let weights = self.floats(&[width]);
@@ -31,7 +31,7 @@ impl Sample {
         self.map(Function::Scale { factor, offset: 0.0 }, &[x])
     }
 
-    fn int8(&mut self, x: Value, columns: usize) -> Value {
+    pub(super) fn int8(&mut self, x: Value, columns: usize) -> Value {
         let k = self.desc(x).width();
         let weights = self.noise(DType::I8, &[k, columns], 1.0);
         let scales = self.noise(DType::F32, &[columns], 0.02 / (k as f32).sqrt());
@@ -207,6 +207,7 @@ pub fn routed_experts(experts: usize, used: usize, is_sigmoid: bool, tokens: usi
     s
 }
 
+/// A GPU needs more than 64 tokens for these steps, since with fewer it runs gate and up as one layer.
 fn check_linear_blocks(card: &Subject, [width, hidden, tokens]: [usize; 3]) {
     let (pointwise, matmul, epilogue) = ("formula", "matmul_int8", "matmul_int8_epilogue");
     let attention = [pointwise, matmul, pointwise, pointwise, pointwise, "attention", pointwise, matmul];
@@ -257,8 +258,8 @@ fn updates_share_the_search_for_repeated_rows_until_the_indices_change() {
     assert_eq!(steps, ["last_rows", "set_rows", "set_rows", "copy", "last_rows", "set_rows"]);
 }
 
-fn check_blocks(card: &Subject, sizes @ [.., tokens]: [usize; 3]) {
-    check_linear_blocks(card, sizes);
+fn check_blocks(card: &Subject, [width, hidden, tokens]: [usize; 3]) {
+    check_linear_blocks(card, [width, hidden, tokens.max(65)]);
     for (mode, pairs, has_norms) in [(RopeMode::Adjacent, 32, false), (RopeMode::Halves, 12, true)] {
         assert_eq!(
             cache_write(mode, pairs, has_norms, tokens).check(card, "a cache write").0,

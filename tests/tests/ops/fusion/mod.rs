@@ -4,6 +4,7 @@ pub mod blocks;
 mod compiled;
 mod decomposed;
 mod hyper_connection;
+mod int8_layers;
 mod random;
 mod recurrent;
 pub mod scalar;
