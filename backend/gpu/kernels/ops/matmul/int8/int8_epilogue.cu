@@ -5,12 +5,13 @@
 #include "ops/matmul/int8/problem.cuh"
 
 constexpr int THREADS = 256;
-constexpr int ROWS = 4;
+constexpr int ROWS = 8;
 // How many have their loads in flight together.
-constexpr int SPLITS = 4;
+constexpr int SPLITS = 2;
 
 GYRE_INLINE void reduce_column(float (&results)[ROWS], const Int8Params& p, int first_row, int layer_column, const Place& at) {
     const ColumnTerms terms = column_terms(p.matrices[at.matrix], at.column);
+    // The planner bounds the partials of a split, or of a call to the BLAS, to under 2^31 bytes.
     int acc[ROWS] = {};
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) results[r] = row_scale(p, first_row + r);
@@ -19,14 +20,14 @@ GYRE_INLINE void reduce_column(float (&results)[ROWS], const Int8Params& p, int 
 #pragma unroll
         for (int i = 0; i < SPLITS * ROWS; ++i) {
             const int split = first + i / ROWS, r = i % ROWS;
-            if (split < p.splits) acc[r] += p.partials[(i64(split) * p.m + min(first_row + r, p.m - 1)) * p.n + layer_column];
+            if (split < p.splits) acc[r] += (p.partials + i64(split) * p.m * p.n)[u32(min(first_row + r, p.m - 1) * p.n + layer_column)];
         }
     }
 #pragma unroll
     for (int r = 0; r < ROWS; ++r) results[r] = dequantize(acc[r], results[r], terms);
 }
 
-GYRE_KERNEL(THREADS, 4) gyre_int8_epilogue(const Int8Params p) {
+GYRE_KERNEL(THREADS, 3) gyre_int8_epilogue(const Int8Params p) {
     // The GEMM has waited for whatever its weights depend on, and the next one may start on its own.
     pdl_launch_dependents();
     const int across = divide_up(p.n, THREADS);

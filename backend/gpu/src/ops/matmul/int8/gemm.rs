@@ -14,7 +14,7 @@ pub(super) const EPILOGUE: Kernel = Kernel::new("int8_epilogue", Vec::new());
 /// Up to this many rows, the tiles that share weights read them at about the same time.
 const MAX_CONCURRENT_ROWS: usize = 512;
 const EPILOGUE_THREADS: u32 = 256;
-const EPILOGUE_ROWS: u32 = 4;
+const EPILOGUE_ROWS: u32 = 8;
 
 /// The sizes of a matmul.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
