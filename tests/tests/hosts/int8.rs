@@ -15,6 +15,8 @@ const MOST_NMSE: f64 = 4e-4;
 const LEAST_NMSE: f64 = 1e-6;
 /// Between two devices. Their INT8 layers are exact, but a last bit that differs before one can move a code.
 const DEVICES_NMSE: f64 = 5e-4;
+/// From the host's CPU backend, as for any quantized model.
+const MODEL_NMSE: f64 = 2e-3;
 
 pub fn in_int8(command: &mut Command) -> &mut Command {
     command.env("GYRE_PRECISION", "int8")
@@ -83,11 +85,28 @@ fn a_simulated_card_matches_the_cpu_and_replays_its_tokens() {
 }
 
 #[test]
+fn converted_experts_stay_near_the_hosts_and_match_on_a_simulated_card() {
+    let (name, machine) = ("qwen3moe.f16", Simulator::new("sm_86"));
+    let Some(files) = Models::write(&[name]) else { return };
+    let logits = || files.logits(name, "--prompt 12 --singles 2");
+    files.record(&mut logits());
+    let report = files.compare(in_int8(&mut logits()));
+    report.assert_whole_on(Subject::Cpu.name());
+    assert_converted(&report.0, 14);
+    assert!(PHASES.iter().all(|phase| report.figure(phase, "nmse") <= MODEL_NMSE), "{}", report.0.stdout);
+
+    run(in_int8(&mut logits()).arg("--write").arg(files.folder().join("reference")));
+    let report = files.compare(in_int8(logits().envs(machine.environment())));
+    report.assert_whole_on("GYRE0");
+    assert!(report.0.stderr.contains("GYRE0 converted 14 "), "{:#?}", report.0.log());
+    assert!(PHASES.iter().all(|phase| report.figure(phase, "nmse") <= DEVICES_NMSE), "{}", report.0.stdout);
+}
+
+#[test]
 fn a_real_card_matches_the_cpu() {
     if gyre_gpu::discover(&GpuOptions::default()).is_empty() {
         return tools::skip("this machine has no GPU");
     }
-    // Experts keep their type, so only attention is converted in that model.
-    let models = [("outliers.f16", 14), ("qwen2.bf16", 14), ("llama.q8_0", 14), ("qwen3moe.q8_0", 8)];
+    let models = [("outliers.f16", 14), ("qwen2.bf16", 14), ("llama.q8_0", 14), ("qwen3moe.q8_0", 14)];
     matches_the_cpu(&models, |command| command.env_remove("GYRE_GPU_LIBRARIES"));
 }
