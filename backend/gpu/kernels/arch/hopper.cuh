@@ -162,30 +162,12 @@ GYRE_INLINE void tma_load(void* shared, const TensorMap& map, int byte, int row,
     }
 }
 
-// The same for one CTA, where `is_read_once` tells the L2 cache to drop the data first.
+// The same, where `is_read_once` tells the L2 cache to drop the data first.
+template <int Blocks = 1>
 GYRE_INLINE void tma_stream(void* shared, const TensorMap& map, int byte, int row, MBarrier& barrier, bool is_read_once) {
-    if (!is_read_once) return tma_load<1>(shared, map, byte, row, barrier);
-    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
-                 " cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], policy; }"
-                 ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)) : "memory");
-}
-
-// The same for one CTA, from a descriptor with four axes.
-GYRE_INLINE void tma_load_4d(void* shared, const TensorMap& map, int byte, int row, int plane, int volume, MBarrier& barrier) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-                 ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(plane), "r"(volume), "r"(shared_address(&barrier)) : "memory");
-}
-
-// Tells the L2 cache whether to drop what a load reads before other data.
-GYRE_INLINE u64 cache_policy(bool evicts_first) {
     u64 first, normal;
     asm("createpolicy.fractional.L2::evict_first.b64 %0; createpolicy.fractional.L2::evict_normal.b64 %1;" : "=l"(first), "=l"(normal));
-    return evicts_first ? first : normal;
-}
-
-// `tma_load` with a `cache_policy`.
-template <int Blocks>
-GYRE_INLINE void tma_load(void* shared, const TensorMap& map, int byte, int row, MBarrier& barrier, u64 policy) {
+    const u64 policy = is_read_once ? first : normal;
     if constexpr (Blocks == 1) {
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
                      ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)), "l"(policy) : "memory");
@@ -195,6 +177,12 @@ GYRE_INLINE void tma_load(void* shared, const TensorMap& map, int byte, int row,
                      ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)),
                        "h"(u16((1 << Blocks) - 1)), "l"(policy) : "memory");
     }
+}
+
+// The same for one CTA, from a descriptor with four axes.
+GYRE_INLINE void tma_load_4d(void* shared, const TensorMap& map, int byte, int row, int plane, int volume, MBarrier& barrier) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                 ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(plane), "r"(volume), "r"(shared_address(&barrier)) : "memory");
 }
 
 // A wgmma descriptor for an operand that TMA wrote with the 128-byte swizzle, so in groups of eight rows that lie 1024

@@ -9,6 +9,7 @@
 // has only one. STRIP: as in `problem.cuh`. Rows of both operands are 16-byte aligned. Experts need a cluster of one.
 #include "arch/hopper.cuh"
 #include "ops/matmul/int8/fragments.cuh"
+#include "ops/matmul/next_weights.cuh"
 
 using namespace hopper;
 
@@ -16,6 +17,7 @@ struct Int8WgmmaParams {
     TensorMap quants;
     TensorMap weights[3];
     Int8Params gemm;
+    NextWeights next_weights;
     // Tiles of a whole cluster, over all splits. Unused with experts.
     int tiles;
     // Whether a box of weights is one strip, and not all that a CTA loads of a stage.
@@ -95,9 +97,14 @@ GYRE_INLINE void load_weights(const Int8WgmmaParams& p, Shared& shared) {
 #pragma unroll
             for (int i = 0; i < STRIPS; ++i) {
                 if (i > 0 && !p.has_strips) break;
-                tma_load<CLUSTER>(stage.weights[own_start + i * STRIP], p.weights[strips[i] % 4], start, strips[i] / 4, filled, cache_policy(p.reads_weights_once));
+                tma_stream<CLUSTER>(stage.weights[own_start + i * STRIP], p.weights[strips[i] % 4], start, strips[i] / 4, filled, p.reads_weights_once);
             }
         });
+    }
+    if constexpr (IS_SMALL) {
+        // Steps back to the last stage that was filled.
+        at.skip(2 * STAGES - 1);
+        p.next_weights.prefetch_until([&] { return shared.emptied[at.stage].has_ended(at.parity); });
     }
 }
 
