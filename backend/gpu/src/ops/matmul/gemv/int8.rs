@@ -34,7 +34,6 @@ pub struct OneRow {
     pdl_inputs: Vec<usize>,
     /// With experts, none.
     streamed_input: Option<usize>,
-    prefetched_span: u64,
     /// Without the addresses.
     params: Int8GemvFusedParams,
 }
@@ -75,7 +74,6 @@ impl OneRow {
             },
             pdl_inputs: (0..weights.len()).chain(ids_index).collect(),
             streamed_input: expert_ids.is_none().then_some(0),
-            prefetched_span: caps.tuning.prefetched_span,
             params: Int8GemvFusedParams { gemv, group, normalizer, ..Zeroable::zeroed() },
         })
     }
@@ -102,7 +100,7 @@ impl Launcher for OneRow {
             activations: layer.activations,
             norm_weights: layer.norm.map_or(0, |(_, weights)| weights),
             residual: layer.residual.unwrap_or(0),
-            ..with_neighbours(self.params.gemv, at.neighbours, self.prefetched_span)
+            ..with_neighbours(self.params.gemv, at.neighbours)
         };
         bind_matrices(&mut gemv, &layer);
         let scales = [0, 1, 2].map(|index| address(layer.scales.get(index)));
@@ -128,7 +126,6 @@ fn problem(layer: &Layer<TensorDesc>, gemvs: usize) -> Problem<'_> {
 /// The launch of `int8_gemv_mma`, which takes the place of a GEMM.
 pub struct FewRows {
     geometry: Geometry,
-    prefetched_span: u64,
     /// Without the addresses.
     tiling: GemvMmaParams,
 }
@@ -149,7 +146,6 @@ impl FewRows {
         let shared_bytes = Some(shared_bytes + extra).filter(|&bytes| bytes <= caps.shared_bytes)?;
         Some(Self {
             geometry: Geometry { shared_bytes: count(shared_bytes), ..blocks(ctas, threads) },
-            prefetched_span: knob("SPAN", m).map_or(caps.tuning.prefetched_span, |it| (it as u64) << 20),
             tiling: GemvMmaParams {
                 experts: 1,
                 stages_offset: params.stages_offset + count(extra),
@@ -167,18 +163,16 @@ impl FewRows {
         gemm: Int8Params,
         neighbours: Neighbours,
     ) -> Result<(), Error> {
-        let mut gemv = with_neighbours(self.tiling, neighbours, self.prefetched_span);
+        let mut gemv = with_neighbours(self.tiling, neighbours);
         bind_matrices(&mut gemv, layer);
         stream.launch(&FEW_ROWS, self.geometry, &Int8GemvMmaParams { gemv, gemm })
     }
 }
 
-fn with_neighbours(gemv: GemvMmaParams, neighbours: Neighbours, prefetched_span: u64) -> GemvMmaParams {
-    let Neighbours { is_hazard_free, next_weights: [next_weights, next_bytes] } = neighbours;
+fn with_neighbours(gemv: GemvMmaParams, neighbours: Neighbours) -> GemvMmaParams {
     GemvMmaParams {
-        is_hazard_free: is_hazard_free.into(),
-        next_weights,
-        next_bytes: next_bytes.min(prefetched_span) as u32,
+        is_hazard_free: neighbours.is_hazard_free.into(),
+        next_weights: gemv.next_weights.at(neighbours),
         ..gemv
     }
 }

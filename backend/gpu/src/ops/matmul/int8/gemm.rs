@@ -5,7 +5,7 @@ use std::fmt;
 use super::tiling::WGMMA_K;
 use super::*;
 use crate::arch::{Int8Kernel, Int8Tiling};
-use crate::ops::args::{Int8Matrix, Int8Params, Int8WgmmaParams};
+use crate::ops::args::{Int8Matrix, Int8Params, Int8WgmmaParams, NextWeights};
 use crate::ops::dispatch::TmaLayout;
 
 /// The K of a split is a multiple of this, which every kernel's K tile divides.
@@ -93,6 +93,7 @@ impl Gemm {
         params: Int8Params,
         sort: Option<ExpertSort>,
         is_hazard_free: bool,
+        next_weights: NextWeights,
     ) -> Result<(), Error> {
         let &Self { tiling, splits, .. } = self;
         let [m, n, k] = [params.m, params.n, params.k].map(|size| size as usize);
@@ -115,6 +116,7 @@ impl Gemm {
                     .into(),
                 tiles: count(tiles),
                 is_hazard_free: is_hazard_free.into(),
+                next_weights,
                 ..self.with_maps(stream, gemm, positions, cluster)?
             };
             let clusters = stream.resident_clusters(&self.kernel, geometry, cluster)?.min(params.tiles);

@@ -21,8 +21,11 @@ use super::problem::address;
 use super::*;
 use crate::arch::route::Int8Route;
 use crate::blas::{MAX_OPERAND_BYTES, VendorGemm};
-use crate::ops::args::{ConvrotQuantizeParams, ExpertIds, Glu, Int8Params};
+use crate::ops::args::{ConvrotQuantizeParams, ExpertIds, Glu, Int8Params, NextWeights};
 use crate::ops::moe::sort::{self, ExpertSort, MAX_EXPERTS};
+
+/// Up to this many rows, a GEMM is bound by reading its weights.
+const MAX_STREAMED_ROWS: usize = 64;
 
 pub(crate) fn knob(name: &str, m: usize) -> Option<usize> {
     std::env::var(format!("X_{name}_{m}")).or(std::env::var(format!("X_{name}"))).ok()?.parse().ok()
@@ -102,6 +105,8 @@ pub struct Linear {
     /// The sizes, with offsets in place of the addresses in scratch and in the output.
     params: Int8Params,
     pdl_inputs: Vec<usize>,
+    /// For a GEMM that is bound by reading its weights, and otherwise zero.
+    next_weights: NextWeights,
     scratch: Scratch,
 }
 
@@ -159,6 +164,9 @@ impl Linear {
             Matmul::Gemm(gemm) => gemm.is_wgmma() && !has_experts && knob("EARLY", tokens) != Some(0),
             Matmul::Blas(_) => false,
         };
+        let is_streamed = matches!(&matmul, Matmul::Gemm(gemm) if gemm.is_wgmma() && m <= MAX_STREAMED_ROWS && knob("SPAN", m) != Some(0));
+        let next_weights =
+            if is_streamed { NextWeights::plan(props, props.sm_count as usize) } else { Zeroable::zeroed() };
         let pdl_inputs = (0..weights.len()).filter(|_| starts_early).collect();
         Ok(Self {
             op: signature.op(),
@@ -170,6 +178,7 @@ impl Linear {
             matmul,
             params,
             pdl_inputs,
+            next_weights,
             scratch,
         })
     }
@@ -186,9 +195,12 @@ impl Linear {
         neighbours: Neighbours,
     ) -> Result<(), Error> {
         let is_hazard_free = neighbours.is_hazard_free && !self.pdl_inputs.is_empty();
+        let next_weights = self.next_weights.at(neighbours);
         let gemm = match &self.matmul {
             Matmul::Gemv(gemv) => return gemv.launch(stream, layer, params, neighbours),
-            Matmul::Gemm(gemm) => return gemm.launch(stream, params, self.sort, is_hazard_free),
+            Matmul::Gemm(gemm) => {
+                return gemm.launch(stream, params, self.sort, is_hazard_free, next_weights);
+            }
             Matmul::Blas(gemm) => gemm,
         };
         let (m, n, k) = (params.m as usize, params.matrices[0].n, params.k as usize);
@@ -204,7 +216,7 @@ impl Linear {
                     Int8Params { partials: matrix.results, n, splits: 1, strip: 1, ..part },
                 )
             } else {
-                gemm.launch(stream, part, None, is_hazard_free)
+                gemm.launch(stream, part, None, is_hazard_free, next_weights)
             }
         })
     }
@@ -305,7 +317,8 @@ impl Launcher for Linear {
     }
 
     fn streamed_input(&self) -> Option<usize> {
-        matches!(self.matmul, Matmul::Gemv(_)).then_some(0)
+        (matches!(self.matmul, Matmul::Gemv(_)) || self.next_weights.bytes > 0 && self.sort.is_none())
+            .then_some(0)
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
