@@ -165,9 +165,9 @@ GYRE_INLINE void tma_load(void* shared, const TensorMap& map, int byte, int row,
 // The same, where `is_read_once` tells the L2 cache to drop the data first.
 template <int Blocks = 1>
 GYRE_INLINE void tma_stream(void* shared, const TensorMap& map, int byte, int row, MBarrier& barrier, bool is_read_once) {
-    u64 first, normal;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0; createpolicy.fractional.L2::evict_normal.b64 %1;" : "=l"(first), "=l"(normal));
-    const u64 policy = is_read_once ? first : normal;
+    if (!is_read_once) return tma_load<Blocks>(shared, map, byte, row, barrier);
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     if constexpr (Blocks == 1) {
         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
                      ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(shared_address(&barrier)), "l"(policy) : "memory");
