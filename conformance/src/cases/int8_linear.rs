@@ -13,7 +13,7 @@ pub fn add(list: &mut List) {
 
 fn add_dense(list: &mut List) {
     // Both GEMVs, a GEMM that splits K, and one that has several tiles of rows.
-    for (rows, k) in [(1, 2112), (3, 192), (27, 1088), (33, 4096), (70, 192)] {
+    for (rows, k) in [(1, 2112), (3, 192), (21, 1088), (33, 4096), (70, 192)] {
         let mut add = |matrices: &[(DType, usize)], epilogue: Epilogue, norm, bias| {
             add_layer(list, Small, FusedLayer { norm, bias, ..FusedLayer::new(rows, k, matrices, epilogue) });
         };
@@ -34,7 +34,7 @@ fn add_dense(list: &mut List) {
     for rows in [1, 9] {
         add_layer(list, Small, FusedLayer::new(rows, 36, &[(I8, 18); 2], Gated(Silu)));
     }
-    for rows in [1, 2, 32, 64, 130, 512] {
+    for rows in [1, 2, 24, 64, 130, 512] {
         FusedLayer::llama(rows, I8, I8).into_iter().for_each(|layer| add_layer(list, Medium, layer));
     }
 }

@@ -55,6 +55,7 @@ const fn mma(stages: u32, warp_m: u32, warp_n: u32, aligned: bool) -> Int8Kernel
 
 pub(super) const H100: Tuning = Tuning {
     int8_tilings: &[
+        // These two serve only where each CTA has one tile. Their rates count the shorter epilogue.
         tiling(Int8Kernel::Wgmma { stages: 5, cluster: 2, cooperative: true }, 128, 192, 3500),
         tiling(Int8Kernel::Wgmma { stages: 7, cluster: 2, cooperative: true }, 128, 128, 3450),
         tiling(Int8Kernel::Wgmma { stages: 5, cluster: 2, cooperative: false }, 128, 192, 3400),

@@ -19,7 +19,7 @@ struct Int8GemvMmaParams {
 using Atom = Mma<Int8>;
 static_assert(Atom::M == 2 * HALF_TILE && Atom::N == 8 && Atom::ROW_LANES == 4 && Atom::K == 32, "lanes load their fragments themselves");
 
-constexpr int MAX_M = 32;
+constexpr int MAX_M = 24;
 constexpr int GROUPS = MAX_M / Atom::N;
 // Each half of a CTA tile is an MMA tile.
 constexpr int TILE_ROWS = 2 * Atom::M;

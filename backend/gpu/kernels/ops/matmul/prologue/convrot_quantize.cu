@@ -15,8 +15,6 @@ struct ConvrotQuantizeParams {
     // As in `ExpertIds`, and 1 without experts.
     int slots;
     int inputs;
-    // How many blocks the card holds at once, if each is to prefetch the row of the block that follows it, or else 0.
-    int resident_blocks;
 };
 
 struct WholeCta {
@@ -34,7 +32,6 @@ GYRE_KERNEL(MAX_THREADS, 1) gyre_convrot_quantize(const ConvrotQuantizeParams p)
     const bool is_real = blockIdx.x < p.rows;
     ConvrotRow row = p.row;
     row.values += i64(blockIdx.x) * row.k;
-    if (p.resident_blocks > 0 && threadIdx.x == 0 && blockIdx.x + p.resident_blocks < p.rows) prefetch(row.values + i64(p.resident_blocks) * row.k, 4 * row.k);
     const auto position_of = [&](int slot) { return p.positions ? p.positions[token_start + slot] : token_start; };
 
     const auto store = [&](const Span& span, const Quantizer& quantizer, int start) {

@@ -68,7 +68,11 @@ GYRE_INLINE float rotate_and_quantize(const ConvrotRow& row, int width, Store st
             if (n > 0 && n * step >= row.k) break;
             if (n > 0) load_span<Aligned>(weights, row.norm_weights, first + n * step, width, false);
 #pragma unroll
-            for (int i = 0; i < 16; ++i) kept[n][i / 4][i % 4] = kept[n][i / 4][i % 4] * factor * weights[i / 4][i % 4];
+            for (int i = 0; i < 16; ++i) {
+                float& value = kept[n][i / 4][i % 4];
+                value = value * factor * weights[i / 4][i % 4];
+                pin_register(value);
+            }
         }
     }
 #pragma unroll

@@ -4,13 +4,14 @@ use super::tiling::{ACT_BLOCK, Problem, Tiling};
 use super::*;
 use crate::arch::Caps;
 use crate::ops::args::{ExpertIds, GemvMmaParams, Glu, Int8GemvFusedParams, Int8GemvMmaParams, Int8Params};
-use crate::ops::matmul::int8::{Layer, MAX_NORM_WIDTH, knob};
+use crate::ops::matmul::int8::{Layer, MAX_NORM_WIDTH};
 use crate::ops::matmul::problem::address;
 
 pub const ONE_ROW: Kernel = Kernel::new("int8_gemv_fused", Vec::new());
 pub const FEW_ROWS: Kernel = Kernel::new("int8_gemv_mma", Vec::new());
-/// That kernel's most rows, and where its sums end in shared memory.
-const MAX_M: usize = 32;
+/// That kernel's most rows. Each CTA tile reads them all, which with more costs as much as split-K in a GEMM.
+const MAX_M: usize = 24;
+/// Where its sums end in shared memory.
 const SUMS_END: usize = 256 + 2 * MAX_M * 36 * size_of::<i32>();
 /// Each token-expert pair reads its weights anew. With a pair for every so many experts, a tenth of that is repeated,
 /// which costs as much as the launches that sort the pairs for the GEMM.
@@ -137,8 +138,7 @@ impl FewRows {
         let suits = runs_on(&caps)
             && m <= MAX_M
             && layer.expert_ids.is_none()
-            && layer.weights.iter().all(can_stream)
-            && knob("FEW", m) != Some(0);
+            && layer.weights.iter().all(can_stream);
         let Tiling { params, ctas, threads, shared_bytes } =
             suits.then(|| problem(layer, 1).tile_as(props, false, 1, 2))??;
         // The sums lie where `gemv_mma` has its partials and its row, which may be too little.
@@ -149,8 +149,6 @@ impl FewRows {
             tiling: GemvMmaParams {
                 experts: 1,
                 stages_offset: params.stages_offset + count(extra),
-                stages_in_flight: knob("FLIGHT", m)
-                    .map_or(params.stages_in_flight, |it| count(it).min(params.stages)),
                 ..params
             },
         })

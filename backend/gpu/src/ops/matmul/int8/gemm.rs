@@ -111,9 +111,7 @@ impl Gemm {
         if let Int8Kernel::Wgmma { cluster, .. } = tiling.kernel {
             let positions = sort.map_or(params.m, |sort| sort.max_positions(params.m));
             let params = Int8WgmmaParams {
-                reads_weights_once: knob("ONCE", m)
-                    .map_or(sort.is_some() || m <= MAX_CONCURRENT_ROWS, |it| it == 1)
-                    .into(),
+                reads_weights_once: (m <= MAX_CONCURRENT_ROWS).into(),
                 tiles: count(tiles),
                 is_hazard_free: is_hazard_free.into(),
                 next_weights,

@@ -27,10 +27,6 @@ use crate::ops::moe::sort::{self, ExpertSort, MAX_EXPERTS};
 /// Up to this many rows, a GEMM is bound by reading its weights.
 const MAX_STREAMED_ROWS: usize = 64;
 
-pub(crate) fn knob(name: &str, m: usize) -> Option<usize> {
-    std::env::var(format!("X_{name}_{m}")).or(std::env::var(format!("X_{name}"))).ok()?.parse().ok()
-}
-
 /// The M of one BLAS call: as large as keeps each operand within its limit, and the next call's aligned.
 fn blas_rows(Shape { n, k, .. }: Shape) -> usize {
     MAX_OPERAND_BYTES / k.max(4 * n) / 4 * 4
@@ -161,10 +157,10 @@ impl Linear {
         let starts_early = match &matmul {
             Matmul::Gemv(_) => true,
             // Which experts' weights a tile needs is known only after the sort.
-            Matmul::Gemm(gemm) => gemm.is_wgmma() && !has_experts && knob("EARLY", tokens) != Some(0),
+            Matmul::Gemm(gemm) => gemm.is_wgmma() && !has_experts,
             Matmul::Blas(_) => false,
         };
-        let is_streamed = matches!(&matmul, Matmul::Gemm(gemm) if gemm.is_wgmma() && m <= MAX_STREAMED_ROWS && knob("SPAN", m) != Some(0));
+        let is_streamed = matches!(&matmul, Matmul::Gemm(gemm) if gemm.is_wgmma() && m <= MAX_STREAMED_ROWS);
         let next_weights =
             if is_streamed { NextWeights::plan(props, props.sm_count as usize) } else { Zeroable::zeroed() };
         let pdl_inputs = (0..weights.len()).filter(|_| starts_early).collect();

@@ -10,8 +10,8 @@ use crate::ops::args::{ConvrotQuantizeParams, ConvrotRow};
 const THREAD_VALUES: usize = 16;
 /// A narrower row leaves too much of one wave's registers empty with [`DEEP`].
 const DEEP_WIDTH: usize = 1536;
-/// Up to so many rows, the latency of one matters more than the throughput.
-const SPREAD_ROWS_PER_SM: usize = 4;
+/// Up to so many values for each SM, which are two waves of [`SPREAD`], latency matters more than throughput.
+const SPREAD_VALUES: usize = 32768;
 /// A row with a norm must stay in registers, and every aligned kernel keeps so many values.
 pub(in crate::ops::matmul) const MAX_NORM_WIDTH: usize = 16384;
 
@@ -52,19 +52,16 @@ pub struct Quantizer {
     /// The kernel.
     pub kernel: Kernel,
     threads: u32,
-    resident_blocks: u32,
     k: usize,
     group: Option<Group>,
 }
 
 impl Quantizer {
     pub(crate) fn choose(props: &DeviceProps, values: &TensorDesc, group: Option<Group>) -> Self {
-        let k = values.width();
+        let (k, sms) = (values.width(), props.sm_count as usize);
         let config = match k {
             _ if !is_fully_aligned(values) || !k.is_multiple_of(4) => UNALIGNED,
-            _ if knob(&format!("Q{k}"), values.rows()) == Some(1) => SPREAD,
-            _ if knob(&format!("Q{k}"), values.rows()) == Some(4) => DEEP,
-            _ if k < DEEP_WIDTH || values.rows() <= SPREAD_ROWS_PER_SM * props.sm_count as usize => SPREAD,
+            _ if k < DEEP_WIDTH || values.rows() < sms || values.values() <= SPREAD_VALUES * sms => SPREAD,
             _ => DEEP,
         };
         Self::new(props, config, k, group)
@@ -76,13 +73,7 @@ impl Quantizer {
             .div_ceil(THREAD_VALUES * config.kept_spans as usize)
             .next_multiple_of(props.target.caps().wave_size as usize);
         let threads = count(needed.min(config.max_threads as usize));
-        // The largest block takes an SM's registers. Without a prefetch, the blocks of a wave would all wait together.
-        let resident_blocks = if config == SPREAD && k >= DEEP_WIDTH {
-            props.sm_count * (config.max_threads / threads)
-        } else {
-            0
-        };
-        Self { kernel: config.kernel(), threads, resident_blocks, k, group }
+        Self { kernel: config.kernel(), threads, k, group }
     }
 
     /// The argument for `rows` rows, with no norm and no experts.
@@ -96,7 +87,6 @@ impl Quantizer {
             rows: count(rows),
             slots: 1,
             inputs: 1,
-            resident_blocks: if knob("AHEAD", rows) == Some(0) { 0 } else { self.resident_blocks },
             ..Zeroable::zeroed()
         }
     }

@@ -128,12 +128,6 @@ pub(super) fn shipped(target: &Target) -> impl Iterator<Item = Int8Tiling> {
 
 pub(super) fn choose(props: &DeviceProps, shape: Shape, needs: Needs) -> Gemm {
     let Needs { is_aligned, has_one_matrix, experts } = needs;
-    if let Some(code) = knob(&format!("T{}x{}", shape.k, shape.n), shape.m) {
-        let [splits, cooperative, cluster, stages, n, m] =
-            [1, 10, 100, 1000, 10000, 100000].map(|it| (code / it % 10) as u32);
-        let kernel = Int8Kernel::Wgmma { stages, cluster, cooperative: cooperative == 1 };
-        return Gemm::new(Int8Tiling { kernel, m: 64 * m, n: 64 * n }, shape.k, splits as usize);
-    }
     let (tuning, result_bytes) = (props.target.caps().tuning, 4 * shape.m * shape.n);
     let usable = tuning.int8_tilings.iter().filter(|(tiling, _)| tiling.serves(props.own_route, is_aligned));
     if let Some(experts) = experts {
