@@ -230,6 +230,11 @@ impl Simulator {
         self.log("launch").iter().filter_map(|line| line.split(' ').next()).map(str::to_owned).collect()
     }
 
+    /// The size of each pinned allocation so far, in order.
+    pub fn pinned_sizes(&self) -> Vec<usize> {
+        self.log("pinned").iter().map(|bytes| bytes.parse().expect("a size is a number")).collect()
+    }
+
     /// Runs `work` with one library call failing: the one after `calls` others that could have. Gives none if `work`
     /// made no more calls than that.
     pub fn with_failure<T>(&self, calls: usize, work: impl FnOnce() -> T) -> Option<T> {

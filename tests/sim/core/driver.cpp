@@ -231,6 +231,7 @@ void* pinned_allocate(size_t bytes, unsigned flags) {
     char* start = static_cast<char*>(aligned_alloc(page, (bytes + page - 1) / page * page));
     memset(start, poison, bytes);
     pinned()[start] = bytes;
+    record("pinned", std::to_string(bytes));
     return start;
 }
 
