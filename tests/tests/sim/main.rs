@@ -15,3 +15,4 @@ mod planted;
 mod profile;
 mod raw;
 mod replay;
+mod uploads;

@@ -220,10 +220,10 @@ impl Queue for GpuQueue {
             _ if bytes == 0 => Ok(()),
             (Some(from), _) => {
                 let to = on_card(to)?;
+                self.stream.begin_work()?;
+                let _current = self.context.enter()?;
                 // SAFETY: both ranges are checked, and neither is freed before the card is idle.
-                self.stream.call("copying to the card", |api, stream| unsafe {
-                    (api.copy_to_device)(to, from, bytes, stream)
-                })
+                unsafe { self.context.upload(self.stream.handle.0, to, from.cast(), bytes) }
             }
             (None, Some(to)) => {
                 let from = on_card(from)?;

@@ -2,16 +2,18 @@
 
 use std::fmt::Display;
 use std::marker::PhantomData;
+use std::slice;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::*;
 use crate::runtime::driver::{Card, Driver};
 use crate::runtime::peers::Peers;
+use crate::runtime::pinned_ring::{MIN_RING_UPLOAD_BYTES, PinnedRing};
 use crate::runtime::uploads::Uploads;
-use crate::vendor::Constant;
 use crate::vendor::driver::{
     CAPTURE_RELAXED, CudaApi, OUT_OF_MEMORY, SCHEDULE_MASK, SCHEDULE_SPIN, STREAM_NON_BLOCKING,
 };
+use crate::vendor::{Address, Constant};
 
 /// GB10's compute capability. Its default scheduling policy is slow to notice that a stream has finished.
 const GB10: u32 = 121;
@@ -37,6 +39,8 @@ pub(crate) struct Context {
     /// The stream for all buffer reads, writes and fills.
     transfers: OnceLock<SendHandle>,
     uploads: Mutex<Uploads>,
+    /// None for an integrated GPU, which has no bus to feed.
+    ring: Option<Mutex<PinnedRing>>,
 }
 
 impl Context {
@@ -50,11 +54,50 @@ impl Context {
             primary: OnceLock::new(),
             transfers: OnceLock::new(),
             uploads: Mutex::default(),
+            ring: (!card.is_integrated).then(Mutex::default),
         }
     }
 
     pub fn uploads(&self) -> MutexGuard<'_, Uploads> {
         self.uploads.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn ring(&self) -> Option<MutexGuard<'_, PinnedRing>> {
+        self.ring.as_ref().map(|ring| ring.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Enqueues a copy from host memory. Unless that is pinned, it has been read when this returns.
+    ///
+    /// # Safety
+    /// The card is current and the stream is its own. Both ranges are valid, and nothing else writes them, until the
+    /// stream is done.
+    pub unsafe fn upload(
+        &self,
+        stream: Handle,
+        to: Address,
+        from: *const u8,
+        bytes: usize,
+    ) -> Result<(), Error> {
+        let needs_ring = bytes >= MIN_RING_UPLOAD_BYTES && !self.driver.pinned.contains(from.addr());
+        let mut ring = needs_ring.then(|| self.ring()).flatten();
+        // SAFETY: the caller's promise.
+        unsafe {
+            match ring.as_mut().and_then(|ring| ring.open(self)) {
+                Some(slots) => slots.upload(self, stream, to, slice::from_raw_parts(from, bytes)),
+                None => {
+                    let status = (self.driver.api.copy_to_device)(to, from.cast(), bytes, stream);
+                    self.check(status, "copying to the card")
+                }
+            }
+        }
+    }
+
+    /// An event that the caller destroys. The card must be current.
+    pub fn create_event(&self, flags: u32) -> Result<SendHandle, Error> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: the pointer is to a live handle.
+        self.check(unsafe { (self.driver.api.event_create)(&mut handle, flags) }, "making an event")?;
+        Ok(SendHandle(handle))
     }
 
     /// Makes the card this thread's current one, until the guard puts back whatever the host had.
@@ -167,11 +210,13 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if let Some(&stream) = self.transfers.get() {
+        let stream = self.transfers.get().copied();
+        if stream.is_some() || self.ring().is_some_and(|ring| matches!(*ring, PinnedRing::Open(_))) {
             self.release(|api| {
                 self.uploads().free(api);
+                self.ring().into_iter().for_each(|mut ring| ring.free(api));
                 // SAFETY: every buffer holds the context, so none is left to use the stream.
-                unsafe { live_streams::destroy(self, stream) }
+                stream.map_or(0, |stream| unsafe { live_streams::destroy(self, stream) })
             });
         }
         if let (Platform::Cuda { api, .. }, Some(_)) = (&self.driver.platform, self.primary.get()) {

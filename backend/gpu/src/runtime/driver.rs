@@ -8,6 +8,7 @@ use bytemuck::Zeroable;
 use super::*;
 use crate::arch::{Target, Vendor};
 use crate::os::{self, Library};
+use crate::runtime::host_memory::PinnedRanges;
 use crate::vendor::Constant;
 use crate::vendor::driver::{
     self as api, CudaApi, EdgeApi, GraphApi, HipApi, HipProperties, HopperApi, ParameterApi,
@@ -28,6 +29,7 @@ pub(crate) struct Driver {
     version: (u32, u32),
     /// Finds the compiler and the BLAS that go with this driver.
     pub search: Search,
+    pub pinned: PinnedRanges,
 }
 
 /// What the driver says about a card without making a context.
@@ -82,7 +84,14 @@ impl Driver {
             }
         };
         let graphs = GraphApi::load(library, vendor).ok().filter(|_| has_sound_graphs(vendor, version));
-        Ok(Self { api, platform, graphs, version, search: search.for_release(version.0) })
+        Ok(Self {
+            api,
+            platform,
+            graphs,
+            version,
+            search: search.for_release(version.0),
+            pinned: PinnedRanges::default(),
+        })
     }
 
     pub fn vendor(&self) -> Vendor {

@@ -25,11 +25,8 @@ impl GpuEvent {
     }
 
     fn new(context: &Arc<Context>, flags: u32) -> Result<Self, Error> {
-        let current = context.enter()?;
-        let mut handle = ptr::null_mut();
-        // SAFETY: the pointer is to a live handle.
-        context.check(unsafe { (current.api().event_create)(&mut handle, flags) }, "making an event")?;
-        Ok(Self { context: context.clone(), handle: SendHandle(handle) })
+        let _current = context.enter()?;
+        Ok(Self { context: context.clone(), handle: context.create_event(flags)? })
     }
 
     /// The time from `start` to this event. Both must be timed events that have completed.

@@ -1,13 +1,29 @@
 //! Host memory as the source or destination of an asynchronous copy.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gyre_graph::{Buffer, check_range};
 
 use super::*;
 use crate::vendor::driver::HOST_ALLOC_PORTABLE;
+
+/// The size of each allocation that gyre has pinned for a driver's cards, by its address. Hosts hand such memory back as
+/// a bare pointer.
+#[derive(Default)]
+pub(crate) struct PinnedRanges(Mutex<BTreeMap<usize, usize>>);
+
+impl PinnedRanges {
+    fn sizes(&self) -> MutexGuard<'_, BTreeMap<usize, usize>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn contains(&self, address: usize) -> bool {
+        self.sizes().range(..=address).next_back().is_some_and(|(start, size)| address - start < *size)
+    }
+}
 
 /// As with a card's memory, whoever holds the buffer orders its uses.
 pub(crate) struct HostMemory {
@@ -23,7 +39,7 @@ unsafe impl Send for HostMemory {}
 // SAFETY: the processor touches the bytes only under the lock, and makes no reference to them.
 unsafe impl Sync for HostMemory {}
 
-/// Presents memory that someone else owns as one end of a GPU queue's copy. Unless it is pinned, the driver may
+/// Presents memory that someone else owns as one end of a GPU queue's copy. Unless it is pinned, the queue may
 /// finish the copy before it returns.
 ///
 /// # Safety
@@ -42,6 +58,7 @@ impl HostMemory {
         // SAFETY: the pointer is to a live address. Hosts want an address even for no bytes.
         let status = unsafe { (current.api().allocate_pinned)(&mut start, size.max(1), flags) };
         context.check_allocation(status, "pinning", size, &format!("{}'s pinned pool", context.name))?;
+        context.driver.pinned.sizes().insert(start.addr(), size);
         Ok(Self { start: start.cast(), size, pinned_in: Some(context.clone()), lock: Mutex::new(()) })
     }
 
@@ -89,6 +106,7 @@ impl Buffer for HostMemory {
 impl Drop for HostMemory {
     fn drop(&mut self) {
         if let Some(context) = &self.pinned_in {
+            context.driver.pinned.sizes().remove(&self.start.addr());
             // SAFETY: the memory is ours, and `release` waits for copies that may use it.
             context.release(|api| unsafe { (api.free_pinned)(self.start.cast()) });
         }

@@ -60,7 +60,7 @@ impl Allocation {
         action: &str,
         offset: usize,
         bytes: usize,
-        start: impl FnOnce(&DriverApi, Address, Handle) -> Status,
+        start: impl FnOnce(&DriverApi, Address, Handle) -> Result<(), Error>,
     ) -> Result<(), Error> {
         check_range(offset, bytes, self.size)?;
         if bytes == 0 {
@@ -71,8 +71,7 @@ impl Allocation {
         let started = start(current.api(), self.address + offset as Address, stream);
         // SAFETY: the stream lives as long as the context.
         let ended = unsafe { (current.api().stream_synchronize)(stream) };
-        self.context.check(started, action)?;
-        self.context.check(ended, action)
+        started.and(self.context.check(ended, action))
     }
 }
 
@@ -94,22 +93,24 @@ impl Buffer for Allocation {
             return Ok(());
         }
         // SAFETY: `transfer` checks the range, and waits until `data` has been read.
-        self.transfer("copying to the card", offset, data.len(), |api, to, stream| unsafe {
-            (api.copy_to_device)(to, data.as_ptr().cast(), data.len(), stream)
+        self.transfer("copying to the card", offset, data.len(), |_, to, stream| unsafe {
+            self.context.upload(stream, to, data.as_ptr(), data.len())
         })
     }
 
     fn read(&self, offset: usize, data: &mut [u8]) -> Result<(), Error> {
+        const ACTION: &str = "copying from the card";
         // SAFETY: `transfer` checks the range, and waits until `data` has been written.
-        self.transfer("copying from the card", offset, data.len(), |api, from, stream| unsafe {
-            (api.copy_to_host)(data.as_mut_ptr().cast(), from, data.len(), stream)
+        self.transfer(ACTION, offset, data.len(), |api, from, stream| unsafe {
+            self.context.check((api.copy_to_host)(data.as_mut_ptr().cast(), from, data.len(), stream), ACTION)
         })
     }
 
     fn fill(&self, offset: usize, bytes: usize, value: u8) -> Result<(), Error> {
+        const ACTION: &str = "filling memory";
         // SAFETY: `transfer` checks the range.
-        self.transfer("filling memory", offset, bytes, |api, to, stream| unsafe {
-            (api.fill)(to, value, bytes, stream)
+        self.transfer(ACTION, offset, bytes, |api, to, stream| unsafe {
+            self.context.check((api.fill)(to, value, bytes, stream), ACTION)
         })
     }
 }

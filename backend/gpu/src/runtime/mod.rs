@@ -8,7 +8,9 @@ pub(crate) mod graph;
 pub(crate) mod host_memory;
 pub(crate) mod live_streams;
 pub(crate) mod memory;
+mod parallel_copy;
 pub(crate) mod peers;
+mod pinned_ring;
 pub mod stream;
 mod uploads;
 
