@@ -22,6 +22,8 @@ static const char USAGE[] = R"(usage: logits --model FILE [OPTION VALUE]...
   --batch N          how many of the prompt's tokens run at a time
   --layers N         how many layers to offload, the output layer included
   --on-cpu PATTERN   keep the matching weights on the CPU, as --n-cpu-moe does
+  --moe-cache MIB    cache experts from the CPU on the device, as --moe-cache-mib does
+  --cpu-share N      leave N percent of that cache's misses to the CPU
   --flash on|off     flash attention; without it llama.cpp chooses
   --cache TYPE       the type of the KV cache
   --text FILE        take the tokens from a text, and not from a seeded generator
@@ -132,6 +134,10 @@ static llama_context_ptr open_context(const Options &options, llama_model *model
     parameters.n_ctx = tokens * sequences;
 #ifndef WITHOUT_SNAPSHOTS
     parameters.n_rs_seq = options.number("--drafts", 0);
+#endif
+#ifndef WITHOUT_MOE_CACHE
+    parameters.moe_cache_size = size_t(options.number("--moe-cache", 0)) << 20;
+    parameters.moe_cache_cpu_share = options.number("--cpu-share", 0) / 100.0f;
 #endif
     parameters.n_ubatch = options.number("--batch", parameters.n_ubatch);
     // Tests run side by side, and ggml's threads spin while they wait for a core.

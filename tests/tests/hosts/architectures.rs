@@ -13,12 +13,12 @@ use crate::models::{Models, PHASES, Report, Subject};
 use crate::support::{plugin, run};
 
 /// The largest normalized mean squared error of the logits, where only the order and width of sums differ.
-const FLOAT_TOLERANCE: f64 = 1e-5;
+pub const FLOAT_TOLERANCE: f64 = 1e-5;
 /// The same where both sides round activations or the KV cache to blocks, each in its own way.
 const BLOCK_TOLERANCE: f64 = 2e-3;
 
 /// Runs a model with `options` on the host and on `subject`, and compares the logits.
-fn matches_the_host(
+pub fn matches_the_host(
     models: &Models,
     model: &str,
     options: &str,
@@ -107,19 +107,6 @@ fn every_cache_type_stays_on_the_device() {
         for cache in ["bf16", "q8_0", "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "f8_e4m3"] {
             runs_whole(&models, "narrow.f16", &format!("--cache {cache}"), &subject, None);
         }
-    }
-}
-
-#[test]
-fn weights_left_on_the_cpu_go_to_the_gpu_for_prompts_alone() {
-    let Some(models) = Models::write(&["qwen3moe.f16"]) else { return };
-    let gpu = Subject::Gpu(Simulator::new("sm_86"));
-    // One of two layers, and then the experts of both, stay behind.
-    for (options, left) in [("--layers 2", 3), ("--on-cpu _exps", 6)] {
-        let report = matches_the_host(&models, "qwen3moe.f16", options, &gpu, None);
-        let on_the_cpu = |phase| report.count(phase, "CPU", "MUL_MAT_ID");
-        assert_eq!(PHASES.map(on_the_cpu), [0, left], "{}", report.0.stdout);
-        assert_eq!(report.count("prompt", "CPU", "MUL_MAT"), 0);
     }
 }
 

@@ -17,6 +17,7 @@ mod llama;
 mod loading;
 mod models;
 mod nodes;
+mod offload;
 mod ops_page;
 mod recurrent;
 mod rpc;

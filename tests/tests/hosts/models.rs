@@ -41,9 +41,12 @@ impl Models {
     /// The same models in one of conda-forge's builds of llama.cpp.
     pub fn in_host(self, tool: &str) -> Option<Self> {
         let prefix = tools::find(tool)?;
-        let has_snapshots = fs::read_to_string(prefix.join("include/llama.h")).unwrap().contains("n_rs_seq");
+        let header = fs::read_to_string(prefix.join("include/llama.h")).unwrap();
         let mut arguments = vec!["logits.cpp", "-lllama"];
-        arguments.extend((!has_snapshots).then_some("-DWITHOUT_SNAPSHOTS"));
+        for (field, flag) in [("n_rs_seq", "-DWITHOUT_SNAPSHOTS"), ("moe_cache_size", "-DWITHOUT_MOE_CACHE")]
+        {
+            arguments.extend((!header.contains(field)).then_some(flag));
+        }
         let (name, headers) = (format!("logits-{tool}"), [prefix.join("include")]);
         let program = compile_host(&name, "tests/hosts", &arguments, &headers, &prefix.join("lib"));
         Some(Self { program, host: prefix.join("bin"), ..self })
