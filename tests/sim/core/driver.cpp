@@ -174,6 +174,7 @@ const char* status_text(int status) {
         case no_binary_for_gpu: return "no kernel image is available for execution on the device";
         case invalid_handle: return "invalid resource handle";
         case not_found: return "named symbol not found";
+        case not_ready: return "device not ready";
         case launch_failed: return "unspecified launch failure";
         case capture_unsupported: return "operation not permitted when stream is capturing";
         default: return "unknown error";
@@ -353,6 +354,16 @@ void record_event(Event* event, Stream* stream) {
 void wait_for_event(Stream* stream, Event* event) {
     if (!checked(event).stream) return;
     enqueue(stream, [recorded = *event] { run_until(*recorded.stream, recorded.position); });
+}
+
+// Each query lets the event's stream do one piece of work, so that polling ends.
+void query_event(Event* event) {
+    require_capture_allows();
+    Stream* stream = on_current_card(event).stream;
+    if (!stream || stream->started >= event->position) return;
+    const MappedMemory mapped;
+    run_until(*stream, stream->started + 1);
+    refuse(not_ready);
 }
 
 void synchronize_event(Event* event) {

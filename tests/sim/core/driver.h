@@ -23,6 +23,7 @@ enum DriverStatus {
     no_binary_for_gpu = 209,
     invalid_handle = 400,
     not_found = 500,
+    not_ready = 600,
     launch_failed = 719,
     capture_unsupported = 900,
 };
@@ -74,6 +75,7 @@ Event* create_event(unsigned flags);
 void destroy_event(Event* event);
 void record_event(Event* event, Stream* stream);
 void wait_for_event(Stream* stream, Event* event);
+void query_event(Event* event);
 void synchronize_event(Event* event);
 float elapsed_milliseconds(Event* start, Event* end);
 
