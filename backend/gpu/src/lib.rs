@@ -28,4 +28,6 @@ pub use blas::VendorGemm;
 pub use device::discover::discover_partitioned;
 pub use device::discover::{GpuOptions, discover};
 pub use device::{Gpu, borrow_device_memory};
+#[doc(hidden)]
+pub use runtime::event::is_reached;
 pub use runtime::host_memory::borrow_host_memory;

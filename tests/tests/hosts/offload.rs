@@ -1,9 +1,14 @@
 //! Models that keep weights in host memory, and llama.cpp's cache of experts, on the simulated GPU.
 
+use std::path::PathBuf;
+use std::sync::OnceLock;
+
 use gyre_tests::sim::Simulator;
+use gyre_tests::tools;
 
 use crate::architectures::{FLOAT_TOLERANCE, matches_the_host};
 use crate::models::{Models, PHASES, Subject};
+use crate::support::{compile_host, run, with_plugin};
 
 /// Two layers of eight experts, of 384 KiB each.
 const MODEL: &str = "qwen3moe.f16";
@@ -26,29 +31,86 @@ fn the_hosts_expert_cache_runs_on_the_gpu() {
     let Some(models) = Models::write(&[MODEL]) else { return };
     let machine = Simulator::new("sm_86");
     // The cache holds fewer experts than two tokens use, so most tokens evict some.
-    let run = |tokens: &str, cache: &str| {
+    let cache = |tokens: &str, cache_options: &str| {
         let options = format!("--on-cpu _exps --prompt 1 {tokens}");
         models.record(&mut models.logits(MODEL, &options));
-        let report =
-            models.compare(models.logits(MODEL, &format!("{options} {cache}")).envs(machine.environment()));
+        let report = models
+            .compare(models.logits(MODEL, &format!("{options} {cache_options}")).envs(machine.environment()));
         for phase in PHASES {
-            assert!(report.figure(phase, "nmse") <= FLOAT_TOLERANCE, "{cache}: {}", report.0.stdout);
+            assert!(report.figure(phase, "nmse") <= FLOAT_TOLERANCE, "{cache_options}: {}", report.0.stdout);
         }
         assert_eq!(report.0.log(), [""; 0], "a node was left to the host");
         report
     };
 
-    let cached = run("--singles 4", "--moe-cache 4");
+    let cached = cache("--singles 4", "--moe-cache 4");
     let matmuls = ["GYRE0", "CPU"].map(|backend| cached.count("prompt", backend, "MUL_MAT_ID"));
     assert_eq!(matmuls, [6, 0], "{}", cached.0.stdout);
 
-    let shared = run("--singles 4", "--moe-cache 4 --cpu-share 50");
+    let shared = cache("--singles 4", "--moe-cache 4 --cpu-share 50");
     let matmuls = ["GYRE0", "CPU"].map(|backend| shared.count("prompt", backend, "MUL_MAT_ID"));
     assert_eq!(matmuls, [6, 6], "{}", shared.0.stdout);
     assert!(!shared.0.stderr.contains("(0 on the CPU)"), "{}", shared.0.stderr);
 
     // A batch of 33 tokens takes the cached experts from the card's memory, and uploads the others.
-    let large = run("--singles 1 --drafts 32", "--moe-cache 4");
+    let large = cache("--singles 1 --drafts 32", "--moe-cache 4");
     assert!(large.0.stderr.contains("experts copied from the cache"), "{}", large.0.stderr);
     assert!(machine.count_calls("DtoD") > 0);
+}
+
+/// The outcome of each run of `tests/hosts/prefetch.cpp`, and how many copies came from prefetched bytes.
+fn prefetch(machine: &Simulator, arguments: &str, setting: &str) -> Option<(Vec<String>, usize)> {
+    static PROGRAM: OnceLock<PathBuf> = OnceLock::new();
+    let (host, source) = (tools::find("llama-1.0")?.join("bin"), tools::find("llama-1.0-source")?);
+    let build =
+        || compile_host("prefetch", "tests/hosts", &["prefetch.cpp"], &[source.join("ggml/include")], &host);
+    let mut command = with_plugin(PROGRAM.get_or_init(build));
+    // ggml seeks its CPU backend in the current folder.
+    command.current_dir(&host).args(arguments.split(' ')).envs(machine.environment());
+    let before = machine.count_calls("DtoD");
+    let printed = run(command.env("GYRE_PREFETCH", setting));
+    Some((printed.stdout.lines().map(str::to_owned).collect(), machine.count_calls("DtoD") - before))
+}
+
+#[test]
+fn prefetched_weights_are_never_older_than_the_run() {
+    // Beside its reserve, the smaller card has room for only a part of a matrix.
+    for (card, mebibytes, scenario) in
+        [("sm_86", 1024, "experts pinned"), ("sm_86", 520, "whole"), ("gfx1030", 520, "experts")]
+    {
+        let machine = Simulator::new(card).without_blas().memory(mebibytes << 20);
+        let Some((outcomes, copies)) = prefetch(&machine, scenario, "on") else { return };
+        assert_eq!(outcomes, ["right"; 3], "{card} {scenario}");
+        // The third and the fourth layer of each run.
+        assert!(copies >= 3 * 2, "{card} {scenario}: {copies}");
+    }
+}
+
+#[test]
+fn an_abort_or_an_eval_callback_may_change_weights_in_mid_graph() {
+    let machine = Simulator::new("sm_86").without_blas();
+    let Some((aborted, _)) = prefetch(&machine, "abort", "on") else { return };
+    assert_eq!(aborted, ["right", "failed", "right", "right"]);
+    assert_eq!(prefetch(&machine, "callback", "on").unwrap().0, ["right"; 3]);
+}
+
+#[test]
+fn nothing_is_prefetched_on_a_full_card_or_against_the_setting() {
+    for (memory, setting) in [(500 << 20, "on"), (1 << 30, "off")] {
+        let machine = Simulator::new("sm_86").without_blas().memory(memory);
+        let Some((outcomes, copies)) = prefetch(&machine, "experts", setting) else { return };
+        assert_eq!((outcomes, copies), (vec!["right".to_owned(); 3], 0), "{setting}");
+    }
+}
+
+#[test]
+#[ignore = "runs the graph once for each call to the driver"]
+fn no_failure_of_the_driver_gives_wrong_weights() {
+    let machine = Simulator::new("sm_86").without_blas().lean();
+    let Some((outcomes, _)) = prefetch(&machine, "faults", "on") else { return };
+    assert!(!outcomes.iter().any(|outcome| outcome == "wrong"), "{outcomes:?}");
+    assert!(outcomes.ends_with(&["right".to_owned(), "right".to_owned()]), "{outcomes:?}");
+    for part in ["EventQuery", "DtoD", "StreamWaitEvent", "HtoD"] {
+        assert!(machine.injected().iter().any(|call| call.contains(part)), "no {part} failed");
+    }
 }

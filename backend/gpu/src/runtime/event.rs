@@ -6,7 +6,7 @@ use std::time::Duration;
 use gyre_graph::Event;
 
 use super::*;
-use crate::vendor::driver::EVENT_DISABLE_TIMING;
+use crate::vendor::driver::{EVENT_DISABLE_TIMING, NOT_READY};
 
 pub(crate) struct GpuEvent {
     context: Arc<Context>,
@@ -51,6 +51,19 @@ impl GpuEvent {
         let event = (event as &dyn Any).downcast_ref::<Self>();
         event.filter(|it| it.context.is_peer_of(context)).ok_or_else(|| context.wrong_device())
     }
+}
+
+/// Whether [`Event::synchronize`] would return at once, for an event of a GPU.
+#[doc(hidden)]
+pub fn is_reached(event: &dyn Event) -> Result<bool, Error> {
+    let event = (event as &dyn Any).downcast_ref::<GpuEvent>();
+    let GpuEvent { context, handle } = event.ok_or_else(|| Error::Misuse("the event is no GPU's".into()))?;
+    let current = context.enter()?;
+    // SAFETY: the event is live.
+    let status = unsafe { (current.api().event_query)(handle.0) };
+    // The check also clears HIP's last error.
+    let checked = context.check(status, "running kernels");
+    if status == context.constant(NOT_READY) { Ok(false) } else { checked.map(|()| true) }
 }
 
 impl Event for GpuEvent {

@@ -18,6 +18,11 @@ impl<'a> UseCounts<'a> {
         Self(unsafe { graph.as_ref() })
     }
 
+    /// An address that all parts of one graph share.
+    pub fn identity(self) -> usize {
+        self.0.map_or(0, |graph| graph.visited_hash_set.keys.addr())
+    }
+
     /// The nodes and the leaves of the whole graph, in no order.
     pub fn tensors(self) -> impl Iterator<Item = Tensor<'a>> {
         let set = self
@@ -39,18 +44,27 @@ impl<'a> UseCounts<'a> {
 
     /// None if the host has not counted them.
     pub fn of(self, tensor: Tensor) -> Option<usize> {
-        let (set, counts) = (&self.0?.visited_hash_set, self.0?.use_counts);
-        if counts.is_null() || set.used.is_null() || set.keys.is_null() {
-            return None;
-        }
+        let (slot, counts) = (self.slot(tensor.identity())?, NonNull::new(self.0?.use_counts)?);
+        // SAFETY: there is a count for each slot of the set.
+        usize::try_from(unsafe { counts.add(slot).read() }).ok()
+    }
+
+    /// The tensor at `pointer`, if the graph has one there. The pointer may dangle.
+    pub fn find(self, pointer: *const abi::Tensor) -> Option<Tensor<'a>> {
+        let slot = self.slot(pointer.addr())?;
+        // SAFETY: the key of a slot in use is a tensor of the graph.
+        unsafe { Tensor::new(*self.0?.visited_hash_set.keys.add(slot)) }
+    }
+
+    fn slot(self, identity: usize) -> Option<usize> {
+        let set = Some(&self.0?.visited_hash_set).filter(|set| !set.used.is_null() && !set.keys.is_null())?;
         // The set is open-addressed, from a slot that the tensor's address gives.
-        let first = (tensor.identity() >> 4).checked_rem(set.size)?;
-        // SAFETY: the counts, the bits and the keys all cover `size` slots, and a slot in use has a key.
+        let first = (identity >> 4).checked_rem(set.size)?;
+        // SAFETY: the bits and the keys cover `size` slots, and a slot in use has a key.
         unsafe {
             let is_used = |slot: &usize| *set.used.add(slot / 32) >> (slot % 32) & 1 != 0;
             let mut slots = (first..set.size).chain(0..first).take_while(is_used);
-            let slot = slots.find(|&slot| (*set.keys.add(slot)).addr() == tensor.identity())?;
-            usize::try_from(*counts.add(slot)).ok()
+            slots.find(|&slot| (*set.keys.add(slot)).addr() == identity)
         }
     }
 }

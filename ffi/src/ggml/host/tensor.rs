@@ -199,6 +199,13 @@ impl<'a> Tensor<'a> {
         NonNull::new(self.owner().fields().buffer)
     }
 
+    /// Whether it has memory that the processor can read.
+    pub fn is_in_host_memory(self) -> bool {
+        // SAFETY: a valid tensor's buffer type is valid.
+        let is_host = |buffer_type| unsafe { (ggml().functions.ggml_backend_buft_is_host)(buffer_type) };
+        self.is_placed() && self.buffer_type().is_some_and(is_host)
+    }
+
     pub fn buffer_type(self) -> Option<*mut abi::BufferType> {
         // SAFETY: a valid tensor's buffer is valid.
         self.buffer()

@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::{Arc, Once};
 
 use gyre::Settings;
-use gyre_graph::Device;
+use gyre_graph::{Device, DeviceKind};
 use gyre_ops::{DType, Op, Refusal};
 
 use self::cache::SupportCache;
@@ -47,6 +47,8 @@ pub struct DeviceContext {
     pub is_secondary: bool,
     /// Whether it leaves all but ConvRot to the host, whose own code is faster.
     pub is_convrot_only: bool,
+    /// Whether it uploads weights from host memory before the host asks for them.
+    pub prefetches: bool,
     pub description: CString,
     pub pci_id: Option<CString>,
     reported: Mutex<HashSet<(&'static str, Refusal, Disposition)>>,
@@ -99,6 +101,7 @@ impl DeviceContext {
             accepted: SupportCache::default(),
             is_secondary: false,
             is_convrot_only: false,
+            prefetches: settings.prefetch && device.info().kind == DeviceKind::Gpu && !device.is_integrated(),
             name: c_string(&device.info().name),
             description: c_string(&device.info().description),
             pci_id: device.info().pci_id.as_deref().map(c_string),

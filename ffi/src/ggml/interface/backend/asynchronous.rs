@@ -31,6 +31,45 @@ impl Backend {
         self.context.memory.int8().filter(|int8| int8.overlaps(at, bytes))
     }
 
+    /// Starts a copy of `bytes` bytes at `data` to `offset` of a tensor.
+    ///
+    /// # Safety
+    /// As for [`Self::locate`], and likewise for `data`.
+    unsafe fn upload(
+        &self,
+        State { queue, prefetch, .. }: &mut State,
+        tensor: *const abi::Tensor,
+        data: *const c_void,
+        offset: usize,
+        bytes: usize,
+    ) -> Result<(), Error> {
+        // llama.cpp uploads weights through a backend that runs no graph, so the buffer must remember.
+        let mark_corrupt = |_: &Error| {
+            // SAFETY: the caller's promise.
+            unsafe { Tensor::new(tensor) }.into_iter().for_each(|it| self.context.memory.mark_corrupt(it))
+        };
+        // SAFETY: likewise.
+        let (from, to) = unsafe { (borrowed(data, bytes), self.locate(tensor, offset)?) };
+        if let Some(weights) = self.weights_at(&to, bytes) {
+            queue.synchronize().and_then(|()| weights.release(&to, bytes)).inspect_err(mark_corrupt)?;
+        }
+        let done = prefetch.take(data, &to, bytes, &mut **queue);
+        queue.copy(&from.after(done), &to.after(done), bytes - done).inspect_err(mark_corrupt)
+    }
+
+    /// Starts a scheduler's copy of weights that may have been prefetched.
+    ///
+    /// # Safety
+    /// As for [`Self::locate`].
+    unsafe fn upload_weights(&self, from: *const abi::Tensor, to: *const abi::Tensor) -> Option<()> {
+        // SAFETY: the caller's promise.
+        let (from, mut state) = (unsafe { Tensor::new(from) }?, self.state.lock());
+        (from.is_in_host_memory() && state.prefetch.awaits(from.data().cast())).then_some(())?;
+        // SAFETY: likewise, and no backend writes weights that are prefetched.
+        let started = unsafe { self.upload(&mut state, to, from.data().cast(), 0, from.span()) };
+        started.inspect_err(|error| log::debug!("{error}")).ok()
+    }
+
     /// Starts a scheduler's copy of an input, if its bytes are on the card already.
     ///
     /// # Safety
@@ -57,12 +96,12 @@ impl Backend {
 ///
 /// # Safety
 /// `backend` is ours, as any that the host finds these callbacks in is.
-unsafe fn with(backend: *mut abi::Backend, body: impl FnOnce(&Backend, &mut dyn Queue) -> Result<(), Error>) {
+unsafe fn with(backend: *mut abi::Backend, body: impl FnOnce(&Backend, &mut State) -> Result<(), Error>) {
     guard((), || {
         // SAFETY: the caller's promise.
         let backend = unsafe { Object::<Backend>::state(backend) };
         let mut state = backend.state.lock();
-        if let Err(error) = body(backend, &mut *state.queue) {
+        if let Err(error) = body(backend, &mut state) {
             log::error!("{} failed: {error}", backend.context);
             state.unreported = Some(error);
         }
@@ -84,19 +123,7 @@ unsafe extern "C" fn set_tensor_async(
     bytes: usize,
 ) {
     // SAFETY: the backend is ours, and the host lends the tensor's memory and `data` until it synchronizes.
-    unsafe {
-        with(backend, |this, queue| {
-            // llama.cpp uploads weights through a backend that runs no graph, so the buffer must remember.
-            let mark_corrupt = |_: &Error| {
-                Tensor::new(tensor).into_iter().for_each(|it| this.context.memory.mark_corrupt(it))
-            };
-            let to = this.locate(tensor, offset)?;
-            if let Some(weights) = this.weights_at(&to, bytes) {
-                queue.synchronize().and_then(|()| weights.release(&to, bytes)).inspect_err(mark_corrupt)?;
-            }
-            queue.copy(&borrowed(data, bytes), &to, bytes).inspect_err(mark_corrupt)
-        })
-    }
+    unsafe { with(backend, |this, state| this.upload(state, tensor, data, offset, bytes)) }
 }
 
 unsafe extern "C" fn get_tensor_async(
@@ -108,7 +135,7 @@ unsafe extern "C" fn get_tensor_async(
 ) {
     // SAFETY: the backend is ours, and the host lends the tensor's memory and `data` until it synchronizes.
     unsafe {
-        with(backend, |this, queue| {
+        with(backend, |this, State { queue, .. }| {
             let from = this.locate(tensor, offset)?;
             let Some(weights) = this.weights_at(&from, bytes) else {
                 return queue.copy(&from, &borrowed(data, bytes), bytes);
@@ -130,7 +157,8 @@ unsafe extern "C" fn cpy_tensor_async(
     // The host lends the tensors' memory until it synchronizes.
     guard(false, || unsafe {
         if source.is_null() || !ptr::addr_eq(source.cast::<Word>().read(), GUID.as_ptr()) {
-            return Object::<Backend>::state(destination).repeat_input(from, to).is_some();
+            let this = Object::<Backend>::state(destination);
+            return this.upload_weights(from, to).or_else(|| this.repeat_input(from, to)).is_some();
         }
         let [source, destination] = [source, destination].map(|it| Object::<Backend>::state(it));
         let bytes = Tensor::new(from).map_or(0, Tensor::span);
@@ -164,18 +192,18 @@ fn copy_between(
 
 unsafe extern "C" fn synchronize(backend: *mut abi::Backend) {
     // SAFETY: the backend is ours.
-    unsafe { with(backend, |_, queue| queue.synchronize()) }
+    unsafe { with(backend, |_, state| state.queue.synchronize()) }
 }
 
 unsafe extern "C" fn event_record(backend: *mut abi::Backend, event: *mut abi::Event) {
     // SAFETY: the backend is ours, and the host lends the event.
-    unsafe { with(backend, |this, queue| queue.record(this.event(event)?)) }
+    unsafe { with(backend, |this, state| state.queue.record(this.event(event)?)) }
 }
 
 unsafe extern "C" fn event_wait(backend: *mut abi::Backend, event: *mut abi::Event) {
     // SAFETY: the backend is ours, and the host lends the event.
     unsafe {
-        with(backend, |this, queue| {
+        with(backend, |this, State { queue, .. }| {
             let event = this.event(event)?;
             match queue.wait(event) {
                 // One vendor's queue cannot wait for another's event, so the host does.

@@ -2,10 +2,14 @@
 
 mod asynchronous;
 mod inputs;
+mod prefetch;
+
+use std::ops::Range;
 
 use gyre_ops::Refusal;
 
 use self::inputs::InputCopies;
+use self::prefetch::{Prefetch, Schedule};
 use super::*;
 use crate::ggml::abi::{
     AbortCallback, BackendCallbacks, GGML_STATUS_ABORTED, GGML_STATUS_ALLOC_FAILED, GGML_STATUS_FAILED,
@@ -37,6 +41,8 @@ struct State {
     queue: Box<dyn Queue>,
     workspace: Workspace,
     input_copies: InputCopies,
+    schedule: Schedule,
+    prefetch: Prefetch,
     repairs: InPlaceRepairs,
     /// The last graph's key, kept for its capacity.
     key: Vec<usize>,
@@ -62,6 +68,8 @@ pub fn create(owner: *mut abi::Device, context: &'static DeviceContext) -> Resul
         queue,
         workspace: Workspace::default(),
         input_copies: InputCopies::default(),
+        schedule: Schedule::default(),
+        prefetch: Prefetch::default(),
         repairs: InPlaceRepairs::default(),
         key: Vec::new(),
         trusts_uids: !context.memory.is_host(),
@@ -162,6 +170,8 @@ impl Backend {
         uses: UseCounts,
     ) -> Result<c_int, Error> {
         let DeviceContext { device, memory, .. } = self.context;
+        // Such a node may write host memory.
+        state.prefetch.clear();
         let mut start = 0;
         for (index, &node) in nodes.iter().enumerate().filter(|&(_, &node)| self.runs_alone(node)) {
             // SAFETY: the caller's promise.
@@ -218,6 +228,22 @@ impl Backend {
         Ok(GGML_STATUS_SUCCESS)
     }
 
+    /// Uses the time in which the GPU runs the split at `list`, which is none if it did not start or is no scheduler's.
+    ///
+    /// # Safety
+    /// The host is running `graph`.
+    unsafe fn prefetch(&self, state: &mut State, list: Option<Range<usize>>, graph: UseCounts) {
+        let State { schedule, prefetch, queue, .. } = state;
+        let Some((largest, list)) = list.and_then(|list| Some((schedule.largest_weight(&list)?, list)))
+        else {
+            return prefetch.clear();
+        };
+        // SAFETY: the scheduler goes on to that weight's split, or one of ours fails first. Either comes here again.
+        unsafe {
+            prefetch.run(schedule.next_weight(&list, graph), largest, &*self.context.device, &mut **queue)
+        }
+    }
+
     /// The `uid` that the host's scheduler gave `graph` when it made it, or zero.
     ///
     /// # Safety
@@ -246,11 +272,20 @@ unsafe extern "C" fn graph_optimize(backend: *mut abi::Backend, graph: *mut abi:
     // SAFETY: the host passes the backend in which it found this callback, and lends the graph to be changed.
     guard((), || unsafe {
         let (host, backend) = (&ggml().functions, Object::<Backend>::state(backend));
-        let nodes = tensors((host.ggml_graph_nodes)(graph), (host.ggml_graph_n_nodes)(graph));
+        let (first, count) = ((host.ggml_graph_nodes)(graph), (host.ggml_graph_n_nodes)(graph));
+        let nodes = tensors(first, count);
         let (state, name) = (&mut *backend.state.lock(), &backend.context.device.info().name);
         state.has_planned = true;
         state.repairs.repair(&nodes, UseCounts::new(graph), name);
+        if backend.context.prefetches {
+            state.schedule.add(addresses(first, count), &nodes, UseCounts::new(graph), name);
+        }
     });
+}
+
+/// Where a list of nodes is, which tells a split from the others of its graph.
+fn addresses(first: *const *mut abi::Tensor, count: c_int) -> Range<usize> {
+    first.addr()..first.wrapping_offset(count as isize).addr()
 }
 
 /// # Safety
@@ -288,7 +323,11 @@ pub unsafe fn compute_nodes(
                 split::drop_unmarked(&mut nodes);
             }
             let (uses, uid) = (UseCounts::new(graph), backend.uid(graph));
-            (backend, repaired.and_then(|()| backend.compute(&mut state, &nodes, uses, uid)))
+            let outcome = repaired.and_then(|()| backend.compute(&mut state, &nodes, uses, uid));
+            // For an eval callback, the scheduler passes parts of the split, which have no `uid`.
+            let is_under_way = uid != 0 && outcome == Ok(GGML_STATUS_SUCCESS);
+            backend.prefetch(&mut state, is_under_way.then(|| addresses(first, count)), uses);
+            (backend, outcome)
         };
         match outcome.inspect_err(|error| log::error!("{} failed: {error}", backend.context)) {
             Ok(status) => status,
