@@ -19,6 +19,8 @@ pub struct Value {
     pub origin: Option<Operand>,
     /// Whether it must stay at its origin. If not, it may be moved or never stored.
     pub is_pinned: bool,
+    /// How many of its first bytes may be read from outside the flow.
+    pub exposed_bytes: usize,
 }
 
 /// A tensor within a value.
@@ -136,7 +138,14 @@ impl Flow<'_> {
 
     /// A value for a new node to write.
     pub fn temporary(&mut self, desc: TensorDesc) -> Access {
-        self.values.push(Value { desc, producer: None, readers: Vec::new(), origin: None, is_pinned: false });
+        self.values.push(Value {
+            desc,
+            producer: None,
+            readers: Vec::new(),
+            origin: None,
+            is_pinned: false,
+            exposed_bytes: 0,
+        });
         Access { value: ValueId(self.values.len() - 1), offset: 0, desc }
     }
 
@@ -150,6 +159,7 @@ impl Flow<'_> {
             readers: Vec::new(),
             origin,
             is_pinned: true,
+            exposed_bytes: access.desc.span(),
         });
         Some(Access { value: ValueId(self.values.len() - 1), offset: 0, desc: access.desc })
     }

@@ -105,6 +105,7 @@ impl Lifter<'_> {
             readers: Vec::new(),
             origin: Some(at.clone()),
             is_pinned,
+            exposed_bytes: if producer.is_none() { desc.span() } else { 0 },
         });
         ValueId(self.flow.values.len() - 1)
     }
@@ -116,8 +117,11 @@ impl Lifter<'_> {
     }
 
     fn pin(&mut self, range: &Range<usize>) {
-        for (_, _, value) in self.contents_in(range) {
-            self.flow.values[value.0].is_pinned = true;
+        for (_, end, value) in self.contents_in(range) {
+            let value = &mut self.flow.values[value.0];
+            let start = value.origin.as_ref().expect("a step's result has an origin").address();
+            value.is_pinned = true;
+            value.exposed_bytes = value.exposed_bytes.max(end.min(range.end) - start);
         }
     }
 

@@ -23,7 +23,8 @@ pub fn fuse(flow: &mut Flow, gather: NodeId) -> Option<()> {
     });
     let (ranked, bias) = sum.map_or((ranked, None), |sum| (flow[sum].inputs[0], Some(flow[sum].inputs[1])));
     let (experts, used, tokens) = (logits.desc.width(), ids.desc.width(), logits.desc.rows());
-    let ids_alone_are_read = !flow[ids.value].is_pinned
+    // A host that keeps the experts on its CPU reads the ids. Only for one token do addresses show that it reads no more.
+    let ids_alone_are_read = flow[ids.value].exposed_bytes <= ids.desc.row_bytes()
         && flow[ids.value]
             .readers
             .iter()
