@@ -15,7 +15,8 @@ use crate::vendor::driver::EVENT_DISABLE_TIMING;
 pub(crate) const MIN_RING_UPLOAD_BYTES: usize = 256 << 10;
 const SLOT_BYTES: usize = 2 << 20;
 const SLOTS: usize = 8;
-const MAX_THREADS: usize = 8;
+/// A server's core copies some 4 GB/s, and PCIe 5 takes 50.
+const MAX_THREADS: usize = 12;
 
 /// One card's ring. It takes no memory and no threads until the first large upload.
 #[derive(Default)]
@@ -59,8 +60,8 @@ impl Slots {
         // SAFETY: the pointer is to a live address.
         let status = unsafe { (api.allocate_pinned)(&mut start, SLOTS * SLOT_BYTES, 0) };
         context.check(status, "pinning memory")?;
-        // Two threads of one core share its bandwidth, and the rest of the machine needs some cores too.
-        let threads = (thread::available_parallelism().map_or(1, NonZero::get) / 2).min(MAX_THREADS);
+        // A copy waits for any thread that is descheduled, so some processors stay free.
+        let threads = (thread::available_parallelism().map_or(1, NonZero::get) * 3 / 4).min(MAX_THREADS);
         let mut slots = Self {
             start: SendHandle(start),
             events: Vec::new(),
