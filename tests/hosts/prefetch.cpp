@@ -4,6 +4,7 @@
 // usage: prefetch SCENARIO [pinned]
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <string>
@@ -76,11 +77,12 @@ struct Model {
     }
 };
 
-// Uploads only the experts in use, two at a time where they are neighbours, as llama.cpp does.
-static bool copy_used_experts(ggml_backend_t backend, const ggml_tensor *from, ggml_tensor *to, ggml_cgraph *, void *) {
-    for (int token = 0; token < TOKENS; token += token < 2 ? 1 : 2) {
-        const size_t offset = (expert_of(token) - (token >= 2)) * from->nb[2], bytes = (1 + (token >= 2)) * from->nb[2];
-        ggml_backend_tensor_set_async(backend, to, static_cast<const char *>(from->data) + offset, offset, bytes);
+// Uploads runs of experts, as llama.cpp does with those in use. They cover `*percent` of the matrix.
+static bool copy_runs(ggml_backend_t backend, const ggml_tensor *from, ggml_tensor *to, ggml_cgraph *, void *percent) {
+    const int reach = PER_MIB / 2 * *static_cast<int *>(percent) / 100;
+    for (int middle = 0; middle <= EXPERTS; middle += PER_MIB) {
+        const size_t start = std::max(middle - reach, 0) * from->nb[2], end = std::min(middle + reach, EXPERTS) * from->nb[2];
+        ggml_backend_tensor_set_async(backend, to, static_cast<const char *>(from->data) + start, start, end - start);
     }
     return true;
 }
@@ -94,7 +96,8 @@ int main(int count, char **words) {
     ggml_backend_sched_ptr owned(ggml_backend_sched_new(backends, nullptr, 2, GGML_DEFAULT_GRAPH_SIZE, false, true));
     ggml_backend_sched_t scheduler = owned.get();
     ggml_backend_buffer_type_t type = count > 2 ? ggml_backend_dev_host_buffer_type(device) : ggml_backend_cpu_buffer_type();
-    if (scenario != "whole") ggml_backend_sched_set_copy_callback(scheduler, copy_used_experts, nullptr);
+    int percent = scenario == "sparse" ? 25 : 75;
+    if (scenario != "whole") ggml_backend_sched_set_copy_callback(scheduler, copy_runs, &percent);
     auto model = std::make_unique<Model>(type);
     std::puts(model->run(scheduler));
 
@@ -125,7 +128,7 @@ int main(int count, char **words) {
             if (outcome == "right") continue;
             // A buffer that a transfer has failed to reach stays unusable.
             owned.reset(scheduler = ggml_backend_sched_new(backends, nullptr, 2, GGML_DEFAULT_GRAPH_SIZE, false, true));
-            ggml_backend_sched_set_copy_callback(scheduler, copy_used_experts, nullptr);
+            ggml_backend_sched_set_copy_callback(scheduler, copy_runs, &percent);
             model = std::make_unique<Model>(type);
             for (int attempt = 0; attempt < 2; attempt++) model->run(scheduler);
         }

@@ -27,6 +27,32 @@ fn weights_left_on_the_cpu_go_to_the_gpu_for_prompts_alone() {
 }
 
 #[test]
+fn one_kernel_picks_a_tokens_experts_for_the_cpu() {
+    let Some(models) = Models::write(&[MODEL]) else { return };
+    let mut logits = models.logits(MODEL, "--on-cpu _exps --prompt 1 --singles 0");
+    let machine = Simulator::new("sm_86");
+    run(logits.envs(machine.environment()));
+    let launches = |name| machine.launches().iter().filter(|launch| launch.contains(name)).count();
+    assert_eq!([launches("moe_top_k"), launches("argsort")], [2, 0]);
+}
+
+/// The results of four experts for eight tokens are 32 KiB.
+#[test]
+fn the_card_fetches_the_cpus_results_with_no_wait_before_its_graph() {
+    let Some(models) = Models::write(&[MODEL]) else { return };
+    let gpu = Subject::Gpu(Simulator::new("sm_86"));
+    matches_the_host(&models, MODEL, "--on-cpu _exps --prompt 8 --singles 1 --drafts 7", &gpu, None);
+    let Subject::Gpu(machine) = gpu else { unreachable!() };
+    let mut calls = machine.calls();
+    calls.retain(|call| ["HtoD", "Launch", "Synchronize"].iter().any(|part| call.contains(part)));
+    calls.dedup();
+    let is_direct =
+        |calls: &&[String]| calls == &["cuMemcpyHtoDAsync_v2", "cuLaunchKernel", "cuEventSynchronize"];
+    // The split before the last has another input, for which the scheduler itself waits.
+    assert_eq!(calls.windows(3).filter(is_direct).count(), 2, "the last split of each batch: {calls:?}");
+}
+
+#[test]
 fn the_hosts_expert_cache_runs_on_the_gpu() {
     let Some(models) = Models::write(&[MODEL]) else { return };
     let machine = Simulator::new("sm_86");
@@ -95,11 +121,17 @@ fn an_abort_or_an_eval_callback_may_change_weights_in_mid_graph() {
 }
 
 #[test]
-fn nothing_is_prefetched_on_a_full_card_or_against_the_setting() {
-    for (memory, setting) in [(500 << 20, "on"), (1 << 30, "off")] {
-        let machine = Simulator::new("sm_86").without_blas().memory(memory);
-        let Some((outcomes, copies)) = prefetch(&machine, "experts", setting) else { return };
-        assert_eq!((outcomes, copies), (vec!["right".to_owned(); 3], 0), "{setting}");
+fn nothing_is_prefetched_on_a_full_card_for_few_experts_or_against_the_setting() {
+    for (mebibytes, scenario, setting) in
+        [(500, "experts", "on"), (1024, "sparse", "on"), (1024, "experts", "off")]
+    {
+        let machine = Simulator::new("sm_86").without_blas().memory(mebibytes << 20);
+        let Some((outcomes, copies)) = prefetch(&machine, scenario, setting) else { return };
+        assert_eq!(
+            (outcomes, copies),
+            (vec!["right".to_owned(); 3], 0),
+            "{mebibytes} MiB, {scenario}, {setting}"
+        );
     }
 }
 

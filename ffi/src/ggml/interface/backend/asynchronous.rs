@@ -1,5 +1,7 @@
 //! The asynchronous callbacks of a GPU's backend: copies, events and synchronization.
 
+use std::ptr::NonNull;
+
 use super::*;
 use crate::ggml::abi::{AsyncCallbacks, Word};
 use crate::ggml::memory::Int8Weights;
@@ -83,6 +85,36 @@ impl Backend {
         state.queue.copy(&earlier, &to, from.span()).inspect_err(|error| log::debug!("{error}")).ok()
     }
 
+    /// Starts a scheduler's copy of an input that `source` has left in our pinned memory.
+    ///
+    /// # Safety
+    /// As for [`Self::locate`], and `source` is null or a live backend.
+    unsafe fn fetch_input(
+        &self,
+        source: *mut abi::Backend,
+        from: *const abi::Tensor,
+        to: *const abi::Tensor,
+    ) -> Option<()> {
+        let DeviceContext { device, memory, layout, .. } = self.context;
+        // SAFETY: the caller's promise. A backend's table follows its GUID.
+        let (from, copy, to, synchronize) = unsafe {
+            let table = NonNull::new(source)?.cast::<Word>().add(1);
+            let synchronize = table.add(layout.backend.position("synchronize")?).read();
+            (Tensor::new(from)?, Tensor::new(to)?, self.locate(to, 0).ok()?, synchronize)
+        };
+        let (State { queue, direct_inputs, .. }, bytes) = (&mut *self.state.lock(), from.span());
+        // A backend with nothing to synchronize has finished its work.
+        let is_direct = direct_inputs.suits(bytes)
+            && synchronize.is_null()
+            && from.buffer_type() == Some(memory.pinned_type())
+            && copy.is_copy_for(&device.info().name)
+            && self.weights_at(&to, bytes).is_none();
+        // SAFETY: the scheduler starts our graph next, which waits for the copy.
+        let from = is_direct.then(|| unsafe { borrowed(from.data().cast(), bytes) })?;
+        let started = direct_inputs.start((&**device, &mut **queue), &from, &to, bytes);
+        started.inspect_err(|error| log::debug!("{error}")).ok()
+    }
+
     /// # Safety
     /// `handle` is a live event of any backend.
     unsafe fn event<'a>(&self, handle: *mut abi::Event) -> Result<&'a dyn Event, Error> {
@@ -158,7 +190,11 @@ unsafe extern "C" fn cpy_tensor_async(
     guard(false, || unsafe {
         if source.is_null() || !ptr::addr_eq(source.cast::<Word>().read(), GUID.as_ptr()) {
             let this = Object::<Backend>::state(destination);
-            return this.upload_weights(from, to).or_else(|| this.repeat_input(from, to)).is_some();
+            return this
+                .upload_weights(from, to)
+                .or_else(|| this.repeat_input(from, to))
+                .or_else(|| this.fetch_input(source, from, to))
+                .is_some();
         }
         let [source, destination] = [source, destination].map(|it| Object::<Backend>::state(it));
         let bytes = Tensor::new(from).map_or(0, Tensor::span);
@@ -192,7 +228,12 @@ fn copy_between(
 
 unsafe extern "C" fn synchronize(backend: *mut abi::Backend) {
     // SAFETY: the backend is ours.
-    unsafe { with(backend, |_, state| state.queue.synchronize()) }
+    unsafe {
+        with(backend, |_, state| {
+            state.direct_inputs.is_queue_busy = false;
+            state.queue.synchronize()
+        })
+    }
 }
 
 unsafe extern "C" fn event_record(backend: *mut abi::Backend, event: *mut abi::Event) {

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use gyre_ops::Refusal;
 
-use self::inputs::InputCopies;
+use self::inputs::{DirectInputs, InputCopies};
 use self::prefetch::{Prefetch, Schedule};
 use super::*;
 use crate::ggml::abi::{
@@ -41,6 +41,7 @@ struct State {
     queue: Box<dyn Queue>,
     workspace: Workspace,
     input_copies: InputCopies,
+    direct_inputs: DirectInputs,
     schedule: Schedule,
     prefetch: Prefetch,
     repairs: InPlaceRepairs,
@@ -68,6 +69,7 @@ pub fn create(owner: *mut abi::Device, context: &'static DeviceContext) -> Resul
         queue,
         workspace: Workspace::default(),
         input_copies: InputCopies::default(),
+        direct_inputs: DirectInputs::default(),
         schedule: Schedule::default(),
         prefetch: Prefetch::default(),
         repairs: InPlaceRepairs::default(),
@@ -324,6 +326,8 @@ pub unsafe fn compute_nodes(
             }
             let (uses, uid) = (UseCounts::new(graph), backend.uid(graph));
             let outcome = repaired.and_then(|()| backend.compute(&mut state, &nodes, uses, uid));
+            state.direct_inputs.is_queue_busy = true;
+            let outcome = state.direct_inputs.finish().and(outcome);
             // For an eval callback, the scheduler passes parts of the split, which have no `uid`.
             let is_under_way = uid != 0 && outcome == Ok(GGML_STATUS_SUCCESS);
             backend.prefetch(&mut state, is_under_way.then(|| addresses(first, count)), uses);

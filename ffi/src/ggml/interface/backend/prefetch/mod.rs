@@ -34,10 +34,10 @@ struct Weight {
     bytes: usize,
     /// How many bytes from its start are in the staging buffer, or on their way.
     sent: usize,
-    /// Whether the host has uploaded the matrix before this one from that matrix's own memory. A host's copy callback
-    /// may have the bytes from elsewhere, such as a cache.
+    /// How many of its bytes the host has asked for.
+    requested: usize,
+    /// Whether the host asked for most of the matrix before this one. It skips unused experts, and those in its cache.
     is_expected: bool,
-    was_requested: bool,
 }
 
 struct Staging {
@@ -147,14 +147,9 @@ impl Prefetch {
     ) -> Result<(), Error> {
         let next = next.map(|next| (next.data(), next.span()));
         if next != self.next.as_ref().map(|weight| (weight.start, weight.bytes)) {
-            let is_expected = self.next.take().is_some_and(|last| last.was_requested);
-            self.next = next.map(|(start, bytes)| Weight {
-                start,
-                bytes,
-                sent: 0,
-                is_expected,
-                was_requested: false,
-            });
+            let is_expected = self.next.take().is_some_and(|last| 2 * last.requested >= last.bytes);
+            self.next =
+                next.map(|(start, bytes)| Weight { start, bytes, sent: 0, is_expected, requested: 0 });
             // Pinned weights are read in the background, and the host does not know to wait for that.
             self.staging.as_ref().map_or(Ok(()), |staging| staging.filled[0].synchronize())?;
         }
@@ -176,7 +171,7 @@ impl Prefetch {
     pub fn take(&mut self, data: *const c_void, to: &Operand, bytes: usize, queue: &mut dyn Queue) -> usize {
         let is_awaited = self.awaits(data);
         let Some(weight) = self.next.as_mut().filter(|_| is_awaited) else { return 0 };
-        weight.was_requested = true;
+        weight.requested += bytes;
         let offset = data.addr() - weight.start.addr();
         let (Some(staging), bytes @ 1..) = (&self.staging, bytes.min(weight.sent.saturating_sub(offset)))
         else {
