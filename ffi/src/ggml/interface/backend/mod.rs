@@ -93,7 +93,7 @@ pub fn create(owner: *mut abi::Device, context: &'static DeviceContext) -> Resul
 
 impl Drop for Backend {
     fn drop(&mut self) {
-        self.context.plans.forget_backend(ptr::from_ref(self).addr());
+        self.context.plans.forget_backend(self.identity());
         if matches!(*self.state.lock(), State { has_planned: true, has_run: false, .. }) {
             logger::end_dry_run();
         }
@@ -101,11 +101,39 @@ impl Drop for Backend {
 }
 
 impl Backend {
-    /// Starts `nodes`, and gives ggml's status for a success or an abort. `uid` is that of their graph,
-    /// or zero.
+    /// Starts a graph, and gives ggml's status for a success or an abort. Its `uid` may be zero.
+    ///
+    /// A GPU starts a graph that it knows by its `uid` at once. The nodes are listed and checked while it works.
     ///
     /// # Safety
     /// The nodes' memory is valid, and nothing else touches it, until the queue has run them.
+    unsafe fn compute_graph<'a>(
+        &self,
+        state: &mut State,
+        list_nodes: impl FnOnce() -> Vec<Tensor<'a>>,
+        uses: UseCounts,
+        uid: u64,
+    ) -> Result<c_int, Error> {
+        state.has_run = true;
+        logger::resume();
+        state.input_copies.clear();
+        state.unreported.take().map_or(Ok(()), Err)?;
+        let Some(entry) = self.context.plans.get_by_uid(self.identity(), uid).filter(|_| state.trusts_uids)
+        else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.compute(state, &list_nodes(), uses, uid) };
+        };
+        let status = self.start(state, &entry.steps, false)?;
+        plan_cache::write_key(self.identity(), &list_nodes(), uses, &mut state.key);
+        state.trusts_uids = entry.has_key(&state.key);
+        let edited = || Error::Misuse("the host edited a graph after its scheduler had split it".into());
+        state.trusts_uids.then_some(status).ok_or_else(edited)
+    }
+
+    /// As [`Self::compute_graph`], for steps that are found by their key or else made.
+    ///
+    /// # Safety
+    /// Likewise.
     unsafe fn compute(
         &self,
         state: &mut State,
@@ -114,20 +142,7 @@ impl Backend {
         uid: u64,
     ) -> Result<c_int, Error> {
         let DeviceContext { device, memory, plans, .. } = self.context;
-        state.has_run = true;
-        logger::resume();
-        state.input_copies.clear();
-        state.unreported.take().map_or(Ok(()), Err)?;
-        // A GPU starts a graph that it knows by its `uid`, and the key is checked while it works.
-        let identity = ptr::from_ref(self).addr();
-        let known = plans.get_by_uid(identity, uid).filter(|_| state.trusts_uids);
-        let started = known.as_ref().map(|entry| self.start(state, &entry.steps, false)).transpose()?;
-        plan_cache::write_key(identity, nodes, uses, &mut state.key);
-        if let (Some(entry), Some(status)) = (known, started) {
-            state.trusts_uids = entry.has_key(&state.key);
-            let edited = || Error::Misuse("the host edited a graph after its scheduler had split it".into());
-            return state.trusts_uids.then_some(status).ok_or_else(edited);
-        }
+        plan_cache::write_key(self.identity(), nodes, uses, &mut state.key);
         let (entry, is_new) = match plans.get(&state.key) {
             Some(entry) => (entry, false),
             None if nodes.iter().any(|&node| self.runs_alone(node)) => {
@@ -146,6 +161,10 @@ impl Backend {
         };
         entry.set_uid(uid);
         self.start(state, &entry.steps, is_new)
+    }
+
+    fn identity(&self) -> usize {
+        ptr::from_ref(self).addr()
     }
 
     fn fallback_reason(&self, node: Tensor) -> Option<Refusal> {
@@ -317,15 +336,19 @@ pub unsafe fn compute_nodes(
         // SAFETY: the caller's promise.
         let (backend, outcome) = unsafe {
             let backend = Object::<Backend>::state(backend);
-            let (mut nodes, mut state) = (tensors(first, count), backend.state.lock());
-            let repaired = state.repairs.check(&nodes);
-            if backend.context.layout.marks_nodes() {
-                nodes.retain(|node| node.is_marked_for_computing());
-            } else {
-                split::drop_unmarked(&mut nodes);
-            }
+            let mut state = backend.state.lock();
+            let list_nodes = || {
+                let mut nodes = tensors(first, count);
+                if backend.context.layout.marks_nodes() {
+                    nodes.retain(|node| node.is_marked_for_computing());
+                } else {
+                    split::drop_unmarked(&mut nodes);
+                }
+                nodes
+            };
             let (uses, uid) = (UseCounts::new(graph), backend.uid(graph));
-            let outcome = repaired.and_then(|()| backend.compute(&mut state, &nodes, uses, uid));
+            let repaired = state.repairs.check(&tensors(first, count.min(1)));
+            let outcome = repaired.and_then(|()| backend.compute_graph(&mut state, list_nodes, uses, uid));
             state.direct_inputs.is_queue_busy = true;
             let outcome = state.direct_inputs.finish().and(outcome);
             // For an eval callback, the scheduler passes parts of the split, which have no `uid`.
