@@ -79,10 +79,8 @@ impl Staging {
         compute.record(&*self.computed)?;
         self.queue.wait(&*self.read)?;
         // SAFETY: the caller's promise.
-        let source = Operand {
-            buffer: unsafe { gyre_gpu::borrow_host_memory(weight.start, weight.bytes) },
-            offset: 0,
-        };
+        let buffer = unsafe { gyre_gpu::borrow_host_memory(weight.start, weight.bytes) };
+        let source = Operand { buffer, offset: 0 };
         let end = weight.bytes.min(self.buffer.size());
         while weight.sent < end {
             self.filled[1].synchronize()?;
