@@ -18,6 +18,7 @@ mod loading;
 mod matrix;
 mod models;
 mod nodes;
+mod offload;
 mod ops_page;
 mod recurrent;
 mod rpc;

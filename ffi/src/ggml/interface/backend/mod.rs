@@ -2,10 +2,14 @@
 
 mod asynchronous;
 mod inputs;
+mod prefetch;
+
+use std::ops::Range;
 
 use gyre_ops::Refusal;
 
-use self::inputs::InputCopies;
+use self::inputs::{DirectInputs, InputCopies};
+use self::prefetch::{Prefetch, Schedule};
 use super::*;
 use crate::ggml::abi::{
     AbortCallback, BackendCallbacks, GGML_STATUS_ABORTED, GGML_STATUS_ALLOC_FAILED, GGML_STATUS_FAILED,
@@ -37,6 +41,9 @@ struct State {
     queue: Box<dyn Queue>,
     workspace: Workspace,
     input_copies: InputCopies,
+    direct_inputs: DirectInputs,
+    schedule: Schedule,
+    prefetch: Prefetch,
     repairs: InPlaceRepairs,
     /// The last graph's key, kept for its capacity.
     key: Vec<usize>,
@@ -62,6 +69,9 @@ pub fn create(owner: *mut abi::Device, context: &'static DeviceContext) -> Resul
         queue,
         workspace: Workspace::default(),
         input_copies: InputCopies::default(),
+        direct_inputs: DirectInputs::default(),
+        schedule: Schedule::default(),
+        prefetch: Prefetch::default(),
         repairs: InPlaceRepairs::default(),
         key: Vec::new(),
         trusts_uids: !context.memory.is_host(),
@@ -83,7 +93,7 @@ pub fn create(owner: *mut abi::Device, context: &'static DeviceContext) -> Resul
 
 impl Drop for Backend {
     fn drop(&mut self) {
-        self.context.plans.forget_backend(ptr::from_ref(self).addr());
+        self.context.plans.forget_backend(self.identity());
         if matches!(*self.state.lock(), State { has_planned: true, has_run: false, .. }) {
             logger::end_dry_run();
         }
@@ -91,11 +101,39 @@ impl Drop for Backend {
 }
 
 impl Backend {
-    /// Starts `nodes`, and gives ggml's status for a success or an abort. `uid` is that of their graph,
-    /// or zero.
+    /// Starts a graph, and gives ggml's status for a success or an abort. Its `uid` may be zero.
+    ///
+    /// A GPU starts a graph that it knows by its `uid` at once. The nodes are listed and checked while it works.
     ///
     /// # Safety
     /// The nodes' memory is valid, and nothing else touches it, until the queue has run them.
+    unsafe fn compute_graph<'a>(
+        &self,
+        state: &mut State,
+        list_nodes: impl FnOnce() -> Vec<Tensor<'a>>,
+        uses: UseCounts,
+        uid: u64,
+    ) -> Result<c_int, Error> {
+        state.has_run = true;
+        logger::resume();
+        state.input_copies.clear();
+        state.unreported.take().map_or(Ok(()), Err)?;
+        let Some(entry) = self.context.plans.get_by_uid(self.identity(), uid).filter(|_| state.trusts_uids)
+        else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.compute(state, &list_nodes(), uses, uid) };
+        };
+        let status = self.start(state, &entry.steps, false)?;
+        plan_cache::write_key(self.identity(), &list_nodes(), uses, &mut state.key);
+        state.trusts_uids = entry.has_key(&state.key);
+        let edited = || Error::Misuse("the host edited a graph after its scheduler had split it".into());
+        state.trusts_uids.then_some(status).ok_or_else(edited)
+    }
+
+    /// As [`Self::compute_graph`], for steps that are found by their key or else made.
+    ///
+    /// # Safety
+    /// Likewise.
     unsafe fn compute(
         &self,
         state: &mut State,
@@ -104,20 +142,7 @@ impl Backend {
         uid: u64,
     ) -> Result<c_int, Error> {
         let DeviceContext { device, memory, plans, .. } = self.context;
-        state.has_run = true;
-        logger::resume();
-        state.input_copies.clear();
-        state.unreported.take().map_or(Ok(()), Err)?;
-        // A GPU starts a graph that it knows by its `uid`, and the key is checked while it works.
-        let identity = ptr::from_ref(self).addr();
-        let known = plans.get_by_uid(identity, uid).filter(|_| state.trusts_uids);
-        let started = known.as_ref().map(|entry| self.start(state, &entry.steps, false)).transpose()?;
-        plan_cache::write_key(identity, nodes, uses, &mut state.key);
-        if let (Some(entry), Some(status)) = (known, started) {
-            state.trusts_uids = entry.has_key(&state.key);
-            let edited = || Error::Misuse("the host edited a graph after its scheduler had split it".into());
-            return state.trusts_uids.then_some(status).ok_or_else(edited);
-        }
+        plan_cache::write_key(self.identity(), nodes, uses, &mut state.key);
         let (entry, is_new) = match plans.get(&state.key) {
             Some(entry) => (entry, false),
             None if nodes.iter().any(|&node| self.runs_alone(node)) => {
@@ -136,6 +161,10 @@ impl Backend {
         };
         entry.set_uid(uid);
         self.start(state, &entry.steps, is_new)
+    }
+
+    fn identity(&self) -> usize {
+        ptr::from_ref(self).addr()
     }
 
     fn fallback_reason(&self, node: Tensor) -> Option<Refusal> {
@@ -162,6 +191,8 @@ impl Backend {
         uses: UseCounts,
     ) -> Result<c_int, Error> {
         let DeviceContext { device, memory, .. } = self.context;
+        // Such a node may write host memory.
+        state.prefetch.clear();
         let mut start = 0;
         for (index, &node) in nodes.iter().enumerate().filter(|&(_, &node)| self.runs_alone(node)) {
             // SAFETY: the caller's promise.
@@ -218,6 +249,22 @@ impl Backend {
         Ok(GGML_STATUS_SUCCESS)
     }
 
+    /// Uses the time in which the GPU runs the split at `list`, which is none if it did not start or is no scheduler's.
+    ///
+    /// # Safety
+    /// The host is running `graph`.
+    unsafe fn prefetch(&self, state: &mut State, list: Option<Range<usize>>, graph: UseCounts) {
+        let State { schedule, prefetch, queue, .. } = state;
+        let Some((largest, list)) = list.and_then(|list| Some((schedule.largest_weight(&list)?, list)))
+        else {
+            return prefetch.clear();
+        };
+        // SAFETY: the scheduler goes on to that weight's split, or one of ours fails first. Either comes here again.
+        unsafe {
+            prefetch.run(schedule.next_weight(&list, graph), largest, &*self.context.device, &mut **queue)
+        }
+    }
+
     /// The `uid` that the host's scheduler gave `graph` when it made it, or zero.
     ///
     /// # Safety
@@ -246,11 +293,20 @@ unsafe extern "C" fn graph_optimize(backend: *mut abi::Backend, graph: *mut abi:
     // SAFETY: the host passes the backend in which it found this callback, and lends the graph to be changed.
     guard((), || unsafe {
         let (host, backend) = (&ggml().functions, Object::<Backend>::state(backend));
-        let nodes = tensors((host.ggml_graph_nodes)(graph), (host.ggml_graph_n_nodes)(graph));
+        let (first, count) = ((host.ggml_graph_nodes)(graph), (host.ggml_graph_n_nodes)(graph));
+        let nodes = tensors(first, count);
         let (state, name) = (&mut *backend.state.lock(), &backend.context.device.info().name);
         state.has_planned = true;
         state.repairs.repair(&nodes, UseCounts::new(graph), name);
+        if backend.context.prefetches {
+            state.schedule.add(addresses(first, count), &nodes, UseCounts::new(graph), name);
+        }
     });
+}
+
+/// Where a list of nodes is, which tells a split from the others of its graph.
+fn addresses(first: *const *mut abi::Tensor, count: c_int) -> Range<usize> {
+    first.addr()..first.wrapping_offset(count as isize).addr()
 }
 
 /// # Safety
@@ -280,15 +336,25 @@ pub unsafe fn compute_nodes(
         // SAFETY: the caller's promise.
         let (backend, outcome) = unsafe {
             let backend = Object::<Backend>::state(backend);
-            let (mut nodes, mut state) = (tensors(first, count), backend.state.lock());
-            let repaired = state.repairs.check(&nodes);
-            if backend.context.layout.marks_nodes() {
-                nodes.retain(|node| node.is_marked_for_computing());
-            } else {
-                split::drop_unmarked(&mut nodes);
-            }
+            let mut state = backend.state.lock();
+            let list_nodes = || {
+                let mut nodes = tensors(first, count);
+                if backend.context.layout.marks_nodes() {
+                    nodes.retain(|node| node.is_marked_for_computing());
+                } else {
+                    split::drop_unmarked(&mut nodes);
+                }
+                nodes
+            };
             let (uses, uid) = (UseCounts::new(graph), backend.uid(graph));
-            (backend, repaired.and_then(|()| backend.compute(&mut state, &nodes, uses, uid)))
+            let repaired = state.repairs.check(&tensors(first, count.min(1)));
+            let outcome = repaired.and_then(|()| backend.compute_graph(&mut state, list_nodes, uses, uid));
+            state.direct_inputs.is_queue_busy = true;
+            let outcome = state.direct_inputs.finish().and(outcome);
+            // For an eval callback, the scheduler passes parts of the split, which have no `uid`.
+            let is_under_way = uid != 0 && outcome == Ok(GGML_STATUS_SUCCESS);
+            backend.prefetch(&mut state, is_under_way.then(|| addresses(first, count)), uses);
+            (backend, outcome)
         };
         match outcome.inspect_err(|error| log::error!("{} failed: {error}", backend.context)) {
             Ok(status) => status,
