@@ -50,11 +50,11 @@ template <int Held, class Uses>
 GYRE_INLINE void pack_row(const UnpackedRows& from, const u8* row, const PackedRows& packed, int threads, Uses uses) {
     const int vectors = divide_up(from.k, K_TILE) * K_TILE_VECTORS, round = Held * threads, stride = threads / K_TILE_VECTORS * K_TILE;
     RowStats stats;
-    // It is zero until the row has been measured.
+    bool is_measured = false;
     float scale = 0.0f;
     // The rounds go up to measure the row and back down to store it, so the last is loaded once. Most layers have no other.
 #pragma unroll 1
-    for (int start = 0; start >= 0; start += scale == 0.0f ? round : -round) {
+    for (int start = 0; start >= 0; start += is_measured ? -round : round) {
         const u32 vector = start + threadIdx.x;
         const int first = vector / K_TILE_VECTORS * K_TILE + vector % 2 * (K_TILE / 2) + vector % K_TILE_VECTORS / 2 * 4;
         VectorValues held[Held];
@@ -69,13 +69,13 @@ GYRE_INLINE void pack_row(const UnpackedRows& from, const u8* row, const PackedR
 #pragma unroll
             for (int j = 0; j < 2; ++j) stats.apply_norm_weights(held[i].values[j], weights.values[j]);
         }
-        if (scale == 0.0f) {
+        if (!is_measured) {
 #pragma unroll
             for (int i = 0; i < 2 * Held; ++i) stats.measure(held[i / 2].values[i % 2]);
             if (start + round < vectors) continue;
             uses.reduce(stats);
             const int shift = max(f16_shift(stats.largest), -126);
-            scale = exp2_of(-shift);
+            scale = exp2_of(-shift), is_measured = true;
 #pragma unroll 1
             for (int use = threadIdx.x; use < uses.count(); use += threads) {
                 packed.infos[uses.position(use)] = RowInfo{exp2_of(shift) * (from.norm_weights ? norm_factor(stats.squares, from.k, from.epsilon) : 1.0f), uses.result(use)};
