@@ -281,7 +281,7 @@ fn scratch_is_bounded_and_skinny_shapes_are_split() {
             let bytes = plan(&profile, signature).unwrap().scratch_bytes();
             assert!(bytes <= 129 << 20, "{signature} needs {bytes} bytes with {preference:?}");
         }
-        let skinny = plan(&profile, &linear(16, 14336, 1024)).unwrap().route();
+        let skinny = plan(&profile, &linear(48, 14336, 1024)).unwrap().route();
         assert!(skinny.ends_with("splits"), "{skinny}");
     }
 }
