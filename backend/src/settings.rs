@@ -37,8 +37,9 @@ pub struct Settings {
     pub devices_per_card: usize,
     /// Whether cards map each other's memory for the copies between them.
     pub peer_access: bool,
-    /// Whether a GPU uploads a ggml host's weights ahead of the scheduler's request.
-    pub prefetch: bool,
+    /// Whether a GPU uploads a ggml host's weights ahead of the scheduler's request. With none, it does so for those in
+    /// read-only memory, which the host cannot change meanwhile.
+    pub prefetch: Option<bool>,
 }
 
 /// How much accuracy a ggml host's model may lose for speed.
@@ -131,7 +132,9 @@ impl Settings {
                 .choice("GYRE_DEVICES_PER_CARD", &[1, 2, 3, 4].map(|count| (count.to_string(), count)))
                 .unwrap_or(1),
             peer_access: reader.choice("GYRE_PEER_ACCESS", &SWITCH).unwrap_or(false),
-            prefetch: reader.choice("GYRE_PREFETCH", &SWITCH).unwrap_or(true),
+            prefetch: reader
+                .choice("GYRE_PREFETCH", &[("auto", None), ("on", Some(true)), ("off", Some(false))])
+                .flatten(),
         };
         (settings, reader.mistakes)
     }

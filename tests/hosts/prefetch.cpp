@@ -3,6 +3,8 @@
 //
 // usage: prefetch SCENARIO [pinned]
 #include <dlfcn.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -22,22 +24,27 @@ static int expert_of(int token) { return token == 0 ? 0 : token == 1 ? EXPERTS -
 static ggml_context_ptr new_context() { return ggml_context_ptr(ggml_init({64 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true})); }
 
 struct Model {
-    ggml_context_ptr weights_context = new_context(), context = new_context();
+    ggml_context_ptr weights_context = new_context(), context;
     ggml_backend_buffer_ptr buffer;
     ggml_tensor *weights[LAYERS], *x, *ids, *y;
-    ggml_cgraph *graph = ggml_new_graph(context.get());
+    ggml_cgraph *graph;
     int versions[LAYERS] = {};
 
-    explicit Model(ggml_backend_buffer_type_t type) {
+    void build() {
+        context = new_context();
         y = x = ggml_new_tensor_3d(context.get(), GGML_TYPE_F32, WIDTH, 1, TOKENS);
         ids = ggml_new_tensor_2d(context.get(), GGML_TYPE_I32, 1, TOKENS);
         ggml_set_input(x), ggml_set_input(ids);
-        for (int layer = 0; layer < LAYERS; layer++) {
-            weights[layer] = ggml_new_tensor_3d(weights_context.get(), GGML_TYPE_F32, WIDTH, WIDTH, EXPERTS);
-            y = ggml_mul_mat_id(context.get(), ggml_format_name(weights[layer], "experts.%d", layer), y, ids);
-        }
+        for (ggml_tensor *experts : weights) y = ggml_mul_mat_id(context.get(), experts, y, ids);
         ggml_set_output(y);
-        ggml_build_forward_expand(graph, y);
+        ggml_build_forward_expand(graph = ggml_new_graph(context.get()), y);
+    }
+
+    explicit Model(ggml_backend_buffer_type_t type) {
+        for (int layer = 0; layer < LAYERS; layer++) {
+            weights[layer] = ggml_format_name(ggml_new_tensor_3d(weights_context.get(), GGML_TYPE_F32, WIDTH, WIDTH, EXPERTS), "experts.%d", layer);
+        }
+        build();
         buffer.reset(ggml_backend_alloc_ctx_tensors_from_buft(weights_context.get(), type));
         ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
         ggml_backend_buffer_clear(buffer.get(), 0);
@@ -115,6 +122,26 @@ int main(int count, char **words) {
             return true;
         };
         ggml_backend_sched_set_eval_callback(scheduler, change_next, model.get());
+    }
+    if (scenario == "rewrite") {
+        // As a host might that reads its experts from a file when they are needed.
+        const auto rewrite = [](ggml_backend_t, const ggml_tensor *from, ggml_tensor *, ggml_cgraph *, void *data) {
+            Model &model = **static_cast<std::unique_ptr<Model> *>(data);
+            model.change(std::find(model.weights, model.weights + LAYERS, from) - model.weights);
+            return false;
+        };
+        ggml_backend_sched_set_copy_callback(scheduler, rewrite, &model);
+    }
+    if (scenario == "read-only") {
+        const uintptr_t start = reinterpret_cast<uintptr_t>(ggml_backend_buffer_get_base(model->buffer.get())), page = getpagesize();
+        const uintptr_t end = (start + ggml_backend_buffer_get_size(model->buffer.get())) / page * page, first = (start + page - 1) / page * page;
+        mprotect(reinterpret_cast<void *>(first), end - first, PROT_READ);
+        // The scheduler shows a graph's splits only when it allocates the graph.
+        ggml_backend_sched_reset(scheduler);
+        model->build();
+        std::puts(model->run(scheduler));
+        mprotect(reinterpret_cast<void *>(first), end - first, PROT_READ | PROT_WRITE);
+        return 0;
     }
     if (scenario == "faults") {
         void *simulator = dlopen((std::string(std::getenv("GYRE_GPU_LIBRARIES")) + "/core.so").c_str(), RTLD_NOW);

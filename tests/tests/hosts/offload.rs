@@ -121,6 +121,16 @@ fn an_abort_or_an_eval_callback_may_change_weights_in_mid_graph() {
 }
 
 #[test]
+fn by_default_only_weights_that_the_host_cannot_change_are_prefetched() {
+    let machine = Simulator::new("sm_86").without_blas();
+    let Some(rewritten) = prefetch(&machine, "rewrite", "") else { return };
+    assert_eq!(rewritten, (vec!["right".to_owned(); 3], 0));
+    let (outcomes, copies) = prefetch(&machine, "read-only", "").unwrap();
+    assert_eq!(outcomes, ["right"; 2]);
+    assert!(copies > 0);
+}
+
+#[test]
 fn nothing_is_prefetched_on_a_full_card_for_few_experts_or_against_the_setting() {
     for (mebibytes, scenario, setting) in
         [(500, "experts", "on"), (1024, "sparse", "on"), (1024, "experts", "off")]

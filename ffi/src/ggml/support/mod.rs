@@ -48,7 +48,8 @@ pub struct DeviceContext {
     /// Whether it leaves all but ConvRot to the host, whose own code is faster.
     pub is_convrot_only: bool,
     /// Whether it uploads weights from host memory before the host asks for them.
-    pub prefetches: bool,
+    /// As [`gyre::Settings::prefetch`].
+    pub prefetches: Option<bool>,
     pub description: CString,
     pub pci_id: Option<CString>,
     reported: Mutex<HashSet<(&'static str, Refusal, Disposition)>>,
@@ -101,7 +102,11 @@ impl DeviceContext {
             accepted: SupportCache::default(),
             is_secondary: false,
             is_convrot_only: false,
-            prefetches: settings.prefetch && device.info().kind == DeviceKind::Gpu && !device.is_integrated(),
+            prefetches: if device.info().kind == DeviceKind::Gpu && !device.is_integrated() {
+                settings.prefetch
+            } else {
+                Some(false)
+            },
             name: c_string(&device.info().name),
             description: c_string(&device.info().description),
             pci_id: device.info().pci_id.as_deref().map(c_string),

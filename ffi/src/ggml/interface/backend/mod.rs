@@ -298,8 +298,9 @@ unsafe extern "C" fn graph_optimize(backend: *mut abi::Backend, graph: *mut abi:
         let (state, name) = (&mut *backend.state.lock(), &backend.context.device.info().name);
         state.has_planned = true;
         state.repairs.repair(&nodes, UseCounts::new(graph), name);
-        if backend.context.prefetches {
-            state.schedule.add(addresses(first, count), &nodes, UseCounts::new(graph), name);
+        if backend.context.prefetches != Some(false) {
+            let takes_writable = backend.context.prefetches == Some(true);
+            state.schedule.add(addresses(first, count), &nodes, UseCounts::new(graph), name, takes_writable);
         }
     });
 }

@@ -6,7 +6,8 @@
 //!
 //! Nothing tells a backend that weights in host memory were changed or freed. So they are read only during a split of
 //! the graph that holds them, and kept only until their own split, with no other backend and no eval callback in
-//! between. The scheduler does not return to its caller meanwhile, unless one of our splits fails.
+//! between. The scheduler does not return to its caller meanwhile, unless one of our splits fails. It does call the
+//! host's copy callback, so unless the user says otherwise, only weights in read-only memory are prefetched.
 
 mod schedule;
 

@@ -22,11 +22,20 @@ pub struct Schedule {
     /// The graph's large leaves by name, which is all that ties a scheduler's copy to its original.
     leaves: Option<HashMap<String, *const abi::Tensor>>,
     largest_weight: usize,
+    /// The mappings that its weights lie in, each with whether it is writable. Asking the system is slow.
+    mappings: Vec<(Range<usize>, bool)>,
 }
 
 impl Schedule {
     /// Adds the split whose `nodes` are listed at `list`, for the backend of this name.
-    pub fn add(&mut self, list: Range<usize>, nodes: &[Tensor], graph: UseCounts, backend: &str) {
+    pub fn add(
+        &mut self,
+        list: Range<usize>,
+        nodes: &[Tensor],
+        graph: UseCounts,
+        backend: &str,
+        takes_writable: bool,
+    ) {
         let starts_over = self.splits.last().is_some_and(|last| list.start < last.nodes.end);
         if starts_over || self.graph != graph.identity() {
             *self = Self { graph: graph.identity(), ..Self::default() };
@@ -37,14 +46,25 @@ impl Schedule {
             first.filter(|node| matches!(node.op(), "MUL_MAT" | "MUL_MAT_ID")).and_then(|it| it.source(0));
         let copy = copy.filter(|copy| copy.is_copy_for(backend) && is_large_leaf(*copy));
         let weight = copy.and_then(|copy| {
-            self.largest_weight = self.largest_weight.max(copy.span());
             let leaves = self.leaves.get_or_insert_with(|| {
                 let leaves = graph.tensors().filter(|&tensor| is_large_leaf(tensor));
                 leaves.map(|leaf| (leaf.name().into_owned(), leaf.as_ptr().cast_const())).collect()
             });
-            leaves.get(copy.name().split('#').nth(1)?).copied()
+            graph.find(*leaves.get(copy.name().split('#').nth(1)?)?)
         });
-        self.splits.push(Split { nodes: list, weight });
+        let weight = weight
+            .filter(|&weight| weight.is_in_host_memory() && (takes_writable || self.is_read_only(weight)));
+        self.largest_weight = self.largest_weight.max(weight.map_or(0, Tensor::span));
+        self.splits.push(Split { nodes: list, weight: weight.map(|weight| weight.as_ptr().cast_const()) });
+    }
+
+    fn is_read_only(&mut self, weight: Tensor) -> bool {
+        let start = weight.data().addr();
+        if !self.mappings.iter().any(|(range, _)| range.contains(&start)) {
+            self.mappings.extend(region::query(weight.data()).map(|it| (it.as_range(), it.is_writable())));
+        }
+        let holds = |range: &Range<usize>| range.contains(&start) && start + weight.span() <= range.end;
+        self.mappings.iter().any(|(range, is_writable)| holds(range) && !is_writable)
     }
 
     /// The weights of the nearest split after the one at `list` to have any, unless another backend runs in between.
