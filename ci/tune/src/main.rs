@@ -7,7 +7,7 @@ mod variant;
 
 use std::io;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use fastrand::Rng;
 use gyre::Settings;
 use gyre_conformance::timing::{Timer, load_copies, median_times};
@@ -61,6 +61,7 @@ fn sweep(gpu: &Gpu, shape: &str, variants: &str) -> Result<()> {
         .collect::<Result<_>>()?;
     let kernels: Vec<_> = variants.iter().flat_map(|variant| variant.launcher.kernels()).collect();
     gpu.open_stream()?.prepare(&kernels)?;
+    ensure!(variants.iter().all(|it| it.launcher.zeroed_bytes() == 0), "a variant needs zeroed memory");
     let scratch =
         gpu.allocate(variants.iter().map(|variant| variant.launcher.scratch_bytes()).max().unwrap_or(0))?;
 

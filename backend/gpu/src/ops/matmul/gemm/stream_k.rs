@@ -114,9 +114,10 @@ impl Tiling {
         self.m <= 32
     }
 
-    /// The most rows that the kernel can pack itself, a CTA for each. See `MAY_PACK` in `gemm_wgmma.cu`.
+    /// The most rows that the kernel can pack itself, a CTA for each. See `MAY_PACK` in `gemm_wgmma.cu`. Those CTAs wait for
+    /// each other, so of two queues that share the card, one must always have room for all of its own.
     pub fn packed_rows(self) -> u32 {
-        if self.is_wgmma && self.m <= 64 { self.ctas.min(64) } else { 0 }
+        if self.is_wgmma && self.m <= 64 { (self.ctas / 2).min(64) } else { 0 }
     }
 
     pub fn threads(self) -> u32 {

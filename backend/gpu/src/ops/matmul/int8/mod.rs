@@ -138,7 +138,9 @@ impl Linear {
             && (!is_packed || is_fully_aligned(activations));
         let needs =
             Needs { is_aligned, has_one_matrix: weights.len() == 1, experts: has_experts.then_some(experts) };
-        let wants_blas = props.int8_route == Int8Route::Blas && k * n <= MAX_OPERAND_BYTES;
+        // The BLAS would overwrite a residual that is updated in place.
+        let is_in_place = matches!(signature.op(), Op::Linear(_)) && layer.residual.is_some();
+        let wants_blas = props.int8_route == Int8Route::Blas && k * n <= MAX_OPERAND_BYTES && !is_in_place;
         let matmul = match choose(shape, needs) {
             Matmul::Gemm(gemm) if wants_blas && !gemm.is_gemv() => Matmul::Blas(gemm),
             matmul => matmul,
