@@ -114,7 +114,7 @@ fn add_edges(list: &mut List) {
 fn add_written_weights(list: &mut List) {
     let int8 = [1, 16, 40].map(|rows| (I8, rows, 8192));
     for (dtype, rows, n) in
-        [(Q4_K, 1, 8192), (Q4_K, 16, 8192), (F16, 4, 4096), (F32, 1, 2048)].into_iter().chain(int8)
+        [(Q4_K, 1, 8192), (Q4_K, 24, 8192), (F16, 4, 4096), (F32, 1, 2048)].into_iter().chain(int8)
     {
         let layer = FusedLayer::new(rows, 4096, &[(dtype, n)], Residual);
         list.check(

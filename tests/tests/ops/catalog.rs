@@ -87,7 +87,7 @@ fn odd_matmul(rows: usize) -> Signature {
 fn mixed_layer(rows: usize) -> Signature {
     let layer = Linear { epilogue: Epilogue::Stacked(2), ..Linear::PLAIN };
     let inputs: [(DType, &[usize]); 3] =
-        [(DType::Q4_K, &[4096, 4096]), (DType::Q6_K, &[4096, 1024]), (DType::F32, &[4096, rows])];
+        [(DType::Q4_K, &[4096, 8192]), (DType::Q6_K, &[4096, 1024]), (DType::F32, &[4096, rows])];
     signature(Op::Linear(layer), &inputs, rows)
 }
 
@@ -270,6 +270,19 @@ fn a_forced_route_is_the_one_that_is_planned() {
         );
     }
     assert!(route(&hopper.capped(Some(80)), Int8Preference::Tensor).contains("+ int8_mma"));
+}
+
+/// The BLAS leaves its accumulators where the results go.
+#[test]
+fn the_blas_gets_no_int8_layer_whose_results_may_be_its_residual() {
+    let profile = profile(&"gfx1100".parse().unwrap(), 48, Int8Preference::Blas);
+    let route = |epilogue, residual: &[(DType, &[usize])]| {
+        let layer = Linear { epilogue, convrot: Group::new(4).ok(), ..Linear::PLAIN };
+        let inputs = [&[(DType::I8, &[36, 64][..]), (DType::F32, &[36])], residual, &[(DType::F32, &[64])]];
+        plan(&profile, &signature(Op::Linear(layer), &inputs.concat(), 1)).unwrap().route()
+    };
+    assert!(route(Epilogue::Single, &[]).contains("blas"));
+    assert!(!route(Epilogue::Residual, &[(DType::F32, &[64])]).contains("blas"));
 }
 
 #[test]

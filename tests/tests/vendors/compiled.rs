@@ -135,6 +135,11 @@ fn check_catalogs(vendor: Vendor, kernels_to_check: fn(&Target) -> Vec<Kernel>) 
             if for_small_turing.contains(kernel) && uses(&function, &["HMMA", "IMMA"]) {
                 fault("needs tensor cores, and cards with none are given it".into());
             }
+            // The compiler may make each wgmma end a group, and wait for it. It only mentions that in its log.
+            let mut wgmmas = function.lines.iter().filter(|line| line.contains("GMMA.")).peekable();
+            if wgmmas.peek().is_some() && wgmmas.all(|line| line.contains("gsb0")) {
+                fault("has serialized wgmmas".into());
+            }
             if let bytes @ 1.. = toolchain.stack_bytes(&function) {
                 fault(format!("spills {bytes} bytes"));
             }

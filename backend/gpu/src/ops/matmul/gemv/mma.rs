@@ -19,7 +19,7 @@ const FRAGMENTS: &[DType] = &[DType::Q8_0, DType::Q4_0, DType::Q4_K, DType::Q5_K
 
 pub const CANDIDATE: MatmulCandidate = MatmulCandidate {
     requires: |caps| caps.mma.is_some() && caps.cp_async,
-    kernels: |target| configs(target.caps()).flat_map(Config::kernels).collect(),
+    kernels: |_| configs().flat_map(Config::kernels).collect(),
     plan: |props, signature| boxed(Decode::of(signature).and_then(|decode| Gemv::plan(props, decode))),
 };
 
@@ -30,13 +30,20 @@ struct Config {
 }
 
 /// The first that suits is used.
-fn configs(caps: Caps) -> impl Iterator<Item = Config> {
+fn configs() -> impl Iterator<Item = Config> {
     let blocks = |max_m| formats::sets(&[]).map(move |formats| Config { max_m, formats });
-    let sixteen = (!has_short_tiles(caps)).then_some((16, FRAGMENTS));
-    let others = [(1, FLOAT16), (16, FLOAT16), (MAX_BLOCK_GEMV_ROWS, FRAGMENTS)].into_iter().chain(sixteen);
+    let others = [(1, FLOAT16), (16, FLOAT16), (MAX_BLOCK_GEMV_ROWS, FRAGMENTS), (16, FRAGMENTS)];
     blocks(1)
         .chain(others.map(|(max_m, formats)| Config { max_m, formats }))
         .chain(blocks(MAX_BLOCK_GEMV_ROWS))
+}
+
+/// Beyond decode, a GEMM with short tiles is faster for each weight but slower to start. With Q8_0 the memory bounds both.
+fn beats_gemm(caps: Caps, inputs: &Inputs<'_, TensorDesc>) -> bool {
+    const MAX_WEIGHTS: usize = 1 << 25;
+    let narrow = inputs.weights.iter().filter(|it| it.dtype().is_block() && it.dtype() != DType::Q8_0);
+    let is_small = || narrow.map(TensorDesc::values).sum::<usize>() <= MAX_WEIGHTS;
+    is_decode(caps, inputs) || inputs.expert_ids.is_none() && (!has_short_tiles(caps) || is_small())
 }
 
 impl Config {
@@ -104,11 +111,10 @@ impl Gemv {
         let (first, has_glu) = (&weights[0], matches!(layer.epilogue, Epilogue::Gated(_)));
         let (m, gemvs) = expert_ids.map_or((activations.rows(), 1), |ids| (1, ids.values()));
         let slots = expert_ids.map_or(1, TensorDesc::width);
-        if layer.experts && !is_decode(props.target.caps(), &inputs) {
+        if !beats_gemm(props.target.caps(), &inputs) {
             return None;
         }
-        let config =
-            configs(props.target.caps()).find(|config| weights.iter().all(|it| config.takes(m, it)))?;
+        let config = configs().find(|config| weights.iter().all(|it| config.takes(m, it)))?;
         // Gate and up share an MMA tile, and 16-bit weights share activations of their type.
         let agrees = |other: &TensorDesc| {
             (!has_glu || other.has_layout_of(first))
