@@ -205,10 +205,10 @@ fn signatures() -> Vec<Signature> {
             ]);
         }
         all.push(odd_matmul(rows));
-        for tokens in [rows, 3 * rows] {
+        for (experts, tokens) in [(40, rows), (128, rows), (128, 3 * rows)] {
             all.push(signature(
                 Op::MatMul,
-                &[(DType::F32, &[2048, 128]), (DType::F32, &[2048, tokens])],
+                &[(DType::F32, &[2048, experts]), (DType::F32, &[2048, tokens])],
                 tokens,
             ));
         }
@@ -250,7 +250,8 @@ fn the_shipped_kernels_are_exactly_those_that_some_shape_selects() {
         let runnable = of_cases.iter().filter(|signature| !signature.output().is_empty());
         let kernels = runnable.flat_map(|signature| plan(&props, signature)).flat_map(|it| it.kernels());
         selected.extend(kernels.map(|kernel| kernel.name()).filter(|kernel| shipped.contains(kernel)));
-        assert_eq!(selected, shipped, "for {name}");
+        let differing: Vec<_> = selected.symmetric_difference(&shipped).collect();
+        assert!(differing.is_empty(), "for {name}, only selected or only shipped: {differing:?}");
     }
 }
 

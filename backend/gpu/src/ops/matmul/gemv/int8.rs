@@ -45,6 +45,7 @@ impl OneRow {
         let [k, _, experts, _] = weights[0].shape();
         let [slots, tokens, ..] = expert_ids.map_or([1, activations.rows(), 1, 1], |ids| ids.shape());
         let suits = runs_on(&caps)
+            && slots * tokens > 0
             && (tokens == 1 || slots * tokens <= (experts / EXPERTS_PER_PAIR).min(MAX_PAIRS))
             && weights.iter().all(can_stream)
             && activations.dtype() == DType::F32

@@ -169,7 +169,6 @@ impl Gemv {
             epsilon: params.epsilon,
             act_pitch: params.act_pitch,
             k_tile_shift: params.k_tile_act_blocks.ilog2(),
-            ..Zeroable::zeroed()
         };
         let grid = [prologue.k.div_ceil(PROLOGUE_CTA.0), params.rows, 1];
         stream.launch(&self.kernels[0], Geometry { grid, block: PROLOGUE_CTA.1, shared_bytes: 0 }, &prologue)
