@@ -58,8 +58,12 @@ impl Row {
 }
 
 fn rows() -> Vec<Row> {
-    let image = AttentionLayer::new(128, [30, 30], 4224, 4224);
-    let mut rows = vec![Row { name: "Z-Image".to_owned(), layer: image, padding: 0 }];
+    let image = |name: &str, width, heads, tokens| Row {
+        name: name.to_owned(),
+        layer: AttentionLayer::new(width, [heads; 2], tokens, tokens),
+        padding: 0,
+    };
+    let mut rows = vec![image("Z-Image", 128, 30, 4224), image("VAE", 512, 1, 16384)];
     let heads = |width, heads| AttentionLayer::new(width, heads, 1, 1);
     let latent = |count| AttentionLayer { widths: [576, 512], ..heads(576, [count, 1]) };
     let llama = heads(128, [32, 8]);

@@ -6,6 +6,7 @@ use std::{env, fs};
 
 use gyre::{DType, DeviceKind, Int8Preference, Op, Signature};
 use gyre_conformance::{Failure, Loaded, Size, cases};
+use gyre_gpu::arch::Target;
 use gyre_tests::sim::{LaneOrder, Simulator};
 use rayon::prelude::*;
 
@@ -17,7 +18,8 @@ use crate::vectors;
 
 const SEED: u64 = 7;
 const REFUSALS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/data/refusals.txt");
-const LEGEND: &str = "The conformance cases that planners refuse, under the targets that refuse them. BLOCKS is each block format.\n";
+const LEGEND: &str = "The conformance cases that planners refuse, under the targets that refuse them. BLOCKS is each block format.\n\
+                      A target such as hopper-80-mma is sm_90a, held to that feature level and INT8 route.\n";
 
 /// `name` for each block format if it has the word BLOCKS, and otherwise unchanged.
 fn expanded(name: &str) -> impl Iterator<Item = String> {
@@ -53,12 +55,18 @@ fn signatures(largest: Size) -> Vec<(String, Signature)> {
 #[test]
 fn each_target_refuses_exactly_the_listed_cases() {
     let cpu = subjects::cpu();
-    let cards = CARDS.map(|(name, sms)| (name, profile(&name.parse().unwrap(), sms, Int8Preference::Auto)));
+    let defaults = CARDS
+        .map(|(name, sms)| (name.to_owned(), profile(&name.parse().unwrap(), sms, Int8Preference::Auto)));
+    let forced = subjects::ROUTES[1..].iter().map(|&(route, level)| {
+        let props = profile(&"sm_90a".parse::<Target>().unwrap().capped(level), 132, route);
+        (format!("hopper-{}-{}", props.target.compiled_level(), props.int8_route), props)
+    });
+    let cards: Vec<_> = defaults.into_iter().chain(forced).collect();
     let mut by_targets = BTreeMap::<_, BTreeSet<_>>::new();
     for (name, signature) in signatures(Size::Medium) {
         let cards = cards.iter().filter(|(_, card)| gyre_gpu::ops::plan(card, &signature).is_err());
         let targets =
-            cpu.plan(&signature).is_err().then_some("cpu").into_iter().chain(cards.map(|card| card.0));
+            cpu.plan(&signature).is_err().then_some("cpu").into_iter().chain(cards.map(|card| &*card.0));
         by_targets.entry(targets.collect::<Vec<_>>().join(" ")).or_default().insert(name);
     }
     by_targets.remove("");

@@ -35,14 +35,17 @@ pub fn simulated(simulator: &Simulator, int8_gemm: Int8Preference) -> Subject {
     }
 }
 
-/// The first real card, once for each route and older feature level that it can run. Empty if there is none.
-pub fn real_routes() -> Vec<Subject> {
+/// The INT8 routes and older feature levels on which a real card is tested. The first is Hopper's default.
+pub const ROUTES: [(Int8Preference, Option<u32>); 6] = {
     use Int8Preference::{Blas, Dp4a, Tensor};
+    [(Tensor, None), (Blas, None), (Dp4a, None), (Tensor, Some(80)), (Tensor, Some(75)), (Dp4a, Some(61))]
+};
+
+/// The first real card, once for each of [`ROUTES`] that it can run. Empty if there is none.
+pub fn real_routes() -> Vec<Subject> {
     let options = Settings::from_env().unwrap().gpu;
     let (mut profiles, mut subjects) = (Vec::new(), Vec::new());
-    for (int8_gemm, isa_cap) in
-        [(Tensor, None), (Blas, None), (Dp4a, None), (Tensor, Some(80)), (Tensor, Some(75)), (Dp4a, Some(61))]
-    {
+    for (int8_gemm, isa_cap) in ROUTES {
         let Some(gpu) =
             gyre_gpu::discover(&GpuOptions { int8_gemm, isa_cap, ..options.clone() }).into_iter().next()
         else {

@@ -30,6 +30,13 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         "attention_f32" | "attention_merge" | "gemm_skinny" => vec![&["FFMA", "v_fma", "v_pk_fma"]],
         "attention_mma" if target.compiled_level() < 80 => vec![&["HMMA.1688.F32"], &["LDSM.16.MT88"]],
         "attention_mma" => vec![&["HMMA.16816.F32"], &["LDSM.16.MT88"], &["LDGSTS"]],
+        // The quantized rows of wide heads are staged by `cp.async`.
+        "attention_wgmma"
+            if kernel.defines.contains(&("KEY_HEAD", 576))
+                && !kernel.defines.contains(&("STAGED_TILES", 0)) =>
+        {
+            vec![&["HGMMA"], &["LDGSTS"]]
+        }
         "attention_wgmma" => vec![&["HGMMA"], &["UTMALDG.4D"]],
         "attention_decode" => vec![&["HMMA.16816.F32"], &["STAS"]],
         "attention_mask_map" => vec![&["LDG.E.128"]],

@@ -31,20 +31,30 @@ fn models(tokens: usize) -> [Sample; 3] {
     ]
 }
 
+/// INT8 layers are fused in one way up to 64 rows, and in another beyond.
+const ALIKE_ROWS: [[usize; 4]; 2] = [[2, 3, 4, 64], [65, 66, 77, 128]];
+
+fn all_generated(target: &Target) -> Vec<Kernel> {
+    let samples: Vec<_> = ALIKE_ROWS.iter().flat_map(|rows| models(rows[0])).collect();
+    generated(&samples, target).into_iter().collect()
+}
+
 #[test]
 fn a_new_number_of_rows_needs_no_new_kernel() {
     let target = "sm_90a".parse().unwrap();
-    let first = generated(&models(2), &target);
-    assert!(first.len() >= 10);
-    for tokens in [3, 4, 64, 77] {
-        assert!(generated(&models(tokens), &target) == first, "{tokens} rows select other kernels");
+    for [fewest, others @ ..] in ALIKE_ROWS {
+        let first = generated(&models(fewest), &target);
+        assert!(first.len() >= 10);
+        for tokens in others {
+            assert!(generated(&models(tokens), &target) == first, "{tokens} rows select other kernels");
+        }
     }
 }
 
 #[test]
 fn the_formulas_of_real_models_compile_and_do_not_spill() {
     for toolchain in ["sm_90a", "gfx906"].into_iter().filter_map(Toolchain::find) {
-        let kernels: Vec<Kernel> = generated(&models(2), &toolchain.target).into_iter().collect();
+        let kernels = all_generated(&toolchain.target);
         let functions = toolchain.compile(gyre_gpu::jit::sources::Sources::embedded(), &kernels);
         for (kernel, function) in kernels.iter().zip(functions.unwrap_or_else(|log| panic!("{log}"))) {
             let (spilled, text) = (toolchain.stack_bytes(&function), kernel.text().unwrap());
@@ -56,7 +66,7 @@ fn the_formulas_of_real_models_compile_and_do_not_spill() {
 #[test]
 fn the_formulas_of_real_models_compile_with_the_oldest_nvrtc() {
     let Some(toolchain) = Toolchain::oldest("sm_90a") else { return };
-    let kernels: Vec<Kernel> = generated(&models(2), &toolchain.target).into_iter().collect();
+    let kernels = all_generated(&toolchain.target);
     let compiled = toolchain.compile(gyre_gpu::jit::sources::Sources::embedded(), &kernels);
     assert_eq!(compiled.map(|functions| functions.len()), Ok(kernels.len()));
 }

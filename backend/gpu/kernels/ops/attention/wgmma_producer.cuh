@@ -101,7 +101,7 @@ struct Dequantizer {
     template <int Width>
     GYRE_INLINE void fill(Box (&to)[Width / 64], Barriers& barriers, u32 number, const StagedRow<Width>* staged, const AttentionTensor& cache,
                           StagedCache& own, int tile) const {
-        if (is_quantized(cache)) {
+        if (SHARES_KV || is_quantized(cache)) {
             own.full[number % STAGED_TILES].wait(number / STAGED_TILES % 2);
             ptx::cp_async_wait<STAGED_TILES * (SHARES_KV ? 1 : 2) - 1>();
             __syncwarp();

@@ -235,7 +235,7 @@ struct Consumer {
                 else if (count > TILE_M / 4) multiply<HAS_SHORT_MMAS ? TILE_M / 2 : TILE_M>(stage.tile, first, end, acc);
                 else multiply<HAS_SHORT_MMAS ? TILE_M / 4 : TILE_M>(stage.tile, first, end, acc);
             }
-            const Overflows left = Tile(stage.tile).finish(p.gemm, stage.end_k_tile, own, stage.infos, acc);
+            const Overflows left = stage.tile.finish(p.gemm, stage.end_k_tile, own, stage.infos, acc);
             stage.tile.store_overflows(p.gemm, own, stage.infos, left);
             shared.tile_pipeline.release(at.stage);
         }

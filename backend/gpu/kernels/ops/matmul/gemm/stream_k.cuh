@@ -110,9 +110,12 @@ struct Tile {
         if (k_tile - first_k_tile > PROMOTION_INTERVAL) StoredAccumulators(p.promoted, slot).add_to(acc);
         if (k_tile < end_k_tile) return StoredAccumulators(p.promoted, slot).set(acc), 0;
         if (0 < first_k_tile && first_k_tile < end_k_tile) return p.partials.send(slot, acc), 0;
-        return store(p, own, infos, acc, [&] {
+        const auto reduce = [&] {
             if (end_k_tile < p.k_tiles) p.partials.receive(slot, TILE_WARPS, divide_up(p.k_tiles - end_k_tile, p.stream_k_share), acc);
-        });
+        };
+        if constexpr (!IS_SHORT) reduce();
+        // A tile in shared memory would be read again after each store. An earlier copy would take the reduction's registers.
+        return Tile(*this).store(p, own, infos, acc, reduce);
     }
 
     // One result in F32, without the tensor cores. It is slow, and gives up at the first NaN.
@@ -163,10 +166,9 @@ struct Tile {
         }
     }
 
-    // `reduce()` completes the accumulators. A short tile loads its biases and residual meanwhile.
+    // A short tile's accumulators are not complete yet. It calls `reduce()` for that, while its biases and residual load.
     template <class Reduce>
     GYRE_INLINE Overflows store(const GemmParams& p, int own, const RowInfo* infos, Accumulators& acc, Reduce reduce) const {
-        if constexpr (!IS_SHORT) reduce();
         // The loop takes this many rows at a time and moves the other accumulators down, which keeps its code short.
         constexpr int BATCH = TILE_M < 32 ? TILE_M : 32, LANE_BATCH = BATCH / Atom::ROW_LANES, BATCH_ACCS = 2 * LANE_BATCH;
         const int columns = p.matrices[first_matrix].columns, pair = Atom::first_column(threadIdx.x);

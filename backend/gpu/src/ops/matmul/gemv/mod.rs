@@ -1,10 +1,9 @@
 //! Decode: fused linear layers with a small M, whose kernels use PDL to start on the weights early.
 
-pub(super) mod int8;
 mod mma;
 mod small;
 mod square;
-mod tiling;
+pub(super) mod tiling;
 
 pub(super) use self::mma::CANDIDATE as MMA;
 pub(super) use self::small::CANDIDATE as SMALL;

@@ -4,7 +4,7 @@ use super::*;
 use crate::ops::args::{GemvMatrix, GemvMmaParams, NextWeights};
 
 /// Values in a block of activations.
-pub(super) const ACT_BLOCK: usize = 64;
+pub const ACT_BLOCK: usize = 64;
 /// The warp K tile of GGUF weights. That of 16-bit weights is one activation block.
 pub(super) const WARP_K: usize = 256;
 /// Copies start and end at multiples of this many bytes.
@@ -36,7 +36,7 @@ fn padded(bytes: usize) -> usize {
 }
 
 /// What is tiled.
-pub(super) struct Problem<'a> {
+pub struct Problem<'a> {
     /// With a GLU, only the gate's.
     pub weights: &'a [TensorDesc],
     pub has_glu: bool,
@@ -46,7 +46,7 @@ pub(super) struct Problem<'a> {
     pub gemvs: usize,
 }
 
-pub(super) struct Tiling {
+pub struct Tiling {
     /// The kernel's argument, with its sizes alone.
     pub params: GemvMmaParams,
     /// For each GEMV.

@@ -5,6 +5,7 @@
 //! split-K or a BLAS.
 
 pub mod gemm;
+mod gemv;
 mod layer;
 pub mod quantize;
 mod tiling;
@@ -12,11 +13,10 @@ mod tiling;
 use gyre_ops::convrot::Packed;
 
 use self::gemm::{Gemm, Shape};
-pub(super) use self::layer::Layer;
-pub(super) use self::quantize::MAX_NORM_WIDTH;
-use self::quantize::{Quantizer, check_packed};
+use self::gemv::{FewRows, OneRow};
+use self::layer::Layer;
+use self::quantize::{MAX_NORM_WIDTH, Quantizer, check_packed};
 use self::tiling::{MATRIX_GRANULE, Needs};
-use super::gemv::int8::{self as gemv, FewRows, OneRow};
 use super::problem::address;
 use super::*;
 use crate::arch::route::Int8Route;

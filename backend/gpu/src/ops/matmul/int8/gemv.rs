@@ -1,10 +1,10 @@
 //! The INT8 GEMVs, which tile and stream their weights as `gemv_mma` does for one row.
 
-use super::tiling::{ACT_BLOCK, Problem, Tiling};
+use super::quantize::MAX_NORM_WIDTH;
 use super::*;
 use crate::arch::Caps;
 use crate::ops::args::{ExpertIds, GemvMmaParams, Glu, Int8GemvFusedParams, Int8GemvMmaParams, Int8Params};
-use crate::ops::matmul::int8::{Layer, MAX_NORM_WIDTH};
+use crate::ops::matmul::gemv::tiling::{ACT_BLOCK, Problem, Tiling};
 use crate::ops::matmul::problem::address;
 
 pub const ONE_ROW: Kernel = Kernel::new("int8_gemv_fused", Vec::new());
@@ -53,11 +53,11 @@ impl OneRow {
             && layer.norm.is_none_or(|(_, weights)| is_fully_aligned(&weights) && k <= MAX_NORM_WIDTH)
             && !layer.scales.is_empty()
             && !layer.rescales();
+        let ids = expert_ids.map_or(Some(Zeroable::zeroed()), |ids| ExpertIds::of(&ids, activations).ok())?;
         let Tiling { params, ctas, threads, shared_bytes } =
             suits.then(|| problem(layer, slots * tokens).tile(props))??;
         let gemv = GemvMmaParams {
-            expert_ids: expert_ids
-                .map_or(Some(Zeroable::zeroed()), |ids| ExpertIds::of(&ids, activations).ok())?,
+            expert_ids: ids,
             activation_stride: activations.row_bytes() as u64,
             experts: u32::try_from(experts).ok()?,
             epsilon: layer.norm.map_or(0.0, |(epsilon, _)| epsilon),
