@@ -74,7 +74,7 @@ GYRE_KERNEL(THREADS, 2) gyre_gemm_mma(const __grid_constant__ GemmParams p) {
             Accumulators acc = {};
             IntervalExponents exponents;
 #pragma unroll 1
-            for (const int end = tile.interval_end(k_tile); k_tile < end; ++k_tile) {
+            while (k_tile < tile.end_k_tile) {
                 KTileWeights held;
                 held.load<false>(p.matrices[tile.first_matrix].format, {row(0, k_tile), row(1, k_tile)}, p.sub_blocks - k_tile * K_TILE_SUB_BLOCKS, exponents);
 #pragma unroll
@@ -90,6 +90,8 @@ GYRE_KERNEL(THREADS, 2) gyre_gemm_mma(const __grid_constant__ GemmParams p) {
                     held.unpack(operands, subtile);
                     multiply(acc, operands, stages[subtile], tile.rows.count);
                 }
+                // Keeping the interval's end would take a register.
+                if (u32(++k_tile - tile.first_k_tile) % PROMOTION_INTERVAL == 0) break;
             }
             exponents.restore(acc);
             tile.store_overflows(p, own, infos, tile.finish(p, k_tile, own, infos, acc));

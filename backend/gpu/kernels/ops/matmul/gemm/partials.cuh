@@ -24,8 +24,8 @@ struct StoredAccumulators {
     GYRE_INLINE void add_to(Accumulators& acc, bool exists = true) const {
 #pragma unroll
         for (int i = 0; i < VECTORS; ++i) {
-            // Left alone, the compiler starts more loads than a kernel for many formats has registers for.
-            if (MIXES_FORMATS && VECTORS > 8 && i % 8 == 0) __syncwarp();
+            // Left alone, the compiler starts more loads than it has registers for, above all in a kernel for many formats.
+            if (MIXES_FORMATS ? VECTORS > 8 && i % 8 == 0 : i == 16) __syncwarp();
             const float4 vector = exists ? vectors[i * WARP] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
             acc[4 * i] += vector.x, acc[4 * i + 1] += vector.y, acc[4 * i + 2] += vector.z, acc[4 * i + 3] += vector.w;
         }
