@@ -14,6 +14,9 @@ pub use loaded::Loaded;
 pub use problem::{AttentionLayer, Experts, FusedLayer, Layout, Linear, Problem, W4a8Layer};
 pub use verify::{Failure, verify_result};
 
+/// The tests run the cases with the seed that `gyre test-ops` has by default, so they see the data that users do.
+pub const SEED: u64 = 7;
+
 /// The linear layers of Z-Image at 8104 rows, as M, K and N.
 pub const Z_IMAGE_SHAPES: [[usize; 3]; 4] =
     [[8104, 3840, 11520], [8104, 3840, 10240], [8104, 10240, 3840], [8104, 3840, 3840]];

@@ -45,7 +45,7 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', conflicts_with = "tiers")]
     tier: Vec<String>,
     /// Makes the data, and the shapes of some cases
-    #[arg(long, default_value_t = 1)]
+    #[arg(long, default_value_t = gyre_conformance::SEED)]
     seed: u64,
     /// List the cases that pass too, with their kernels
     #[arg(long, short)]

@@ -39,6 +39,10 @@ fn plain(list: &mut List, size: Size, what: &str, layer: Layer) {
     list.problem(size, name(&layer, what), move |rng| layer.problem(rng));
 }
 
+fn round_to_f16(values: &mut [f32]) {
+    values.iter_mut().for_each(|value| *value = f16::from_f32(*value).to_f32());
+}
+
 fn masked(width: usize, heads: [usize; 2], queries: usize, keys: usize) -> Layer {
     Layer::new(width, heads, queries, keys).with(|op| op.mask = true)
 }
@@ -103,8 +107,8 @@ fn add_large_queries(list: &mut List, size: Size, layer: Layer) {
     ] {
         let layer = layer.with(|op| op.scale = scale * LN_2);
         list.problem(size, name(&layer, what), move |rng| {
-            let shorten = |x: &mut [f32]| x.iter_mut().for_each(|x| *x = f16::from_f32(*x).to_f32() * gain);
-            Ok(layer.problem(rng)?.edited(Layer::QUERIES, shorten))
+            let amplify = |x: &mut [f32]| x.iter_mut().for_each(|x| *x *= gain);
+            Ok(layer.problem(rng)?.edited(Layer::QUERIES, round_to_f16).edited(Layer::QUERIES, amplify))
         });
     }
 }
@@ -342,7 +346,11 @@ fn add_long_caches(list: &mut List) {
             Ok(route(&loaded))
         });
     }
-    plain(list, Small, "as many splits as a card has room for", masked(16, [2, 1], 1, 8200));
+    // Among so many keys some scores are large, so the queries are exact, as in `add_large_queries`.
+    let layer = masked(16, [2, 1], 1, 8200).with(|op| op.scale = 0.5 * LN_2);
+    list.problem(Small, name(&layer, "as many splits as a card has room for"), move |rng| {
+        Ok(layer.problem(rng)?.edited(Layer::QUERIES, round_to_f16))
+    });
     for (size, layer, scratch) in
         [(Small, masked(16, [4, 1], 1, 600), 1 << 14), (Medium, masked(128, [32, 8], 1, 4096), 1 << 21)]
     {

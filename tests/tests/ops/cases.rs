@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::{env, fs};
 
 use gyre::{DType, DeviceKind, Int8Preference, Op, Signature};
-use gyre_conformance::{Failure, Loaded, Size, cases};
+use gyre_conformance::{Failure, Loaded, SEED, Size, cases};
 use gyre_gpu::arch::Target;
 use gyre_tests::sim::{LaneOrder, Simulator};
 use rayon::prelude::*;
@@ -16,7 +16,6 @@ use crate::router::Filtered;
 use crate::subjects::{self, Subject};
 use crate::vectors;
 
-const SEED: u64 = 7;
 const REFUSALS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/data/refusals.txt");
 const LEGEND: &str = "The conformance cases that planners refuse, under the targets that refuse them. BLOCKS is each block format.\n\
                       A target such as hopper-80-mma is sm_90a, held to that feature level and INT8 route.\n";
