@@ -1,79 +1,118 @@
-//! The README's chart, `docs/reference/speed.svg`, is drawn from the table of llama.cpp's speeds in `docs/reference/performance.md`.
+//! The README's chart, `docs/reference/speed.svg`, is drawn from the table of models in `docs/reference/performance.md`,
+//! which is the first that `cargo xtask bench matrix` prints.
 
 use std::path::Path;
 use std::{env, fs};
 
+use regex::Regex;
+
 const SECTION: &str = "## llama.cpp on a GPU";
+const HEAD: &str = "| Model | Prefill 512 | Decode | Worst cell | Best cell |";
 const WIDTH: f64 = 760.0;
-/// Where the bars start, and how long the longest is.
-const LEFT: f64 = 370.0;
-const LONGEST: f64 = 330.0;
-const TOP: f64 = 44.0;
-const ROW_HEIGHT: f64 = 22.0;
+/// Where a ratio of 0 is, and how far from there the largest is.
+const LEFT: f64 = 150.0;
+const LONGEST: f64 = 550.0;
+const TOP: f64 = 70.0;
+const ROW_HEIGHT: f64 = 42.0;
+const PREFILL: &str = "#2b6cb0";
+const DECODE: &str = "#dd8a2c";
+const RANGE: &str = "#cbd5e0";
 
-struct Bar {
-    model: String,
-    test: String,
+/// A ratio, and the row and test that it is of.
+struct Cell {
     ratio: f64,
+    name: String,
 }
 
-/// The rows of the section's first table: a model, which may be left to the row above, a test, two speeds and their ratio.
-fn bars(page: &str) -> Vec<Bar> {
+struct Model {
+    name: String,
+    prefill: f64,
+    decode: f64,
+    worst: Cell,
+    best: Cell,
+}
+
+/// The GPU that the section names before the table, and the table's rows.
+fn read(page: &str) -> (String, Vec<Model>) {
     let section = page.split_once(SECTION).expect("the page has the section").1;
-    let table = section.lines().skip_while(|line| !line.starts_with('|'));
-    let mut model = String::new();
-    let bar = |line: &str| {
+    let (text, table) = section.split_once(HEAD).expect("the section has the benchmark's table of models");
+    let gpu =
+        Regex::new(r"\ban? ([A-Z]+ ?\d{3,})").unwrap().captures(text).expect("the section names its GPU");
+    let model = |line: &str| {
         let cells: Vec<_> = line.split('|').map(|cell| cell.trim().replace('`', "")).collect();
-        let number = |column: usize| -> f64 { cells[column].replace(',', "").parse().expect(line) };
-        let ratio = number(5);
-        assert!((number(4) / number(3) / ratio - 1.0).abs() < 0.01, "the ratio is wrong: {line}");
-        if !cells[1].is_empty() {
-            model = cells[1].clone();
-        }
-        Bar { model: model.clone(), test: cells[2].clone(), ratio }
+        let cell = |column: usize| {
+            let (ratio, name) = cells[column].split_once(' ').unwrap_or((&cells[column], ""));
+            Cell { ratio: ratio.parse().expect(line), name: name.trim_matches(['(', ')']).into() }
+        };
+        let (prefill, decode, worst, best) = (cell(2).ratio, cell(3).ratio, cell(4), cell(5));
+        let is_ordered = worst.ratio <= prefill.min(decode) && prefill.max(decode) <= best.ratio;
+        assert!(is_ordered, "the worst or the best cell is wrong: {line}");
+        Model { name: cells[1].clone(), prefill, decode, worst, best }
     };
-    table.take_while(|line| line.starts_with('|')).skip(2).map(bar).collect()
+    (gpu[0].into(), table.lines().skip(2).take_while(|line| line.starts_with('|')).map(model).collect())
 }
 
-fn draw(bars: &[Bar]) -> String {
-    let scale = LONGEST / bars.iter().map(|bar| bar.ratio).fold(1.0, f64::max);
-    let bottom = TOP + ROW_HEIGHT * bars.len() as f64;
+fn text(x: f64, y: f64, style: &str, words: &str) -> String {
+    format!(r#"<text x="{x:.0}" y="{y}"{style}>{words}</text>"#)
+}
+
+fn dot(x: f64, y: f64, colour: &str) -> String {
+    format!(r#"<circle cx="{x:.0}" cy="{y}" r="6" fill="{colour}"/>"#)
+}
+
+fn band(left: f64, right: f64, y: f64) -> String {
+    format!(r#"<path d="M{left:.0} {y} H{right:.0}" stroke="{RANGE}" stroke-width="14"/>"#)
+}
+
+fn draw(gpu: &str, models: &[Model]) -> String {
+    let scale = LONGEST / models.iter().map(|model| model.best.ratio).fold(1.0, f64::max);
+    let x = |ratio: f64| LEFT + scale * ratio;
+    let bottom = TOP + ROW_HEIGHT * models.len() as f64;
     let height = bottom + 28.0;
+    let title = format!("llama.cpp on {gpu}: gyre's speed relative to ggml-cuda");
     let mut lines = vec![
         format!(
             r#"<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}" font-family="sans-serif" font-size="13">"#
         ),
         r#"<rect width="100%" height="100%" fill="white"/>"#.to_owned(),
-        r#"<text x="12" y="24" font-size="15" font-weight="bold">llama.cpp on an H100: gyre's speed relative to ggml-cuda</text>"#.to_owned(),
+        text(12.0, 24.0, r#" font-size="15" font-weight="bold""#, &title),
+        band(12.0, 42.0, 46.0),
+        text(48.0, 50.0, "", "From the worst case to the best"),
+        dot(290.0, 46.0, PREFILL),
+        text(302.0, 50.0, "", "Prefill 512"),
+        dot(400.0, 46.0, DECODE),
+        text(412.0, 50.0, "", "Decode"),
+        format!(r#"<path d="M{:.0} {TOP} V{bottom}" stroke="gray" stroke-dasharray="4 3"/>"#, x(1.0)),
+        text(x(1.0), bottom + 16.0, r#" text-anchor="middle""#, "ggml-cuda"),
     ];
-    for (row, Bar { model, test, ratio }) in bars.iter().enumerate() {
-        let (top, length) = (TOP + ROW_HEIGHT * row as f64, scale * ratio);
-        let baseline = top + 13.0;
-        if row == 0 || bars[row - 1].model != *model {
-            lines.push(format!(r#"<text x="12" y="{baseline}">{model}</text>"#));
-        }
-        let colour = if test.starts_with("Prefill") { "#2b6cb0" } else { "#dd8a2c" };
+    for (row, Model { name, prefill, decode, worst, best }) in models.iter().enumerate() {
+        let y = TOP + ROW_HEIGHT * row as f64 + 12.0;
+        let cases = format!("Worst: {}. Best: {}.", worst.name, best.name);
         lines.extend([
-            format!(r#"<text x="{}" y="{baseline}" text-anchor="end">{test}</text>"#, LEFT - 8.0),
-            format!(r#"<rect x="{LEFT}" y="{top}" width="{length:.0}" height="17" fill="{colour}"/>"#),
-            format!(r#"<text x="{:.0}" y="{baseline}">{ratio:.2}×</text>"#, LEFT + length + 6.0),
+            text(12.0, y + 4.0, "", name),
+            // The dashed line would cross a ratio that is little above 1.
+            format!(
+                r#"<rect x="{:.0}" y="{}" width="48" height="16" fill="white"/>"#,
+                x(worst.ratio) - 54.0,
+                y - 8.0
+            ),
+            band(x(worst.ratio), x(best.ratio), y),
+            dot(x(*prefill), y, PREFILL),
+            dot(x(*decode), y, DECODE),
+            text(x(worst.ratio) - 10.0, y + 4.0, r#" text-anchor="end""#, &format!("{:.2}×", worst.ratio)),
+            text(x(best.ratio) + 10.0, y + 4.0, "", &format!("{:.2}×", best.ratio)),
+            text(x(1.0) + 8.0, y + 20.0, r#" font-size="10" fill="dimgray""#, &cases),
         ]);
     }
-    let peer = LEFT + scale;
-    lines.extend([
-        format!(r#"<path d="M{peer:.0} {} V{bottom}" stroke="black" stroke-dasharray="4 3"/>"#, TOP - 6.0),
-        format!(r#"<text x="{peer:.0}" y="{}" text-anchor="middle">ggml-cuda</text>"#, bottom + 16.0),
-        "</svg>\n".to_owned(),
-    ]);
-    lines.join("\n")
+    lines.join("\n") + "\n</svg>\n"
 }
 
 #[test]
 fn the_chart_shows_the_table() {
     let docs = Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/reference");
-    let bars = bars(&fs::read_to_string(docs.join("performance.md")).unwrap());
-    assert!(!bars.is_empty());
-    let (chart, drawn) = (docs.join("speed.svg"), draw(&bars));
+    let (gpu, models) = read(&fs::read_to_string(docs.join("performance.md")).unwrap());
+    assert!(!models.is_empty());
+    let (chart, drawn) = (docs.join("speed.svg"), draw(&gpu, &models));
     if env::var_os("GYRE_TEST_REWRITE").is_some() {
         fs::write(&chart, &drawn).unwrap();
     }
