@@ -180,9 +180,15 @@ GYRE_INLINE void tma_stream(void* shared, const TensorMap& map, int byte, int ro
 }
 
 // The same for one CTA, from a descriptor with four axes.
-GYRE_INLINE void tma_load_4d(void* shared, const TensorMap& map, int byte, int row, int plane, int volume, MBarrier& barrier) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-                 ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(plane), "r"(volume), "r"(shared_address(&barrier)) : "memory");
+GYRE_INLINE void tma_load_4d(void* shared, const TensorMap& map, int byte, int row, int plane, int volume, MBarrier& barrier, bool is_read_once) {
+    if (is_read_once) {
+        asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+                     " cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], policy; }"
+                     ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(plane), "r"(volume), "r"(shared_address(&barrier)) : "memory");
+    } else {
+        asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                     ::"r"(shared_address(shared)), "l"(&map), "r"(byte), "r"(row), "r"(plane), "r"(volume), "r"(shared_address(&barrier)) : "memory");
+    }
 }
 
 // A wgmma descriptor for an operand that TMA wrote with the 128-byte swizzle, so in groups of eight rows that lie 1024

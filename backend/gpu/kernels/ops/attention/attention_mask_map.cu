@@ -7,13 +7,37 @@ constexpr int THREADS = 128;
 constexpr int ROW_VECTORS = MASK_BLOCK_KEYS / 8;
 constexpr int LOADS = 4;
 
+// The first `keys` keys of each KV split of each of `heads` KV heads. A split starts at a whole KV tile.
+struct KeyPrefetch {
+    u32 heads;
+    u32 splits;
+    int tile_keys;
+    int keys;
+    int has_values;
+};
+
 struct AttentionMaskMapParams {
     AttentionParams common;
     MaskMap mask_map;
     int tile_rows;
     // Whether each volume of the mask has a row list of its own.
     int has_row_lists;
+    KeyPrefetch key_prefetch;
 };
+
+// Long decode is bound by memory, which would idle until the main kernel has the map.
+GYRE_INLINE void prefetch_first_keys(const AttentionParams& p, const KeyPrefetch& first) {
+#pragma unroll 1
+    for (u32 item = blockIdx.x; item < first.heads * first.splits; item += gridDim.x) {
+        const QueryTile q_tile(p, item % first.heads, 0, 1);
+        const int start = u32(divide_up(p.positions, first.tile_keys)) * (item / first.heads) / first.splits * first.tile_keys;
+#pragma unroll 1
+        for (int key = start + threadIdx.x; key < min(start + first.keys, p.positions); key += THREADS) {
+            prefetch(p.keys.head(q_tile.cache_head, q_tile.cache(p)) + key * p.keys.strides[0], p.keys.row_bytes);
+            if (first.has_values) prefetch(p.values.head(q_tile.cache_head, q_tile.cache(p)) + key * p.values.strides[0], p.values.row_bytes);
+        }
+    }
+}
 
 GYRE_KERNEL(THREADS, 8) gyre_attention_mask_map(const AttentionMaskMapParams params) {
     __shared__ u32 warp_flags[THREADS / WARP][ROW_VECTORS];
@@ -23,6 +47,7 @@ GYRE_KERNEL(THREADS, 8) gyre_attention_mask_map(const AttentionMaskMapParams par
     const int key = blockIdx.x % row_blocks * MASK_BLOCK_KEYS + 8 * vector, first_row = tile % p.row_tiles * params.tile_rows;
     const int last_query = min((first_row + params.tile_rows - 1) / p.gqa_ratio, p.query_count - 1);
     const u8* const column = p.mask + tile / p.row_tiles * p.mask_strides[2] + 2 * key;
+    prefetch_first_keys(p, params.key_prefetch);
     begin_kernel();
 
     u32 absent = key < p.positions ? 0 : VISIBLE;

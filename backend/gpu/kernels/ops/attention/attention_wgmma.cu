@@ -278,7 +278,6 @@ GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) gyre_attention_wgmma(const __grid_co
     __syncthreads();
     if (role == 0) {
         shrink_registers<PRODUCER_REGISTERS>();
-        if (PARTS > 1) prefetch_first_keys(p);
         if (warp < PRODUCERS) produce(p, shared, ROW_LIST ? warp : 0);
     } else {
         grow_registers<CONSUMER_REGISTERS>();

@@ -35,18 +35,6 @@ GYRE_INLINE void gather(Box (&to)[Boxes], const AttentionParams& p, const Attent
     ptx::cp_async_wait<0>();
 }
 
-// Long decode is bound by memory, which would idle until the mask block map is ready. So each thread of the producer
-// prefetches one of the split's first keys.
-GYRE_INLINE void prefetch_first_keys(const AttentionWgmmaParams& p) {
-    const AttentionParams& common = p.common;
-    if (common.row_tiles > 1 || common.page_table) return;
-    const WorkItem item(p, blockIdx.x);
-    const int key = item.first_tile(p, item.split) * KEYS + threadIdx.x, cache = item.q_tile.cache(common);
-    if (key >= common.positions) return;
-    prefetch(common.keys.head(item.q_tile.cache_head, cache) + key * common.keys.strides[0], common.keys.row_bytes);
-    if (!SHARES_KV) prefetch(common.values.head(item.q_tile.cache_head, cache) + key * common.values.strides[0], common.values.row_bytes);
-}
-
 // Hands what a warp has written to the consumers.
 GYRE_INLINE void publish(MBarrier& full) {
     fence_proxy_async();
@@ -87,7 +75,7 @@ struct Dequantizer {
             if (map && !is_scattered) {
                 if (lane == 0) {
                     own.full[slot].arrive_expecting(WARP_KEYS * sizeof(StagedRow<Width>));
-                    tma_load_4d(staged + first_key, *map, own.column, first_row, 0, own.volume, own.full[slot]);
+                    tma_load_4d(staged + first_key, *map, own.column, first_row, 0, own.volume, own.full[slot], false);
                 }
             } else {
                 stage_rows<WARP, (Width > 128 ? 8 : 4), WARP_KEYS>(staged + first_key, cache, own.head, own_row, lane);
@@ -194,7 +182,7 @@ GYRE_INLINE void produce(const AttentionWgmmaParams& p, Shared& shared, u32 warp
                 barriers.full[state.stage].arrive_expecting(boxes * BOX_BYTES);
 #pragma unroll
                 for (int box = 0; box < boxes; ++box) {
-                    tma_load_4d(to[box], map, 128 * box, first_row, item.q_tile.cache_head, cache, barriers.full[state.stage]);
+                    tma_load_4d(to[box], map, 128 * box, first_row, item.q_tile.cache_head, cache, barriers.full[state.stage], PARTS > 1 && p.common.row_tiles == 1);
                 }
             };
             if (ROW_LIST && first_row < 0) {

@@ -10,9 +10,9 @@ const WARP_COLUMNS: usize = 128;
 const TILE_ROWS: usize = 8;
 const WARP_KEYS: usize = 16;
 const MAX_WARPS: usize = 16;
-/// With more warps per SM than this, the MMA kernel, which pipelines its keys through shared memory, is faster. That does
-/// not hold while each CTA has an SM to itself.
-const MAX_SM_WARPS: usize = 8;
+/// With more warps per SM than this, or half as many if they divide a head, the MMA kernel is faster, which pipelines its
+/// keys through shared memory. That does not hold while each CTA has an SM to itself.
+const MAX_SM_WARPS: usize = 16;
 
 fn kernel(head: usize, has_row_list: bool) -> Kernel {
     Kernel::new("attention_decode", vec![("HEAD", count(head)), ("ROW_LIST", has_row_list.into())])
@@ -35,13 +35,13 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
     let batch = if parts > 1 { 2 } else { 4 };
     let (tiles, all_warps) = (problem.tiles(TILE_ROWS), sizes.positions.div_ceil(WARP_KEYS) * parts);
     let sm_count = props.sm_count as usize;
-    let warps = all_warps.div_ceil((sm_count / tiles).clamp(1, MAX_CLUSTER)).next_multiple_of(batch * parts);
+    let warps = all_warps.div_ceil((sm_count / tiles).clamp(2, MAX_CLUSTER)).next_multiple_of(batch * parts);
     let takes = problem.is_f16()
         && has_aligned_rows(&inputs.queries, 16)
         && problem.is_plain_but_for_row_list()
         && !op.causal
         && warps <= MAX_WARPS
-        && (tiles * all_warps <= sm_count * MAX_SM_WARPS || 2 * tiles <= sm_count);
+        && (tiles * all_warps <= sm_count * MAX_SM_WARPS / parts.min(2) || 2 * tiles <= sm_count);
     // A store to distributed shared memory needs a cluster of two CTAs, even if one has no keys.
     let cluster = all_warps.div_ceil(warps).max(2);
     // Two mbarriers, each row's sink and destinations, a divided head's scores, and the partials from the CTAs and from
@@ -54,7 +54,7 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
         precision: DType::F16,
         problem,
         tile_rows: TILE_ROWS,
-        has_mask_map: false,
+        mask_map: None,
         splits: 1,
         split_rows: None,
         launch: Box::new(move |stream, kernel, params, _| {

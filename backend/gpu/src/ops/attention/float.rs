@@ -76,7 +76,7 @@ pub(super) fn plan(props: &DeviceProps, problem: &Problem) -> MainPlan {
         precision: DType::F32,
         problem: *problem,
         tile_rows: tiling.rows(),
-        has_mask_map: false,
+        mask_map: None,
         splits,
         split_rows: None,
         launch: Box::new(move |stream, kernel, common, Workspace { marks, mark_strides, .. }| {

@@ -1,7 +1,7 @@
 //! The mask block map, which lets the main kernel skip fully masked KV tiles, and not read the mask where it is zero.
 
 use super::*;
-use crate::ops::args::{AttentionMaskMapParams, AttentionParams, MaskMap};
+use crate::ops::args::{AttentionMaskMapParams, AttentionParams, KeyPrefetch, MaskMap};
 
 pub const MASK_BLOCK_KEYS: usize = 128;
 /// Bounds the scratch. It allows 8,192 queries in GQA groups of 4, by 2 million keys.
@@ -15,6 +15,7 @@ pub struct MaskMapPass {
     mask_blocks: usize,
     tile_rows: usize,
     has_row_lists: bool,
+    key_prefetch: KeyPrefetch,
     /// The offsets in scratch of the blocks' kinds, and of their bits of visible keys.
     offsets: [u64; 2],
 }
@@ -37,12 +38,14 @@ impl MaskMapPass {
             && problem.inputs.mask.is_some_and(|mask| mask.shape()[3] == problem.sizes.sequences)
     }
 
-    pub fn plan(problem: &Problem, tile_rows: usize, scratch: &mut Scratch) -> Self {
+    pub fn plan(main: &MainPlan, key_prefetch: KeyPrefetch, scratch: &mut Scratch) -> Self {
+        let (problem, tile_rows) = (&main.problem, main.tile_rows);
         let mask_blocks = mask_blocks(problem, tile_rows);
         Self {
             mask_blocks,
             tile_rows,
             has_row_lists: Self::includes_row_lists(problem),
+            key_prefetch,
             offsets: [size_of::<u32>(), MASK_BLOCK_KEYS / 8]
                 .map(|bytes| scratch.reserve(mask_blocks * bytes)),
         }
@@ -57,8 +60,14 @@ impl MaskMapPass {
     ) -> Result<MaskMap, Error> {
         let [kinds, visible] = self.offsets.map(|offset| scratch + offset);
         let (mask_map, tile_rows) = (MaskMap { kinds, visible }, count(self.tile_rows));
-        let params =
-            AttentionMaskMapParams { common, mask_map, tile_rows, has_row_lists: self.has_row_lists.into() };
+        let params = AttentionMaskMapParams {
+            common,
+            mask_map,
+            tile_rows,
+            has_row_lists: self.has_row_lists.into(),
+            key_prefetch: self.key_prefetch,
+            ..Zeroable::zeroed()
+        };
         stream.launch(&KERNEL, blocks(self.mask_blocks, THREADS), &params).map(|()| mask_map)
     }
 }

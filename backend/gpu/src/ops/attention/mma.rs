@@ -133,7 +133,7 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
         precision: if has_bfloat { DType::BF16 } else { DType::F16 },
         problem,
         tile_rows: tiling.rows(),
-        has_mask_map,
+        mask_map: has_mask_map.then(Zeroable::zeroed),
         splits: if is_cluster { 1 } else { splits },
         split_rows: None,
         launch: Box::new(move |stream, _, common, workspace| {

@@ -18,7 +18,7 @@ use self::float_mask::FloatMask;
 use self::heads::Heads;
 use self::mask_map::MaskMapPass;
 use self::problem::Problem;
-use super::args::{AttentionMergeParams, AttentionParams, MaskMap};
+use super::args::{AttentionMergeParams, AttentionParams, KeyPrefetch, MaskMap};
 use super::candidate::Candidate;
 use super::*;
 
@@ -40,7 +40,8 @@ struct MainPlan {
     /// The problem as the kernel sees it, which may be with the mask downcast to F16.
     problem: Problem,
     tile_rows: usize,
-    has_mask_map: bool,
+    /// If it needs a mask block map, what the kernel that builds that should prefetch.
+    mask_map: Option<KeyPrefetch>,
     /// The KV splits that it leaves to the merge kernel. With one, there is no merge.
     splits: usize,
     /// If only some rows are split, how many. The kernel then records the output row of each.
@@ -93,7 +94,7 @@ pub(super) fn plan(props: &DeviceProps, signature: &Signature, op: Attention) ->
     let mut scratch = Scratch::default();
     let downcasts_mask = given.has_float_mask() && !problem.has_float_mask();
     let float_mask = downcasts_mask.then(|| FloatMask::plan(props, &given, &mut scratch)).transpose()?;
-    let mask_map = main.has_mask_map.then(|| MaskMapPass::plan(&problem, tile_rows, &mut scratch));
+    let mask_map = main.mask_map.map(|key_prefetch| MaskMapPass::plan(&main, key_prefetch, &mut scratch));
     let merge = (main.splits > 1).then(|| AttentionMergeParams::plan(&main, &mut scratch));
     let params = AttentionParams::new(&problem, tile_rows)?;
     let page_table = op.inputs(&Vec::from_iter(0..signature.inputs().len()))?.page_table;

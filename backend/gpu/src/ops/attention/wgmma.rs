@@ -15,6 +15,9 @@ const DEEP: usize = 4;
 /// The most KV heads in use at once, so that their tiles still hit in the L2 cache.
 const MAX_SWIZZLE_HEADS: usize = 8;
 
+/// The keys of each KV split that the memory delivers while the mask block map is built.
+const PREFETCHED_KEYS: u32 = 128;
+
 /// The kernel's macros, which its source explains.
 #[derive(Clone, Copy)]
 struct Tiling {
@@ -139,12 +142,20 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
         ..Zeroable::zeroed()
     };
     let grid = if is_uniform && tiling_for(heads).is_persistent() { items.min(sm_count) } else { items };
+    let is_long_decode = heads.is_wide() && problem.rows() <= tile_rows && !problem.has_row_list();
+    let key_prefetch = KeyPrefetch {
+        heads: if is_long_decode && split_tiles == tiles { count(tiles) } else { 0 },
+        splits: count(splits),
+        tile_keys: count(tiling_for(heads).keys),
+        keys: PREFETCHED_KEYS,
+        has_values: (!heads.shares_kv).into(),
+    };
     Some(MainPlan {
         kernel: tiling_for(heads).kernel(),
         precision: DType::F16,
         problem,
         tile_rows,
-        has_mask_map: problem.op.mask,
+        mask_map: problem.op.mask.then_some(key_prefetch),
         splits,
         split_rows: Some(split_tiles * slot_rows),
         launch: Box::new(move |stream, _, common, workspace| {
