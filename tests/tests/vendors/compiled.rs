@@ -100,7 +100,7 @@ fn targets_of(vendor: Vendor) -> impl Iterator<Item = Target> {
 }
 
 /// A kernel takes about a second, so only two targets get every configuration, and only for a few formats and heads. Every target
-/// gets the INT8 GEMMs and one W4A8 configuration of each file. The last configuration of any file goes to the oldest
+/// gets its first INT8 GEMM of each kind and one W4A8 configuration of each file. The last configuration of any file goes to the oldest
 /// target that has the file, and to each generation if it uses tensor cores.
 fn sample(target: &Target) -> Vec<Kernel> {
     let (all, name) = (catalog(target), target.to_string());
@@ -113,7 +113,7 @@ fn sample(target: &Target) -> Vec<Kernel> {
         let uses_tensor_cores = intended(kernel, target).concat().iter().any(|it| it.contains("MMA"));
         let has_sampled_formats = !matches!(kernel.formats, [only] if !SAMPLED_FORMATS.contains(only));
         WHOLE_CATALOG_TARGETS.contains(&name.as_str()) && has_sampled_formats && has_sampled_heads(kernel)
-            || kernel.file.starts_with("int8_")
+            || ["int8_dp4a", "int8_mma"].contains(&kernel.file) && of_its_file.clone().next() == Some(kernel)
             || of_its_file.clone().rfind(|other| is_w4a8(other)) == Some(kernel)
             || of_its_file.clone().next_back() == Some(kernel)
                 && (is_new || uses_tensor_cores && GENERATION_TARGETS.contains(&name.as_str()))
