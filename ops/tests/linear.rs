@@ -35,6 +35,16 @@ fn experts_take_no_residual() {
 }
 
 #[test]
+fn only_a_swiglu_is_clamped() {
+    let inputs: [(_, &[_]); 3] = [(Q4_K, &[256, 5]), (Q4_K, &[256, 5]), (F32, &[256, 7])];
+    let clamp = Some(gyre_ops::linear::Clamp { sharpness: 1.0, limit: 7.0, offset: 0.0 });
+    let layer =
+        |unary| signature(Linear { epilogue: Epilogue::Gated(unary), clamp, ..Linear::PLAIN }, &inputs);
+    assert!(layer(Unary::Silu).is_ok());
+    assert!(matches!(layer(Unary::Gelu), Err(Refusal::Layout { .. })));
+}
+
+#[test]
 fn the_norm_comes_first_and_the_epilogue_last() {
     let run = |epilogue, extra: &[(&[usize], &[f32])], matrices: &[&[f32]]| {
         let mut operands: Vec<(&[usize], &[f32])> = matrices.iter().map(|&w| (&[2_usize][..], w)).collect();

@@ -7,9 +7,10 @@ use super::*;
 
 /// The parameters that may be infinite, which JSON writes as null, each with a number that rounds to its infinity in
 /// F32. The sign of a fill value is lost, but does not affect timing.
-const INFINITIES: [(&str, f64); 7] = [
+const INFINITIES: [(&str, f64); 8] = [
     ("/Routing/normalize/0", f64::MIN),
     ("/Routing/normalize/1", f64::MAX),
+    ("/Linear/clamp/limit", f64::MAX),
     ("/Map/Clamp/low", f64::MIN),
     ("/Map/Clamp/high", f64::MAX),
     ("/Map/Fill", f64::MIN),
@@ -147,7 +148,8 @@ fn write_list(file: &mut dyn Write, entries: impl Iterator<Item = impl Serialize
 
 #[cfg(test)]
 mod tests {
-    use gyre_ops::{Function, MoeTopK};
+    use gyre_ops::linear::{Clamp, Epilogue};
+    use gyre_ops::{Function, Linear, MoeTopK, Unary};
 
     use super::*;
 
@@ -155,7 +157,9 @@ mod tests {
     fn infinite_parameters_are_read_back() {
         let (low, high) = (f32::NEG_INFINITY, f32::INFINITY);
         let glu = Function::ClampedSwiGlu { sharpness: 1.0, limit: high, offset: 0.0 };
+        let clamp = Some(Clamp { sharpness: 1.0, limit: high, offset: 0.0 });
         for (op, inputs) in [
+            (Op::Linear(Linear { epilogue: Epilogue::Gated(Unary::Silu), clamp, ..Linear::PLAIN }), 3),
             (Op::MoeTopK(MoeTopK { sigmoid: false, normalize: Some([low, high]), bias: false }), 1),
             (Op::Map(Function::Clamp { low, high }), 1),
             (Op::Map(Function::Fill(low)), 1),

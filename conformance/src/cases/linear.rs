@@ -23,7 +23,14 @@ pub(super) fn name(layer: &FusedLayer) -> String {
         Gated(function) => Some(format!("gated by {function:?}").to_lowercase()),
     };
     let experts = layer.experts.map(|Experts { count, used, .. }| format!("{used} of {count} experts"));
-    let parts = [layer.norm.then(|| "norm".into()), layer.bias.then(|| "bias".into()), epilogue, experts];
+    let word = |is_used: bool, word: &str| is_used.then(|| word.to_owned());
+    let parts = [
+        word(layer.norm, "norm"),
+        word(layer.bias, "bias"),
+        epilogue,
+        word(layer.is_clamped, "clamped"),
+        experts,
+    ];
     for part in parts.into_iter().flatten() {
         name = format!("{name}, {part}");
     }
@@ -61,6 +68,8 @@ fn add_epilogues(list: &mut List) {
         add(&[(Q6_K, 36)], Residual, false, true);
         add(&[(F16, 37)], Residual, true, false);
         add(&[(F32, 12)], Single, true, false);
+        let layer = FusedLayer::new(rows, 512, &[(Q5_K, 19); 2], Gated(Silu));
+        add_layer(list, Small, FusedLayer { is_clamped: true, ..layer });
     }
 }
 
@@ -140,8 +149,11 @@ fn add_written_weights(list: &mut List) {
 
 fn add_experts(list: &mut List) {
     let mut add = |size, tokens, k, matrices: &[(DType, usize)], [count, used]: [usize; 2]| {
-        let gated = matrices.len() == 2;
+        // Only gpt-oss has its experts in MXFP4, and it has biases and clamps.
+        let (gated, bias) = (matrices.len() == 2, matrices[0].0 == MXFP4);
         let layer = FusedLayer {
+            bias,
+            is_clamped: bias && gated,
             experts: Some(Experts { count, used, share_input: gated }),
             ..FusedLayer::new(tokens, k, matrices, if gated { Gated(Silu) } else { Single })
         };
@@ -157,6 +169,13 @@ fn add_experts(list: &mut List) {
         add(Small, tokens, 256, &[(Q4_K, 19); 2], [5, 4]);
         add(Small, tokens, 256, &[(Q6_K, 24)], [5, 4]);
         add(Small, tokens, 192, &[(F16, 9); 2], [5, 4]);
+        add(Small, tokens, 320, &[(MXFP4, 24); 2], [5, 4]);
+        add(Small, tokens, 320, &[(MXFP4, 40)], [5, 4]);
+    }
+    // gpt-oss-20b's, with fewer outputs.
+    for tokens in [1, 16, 256] {
+        add(Medium, tokens, 2880, &[(MXFP4, 320); 2], [32, 4]);
+        add(Medium, tokens, 2880, &[(MXFP4, 320)], [32, 4]);
     }
     // Qwen3-30B-A3B's.
     for tokens in [1, 4, 16, 256] {

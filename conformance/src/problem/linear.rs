@@ -1,6 +1,6 @@
 //! Random problems for fused linear layers.
 
-use gyre_ops::linear::Epilogue;
+use gyre_ops::linear::{Clamp, Epilogue};
 use gyre_ops::{Linear, convrot};
 
 use super::matmul::{activations, may_dequantize};
@@ -20,6 +20,8 @@ pub struct FusedLayer {
     pub matrices: Vec<(DType, usize)>,
     /// What follows the matmuls.
     pub epilogue: Epilogue,
+    /// Whether its SwiGLU is clamped, so that some values of gate and of up are cut and most are not.
+    pub is_clamped: bool,
     /// Whether there is a norm.
     pub norm: bool,
     /// Whether there are biases.
@@ -32,7 +34,16 @@ impl FusedLayer {
     /// As a transformer has it: without biases, and with a norm if there are several matrices.
     pub fn new(m: usize, k: usize, matrices: &[(DType, usize)], epilogue: Epilogue) -> Self {
         let norm = matrices.len() > 1;
-        Self { m, k, matrices: matrices.to_vec(), epilogue, norm, bias: false, experts: None }
+        Self {
+            m,
+            k,
+            matrices: matrices.to_vec(),
+            epilogue,
+            is_clamped: false,
+            norm,
+            bias: false,
+            experts: None,
+        }
     }
 
     /// The matmuls of one of Llama-3-8B's layers. Its values and its last matmul have the `finer` type.
@@ -75,7 +86,7 @@ impl FusedLayer {
         inputs.push((desc, bytemuck::cast_slice(&x).to_vec()));
         inputs.extend(factors.map(|factors| input(DType::F32, &[k], |_| factors)).transpose()?);
         for &(_, n) in self.matrices.iter().filter(|_| bias) {
-            inputs.push(floats(rng, &[n])?);
+            inputs.push(floats(rng, &[n, count])?);
         }
         if epilogue == Epilogue::Residual {
             inputs.push(floats(rng, &[self.matrices[0].1, m])?);
@@ -89,11 +100,18 @@ impl FusedLayer {
             })?);
         }
         let norm = self.norm.then_some(EPSILON);
-        let layer = Linear { norm, bias, epilogue, experts: experts.is_some(), convrot: group };
+        let layer = Linear { norm, bias, epilogue, clamp: None, experts: experts.is_some(), convrot: group };
         // Fusion leaves such a layer as the matmul that it is.
         let unfused =
             group.map(|group| Op::MatMulIdInt8 { group }).filter(|&op| Linear::of_matmul(op) == Some(layer));
-        Problem::new(unfused.unwrap_or(Op::Linear(layer)), inputs, None)
+        if !self.is_clamped {
+            return Problem::new(unfused.unwrap_or(Op::Linear(layer)), inputs, None);
+        }
+        let plain = Problem::new(Op::Linear(layer), inputs.clone(), None)?;
+        let products = gyre_ops::reference::row(&plain.signature, &plain.input_slices(), 0);
+        let limit = 0.5 * products.into_iter().map(f32::abs).fold(0.0, f32::max).sqrt();
+        let clamp = Some(Clamp { sharpness: 1.702, limit, offset: 1.0 });
+        Problem::new(Op::Linear(Linear { clamp, ..layer }), inputs, None)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Fuses matmuls that share their activations with the norm before them and the bias, residual or GLU after them.
 
-use gyre_ops::linear::{Epilogue, Inputs};
+use gyre_ops::linear::{Clamp, Epilogue, Inputs};
 
 use super::*;
 
@@ -45,18 +45,45 @@ struct Branch {
 
 impl Branch {
     fn of(flow: &Flow, matmul: NodeId, operands: &Matmul) -> Self {
-        let is_bias = |(_, other): &(_, Access)| other.is_vector(flow[matmul].inputs[0].desc.shape()[1]);
         // With one row, a residual has a bias's shape. Only a bias comes from outside.
         let is_constant = |(_, other): &(_, Access)| flow[other.value].producer.is_none();
-        let sum = flow.binary_consumer(matmul, Function::Add).filter(is_bias).filter(is_constant);
-        let sum = sum.filter(|_| !operands.plain.experts && operands.bias.is_none());
+        let sum = bias_sum(flow, matmul, operands).filter(is_constant).filter(|_| operands.bias.is_none());
         let (last, bias) = sum.map_or((matmul, operands.bias), |(node, bias)| (node, Some(bias)));
         Self { matmul, last, bias, scales: operands.inputs.scales.first().copied() }
     }
 }
 
-/// What follows the branches of a layer: the epilogue, its node and the residual.
-type Tail = (Epilogue, Option<NodeId>, Option<Access>);
+/// The node that adds a bias to the result of `matmul`, and that bias.
+fn bias_sum(flow: &Flow, matmul: NodeId, operands: &Matmul) -> Option<(NodeId, Access)> {
+    let [_, n, experts, _] = operands.inputs.weights[0].desc.shape();
+    let Some(ids) = operands.inputs.expert_ids else {
+        return flow.binary_consumer(matmul, Function::Add).filter(|(_, bias)| bias.is_vector(n));
+    };
+    let sum = flow.sole_reader(matmul).filter(|&sum| flow[sum].op() == Op::AddRows)?;
+    let [x, table, rows] = flow[sum].inputs[..] else { return None };
+    let fits = operands.plain.convrot.is_none()
+        && x.is_like(&flow[matmul].output())
+        && x.desc.shape() == flow[matmul].output().desc.shape()
+        && rows.is_like(ids)
+        && flow[sum].output().desc.has_layout_of(&x.desc)
+        && table.desc.has_layout_of(&TensorDesc::contiguous(DType::F32, &[n, experts]).ok()?);
+    fits.then_some((sum, table))
+}
+
+/// What follows the branches of a layer.
+#[derive(Clone, Copy)]
+struct Tail {
+    epilogue: Epilogue,
+    clamp: Option<Clamp>,
+    node: Option<NodeId>,
+    residual: Option<Access>,
+}
+
+impl Tail {
+    fn new(epilogue: Epilogue, node: Option<NodeId>) -> Self {
+        Self { epilogue, clamp: None, node, residual: None }
+    }
+}
 
 pub fn fuse(flow: &mut Flow, node: NodeId) -> Option<()> {
     let matmul = Matmul::of(flow, node)?;
@@ -85,7 +112,7 @@ pub fn fuse(flow: &mut Flow, node: NodeId) -> Option<()> {
     }
     siblings.insert(0, first);
     for count in (2..=siblings.len().min(Linear::MAX_MATRICES)).rev() {
-        if replace(flow, &siblings[..count], (Epilogue::Stacked(count as u8), None, None)).is_some() {
+        if replace(flow, &siblings[..count], Tail::new(Epilogue::Stacked(count as u8), None)).is_some() {
             return Some(());
         }
     }
@@ -93,25 +120,36 @@ pub fn fuse(flow: &mut Flow, node: NodeId) -> Option<()> {
         return None;
     }
     let residual = flow.binary_consumer(first.last, Function::Add);
-    let residual = residual
-        .and_then(|(sum, other)| replace(flow, &[first], (Epilogue::Residual, Some(sum), Some(other))));
-    residual.or_else(|| replace(flow, &[first], (Epilogue::Single, None, None)))
+    let residual = residual.and_then(|(sum, other)| {
+        replace(flow, &[first], Tail { residual: Some(other), ..Tail::new(Epilogue::Residual, Some(sum)) })
+    });
+    residual.or_else(|| replace(flow, &[first], Tail::new(Epilogue::Single, None)))
 }
 
 /// The two branches as gate and up, if one GLU takes them.
 fn gated(flow: &Flow, a: Branch, b: Branch) -> Option<([Branch; 2], Tail)> {
     let glu = flow.sole_reader(a.last).filter(|&glu| flow.sole_reader(b.last) == Some(glu))?;
-    let Op::Map(Function::Gated(unary)) = flow[glu].op() else { return None };
+    let (unary, clamp) = match flow[glu].op() {
+        Op::Map(Function::Gated(unary)) => (unary, None),
+        Op::Map(Function::ClampedSwiGlu { sharpness, limit, offset }) => {
+            (Unary::Silu, Some(Clamp { sharpness, limit, offset }))
+        }
+        _ => return None,
+    };
     let feeds = |branches: &[Branch; 2]| {
         branches
             .iter()
             .zip(&flow[glu].inputs)
             .all(|(branch, input)| flow[branch.last].output().is_like(input))
     };
-    Some(([[a, b], [b, a]].into_iter().find(feeds)?, (Epilogue::Gated(unary), Some(glu), None)))
+    Some((
+        [[a, b], [b, a]].into_iter().find(feeds)?,
+        Tail { clamp, ..Tail::new(Epilogue::Gated(unary), Some(glu)) },
+    ))
 }
 
-fn replace(flow: &mut Flow, branches: &[Branch], (epilogue, last, residual): Tail) -> Option<()> {
+fn replace(flow: &mut Flow, branches: &[Branch], tail: Tail) -> Option<()> {
+    let Tail { epilogue, clamp, node: last, residual } = tail;
     let first = branches[0].matmul;
     let Matmul { plain, inputs, .. } = Matmul::of(flow, first)?;
     let (x, ids) = (*inputs.activations, inputs.expert_ids.copied());
@@ -151,8 +189,13 @@ fn replace(flow: &mut Flow, branches: &[Branch], (epilogue, last, residual): Tai
     let norm =
         flow.weighted_norm(&x).filter(|_| !flow[x.value].is_pinned && (is_needed_here_alone || is_decode));
     for norm in norm.iter().map(Some).chain([None]) {
-        let layer =
-            Linear { norm: norm.map(|it| it.epsilon), bias: branches[0].bias.is_some(), epilogue, ..plain };
+        let layer = Linear {
+            norm: norm.map(|it| it.epsilon),
+            bias: branches[0].bias.is_some(),
+            epilogue,
+            clamp,
+            ..plain
+        };
         // Even a plain layer keeps `packing` from splitting a dense INT8 matmul in two.
         if layer == plain && (plain.experts || plain.convrot.is_none()) {
             break;

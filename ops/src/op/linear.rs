@@ -16,6 +16,15 @@ pub enum Epilogue {
     Stacked(u8),
 }
 
+/// The parameters of a [`Function::ClampedSwiGlu`] that takes the place of a layer's plain SwiGLU.
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[allow(missing_docs, reason = "that function describes them")]
+pub struct Clamp {
+    pub sharpness: f32,
+    pub limit: f32,
+    pub offset: f32,
+}
+
 /// One to three matmuls of the same F32 activations `[K, M]`, each with weights `[K, Ni]` of its own type.
 ///
 /// It means what its parts mean, one after another: the RMS norm, multiplying by the norm's weights,
@@ -24,13 +33,15 @@ pub enum Epilogue {
 pub struct Linear {
     /// The epsilon of an RMS norm that the activations get first. F32 weights `[K]` then multiply them.
     pub norm: Option<f32>,
-    /// Whether every matrix has F32 biases `[Ni]`.
+    /// Whether every matrix has F32 biases `[Ni]`, or with experts `[N, E]` as [`Op::AddRows`] takes them.
     pub bias: bool,
     /// What follows the matmuls.
     #[serde(rename = "join")]
     pub epilogue: Epilogue,
+    /// Needs an epilogue gated by SiLU, and no ConvRot.
+    pub clamp: Option<Clamp>,
     /// Whether the matmuls are those of [`Op::MatMulId`]: weights `[K, N, E]`, activations `[K, I, T]` and ids
-    /// `[U, T]` give `[N, U, T]`. The epilogue is then single or gated, and there are no biases.
+    /// `[U, T]` give `[N, U, T]`. The epilogue is then single or gated, and ConvRot has no biases.
     pub experts: bool,
     /// The rotation, if the matmuls are those of INT8 ConvRot. Every matrix is then I8, and has scales.
     pub convrot: Option<Group>,
@@ -59,8 +70,14 @@ impl Linear {
     /// The most matrices that a layer has.
     pub const MAX_MATRICES: usize = 3;
     /// The layer that is [`Op::MatMul`] of one matrix, with the same inputs.
-    pub const PLAIN: Self =
-        Self { norm: None, bias: false, epilogue: Epilogue::Single, experts: false, convrot: None };
+    pub const PLAIN: Self = Self {
+        norm: None,
+        bias: false,
+        epilogue: Epilogue::Single,
+        clamp: None,
+        experts: false,
+        convrot: None,
+    };
 
     /// The layer that is the matmul `op` alone, if a layer can have that op. It has the same inputs, but for the
     /// optional bias of [`Op::MatMulInt8`].
@@ -130,8 +147,8 @@ impl Linear {
         } else {
             matmul::matvec(weights, expert, &x)
         };
-        match inputs.biases.get(matrix) {
-            Some(bias) => Function::Add.apply_to_rows(&y, &bias.row(0)),
+        match inputs.biases.get(matrix).zip(expert) {
+            Some((bias, expert)) => Function::Add.apply_to_rows(&y, &bias.row(expert)),
             None => y,
         }
     }
@@ -155,14 +172,25 @@ impl Definition for Linear {
         let stacked = matches!(self.epilogue, Epilogue::Stacked(_));
         let has_count = !stacked || (2..=Self::MAX_MATRICES).contains(&self.matrices());
         Refusal::check_layout(has_count, "stacked weights", "two or three matrices")?;
-        let needs_dense = stacked || self.bias || self.epilogue == Epilogue::Residual;
-        Refusal::check_layout(!(self.experts && needs_dense), "experts", "single or gated, without biases")?;
+        let is_int8 = self.convrot.is_some();
+        let needs_dense = stacked || self.bias && is_int8 || self.epilogue == Epilogue::Residual;
+        Refusal::check_layout(
+            !(self.experts && needs_dense),
+            "experts",
+            "single or gated, and if INT8 without biases",
+        )?;
+        let may_clamp = self.epilogue == Epilogue::Gated(Unary::Silu) && !is_int8;
+        Refusal::check_layout(
+            may_clamp || self.clamp.is_none(),
+            "clamped layers",
+            "gated by SiLU, and not INT8",
+        )?;
         let Inputs { weights, activations, norm_weights, biases, residual, .. } = self.inputs(inputs)?;
         let [k, m, ..] = activations.shape();
-        let vector = |desc: &TensorDesc, name, width| {
-            desc.operand(name).typed(&[DType::F32])?.contiguous()?.shaped([width, 1, 1, 1]).map(drop)
+        let table = |desc: &TensorDesc, name, width, rows| {
+            desc.operand(name).typed(&[DType::F32])?.contiguous()?.shaped([width, rows, 1, 1]).map(drop)
         };
-        norm_weights.map(|desc| vector(desc, "the norm's weights", k)).transpose()?;
+        norm_weights.map(|desc| table(desc, "the norm's weights", k, 1)).transpose()?;
         let matmul = |(matrix, weights): (usize, &TensorDesc)| {
             if !self.experts {
                 activations.operand("the activations").typed(&[DType::F32])?.shaped([k, m, 1, 1])?;
@@ -171,8 +199,8 @@ impl Definition for Linear {
             self.matmul(inputs, matrix).map(|matmul| *matmul.output())
         };
         let results = weights.iter().enumerate().map(matmul).collect::<Result<Vec<_>, _>>()?;
-        for (bias, result) in biases.iter().zip(&results) {
-            vector(bias, "the biases", result.width())?;
+        for (bias, weights) in biases.iter().zip(weights) {
+            table(bias, "the biases", weights.shape()[1], weights.shape()[2])?;
         }
         if let Some(residual) = residual {
             let rule = residual.operand("the residual").typed(&[DType::F32])?.contiguous_rows()?;
@@ -214,7 +242,11 @@ impl Definition for Linear {
         }
         Reference::rows(output, k, move |row| match (self.epilogue, inputs.residual) {
             (Epilogue::Gated(function), _) => {
-                Function::Gated(function).apply_to_rows(&matmul(0, row), &matmul(1, row))
+                let clamped =
+                    |Clamp { sharpness, limit, offset }| Function::ClampedSwiGlu { sharpness, limit, offset };
+                self.clamp
+                    .map_or(Function::Gated(function), clamped)
+                    .apply_to_rows(&matmul(0, row), &matmul(1, row))
             }
             (_, Some(residual)) => Function::Add.apply_to_rows(&matmul(0, row), &residual.row(row)),
             (_, None) => matmul(0, row),

@@ -83,11 +83,11 @@ fn odd_matmul(rows: usize) -> Signature {
     signature(Op::MatMul, &[(DType::Q6_K, &[768, 51865]), (DType::F32, &[768, rows])], rows)
 }
 
-/// The queries and the values of a Q4_K_M file.
-fn mixed_layer(rows: usize) -> Signature {
+/// The queries and the values of a Q4_K_M or Q5_K_M file.
+fn mixed_layer(rows: usize, queries: DType) -> Signature {
     let layer = Linear { epilogue: Epilogue::Stacked(2), ..Linear::PLAIN };
     let inputs: [(DType, &[usize]); 3] =
-        [(DType::Q4_K, &[4096, 8192]), (DType::Q6_K, &[4096, 1024]), (DType::F32, &[4096, rows])];
+        [(queries, &[4096, 8192]), (DType::Q6_K, &[4096, 1024]), (DType::F32, &[4096, rows])];
     signature(Op::Linear(layer), &inputs, rows)
 }
 
@@ -241,7 +241,10 @@ fn the_shipped_kernels_are_exactly_those_that_some_shape_selects() {
             selected.extend(kernels.map(|kernel| kernel.name()));
         }
         // A card with no BLAS or no tensor cores refuses these.
-        let layers = [16, 32, 64, 384, 4096].map(mixed_layer).into_iter().chain([gated_halves(512)]);
+        let layers = [16, 32, 64, 384, 4096]
+            .into_iter()
+            .flat_map(|rows| [DType::Q4_K, DType::Q5_K].map(|queries| mixed_layer(rows, queries)))
+            .chain([gated_halves(512)]);
         let fused = layers.flat_map(|layer| plan(&profile(&target, sm_count, Int8Preference::Auto), &layer));
         selected.extend(fused.flat_map(|launcher| launcher.kernels()).map(|kernel| kernel.name()));
         let shipped: BTreeSet<_> = catalog(&target).iter().map(|kernel| kernel.name()).collect();
@@ -321,10 +324,9 @@ fn the_layers_of_common_models_stream_their_weights_for_a_few_rows() {
         let route = |epilogue, experts, inputs: &[(DType, &[usize])]| {
             let layer = Linear {
                 norm: (epilogue != Epilogue::Residual).then_some(1e-5),
-                bias: false,
                 epilogue,
                 experts,
-                convrot: None,
+                ..Linear::PLAIN
             };
             let signature = signature(Op::Linear(layer), inputs, 0);
             plan(&profile, &signature).unwrap_or_else(|why| panic!("{signature} on {target}: {why}")).route()

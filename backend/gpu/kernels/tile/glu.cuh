@@ -16,3 +16,13 @@ struct Glu {
 #endif
     }
 };
+
+// What a clamped SwiGLU does to gate and up before the `Glu`.
+struct GluClamp {
+    int is_on;
+    float limit;
+    float offset;
+
+    GYRE_INLINE float gate(float x) const { return fminf(x, limit); }
+    GYRE_INLINE float up(float y) const { return fmaxf(fminf(y, limit), -limit) + offset; }
+};

@@ -207,6 +207,26 @@ pub fn routed_experts(experts: usize, used: usize, is_sigmoid: bool, tokens: usi
     s
 }
 
+/// The experts of gpt-oss. With `swaps_ids`, the biases of up are another expert's.
+fn biased_experts(tokens: usize, swaps_ids: bool) -> Sample {
+    let mut s = Sample::new(10, ONE_QUANTIZER);
+    let (experts, used, width) = (6, 2, 64);
+    let (logits, x) = (s.floats(&[experts, tokens]), s.floats(&[width, 1, tokens]));
+    let order = s.apply(Op::ArgSort { descending: true, count: experts }, &[logits]);
+    let [ids, other_ids] = [0, used].map(|first| s.slice(order, 0, first, used));
+    let layer = |s: &mut Sample, x, bias_ids| {
+        let (weights, biases) =
+            (s.noise(DType::F16, &[width, width, experts], 0.5), s.floats(&[width, experts]));
+        let y = s.apply(Op::MatMulId, &[weights, x, ids]);
+        s.apply(Op::AddRows, &[y, biases, bias_ids])
+    };
+    let (gate, up) = (layer(&mut s, x, ids), layer(&mut s, x, if swaps_ids { other_ids } else { ids }));
+    let hidden = s.map(Function::ClampedSwiGlu { sharpness: 1.702, limit: 1.0, offset: 1.0 }, &[gate, up]);
+    let y = layer(&mut s, hidden, ids);
+    s.output(y);
+    s
+}
+
 /// A GPU needs more than 64 tokens for these steps, since with fewer it runs gate and up as one layer.
 fn check_linear_blocks(card: &Subject, [width, hidden, tokens]: [usize; 3]) {
     let (pointwise, matmul, epilogue) = ("formula", "matmul_int8", "matmul_int8_epilogue");
@@ -270,6 +290,11 @@ fn check_blocks(card: &Subject, [width, hidden, tokens]: [usize; 3]) {
         let ops = routed_experts(experts, 8, is_sigmoid, tokens).check(card, "experts").0;
         assert_eq!(ops, ["routing", "matmul_id", "formula"]);
     }
+    assert_eq!(
+        biased_experts(tokens.min(5), false).check(card, "biased experts").0,
+        ["argsort", "linear", "linear"]
+    );
+    assert!(biased_experts(tokens.min(5), true).check(card, "other biases").0.contains(&"add_rows"));
 }
 
 #[test]

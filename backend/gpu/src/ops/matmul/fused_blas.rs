@@ -37,6 +37,7 @@ impl FusedBlas {
         let Inputs { weights, activations, residual, .. } = layer.inputs(signature.inputs())?;
         let (dtype, k, m) = (weights[0].dtype(), activations.width(), activations.rows());
         let suits = !layer.experts
+            && layer.clamp.is_none()
             && matches!(dtype, DType::F16 | DType::BF16)
             && weights.iter().all(|other| other.dtype() == dtype && !other.is_empty());
         let Some(glu) = Glu::of(layer.epilogue).filter(|_| suits) else { return Ok(None) };

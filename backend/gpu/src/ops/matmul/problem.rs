@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use gyre_ops::Unary;
-use gyre_ops::linear::Epilogue;
+use gyre_ops::linear::{Clamp, Epilogue};
 
 use super::*;
 use crate::arch::Caps;
-use crate::ops::args::{ExpertIds, Glu, Matmul, NextWeights};
+use crate::ops::args::{ExpertIds, Glu, GluClamp, Matmul, NextWeights};
 use crate::ops::candidate::Planned;
 use crate::ops::formats::{check_rows, outer_strides};
 use crate::ops::moe::sort::MAX_EXPERTS;
@@ -72,6 +72,16 @@ impl Glu {
             _ => (0.0, 0.0),
         };
         Some(Self { linear, cubic })
+    }
+
+    /// The same for the kernels that can clamp.
+    pub(super) fn clamped(layer: Linear) -> Option<(Self, GluClamp)> {
+        Some(match layer.clamp {
+            Some(Clamp { sharpness, limit, offset }) => {
+                (Self { linear: sharpness, cubic: 0.0 }, GluClamp { is_on: 1, limit, offset })
+            }
+            None => (Self::of(layer.epilogue)?, GluClamp::zeroed()),
+        })
     }
 }
 

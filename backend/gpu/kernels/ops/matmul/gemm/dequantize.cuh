@@ -54,12 +54,13 @@ struct IntervalExponents {
     }
 };
 
-// A lane's 64 weights of a K tile, in each of its two rows.
+// A lane's 64 weights of a K tile, in each of its two rows. `Only` is their format, or 0 if it may be any of the kernel's.
+template <int Only>
 struct KTileWeights {
-    // A kernel for Q4_K alone leaves the quants of both sub-blocks as they are stored.
-    static constexpr bool KEEPS_NIBBLES = ONLY_FORMAT == FORMAT_Q4_K;
+    // A mainloop for Q4_K alone leaves the quants of both sub-blocks as they are stored.
+    static constexpr bool KEEPS_NIBBLES = Only == FORMAT_Q4_K;
     // One for a format of 4-bit floats alone moves their fields into those of an F16, with no table.
-    static constexpr bool HAS_FP4 = ONLY_FORMAT == FORMAT_MXFP4 || ONLY_FORMAT == FORMAT_NVFP4;
+    static constexpr bool HAS_FP4 = Only == FORMAT_MXFP4 || Only == FORMAT_NVFP4;
 
     u32 quants[2][K_SUBTILES][SUBTILE_MMAS];
     // For each of the lane's two sub-blocks, an F16 number for each of its K subtiles.
@@ -91,8 +92,8 @@ struct KTileWeights {
 #pragma unroll
             for (int word = 0; word < SUB_BLOCK_WORDS; ++word) {
                 u32 bytes = decoded.quants[word] ^ (IS_SIGNED && !(Format::FEATURES & APPLIES_FLIPS) ? decoded.flips : 0);
-                if constexpr (ONLY_FORMAT == FORMAT_MXFP4) bytes = MXFP4::f16_bytes(stored.covered(stored.low, 1 + word % 4 * 4), word / 4);
-                if constexpr (ONLY_FORMAT == FORMAT_NVFP4) bytes = MXFP4::f16_bytes(stored.low[word / 4 * 2 + word % 2], word / 2 % 2);
+                if constexpr (Only == FORMAT_MXFP4) bytes = MXFP4::f16_bytes(stored.covered(stored.low, 1 + word % 4 * 4), word / 4);
+                if constexpr (Only == FORMAT_NVFP4) bytes = MXFP4::f16_bytes(stored.low[word / 4 * 2 + word % 2], word / 2 % 2);
                 quants[r][first_subtile + word / 4][word % 4] = KEEPS_NIBBLES ? stored.low[word] : bytes;
             }
             if constexpr (IS_SAME<Format, Q4_K> || IS_SAME<Format, Q5_K>) {
@@ -116,7 +117,7 @@ struct KTileWeights {
         if constexpr (IS_SAME<Format, Q6_K>) load_q6_k(0, rows[0]), load_q6_k(1, rows[1]); \
         else load_as<Format, MayOverrun>(rows, sub_blocks, exponents);                     \
         break;
-        switch (known_format(format)) {
+        switch (Only ? Only : format) {
             GYRE_BLOCK_FORMATS(GYRE_CASE)
         default: __builtin_unreachable();
         }
@@ -127,13 +128,13 @@ struct KTileWeights {
 
     // The even or the odd quants of a word, less their zero point, as F16 numbers.
     GYRE_INLINE u32 quant_pair(int r, int subtile, int word, int is_odd) const {
-        if constexpr (ONLY_FORMAT == FORMAT_F8_E4M3) return widen_e4m3_pair(__byte_perm(quants[r][subtile][word], 0, 0x3120) >> 16 * is_odd);
+        if constexpr (Only == FORMAT_F8_E4M3) return widen_e4m3_pair(__byte_perm(quants[r][subtile][word], 0, 0x3120) >> 16 * is_odd);
         // Times 2^15, they are the doubled values.
         if constexpr (HAS_FP4) return ptx::fma_f16x2(quants[r][subtile][word] << (is_odd ? 0 : 8) & MXFP4::F16_FIELDS, 0x78007800u, 0x80008000u);
         if constexpr (KEEPS_NIBBLES) {
-            // In the F16 number 64, a high nibble counts in ones.
+            // In the F16 number 64, a high nibble counts in ones. Both sub-blocks have the same words, and share their shifts.
             const u32 base = subtile < 2 ? QUANT_ORIGIN : 0x54005400;
-            return ptx::sub_f16x2(ptx::mask_and_flip(quants[r][subtile][word] >> 8 * is_odd, subtile < 2 ? 0x000f000f : 0x00f000f0, base), base);
+            return ptx::sub_f16x2(ptx::mask_and_flip(quants[r][subtile % 2][word] >> 8 * is_odd, subtile < 2 ? 0x000f000f : 0x00f000f0, base), base);
         }
         return ptx::sub_f16x2(__byte_perm(quants[r][subtile][word], origin, is_odd ? 0x5351 : 0x5250), origin);
     }

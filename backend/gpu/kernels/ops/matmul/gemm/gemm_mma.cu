@@ -75,7 +75,7 @@ GYRE_KERNEL(THREADS, 2) gyre_gemm_mma(const __grid_constant__ GemmParams p) {
             IntervalExponents exponents;
 #pragma unroll 1
             while (k_tile < tile.end_k_tile) {
-                KTileWeights held;
+                KTileWeights<ONLY_FORMAT> held;
                 held.load<false>(p.matrices[tile.first_matrix].format, {row(0, k_tile), row(1, k_tile)}, p.sub_blocks - k_tile * K_TILE_SUB_BLOCKS, exponents);
 #pragma unroll
                 for (int subtile = 0; subtile < K_SUBTILES; ++subtile) {

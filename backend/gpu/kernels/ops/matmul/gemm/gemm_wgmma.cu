@@ -21,6 +21,9 @@ constexpr int K_TILE_STAGES = K_SUBTILES / STAGE_SUBTILES;
 // Small tiles are often far from full, with experts above all. Where the code is short, it also has MMAs for fewer
 // rows.
 constexpr bool HAS_SHORT_MMAS = !IS_SHORT && TILE_M < 256 && !MIXES_FORMATS;
+// A kernel for two formats has a mainloop for each.
+constexpr int FIRST_FORMAT = LOWEST_BIT<FORMATS>, SECOND_FORMAT = LOWEST_BIT<FORMATS & FORMATS - 1>;
+constexpr bool HAS_TWO_FORMATS = MIXES_FORMATS && FORMATS == (1ull << FIRST_FORMAT | 1ull << SECOND_FORMAT);
 
 // TMA needs rows that start at multiples of 16 bytes. So one row of its tensor map is a group of 1 << shift rows of
 // weights, enough to make that true. One box takes the same member of many groups, from the multiple of 16 before the K
@@ -176,7 +179,7 @@ struct Consumer {
     WeightCursor weights_at;
 
     // Accumulates one promotion interval, of at least one K tile, for the tile's first `Rows` rows.
-    template <int Rows>
+    template <int Rows, int Only = ONLY_FORMAT>
     GYRE_INLINE void multiply(const Tile& tile, int first_k_tile, int end_k_tile, Accumulators& all_acc) {
         auto& acc = reinterpret_cast<float(&)[Rows / 2]>(all_acc);
         const GemmMatrix& matrix = p.gemm.matrices[tile.first_matrix];
@@ -189,11 +192,11 @@ struct Consumer {
         for (int k_tile = first_k_tile; k_tile < end_k_tile; ++k_tile, ++k_tiles_done, start += k_tile_bytes) {
             const u32 stages_done = warp_uniform(k_tiles_done) * K_TILE_STAGES;
             const auto await_rows = [&](u32 count) { shared.row_pipeline.filled[count % ROW_STAGES].wait(count / ROW_STAGES % 2); };
-            const u8* const upper = own_row + weights_at.stage * p.weight_stage_bytes + (KTileWeights::KEEPS_NIBBLES ? 0 : start % 16);
-            KTileWeights held;
+            const u8* const upper = own_row + weights_at.stage * p.weight_stage_bytes + (KTileWeights<Only>::KEEPS_NIBBLES ? 0 : start % 16);
+            KTileWeights<Only> held;
             shared.weight_pipeline.filled[weights_at.stage].wait(weights_at.parity);
             if (K_TILE_STAGES == 1) await_rows(stages_done);
-            held.load<true>(format, {upper, upper + HALF_N * group.pitch}, p.gemm.sub_blocks - k_tile * K_TILE_SUB_BLOCKS, exponents);
+            held.template load<true>(format, {upper, upper + HALF_N * group.pitch}, p.gemm.sub_blocks - k_tile * K_TILE_SUB_BLOCKS, exponents);
 #pragma unroll
             for (int subtile = 0; subtile < K_SUBTILES; ++subtile) {
                 const u32 stage = stages_done + subtile / STAGE_SUBTILES;
@@ -230,7 +233,11 @@ struct Consumer {
             const int count = warp_uniform(stage.tile.rows.count), first = warp_uniform(stage.first_k_tile), end = warp_uniform(stage.end_k_tile);
             if (count == 0) return;
             Accumulators acc = {};
-            if (first < end) {
+            if constexpr (HAS_TWO_FORMATS) {
+                const bool is_first = warp_uniform(p.gemm.matrices[stage.tile.first_matrix].format) == FIRST_FORMAT;
+                if (first < end && is_first) multiply<TILE_M, FIRST_FORMAT>(stage.tile, first, end, acc);
+                else if (first < end) multiply<TILE_M, SECOND_FORMAT>(stage.tile, first, end, acc);
+            } else if (first < end) {
                 if (!HAS_SHORT_MMAS || count > TILE_M / 2) multiply<TILE_M>(stage.tile, first, end, acc);
                 else if (count > TILE_M / 4) multiply<HAS_SHORT_MMAS ? TILE_M / 2 : TILE_M>(stage.tile, first, end, acc);
                 else multiply<HAS_SHORT_MMAS ? TILE_M / 4 : TILE_M>(stage.tile, first, end, acc);

@@ -25,7 +25,7 @@ using Overflows = unsigned long long;
 
 struct GemmMatrix {
     const u8* weights;
-    // May be null.
+    // May be null. An expert's follow those of the one before.
     const float* bias;
     float* results;
     i64 row_stride;
@@ -49,6 +49,7 @@ struct GemmParams {
     // For each warp of each CTA, the sum of its promotion intervals so far.
     float4* promoted;
     Glu glu;
+    GluClamp clamp;
     int has_glu;
     // Without experts, each matrix of weights meets a group of `m` rows, which starts at a multiple of ROW_GRANULE.
     int m;
@@ -99,6 +100,12 @@ struct Tile {
     GYRE_INLINE int padded_count() const { return divide_up(rows.count, ROW_GRANULE) * ROW_GRANULE; }
     GYRE_INLINE int matrix(const GemmParams& p, int half) const { return first_matrix + (p.has_glu ? half : 0); }
     GYRE_INLINE int column(const GemmParams& p, int half) const { return first_column + (p.has_glu ? 0 : half * HALF_N); }
+
+    // Rows that name no expert have none.
+    GYRE_INLINE float bias(const GemmParams& p, int half, int own) const {
+        const GemmMatrix& from = p.matrices[matrix(p, half)];
+        return from.bias && rows.expert < p.experts ? from.bias[rows.expert * from.columns + column(p, half) + own] : 0.0f;
+    }
 
     // The end of the promotion interval that starts at `k_tile`.
     GYRE_INLINE int interval_end(int k_tile) const { return min(k_tile + PROMOTION_INTERVAL, end_k_tile); }
@@ -154,8 +161,8 @@ struct Tile {
 #pragma unroll 1
         for (int half = 0; half < 2 && column(p, half) + own < columns; ++half) {
             const int at = column(p, half) + own;
-            const float* const bias = p.matrices[matrix(p, half)].bias;
-            float result = multiply_in_f32(p, half, own, position, infos[position].factor) + (bias ? bias[at] : 0.0f);
+            float result = multiply_in_f32(p, half, own, position, infos[position].factor) + bias(p, half, own);
+            if (p.clamp.is_on) result = half == 0 ? p.clamp.gate(result) : p.clamp.up(result);
             if (p.has_glu && half == 0) {
                 gate = p.glu.of(result);
                 continue;
@@ -178,9 +185,8 @@ struct Tile {
         float biases[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            const float* const bias = p.matrices[matrix(p, half)].bias;
             inside[half] = column(p, half) + own < columns;
-            biases[half] = bias && inside[half] ? bias[column(p, half) + own] : 0.0f;
+            biases[half] = inside[half] ? bias(p, half, own) : 0.0f;
         }
         // The results may be the residual itself, so no load could pass a store.
         float terms[BATCH_ACCS];
@@ -214,6 +220,10 @@ struct Tile {
                 result_rows[i] = position.row;
 #pragma unroll
                 for (int half = 0; half < 2; ++half) acc_of(i, half) = fmaf(acc_of(i, half), position.factor, biases[half]);
+            }
+            if (p.clamp.is_on) {
+#pragma unroll
+                for (int i = 0; i < LANE_BATCH; ++i) acc_of(i, 0) = p.clamp.gate(acc_of(i, 0)), acc_of(i, 1) = p.clamp.up(acc_of(i, 1));
             }
             if (p.has_glu) {
 #pragma unroll

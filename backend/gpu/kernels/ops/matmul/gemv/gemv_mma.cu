@@ -95,9 +95,11 @@ public:
         if (p.residual) addend_source = reinterpret_cast<const float*>(p.residual + row * p.residual_stride) + column;
     }
 
-    GYRE_INLINE void load_terms() {
-        if (bias_source) bias = *bias_source;
-        if (addend_source) addend = *addend_source;
+    // Experts have one matrix of results, and no residual.
+    GYRE_INLINE void load_terms(const GemvMmaParams& p, u32 expert) {
+        if (expert >= p.experts) return;
+        if (bias_source) bias = bias_source[i64(expert) * p.matrices[0].columns];
+        if (addend_source) addend = addend_source[i64(expert) * p.matrices[0].columns];
     }
 
     GYRE_INLINE void finish(const GemvMmaParams& p, bool exists) const {
@@ -109,8 +111,14 @@ public:
             for (int warp = 1; warp < WARPS; ++warp) squares += warp_squares()[warp];
             factor = norm_factor(squares, p.act_blocks * ACT_BLOCK, p.epsilon);
         }
-        const float first = fmaf(total(p, acc), factor, bias);
-        const float value = p.has_glu ? p.glu.of(first) * fmaf(total(p, acc + HALF_TILE), factor, addend) : first + addend;
+        float value = fmaf(total(p, acc), factor, bias);
+        if (p.has_glu) {
+            float up = fmaf(total(p, acc + HALF_TILE), factor, addend);
+            if (p.clamp.is_on) value = p.clamp.gate(value), up = p.clamp.up(up);
+            value = p.glu.of(value) * up;
+        } else {
+            value += addend;
+        }
         p.results[index] = exists ? value : 0.0f;
     }
 };
@@ -188,10 +196,10 @@ GYRE_KERNEL(THREADS, 1) gyre_gemv_mma(const __grid_constant__ GemvMmaParams p) {
         for (int i = 0; i < THREAD_RESULTS; ++i) results[i].choose(p, progress.cta_tile, threadIdx.x + i * CONSUMER_THREADS);
         // As late as it can be. After the first round it does nothing.
         begin_kernel();
-#pragma unroll
-        for (Result& result : results) result.load_terms();
         const u32 expert = ROWS == 1 ? p.expert() : 0;
         if (ROWS == 1 && progress.cta_tile == blockIdx.x) quantize_row(p, reinterpret_cast<const float*>(activations));
+#pragma unroll
+        for (Result& result : results) result.load_terms(p, expert);
         // One row's activation blocks are ready, and the last round's partials have been read.
         sync_consumers();
         multiply_round(p, progress);

@@ -19,7 +19,7 @@ constexpr int HALF_TILE = 8;
 struct GemvMatrix {
     // For each half of a CTA tile.
     const u8* data[2];
-    // Both may be null, and the second is unless the layer has a GLU.
+    // Both may be null, and the second is unless the layer has a GLU. An expert's follow those of the one before.
     const float* biases[2];
     i64 row_stride;
     i64 expert_stride;
@@ -76,6 +76,7 @@ struct GemvMmaParams {
     int is_hazard_free;
     float epsilon;
     Glu glu;
+    GluClamp clamp;
     NextWeights next_weights;
 
     GYRE_INLINE int k_tile_act_bytes() const { return rows * act_pitch; }

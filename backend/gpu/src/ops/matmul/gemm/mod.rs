@@ -72,7 +72,7 @@ impl Gemm {
             && (!has_glu || weights[0].dtype() == weights[1].dtype())
             && weights.iter().all(is_one_matrix);
         let formats = formats::set_for(&stream_k::own_kernels(is_wgmma), weights).filter(|_| suits);
-        let Some((formats, glu)) = formats.zip(Glu::of(layer.epilogue)) else { return Ok(None) };
+        let Some((formats, (glu, clamp))) = formats.zip(Glu::clamped(layer)) else { return Ok(None) };
         let matmul = layer.matmul(signature.inputs(), 0)?;
         let m = matmul.output().rows();
         let shares_stride = !has_glu || weights[0].strides()[1] == weights[1].strides()[1];
@@ -113,6 +113,7 @@ impl Gemm {
                 0
             }),
             glu,
+            clamp,
             has_glu: has_glu.into(),
             sub_blocks: count(activations.width() / 32),
             k_tiles,
@@ -138,7 +139,7 @@ impl Gemm {
             result_values += m * n;
         }
         let prologue = Prologue::new(&layout, activations, layer.norm, tiling, &mut scratch)?;
-        let kernel = tiling.kernel(formats);
+        let kernel = tiling.kernel(tiling.pair_for(weights).unwrap_or(formats));
         // With experts, the weights to load are known only after the sort.
         let pdl_inputs = (0..if is_wgmma && !layer.experts { weights.len() } else { 0 }).collect();
         // Taller tiles take longer to multiply than to load.

@@ -19,6 +19,14 @@ pub(super) fn own_kernels(is_wgmma: bool) -> Vec<DType> {
     DType::BLOCKS.iter().copied().filter(|_| is_wgmma).chain([DType::F8_E4M3]).collect()
 }
 
+/// The commonest mix, that of Q, K and V in a Q4_K_M file. With the tiles of small batches it has a wgmma kernel of its
+/// own, whose mainloops are as fast as those for one format.
+const PAIR: &[DType] = &[DType::Q4_K, DType::Q6_K];
+
+fn has_pair_kernel(is_wgmma: bool, m: u32) -> bool {
+    is_wgmma && m <= 64
+}
+
 /// The choices for a tile's M.
 fn tile_sizes(is_wgmma: bool) -> &'static [u32] {
     if is_wgmma { &[16, 32, 64, 128, 256] } else { &[64] }
@@ -38,7 +46,11 @@ fn kernel(is_wgmma: bool, m: u32, formats: &'static [DType]) -> Kernel {
 
 pub(super) fn catalog(is_wgmma: bool) -> Vec<Kernel> {
     let own = own_kernels(is_wgmma);
-    let of_size = |&m| formats::sets(&own).map(move |formats| kernel(is_wgmma, m, formats));
+    let of_size = |&m| {
+        formats::sets(&own)
+            .chain(has_pair_kernel(is_wgmma, m).then_some(PAIR))
+            .map(move |formats| kernel(is_wgmma, m, formats))
+    };
     tile_sizes(is_wgmma).iter().flat_map(of_size).collect()
 }
 
@@ -103,6 +115,13 @@ impl Tiling {
 
     pub fn kernel(self, formats: &'static [DType]) -> Kernel {
         kernel(self.is_wgmma, self.m, formats)
+    }
+
+    /// [`PAIR`], if those are the formats of `weights` and this tiling has a kernel for them.
+    pub fn pair_for(self, weights: &[TensorDesc]) -> Option<&'static [DType]> {
+        let is_pair = weights.iter().all(|it| PAIR.contains(&it.dtype()))
+            && weights.iter().any(|it| it.dtype() != weights[0].dtype());
+        (is_pair && has_pair_kernel(self.is_wgmma, self.m)).then_some(PAIR)
     }
 
     pub fn promotion_interval(self) -> u32 {

@@ -125,8 +125,11 @@ impl Gemv {
         }
         let problem = Problem { weights: if has_glu { &weights[..1] } else { weights }, has_glu, m, gemvs };
         let Tiling { params, ctas, threads, shared_bytes } = problem.tile(props)?;
-        // A layer with experts has no input between the norm's weights and the ids.
-        let ids_index = layer.experts.then(|| weights.len() + 1 + usize::from(layer.norm.is_some()));
+        let (glu, clamp) = Glu::clamped(layer)?;
+        // A layer with experts has no residual before its ids.
+        let ids_index = layer
+            .experts
+            .then(|| weights.len() + 1 + usize::from(layer.norm.is_some()) + inputs.biases.len());
         Some(Self {
             layer,
             kernels: config.kernels(),
@@ -145,7 +148,8 @@ impl Gemv {
                 residual_stride: residual.map_or(0, |residual| residual.strides()[1] as u64),
                 experts: count(first.shape()[2]),
                 epsilon: layer.norm.unwrap_or(0.0),
-                glu: Glu::of(layer.epilogue)?,
+                glu,
+                clamp,
                 ..params
             },
         })
