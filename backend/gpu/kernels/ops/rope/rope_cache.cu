@@ -52,6 +52,15 @@ GYRE_INLINE void store(u32 dtype, u8* row, int column, float value) {
     }
 }
 
+// Two stores would each write half of every sector.
+GYRE_INLINE void store_pair(u32 dtype, u8* row, int column, float first, float second) {
+    if (dtype == element::F32) {
+        reinterpret_cast<float2*>(row)[column / 2] = make_float2(first, second);
+    } else {
+        reinterpret_cast<u32*>(row)[column / 2] = element::downcast(dtype, first) | u32(element::downcast(dtype, second)) << 16;
+    }
+}
+
 GYRE_INLINE void copy_values(const RopeCacheParams& p, int token, int part) {
     const float* from = reinterpret_cast<const float*>(p.values + token * p.value_stride);
     const int first = part * LANE_VALUES * WARP + threadIdx.x % WARP;
@@ -98,6 +107,7 @@ GYRE_KERNEL(THREADS, 4) gyre_rope_cache(const RopeCacheParams p) {
     const float2 weights = heads.norm_weights ? pair_of(heads.norm_weights) : make_float2(1.0f, 1.0f);
     const u32 dtype = are_keys ? p.key_cache.dtype : u32(element::F32);
     u8* const to = are_keys ? p.key_cache.row(token) : reinterpret_cast<u8*>(p.results + i64(token) * heads.count * p.width);
+    const bool is_paired = slot.partner == 1 && (slot.column | p.width) % 2 == 0 && reinterpret_cast<u64>(to) % sizeof(float2) == 0;
     const Rotation rotation(p.angles, lane_slot, token);
 #pragma unroll 1
     for (int top = first; top < first + p.warp_heads; top += BATCH) {
@@ -118,6 +128,10 @@ GYRE_KERNEL(THREADS, 4) gyre_rope_cache(const RopeCacheParams p) {
             if (!to || top + i >= heads.count || lane_slot >= slots) continue;
             const float x = pairs[i].x * factor * weights.x, y = slot.partner ? pairs[i].y * factor * weights.y : 0.0f;
             const int column = (top + i) * p.width + slot.column;
+            if (is_paired) {
+                store_pair(dtype, to, column, rotation.first(x, y), rotation.second(x, y));
+                continue;
+            }
             store(dtype, to, column, rotation.first(x, y));
             if (slot.partner) store(dtype, to, column + slot.partner, rotation.second(x, y));
         }

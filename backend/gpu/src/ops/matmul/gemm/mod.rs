@@ -143,7 +143,7 @@ impl Gemm {
         // With experts, the weights to load are known only after the sort.
         let pdl_inputs = (0..if is_wgmma && !layer.experts { weights.len() } else { 0 }).collect();
         // Taller tiles take longer to multiply than to load.
-        let next_weights = if tiling.is_short() {
+        let next_weights = if tiling.m <= 64 {
             NextWeights::plan(props, props.sm_count as usize)
         } else {
             Zeroable::zeroed()

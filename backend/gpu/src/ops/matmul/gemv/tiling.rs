@@ -193,8 +193,7 @@ impl Problem<'_> {
             stages_in_flight: count(
                 bytes_in_flight.div_ceil(cta_rows * matrices[0].pitch as usize).max(2).min(stages),
             ),
-            // More than eight rows take longer to multiply than to load.
-            next_weights: if m <= 8 { NextWeights::plan(props, ctas * gemvs) } else { Zeroable::zeroed() },
+            next_weights: NextWeights::plan(props, ctas * gemvs),
             ..Zeroable::zeroed()
         };
         let producers = if m == 1 { 2 } else { 3 } * u32::from(caps.tma);
