@@ -38,6 +38,8 @@ pub struct TmaLayout<'a> {
     pub box_extents: &'a [u32],
     /// If true, elements are 8-bit and boxes use the 128-byte swizzle. If false, they are 16-bit and not swizzled.
     pub is_swizzled: bool,
+    /// Whether the L2 cache fetches 256 bytes at a time for it, and not 128.
+    pub has_wide_promotion: bool,
 }
 
 /// A logged launch, with everything that a graph node needs.
@@ -165,12 +167,14 @@ impl Stream {
     }
 
     pub(crate) fn encode_map(&self, layout: &TmaLayout<'_>) -> Result<TensorMap, Error> {
-        let &TmaLayout { address, extents, strides, box_extents, is_swizzled } = layout;
+        let &TmaLayout { address, extents, strides, box_extents, is_swizzled, has_wide_promotion } = layout;
         let [element, swizzle] = if is_swizzled {
             [api::TMA_U8, api::TMA_SWIZZLE_128B]
         } else {
             [api::TMA_U16, api::TMA_SWIZZLE_NONE]
         };
+        let promotion =
+            if has_wide_promotion { api::TMA_L2_PROMOTION_256B } else { api::TMA_L2_PROMOTION_128B };
         const ELEMENT_STRIDES: [u32; 5] = [1; 5];
         let axes = extents.len();
         assert!(axes <= ELEMENT_STRIDES.len() && strides.len() + 1 == axes && box_extents.len() == axes);
@@ -191,7 +195,7 @@ impl Stream {
                 ELEMENT_STRIDES.as_ptr(),
                 constant(api::TMA_INTERLEAVE_NONE),
                 constant(swizzle),
-                constant(api::TMA_L2_PROMOTION_256B),
+                constant(promotion),
                 constant(api::TMA_OOB_ZERO_FILL),
             )
         };

@@ -192,9 +192,10 @@ impl Dispatch for Launches {
     }
 
     fn encode_map(&mut self, layout: &TmaLayout<'_>) -> Result<TensorMap, Error> {
-        let TmaLayout { address, extents, strides, box_extents, is_swizzled } = layout;
-        let digest =
-            Sha256::digest(format!("{address} {extents:?} {strides:?} {box_extents:?} {is_swizzled}"));
+        let TmaLayout { address, extents, strides, box_extents, is_swizzled, has_wide_promotion } = layout;
+        let digest = Sha256::digest(format!(
+            "{address} {extents:?} {strides:?} {box_extents:?} {is_swizzled} {has_wide_promotion}"
+        ));
         Ok(bytemuck::pod_read_unaligned(&digest.repeat(size_of::<TensorMap>() / digest.len())))
     }
 

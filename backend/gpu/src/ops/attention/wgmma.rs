@@ -206,6 +206,7 @@ fn tma_descriptor(
         strides: &strides,
         box_extents: &[128, count(tile_keys), 1, 1],
         is_swizzled: true,
+        has_wide_promotion: true,
     })
 }
 
@@ -247,5 +248,6 @@ fn staging_descriptor(
         strides: &[row_stride, row_stride, volume_stride].map(|stride| stride as u64),
         box_extents: &[staged_row_bytes(width) / 2, tile_keys / 4, 1, 1].map(count),
         is_swizzled: false,
+        has_wide_promotion: true,
     })
 }

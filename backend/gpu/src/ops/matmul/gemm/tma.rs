@@ -73,6 +73,7 @@ pub(super) fn launch(
             strides: &[u64::from(members) * matrix.row_stride],
             box_extents: &[pitch / 2, HALF_N / members],
             is_swizzled: false,
+            has_wide_promotion: false,
         })?;
         params.groups[index] = TmaRowGroup { shift: members.ilog2(), pitch };
         params.weight_stage_bytes = params.weight_stage_bytes.max(2 * HALF_N * pitch);

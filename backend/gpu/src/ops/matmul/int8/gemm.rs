@@ -145,6 +145,7 @@ impl Gemm {
                 strides: &extents[..1],
                 box_extents,
                 is_swizzled: true,
+                has_wide_promotion: true,
             })
         };
         // A tile of several matrices is put together from strips.
