@@ -290,11 +290,12 @@ fn check_blocks(card: &Subject, [width, hidden, tokens]: [usize; 3]) {
         let ops = routed_experts(experts, 8, is_sigmoid, tokens).check(card, "experts").0;
         assert_eq!(ops, ["routing", "matmul_id", "formula"]);
     }
-    assert_eq!(
-        biased_experts(tokens.min(5), false).check(card, "biased experts").0,
-        ["argsort", "linear", "linear"]
-    );
-    assert!(biased_experts(tokens.min(5), true).check(card, "other biases").0.contains(&"add_rows"));
+}
+
+/// Of the GPUs, only Ampere and later have a GEMV for fused layers.
+fn check_biased_experts(card: &Subject) {
+    assert_eq!(biased_experts(5, false).check(card, "biased experts").0, ["argsort", "linear", "linear"]);
+    assert!(biased_experts(5, true).check(card, "other biases").0.contains(&"add_rows"));
 }
 
 #[test]
@@ -304,12 +305,17 @@ fn blocks_fuse_into_few_steps_on_every_cpu_tier() {
 
 #[test]
 fn each_fused_op_means_what_its_parts_mean() {
-    check_blocks(&Subject { name: "the reference".into(), device: Arc::new(Scalar::new()) }, [256, 768, 5]);
+    let reference = Subject { name: "the reference".into(), device: Arc::new(Scalar::new()) };
+    check_blocks(&reference, [256, 768, 5]);
+    check_biased_experts(&reference);
 }
 
 #[test]
 fn blocks_fuse_into_few_steps_on_a_simulated_card() {
-    check_blocks(&subjects::simulated(&Simulator::new("sm_86"), Int8Preference::Tensor), [256, 768, 5]);
+    let simulator = Simulator::new("sm_86");
+    let card = subjects::simulated(&simulator, Int8Preference::Tensor);
+    check_blocks(&card, [256, 768, 5]);
+    check_biased_experts(&card);
 }
 
 #[test]
@@ -318,6 +324,7 @@ fn blocks_fuse_into_few_steps_on_real_cards() {
         check_blocks(card, [256, 768, 133]);
         if route == 0 {
             [[3840, 10240, 1035], [1024, 15360, 1]].into_iter().for_each(|sizes| check_blocks(card, sizes));
+            check_biased_experts(card);
         }
     }
 }
