@@ -17,6 +17,8 @@ from .rows import Row
 Rates = dict[str, float]
 # llama-batched-bench has no repetitions, so each batch size is named several times. Each needs a prefill of its own.
 MOST_BATCHED_REPETITIONS = 3
+# It prints from a thread that loses its last lines at exit. These batches keep it running until its results are read.
+SPARE_BATCHES = ",1" * 2000
 
 
 class Side(NamedTuple):
@@ -54,7 +56,7 @@ class Side(NamedTuple):
         batches = ",".join(str(count) for count in row.sequences for _ in range(repetitions))
         # A sequence's own cache is padded to a multiple of 256 tokens.
         context = max(row.sequences) * -(-(row.prompts[0] + row.generated) // 256) * 256
-        tests = f"-ngl 999 -c {context} -npp {prompts} -ntg {row.generated} -npl {batches}"
+        tests = f"-ngl 999 -c {context} -npp {prompts} -ntg {row.generated} -npl {batches}{SPARE_BATCHES}"
         return [str(self.programs / "llama-batched-bench"), *shared, *tests.split()]
 
 
@@ -94,7 +96,7 @@ class Run:
                 # llama-bench's progress, or the head of llama-batched-bench's table.
                 if not self.loaded.is_set() and (": warmup " in line or "S_TG t/s" in line):
                     self.suspend(self.loaded)
-                elif result := parse(line):
+                elif self.samples_left and (result := parse(line)):
                     test, samples = result
                     self.samples[test] += samples
                     self.samples_left -= len(samples)

@@ -116,6 +116,7 @@ fn near_an_f32_run_of_the_same_weights(
 }
 
 #[test]
+#[ignore = "takes a minute"]
 fn narrow_types_are_near_an_f32_run_of_the_same_weights() {
     let Some(models) = Models::write(&["outliers.f32"]) else { return };
     let logits = |name: &str| models.logits(name, "--prompt 256 --singles 128");

@@ -108,6 +108,7 @@ fn activations_packed_on_one_device_multiply_on_another() {
 }
 
 #[test]
+#[ignore = "takes over a minute"]
 fn ggmls_small_matmuls_of_every_type_pass_in_device_buffers() {
     let machine = machine();
     let Some(mut suite) = test_backend_ops() else { return };

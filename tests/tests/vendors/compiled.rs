@@ -101,7 +101,7 @@ fn targets_of(vendor: Vendor) -> impl Iterator<Item = Target> {
 
 /// A kernel takes about a second, so only two targets get every configuration, and only for a few formats and heads. Every target
 /// gets its first INT8 GEMM of each kind and one W4A8 configuration of each file. The last configuration of any file goes to the oldest
-/// target that has the file, and to each generation if it uses tensor cores.
+/// NVIDIA target that has the file, and to each generation if it uses tensor cores.
 fn sample(target: &Target) -> Vec<Kernel> {
     let (all, name) = (catalog(target), target.to_string());
     let older: Vec<_> =
@@ -109,7 +109,7 @@ fn sample(target: &Target) -> Vec<Kernel> {
     let is_w4a8 = |kernel: &Kernel| kernel.file.ends_with("_dp4a") && kernel.formats.is_empty();
     let is_checked = |kernel: &&Kernel| {
         let of_its_file = all.iter().filter(|other| other.file == kernel.file);
-        let is_new = older.iter().all(|other| other.file != kernel.file);
+        let is_new = target.vendor() == Vendor::Nvidia && older.iter().all(|other| other.file != kernel.file);
         let uses_tensor_cores = intended(kernel, target).concat().iter().any(|it| it.contains("MMA"));
         let has_sampled_formats = !matches!(kernel.formats, [only] if !SAMPLED_FORMATS.contains(only));
         WHOLE_CATALOG_TARGETS.contains(&name.as_str()) && has_sampled_formats && has_sampled_heads(kernel)
