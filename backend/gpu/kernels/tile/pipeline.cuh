@@ -31,41 +31,45 @@ struct TileLoader {
 
     const int row = threadIdx.x / Shared::VECTORS;
     const int vector = threadIdx.x % Shared::VECTORS;
+    // The thread's vector of the next K tile, and the bytes from there to the end of the row. Where that would lie past
+    // the end, the pointer stays within the row. Advancing pointers in place takes fewer registers than adding offsets.
     const i8* sources[PASSES];
+    int left;
     uint4 held[PASSES];
 
-    // `source(r)` is where row r of the tile starts.
+    // `source(r)` is where row r of the tile starts. Its K tiles cover the bytes from `start`, and those from `end` on
+    // are zero.
     template <class Source>
-    GYRE_INLINE explicit TileLoader(Source source) {
+    GYRE_INLINE TileLoader(int start, int end, Source source) : left(end - start - 16 * vector) {
 #pragma unroll
-        for (int pass = 0; pass < PASSES; ++pass) sources[pass] = source(min(row + pass * ROWS_AT_ONCE, Rows - 1));
+        for (int pass = 0; pass < PASSES; ++pass) sources[pass] = source(min(row + pass * ROWS_AT_ONCE, Rows - 1)) + (left > 0 ? end - left : 0);
     }
 
     GYRE_INLINE bool is_idle() const { return Rows < ROWS_AT_ONCE && row >= Rows; }
 
-    // Starts to load the bytes from `start`. Those from `end` on are zero.
-    GYRE_INLINE void fetch(Shared& tile, int start, int end) {
+    // Starts to load the next K tile.
+    GYRE_INLINE void fetch(Shared& tile) {
         if (is_idle()) return;
-        const int at = start + 16 * vector;
 #pragma unroll
         for (int pass = 0; pass < PASSES; ++pass) {
             if constexpr (IS_ASYNC) {
 #if GYRE_CP_ASYNC
-                const bool inside = at < end;
-                ptx::cp_async(&tile.at(row, vector, pass * ROWS_AT_ONCE), sources[pass] + (inside ? at : 0), inside ? 16 : 0);
+                ptx::cp_async(&tile.at(row, vector, pass * ROWS_AT_ONCE), sources[pass], left > 0 ? 16 : 0);
 #endif
             } else if constexpr (Aligned) {
                 held[pass] = make_uint4(0, 0, 0, 0);
-                if (at < end) held[pass] = *reinterpret_cast<const uint4*>(sources[pass] + at);
+                if (left > 0) held[pass] = *reinterpret_cast<const uint4*>(sources[pass]);
             } else {
                 u32 words[4] = {};
 #pragma unroll
                 for (int i = 0; i < 16; ++i) {
-                    if (at + i < end) words[i / 4] |= u32(u8(sources[pass][at + i])) << 8 * (i % 4);
+                    if (i < left) words[i / 4] |= u32(u8(sources[pass][i])) << 8 * (i % 4);
                 }
                 held[pass] = make_uint4(words[0], words[1], words[2], words[3]);
             }
+            sources[pass] += left > Bytes ? u32(Bytes) : 0u;
         }
+        left -= Bytes;
     }
 
     GYRE_INLINE void deposit(Shared& tile) {
@@ -79,8 +83,8 @@ struct TileLoader {
 
 // Runs `k_tiles` K tiles through `Stages` stages. `fetch(k_tile, stage)` and `deposit(stage)` are the two moves of the
 // loaders, and `begin(stage)` and `compute(stage)` see what they brought. The next fetch comes between those two, so
-// `begin` is for reads that must not queue behind it. A few K tiles past the last are fetched too, and must read
-// nothing out of bounds: with no branch, the loads can be scheduled among the arithmetic.
+// `begin` is for reads that must not queue behind it. K tiles are fetched in order. A few past the last are fetched too,
+// and must read nothing out of bounds: with no branch, the loads can be scheduled among the arithmetic.
 template <int Stages, class Fetch, class Deposit, class Begin, class Compute>
 GYRE_INLINE void run_pipeline(int k_tiles, Fetch fetch, Deposit deposit, Begin begin, Compute compute) {
     const auto start_loading = [&](int k_tile, int stage) {

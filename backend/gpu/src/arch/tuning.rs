@@ -65,8 +65,8 @@ const fn tiling(kernel: Int8Kernel, m: u32, n: u32, rate: usize) -> (Int8Tiling,
     (Int8Tiling { kernel, m, n }, rate)
 }
 
-const fn mma(stages: u32, warp_m: u32, warp_n: u32, aligned: bool) -> Int8Kernel {
-    Int8Kernel::Mma { k: 64, stages, warp_m, warp_n, aligned }
+const fn mma(k: u32, stages: u32, warp_m: u32, warp_n: u32, aligned: bool) -> Int8Kernel {
+    Int8Kernel::Mma { k, stages, warp_m, warp_n, aligned }
 }
 
 pub(super) const H100: Tuning = Tuning {
@@ -77,9 +77,10 @@ pub(super) const H100: Tuning = Tuning {
         tiling(Int8Kernel::Wgmma { stages: 5, cluster: 2, cooperative: false }, 128, 192, 3400),
         tiling(Int8Kernel::Wgmma { stages: 6, cluster: 2, cooperative: false }, 128, 128, 3280),
         tiling(Int8Kernel::Wgmma { stages: 8, cluster: 1, cooperative: false }, 64, 128, 2180),
-        tiling(mma(3, 64, 64, true), 128, 128, 2000),
-        tiling(mma(4, 32, 32, true), 32, 128, 1140),
-        tiling(mma(2, 32, 32, false), 64, 128, 400),
+        tiling(mma(128, 2, 64, 64, true), 128, 256, 2200),
+        tiling(mma(64, 3, 64, 64, true), 128, 128, 2000),
+        tiling(mma(64, 4, 32, 32, true), 32, 128, 1140),
+        tiling(mma(64, 2, 32, 32, false), 64, 128, 400),
         tiling(Int8Kernel::Dp4a { aligned: true }, 128, 128, 250),
         tiling(Int8Kernel::Dp4a { aligned: true }, 32, 128, 205),
         tiling(Int8Kernel::Dp4a { aligned: false }, 64, 64, 100),

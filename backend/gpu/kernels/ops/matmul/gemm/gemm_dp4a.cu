@@ -64,7 +64,7 @@ GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_dp4a(const Dp4aParams p) {
     const bool is_signed = p.has(SIGNED_QUANTS), has_half_scales = p.has(HAS_HALF_SCALES), has_offsets = p.has(HAS_OFFSETS);
     const auto first_sub_block = [&](int r) { return input_row(p.matmul, cta.row(p.matmul, r)) * p.sub_blocks; };
 
-    TileLoader<TILE_M, DOT_K, DOT_THREADS, true> quants([&](int r) { return p.quants + i64(first_sub_block(r)) * SUB_BLOCK; });
+    TileLoader<TILE_M, DOT_K, DOT_THREADS, true> quants(0, p.sub_blocks * SUB_BLOCK, [&](int r) { return p.quants + i64(first_sub_block(r)) * SUB_BLOCK; });
     const int own_line = threadIdx.x / K_TILE_SUB_BLOCKS, own_sub_block = threadIdx.x % K_TILE_SUB_BLOCKS;
     const WeightRow own_weights(p, matrix, cta.column(p.matmul, own_line));
     const SubBlockTerms* const own_terms = p.terms + first_sub_block(own_line % TILE_M);
@@ -78,7 +78,7 @@ GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_dp4a(const Dp4aParams p) {
         [&](int k_tile, int stage) {
             // A sub-block past the end of K meets activations of zero.
             sub_block = k_tile * K_TILE_SUB_BLOCKS + own_sub_block;
-            quants.fetch(stages[stage].quants, k_tile * DOT_K, p.sub_blocks * SUB_BLOCK);
+            quants.fetch(stages[stage].quants);
             own_weights.load<false>(stored, p, min(sub_block, p.sub_blocks - 1));
             terms = own_terms[min(sub_block, p.sub_blocks - 1)];
         },

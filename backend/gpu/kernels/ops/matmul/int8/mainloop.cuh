@@ -14,8 +14,8 @@ struct Int8Stage {
 template <int Stages, int Threads, bool Aligned, int Strip, int Rows, int Columns, int K, class Begin, class Compute>
 GYRE_INLINE void for_each_stage(const Int8Params& p, const Tile& tile, Int8Stage<Rows, Columns, K>* stages, Begin begin,
                                 Compute compute) {
-    TileLoader<Rows, K, Threads, Aligned> quants([&](int r) { return p.quants + i64(tile.input_row(r)) * p.k; });
-    TileLoader<Columns, K, Threads, Aligned> weights([&](int c) {
+    TileLoader<Rows, K, Threads, Aligned> quants(tile.start, tile.end, [&](int r) { return p.quants + i64(tile.input_row(r)) * p.k; });
+    TileLoader<Columns, K, Threads, Aligned> weights(tile.start, tile.end, [&](int c) {
         const auto row_of = [&](const Int8Matrix& matrix, int column) { return matrix.weights + (i64(tile.expert) * matrix.n + min(column, matrix.n - 1)) * p.k; };
         if constexpr (Strip == 0) {
             return row_of(p.matrices[0], tile.column + c);
@@ -26,9 +26,9 @@ GYRE_INLINE void for_each_stage(const Int8Params& p, const Tile& tile, Int8Stage
     });
     run_pipeline<Stages>(
         divide_up(tile.end - tile.start, K),
-        [&](int k_tile, int stage) {
-            quants.fetch(stages[stage].quants, tile.start + k_tile * K, tile.end);
-            weights.fetch(stages[stage].weights, tile.start + k_tile * K, tile.end);
+        [&](int, int stage) {
+            quants.fetch(stages[stage].quants);
+            weights.fetch(stages[stage].weights);
         },
         [&](int stage) {
             quants.deposit(stages[stage].quants);

@@ -128,13 +128,19 @@ pub(super) fn shipped(target: &Target) -> impl Iterator<Item = Int8Tiling> {
     let is_used = move |it: &Int8Tiling| {
         [best, Int8Route::Dp4a].iter().any(|&route| it.serves(route, true) || it.serves(route, false))
     };
-    caps.tuning.int8_tilings.iter().map(|&(tiling, _)| tiling).filter(is_used).chain(GEMVS)
+    fitting(target).map(|(tiling, _)| tiling).filter(is_used).chain(GEMVS)
+}
+
+/// The table's entries that the target has the shared memory for.
+fn fitting(target: &Target) -> impl Iterator<Item = (Int8Tiling, usize)> + use<> {
+    let caps = target.caps();
+    let entries = caps.tuning.int8_tilings.iter().copied();
+    entries.filter(move |(tiling, _)| tiling.shared_bytes() as usize <= caps.shared_bytes)
 }
 
 /// The table's entries for the card's own route.
 pub(super) fn usable(props: &DeviceProps, is_aligned: bool) -> impl Iterator<Item = (Int8Tiling, usize)> {
-    let entries = props.target.caps().tuning.int8_tilings.iter().copied();
-    entries.filter(move |(tiling, _)| tiling.serves(props.own_route, is_aligned))
+    fitting(&props.target).filter(move |(tiling, _)| tiling.serves(props.own_route, is_aligned))
 }
 
 pub(super) fn choose(props: &DeviceProps, shape: Shape, needs: Needs) -> Gemm {
@@ -145,7 +151,8 @@ pub(super) fn choose(props: &DeviceProps, shape: Shape, needs: Needs) -> Gemm {
     if let Some(experts) = experts {
         // Neighbouring tiles have other weights, so no cluster can share them. The experts fill the card without split-K.
         let cycles = |&(tiling, rate): &(Int8Tiling, usize)| {
-            shape.m.div_ceil(experts).next_multiple_of(tiling.m as usize) * shape.n * shape.k / rate
+            let rows = shape.m.div_ceil(experts).next_multiple_of(tiling.m as usize);
+            rows * shape.n.next_multiple_of(tiling.n as usize) * shape.k / rate
         };
         let best = usable.filter(|(tiling, _)| tiling.cluster() == 1).min_by_key(cycles);
         return Gemm::new(best.expect("every route has a tiling without clusters").0, shape.k, 1);
