@@ -207,6 +207,13 @@ fn simulated_pascal_passes_with_its_fused_gemm() {
     }
 }
 
+/// Few outputs and many rows make some rows cancel, which shows any bits that the bias of a dot product costs.
+#[test]
+fn simulated_pascal_keeps_the_low_bits_of_half_scales() {
+    let subject = subjects::simulated(&Simulator::new("sm_61"), Int8Preference::Auto);
+    passes(&subject, Size::Medium, "matmul_id 600 tokens by q6_K");
+}
+
 #[test]
 #[ignore = "takes minutes"]
 fn simulated_turing_and_pascal_pass_every_small_case() {

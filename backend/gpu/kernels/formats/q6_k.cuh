@@ -3,7 +3,7 @@
 #pragma once
 #include "formats/block.cuh"
 
-struct Q6_K : Block<210, 8, HAS_HALF_SCALES> {
+struct Q6_K : Block<210, 8, HAS_HALF_SCALES, 32> {
     static GYRE_INLINE void load(StoredSubBlock& s, const u8* block, int sub_block) {
         s.cover<9>(s.low, block + sub_block / 4 * 64 + sub_block % 2 * 32);
         s.cover<9>(s.high, block + 128 + sub_block / 4 * 32);
