@@ -110,6 +110,13 @@ impl Int8Tiling {
         if let Int8Kernel::Wgmma { cluster, .. } = self.kernel { cluster } else { 1 }
     }
 
+    /// How much more K would cost as much as a tile's prologue and epilogue. The widest tile of `int8_mma` takes all
+    /// of an SM's registers, so no other CTA works meanwhile.
+    fn overhead_as_k(&self) -> usize {
+        let is_alone = matches!(self.kernel, Int8Kernel::Mma { .. }) && self.m * self.n > 128 * 128;
+        if is_alone { 2 * SPLIT_GRANULE } else { SPLIT_GRANULE }
+    }
+
     /// How many clusters' tiles cover a result.
     pub(super) fn tiles(&self, shape: Shape) -> usize {
         shape.m.div_ceil((self.m * self.cluster()) as usize) * shape.n.div_ceil(self.n as usize)
@@ -152,7 +159,7 @@ pub(super) fn choose(props: &DeviceProps, shape: Shape, needs: Needs) -> Gemm {
         // Neighbouring tiles have other weights, so no cluster can share them. The experts fill the card without split-K.
         let cycles = |&(tiling, rate): &(Int8Tiling, usize)| {
             let rows = shape.m.div_ceil(experts).next_multiple_of(tiling.m as usize);
-            rows * shape.n.next_multiple_of(tiling.n as usize) * shape.k / rate
+            rows * shape.n.next_multiple_of(tiling.n as usize) * (shape.k + tiling.overhead_as_k()) / rate
         };
         let best = usable.filter(|(tiling, _)| tiling.cluster() == 1).min_by_key(cycles);
         return Gemm::new(best.expect("every route has a tiling without clusters").0, shape.k, 1);
@@ -165,8 +172,7 @@ pub(super) fn choose(props: &DeviceProps, shape: Shape, needs: Needs) -> Gemm {
     let waves = |tiling: Int8Tiling, splits: usize| tiling.waves(props, shape, splits);
     let cycles = |&((tiling, rate), splits): &((Int8Tiling, usize), usize)| {
         let waves = waves(tiling, splits);
-        // A tile's prologue and epilogue cost about as much as one more granule of K.
-        let k = split_k(shape.k, splits) + SPLIT_GRANULE;
+        let k = split_k(shape.k, splits) + tiling.overhead_as_k();
         let reduction = tuning.int8_split_cycles + splits * result_bytes / tuning.int8_split_bytes_per_cycle;
         waves * ((tiling.m * tiling.n) as usize * k / rate) + if splits > 1 { reduction } else { 0 }
     };
