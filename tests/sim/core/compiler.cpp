@@ -16,9 +16,10 @@ namespace {
 std::set<Program*>& programs = *new std::set<Program*>;
 
 // Floating point is evaluated as written, signed integers wrap and any type may alias another, as on a GPU.
+// Most kernels take longer to compile than to run, so they are optimized little.
 // The sanitizers only plant the hooks of access.cpp; turning loops into calls of memcpy would go around them.
 const char* const compile_options =
-    "-std=c++17 -O2 -gdwarf-4 -g1 -fPIC -fvisibility=hidden -fno-gnu-unique -fno-exceptions -fno-rtti "
+    "-std=c++17 -O1 -gdwarf-4 -g1 -fPIC -fvisibility=hidden -fno-gnu-unique -fno-exceptions -fno-rtti "
     "-fno-plt -nostdinc "
     "-ffp-contract=off -fno-math-errno -fwrapv -fno-strict-aliasing -fno-tree-loop-distribute-patterns "
     "-fno-stack-protector -Werror=stack-usage=32768 -Werror=return-type -Wno-psabi -Wno-attributes "

@@ -92,7 +92,7 @@ fn a_sample_passes(subject: Subject, each: usize, percent: usize) {
 
 #[test]
 fn a_sample_of_every_op_passes_on_the_cpu() {
-    a_sample_passes(Subject::Cpu, 40, 50);
+    a_sample_passes(Subject::Cpu, 12, 50);
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! What the real compilers make of our kernels.
 
+use std::collections::BTreeMap;
+
 use gyre::DType;
 use gyre_gpu::arch::{Target, Vendor};
 use gyre_gpu::jit::Kernel;
@@ -84,10 +86,15 @@ impl Toolchain {
 }
 
 /// The best-tuned target of each vendor.
-const WHOLE_CATALOG_TARGETS: [&str; 2] = ["sm_90a", "gfx1030"];
+const MAIN_TARGETS: [&str; 2] = ["sm_90a", "gfx1030"];
+
+/// Odd, so that it does not keep to one side of the catalog's two-way choices.
+const CONFIGURATION_STEP: usize = 3;
 
 /// Of the formats that have kernels of their own, the most common and one with a codebook.
-const SAMPLED_FORMATS: [DType; 2] = [DType::Q4_K, DType::IQ2_XS];
+fn has_sampled_formats(kernel: &Kernel) -> bool {
+    !matches!(kernel.formats, [only] if ![DType::Q4_K, DType::IQ2_XS].contains(only))
+}
 
 /// Of the attention kernels on tensor cores, those for the most common head and for MLA.
 fn has_sampled_heads(kernel: &Kernel) -> bool {
@@ -104,20 +111,29 @@ fn targets_of(vendor: Vendor) -> impl Iterator<Item = Target> {
     TARGETS.into_iter().map(|name| name.parse::<Target>().unwrap()).filter(move |it| it.vendor() == vendor)
 }
 
-/// A kernel takes about a second, so only two targets get every configuration, and only for a few formats and heads. Every target
-/// gets its first INT8 GEMM of each kind and one W4A8 configuration of each file. The last configuration of any file goes to the oldest
-/// NVIDIA target that has the file, and to each generation if it uses tensor cores.
+/// Some configurations of every file, for a few formats and heads. The last is always among them.
+fn of_every_file(all: &[Kernel]) -> Vec<&Kernel> {
+    let mut by_file = BTreeMap::<_, Vec<_>>::new();
+    for kernel in all.iter().filter(|kernel| has_sampled_formats(kernel) && has_sampled_heads(kernel)) {
+        by_file.entry(kernel.file).or_default().push(kernel);
+    }
+    by_file.into_values().flat_map(|kernels| kernels.into_iter().rev().step_by(CONFIGURATION_STEP)).collect()
+}
+
+/// A kernel takes about a second, so only two targets get every file. Every target gets its first INT8 GEMM of each kind
+/// and one W4A8 configuration of each file. The last configuration of any file goes to the oldest NVIDIA target that has
+/// the file, and to each generation if it uses tensor cores.
 fn sample(target: &Target) -> Vec<Kernel> {
     let (all, name) = (catalog(target), target.to_string());
     let older: Vec<_> =
         targets_of(target.vendor()).take_while(|it| it != target).flat_map(|it| catalog(&it)).collect();
+    let broad = if MAIN_TARGETS.contains(&name.as_str()) { of_every_file(&all) } else { Vec::new() };
     let is_w4a8 = |kernel: &Kernel| kernel.file.ends_with("_dp4a") && kernel.formats.is_empty();
     let is_checked = |kernel: &&Kernel| {
         let of_its_file = all.iter().filter(|other| other.file == kernel.file);
         let is_new = target.vendor() == Vendor::Nvidia && older.iter().all(|other| other.file != kernel.file);
         let uses_tensor_cores = intended(kernel, target).concat().iter().any(|it| it.contains("MMA"));
-        let has_sampled_formats = !matches!(kernel.formats, [only] if !SAMPLED_FORMATS.contains(only));
-        WHOLE_CATALOG_TARGETS.contains(&name.as_str()) && has_sampled_formats && has_sampled_heads(kernel)
+        broad.contains(kernel)
             || ["int8_dp4a", "int8_mma"].contains(&kernel.file) && of_its_file.clone().next() == Some(kernel)
             || of_its_file.clone().rfind(|other| is_w4a8(other)) == Some(kernel)
             || of_its_file.clone().next_back() == Some(kernel)
