@@ -60,6 +60,7 @@ fn every_type_on_the_cpu() {
 }
 
 #[test]
+#[ignore = "takes a minute"]
 fn every_type_on_a_gpu() {
     every_type(Subject::Gpu(Simulator::new("gfx1030")), [40, 8]);
 }

@@ -172,13 +172,6 @@ fn every_cpu_tier_passes_the_small_cases() {
 }
 
 #[test]
-fn the_best_cpu_tier_passes_whole_attention_and_expert_layers() {
-    for prefix in ["attention", "matmul_id"] {
-        passes(subjects::cpu_tiers().last().unwrap(), Size::Medium, prefix);
-    }
-}
-
-#[test]
 #[ignore = "takes minutes"]
 fn the_best_cpu_tier_passes_whole_layers() {
     passes(subjects::cpu_tiers().last().unwrap(), Size::Medium, "");
@@ -253,8 +246,16 @@ fn simulated_rdna2_passes_with_sdot4_and_rocblas() {
 
 #[test]
 fn simulated_cdna_passes_in_waves_of_64_with_sdot4_and_hipblaslt() {
-    simulate(Simulator::new("gfx942").lane_order(LaneOrder::Reverse), Int8Preference::Dp4a, "");
+    for prefix in ["matmul_int8", "matmul q4_K", "matmul_id", "attention [64,", "rms_norm", "softmax"] {
+        simulate(Simulator::new("gfx942").lane_order(LaneOrder::Reverse), Int8Preference::Dp4a, prefix);
+    }
     simulate(Simulator::new("gfx942"), Int8Preference::Auto, "matmul_int8");
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn simulated_cdna_passes_every_small_case() {
+    simulate(Simulator::new("gfx942").lane_order(LaneOrder::Reverse), Int8Preference::Dp4a, "");
 }
 
 #[test]

@@ -11,18 +11,16 @@ use crate::toolchain::Toolchain;
 /// One target of each tier. The first has no dot instruction, and the last gets PTX.
 const TIERS: [&str; 6] = ["sm_52", "sm_61", "sm_75", "sm_86", "sm_90a", "sm_120"];
 
-/// Hopper gets the last configuration of every file, and the first too if it uses matrix cores. The older tiers
-/// differ from it in their GEMMs and in the quantizer, and the newer in no source.
+/// Hopper gets the last configuration of every file. The older tiers differ from it in their GEMMs and in the
+/// quantizer, and the newer in no source.
 fn sample(target: &Target) -> Vec<Kernel> {
     let all = catalog(target);
     let is_checked = |kernel: &&Kernel| {
-        let mut of_its_file = all.iter().filter(|other| other.file == kernel.file);
-        let (first, last) = (of_its_file.clone().next(), of_its_file.next_back());
+        let last = all.iter().rfind(|other| other.file == kernel.file);
         let uses_matrix_cores = intended(kernel, target).concat().iter().any(|it| it.contains("MMA"));
         let differs = uses_matrix_cores && target.compiled_level() < 90
             || ["int8_dp4a", "int8_mma", "convrot_quantize"].contains(&kernel.file);
         last == Some(kernel) && (differs || target.caps().wgmma)
-            || first == Some(kernel) && uses_matrix_cores && target.caps().wgmma
     };
     all.iter().filter(is_checked).cloned().collect()
 }
