@@ -110,8 +110,9 @@ class WarpMainloop {
     }
 
     static constexpr bool IS_TALLEST = TILE_M == 128;
-    // The tallest tile's batches are as long as they can be without spilling. RTX 50's code takes more registers.
-    static constexpr bool IS_TIGHT = GYRE_TMA || !HAS_FRAGMENT_READER<Format> && Format::FEATURES & HAS_OFFSETS;
+    // The tallest tile's batches are as long as they can be without spilling. RTX 50's code takes more registers, and so
+    // does A100's for every format but Q6_K.
+    static constexpr bool IS_TIGHT = GYRE_TMA || GYRE_SM == 80 && !(Dots::HAS_HALVES && Format::BYTES > Q4_K::BYTES) || !HAS_FRAGMENT_READER<Format> && Format::FEATURES & HAS_OFFSETS;
     static constexpr int BATCH = !IS_TALLEST ? ROW_BATCH : (IS_TIGHT ? ROW_BATCH : 2 * ROW_BATCH) / (Dots::HAS_HALVES ? 2 : 1);
 
 public:
