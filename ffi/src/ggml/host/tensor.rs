@@ -154,6 +154,23 @@ impl<'a> Tensor<'a> {
         words.extend(fields.nb);
     }
 
+    /// Appends all that [`Self::desc`] depends on.
+    pub fn describe(self, words: &mut Vec<usize>) {
+        words.extend([self.fields().type_ as usize, self.aligning_offset() % TensorDesc::FULL_ALIGNMENT]);
+        words.extend(self.shape());
+        words.extend(self.fields().nb);
+    }
+
+    /// Appends the op's parameters, without the padding in which a host may leave garbage.
+    pub fn write_parameters(self, words: &mut Vec<usize>) {
+        let mut parameters = *self.parameters();
+        if self.extension().is_some() {
+            parameters[abi::extensions::PADDING_WORD] = 0;
+        }
+        let pairs = parameters.as_chunks().0.iter();
+        words.extend(pairs.map(|&[low, high]| (high as usize) << 32 | low.cast_unsigned() as usize));
+    }
+
     pub fn dtype(self) -> Result<DType, Refusal> {
         // SAFETY: the number is one that this host put on a tensor, so its table has it.
         let name = unsafe { static_name((ggml().functions.ggml_type_name)(self.fields().type_)) };
@@ -167,10 +184,13 @@ impl<'a> Tensor<'a> {
         self.data().addr() >= self.fields().view_offs.saturating_add(FIRST_REAL_ADDRESS)
     }
 
+    /// A number that is aligned as the data is, or will be. Allocators align all but a view's own offset.
+    fn aligning_offset(self) -> usize {
+        if self.is_placed() { self.data().addr() } else { self.fields().view_offs }
+    }
+
     pub fn desc(self) -> Result<TensorDesc, Refusal> {
-        // Allocators align all but a view's own offset.
-        let offset = if self.is_placed() { self.data().addr() } else { self.fields().view_offs };
-        TensorDesc::strided(self.dtype()?, self.shape(), self.fields().nb, offset)
+        TensorDesc::strided(self.dtype()?, self.shape(), self.fields().nb, self.aligning_offset())
     }
 
     /// Whether both have memory, and share some of it.

@@ -7,7 +7,6 @@
 
 use super::*;
 use crate::ggml::abi::GGML_MAX_SRC;
-use crate::ggml::abi::extensions::PADDING_WORD;
 use crate::ggml::host::UseCounts;
 
 /// A model whose experts stay on the CPU is a few splits for each layer.
@@ -26,12 +25,7 @@ pub fn write_key(backend: usize, nodes: &[Tensor], uses: UseCounts, key: &mut Ve
             node.owner().place_in_graph(origin),
             uses.of(*node).map_or(0, |count| 2 + 2 * count) | usize::from(node.is_output()),
         ]);
-        let mut parameters = *node.parameters();
-        if node.extension().is_some() {
-            parameters[PADDING_WORD] = 0;
-        }
-        let pairs = parameters.as_chunks().0.iter();
-        key.extend(pairs.map(|&[low, high]| (high as usize) << 32 | low.cast_unsigned() as usize));
+        node.write_parameters(key);
         // Which sources follow, so that two graphs cannot give the same words.
         let present = key.len();
         key.push(0);

@@ -117,6 +117,13 @@ impl DeviceContext {
 
     /// Whether the device itself can run `node`: translation and planning must both succeed.
     pub fn check_support(&self, node: Tensor) -> Result<(), Refusal> {
+        if node.is_leaf_or_view() {
+            return Ok(());
+        }
+        self.accepted.check(|key| cache::write_key(node, key), || self.translate_and_plan(node))
+    }
+
+    fn translate_and_plan(&self, node: Tensor) -> Result<(), Refusal> {
         let Some(operation) = translate(node)? else { return Ok(()) };
         let is_convrot = matches!(
             operation.op,
@@ -124,7 +131,7 @@ impl DeviceContext {
         );
         let has_kernel = is_convrot || !self.is_convrot_only;
         Refusal::check_layout(has_kernel, "the processor", "one that gyre has vector code for")?;
-        self.accepted.check(operation.signature()?, |signature| self.device.plan(signature).map(drop))
+        self.device.plan(&operation.signature()?).map(drop)
     }
 
     /// For a node that works in place on a result which has no memory yet, whether we accept that result's node.

@@ -79,7 +79,8 @@ impl Operation<'_> {
     }
 }
 
-/// The operation of `tensor`, or `None` if there is nothing to compute.
+/// The operation of `tensor`, or `None` if there is nothing to compute. The support check caches its answers, so
+/// this may read only what that cache's key holds.
 pub fn translate(tensor: Tensor<'_>) -> Result<Option<Operation<'_>>, Refusal> {
     if tensor.is_leaf_or_view() {
         return Ok(None);
