@@ -11,8 +11,9 @@ const MAX_TERMS: usize = 96;
 /// The node that does the work of `members`, of which the first runs last.
 pub fn fused_node(flow: &Flow, members: &[NodeId]) -> Option<NewNode> {
     let root = &flow[members[0]];
-    let shaping = if let Op::QuantizeConvRot { .. } = root.op() { root.inputs[0] } else { root.output() };
-    let mut grid = Grid::new(shaping.desc.values());
+    let packs = matches!(root.op(), Op::QuantizeConvRot { .. });
+    let shaping = if packs { root.inputs[0] } else { root.output() };
+    let mut grid = Grid::new(shaping.desc.values(), packs);
     loop {
         let builder = Builder {
             flow,
@@ -42,7 +43,7 @@ struct Builder<'a> {
 impl Builder<'_> {
     fn build(mut self) -> Result<Option<NewNode>, Obstacle> {
         let (flow, grid, root) = (self.flow, self.grid, self.members[0]);
-        let (output, points) = (flow[root].output().desc, grid.in_order());
+        let (output, points) = (flow[root].output().desc, grid.points());
         let mut outputs = vec![match flow[root].op() {
             Op::QuantizeConvRot { group } => {
                 let x = &flow[root].inputs[0];

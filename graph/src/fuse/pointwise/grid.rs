@@ -10,6 +10,8 @@ use super::*;
 pub enum Obstacle {
     /// It can once this axis is two, the inner one of this size.
     Split(usize, usize),
+    /// It can once the first of these axes has moved inwards, to the place of the second.
+    Move(usize, usize),
     /// It can once rows have this width.
     Rows(usize),
     Final,
@@ -38,13 +40,17 @@ pub fn merged(digits: impl IntoIterator<Item = Digit>) -> Vec<Digit> {
 
 pub struct Grid {
     pub axes: Vec<usize>,
+    /// Along each axis, the step in the number of the last node's result.
+    steps: Vec<usize>,
+    /// Whether the points must stay in the order of those results.
+    is_ordered: bool,
     /// The width of the rows that norms and packing work on.
     pub width: Option<usize>,
 }
 
 impl Grid {
-    pub fn new(points: usize) -> Self {
-        Self { axes: vec![points], width: None }
+    pub fn new(points: usize, is_ordered: bool) -> Self {
+        Self { axes: vec![points], steps: vec![1], is_ordered, width: None }
     }
 
     /// Whether the obstacle could be removed.
@@ -53,6 +59,12 @@ impl Grid {
             Obstacle::Split(axis, inner) if self.axes.len() < MAX_AXES => {
                 self.axes[axis] /= inner;
                 self.axes.insert(axis, inner);
+                self.steps.insert(axis + 1, self.steps[axis] * inner);
+            }
+            // Once rows are fixed, moves could undo each other.
+            Obstacle::Move(from, to) if !self.is_ordered && self.width.is_none() => {
+                self.axes[to..=from].rotate_right(1);
+                self.steps[to..=from].rotate_right(1);
             }
             Obstacle::Rows(width) if self.width.is_none() => self.width = Some(width),
             _ => return false,
@@ -60,8 +72,11 @@ impl Grid {
         true
     }
 
-    pub fn in_order(&self) -> Indexer {
-        Indexer::in_order(&self.axes, 1)
+    /// Which of the last node's results each point has.
+    pub fn points(&self) -> Indexer {
+        let mut points = Indexer::default();
+        points.strides[..self.steps.len()].copy_from_slice(&self.steps);
+        points
     }
 
     /// The indexer over an operand whose `digits` say where it has what each result needs.
@@ -109,6 +124,14 @@ impl Grid {
 
     /// The indexer along the whole of the row that `results` is in, if each of the grid's rows stays in one.
     pub fn whole_row(&self, results: &Indexer, width: usize) -> Result<Indexer, Obstacle> {
+        // A norm over all heads may come before a permutation that parts them. The innermost axis stays, so that
+        // stores stay contiguous.
+        let strides = &results.strides[..self.axes.len()];
+        if let Some(outer @ 1..) = strides.iter().position(|&stride| stride >= width)
+            && let Some(stray) = (outer..strides.len()).find(|&axis| (1..width).contains(&strides[axis]))
+        {
+            return Err(Obstacle::Move(stray, outer));
+        }
         let row_axes = self.row_axes(width)?;
         let last_in_row = results.last(&self.axes[..row_axes]).ok_or(Obstacle::Final)?;
         let moves_by_rows = results.strides[row_axes..].iter().all(|stride| stride.is_multiple_of(width));
@@ -116,7 +139,7 @@ impl Grid {
             return Err(Obstacle::Final);
         }
         let mut indexer = Indexer { offset: results.offset / width * width, ..*results };
-        indexer.strides[..row_axes].copy_from_slice(&self.in_order().strides[..row_axes]);
+        indexer.strides[..row_axes].copy_from_slice(&Indexer::in_order(&self.axes, 1).strides[..row_axes]);
         Ok(indexer)
     }
 }

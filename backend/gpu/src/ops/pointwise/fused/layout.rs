@@ -1,6 +1,6 @@
 //! How the points of a fused pointwise op are assigned to threads.
 
-use gyre_ops::pointwise::{Indexer, Output, Pointwise, Term};
+use gyre_ops::pointwise::{Indexer, MAX_AXES, Output, Pointwise, Term};
 use gyre_ops::{Function, Refusal, Signature, TensorDesc, Unary};
 
 use crate::arch::Target;
@@ -18,6 +18,10 @@ const MAX_SPREAD_WIDTH: usize = 1024;
 const MAX_WIDTH: usize = 32768;
 /// The CTA size when several rows share a CTA.
 const THREADS: usize = 256;
+/// The least that a cache fetches.
+const SECTOR_BYTES: usize = 32;
+/// The side of a transpose's tile along its stores.
+const TILE_POINTS: usize = 16;
 /// The registers of an SM, and those that a thread needs besides its points.
 const REGISTERS: usize = 65536;
 const BASE_REGISTERS: usize = 48;
@@ -103,6 +107,9 @@ impl Layout {
             .clamp(1, 16);
         }
         layout.order_outer(has_rows && !packs);
+        if !has_rows {
+            layout.tile_transpose();
+        }
         Ok(layout)
     }
 
@@ -148,6 +155,32 @@ impl Layout {
             access.strides.resize(first + order.len().max(1), 0);
         }
         self.outer.resize(order.len().max(1), 1);
+    }
+
+    /// If a load is contiguous along a later axis than the first, neighbouring threads take a few vectors of the first and
+    /// then go along that one. Loads and stores then both use whole sectors.
+    fn tile_transpose(&mut self) {
+        let first = self.inner.len();
+        let contiguous_axis = |access: &Access| {
+            let (strides, item) = (&access.strides[first..], access.desc.dtype().block_bytes());
+            let is_whole = strides[0] >= SECTOR_BYTES * VECTOR_SIZE && !strides.contains(&0);
+            strides.iter().position(|&stride| stride == item).filter(|_| is_whole)
+        };
+        let Some(axis) = self.accesses.iter().flatten().find_map(contiguous_axis) else { return };
+        let run = (1..=TILE_POINTS / self.vector_size()).rfind(|&run| self.outer[0].is_multiple_of(run));
+        let Some(run) = run.filter(|_| first + self.outer.len() <= MAX_AXES) else { return };
+        let reorder = |along: &mut Vec<usize>, split: [usize; 2]| {
+            let moved = along.remove(axis);
+            along.splice(..1, [split[0], moved, split[1]]);
+        };
+        let sizes = [run, self.outer[0] / run];
+        reorder(&mut self.outer, sizes);
+        for access in self.accesses.iter_mut().flatten() {
+            let mut strides = access.strides.split_off(first);
+            let split = [strides[0], strides[0] * run];
+            reorder(&mut strides, split);
+            access.strides.extend(strides);
+        }
     }
 }
 
