@@ -49,12 +49,12 @@ struct LdmatrixTrans {
     }
 };
 
-// mma.row.col.s32.s8.s8.s32 with M = 8 * Scale, N = 8 and K = 16 * Scale.
+// mma.row.col.s32.s8.s8.s32, or u8.u8, with M = 8 * Scale, N = 8 and K = 16 * Scale.
 //
 // With g = lane / 4 and t = lane % 4, byte i of a lane's `a` is row g + 8 * (i / 4 % 2) at k = 4t + i % 4 + 16 * (i /
 // 8); byte i of `b` is column g at k = 4t + i % 4 + 16 * (i / 4); and accumulator i is row g + 8 * (i / 2), column 2t +
 // i % 2.
-template <int Scale>
+template <int Scale, bool Unsigned>
 struct Int8Mma {
     unsigned a[Scale * Scale], b[Scale];
     int acc[2 * Scale];
@@ -65,12 +65,13 @@ struct Int8Mma {
         for (int lane = 0; lane < 32; ++lane) {
             const Int8Mma& mine = operands_of<Int8Mma>(lanes, lane);
             const auto *a = (const signed char*)mine.a, *b = (const signed char*)mine.b;
+            constexpr int BITS = Unsigned ? 0xff : -1;
             const int g = lane / 4, t = lane % 4;
 #pragma GCC unroll 16
             for (int i = 0; i < 4 * Scale * Scale; ++i)
-                rows[g + 8 * (i / 4 % 2)][4 * t + i % 4 + 16 * (i / 8)] = a[i];
+                rows[g + 8 * (i / 4 % 2)][4 * t + i % 4 + 16 * (i / 8)] = a[i] & BITS;
 #pragma GCC unroll 8
-            for (int i = 0; i < 4 * Scale; ++i) columns[g][4 * t + i % 4 + 16 * (i / 4)] = b[i];
+            for (int i = 0; i < 4 * Scale; ++i) columns[g][4 * t + i % 4 + 16 * (i / 4)] = b[i] & BITS;
         }
         for (int lane = 0; lane < 32; ++lane) {
             for (int i = 0; i < 2 * Scale; ++i) {
@@ -135,7 +136,20 @@ namespace ptx {
 
 #if __CUDA_ARCH__ >= 610
 __forceinline__ int dot4(int a, int b, int sum) { return sim::dot4<true, true>(a, b, sum); }
+__forceinline__ unsigned add_unsigned_bytes(unsigned bytes, unsigned sum) {
+    return sim::dot4<false, false>(bytes, 0x01010101, sum);
+}
 #endif
+
+template <bool Unsigned>
+__forceinline__ unsigned pack_bytes(float a, float b, float c, float d) {
+    sim::require_level(75);
+    const auto byte = [](float value) {
+        constexpr float LEAST = Unsigned ? 0 : -128;
+        return value != value ? 0u : int(__builtin_rintf(fminf(fmaxf(value, LEAST), LEAST + 255))) & 0xffu;
+    };
+    return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
+}
 
 __forceinline__ unsigned char* dynamic_shared() { return static_cast<unsigned char*>(sim_dynamic_shared()); }
 
@@ -214,23 +228,25 @@ __forceinline__ void ldmatrix(unsigned (&words)[4], const void* row) {
     __builtin_memcpy(words, mine.words, sizeof words);
 }
 
+template <bool Unsigned>
 SIM_UNCHECKED inline void mma_8x8x16(int& even, int& odd, unsigned a, unsigned b) {
     sim::require_level(75);
-    sim::Int8Mma<1> mine{{a}, {b}, {even, odd}};
+    sim::Int8Mma<1, Unsigned> mine{{a}, {b}, {even, odd}};
     sim_meet_wave(sim::whole_warp, mine.run, &mine);
     even = mine.acc[0];
     odd = mine.acc[1];
 }
 
+template <bool Unsigned>
 SIM_UNCHECKED inline void mma_16x8x32(int* acc, const unsigned (&a)[4], unsigned b0, unsigned b1) {
     sim::require_level(80);
-    sim::Int8Mma<2> mine{{a[0], a[1], a[2], a[3]}, {b0, b1}, {acc[0], acc[1], acc[2], acc[3]}};
+    sim::Int8Mma<2, Unsigned> mine{{a[0], a[1], a[2], a[3]}, {b0, b1}, {acc[0], acc[1], acc[2], acc[3]}};
     sim_meet_wave(sim::whole_warp, mine.run, &mine);
     __builtin_memcpy(acc, mine.acc, sizeof mine.acc);
 }
 
 SIM_UNCHECKED inline void mma_16x8x16(int* acc, unsigned upper, unsigned lower, unsigned b) {
-    mma_16x8x32(acc, {upper, lower}, b, 0);
+    mma_16x8x32<false>(acc, {upper, lower}, b, 0);
 }
 
 template <bool IsBf16>

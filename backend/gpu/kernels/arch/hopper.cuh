@@ -210,6 +210,13 @@ GYRE_INLINE u64 transposed_smem_descriptor(const void* shared, u32 box_bytes) {
     return smem_descriptor(shared) + (u64(box_bytes / 16 - 1) << 16);
 }
 
+// The same for an operand with no swizzle, whose core matrices of 8 rows by 16 bytes lie whole, and first along its rows
+// of `row_bytes`. Adding CORE_K_STEP advances it by 32 bytes of each row.
+constexpr int CORE_K_STEP = 2 * 128 / 16;
+GYRE_INLINE u64 core_descriptor(const void* shared, u32 row_bytes) {
+    return u64(8 * row_bytes / 16) << 32 | u64(128 / 16) << 16 | (shared_address(shared) & 0x3ffff) / 16;
+}
+
 // Followed by a barrier, makes this thread's writes to shared memory visible to wgmma.
 GYRE_INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -272,7 +279,13 @@ GYRE_INLINE void pin(u32 (&operands)[Count]) {
 GYRE_WGMMA_S8(128, 64, "%64, %65", "%66")
 GYRE_WGMMA_S8(192, 96, "%96, %97", "%98")
 
-// The same for F16 values. Each warp passes its rows of A in registers, as an A fragment of `arch/mma.cuh`.
+// The same for unsigned bytes. Each warp passes its rows of A in registers, as an A fragment of `arch/mma.cuh`.
+GYRE_INLINE void wgmma_u8(int (&acc)[64], const u32 (&a)[4], u64 b, int accumulates) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %69, 0; wgmma.mma_async.sync.aligned.m64n128k32.s32.u8.u8 {" GYRE_LIST_64 "}, {%64, %65, %66, %67}, %68, p; }"
+                 : GYRE_ACC_64("+r", 0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulates));
+}
+
+// The same for F16 values.
 #define GYRE_WGMMA_F16(N, COUNT, A_B, ACCUMULATES, TRANSPOSED) \
     template <bool Transposed> \
     GYRE_INLINE void wgmma_f16(float (&acc)[COUNT], const u32 (&a)[4], u64 b, int accumulates) { \

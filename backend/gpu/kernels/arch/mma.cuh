@@ -16,6 +16,8 @@ struct Int8 {
     static constexpr int BYTES = 1;
 };
 
+struct Uint8 : Int8 {};
+
 template <bool Bfloat>
 struct Float16 {
     using Acc = float;
@@ -55,6 +57,7 @@ struct Accumulators16x8 {
 template <class T>
 struct Mma : Accumulators16x8 {
     using Acc = typename T::Acc;
+    static constexpr bool IS_UNSIGNED = IS_SAME<T, Uint8>;
     static constexpr int K = 32 / T::BYTES;
     // K in 16-byte vectors.
     static constexpr int K_VECTORS = 2;
@@ -79,13 +82,13 @@ struct Mma : Accumulators16x8 {
     // Over half of K, for which each of a lane's rows of A has one word, and so has B. It takes no BF16.
     static GYRE_INLINE void multiply_half(Acc* acc, u32 upper, u32 lower, u32 b) {
         if constexpr (T::BYTES == 2) ptx::mma_16x8x8(acc, upper, lower, b);
-        else if constexpr (GYRE_MMA == GYRE_MMA_AMPERE) ptx::mma_16x8x16(acc, upper, lower, b);
-        else ptx::mma_8x8x16(acc[0], acc[1], upper, b), ptx::mma_8x8x16(acc[2], acc[3], lower, b);
+        else if constexpr (GYRE_MMA == GYRE_MMA_AMPERE && !IS_UNSIGNED) ptx::mma_16x8x16(acc, upper, lower, b);
+        else ptx::mma_8x8x16<IS_UNSIGNED>(acc[0], acc[1], upper, b), ptx::mma_8x8x16<IS_UNSIGNED>(acc[2], acc[3], lower, b);
     }
 
     static GYRE_INLINE void multiply(Acc* acc, const u32 (&a)[A_WORDS], const u32* b) {
         if constexpr (T::BYTES == 1 && GYRE_MMA == GYRE_MMA_AMPERE) {
-            ptx::mma_16x8x32(acc, a, b[0], b[1]);
+            ptx::mma_16x8x32<IS_UNSIGNED>(acc, a, b[0], b[1]);
         } else if constexpr (GYRE_MMA == GYRE_MMA_AMPERE) {
             ptx::mma_16x8x16<T::IS_BFLOAT>(acc, a, b[0], b[1]);
         } else {

@@ -31,6 +31,26 @@ __device__ __forceinline__ int dot4(int a, int b, int sum) {
     return total;
 }
 
+// From sm_61.
+__device__ __forceinline__ unsigned add_unsigned_bytes(unsigned bytes, unsigned sum) {
+    asm("dp4a.u32.u32 %0, %1, 0x01010101, %0;" : "+r"(sum) : "r"(bytes));
+    return sum;
+}
+
+// From sm_75. Rounds four values to the nearest bytes, with ties to even and NaN to 0. From sm_80 it takes two instructions.
+template <bool Unsigned>
+__device__ __forceinline__ unsigned pack_bytes(float a, float b, float c, float d) {
+    unsigned bytes;
+#define GYRE_PACK(type)                                                                                   \
+    asm("{ .reg .s32 a, b, c, d; .reg .b32 high;"                                                         \
+        " cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4; cvt.pack.sat." type ".s32.b32 high, d, c, 0;"     \
+        " cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.pack.sat." type ".s32.b32 %0, b, a, high; }"  \
+        : "=r"(bytes) : "f"(a), "f"(b), "f"(c), "f"(d))
+    if constexpr (Unsigned) GYRE_PACK("u8"); else GYRE_PACK("s8");
+#undef GYRE_PACK
+    return bytes;
+}
+
 // (word & mask) ^ flips, which the compiler makes two instructions of if both are constants.
 __device__ __forceinline__ unsigned mask_and_flip(unsigned word, unsigned mask, unsigned flips) {
     asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(flips));
@@ -143,18 +163,26 @@ __device__ __forceinline__ void ldmatrix(unsigned (&words)[4], const void* row) 
 }
 
 // From sm_75. Lane 4r + w brings word w of row r of both operands, and sums row r, columns 2w and 2w + 1.
+template <bool Unsigned>
 __device__ __forceinline__ void mma_8x8x16(int& even, int& odd, unsigned a, unsigned b) {
-    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};" : "+r"(even), "+r"(odd) : "r"(a), "r"(b));
+#define GYRE_MMA_SYNC(type) \
+    asm("mma.sync.aligned.m8n8k16.row.col.s32." type "." type ".s32 {%0, %1}, {%2}, {%3}, {%0, %1};" : "+r"(even), "+r"(odd) : "r"(a), "r"(b))
+    if constexpr (Unsigned) GYRE_MMA_SYNC("u8"); else GYRE_MMA_SYNC("s8");
+#undef GYRE_MMA_SYNC
 }
 
 // From sm_80. `a` holds the upper and lower eight rows of the first 16 bytes, then of the second.
+template <bool Unsigned>
 __device__ __forceinline__ void mma_16x8x32(int* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#define GYRE_MMA_SYNC(type)                                                                                                     \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." type "." type ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                                                       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (Unsigned) GYRE_MMA_SYNC("u8"); else GYRE_MMA_SYNC("s8");
+#undef GYRE_MMA_SYNC
 }
 
-// From sm_80. The first half of that.
+// From sm_80. The first half of that, for signed bytes.
 __device__ __forceinline__ void mma_16x8x16(int* sums, unsigned upper, unsigned lower, unsigned b) {
     asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
         : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])

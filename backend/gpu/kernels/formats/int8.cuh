@@ -36,11 +36,15 @@ struct Quantizer {
 
     // The quants of four values, the first in the lowest byte.
     GYRE_INLINE u32 quants(const float (&values)[4]) const {
+#if GYRE_SM >= 90
+        return ptx::pack_bytes<false>(values[0] * reciprocal, values[1] * reciprocal, values[2] * reciprocal, values[3] * reciprocal);
+#else
         // Adding 1.5 * 2^23 rounds ties to even and leaves the integer in the low bits. No clamp is needed: a
         // scale with a finite reciprocal has 21 good bits, so no product reaches 127.5.
         u32 bits[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) bits[i] = __float_as_uint(values[i] * reciprocal + 12582912.0f);
         return __byte_perm(__byte_perm(bits[0], bits[1], 0x0040), __byte_perm(bits[2], bits[3], 0x0040), 0x5410);
+#endif
     }
 };

@@ -123,7 +123,7 @@ struct Row {
         if (lane == 0 && in_bounds) p.scales[index] = quantizer.scale;
 #pragma unroll
         for (int span = 0; span < SPANS; ++span) {
-            store_quants<true>(spans[span], quantizer, p.quants + i64(index) * WIDTH, span_start(span), index < p.padded_rows ? WIDTH : 0);
+            store_quants<true>(spans[span], Group, quantizer, p.quants + i64(index) * WIDTH, span_start(span), index < p.padded_rows ? WIDTH : 0);
         }
     }
 };

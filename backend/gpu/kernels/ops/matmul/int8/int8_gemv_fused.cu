@@ -129,8 +129,8 @@ GYRE_KERNEL(THREADS, 1) gyre_int8_gemv_fused(const __grid_constant__ Int8GemvFus
     begin_kernel();
     const u32 expert = p.expert();
     const bool exists = expert < p.experts;
-    const auto store = [&](const Span& span, const Quantizer& quantizer, int start) { store_quants<true>(span, quantizer, shared_quants(p), start, row.k); };
-    const float scale = rotate_and_quantize<KEPT_SPANS, true, false, Consumers>(row, row.k, store);
+    const auto store = [&](const Span& span, const Quantizer& quantizer, int start) { store_quants<true>(span, row.group, quantizer, shared_quants(p), start, row.k); };
+    const float scale = rotate_and_quantize<KEPT_SPANS, true, false, Consumers>(row, row.k, store, [] {});
 #pragma unroll 1
     for (int cta_tile = blockIdx.x; cta_tile < p.cta_tiles;) {
         const Result result(params, cta_tile, exists ? expert : 0);

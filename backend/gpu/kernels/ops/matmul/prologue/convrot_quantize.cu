@@ -15,6 +15,8 @@ struct ConvrotQuantizeParams {
     // As in `ExpertIds`, and 1 without experts.
     int slots;
     int inputs;
+    // About the CTAs that run at once. Once its own row has come, each prefetches that of the CTA that will replace it.
+    u32 prefetch_distance;
 };
 
 struct WholeCta {
@@ -37,10 +39,13 @@ GYRE_KERNEL(MAX_THREADS, 1) gyre_convrot_quantize(const ConvrotQuantizeParams p)
     const auto store = [&](const Span& span, const Quantizer& quantizer, int start) {
 #pragma unroll 1
         for (int slot = first_slot; slot < p.slots; slot += p.inputs) {
-            store_quants<ALIGNED>(span, quantizer, p.quants + i64(position_of(slot)) * row.k, start, row.k);
+            store_quants<ALIGNED>(span, row.group, quantizer, p.quants + i64(position_of(slot)) * row.k, start, row.k);
         }
     };
-    const float scale = rotate_and_quantize<KEPT_SPANS, ALIGNED, true, WholeCta>(row, is_real ? row.k : 0, store);
+    const auto prefetch_later_row = [&] {
+        if (KEPT_SPANS > 1 && threadIdx.x == 0 && blockIdx.x + p.prefetch_distance < p.rows) prefetch(row.values + i64(p.prefetch_distance) * row.k, 4 * row.k);
+    };
+    const float scale = rotate_and_quantize<KEPT_SPANS, ALIGNED, true, WholeCta>(row, is_real ? row.k : 0, store, prefetch_later_row);
 #pragma unroll 1
     for (int slot = first_slot + threadIdx.x * p.inputs; slot < p.slots && is_real; slot += blockDim.x * p.inputs) p.scales[position_of(slot)] = scale;
 }

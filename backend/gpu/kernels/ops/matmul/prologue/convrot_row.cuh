@@ -34,12 +34,13 @@ GYRE_INLINE void load_span(Span& v, const float* row, int start, int width, bool
     }
 }
 
-// Returns the row's scale, after calling `store(span, quantizer, start)` for each of this thread's spans.
+// Returns the row's scale, after calling `store(span, quantizer, start)` for each of this thread's spans. It calls
+// `loaded()` once the first has come.
 //
 // The first `Threads::count()` threads call it, and `Threads::reduce` is over them. A row with a norm must be `Aligned`
 // to 16 bytes, and fit the kept spans. `IsSoleReader`: no other CTA reads the row. `width` is K, or 0 for a row of zeros.
-template <int KeptSpans, bool Aligned, bool IsSoleReader, class Threads, class Store>
-GYRE_INLINE float rotate_and_quantize(const ConvrotRow& row, int width, Store store) {
+template <int KeptSpans, bool Aligned, bool IsSoleReader, class Threads, class Store, class Loaded>
+GYRE_INLINE float rotate_and_quantize(const ConvrotRow& row, int width, Store store, Loaded loaded) {
     const int first = threadIdx.x / SPAN_LANES * SPAN;
     const int step = Threads::count() / SPAN_LANES * SPAN;
     const int overflow = first + KeptSpans * step;
@@ -80,6 +81,7 @@ GYRE_INLINE float rotate_and_quantize(const ConvrotRow& row, int width, Store st
         if (n > 0 && n * step >= row.k) break;
         rotate(kept[n], row.group, row.normalizer);
         largest = largest_in(kept[n], largest);
+        if (n == 0) loaded();
     }
 
     const Quantizer quantizer(Threads::template reduce<MaxMagnitude>(largest));

@@ -30,6 +30,8 @@ pub struct Config {
 const SPREAD: Config = Config { kept_spans: 1, max_threads: 1024, aligned: true };
 /// Has the most loads in flight and the fewest threads at each barrier.
 const DEEP: Config = Config { kept_spans: 4, max_threads: 512, aligned: true };
+/// The threads of [`DEEP`] for which an SM has registers.
+const DEEP_RESIDENT_THREADS: u32 = 512;
 const UNALIGNED: Config = Config { kept_spans: 1, max_threads: 256, aligned: false };
 
 impl Config {
@@ -52,6 +54,7 @@ pub struct Quantizer {
     /// The kernel.
     pub kernel: Kernel,
     threads: u32,
+    prefetch_distance: u32,
     k: usize,
     group: Option<Group>,
 }
@@ -73,7 +76,8 @@ impl Quantizer {
             .div_ceil(THREAD_VALUES * config.kept_spans as usize)
             .next_multiple_of(props.target.caps().wave_size as usize);
         let threads = count(needed.min(config.max_threads as usize));
-        Self { kernel: config.kernel(), threads, k, group }
+        let prefetch_distance = props.sm_count * (DEEP_RESIDENT_THREADS / threads.max(1)).max(1);
+        Self { kernel: config.kernel(), threads, prefetch_distance, k, group }
     }
 
     /// The argument for `rows` rows, with no norm and no experts.
@@ -87,6 +91,7 @@ impl Quantizer {
             rows: count(rows),
             slots: 1,
             inputs: 1,
+            prefetch_distance: self.prefetch_distance,
             ..Zeroable::zeroed()
         }
     }
