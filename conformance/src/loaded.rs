@@ -71,7 +71,7 @@ impl Loaded {
     }
 
     /// The whole span of an output.
-    pub(crate) fn output(&self, output: usize) -> Result<Vec<u8>, Error> {
+    pub fn output(&self, output: usize) -> Result<Vec<u8>, Error> {
         self.read(output, 0..self.signature().outputs()[output].span())
     }
 

@@ -33,8 +33,8 @@ pub enum Recipe {
     CMake { project: &'static str, source: &'static str },
     /// The same, for a project that links the libraries of the tool `built`.
     CMakeAddition { project: &'static str, source: &'static str, built: &'static str },
-    /// What one of our Python scripts writes into the folder that it is given.
-    Script { script: &'static str },
+    /// What one of our Python scripts writes into the folder that it is given. The folders of the tools `inputs` follow that.
+    Script { script: &'static str, inputs: &'static [&'static str] },
 }
 
 impl Recipe {
@@ -51,7 +51,12 @@ impl Recipe {
                     inputs.extend(fs::read(file)?);
                 }
             }
-            Self::Script { script } => inputs.extend(fs::read(repository().join(script))?),
+            Self::Script { script, inputs: tools } => {
+                inputs.extend(fs::read(repository().join(script))?);
+                for tool in tools {
+                    inputs.extend(find(tool)?.recipe.digest()?.bytes());
+                }
+            }
             Self::Python { .. }
             | Self::Conda { .. }
             | Self::CondaWheel { .. }
@@ -111,9 +116,12 @@ impl Recipe {
             Self::CMakeAddition { project, source, built } => {
                 build(project, source, Some(&install(built)?), destination)?;
             }
-            Self::Script { script } => {
+            Self::Script { script, inputs } => {
+                let inputs = inputs.iter().map(|tool| install(tool)).collect::<Result<Vec<_>>>()?;
                 fs::create_dir(destination)?;
-                capture(python_program("python")?.arg(repository().join(script)).arg(destination))?;
+                capture(
+                    python_program("python")?.arg(repository().join(script)).arg(destination).args(inputs),
+                )?;
             }
         }
         Ok(())

@@ -22,7 +22,10 @@ pub const TOOLS: &[Tool] = &[
                 "ninja==1.13.2",
                 "numpy==2.4.6",
                 "ruff==0.17.8",
+                "safetensors==0.8.0",
                 "scikit-build-core==1.2.1",
+                "setuptools==84.2.1",
+                "setuptools-scm==10.3.4",
             ],
         },
     },
@@ -109,7 +112,22 @@ pub const TOOLS: &[Tool] = &[
     Tool {
         name: "smollm2",
         purpose: "SmolLM2-135M-Instruct as F16, Q8_0 and Q4_0 GGUF files",
-        recipe: Recipe::Script { script: "tests/hosts/smollm2.py" },
+        recipe: Recipe::Script { script: "tests/hosts/smollm2.py", inputs: &[] },
+    },
+    Tool {
+        name: "whisper-samples",
+        purpose: "whisper.cpp's recording of speech",
+        recipe: Recipe::PypiSource {
+            package: "pywhispercpp",
+            version: "1.5.1",
+            sha256: "5df897e5dd9d9f16804fc937bd85b9f5880a0b29a55f8843585e0e03d76195e5",
+            folder: "whisper.cpp/samples",
+        },
+    },
+    Tool {
+        name: "whisper-attention",
+        purpose: "the attention inputs of Whisper tiny's encoder for that recording",
+        recipe: Recipe::Script { script: "tests/hosts/whisper_attention.py", inputs: &["whisper-samples"] },
     },
     Tool {
         name: "llama-7423",

@@ -7,12 +7,15 @@ use super::*;
 /// Layers in one replay, unless they are so long that the gap between replays does not matter.
 const REPLAY_LAYERS: usize = 64;
 const LONG_LAYER_BYTES: usize = 1 << 30;
+const LONG_LAYER_OPERATIONS: f64 = 1e12;
 
 struct Row {
     name: String,
     layer: AttentionLayer,
     /// How many keys at the end of its mask are padding.
     padding: usize,
+    /// Whether to time it as INT8 mode runs it, too.
+    has_int8: bool,
 }
 
 impl Row {
@@ -20,7 +23,7 @@ impl Row {
     fn hosted(name: String, layer: AttentionLayer, queries: usize, cached: usize) -> Self {
         let keys = (cached + queries).next_multiple_of(256);
         let layer = AttentionLayer { queries, keys, ..layer }.with(|op| op.mask = true);
-        Self { name, layer, padding: keys - cached - queries }
+        Self { name, layer, padding: keys - cached - queries, has_int8: false }
     }
 
     /// MLA's values are the first columns of its keys.
@@ -62,8 +65,14 @@ fn rows() -> Vec<Row> {
         name: name.to_owned(),
         layer: AttentionLayer::new(width, [heads; 2], tokens, tokens),
         padding: 0,
+        has_int8: width <= 128,
     };
-    let mut rows = vec![image("Z-Image", 128, 30, 4224), image("VAE", 512, 1, 16384)];
+    let mut rows = vec![
+        image("Z-Image", 128, 30, 4224),
+        image("Wan", 128, 12, 32760),
+        image("SDXL", 64, 10, 4096),
+        image("VAE", 512, 1, 16384),
+    ];
     let heads = |width, heads| AttentionLayer::new(width, heads, 1, 1);
     let latent = |count| AttentionLayer { widths: [576, 512], ..heads(576, [count, 1]) };
     let llama = heads(128, [32, 8]);
@@ -75,7 +84,7 @@ fn rows() -> Vec<Row> {
     for (sequences, keys) in [(128, 16384), (1, 1 << 20)] {
         let layer = AttentionLayer { types: [DType::BF16; 2], keys, sequences, ..llama }
             .with(|op| op.page_size = NonZeroUsize::new(16));
-        rows.push(Row { name: format!("{sequences} x {keys} paged"), layer, padding: 0 });
+        rows.push(Row { name: format!("{sequences} x {keys} paged"), layer, padding: 0, has_int8: false });
     }
 
     const DEEP: &[(usize, usize)] = &[(512, 16384), (1, 16384)];
@@ -121,19 +130,27 @@ pub fn run(bench: &mut Bench, filter: &str) -> Result<()> {
             log::warn!("the card has too little memory for the attention of {}", row.name);
             continue;
         }
-        let problem = row.problem(&mut bench.rng)?;
-        let (copies, layers) = if bytes < LONG_LAYER_BYTES {
-            (load_copies(&*bench.gpu, &problem)?, REPLAY_LAYERS)
-        } else {
-            (vec![Loaded::new(&*bench.gpu, &problem)?], 1)
+        let mut problems = vec![row.problem(&mut bench.rng)?];
+        if row.has_int8 {
+            let int8 = row.layer.int8_problem(&mut bench.rng, false)?;
+            problems.extend(bench.gpu.plan(&int8.signature).is_ok().then_some(int8));
+        }
+        let is_long = bytes >= LONG_LAYER_BYTES || row.operations() >= LONG_LAYER_OPERATIONS;
+        let load = |problem| match is_long {
+            true => Ok(vec![Loaded::new(&*bench.gpu, problem)?]),
+            false => load_copies(&*bench.gpu, problem),
         };
-        let seconds =
-            median_times(&mut [replayer(&*bench.gpu, &copies, layers)?], bench.rounds)?[0].as_secs_f64();
-        copies[0].verify(&problem)?;
-
-        let mut cells = streaming_cells(seconds, bytes, bandwidth);
-        cells.insert(1, format!("{:.0}", row.operations() / seconds / 1e12));
-        table.row(&row.name, &cells);
+        let loaded = problems.iter().map(load).collect::<Result<Vec<_>, _>>()?;
+        let layers = if is_long { 1 } else { REPLAY_LAYERS };
+        let timers = loaded.iter().map(|copies| replayer(&*bench.gpu, copies, layers));
+        let times = median_times(&mut timers.collect::<Result<Vec<_>, _>>()?, bench.rounds)?;
+        for (index, suffix) in ["", ", INT8"].into_iter().enumerate().take(problems.len()) {
+            loaded[index][0].verify(&problems[index])?;
+            let seconds = times[index].as_secs_f64();
+            let mut cells = streaming_cells(seconds, bytes, bandwidth);
+            cells.insert(1, format!("{:.0}", row.operations() / seconds / 1e12));
+            table.row(&format!("{}{suffix}", row.name), &cells);
+        }
     }
     Ok(())
 }

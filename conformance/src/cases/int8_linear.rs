@@ -1,5 +1,6 @@
 //! Cases for the fused linear layer with INT8 ConvRot weights, and for such experts.
 
+use gyre_ops::Int8Glu;
 use gyre_ops::Unary::{Gelu, Silu};
 use gyre_ops::linear::Epilogue::{Gated, Residual, Single, Stacked};
 
@@ -8,7 +9,35 @@ use super::*;
 
 pub fn add(list: &mut List) {
     add_dense(list);
+    add_packed_glu(list);
     add_experts(list);
+}
+
+fn add_packed_glu(list: &mut List) {
+    for (size, shape, function, bias) in [
+        (Small, [3, 192, 38], Gelu, true),
+        (Small, [33, 4096, 20], Silu, false),
+        (Small, [70, 192, 70], Silu, true),
+        (Medium, [1035, 3840, 10240], Silu, false),
+    ] {
+        list.problem(size, format!("matmul_int8_glu {} {function:?}", label(shape)), move |rng| {
+            let ([m, k, n], layer) = (shape, Linear { packed: true, bias, ..Linear::new(shape, 64) });
+            let mut inputs = Vec::new();
+            for is_up in [false, true] {
+                // Results near 1 reach the curved part of the GLU.
+                let shrink =
+                    |scales: &mut [f32]| scales.iter_mut().for_each(|it| *it *= 8.0 / (k as f32).sqrt());
+                let problem = layer.problem(rng)?.edited(Linear::SCALES, shrink);
+                let mut own: Vec<Input> =
+                    problem.signature.inputs().iter().copied().zip(problem.inputs).collect();
+                if is_up {
+                    own.remove(Linear::ACTIVATIONS);
+                }
+                inputs.extend(own);
+            }
+            Problem::new(Op::Int8Glu(Int8Glu { function }), inputs, Some([n, m, 1, 1]))
+        });
+    }
 }
 
 fn add_dense(list: &mut List) {

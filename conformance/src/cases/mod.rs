@@ -1,6 +1,7 @@
 //! The cases that every device must pass.
 
 mod attention;
+mod attention_int8;
 mod convolution;
 mod convrot;
 mod copy;
@@ -114,6 +115,7 @@ pub fn cases() -> Vec<Case> {
     convrot::add(&mut list);
     w4a8::add(&mut list);
     attention::add(&mut list);
+    attention_int8::add(&mut list);
     matmul::add(&mut list);
     linear::add(&mut list);
     int8_linear::add(&mut list);

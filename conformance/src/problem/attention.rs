@@ -114,4 +114,20 @@ impl AttentionLayer {
         }
         (0..Self::MASK).try_fold(problem, |problem, input| problem.viewed(input, Permuted))
     }
+
+    /// For [`Op::AttentionInt8`]. Its tolerance is for each value, and so cannot hold where a score is
+    /// the product of two outliers. Unless `has_outliers`, the data are therefore clipped.
+    pub fn int8_problem(self, rng: &mut Rng, has_outliers: bool) -> Result<Problem, Refusal> {
+        let limit = if has_outliers { f32::MAX } else { 3.0 };
+        let clip = |value: f32| value.clamp(-limit, limit);
+        let clip_halves =
+            |values: &mut [f16]| values.iter_mut().for_each(|it| *it = f16::from_f32(clip(it.to_f32())));
+        let Problem { signature, inputs, .. } = self
+            .problem(rng)?
+            .edited(Self::QUERIES, |values: &mut [f32]| values.iter_mut().for_each(|it| *it = clip(*it)))
+            .edited(Self::KEYS, clip_halves)
+            .edited(Self::VALUES, clip_halves);
+        let inputs = signature.inputs().iter().copied().zip(inputs).collect();
+        Problem::new(Op::AttentionInt8 { scale: self.op.scale }, inputs, None)
+    }
 }

@@ -32,6 +32,8 @@ impl Linear {
     /// See [`Self::WEIGHTS`].
     pub const ACTIVATIONS: usize = 1;
     /// See [`Self::WEIGHTS`].
+    pub const SCALES: usize = 2;
+    /// See [`Self::WEIGHTS`].
     pub const BIAS: usize = 3;
 
     /// From F32 to F32, with a bias.

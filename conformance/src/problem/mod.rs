@@ -43,7 +43,8 @@ pub struct View {
 }
 
 impl Problem {
-    pub(crate) fn new(op: Op, inputs: Vec<Input>, unpacked: Option<[usize; 4]>) -> Result<Self, Refusal> {
+    /// `op` of these descriptions and bytes. Packed activations need the `unpacked` shape.
+    pub fn new(op: Op, inputs: Vec<Input>, unpacked: Option<[usize; 4]>) -> Result<Self, Refusal> {
         let (descs, inputs): (Vec<_>, _) = inputs.into_iter().unzip();
         let output = op.output(&descs, unpacked)?;
         Ok(Self { signature: Signature::new(op, descs, output)?, inputs, view: None })

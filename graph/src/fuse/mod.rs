@@ -9,6 +9,7 @@ mod convolution;
 mod copies;
 mod epilogue;
 mod flow;
+mod glu;
 mod hyper_connection;
 mod lift;
 mod linear;
@@ -38,13 +39,14 @@ use crate::device::overlap;
 use crate::{Device, Operand, Step};
 
 /// In order. Each looks at one node, and may rewrite the nodes around it.
-const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 11] = [
+const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 12] = [
     copies::elide,
     convolution::fuse,
     attention::fuse,
     recurrent::fuse,
     linear::fuse,
     packing::share,
+    glu::fuse,
     epilogue::fuse,
     row_indices::share,
     rope_cache::fuse,

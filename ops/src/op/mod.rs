@@ -14,6 +14,7 @@ mod add_rows;
 mod argmax;
 mod argsort;
 pub mod attention;
+mod attention_int8;
 mod col2im;
 mod concat;
 pub mod convolution;
@@ -26,6 +27,7 @@ mod group_norm;
 pub mod hyper_connection;
 mod im2col;
 pub mod int8_epilogue;
+mod int8_glu;
 mod lightning_indexer;
 pub mod linear;
 mod map;
@@ -60,6 +62,7 @@ pub use self::depthwise::Pooling;
 pub use self::group_norm::GroupNorm;
 pub use self::im2col::Unfold;
 pub use self::int8_epilogue::Int8Epilogue;
+pub use self::int8_glu::Int8Glu;
 pub use self::linear::Linear;
 pub use self::map::{Function, Unary};
 pub use self::moe_top_k::MoeTopK;
@@ -127,6 +130,9 @@ pub enum Op {
     /// The INT8 layer fused with its epilogue. Only the fusion passes make it.
     #[doc(hidden)]
     Int8Epilogue(Int8Epilogue),
+    /// Two INT8 layers with the same packed activations, fused with their GLU. Only the fusion passes make it.
+    #[doc(hidden)]
+    Int8Glu(Int8Glu),
     /// RoPE fused with the writes to a KV cache. Only the fusion passes make it.
     #[doc(hidden)]
     RopeCache(RopeCache),
@@ -145,6 +151,13 @@ pub enum Op {
     W4a8(W4a8),
     /// Attention over a plain or a paged cache, giving F32 `[value width, heads, queries, sequences]`.
     Attention(Attention),
+    /// [`Op::Attention`] with no option but its scale, for which a device may round the queries, keys, softmax weights
+    /// and values to eight bits. Only the ggml plugin makes it, in INT8 mode.
+    #[doc(hidden)]
+    AttentionInt8 {
+        /// Multiplies each dot product of a query and a key.
+        scale: f32,
+    },
     /// A function of one or two F32, F16 or BF16 inputs with any strides. The result has the first one's type
     /// and shape, and the second is broadcast to that shape.
     Map(Function),
@@ -347,12 +360,14 @@ impl Op {
             Self::MatMulIdInt8 { group } => then(&matmul_id_int8::MatMulIdInt8 { group }),
             Self::Linear(op) => then(&op),
             Self::Int8Epilogue(op) => then(&op),
+            Self::Int8Glu(op) => then(&op),
             Self::RopeCache(op) => then(&op),
             Self::MoeTopK(op) => then(&op),
             Self::Pointwise => then(&Pointwise::default()),
             Self::GetRows => then(&get_rows::GetRows),
             Self::W4a8(op) => then(&op),
             Self::Attention(op) => then(&op),
+            Self::AttentionInt8 { scale } => then(&attention_int8::AttentionInt8(Attention::new(scale))),
             Self::Map(function) => then(&map::Map(function)),
             Self::MapHalves { function, swapped } => then(&map::MapHalves { function, swapped }),
             Self::AddRows => then(&add_rows::AddRows),

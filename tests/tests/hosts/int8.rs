@@ -7,6 +7,7 @@ use gyre_tests::sim::Simulator;
 use gyre_tests::tools;
 
 use crate::models::{Models, PHASES, Subject};
+use crate::sd::Generation;
 use crate::support::{Printed, harness, run};
 
 /// Eight bits for weights and activations cost about 1e-4, and each trip back through the host's type adds to it.
@@ -52,6 +53,21 @@ fn converted_weights_can_be_read_written_and_looked_up() {
         weights_behave(&subject, "f16 192 40 all", 27, "1 f16 in groups of 64");
         weights_behave(&subject, "q8_0 256 21 all", 27, "1 q8_0 in groups of 256");
         weights_behave(&subject, "bf16 48 40 reads", 6, "1 bf16 in groups of 16");
+    }
+}
+
+#[test]
+#[ignore = "its attention takes the simulator long"]
+fn only_long_attention_in_this_mode_runs_on_eight_bits() {
+    let card = Subject::Gpu(Simulator::new("sm_86"));
+    for (precision, tokens, is_expected) in
+        [("int8", 1024, true), ("int8", 512, false), ("default", 1024, false)]
+    {
+        let Some(mut host) = Generation::Older.on(&card) else { return };
+        host.envs([("GYRE_PRECISION", precision), ("GYRE_LOG", "debug")]);
+        let printed = run(host.args(["bits", card.name(), "z_image", "1", "256", &tokens.to_string()]));
+        let has_it = printed.log().iter().any(|line| line.contains("runs attention_int8("));
+        assert_eq!(has_it, is_expected, "{precision} with {tokens} tokens");
     }
 }
 

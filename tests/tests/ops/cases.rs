@@ -216,7 +216,7 @@ fn simulated_turing_and_pascal_pass_every_small_case() {
 #[test]
 fn simulated_turing_attends_on_tensor_cores() {
     // These widths have decode and prefill kernels, and compile one kernel each.
-    for prefix in ["attention [64,", "attention [24,"] {
+    for prefix in ["attention [64,", "attention [24,", "attention_int8 [64,"] {
         simulate(Simulator::new("sm_75").lane_order(LaneOrder::Reverse), Int8Preference::Auto, prefix);
     }
 }

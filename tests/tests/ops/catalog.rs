@@ -180,6 +180,10 @@ fn signatures() -> Vec<Signature> {
                 &[(DType::F32, &[width, rows]), cache, cache],
                 rows,
             ));
+            if width <= 128 {
+                let inputs = [(DType::F32, &[width, rows][..]), cache, cache];
+                all.push(signature(Op::AttentionInt8 { scale: 0.1 }, &inputs, rows));
+            }
             let listed =
                 Attention { mask: true, page_size: Some(std::num::NonZeroUsize::MIN), ..Attention::new(0.1) };
             let (mask, list) = ((DType::F16, &[256, rows][..]), (DType::I32, &[256][..]));

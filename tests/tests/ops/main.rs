@@ -1,5 +1,6 @@
 //! Every device against the reference: each CPU tier, simulated cards, and real cards where there are any.
 
+mod attention_int8;
 mod blas;
 mod cases;
 mod catalog;

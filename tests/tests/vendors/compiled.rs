@@ -41,6 +41,8 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
             vec![&["HGMMA"], &["LDGSTS"]]
         }
         "attention_wgmma" => vec![&["HGMMA"], &["UTMALDG.4D"]],
+        "attention_int8_mma" => vec![&["S8.S8"], &["U8.U8"], &["LDSM"]],
+        "attention_int8_wgmma" => vec![&["IGMMA.64x128x32.S8.S8"], &["IGMMA.64x128x32.U8.U8"], &["F2IP.U8"]],
         "attention_decode" => vec![&["HMMA.16816.F32"], &["STAS"]],
         "attention_mask_map" => vec![&["LDG.E.128"]],
         "gemm_int8" if kernel.defines.contains(&("USES_MMA", 0)) => vec![dot4],

@@ -56,11 +56,13 @@ pub fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launch
         | Op::MatMulInt8With { .. }
         | Op::MatMulIdInt8 { .. }
         | Op::Int8Epilogue(_)
+        | Op::Int8Glu(_)
         | Op::Linear(Linear { convrot: Some(_), .. }) => matmul::int8::plan(props, signature)?,
         Op::Pointwise => pointwise::fused::plan(&props.target, signature)?,
         Op::RopeCache(op) => rope::cache::plan(signature, op)?,
         Op::MoeTopK(op) => moe::top_k::plan(signature, op)?,
         Op::Attention(op) => attention::plan(props, signature, op)?,
+        Op::AttentionInt8 { scale } => attention::int8::plan(props, signature, scale)?,
         Op::W4a8(layer) => Box::new(matmul::simt::dp4a::Dp4aMatmul::w4a8(signature, layer, None)?),
         Op::MatMul | Op::MatMulId | Op::Linear(_) => matmul::plan(props, signature)?,
         Op::GetRows => index::get_rows::plan(signature)?,

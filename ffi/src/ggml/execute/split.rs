@@ -44,13 +44,14 @@ pub unsafe fn steps(
     }
     let steps = gyre_graph::lower(&split.graph, device, |value| places[value.index()].clone())?;
     let steps = memory.adapt(steps)?;
-    Ok(match live {
+    let steps = match live {
         Some(live) => {
             let kept: Vec<_> = live.into_iter().map(Tensor::addresses).collect();
             gyre_graph::fuse(steps, &kept, device, workspace)
         }
         None => steps,
-    })
+    };
+    memory.adapt_attention(steps, device)
 }
 
 /// A step for each of `nodes` that computes something, on tensors that are where `locate` says.

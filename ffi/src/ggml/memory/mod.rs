@@ -81,6 +81,14 @@ impl Memory {
         }
     }
 
+    /// In INT8 mode, gives long unmasked attention eight-bit operands. It follows fusion, which may make attention.
+    pub fn adapt_attention(&self, steps: Vec<Step>, device: &dyn Device) -> Result<Vec<Step>, Error> {
+        match self.int8() {
+            Some(_) => steps.into_iter().map(|step| int8::attention::substitute(step, device)).collect(),
+            None => Ok(steps),
+        }
+    }
+
     /// The type in which the host should allocate for the device.
     pub fn buffer_type(&self) -> *mut abi::BufferType {
         // SAFETY: the function has no conditions.

@@ -227,15 +227,39 @@ fn biased_experts(tokens: usize, swaps_ids: bool) -> Sample {
     s
 }
 
-/// A GPU needs more than 64 tokens for these steps, since with fewer it runs gate and up as one layer.
+/// A GPU needs more than 64 tokens for these steps, since with fewer gate and up quantize their own input.
 fn check_linear_blocks(card: &Subject, [width, hidden, tokens]: [usize; 3]) {
     let (pointwise, matmul, epilogue) = ("formula", "matmul_int8", "matmul_int8_epilogue");
     let attention = [pointwise, matmul, pointwise, pointwise, pointwise, "attention", pointwise, matmul];
-    let block = [&attention[..], &[pointwise, matmul, matmul, pointwise, epilogue, pointwise]].concat();
+    let has_glu = card.name.ends_with("mma") || card.name == "the reference";
+    let gate_and_up: &[_] = if has_glu { &["matmul_int8_glu"] } else { &[matmul, matmul] };
+    let block = [&attention[..], &[pointwise], gate_and_up, &[pointwise, epilogue, pointwise]].concat();
     assert_eq!(diffusion_block(width, hidden, tokens).check(card, "a diffusion block").0, block);
     assert_eq!(gated_mlp(width, tokens).check(card, "an MLP").0, [pointwise, matmul, pointwise, epilogue]);
     let steps = stages(width, hidden, tokens).map(|stage| stage.check(card, "a stage").0);
     assert_eq!(steps, [&[pointwise][..], &[pointwise, matmul], &[pointwise, epilogue]]);
+}
+
+/// Wan's queries, whose norm is over all heads and comes before the permutation of RoPE.
+fn norm_over_heads(heads: usize, tokens: usize) -> Sample {
+    let mut s = Sample::new(11, 1e-5);
+    let (x, table) = (s.floats(&[HEAD * heads, tokens]), s.floats(&[2, 2, HEAD / 2, tokens]));
+    let normed = s.norm(x);
+    let normed = s.reshape(normed, &[HEAD, heads, tokens]);
+    let rotated = s.rotated_by_table(normed, table);
+    s.output(rotated);
+    s
+}
+
+/// A 3-D VAE's way back from channels to pixels, after a norm.
+fn channels_to_planes(channels: usize, pixels: usize) -> Sample {
+    let mut s = Sample::new(12, 0.0);
+    let (x, weights) = (s.floats(&[channels, pixels, 2]), s.floats(&[channels]));
+    let scaled = s.map(Function::Mul, &[x, weights]);
+    let planes = s.permute(scaled, [1, 2, 0, 3]);
+    let planes = s.copy(planes);
+    s.output(planes);
+    s
 }
 
 /// Expert weights that are made in place, and are an output, must not be taken for logits.
@@ -280,6 +304,9 @@ fn updates_share_the_search_for_repeated_rows_until_the_indices_change() {
 
 fn check_blocks(card: &Subject, [width, hidden, tokens]: [usize; 3]) {
     check_linear_blocks(card, [width, hidden, tokens.max(65)]);
+    for sample in [norm_over_heads(width / HEAD, tokens + 1), channels_to_planes(36, 12 * tokens)] {
+        assert_eq!(sample.check(card, "a permutation").0, ["formula"]);
+    }
     for (mode, pairs, has_norms) in [(RopeMode::Adjacent, 32, false), (RopeMode::Halves, 12, true)] {
         assert_eq!(
             cache_write(mode, pairs, has_norms, tokens).check(card, "a cache write").0,

@@ -5,6 +5,7 @@ mod decode;
 mod float;
 mod float_mask;
 mod heads;
+pub(super) mod int8;
 mod mask_map;
 mod merge;
 mod mma;
@@ -67,7 +68,7 @@ struct Workspace {
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
     let for_masks =
         if target.caps().mma.is_some() { vec![mask_map::KERNEL, float_mask::KERNEL] } else { vec![] };
-    [candidate::kernels(&CANDIDATES, target), for_masks, vec![merge::KERNEL]].concat()
+    [candidate::kernels(&CANDIDATES, target), for_masks, vec![merge::KERNEL], int8::catalog(target)].concat()
 }
 
 struct FlashAttention {
@@ -83,8 +84,7 @@ struct FlashAttention {
 }
 
 pub(super) fn plan(props: &DeviceProps, signature: &Signature, op: Attention) -> PlanResult {
-    let inputs = op.inputs(signature.inputs())?;
-    let given = Problem { op, inputs, output: *signature.output(), sizes: op.sizes(&inputs) };
+    let given = Problem::new(signature, op)?;
     let main = candidate::select(&CANDIDATES, props, &given)?.expect("the F32 kernel takes every problem");
     let MainPlan { problem, tile_rows, .. } = main;
     check_limits([

@@ -79,6 +79,11 @@ pub struct Problem {
 }
 
 impl Problem {
+    pub fn new(signature: &Signature, op: Attention) -> Result<Self, Refusal> {
+        let inputs = op.inputs(signature.inputs())?;
+        Ok(Self { op, inputs, output: *signature.output(), sizes: op.sizes(&inputs) })
+    }
+
     /// The rows that share a KV head, where a row is one head of one query.
     pub fn rows(&self) -> usize {
         self.sizes.queries * self.sizes.group()

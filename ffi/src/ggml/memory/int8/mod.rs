@@ -4,6 +4,7 @@
 //! goes on seeing its own type: it reads the weights back dequantized, and whatever else touches them finds them
 //! converted back first.
 
+pub mod attention;
 mod choice;
 mod matrix;
 

@@ -2,7 +2,7 @@
 
 use gyre_ops::convrot::{MatMulInputs, Scales};
 use gyre_ops::linear::Epilogue;
-use gyre_ops::{Group, Int8Epilogue};
+use gyre_ops::{Group, Int8Epilogue, Int8Glu};
 
 use super::*;
 
@@ -34,6 +34,15 @@ impl<T: Copy> Layer<T> {
                 Self::of_one_matrix(Int8Epilogue::none(group), Scales::of(op), inputs)
             }
             Op::Int8Epilogue(epilogue) => Self::of_one_matrix(epilogue, Scales::USUAL, inputs),
+            Op::Int8Glu(Int8Glu { function }) => {
+                let of_matmul = |inputs: Vec<T>| Self::of(Op::MatMulInt8 { group: None }, &inputs);
+                let [gate, up] = Int8Glu::inputs(inputs)?.map(of_matmul);
+                let (mut layer, up) = (Self { epilogue: Epilogue::Gated(function), ..gate? }, up?);
+                layer.weights.extend(up.weights);
+                layer.scales.extend(up.scales);
+                layer.biases.extend(up.biases);
+                Ok(layer)
+            }
             Op::Linear(layer) => Self::of_linear(layer, inputs),
             op => {
                 let layer = gyre_ops::Linear::of_matmul(op).ok_or(Refusal::Op { name: op.name().into() })?;
