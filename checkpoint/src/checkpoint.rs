@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use crate::Error;
 use crate::descriptor::{HEADER_KEY, HeaderDescriptors};
-use crate::file::{self, Tensor};
+use crate::file::{self, Header, Tensor};
+use crate::gguf::{self, Gguf};
 use crate::shards::{Shards, name_of};
 
 /// The checked headers of a checkpoint. No tensor's data is held.
@@ -19,9 +20,12 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a file, an index of shards, any one of some shards, or a folder with one checkpoint. A file that may be
-    /// one shard of an unknown number is refused.
+    /// Opens a safetensors or GGUF file, an index of shards, any one of some shards, or a folder with one safetensors
+    /// checkpoint. A file that may be one shard of an unknown number is refused.
     pub fn open(path: &Path) -> Result<Self, Error> {
+        if gguf::is_meant(path) {
+            return Self::of_gguf(path);
+        }
         let Shards { files, indexes } = Shards::find(path)?;
         let mut checkpoint = Self::of_files(files)?;
         for index in indexes {
@@ -46,21 +50,39 @@ impl Checkpoint {
             if let Some(text) = header.metadata.remove(HEADER_KEY) {
                 checkpoint.header_descriptors.add(&text).map_err(|problem| Error::file(&path, problem))?;
             }
-            checkpoint.metadata.append(&mut header.metadata);
-            for tensor in header.tensors {
-                if let Some(first) = checkpoint.tensors.insert(tensor.name.clone(), tensor) {
-                    let problem =
-                        format!("{} is given twice, first in {}", first.name, name_of(&first.source.path));
-                    return Err(Error::file(&path, problem));
-                }
-            }
+            checkpoint.add(header)?;
             checkpoint.files.push(path);
         }
-        match checkpoint.files.first() {
-            Some(path) if checkpoint.tensors().all(|tensor| tensor.bytes() == 0) => {
+        checkpoint.unless_empty()
+    }
+
+    fn of_gguf(path: &Path) -> Result<Self, Error> {
+        let model = Gguf::open(path)?;
+        let header = model.header()?;
+        let mut checkpoint = Self { files: model.files, ..Self::default() };
+        checkpoint.add(header)?;
+        checkpoint.unless_empty()
+    }
+
+    fn add(&mut self, mut header: Header) -> Result<(), Error> {
+        self.metadata.append(&mut header.metadata);
+        for tensor in header.tensors {
+            if let Some(first) = self.tensor(&tensor.name) {
+                let problem =
+                    format!("{} is given twice, first in {}", first.name, name_of(&first.source.path));
+                return Err(Error::file(&tensor.source.path, problem));
+            }
+            self.tensors.insert(tensor.name.clone(), tensor);
+        }
+        Ok(())
+    }
+
+    fn unless_empty(self) -> Result<Self, Error> {
+        match self.files.first() {
+            Some(path) if self.tensors().all(|tensor| tensor.bytes() == 0) => {
                 Err(Error::file(path, "it holds no weights"))
             }
-            _ => Ok(checkpoint),
+            _ => Ok(self),
         }
     }
 

@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use crate::{Rotation, Tensor, json};
+use crate::layer::SCALE_GROUP;
+use crate::{Format, Rotation, Tensor, json};
 
 /// The last part of a descriptor tensor's name.
 pub const TENSOR_PART: &str = "comfy_quant";
@@ -16,6 +17,10 @@ pub const HEADER_KEY: &str = "_quantization_metadata";
 pub const INT8_FORMAT: &str = "int8_tensorwise";
 pub const W4A4_FORMAT: &str = "convrot_w4a4";
 pub const W4A8_FORMAT: &str = "asym_w4a8_int8";
+/// The inputs of a W4A4 layer are a multiple of this, for ComfyUI's INT4 matmul.
+pub const W4A4_DEPTH: usize = 64;
+/// Whether ComfyUI gives a W4A4 layer activations of four bits, as it does by default, or of eight.
+const ACTIVATIONS: &str = "linear_dtype";
 const FULL_PRECISION: &str = "full_precision_matrix_mult";
 /// stable-diffusion.cpp's limit too.
 const MAX_BYTES: usize = 64 << 10;
@@ -43,11 +48,21 @@ impl Descriptor {
         }
     }
 
-    /// The portable descriptor of an INT8 layer, which keeps what else this one says about running it.
-    pub fn portable(&self, rotation: Rotation) -> Vec<u8> {
-        let mut keys = json!({ "format": INT8_FORMAT, "convrot": rotation != Rotation::None });
+    /// The portable descriptor of a layer, which keeps what else this one says about running it.
+    pub fn portable(&self, format: Format, rotation: Rotation) -> Vec<u8> {
+        let mut keys = json!({ "format": format.name(), "convrot": rotation != Rotation::None });
         if let Rotation::Group(group) = rotation {
             keys["convrot_groupsize"] = group.into();
+        }
+        match format {
+            Format::Int8 => {}
+            Format::W4A8 => keys["group_size"] = SCALE_GROUP.into(),
+            Format::W4A4 => {
+                keys["quant_group_size"] = W4A4_DEPTH.into();
+                if let Some(activations) = self.get(ACTIVATIONS) {
+                    keys[ACTIVATIONS] = activations.clone();
+                }
+            }
         }
         if self.flag(FULL_PRECISION) == Ok(true) {
             keys[FULL_PRECISION] = true.into();

@@ -1,4 +1,4 @@
-//! One safetensors file: its header, checked, and its tensors' bytes on demand.
+//! Tensors whose bytes are read on demand, and the checked header of a safetensors file that lists them.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use gyre_ops::DType;
+use rayon::prelude::*;
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 use serde_json::value::RawValue;
@@ -21,6 +23,9 @@ const MAX_ENTRY_BYTES: usize = 4096;
 pub const SIZE_BYTES: u64 = 8;
 pub const METADATA: &str = "__metadata__";
 
+/// Blocks that one thread decodes at a time.
+const DECODED_BLOCKS: usize = 256;
+
 /// How other kinds of file start.
 const OTHER_MAGICS: [(&[u8], &str); 3] = [
     (b"GGUF", "a GGUF file"),
@@ -34,23 +39,36 @@ pub struct Source {
     file: File,
 }
 
+impl Source {
+    pub fn open(path: &Path) -> Result<Arc<Self>, Error> {
+        Ok(Arc::new(Self { path: path.to_owned(), file: open_regular(path)?.0 }))
+    }
+}
+
 /// A tensor that lies wholly within its file.
 #[derive(Debug)]
 pub struct Tensor {
     /// Its full name.
     pub name: String,
-    /// Its type.
+    /// Its type. GGUF's blocks are read as F32.
     pub dtype: Dtype,
     /// Outermost first.
     pub shape: Vec<usize>,
+    /// The GGUF type that it is stored in, if that has blocks. They may straddle its rows.
+    pub(crate) blocks: Option<DType>,
     pub(crate) source: Arc<Source>,
-    place: Range<u64>,
+    pub(crate) place: Range<u64>,
 }
 
 impl Tensor {
-    /// Its size.
+    /// Its size in its file.
     pub fn bytes(&self) -> usize {
         (self.place.end - self.place.start) as usize
+    }
+
+    /// The name of the type that it is stored in.
+    pub(crate) fn type_name(&self) -> String {
+        self.blocks.map_or_else(|| self.dtype.to_string(), |blocks| blocks.name().to_uppercase())
     }
 
     pub(crate) fn is_float(&self) -> bool {
@@ -75,8 +93,22 @@ impl Tensor {
         self.shape.iter().product()
     }
 
-    /// Some of its bytes. They are read and not mapped, so a file that shrinks is an error and not a signal.
+    /// Some of the bytes of its values, as [`Self::dtype`].
     pub(crate) fn read(&self, range: Range<usize>) -> Result<Vec<u8>, Error> {
+        let Some(blocks) = self.blocks else { return self.stored(range) };
+        let (block_values, block_bytes) = (blocks.block_values(), blocks.block_bytes());
+        let decoded_bytes = block_values * size_of::<f32>();
+        let (first, end) = (range.start / decoded_bytes, range.end.div_ceil(decoded_bytes));
+        let stored = self.stored(first * block_bytes..end * block_bytes)?;
+        let mut values = vec![0.0_f32; (end - first) * block_values];
+        (stored.par_chunks(DECODED_BLOCKS * block_bytes))
+            .zip(values.par_chunks_mut(DECODED_BLOCKS * block_values))
+            .for_each(|(stored, values)| blocks.decode(stored, values));
+        Ok(bytemuck::cast_slice(&values)[range.start % decoded_bytes..][..range.len()].to_vec())
+    }
+
+    /// They are read and not mapped, so a file that shrinks is an error and not a signal.
+    fn stored(&self, range: Range<usize>) -> Result<Vec<u8>, Error> {
         let mut bytes = vec![0; range.len()];
         os::read_at(&self.source.file, self.place.start + range.start as u64, &mut bytes)
             .map_err(Error::io(&self.source.path))?;
@@ -144,7 +176,8 @@ fn parse_header(text: &[u8], source: &Arc<Source>, data: Range<u64>) -> Result<H
         }
         let info = json::parse(entry).map_err(|why| format!("the header's entry for {name} {why}"))?;
         let place = locate(&name, &info, &data)?;
-        tensors.push(Tensor { name, dtype: info.dtype, shape: info.shape, source: source.clone(), place });
+        let TensorInfo { dtype, shape, .. } = info;
+        tensors.push(Tensor { name, dtype, shape, blocks: None, source: source.clone(), place });
     }
     tensors.sort_by_key(|tensor| (tensor.place.start, tensor.place.end));
     let filled: Vec<_> = tensors.iter().filter(|tensor| tensor.bytes() > 0).collect();

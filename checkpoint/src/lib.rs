@@ -1,17 +1,19 @@
-//! Reads safetensors checkpoints, and writes them as the INT8 ConvRot that ComfyUI and stable-diffusion.cpp load.
+//! Reads safetensors and GGUF checkpoints, and writes them as the INT8 or four-bit ConvRot that ComfyUI and stable-diffusion.cpp load.
 //!
 //! [`Checkpoint`] holds the headers, and [`Checkpoint::layers`] says how each quantized layer is stored. A
 //! [`Plan`] decides what becomes of each tensor, and writes the new file a few rows at a time.
 //!
-//! Shapes are outermost first, as in the files.
+//! Shapes are outermost first, as in safetensors files, except in [`gguf`].
 #![forbid(unsafe_code)]
 
 mod checkpoint;
 mod convert;
 mod descriptor;
 mod file;
+pub mod gguf;
 mod json;
 mod layer;
+mod names;
 mod os;
 mod rotation;
 mod shards;
@@ -24,7 +26,7 @@ use std::path::{Path, PathBuf};
 
 pub use checkpoint::Checkpoint;
 pub use convert::write::Progress;
-pub use convert::{Entry, Options, Plan};
+pub use convert::{Entry, Format, Options, Plan};
 pub use file::Tensor;
 pub use layer::Layer;
 pub use rotation::Rotation;

@@ -1,8 +1,10 @@
 //! What depends on the operating system: reading at an offset, and files that appear whole or not at all.
 
+use std::ffi::OsStr;
 use std::fs::{File, Permissions};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -17,6 +19,11 @@ const PERMISSIONS: u32 = 0o666;
 
 pub fn read_at(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
     file.read_exact_at(bytes, offset)
+}
+
+/// A part of what [`OsStr::as_encoded_bytes`] gave.
+pub fn text(bytes: &[u8]) -> &OsStr {
+    OsStr::from_bytes(bytes)
 }
 
 /// Whether two paths lead to one file, by whatever links.

@@ -13,7 +13,6 @@ mod demo;
 mod devices;
 mod doctor;
 mod flash_attention;
-mod gguf;
 mod host;
 mod inspect;
 mod kernels;
@@ -46,7 +45,7 @@ enum Command {
     Doctor(doctor::Args),
     /// Run a GGUF model on gyre and on llama.cpp's own backend, and report their speeds and how their logits differ
     Compare(compare::Args),
-    /// Write a safetensors checkpoint as the INT8 ConvRot that ComfyUI and stable-diffusion.cpp load
+    /// Write a safetensors or GGUF checkpoint as the INT8 or four-bit ConvRot that ComfyUI and stable-diffusion.cpp load
     Convert(convert::Args),
     /// Say whether a GGUF model runs whole on this machine, or stable-diffusion.cpp will read a checkpoint rightly
     Inspect(inspect::Args),

@@ -1,8 +1,6 @@
 //! What depends on the operating system.
 
-use std::ffi::OsStr;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::symlink;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -20,11 +18,6 @@ pub const EMPTY_FILE: &str = "/dev/null";
 /// Makes `link` a symbolic link to `file`.
 pub fn link(file: &Path, link: &Path) -> io::Result<()> {
     symlink(file, link)
-}
-
-/// A part of what [`OsStr::as_encoded_bytes`] gave.
-pub fn text(bytes: &[u8]) -> &OsStr {
-    OsStr::from_bytes(bytes)
 }
 
 /// Becomes `command`, so that its signals, terminal and exit status are the caller's. Returns only on failure.

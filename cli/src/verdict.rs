@@ -20,9 +20,6 @@ impl Verdict {
         let findings = stable_diffusion::review(checkpoint, layers, generation);
         let summary = match findings.iter().map(|finding| finding.outcome).max() {
             None | Some(Outcome::Slow) => "will read it rightly, if it knows the architecture.",
-            Some(Outcome::VerySlow) => {
-                "will read it rightly, if it knows the architecture, but VERY SLOWLY on gyre."
-            }
             Some(Outcome::Varies) => "may refuse it: that depends on its commit.",
             Some(Outcome::Wrong) => "will NOT read it rightly: it loads, and gives wrong images.",
             Some(Outcome::Fails) => "will NOT read it rightly: it refuses the file, or aborts.",
@@ -62,7 +59,9 @@ pub fn print(checkpoint: &Checkpoint, layers: &[Layer<'_>]) {
         }
     }
     if verdicts.iter().filter_map(|verdict| verdict.is_fixable).min() == Some(true) {
-        if layers.iter().all(Layer::converts_exactly) {
+        if layers.is_empty() {
+            println!("`gyre convert` fixes that, as it quantizes the layers.");
+        } else if layers.iter().all(Layer::converts_exactly) {
             println!("`gyre convert` fixes that without loss.");
         } else {
             println!("`gyre convert` fixes that, and rounds the floating-point layers again.");

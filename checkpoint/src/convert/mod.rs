@@ -2,36 +2,45 @@
 
 mod codec;
 mod destination;
-mod select;
+mod format;
+mod four_bit;
+mod layout;
+mod patterns;
+mod selector;
+mod sensitive;
 pub mod write;
 
 use std::collections::BTreeMap;
-use std::{cmp, fmt};
+use std::fmt;
 
 use gyre_ops::Group;
-use gyre_ops::convrot::MAX_DEPTH;
 
-use self::select::{Patterns, Sensitive};
-use crate::descriptor::{Descriptor, TENSOR_PART};
+pub use self::format::Format;
+use self::layout::Layout;
+use self::selector::Selector;
+use crate::descriptor::Descriptor;
 use crate::layer::scaled::Scaled;
 use crate::layer::{Integer, Layer, Storage};
-use crate::stable_diffusion::{Role, Roles};
+use crate::names::{Renaming, Target};
 use crate::{Checkpoint, Error, Rotation, Tensor};
-
-/// A smaller group spreads outliers too little to be worth a layer's precision, unless it is asked for.
-const SMALLEST_GROUP: usize = 16;
 
 /// The options of a conversion.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// Patterns for layers to have in INT8, though they are sensitive.
+    /// What most layers become. With four bits, the more sensitive ones are INT8.
+    pub format: Format,
+    /// Patterns for layers to have in `format`, though they are sensitive.
     pub include: Vec<String>,
-    /// Patterns for floating-point layers to leave alone. They win over `include`.
+    /// Patterns for layers to have in INT8, whatever `format` is. They win over `include`.
+    pub int8: Vec<String>,
+    /// Patterns for floating-point layers to leave alone. They win over the other patterns.
     pub exclude: Vec<String>,
     /// The largest rotation group to use; the default is 256.
     pub largest_group: Option<Group>,
     /// See [`Checkpoint::layers`].
     pub assumed: Option<Rotation>,
+    /// Whether to keep the names of diffusers and llama.cpp, under which hosts may not load the model.
+    pub keep_names: bool,
 }
 
 /// One tensor of the input, with its companions if it is a quantized weight.
@@ -40,6 +49,7 @@ pub struct Entry<'a> {
     /// The tensor.
     pub tensor: &'a Tensor,
     pub(crate) action: Action<'a>,
+    target: Target,
 }
 
 #[derive(Debug)]
@@ -48,36 +58,83 @@ pub enum Action<'a> {
     Copy,
     /// A matrix that is copied, and why.
     Keep(&'static str),
-    Quantize(Scaled<'a>, Group),
+    /// GGUF's blocks become BF16; and for a layer's matrix, why.
+    Decode(Option<&'static str>),
+    Quantize(Source<'a>, Encoding),
     /// Scaled floats that are not quantized become plain ones, and why.
     Dequantize(Scaled<'a>, &'static str),
-    /// Integers get their portable form.
-    Rewrite(Integer<'a>, Descriptor),
+    /// Integers get the portable form of INT8, or of their own four bits.
+    Rewrite(Integer<'a>, Descriptor, Format),
     /// Integers become F32 where either generation of stable-diffusion.cpp cannot read INT8.
     Expand(Integer<'a>),
 }
 
+/// A matrix that is to be quantized.
+#[derive(Debug)]
+pub enum Source<'a> {
+    Floats(Scaled<'a>),
+    Integers(Integer<'a>),
+}
+
+impl Source<'_> {
+    /// Outputs and inputs.
+    fn shape(&self) -> [usize; 2] {
+        match self {
+            Self::Floats(floats) => floats.matrix(),
+            Self::Integers(integers) => integers.shape,
+        }
+    }
+}
+
+/// What a matrix is quantized to.
+#[derive(Debug)]
+pub struct Encoding {
+    format: Format,
+    group: Group,
+    /// Why it is INT8, where four bits were asked for.
+    why_int8: Option<&'static str>,
+}
+
+impl fmt::Display for Encoding {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} {}", self.format, Rotation::Group(self.group.size()))?;
+        self.why_int8.map_or(Ok(()), |reason| write!(formatter, ": {reason}"))
+    }
+}
+
 impl Entry<'_> {
-    /// The layer's name, if this is a layer's matrix.
+    /// The layer's name in the input, if this is a layer's matrix.
     pub fn layer(&self) -> Option<&str> {
-        self.tensor.name.strip_suffix(".weight").filter(|_| !matches!(self.action, Action::Copy))
+        let is_matrix = !matches!(self.action, Action::Copy | Action::Decode(None));
+        self.tensor.name.strip_suffix(".weight").filter(|_| is_matrix)
+    }
+
+    /// The layer's format in the output, unless that is floating point.
+    pub fn format(&self) -> Option<Format> {
+        match self.action {
+            Action::Quantize(_, Encoding { format, .. }) | Action::Rewrite(_, _, format) => Some(format),
+            _ => None,
+        }
     }
 }
 
 impl fmt::Display for Entry<'_> {
     /// What becomes of it.
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let dtype = self.tensor.dtype;
+        let dtype = self.tensor.type_name();
         match &self.action {
             Action::Copy => write!(formatter, "{dtype} kept"),
             Action::Keep(reason) => write!(formatter, "{dtype} kept: {reason}"),
-            Action::Quantize(from, group) => {
-                write!(formatter, "{from} -> INT8 {}", Rotation::Group(group.size()))
-            }
+            Action::Decode(None) => write!(formatter, "{dtype} -> BF16"),
+            Action::Decode(Some(reason)) => write!(formatter, "{dtype} -> BF16: {reason}"),
+            Action::Quantize(Source::Floats(from), to) => write!(formatter, "{from} -> {to}"),
+            Action::Quantize(Source::Integers(from), to) => write!(formatter, "{from} -> {to}"),
             Action::Dequantize(from, reason) => {
                 write!(formatter, "{from} -> {}: {reason}", from.plain_type())
             }
-            Action::Rewrite(from, _) => write!(formatter, "{from} -> INT8 {}, exactly", from.rotation),
+            Action::Rewrite(from, _, format) => {
+                write!(formatter, "{from} -> {format} {}, exactly", from.rotation)
+            }
             Action::Expand(from) => write!(formatter, "{from} -> F32, as stable-diffusion.cpp needs"),
         }
     }
@@ -88,6 +145,8 @@ impl fmt::Display for Entry<'_> {
 pub struct Plan<'a> {
     pub(crate) checkpoint: &'a Checkpoint,
     entries: Vec<Entry<'a>>,
+    renaming: Option<Renaming<'a>>,
+    layout: Layout,
 }
 
 impl<'a> Plan<'a> {
@@ -104,19 +163,26 @@ impl<'a> Plan<'a> {
         let mut layers: BTreeMap<_, _> = layers.into_iter().map(|it| (it.weight.name.as_str(), it)).collect();
 
         let selector = Selector::new(checkpoint, options)?;
-        let mut entries: Vec<_> = (checkpoint
-            .tensors()
-            .filter(|tensor| !replaced.contains(tensor.name.as_str())))
-        .map(|tensor| Entry { tensor, action: selector.action(tensor, layers.remove(tensor.name.as_str())) })
-        .collect();
+        let renaming = Renaming::of(checkpoint).filter(|_| !options.keep_names);
+        let entry = |tensor: &'a Tensor| {
+            let name = tensor.name.as_str();
+            let target =
+                renaming.as_ref().and_then(|it| it.target(name)).unwrap_or_else(|| Target::unchanged(name));
+            Entry { tensor, action: selector.action(tensor, layers.remove(name)), target }
+        };
+        let kept = checkpoint.tensors().filter(|tensor| !replaced.contains(tensor.name.as_str()));
+        let mut entries: Vec<_> = kept.map(entry).collect();
         entries.sort_by_cached_key(|entry| natural_order(&entry.tensor.name));
-        if entries.iter().all(|entry| matches!(entry.action, Action::Copy | Action::Keep(_))) {
-            let kept =
-                entries.iter().find_map(|entry| Some(format!("for one, {} is {entry}", entry.layer()?)));
-            let why = kept.unwrap_or_else(|| "no tensor is a matrix whose name ends in `.weight`".into());
-            return Err(Error::Options(format!("there is no layer to convert ({why})")));
+        if entries.iter().all(|it| matches!(it.action, Action::Copy | Action::Keep(_) | Action::Decode(_))) {
+            return Err(Error::Options(format!("there is no layer to convert ({})", why_nothing(&entries))));
         }
-        Ok(Self { checkpoint, entries })
+        let layout = Layout::new(checkpoint, &entries)?;
+        Ok(Self { checkpoint, entries, renaming, layout })
+    }
+
+    /// Which names of the input give way to the model's original ones, such as `diffusers' names for Wan`.
+    pub fn renamed(&self) -> Option<String> {
+        self.renaming.as_ref().map(Renaming::description)
     }
 
     /// In the order in which they are written.
@@ -130,86 +196,17 @@ fn natural_order(name: &str) -> Vec<Result<u64, &str>> {
     name.split('.').map(|part| part.parse().map_err(|_| part)).collect()
 }
 
-struct Selector<'a> {
-    checkpoint: &'a Checkpoint,
-    include: Patterns,
-    exclude: Patterns,
-    sensitive: Sensitive,
-    roles: Roles,
-    largest_group: Group,
-}
-
-impl<'a> Selector<'a> {
-    fn new(checkpoint: &'a Checkpoint, options: &Options) -> Result<Self, Error> {
-        let names = checkpoint.tensors().map(|tensor| tensor.name.as_str());
-        let weights: Vec<_> = names.filter(|name| name.ends_with(".weight")).collect();
-        Ok(Self {
-            checkpoint,
-            include: Patterns::new(&options.include, &weights)?,
-            exclude: Patterns::new(&options.exclude, &weights)?,
-            sensitive: Sensitive::new(),
-            roles: Roles::of(checkpoint),
-            largest_group: options.largest_group.unwrap_or(Group::ALL[3]),
-        })
+/// Why `entries` leave every layer as it is.
+fn why_nothing(entries: &[Entry<'_>]) -> String {
+    let values_of = |is_meant: fn(usize) -> bool| {
+        let tensors = entries.iter().map(|entry| entry.tensor).filter(|tensor| is_meant(tensor.shape.len()));
+        tensors.filter(|tensor| tensor.last_part() == "weight").map(Tensor::count).sum::<usize>()
+    };
+    if values_of(|axes| axes >= 4) > values_of(|axes| axes < 4) {
+        return "it is made of convolutions, as VAEs and ESRGAN are, and hosts run those only in floating point; \
+            use the file as it is"
+            .into();
     }
-
-    fn action(&self, tensor: &'a Tensor, layer: Option<Layer<'a>>) -> Action<'a> {
-        let Some(name) = tensor.name.strip_suffix(".weight") else { return Action::Copy };
-        match layer {
-            Some(Layer { storage: Storage::Integer(integer), descriptor, .. }) => {
-                if self.needs_floats(name) && !self.is_included(tensor) {
-                    Action::Expand(integer)
-                } else {
-                    Action::Rewrite(integer, descriptor)
-                }
-            }
-            Some(Layer { storage: Storage::Scaled(scaled), .. }) => match self.group(name, &scaled) {
-                Ok(group) => Action::Quantize(scaled, group),
-                Err(reason) => Action::Dequantize(scaled, reason),
-            },
-            None if tensor.shape.len() != 2 || tensor.count() == 0 => Action::Copy,
-            None if !tensor.is_float() && !tensor.is_fp8() => {
-                Action::Keep("only F32, F16, BF16 and FP8 are quantized")
-            }
-            None if self.checkpoint.quantization_parameters(name, tensor).next().is_some()
-                || self.checkpoint.part(name, TENSOR_PART).is_some() =>
-            {
-                Action::Keep("it has scales or a descriptor of its own")
-            }
-            None => {
-                let plain = Scaled::plain(tensor);
-                self.group(name, &plain).map_or_else(Action::Keep, |group| Action::Quantize(plain, group))
-            }
-        }
-    }
-
-    /// The rotation for a layer of floats, or why it is not quantized.
-    fn group(&self, name: &str, layer: &Scaled<'_>) -> Result<Group, &'static str> {
-        let [outputs, inputs] = layer.shape[..] else { return Err("it is no matrix") };
-        let sensitive = self.sensitive.kind(name, [outputs, inputs]);
-        let sensitive =
-            sensitive.or(self.needs_floats(name).then_some("stable-diffusion.cpp needs floats here"));
-        let obstacles = [
-            self.exclude.match_name(&layer.weight.name).then_some("excluded"),
-            sensitive.filter(|_| !self.is_included(layer.weight)),
-            (inputs > MAX_DEPTH).then_some("its rows are too long for an INT8 matmul"),
-        ];
-        let smallest = self.largest_group.size().clamp(Group::ALL[0].size(), SMALLEST_GROUP);
-        let group = Group::largest_dividing(inputs)
-            .map(|group| cmp::min_by_key(group, self.largest_group, |it| it.size()))
-            .filter(|group| group.size() >= smallest);
-        obstacles
-            .into_iter()
-            .flatten()
-            .next()
-            .map_or(group.ok_or("no rotation group divides its inputs"), Err)
-    }
-
-    fn is_included(&self, weight: &Tensor) -> bool {
-        self.include.match_name(&weight.name) && !self.exclude.match_name(&weight.name)
-    }
-
-    fn needs_floats(&self, layer: &str) -> bool {
-        self.roles.of_layer(layer) != Role::Linear
-    }
+    let kept = entries.iter().find_map(|entry| Some(format!("for one, {} is {entry}", entry.layer()?)));
+    kept.unwrap_or_else(|| "no tensor is a matrix whose name ends in `.weight`".into())
 }

@@ -16,7 +16,8 @@ use crate::values::Floats;
 use crate::{Checkpoint, Error, Rotation, Tensor};
 
 const DEFAULT_GROUP: usize = 256;
-const DEFAULT_SCALE_GROUP: usize = 16;
+/// The inputs that share a scale in W4A8, unless its descriptor says otherwise. The newer stable-diffusion.cpp reads no other.
+pub const SCALE_GROUP: usize = 16;
 
 /// A layer whose weight is not plain floating point.
 #[derive(Debug)]
@@ -69,6 +70,15 @@ pub struct Grouped<'a> {
     pub group_scales: Floats<'a>,
     pub codebook: Option<Floats<'a>>,
     pub has_correction: bool,
+}
+
+impl Grouped<'_> {
+    /// Whether it is the one W4A8 that every reader knows, once its tensors have their usual types.
+    pub fn is_portable(&self) -> bool {
+        (self.bits, self.group, self.group_scales.dtype) == (4, SCALE_GROUP, Dtype::F8_E4M3)
+            && self.codebook.is_some()
+            && !self.has_correction
+    }
 }
 
 impl Layer<'_> {
@@ -132,6 +142,11 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn layer(&self, assumed: Option<Rotation>) -> Result<Option<Layer<'a>>, String> {
         let dtype = self.weight.dtype;
+        if self.weight.blocks.is_some() {
+            return self
+                .check_nothing_is_ignored(&Storage::Scaled(Scaled::plain(self.weight)))
+                .map(|()| None);
+        }
         let in_header = self.checkpoint.header_descriptors.find(self.name, !self.weight.is_float())?;
         let described = match in_header {
             Some(descriptor) => Some(descriptor),
@@ -158,7 +173,7 @@ impl<'a> Reader<'a> {
             Some(INT8_FORMAT | "int8_rowwise") => int8()?,
             Some(W4A4_FORMAT) => self.nibbles(group()?)?,
             Some(W4A8_FORMAT | "w6a8_int8" | "w5a8_int8" | "w3a8_int8") => {
-                self.grouped(descriptor.size("group_size", DEFAULT_SCALE_GROUP)?, group()?)?
+                self.grouped(descriptor.size("group_size", SCALE_GROUP)?, group()?)?
             }
             Some(name) => {
                 scaled(Format::named(name).ok_or_else(|| format!("its format `{name}` is unknown"))?)?

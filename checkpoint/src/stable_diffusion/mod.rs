@@ -13,9 +13,10 @@ use safetensors::Dtype;
 
 use crate::descriptor::{INT8_FORMAT, TENSOR_PART, W4A4_FORMAT, W4A8_FORMAT};
 use crate::layer::scaled::{EARLIER_SCALE, Scaled};
-use crate::layer::{Grouped, Integer, Layer, Packing, Storage};
+use crate::layer::{Grouped, Integer, Layer, Packing, SCALE_GROUP, Storage};
+use crate::names::Renaming;
 use crate::{Checkpoint, Rotation, Tensor};
-use reading::{DEFAULT_GROUP, Reading, SCALE_GROUP};
+use reading::{DEFAULT_GROUP, Reading};
 use roles::has_marker;
 pub(crate) use roles::{Role, Roles};
 
@@ -58,8 +59,6 @@ impl fmt::Display for Generation {
 pub enum Outcome {
     /// It is read rightly, but goes to the CPU on the host's own CUDA backend, or for a little work on gyre.
     Slow,
-    /// It is read rightly, but gyre leaves its matmuls to the host's scalar CPU kernel.
-    VerySlow,
     /// Some commits of the generation read it rightly, and others refuse it.
     Varies,
     /// It is read wrongly, and nothing says so.
@@ -98,7 +97,11 @@ pub fn review<'a>(
     let host = Host { checkpoint, generation, roles, replaced, applies_fp8_scales };
     let on_layers = layers.iter().filter_map(|layer| Some(finding(layer.weight, host.review_layer(layer)?)));
     let on_tensors = checkpoint.tensors().filter_map(|it| Some(finding(it, host.review_tensor(it)?)));
-    on_tensors.chain(on_layers).collect()
+    // It has no table of Wan's names, and joins no fused layer from its parts.
+    let renaming = Renaming::of(checkpoint).filter(|it| it.is_from_diffusers() && !host.is_newer());
+    let on_names =
+        renaming.map(|it| finding(it.mark, fails(format!("it cannot load {}", it.description()), true)));
+    on_names.into_iter().chain(on_tensors).chain(on_layers).collect()
 }
 
 /// An outcome, its reason, and whether converting fixes it.
@@ -217,9 +220,6 @@ impl Host<'_> {
             Some((Outcome::Varies, reason, true))
         } else if integer.is_asymmetric() {
             Some((Outcome::Wrong, "it ignores weight_correction".into(), false))
-        } else if is_packed {
-            let reason = "gyre leaves four-bit layers to the host's scalar CPU kernel, at every step";
-            Some((Outcome::VerySlow, reason.into(), true))
         } else if role == Role::Table {
             Some((Outcome::Slow, "gyre leaves the lookups in an INT8 table to the host's CPU".into(), true))
         } else {
@@ -232,7 +232,7 @@ impl Host<'_> {
         let is_typed = layer.weight.dtype == Dtype::I8 && integer.scales.dtype == Dtype::F32;
         match &integer.packing {
             Packing::Bytes => Ok(INT8_FORMAT),
-            _ if !self.is_newer() => Err("it reads no packed weights"),
+            _ if !self.is_newer() => Err("it cannot load four-bit or other packed weights"),
             _ if !is_typed => Err("it needs packed weights in I8, and their rows' scales in F32"),
             Packing::Nibbles => Ok(W4A4_FORMAT),
             Packing::Grouped(Grouped {

@@ -7,8 +7,6 @@ use super::Generation;
 use crate::descriptor::{Descriptor, W4A4_FORMAT, W4A8_FORMAT};
 use crate::{Rotation, Tensor};
 
-/// The inputs that share a scale in the one W4A8 that the newer host reads.
-pub const SCALE_GROUP: usize = 16;
 /// The rotation group that the newer host assumes: for four bits always, and for INT8 in its later commits.
 pub const DEFAULT_GROUP: usize = 256;
 

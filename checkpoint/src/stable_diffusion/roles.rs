@@ -3,15 +3,18 @@
 use crate::Checkpoint;
 
 /// How the names end of its embedding tables.
-const TABLES: &str = "embed embed_tokens token_embd shared pos_embed relative_attention_bias addition_t_embedding embed_image_indicator";
+const TABLES: &str = "embed embed_tokens token_embd shared pos_embed relative_attention_bias attn_rel_b addition_t_embedding embed_image_indicator";
 
 /// How the names end of the weights that a model uses by itself.
 const BARE: &str = "token_embedding position_embedding cond_type_embedding router text_projection";
 
+/// What holds OpenCLIP's blocks. The host renames their weights and biases, and no scale beside them.
+const OPEN_CLIP_BLOCKS: &str = ".transformer.resblocks.";
+
 /// A tensor that marks an architecture, and how the names end of the linear layers that it holds in F32.
 const FORCED_TO_F32: [(&str, &str); 4] = [
     ("lq_proj.latent_proj.0.weight", "t_embedder.mlp.0 t_embedder.mlp.2"),
-    ("cap_embedder.0.weight", "final_layer.linear"),
+    ("cap_embedder.0.weight", "final_layer.linear all_final_layer.2-1.linear"),
     ("patchify_proj.weight", "linear_1 linear_2 patchify_proj audio_patchify_proj proj_out audio_proj_out"),
     ("video_patch_proj.weight", "proj_in proj_out video_out audio_out video_patch_proj audio_patch_proj"),
 ];
@@ -38,6 +41,9 @@ impl Roles {
     }
 
     pub fn of_layer(&self, layer: &str) -> Role {
+        if layer.contains(OPEN_CLIP_BLOCKS) {
+            return Role::Bare;
+        }
         self.0.iter().find(|(end, _)| ends_with_parts(layer, end)).map_or(Role::Linear, |&(_, role)| role)
     }
 }

@@ -40,7 +40,7 @@ fn damaged_headers_and_other_files_are_refused_with_their_cause() {
         ),
         (framed(b"[]", &[]), "its header is not the JSON"),
         (100_000_001_u64.to_le_bytes().into(), "past the limit of 100000000"),
-        (b"GGUF\x03\0\0\0".into(), "a GGUF file"),
+        (b"GGUF\x03\0\0\0".into(), "its GGUF header is damaged or cut short"),
         (b"version 1 of a pointer".into(), "Git LFS"),
         (b"<!DOCTYPE html>".into(), "it is text"),
         (br#"{"error": "Unauthorized"}"#.into(), "it is text"),

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use serde_json::json;
 
-use crate::support::{Contents, assert_refused, decode, weights};
+use crate::support::{Contents, assert_refused, decode, relative_error, weights};
 
 #[test]
 fn each_type_and_width_gets_its_group_and_decodes_with_the_reported_error() {
@@ -52,10 +52,7 @@ fn each_type_and_width_gets_its_group_and_decodes_with_the_reported_error() {
         );
 
         let decoded = decode(&quants, &out.values("a.weight_scale"), group);
-        let squares =
-            decoded.iter().zip(&original).map(|(found, &wanted)| (found - f64::from(wanted)).powi(2));
-        let error =
-            (squares.sum::<f64>() / original.iter().map(|&it| f64::from(it).powi(2)).sum::<f64>()).sqrt();
+        let error = relative_error(&decoded, &original);
         assert!(
             error < 0.01 && (error - converted.errors["a"]).abs() < 1e-6,
             "{error} {:?}",

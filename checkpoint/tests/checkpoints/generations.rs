@@ -1,6 +1,6 @@
 //! Layers that the two generations of stable-diffusion.cpp read differently.
 
-use gyre_checkpoint::stable_diffusion::Outcome::{Fails, Slow, VerySlow, Wrong};
+use gyre_checkpoint::stable_diffusion::Outcome::{Fails, Slow, Wrong};
 use half::f16;
 use safetensors::Dtype;
 
@@ -18,13 +18,12 @@ fn nibbles(layer: &str) -> Contents {
 }
 
 #[test]
-fn four_bit_layers_are_very_slow_in_the_newer_host_if_they_have_its_one_form() {
+fn four_bit_layers_run_in_the_newer_host_if_they_have_its_one_form() {
     let w4a8 = || grouped(4, true).0;
+    assert_eq!([nibbles("a").outcomes(), w4a8().outcomes()], [[Some(Fails), None]; 2]);
     let nested = r#"{"format": "convrot_w4a4", "params": {"convrot_groupsize": 64}}"#;
     let wide = w4a8().with("a.weight_s_rel", Dtype::F8_E4M3, &[4, 8], &[0x38_u8; 32]);
     for (at, (file, newer)) in [
-        (nibbles("a"), VerySlow),
-        (w4a8(), VerySlow),
         (nibbles("a").described("a", nested), Wrong),
         (nibbles("a").without("a.comfy_quant").described_in_header("a", W4A4), Fails),
         (nibbles("a").with("a.weight", Dtype::U8, &[4, 128], &[0x17_u8; 512]), Fails),
@@ -74,6 +73,7 @@ fn the_newer_host_applies_an_fp8_scale_to_any_linear_layer() {
 #[test]
 fn what_a_weight_is_used_for_decides_whether_it_may_be_integers() {
     let in_z_image = |file: Contents| file.float("cap_embedder.0", [4, 16]);
+    assert_eq!(in_z_image(nibbles("final_layer.linear")).outcomes(), [Some(Fails), None]);
     let one_scale = int8("shared").with("shared.weight_scale", Dtype::F32, &[1], &[0.5_f32]);
     for (file, newer) in [
         (int8("model.embed_tokens"), Slow),
@@ -81,7 +81,7 @@ fn what_a_weight_is_used_for_decides_whether_it_may_be_integers() {
         (nibbles("model.embed_tokens"), Fails),
         (int8("text_model.token_embedding"), Fails),
         (in_z_image(int8("final_layer.linear")), Fails),
-        (in_z_image(nibbles("final_layer.linear")), VerySlow),
+        (int8("conditioner.embedders.1.model.transformer.resblocks.0.mlp.c_fc"), Fails),
     ] {
         let names = Vec::from_iter(file.tensors.keys());
         assert_eq!(file.outcomes(), [Some(Fails), Some(newer)], "{names:?}");

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use fastrand::Rng;
 use gyre_checkpoint::stable_diffusion::{self, Generation, Outcome};
-use gyre_checkpoint::{Checkpoint, Entry, Options, Plan, Progress};
+use gyre_checkpoint::{Checkpoint, Entry, Format, Options, Plan, Progress};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
@@ -59,6 +59,12 @@ impl Contents {
 
     pub fn descriptor(&self, layer: &str) -> Value {
         serde_json::from_slice(&self.values(&format!("{layer}.comfy_quant"))).unwrap()
+    }
+
+    /// What a layer that is there is quantized to.
+    pub fn format(&self, layer: &str) -> Option<Format> {
+        let is_quantized = self.tensors[&format!("{layer}.weight")].0 == Dtype::I8;
+        is_quantized.then(|| self.descriptor(layer)["format"].as_str().unwrap().parse().unwrap())
     }
 
     pub fn bytes(&self) -> Vec<u8> {
@@ -136,6 +142,16 @@ pub fn decode(quants: &[i8], scales: &[f32], group: usize) -> Vec<f64> {
         sum * f64::from(scales[at / (quants.len() / scales.len())])
     };
     (0..quants.len()).map(value).collect()
+}
+
+/// The RMS error of `found`, relative to the RMS of `wanted`.
+pub fn relative_error<T: Copy + Into<f64>>(found: &[f64], wanted: &[T]) -> f64 {
+    let errors = found.iter().zip(wanted).map(|(found, &wanted)| (found - wanted.into()).powi(2));
+    (errors.sum::<f64>() / wanted.iter().map(|&wanted| wanted.into().powi(2)).sum::<f64>()).sqrt()
+}
+
+pub fn to(format: Format) -> Options {
+    Options { format, ..Options::default() }
 }
 
 pub fn with_file<T>(bytes: &[u8], act: impl FnOnce(&Path) -> T) -> T {

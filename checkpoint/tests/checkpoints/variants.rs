@@ -1,6 +1,6 @@
 //! Quantized files as the various converters write them.
 
-use gyre_checkpoint::stable_diffusion::Outcome::{Fails, Slow, Varies, VerySlow, Wrong};
+use gyre_checkpoint::stable_diffusion::Outcome::{Fails, Slow, Varies, Wrong};
 use gyre_checkpoint::{Options, Rotation};
 use half::{bf16, f16};
 use safetensors::Dtype;
@@ -196,7 +196,7 @@ fn packed_layers_become_the_int8_that_they_mean() {
     for (bits, has_codebook) in [(4, true), (4, false), (3, true), (5, false), (6, false)] {
         let (mut file, quants) = grouped(bits, has_codebook);
         let expected = portable().with("a.weight", Dtype::I8, &[4, 256], &quants);
-        let before = [Some(Fails), Some(if bits == 4 && has_codebook { VerySlow } else { Fails })];
+        let before = [Some(Fails), (bits != 4 || !has_codebook).then_some(Fails)];
         assert_eq!((file.outcomes(), &file.converted()), (before, &expected), "{bits} bits");
         file.tensors.get_mut("a.weight_s_rel").unwrap().0 = Dtype::U8;
         assert_eq!(file.converted(), expected);

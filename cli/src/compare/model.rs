@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use gyre_checkpoint::gguf::{Gguf, Metadata, suffix};
 use tempfile::TempDir;
 
-use crate::gguf::{Gguf, Metadata, suffix};
 use crate::os;
 
 pub struct Model {

@@ -8,10 +8,10 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use gyre::Settings;
-use gyre_checkpoint::{Checkpoint, Layer, Rotation};
+use gyre_checkpoint::{Checkpoint, Layer, Rotation, gguf};
 use indicatif::HumanBytes;
 
-use crate::{gguf, output, verdict};
+use crate::{output, verdict};
 
 /// A longer name pushes its own line out, and not the whole table.
 pub const WIDEST_NAME: usize = 72;

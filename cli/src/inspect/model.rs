@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use gyre::{Device, DeviceKind, Settings};
+use gyre_checkpoint::gguf::Gguf;
 use indicatif::HumanBytes;
 
 use super::{MAX_FAULTS, WIDEST_NAME, grouped, needs};
 use crate::devices::{self, print_detail};
-use crate::gguf::Gguf;
 
 /// The context at which a model is said to fit, unless it was trained for less.
 const SHORT_CONTEXT: u64 = 4096;

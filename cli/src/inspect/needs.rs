@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use gyre::{Attention, DType, Device, Op, Signature, TensorDesc};
-
-use crate::gguf::{Gguf, Tensor};
+use gyre_checkpoint::gguf::{Gguf, Tensor};
 
 /// Decode, and llama.cpp's usual batch in prefill.
 const TOKENS: [usize; 2] = [1, 512];

@@ -133,9 +133,8 @@ fn the_generations_of_the_host_are_named_only_where_they_differ() {
         verdict(&four_bits, "inspect in"),
         [
             "The older stable-diffusion.cpp will NOT read it rightly: it refuses the file, or aborts.",
-            "The newer stable-diffusion.cpp will read it rightly, if it knows the architecture, but VERY SLOWLY on gyre.",
-            "  in the older host, a.weight: it reads no packed weights",
-            "  in the newer host, a.weight: gyre leaves four-bit layers to the host's scalar CPU kernel, at every step",
+            "The newer stable-diffusion.cpp will read it rightly, if it knows the architecture.",
+            "  in the older host, a.weight: it cannot load four-bit or other packed weights",
             "`gyre convert` fixes that without loss.",
             legend,
         ]
@@ -162,6 +161,28 @@ fn the_generations_of_the_host_are_named_only_where_they_differ() {
         verdict(&with_fp8, "convert in out"),
         ["stable-diffusion.cpp will read it rightly, if it knows the architecture."]
     );
+}
+
+#[test]
+fn four_bits_are_written_on_request_and_the_older_host_is_said_to_refuse_them() {
+    let folder = blocks(4);
+    let report = [
+        "F32 -> INT8 ConvRot 256: a first or last block",
+        "F32 -> INT8 ConvRot 256: as asked",
+        "F32 -> W4A8 ConvRot 256, error",
+        "Layers in W4A8: 1; in INT8: 3",
+        "in the older host, blocks.1.q.weight: it cannot load four-bit",
+        "The newer stable-diffusion.cpp will read it rightly, if it knows the architecture.",
+    ];
+    says(&mut within(&folder, "convert in out --format w4a8 --int8 blocks.2."), true, &report);
+    says(
+        &mut within(&folder, "inspect out"),
+        true,
+        &["1 of W4A8 ConvRot 256, such as blocks.1.q", report[5]],
+    );
+    says(&mut within(&folder, "convert in b --format convrot_w4a4 --dry-run"), true, &["Layers in W4A4: 2;"]);
+    says(&mut within(&folder, "convert in b --format q4"), false, &["it must be int8, w4a8 or w4a4"]);
+    assert_eq!(files(&folder), 2);
 }
 
 #[test]

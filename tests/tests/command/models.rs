@@ -1,4 +1,4 @@
-//! `gyre inspect` on GGUF models.
+//! `gyre inspect` and `gyre convert` on GGUF models.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -8,6 +8,7 @@ use gyre_tests::sim::Simulator;
 use gyre_tests::tools;
 use tempfile::tempdir;
 
+use crate::checkpoints::{files, within};
 use crate::{gyre, on_cpu, says};
 
 const F16: u32 = 1;
@@ -75,6 +76,34 @@ fn a_split_model_with_experts_and_fused_projections_is_added_up() {
 }
 
 #[test]
+fn a_model_is_converted_under_its_original_names_and_is_never_replaced() {
+    let folder = tempdir().unwrap();
+    let file = folder.path().join("in");
+    let tensors = [
+        ("condition_embedder.time_proj.weight", &[256, 4][..], Q8_0, 1088),
+        ("patch_embedding.weight", &[2, 2, 1, 4, 4], F16, 128),
+        ("blocks.0.attn2.norm_k.weight", &[16], F16, 32),
+        ("blocks.0.attn2.to_k.weight", &[256, 4], Q8_0, 1088),
+    ];
+    write(&file, &[], &tensors);
+    let report =
+        ["Q8_0 -> INT8 ConvRot 256", "Q8_0 -> BF16: an embedding", "replace diffusers' names for Wan"];
+    says(&mut within(&folder, "convert in out"), true, &report);
+    says(
+        &mut within(&folder, "inspect out -v"),
+        true,
+        &["such as blocks.0.cross_attn.k", "F16 [4, 4, 1, 2, 2]"],
+    );
+    says(
+        &mut within(&folder, "convert in out -f --keep-names"),
+        true,
+        &["cannot load diffusers' names for Wan"],
+    );
+    says(&mut within(&folder, "convert in in --force"), false, &["it is the input"]);
+    assert_eq!(files(&folder), 2);
+}
+
+#[test]
 fn what_stands_in_the_way_or_cannot_be_known_is_named() {
     let folder = tempdir().unwrap();
     let file = folder.path().join("model");
@@ -126,7 +155,7 @@ fn a_damaged_model_is_refused_and_its_text_is_never_obeyed() {
     let file = folder.path().join("model.gguf");
     let refuses = |reason| says(&mut inspect(&file), false, &["model.gguf", reason]);
     for (tensors, reason) in [
-        (&[("a\x1b[2J\n", &[1u64; 5][..], F16, 32)][..], r"a\u{1b}[2J\n has 5 axes"),
+        (&[("a\x1b[2J\n", &[1u64; 6][..], F16, 32)][..], r"a\u{1b}[2J\n has 6 axes"),
         (&[("a", &[1 << 40, 1 << 40], F16, 32)], "impossible shape"),
         (&[("a", &[33], Q8_0, 64)], "not whole blocks"),
         (&[("a", &[32, 32], F16, 2047)], "unfinished download"),

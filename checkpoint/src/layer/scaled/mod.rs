@@ -3,8 +3,6 @@
 
 mod decode;
 
-pub use decode::Chunk;
-
 use super::*;
 
 /// The names of a weight's scales: ComfyUI's, its earlier one, and DeepSeek's, which multiplies like the others.
@@ -122,6 +120,7 @@ impl fmt::Display for Scaled<'_> {
             _ if self.quants == Dtype::F4 => formatter.write_str("NVFP4"),
             Some(Scales { is_swizzled: true, .. }) => formatter.write_str("MXFP8"),
             Some(_) => write!(formatter, "scaled {}", self.quants),
+            None if self.weight.blocks.is_some() => formatter.write_str(&self.weight.type_name()),
             None => write!(formatter, "{}", self.quants),
         }
     }
