@@ -19,7 +19,7 @@ const LARGEST_GROUP_SCALE: u8 = 0x70;
 /// The largest level at that scale.
 const LARGEST_LEVEL: f32 = 126.0;
 /// The group scales that are tried, in E4M3's steps from the one that fits the group's largest value.
-const GROUP_SCALE_STEPS: [i8; 6] = [0, -1, 1, -2, 2, 3];
+const GROUP_SCALE_STEPS: [i8; 5] = [0, -1, 1, 2, 3];
 /// Levels are whole numbers, so the nearest one changes only at multiples of a half. These span -128..128.
 const HALVES: usize = 512;
 

@@ -95,7 +95,7 @@ impl<'a> Selector<'a> {
             Packing::Grouped(grouped) => self.format == Format::W4A8 && grouped.is_portable(),
         };
         let has_group = matches!(from.rotation, Rotation::Group(group) if Group::new(group).is_ok());
-        if has_format && has_group && self.why_not_packed(name, weight, from.shape[1]).is_none() {
+        if has_format && has_group && self.why_not_packed(name, weight, from.shape).is_none() {
             return Action::Rewrite(from, descriptor, self.format);
         }
         match self.encoding(name, weight, &from.shape) {
@@ -126,18 +126,24 @@ impl<'a> Selector<'a> {
             .filter(|group| group.size() >= smallest)
             .ok_or("no rotation group divides its inputs")?;
         let delicate = modulation.or(self.stacks.is_at_an_end(name).then_some("a first or last block"));
-        let why_int8 = self.why_not_packed(name, weight, inputs).or(delicate.filter(|_| !is_included));
+        let why_int8 =
+            self.why_not_packed(name, weight, [outputs, inputs]).or(delicate.filter(|_| !is_included));
         let why_int8 = why_int8.filter(|_| is_four_bit);
         Ok(Encoding { format: why_int8.map_or(self.format, |_| Format::Int8), group, why_int8 })
     }
 
     /// What forbids four bits, even in a layer that is included.
-    fn why_not_packed(&self, name: &str, weight: &Tensor, inputs: usize) -> Option<&'static str> {
+    fn why_not_packed(
+        &self,
+        name: &str,
+        weight: &Tensor,
+        shape @ [_, inputs]: [usize; 2],
+    ) -> Option<&'static str> {
         let reasons = [
             self.int8.match_name(&weight.name).then_some("as asked"),
             (!inputs.is_multiple_of(W4A4_DEPTH)).then_some("four bits need a multiple of 64 inputs"),
-            sensitive::gives_context_width(name).then_some("hosts read the model's shape from it"),
-            (self.roles.of_layer(name) == Role::Table).then_some("hosts read no four-bit table"),
+            sensitive::gives_a_size(name, self.sensitive.kind(name, shape))
+                .then_some("hosts read the model's shape from it"),
         ];
         reasons.into_iter().flatten().next()
     }
@@ -148,6 +154,11 @@ impl<'a> Selector<'a> {
     }
 
     fn needs_floats(&self, layer: &str) -> bool {
-        self.roles.of_layer(layer) != Role::Linear
+        match self.roles.of_layer(layer) {
+            Role::Linear => false,
+            // The older host loads no four-bit file anyway.
+            Role::Measured => self.format == Format::Int8,
+            Role::LinearInF32 | Role::Table | Role::Bare => true,
+        }
     }
 }

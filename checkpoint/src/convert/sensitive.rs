@@ -5,19 +5,16 @@ use std::collections::BTreeMap;
 use glob::Pattern;
 
 use crate::descriptor::bare;
+use crate::stable_diffusion::ends_with_parts;
 
+const EMBEDDING: &str = "an embedding";
+const INPUT: &str = "an input projection";
 pub const MODULATION: &str = "a norm or a modulation";
 
 /// Why a layer is left alone, and patterns for any one part of its name, between dots and in lower case.
 const SENSITIVE: [(&str, &str); 8] = [
-    (
-        "an embedding",
-        "*embed* *embd* emb *_emb emb_* *_emb_* shared wte wpe relative_attention_bias attn_rel_b",
-    ),
-    (
-        "an input projection",
-        "*_in *patch*_proj *_projection first tmlp tproj txtmlp distilled_guidance_layer",
-    ),
+    (EMBEDDING, "*embed* *embd* emb *_emb emb_* *_emb_* shared wte wpe relative_attention_bias attn_rel_b"),
+    (INPUT, "*_in *patch*_proj *_projection first tmlp tproj txtmlp distilled_guidance_layer"),
     ("an output layer", "final_* all_final_layer *head last norm_out video_out audio_out audio_proj_out"),
     (MODULATION, "*norm* *adaln* *modulation* mod *_mod"),
     ("a router", "router shared_expert_gate ffn_gate_inp*"),
@@ -28,6 +25,10 @@ const SENSITIVE: [(&str, &str); 8] = [
 
 /// How the names end of the lists that hold a model's blocks.
 const STACKS: [&str; 5] = ["blocks", "block", "blk", "layers", "refiner"];
+
+/// The layers from which stable-diffusion.cpp and ComfyUI take T5's width, under both of their names.
+const T5_SIZES: &str = "block.0.layer.0.SelfAttention.q block.0.layer.1.DenseReluDense.wi_0 \
+    block.23.layer.1.DenseReluDense.wi_1 enc.blk.0.attn_q enc.blk.0.ffn_gate enc.blk.23.ffn_up";
 
 /// More outputs than this make a `gate` the gate of a feed-forward block, and not a router.
 const MAX_EXPERTS: usize = 512;
@@ -93,7 +94,12 @@ impl<'a> Stacks<'a> {
     }
 }
 
-/// Whether both hosts may take a UNet's width of text from this layer's shape, which packing halves.
-pub fn gives_context_width(layer: &str) -> bool {
-    layer.ends_with(".attn2.to_k") && block(layer).is_some_and(|it| it.0.ends_with("transformer_blocks"))
+/// Whether a host may take a size of the model from a layer's inputs, which packing would halve. `kind` is the
+/// layer's, if it is sensitive.
+pub fn gives_a_size(layer: &str, kind: Option<&str>) -> bool {
+    let in_unet =
+        layer.ends_with(".attn2.to_k") && block(layer).is_some_and(|it| it.0.ends_with("transformer_blocks"));
+    in_unet
+        || matches!(kind, Some(EMBEDDING | INPUT))
+        || T5_SIZES.split(' ').any(|end| ends_with_parts(layer, end))
 }

@@ -18,7 +18,7 @@ use crate::names::Renaming;
 use crate::{Checkpoint, Rotation, Tensor};
 use reading::{DEFAULT_GROUP, Reading};
 use roles::has_marker;
-pub(crate) use roles::{Role, Roles};
+pub(crate) use roles::{Role, Roles, ends_with_parts};
 
 /// The types that its reader takes, or in the case of U8 skips.
 const TYPES: [Dtype; 10] = {
@@ -98,7 +98,7 @@ pub fn review<'a>(
     let on_layers = layers.iter().filter_map(|layer| Some(finding(layer.weight, host.review_layer(layer)?)));
     let on_tensors = checkpoint.tensors().filter_map(|it| Some(finding(it, host.review_tensor(it)?)));
     // It has no table of Wan's names, and joins no fused layer from its parts.
-    let renaming = Renaming::of(checkpoint).filter(|it| it.is_from_diffusers() && !host.is_newer());
+    let renaming = Renaming::of(checkpoint).filter(Renaming::is_from_diffusers);
     let on_names =
         renaming.map(|it| finding(it.mark, fails(format!("it cannot load {}", it.description()), true)));
     on_names.into_iter().chain(on_tensors).chain(on_layers).collect()
@@ -157,7 +157,7 @@ impl Host<'_> {
 
     fn review_fp8(&self, layer: &Layer<'_>, scaled: &Scaled<'_>) -> Option<Verdict> {
         let scales = scaled.factors.first()?.values.tensor;
-        let is_linear = matches!(self.roles.of_layer(layer.name), Role::Linear | Role::LinearInF32);
+        let is_linear = !matches!(self.roles.of_layer(layer.name), Role::Table | Role::Bare);
         let is_named =
             scales.last_part() == "weight_scale" || scales.last_part() == EARLIER_SCALE && self.is_newer();
         let is_applied = self.applies_fp8_scales && is_linear && is_named && scales.dtype != Dtype::U8;
@@ -178,6 +178,7 @@ impl Host<'_> {
         let takes_integers = match role {
             Role::Linear => true,
             Role::LinearInF32 => self.is_newer() && is_packed,
+            Role::Measured => self.is_newer(),
             Role::Table => self.is_newer() && !is_packed,
             Role::Bare => false,
         };

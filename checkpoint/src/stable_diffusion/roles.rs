@@ -19,11 +19,20 @@ const FORCED_TO_F32: [(&str, &str); 4] = [
     ("video_patch_proj.weight", "proj_in proj_out video_out audio_out video_patch_proj audio_patch_proj"),
 ];
 
+/// A tensor that marks an architecture, and how the name ends of the layer that gives its feed-forward width.
+const MEASURED: [(&str, &str); 3] = [
+    ("embed_tokens.weight", "layers.0.mlp.gate_proj"),
+    ("blk.0.attn_output.weight", "blk.0.ffn_gate"),
+    ("lq_proj.latent_proj.0.weight", "patch_blocks.0.mlp_x.w1"),
+];
+
 /// Only a plain linear layer can be INT8 in both generations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Linear,
     LinearInF32,
+    /// The older host takes a width from the last tensor whose name contains this weight's, which would be its scale.
+    Measured,
     Table,
     /// No scale or descriptor is applied to it.
     Bare,
@@ -34,8 +43,13 @@ pub struct Roles(Vec<(&'static str, Role)>);
 
 impl Roles {
     pub fn of(checkpoint: &Checkpoint) -> Self {
-        let forced = FORCED_TO_F32.iter().filter(|(marker, _)| has_marker(checkpoint, marker));
-        let lists = forced.map(|(_, ends)| (*ends, Role::LinearInF32));
+        let marked = |lists: &'static [(&str, &str)], role| {
+            lists
+                .iter()
+                .filter(|(marker, _)| has_marker(checkpoint, marker))
+                .map(move |(_, ends)| (*ends, role))
+        };
+        let lists = marked(&FORCED_TO_F32, Role::LinearInF32).chain(marked(&MEASURED, Role::Measured));
         let lists = lists.chain([(TABLES, Role::Table), (BARE, Role::Bare)]);
         Self(lists.flat_map(|(ends, role)| ends.split(' ').map(move |end| (end, role))).collect())
     }
@@ -52,6 +66,6 @@ pub fn has_marker(checkpoint: &Checkpoint, marker: &str) -> bool {
     checkpoint.tensors().any(|tensor| ends_with_parts(&tensor.name, marker))
 }
 
-fn ends_with_parts(name: &str, end: &str) -> bool {
+pub fn ends_with_parts(name: &str, end: &str) -> bool {
     name.strip_suffix(end).is_some_and(|start| start.is_empty() || start.ends_with('.'))
 }

@@ -66,7 +66,7 @@ const MODELS: [[&str; 4]; 11] = [
         "shared encoder.embed_tokens encoder.block.#.layer.0.SelfAttention.relative_attention_bias",
     ],
     [
-        "model.layers.#.self_attn.o_proj model.layers.#.mlp.gate_proj",
+        "model.layers.#.self_attn.o_proj model.layers.#.mlp.up_proj",
         "",
         "",
         "model.embed_tokens lm_head visual.blocks.#.attn.qkv visual.merger.mlp.0",
@@ -103,6 +103,23 @@ fn each_family_keeps_its_sensitive_layers_under_every_prefix() {
         }
         assert_eq!(out.outcomes(), [(format != Int8).then_some(Fails), None], "{lists:?}");
     }
+}
+
+#[test]
+fn layers_that_give_a_host_the_models_sizes_keep_a_shape_that_it_can_read() {
+    let gates = ["model.layers.0.mlp.gate_proj", "model.layers.1.mlp.gate_proj"];
+    let layers = gates.iter().fold(Contents::default(), |file, gate| file.float(gate, [4, 256]));
+    let qwen = layers.float("model.embed_tokens", [4, 256]);
+    let formats = |file: &Contents| gates.map(|gate| file.format(gate));
+    assert_eq!(formats(&qwen.converted()), [None, Some(Int8)]);
+    let all = qwen.convert(&Options { include: vec!["gate".into()], ..to(Int8) }).unwrap().contents;
+    assert_eq!((formats(&all), all.outcomes()), ([Some(Int8); 2], [Some(Fails), None]));
+    assert_eq!((formats(&all.converted()), all.converted().outcomes()), ([None, Some(Int8)], [None; 2]));
+
+    let layers = ["q", "k"].map(|part| format!("encoder.block.0.layer.0.SelfAttention.{part}"));
+    let t5 = layers.iter().fold(Contents::default(), |file, layer| file.float(layer, [4, 256]));
+    let out = t5.convert(&Options { include: vec!["*".into()], ..to(W4A8) }).unwrap().contents;
+    assert_eq!(layers.map(|layer| out.format(&layer)), [Some(Int8), Some(W4A8)]);
 }
 
 #[test]
@@ -176,7 +193,7 @@ fn original_and_diffusers(table: &str, prefix: &str) -> [Contents; 2] {
 fn diffusers_layout_converts_to_what_the_original_does() {
     for (table, prefix) in [(FLUX, ""), (FLUX, "model.diffusion_model."), (WAN, ""), (Z_IMAGE, "")] {
         let [original, diffusers] = original_and_diffusers(table, prefix);
-        assert!(diffusers.outcomes()[0] == Some(Fails) && diffusers.is_fixable());
+        assert!(diffusers.outcomes() == [Some(Fails); 2] && diffusers.is_fixable());
         for options in [to(Int8), to(W4A8), Options { include: vec!["*".into()], ..to(W4A4) }] {
             let expected = original.convert(&options).unwrap().contents;
             assert!(diffusers.convert(&options).unwrap().contents == expected, "{table} {options:?}");

@@ -44,7 +44,7 @@ fn each_form_has_its_tensors_and_decodes_with_the_reported_error() {
         ("a.weight_s_channel", Dtype::F32, &[6]),
         ("a.weight_s_rel", Dtype::F8_E4M3, &[6, 68]),
     ];
-    // Scales that merely fit the largest magnitudes give errors of 7.6% and 14%.
+    // Scales that merely fit the largest magnitudes give errors of 7.5% and 14%.
     for (format, name, key, size, scales, bound) in [
         (W4A8, "asym_w4a8_int8", "group_size", 16, &w4a8[..], 0.072),
         (W4A4, "convrot_w4a4", "quant_group_size", 64, &[("a.weight_scale", Dtype::F32, &[6])], 0.117),
@@ -128,7 +128,7 @@ fn patterns_move_layers_between_the_formats_but_never_past_a_hosts_limit() {
     };
     let (four, eight) = (Some(W4A4), Some(Int8));
     assert_eq!(formats(&[], &[], &[]), ([eight, four, four, eight, eight, None], [eight, None, eight]));
-    assert_eq!(formats(&["*"], &[], &[]), ([four; 6], [eight; 3]));
+    assert_eq!(formats(&["*"], &[], &[]), ([four, four, four, four, four, eight], [eight; 3]));
     assert_eq!(
         formats(&["blocks"], &["1.k", "img_in", "2.q"], &["2.q"]).0,
         [four, four, eight, four, None, eight]
