@@ -13,6 +13,7 @@ pub const MODULATION: &str = "a norm or a modulation";
 
 /// Why a layer is left alone, and patterns for any one part of its name, between dots and in lower case.
 const SENSITIVE: [(&str, &str); 8] = [
+    ("a CLIP of an all-in-one file", "conditioner"),
     (EMBEDDING, "*embed* *embd* emb *_emb emb_* *_emb_* shared wte wpe relative_attention_bias attn_rel_b"),
     (INPUT, "*_in *patch*_proj *_projection first tmlp tproj txtmlp distilled_guidance_layer"),
     ("an output layer", "final_* all_final_layer *head last norm_out video_out audio_out audio_proj_out"),
@@ -20,7 +21,6 @@ const SENSITIVE: [(&str, &str); 8] = [
     ("a router", "router shared_expert_gate ffn_gate_inp*"),
     ("an adapter", "*lora* dora* lokr* loha* hada_* lycoris* oft_* ip_* *_ip *adapter*"),
     ("a vision tower or a VAE", "visual vision_* vae first_stage_model"),
-    ("the CLIP of an all-in-one file", "conditioner cond_stage_model"),
 ];
 
 /// How the names end of the lists that hold a model's blocks.
