@@ -39,10 +39,11 @@ use crate::device::overlap;
 use crate::{Device, Operand, Step};
 
 /// In order. Each looks at one node, and may rewrite the nodes around it.
-const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 12] = [
+const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 13] = [
     copies::elide,
     convolution::fuse,
     attention::fuse,
+    copies::elide_before_attention,
     recurrent::fuse,
     linear::fuse,
     packing::share,

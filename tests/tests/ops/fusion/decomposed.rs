@@ -151,6 +151,17 @@ fn attention_in_f32_is_fused_as_it_is_on_the_cpu() {
 }
 
 #[test]
+fn attention_reads_permuted_queries_without_their_copy() {
+    let mut s = Sample::new(4, 0.0);
+    let q = s.floats(&[16, 3, 5]);
+    let q = s.permute(q, [0, 2, 1, 3]);
+    let (q, cache) = (s.copy(q), s.noise(DType::F16, &[16, 7, 3], 1.0));
+    let y = s.apply(Op::Attention(gyre::Attention::new(0.25)), &[q, cache, cache]);
+    s.output(y);
+    assert_eq!(s.check(&cpu(), "permuted queries").0, ["attention"]);
+}
+
+#[test]
 fn prefill_over_a_transposed_cache_is_fused_and_decode_is_not() {
     for subject in [cpu(), simulated("sm_86")] {
         assert!(has(&language(SMALL), &subject, "attention"));
