@@ -8,6 +8,7 @@ pub fn add(list: &mut List) {
     add_quantize(list);
     add_shapes(list);
     add_other_scales(list);
+    add_four_bits(list);
     // One row count for the GEMV kernels, and one for the GEMM kernels.
     for rows in [4, 21] {
         for (what, check) in [
@@ -152,15 +153,49 @@ fn add_other_scales(list: &mut List) {
         [(Small, [3, 256, 37]), (Small, [21, 99, 10]), (Small, [70, 2048, 48]), (Medium, [1035, 2688, 2001])];
     for (size, shape) in shapes {
         for (form, packed, bias, scales) in [
-            ("row scales", false, true, Scales { rows: true, weights: true }),
-            ("only row scales", false, false, Scales { rows: true, weights: false }),
-            ("F32, no weight scales", false, true, Scales { rows: false, weights: false }),
-            ("packed, no weight scales", true, false, Scales { rows: false, weights: false }),
+            ("row scales", false, true, Scales { rows: true, ..Scales::USUAL }),
+            ("only row scales", false, false, Scales { rows: true, weights: false, ..Scales::USUAL }),
+            ("F32, no weight scales", false, true, Scales { weights: false, ..Scales::USUAL }),
+            ("packed, no weight scales", true, false, Scales { weights: false, ..Scales::USUAL }),
         ] {
             list.problem(size, format!("matmul_int8 {} {form}", label(shape)), move |rng| {
                 Linear { shape, group: 0, packed, bias, scales }.problem(rng)
             });
         }
+    }
+}
+
+fn add_four_bits(list: &mut List) {
+    // The GEMVs, with rows that end within a vector, and then the kernels that follow an expansion.
+    let small = [([1, 2320, 37], 16), ([3, 48, 5], 16), ([9, 512, 70], 256), ([33, 4112, 9], 4)];
+    let medium = [([1, 3072, 18432], 256), ([20, 3840, 3840], 256), ([1035, 2688, 2001], 64)];
+    for (size, (shape, group)) in small.map(|it| (Small, it)).into_iter().chain(medium.map(|it| (Medium, it)))
+    {
+        for (format, name) in [(WeightFormat::Int4, "nibbles"), (WeightFormat::Codebook, "codebook")] {
+            let packed = (shape[0] % 3 == 0) == (format == WeightFormat::Int4);
+            let layer = Linear { packed, bias: !packed, ..Linear::new(shape, group) }.with_format(format);
+            let form = if packed { "packed, no bias" } else { "F32" };
+            list.problem(size, format!("matmul_int4 {} {name}, {form}", label(shape)), move |rng| {
+                layer.problem(rng)
+            });
+        }
+    }
+    for rows in [2, 7] {
+        list.problem(
+            Small,
+            format!("matmul_int4 {rows} rows: every relative scale, with ties"),
+            move |rng| {
+                let problem =
+                    Linear::new([rows, 256, 16], 64).with_format(WeightFormat::Codebook).problem(rng)?;
+                Ok(problem
+                    .edited(3, |entries| {
+                        entries[..6].copy_from_slice(&[0.5, -1.5, 0.25, 300.0, f32::INFINITY, f32::NAN])
+                    })
+                    .edited(4, |scales: &mut [u8]| {
+                        scales.iter_mut().zip(0..=u8::MAX).for_each(|(scale, bits)| *scale = bits)
+                    }))
+            },
+        );
     }
 }
 

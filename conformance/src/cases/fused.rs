@@ -21,20 +21,29 @@ fn add_int8_epilogues(list: &mut List) {
         (Small, [21, 128, 24], "shift"),
         (Small, [17, 4096, 20], "gate residual"),
         (Small, [65, 320, 136], "factor shift gate residual"),
+        (Small, [2, 128, 24], "nibbles factor shift gate residual"),
+        (Small, [37, 128, 24], "codebook gate residual"),
         (Medium, [1035, 2688, 2008], "factor shift gate residual"),
         (Medium, [4128, 3840, 3840], "residual"),
     ] {
-        list.problem(size, format!("matmul_int8_epilogue {}, {parts}", label(shape)), move |rng| {
+        let (op, format) = match parts.split(' ').next() {
+            Some("nibbles") => ("matmul_int4", WeightFormat::Int4),
+            Some("codebook") => ("matmul_int4", WeightFormat::Codebook),
+            _ => ("matmul_int8", WeightFormat::Int8),
+        };
+        let layer = Linear::new(shape, 64).with_format(format);
+        list.problem(size, format!("{op}_epilogue {}, {parts}", label(shape)), move |rng| {
             let [factor, shift, gate, residual] =
                 ["factor", "shift", "gate", "residual"].map(|part| parts.contains(part));
             let op = Int8Epilogue {
                 group: Group::new(64).ok(),
+                scales: layer.scales,
                 factor: factor.then_some(-0.3),
                 shift,
                 gate,
                 residual,
             };
-            let Problem { signature, inputs, .. } = Linear::new(shape, 64).problem(rng)?;
+            let Problem { signature, inputs, .. } = layer.problem(rng)?;
             let mut inputs: Vec<_> = signature.inputs().iter().copied().zip(inputs).collect();
             for (_, rows) in [(shift, 1), (gate, 1), (residual, m)].into_iter().filter(|it| it.0) {
                 inputs.push(floats(rng, &[n, rows])?);

@@ -28,6 +28,7 @@ use gyre_ops::DType::{
     Q6_K, Q8_0,
 };
 use gyre_ops::convrot::{Packed, Scales};
+use gyre_ops::four_bit::WeightFormat;
 use gyre_ops::linear::Epilogue;
 use gyre_ops::{
     Attention, Convolution, Function, Group, GroupNorm, Int8Epilogue, MoeTopK, Op, Pointwise, Refusal,

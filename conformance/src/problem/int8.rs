@@ -1,6 +1,7 @@
 //! Random problems for activation packing and the INT8 ConvRot matmul.
 
 use gyre_ops::convrot::{Packed, Scales};
+use gyre_ops::four_bit::{GROUP, WeightFormat};
 
 use super::*;
 
@@ -39,6 +40,12 @@ impl Linear {
         Self { shape, group, packed: false, bias: true, scales: Scales::USUAL }
     }
 
+    /// The same with weights of that format.
+    #[must_use]
+    pub fn with_format(self, format: WeightFormat) -> Self {
+        Self { scales: Scales { format, ..self.scales }, ..self }
+    }
+
     /// With random data.
     pub fn problem(self, rng: &mut Rng) -> Result<Problem, Refusal> {
         let [rows, k, n] = self.shape;
@@ -57,10 +64,21 @@ impl Linear {
         } else {
             floats(rng, &[k, rows])?
         };
-        let weights = input(DType::I8, &[k, n], |count| random::quants(rng, count))?;
+        let weights = match self.scales.format {
+            WeightFormat::Int8 => input(DType::I8, &[k, n], |count| random::quants(rng, count))?,
+            _ => input(DType::I8, &[k / 2, n], |count| random::values(count, || rng.u8(..)))?,
+        };
         let mut inputs = vec![weights, x];
         for (_, count) in [(self.scales.rows, rows), (self.scales.weights, n)].into_iter().filter(|it| it.0) {
             inputs.push(input(DType::F32, &[count], |count| random::scales(rng, count))?);
+        }
+        if self.scales.format == WeightFormat::Codebook {
+            // As in a checkpoint, the entries lie between -1 and 1, and the relative scales go from 32 to 128.
+            let entry = |at| (at as f32 - 8.0 + rng.f32()) / 8.0;
+            inputs.push(input(DType::F32, &[16], |count| (0..count).map(entry).collect::<Vec<_>>())?);
+            inputs.push(input(DType::F8_E4M3, &[k / GROUP, n], |count| {
+                random::values(count, || rng.u8(0x60..=0x70))
+            })?);
         }
         if self.bias {
             inputs.push(floats(rng, &[n])?);

@@ -3,9 +3,8 @@
 use super::*;
 
 pub fn fuse(flow: &mut Flow, node: NodeId) -> Option<()> {
-    let Op::MatMulInt8 { group } = flow[node].op() else { return None };
     let (mut epilogue, mut parts, mut inputs) =
-        (Int8Epilogue::none(group), vec![node], flow[node].inputs.clone());
+        (Int8Epilogue::after(flow[node].op())?, vec![node], flow[node].inputs.clone());
     let result = flow[node].output();
     if let Some(reader) = flow.sole_reader(node)
         && let Op::Map(Function::Scale { factor, offset: 0.0 }) = flow[reader].op()

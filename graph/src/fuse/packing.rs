@@ -1,7 +1,7 @@
 //! Splits the activation packing (rotate and quantize) out of INT8 matmuls. Matmuls with the same activations then
 //! share it, and it can be fused into a pointwise expression.
 
-use gyre_ops::convrot::Packed;
+use gyre_ops::convrot::{Packed, Scales};
 
 use super::*;
 
@@ -9,14 +9,15 @@ use super::*;
 const MAX_PACKED_BYTES: usize = 256 << 20;
 
 pub fn share(flow: &mut Flow, node: NodeId) -> Option<()> {
-    let op @ Op::MatMulInt8 { group: Some(group) } = flow[node].op() else { return None };
+    let group_of = |node: NodeId| Int8Epilogue::after(flow[node].op())?.group;
+    let group = group_of(node)?;
     let x = flow[node].inputs[1];
     if x.desc.dtype() != DType::F32 || x.desc.values() > MAX_PACKED_BYTES {
         return None;
     }
     let is_sibling = |&reader: &NodeId| {
         let takes_x = |input: &super::flow::Access| input.is_like(&x) && input.desc.width() == x.desc.width();
-        flow[reader].op() == op
+        group_of(reader) == Some(group)
             && takes_x(&flow[reader].inputs[1])
             && flow[reader].position >= flow[node].position
     };
@@ -27,7 +28,7 @@ pub fn share(flow: &mut Flow, node: NodeId) -> Option<()> {
         for &part in &parts {
             let mut inputs = flow[part].inputs.clone();
             inputs[1] = packed;
-            new_nodes.push(NewNode::new(Op::MatMulInt8 { group: None }, inputs, flow[part].output())?);
+            new_nodes.push(NewNode::new(Scales::of(flow[part].op()).op(None), inputs, flow[part].output())?);
         }
         flow.rewrite(Rewrite { parts, at: node, new_nodes, moves: Vec::new() })
     };

@@ -9,6 +9,9 @@ use super::*;
 pub struct Int8Epilogue {
     /// The matmul's rotation.
     pub group: Option<Group>,
+    /// The matmul's.
+    #[serde(default)]
+    pub scales: Scales,
     /// Multiplies every result. As a scale op does, it turns -0 into 0.
     pub factor: Option<f32>,
     /// Whether there are N F32 values to add.
@@ -23,7 +26,7 @@ pub struct Int8Epilogue {
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs, reason = "the epilogue documents them")]
 pub struct Inputs<'a, T> {
-    /// Those of [`Op::MatMulInt8`].
+    /// Those of the matmul.
     pub matmul: &'a [T],
     pub shift: Option<&'a T>,
     pub gate: Option<&'a T>,
@@ -33,7 +36,13 @@ pub struct Inputs<'a, T> {
 impl Int8Epilogue {
     /// The epilogue that changes nothing.
     pub fn none(group: Option<Group>) -> Self {
-        Self { group, factor: None, shift: false, gate: false, residual: false }
+        Self { group, scales: Scales::USUAL, factor: None, shift: false, gate: false, residual: false }
+    }
+
+    /// The same for `op`, if that is a dense INT8 matmul.
+    pub fn after(op: Op) -> Option<Self> {
+        let (Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. }) = op else { return None };
+        Some(Self { scales: Scales::of(op), ..Self::none(group) })
     }
 
     /// Names descriptions, addresses or anything else that there is one of for each input.
@@ -46,18 +55,19 @@ impl Int8Epilogue {
     /// The matmul of `signature`, without the epilogue.
     pub fn matmul(&self, signature: &Signature) -> Result<Signature, Refusal> {
         let inputs = self.inputs(signature.inputs()).matmul.to_vec();
-        Signature::new(Op::MatMulInt8 { group: self.group }, inputs, *signature.output())
+        Signature::new(self.scales.op(self.group), inputs, *signature.output())
     }
 }
 
 impl Definition for Int8Epilogue {
     fn properties(&self) -> Properties {
-        Properties::new("matmul_int8_epilogue")
+        let is_int8 = self.scales.format == four_bit::WeightFormat::Int8;
+        Properties::new(if is_int8 { "matmul_int8_epilogue" } else { "matmul_int4_epilogue" })
     }
 
     fn output(&self, inputs: &[TensorDesc], stated: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
         let Inputs { matmul, shift, gate, residual } = self.inputs(inputs);
-        let output = Op::MatMulInt8 { group: self.group }.output(matmul, stated)?;
+        let output = self.scales.op(self.group).output(matmul, stated)?;
         let (n, values) = (output.width(), output.values());
         for (desc, name, count) in
             [(shift, "the shift", n), (gate, "the gate", n), (residual, "the residual", values)]
@@ -68,20 +78,21 @@ impl Definition for Int8Epilogue {
     }
 
     fn cost(&self, signature: &Signature) -> Cost {
-        matmul::MatMul.cost(signature)
+        MatMulInt8 { group: self.group, scales: self.scales }.cost(signature)
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
         let Inputs { matmul: operands, shift, gate, residual } = self.inputs(inputs);
-        let matmul = MatMulInt8 { group: self.group, scales: Scales::USUAL };
-        Reference::rows(output, inputs[0].desc.width(), move |row| {
+        let matmul =
+            MatMulInt8 { group: self.group, scales: self.scales }.reference_rows(operands, output.rows());
+        Reference::rows(output, inputs[1].desc.width(), move |row| {
             let epilogue = |(column, y): (usize, f32)| {
                 let y = self.factor.map_or(y, |factor| Function::Scale { factor, offset: 0.0 }.apply(y, y));
                 let y = shift.map_or(y, |shift| y + shift.at::<f32>(column));
                 let y = gate.map_or(y, |gate| y * gate.at::<f32>(column));
                 residual.map_or(y, |residual| y + residual.at::<f32>(row * output.width() + column))
             };
-            matmul.reference_row(operands, output.rows(), row).into_iter().enumerate().map(epilogue).collect()
+            matmul(row).into_iter().enumerate().map(epilogue).collect()
         })
     }
 }

@@ -1,6 +1,9 @@
 //! The exact INT8 matmul of ConvRot.
 
+use std::borrow::Cow;
+
 use super::convrot::{MAX_DEPTH, Packed, dequantize, quantized};
+use super::four_bit::{self, Codebook, WeightFormat};
 use super::*;
 
 /// Which scales an INT8 layer takes as inputs. They follow its activations, in this order.
@@ -11,15 +14,27 @@ pub struct Scales {
     pub rows: bool,
     /// One for each output. Without them, the weights count as they are.
     pub weights: bool,
+    /// That of the weights, which may have a [`Codebook`] with relative scales.
+    #[serde(default)]
+    pub format: WeightFormat,
+}
+
+impl Default for Scales {
+    fn default() -> Self {
+        Self::USUAL
+    }
 }
 
 impl Scales {
     /// Those of [`Op::MatMulInt8`].
-    pub const USUAL: Self = Self { rows: false, weights: true };
+    pub const USUAL: Self = Self { rows: false, weights: true, format: WeightFormat::Int8 };
 
     /// Those of an INT8 layer of any kind.
     pub fn of(op: Op) -> Self {
-        if let Op::MatMulInt8With { scales, .. } = op { scales } else { Self::USUAL }
+        match op {
+            Op::MatMulInt8With { scales, .. } | Op::Int8Epilogue(Int8Epilogue { scales, .. }) => scales,
+            _ => Self::USUAL,
+        }
     }
 
     /// The INT8 layer that has them.
@@ -33,17 +48,29 @@ impl Scales {
 
     /// Names descriptions, addresses or data. This succeeds for the inputs of any [`Signature`] of the op.
     pub fn inputs<T: Copy>(self, inputs: &[T]) -> Result<MatMulInputs<T>, Refusal> {
-        let count = usize::from(self.rows) + usize::from(self.weights);
+        let has_codebook = self.format == WeightFormat::Codebook;
+        let count = usize::from(self.rows) + usize::from(self.weights) + 2 * usize::from(has_codebook);
         if !(count + 2..=count + 3).contains(&inputs.len()) {
             return Err(Refusal::InputCount {
-                expected: ["2 or 3", "3 or 4", "4 or 5"][count],
+                expected: ["2 or 3", "3 or 4", "4 or 5", "5 or 6", "6 or 7"][count],
                 found: inputs.len(),
             });
         }
         let mut rest = inputs[2..].iter().copied();
-        let [row_scales, weight_scales, bias] =
-            [self.rows, self.weights, true].map(|has| has.then(|| rest.next())?);
-        Ok(MatMulInputs { weights: inputs[0], activations: inputs[1], row_scales, weight_scales, bias })
+        let [row_scales, weight_scales, entries, relative_scales, bias] =
+            [self.rows, self.weights, has_codebook, has_codebook, true]
+                .map(|has| has.then(|| rest.next())?);
+        let codebook = entries
+            .zip(relative_scales)
+            .map(|(entries, relative_scales)| Codebook { entries, relative_scales });
+        Ok(MatMulInputs {
+            weights: inputs[0],
+            activations: inputs[1],
+            row_scales,
+            weight_scales,
+            codebook,
+            bias,
+        })
     }
 }
 
@@ -56,6 +83,7 @@ pub struct MatMulInputs<T> {
     pub activations: T,
     pub row_scales: Option<T>,
     pub weight_scales: Option<T>,
+    pub codebook: Option<Codebook<T>>,
     pub bias: Option<T>,
 }
 
@@ -87,10 +115,36 @@ pub(super) struct MatMulInt8 {
 }
 
 impl MatMulInt8 {
-    /// Row `row` of the `m` rows of the output.
-    pub fn reference_row(&self, inputs: &[Tensor<'_>], m: usize, row: usize) -> Vec<f32> {
-        let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
-            self.scales.inputs(inputs).expect("the signature is valid");
+    /// What gives each of the `m` rows of the output.
+    pub fn reference_rows<'a>(
+        &self,
+        inputs: &[Tensor<'a>],
+        m: usize,
+    ) -> impl Fn(usize) -> Vec<f32> + use<'a> {
+        let (group, inputs) = (self.group, self.scales.inputs(inputs).expect("the signature is valid"));
+        let shape = [inputs.activations.desc.width(), inputs.weights.desc.rows()];
+        let desc = TensorDesc::contiguous(DType::I8, &shape).expect("K is limited");
+        let bytes = match self.scales.format {
+            WeightFormat::Int8 => Cow::Borrowed(inputs.weights.bytes),
+            _ => Cow::Owned(four_bit::expand(inputs.weights, inputs.codebook)),
+        };
+        move |row| {
+            Self::reference_row(
+                group,
+                MatMulInputs { weights: Tensor { desc: &desc, bytes: &bytes }, ..inputs },
+                m,
+                row,
+            )
+        }
+    }
+
+    fn reference_row(
+        group: Option<Group>,
+        inputs: MatMulInputs<Tensor<'_>>,
+        m: usize,
+        row: usize,
+    ) -> Vec<f32> {
+        let MatMulInputs { weights, activations, row_scales, weight_scales, bias, .. } = inputs;
         let (quants, row_scale) = if activations.desc.dtype() == DType::I8 {
             let packed = Packed { depth: weights.desc.width(), rows: m };
             let scales = row_scales.unwrap_or_else(|| Tensor {
@@ -99,7 +153,7 @@ impl MatMulInt8 {
             });
             (bytemuck::cast_slice(activations.row_bytes(row)).to_vec(), scales.at(row))
         } else {
-            quantized(activations.row(row), self.group)
+            quantized(activations.row(row), group)
         };
         let biased = |(column, y): (usize, f32)| bias.map_or(y, |bias| y + bias.at::<f32>(column));
         matvec(weights, weight_scales, Some(0), &quants, row_scale)
@@ -112,15 +166,22 @@ impl MatMulInt8 {
 
 impl Definition for MatMulInt8 {
     fn properties(&self) -> Properties {
-        Properties::new("matmul_int8")
+        Properties::new(if self.scales.format == WeightFormat::Int8 { "matmul_int8" } else { "matmul_int4" })
     }
 
     fn output(&self, inputs: &[TensorDesc], stated: Option<[usize; 4]>) -> Result<TensorDesc, Refusal> {
-        let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
+        let MatMulInputs { weights, activations, row_scales, weight_scales, codebook, bias } =
             self.scales.inputs(inputs)?;
-        let [k, n, ..] = weights.shape();
-        weights.operand("the weights").typed(&[DType::I8])?.shaped([k, n, 1, 1])?.contiguous()?.wide()?;
+        let [row_bytes, n, ..] = weights.shape();
+        weights
+            .operand("the weights")
+            .typed(&[DType::I8])?
+            .shaped([row_bytes, n, 1, 1])?
+            .contiguous()?
+            .wide()?;
+        let k = row_bytes.saturating_mul(self.scales.format.per_byte());
         Refusal::check_limit("the width of an INT8 row", k, MAX_DEPTH)?;
+        self.scales.format.check(k, n, codebook)?;
         for (desc, name, count) in [
             (row_scales, "the row scales", activations.rows()),
             (weight_scales, "the weight scales", n),
@@ -149,13 +210,11 @@ impl Definition for MatMulInt8 {
     }
 
     fn cost(&self, signature: &Signature) -> Cost {
-        matmul::MatMul.cost(signature)
+        Cost::matmul(signature, signature.output().values(), signature.inputs()[1].width())
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
-        Reference::rows(output, inputs[0].desc.width(), move |row| {
-            self.reference_row(inputs, output.rows(), row)
-        })
+        Reference::rows(output, inputs[1].desc.width(), self.reference_rows(inputs, output.rows()))
     }
 }
 

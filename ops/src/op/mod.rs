@@ -21,6 +21,7 @@ pub mod convrot;
 mod copy;
 mod count_equal;
 mod depthwise;
+pub mod four_bit;
 mod get_rows;
 mod group_norm;
 pub mod hyper_connection;
@@ -96,7 +97,7 @@ pub enum Op {
         /// The rotation to give F32 activations before they are quantized. Packed ones already have theirs.
         group: Option<Group>,
     },
-    /// [`Op::MatMulInt8`] with other scales as inputs. Only the ggml plugin makes it.
+    /// [`Op::MatMulInt8`] with other scales as inputs, or with four-bit weights. Only the ggml plugin makes it.
     #[doc(hidden)]
     MatMulInt8With {
         /// The rotation to give F32 activations.
@@ -108,7 +109,7 @@ pub enum Op {
     /// Each weight matrix serves `c / a` and `d / b` consecutive batches.
     ///
     /// The activations are F32, or F16 or BF16 beside float weights. Devices may round them to the type of float
-    /// weights, or to F16 for FP8, and for block weights may quantize each 32 of them to 8 bits with an F32 scale.
+    /// weights, or to F16 or BF16 for FP8, and for block weights may quantize each 32 of them to 8 bits with an F32 scale.
     MatMul,
     /// [`Op::MatMul`] for a mixture of experts. Weights `[K, N, E]`, F32 activations `[K, I, T]` and I32 ids `[U, T]` give F32
     /// `[N, U, T]`, whose row `(u, t)` is the expert with id `(u, t)` times the activations `(u % I, t)`.

@@ -41,15 +41,27 @@ Tensors two_layers(Model &model, const Arguments &) {
     return {read_on(model, model.linear(ggml_add_inplace(ctx, y, model.noise(48, 1)), 9, 16, 1, true))};
 }
 
-// A layer in one of the four-bit forms, which is overwritten in place, and then an INT8 one.
+// Layers in one of the four-bit forms, with and without a bias, for one row and for many. The last has a gate and a
+// residual. The levels of `whole` need no rounding, and its scales are powers of two.
 Tensors four_bits(Model &model, const Arguments &form) {
     Builder &builder = model.builder;
-    ggml_tensor *packed = quantize(builder, ggml_neg(builder.ctx, model.noise(64, 5)), 64);
-    ggml_tensor *weights = model.quants(32, 48), *scales = model.scales(64, 48), *codebook = model.noise(16, 1, 60);
-    ggml_tensor *relative = model.weight(GGML_TYPE_F8_E4M3, 4, 48, [](int64_t at) { return 48 + at % 16; });
-    ggml_tensor *y = form.at(0) == "w4a4" ? linear_w4(builder, weights, packed, scales)
-                                          : linear_i8(builder, {weights, packed, nullptr, scales, nullptr, codebook, relative}, 64);
-    return {read_on(model, model.linear(ggml_add_inplace(builder.ctx, y, model.noise(48, 1)), 9, 16))};
+    const bool is_whole = form.at(0) == "whole";
+    auto linear = [&](ggml_tensor *x, bool has_bias) {
+        Layer layer = {model.quants(32, 64), quantize(builder, x, 64), nullptr, nullptr, has_bias ? model.noise(64, 1) : nullptr, nullptr, nullptr};
+        layer.weight_scales = is_whole ? model.weight(GGML_TYPE_F32, 64, 1, [](int64_t at) { return 1.0f / (64 << at % 3); }) : model.scales(64, 64);
+        if (form.at(0) != "w4a4") {
+            layer.codebook = is_whole ? model.weight(GGML_TYPE_F32, 16, 1, [](int64_t at) { return 8 * (at * 7 % 16) - 56; }) : model.noise(16, 1, 90);
+            layer.relative_scales = model.weight(GGML_TYPE_F8_E4M3, 4, 64, [](int64_t at) { return 56 + at % 7; });
+        }
+        return linear_w4(builder, layer, 64);
+    };
+    Tensors outputs;
+    for (int rows : {1, 37}) {
+        ggml_tensor *x = ggml_neg(builder.ctx, model.noise(64, rows));
+        ggml_tensor *y = linear(ggml_neg(builder.ctx, linear(x, false)), true);
+        outputs.push_back(ggml_add(builder.ctx, ggml_mul(builder.ctx, y, model.noise(64, 1)), x));
+    }
+    return outputs;
 }
 
 Tensors embedding(Model &model, const Arguments &) {
@@ -241,7 +253,7 @@ void flash_probe(const Arguments &arguments) {
 const Generation GENERATION = {
     R"(  forms                      every form of the INT8 ops
   layers                     two INT8 layers
-  four_bits w4a4|w4a8        a four-bit layer before an INT8 one
+  four_bits w4a4|w4a8|whole  four-bit layers
   embedding                  rows of an INT8 table before an INT8 layer
   overlapping                a layer whose result lies over its input
   fp8                        layers with FP8 weights
@@ -253,7 +265,7 @@ Further commands:
   linear f32|packed DEVICE CASE...
                              run the cases of the harness's command of that name
   probe DEVICE               time the graphs by which --flash-attn auto decides
-newer.cpp describes the option --run, and ops.h the option --drift.)",
+newer.cpp describes the option --run, and ops.h the options --drift and --four-bits.)",
     {{"forms", int8_forms}, {"layers", two_layers}, {"four_bits", four_bits}, {"embedding", embedding}, {"overlapping", overlapping},
      {"fp8", fp8_layers}, {"situ", situ}, {"rope", rope}},
     {{"merge", merge}, {"views", views}, {"linear", linear_cases}, {"probe", flash_probe}},

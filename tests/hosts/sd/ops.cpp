@@ -24,8 +24,14 @@ struct LongerAttributes {
 
 struct W4Attributes {
     int64_t shape[3];
-    int32_t has_bias;
+    // The kind and whether there is a bias, or in later revisions whether there is a bias and padding.
+    int32_t words[2];
 };
+
+bool has_kinds() {
+    static const std::string revision = options["four-bits"];
+    return revision == "kinds";
+}
 
 bool drifts(const char *name) {
     static const std::string drift = options["drift"];
@@ -124,7 +130,7 @@ std::vector<float> multiply(const Rows &x, const Layer &layer, const std::functi
     return results;
 }
 
-int nibble(const ggml_tensor *weights, int64_t at) { return bytes(weights)[at / 2] >> at % 2 * 4 & 15; }
+int nibble(const ggml_tensor *weights, int64_t at) { return bytes(weights)[at / 2] >> (at + drifts("nibbles")) % 2 * 4 & 15; }
 
 // Kernels
 
@@ -155,10 +161,32 @@ void run_linear(ggml_tensor *node) {
     store(node->data, results);
 }
 
+// The second kind sums in F32, and does not round its weights to INT8.
+std::vector<float> multiply_unrounded(const Rows &x, const Layer &layer) {
+    const int64_t width = layer.input->ne[0];
+    std::vector<float> results;
+    for (size_t row = 0; row < x.scales.size(); row++) {
+        for (int64_t column = 0; column < layer.weights->ne[1]; column++) {
+            float sum = 0;
+            for (int64_t i = 0, at = column * width; i < width; i++, at++) {
+                const float factor = floats(layer.weight_scales)[column] * fp8_value(GGML_TYPE_F8_E4M3, bytes(layer.relative_scales)[at / 16]);
+                sum += floats(layer.codebook)[nibble(layer.weights, at)] * factor * x.quants[row * width + i];
+            }
+            results.push_back(sum * x.scales[row] + (layer.bias ? floats(layer.bias)[column] : 0));
+        }
+    }
+    return results;
+}
+
 void run_w4(ggml_tensor *node) {
-    const Layer layer = {node->src[0], node->src[1], nullptr, node->src[2], nullptr, nullptr, nullptr};
-    auto weight = [&](int64_t at) { return (nibble(layer.weights, at) ^ 8) - 8; };
-    store(node->data, multiply(Rows::stored(layer.input, nullptr, ggml_nrows(node)), layer, weight));
+    ggml_tensor **sources = node->src;
+    const Rows x = Rows::stored(sources[1], nullptr, ggml_nrows(node));
+    if (has_kinds() && attributes<W4Attributes>(node).words[0] == 2) {
+        store(node->data, multiply_unrounded(x, {sources[0], sources[1], nullptr, sources[3], sources[5], sources[2], sources[4]}));
+        return;
+    }
+    const Layer layer = {sources[0], sources[1], nullptr, sources[2], sources[3], nullptr, nullptr};
+    store(node->data, multiply(x, layer, [&](int64_t at) { return (nibble(layer.weights, at) ^ 8) - 8; }));
 }
 
 void run_merge(ggml_tensor *node) {
@@ -280,10 +308,17 @@ ggml_tensor *linear_i8(Builder &builder, const Layer &given, int group) {
     return linear_op.apply(builder, sources, &attributes);
 }
 
-ggml_tensor *linear_w4(Builder &builder, ggml_tensor *weights, ggml_tensor *packed, ggml_tensor *weight_scales) {
-    const int64_t *ne = packed->src[0]->ne;
-    const W4Attributes attributes = {{ne[1], ne[2], ne[3]}, 0};
-    return w4_op.apply(builder, {weights, packed, weight_scales}, &attributes);
+ggml_tensor *linear_w4(Builder &builder, const Layer &layer, int group) {
+    if (layer.codebook && !has_kinds()) return linear_i8(builder, layer, group);
+    static int32_t garbage = 0;
+    const int64_t *ne = layer.input->src[0]->ne;
+    const int32_t has_bias = layer.bias != nullptr, kind = layer.codebook ? 2 : 1;
+    const W4Attributes attributes = {{ne[1], ne[2], ne[3]}, {has_kinds() ? kind : has_bias, has_kinds() ? has_bias : ++garbage}};
+    Tensors sources = {layer.weights, layer.input};
+    for (ggml_tensor *source : {layer.codebook, layer.weight_scales, layer.relative_scales, layer.bias}) {
+        if (source) sources.push_back(source);
+    }
+    return w4_op.apply(builder, sources, &attributes);
 }
 
 ggml_tensor *lora_merge(Builder &builder, ggml_tensor *weights, ggml_tensor *scales, ggml_tensor *delta, int group) {

@@ -7,6 +7,9 @@
 //   rotation    the rotation has other signs
 //   handle      an op keeps its name elsewhere
 //   kernel      a kernel must state a later version
+//   nibbles     four-bit weights have the even column in the high nibble
+//
+// `--four-bits=kinds` imitates the earlier revisions, in which the four-bit op has a kind and also takes a codebook.
 #pragma once
 
 #include "ggml-ext.h"
@@ -14,7 +17,7 @@
 
 // The sources of a linear layer. Only the first two are needed.
 struct Layer {
-    // I8 [K, N], or [K / 2, N] with a codebook.
+    // I8 [K, N], or [K / 2, N] with four bits.
     ggml_tensor *weights;
     // F32, the result of `quantize`, or I8 rows with `input_scales`.
     ggml_tensor *input;
@@ -30,8 +33,8 @@ void register_cpu_kernels(ggml_backend_dev_t);
 
 ggml_tensor *quantize(Builder &, ggml_tensor *x, int group);
 ggml_tensor *linear_i8(Builder &, const Layer &, int group);
-// Signed nibbles times packed activations.
-ggml_tensor *linear_w4(Builder &, ggml_tensor *weights, ggml_tensor *packed, ggml_tensor *weight_scales);
+// Four-bit weights times packed activations, as the revision writes that. Without a codebook, the nibbles are signed.
+ggml_tensor *linear_w4(Builder &, const Layer &, int group);
 // Bytes: a 32-bit status, the new scales and the new weights.
 ggml_tensor *lora_merge(Builder &, ggml_tensor *weights, ggml_tensor *scales, ggml_tensor *delta, int group);
 ggml_tensor *rope_apply(Builder &, ggml_tensor *x, ggml_tensor *table);

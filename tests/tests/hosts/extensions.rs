@@ -115,17 +115,44 @@ fn an_op_that_has_changed_under_its_name_is_not_misread() {
 }
 
 #[test]
-fn four_bit_layers_and_plain_callbacks_go_to_the_hosts_kernels() {
-    for (graph, op, reason) in [
-        ("four_bits w4a4", "sd.linear_w4_convrot.v1", "is not supported"),
-        ("four_bits w4a8", "sd.linear_i8.v1", "not 0x15"),
-        ("embedding", "CUSTOM", "is not supported"),
-    ] {
-        with_the_hosts_bits("bits", graph, |subject, printed| {
-            assert_fallback_or_left(subject, printed, op, reason);
-            assert_eq!(lines_with(printed, " runs matmul_int8").len(), STEPS);
+fn four_bit_layers_stay_on_the_device_in_both_revisions() {
+    // The earlier revision's CPU kernel does not round a codebook's levels, so it agrees only on whole ones.
+    for form in ["w4a4", "w4a8", "w4a4 --four-bits=kinds", "whole --four-bits=kinds"] {
+        with_the_hosts_bits("bits", &format!("four_bits {form}"), |_, printed| {
+            assert_nothing_is_left_to_the_host(printed);
+            assert_eq!(facts(printed, "step: "), [WHOLE; STEPS]);
+            let counts = [" runs matmul_int4(", " runs matmul_int4_epilogue(", "translates a graph"];
+            assert_eq!(counts.map(|part| lines_with(printed, part).len()), [2 * STEPS, 2 * STEPS, 1]);
         });
     }
+}
+
+#[test]
+fn a_codebook_gives_the_later_revisions_bits_in_both() {
+    let [Some(earlier), Some(later)] = ["--four-bits=kinds", ""]
+        .map(|option| Newer.run(&Subject::Cpu, "bits", &format!("four_bits w4a8 {option}")))
+    else {
+        return;
+    };
+    assert_eq!(facts(&earlier, "step: "), [WHOLE; STEPS]);
+    assert_eq!(facts(&earlier, "bits "), facts(&later, "bits "));
+}
+
+#[test]
+fn another_order_of_nibbles_is_not_misread() {
+    for (form, op) in [("w4a4", "sd.linear_w4_convrot.v1"), ("w4a8", "sd.linear_i8.v1")] {
+        with_the_hosts_bits("bits", &format!("four_bits {form} --drift=nibbles"), |subject, printed| {
+            assert_fallback_or_left(subject, printed, op, "the host's own kernel");
+        });
+    }
+}
+
+#[test]
+fn plain_callbacks_go_to_the_hosts_kernels() {
+    with_the_hosts_bits("bits", "embedding", |subject, printed| {
+        assert_fallback_or_left(subject, printed, "CUSTOM", "is not supported");
+        assert_eq!(lines_with(printed, " runs matmul_int8").len(), STEPS);
+    });
 }
 
 /// If a card took it, the host would use it in place of the ordinary ops that gyre fuses.
@@ -194,13 +221,13 @@ fn the_same_bytes_of_an_input_cross_the_bus_once_a_step() {
 }
 
 #[test]
-fn fp8_weights_are_cast_on_the_device() {
+fn fp8_weights_are_multiplied_without_a_cast() {
     for subject in subjects() {
-        // The activations are rounded to BF16.
-        let Some(printed) = Newer.compare(&subject, "fp8", 2e-5) else { return };
+        // The activations may be rounded to F16.
+        let Some(printed) = Newer.compare(&subject, "fp8", 1e-6) else { return };
         assert_nothing_is_left_to_the_host(&printed);
         for dtype in ["f8_e4m3", "f8_e5m2"] {
-            assert_eq!(lines_with(&printed, &format!(" runs copy({dtype}")).len(), STEPS);
+            assert_eq!(lines_with(&printed, &format!(" runs matmul({dtype}")).len(), STEPS);
         }
     }
 }

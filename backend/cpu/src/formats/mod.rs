@@ -6,6 +6,7 @@
 pub(crate) mod activations;
 mod codebook;
 pub(crate) mod convert;
+pub(crate) mod four_bit;
 mod i_quants;
 mod k_quants;
 mod legacy;

@@ -59,8 +59,9 @@ fn plan(level: IsaLevel, signature: &Signature) -> Result<Kernel, Refusal> {
         Op::LightningIndexer => lightning_indexer::plan(signature),
         Op::MatMul | Op::MatMulId => matmul::plan(level, signature)?,
         Op::MatMulIdInt8 { group } => matmul::int8::plan(Int8Epilogue::none(Some(group)), signature),
-        Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. } => {
-            matmul::int8::plan(Int8Epilogue::none(group), signature)
+        Op::MatMulInt8 { group } => matmul::int8::plan(Int8Epilogue::none(group), signature),
+        Op::MatMulInt8With { group, scales } => {
+            matmul::int8::plan(Int8Epilogue { scales, ..Int8Epilogue::none(group) }, signature)
         }
         Op::OutProd => out_prod::plan(signature),
         Op::Pointwise => pointwise::plan(signature)?,

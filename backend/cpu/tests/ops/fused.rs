@@ -117,7 +117,7 @@ proptest! {
             expected.iter_mut().zip(floats(&operand.bytes).into_iter().cycle()).for_each(|(y, x)| *y = step(*y, x));
             inputs.push(operand);
         }
-        let epilogue = Int8Epilogue { group: None, factor: scaled.then_some(0.3), shift, gate, residual };
+        let epilogue = Int8Epilogue { factor: scaled.then_some(0.3), shift, gate, residual, ..Int8Epilogue::none(None) };
         for (isa, actual) in Node::new(Op::Int8Epilogue(epilogue), inputs).on_every_level() {
             assert!(floats(&actual) == expected, "{isa}");
         }

@@ -15,6 +15,10 @@ pub const KERNEL_CAPTURE_SAFE: u32 = 1;
 pub const HEADER_WORDS: usize = 6;
 /// The one of them that holds whatever was on the host's stack.
 pub const PADDING_WORD: usize = 3;
+/// An op whose attributes may end in such a word too.
+pub const FOUR_BIT_LINEAR: &str = "sd.linear_w4_convrot.v1";
+/// That word. Where it is no padding, it says only what the number of sources does.
+pub const FOUR_BIT_PADDING_WORD: usize = HEADER_WORDS + 7;
 
 /// `ggml_ext_op_get`, which gives null for any node but an extension's.
 pub type GetOp = unsafe extern "C" fn(*const Tensor) -> *const OpDefinition;

@@ -7,7 +7,7 @@
 
 use super::*;
 use crate::ggml::abi::GGML_MAX_SRC;
-use crate::ggml::abi::extensions::PADDING_WORD;
+use crate::ggml::abi::extensions::{FOUR_BIT_LINEAR, FOUR_BIT_PADDING_WORD, PADDING_WORD};
 use crate::ggml::host::UseCounts;
 
 /// A model whose experts stay on the CPU is a few splits for each layer.
@@ -29,6 +29,9 @@ pub fn write_key(backend: usize, nodes: &[Tensor], uses: UseCounts, key: &mut Ve
         let mut parameters = *node.parameters();
         if node.extension().is_some() {
             parameters[PADDING_WORD] = 0;
+            if node.variant() == FOUR_BIT_LINEAR {
+                parameters[FOUR_BIT_PADDING_WORD] = 0;
+            }
         }
         let pairs = parameters.as_chunks().0.iter();
         key.extend(pairs.map(|&[low, high]| (high as usize) << 32 | low.cast_unsigned() as usize));

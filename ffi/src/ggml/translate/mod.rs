@@ -21,6 +21,7 @@ mod sparse;
 mod verify;
 
 use gyre_ops::convrot::{Packed, Scales};
+use gyre_ops::four_bit::{self, WeightFormat};
 use gyre_ops::{
     Attention, Convolution, DType, Function, Group, GroupNorm, Op, Refusal, Resize, Rope, RopeMode, Sampling,
     Signature, Space, TensorDesc, Timesteps, Unary, Unfold, Window, Yarn,

@@ -3,6 +3,9 @@
 //! The host has changed its ops without renaming them, and a new order of sources or another packing shows in no
 //! shape. The probe's inputs are small integers and powers of two, so the order of the arithmetic changes no bit.
 //! Any other difference counts, even in how a scale is rounded, since gyre promises bit-exact agreement with the host.
+//!
+//! Only a codebook's levels are left out of that. The format rounds them to INT8, which some of the host's CPU kernels
+//! skip, so the probe's are whole numbers.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -17,6 +20,7 @@ use crate::sync::Mutex;
 const ACTIVATIONS: [usize; 4] = [256, 2, 3, 1];
 const ROWS: usize = ACTIVATIONS[1] * ACTIVATIONS[2];
 const OUTPUTS: usize = 5;
+const CODEBOOK: [usize; 4] = [16, 1, 1, 1];
 
 /// An op with its attributes, excluding the shape.
 type Variant = (ExtensionOp, [i32; 2]);
@@ -24,13 +28,14 @@ type Variant = (ExtensionOp, [i32; 2]);
 static VERIFIED: LazyLock<Mutex<HashMap<Variant, bool>>> = LazyLock::new(Mutex::default);
 
 /// Refuses `operation` if the host computes its `variant` differently. Without a kernel of the host's, nothing can be compared.
-pub fn check(operation: &Operation, variant: Variant) -> Result<(), Refusal> {
+/// `sources` says which of the node's sources each input is.
+pub fn check(operation: &Operation, sources: &[usize], variant: Variant) -> Result<(), Refusal> {
     let known = VERIFIED.lock().get(&variant).copied();
     let agrees = match known {
         Some(agrees) => agrees,
         None if !cpu_backend::supports(operation.output) => true,
         None => {
-            let agrees = agrees(operation, &probe_for(&operation.signature()?)?);
+            let agrees = agrees(operation, sources, &probe_for(&operation.signature()?)?);
             *VERIFIED.lock().entry(variant).or_insert(agrees)
         }
     };
@@ -52,6 +57,16 @@ fn fill(index: usize, desc: &TensorDesc) -> Vec<u64> {
     let integers = (0..desc.values()).map(|at| ((at + 1) * (at + index + 3) % 251) as i32 - 125);
     match desc.dtype() {
         DType::I8 => words(&integers.map(|integer| integer as u8).collect::<Vec<_>>()),
+        // From 1 to 3, in halves.
+        DType::F8_E4M3 => words(
+            &integers
+                .map(|it| [0x38, 0x3c, 0x40, 0x42, 0x44][it.rem_euclid(5) as usize])
+                .collect::<Vec<u8>>(),
+        ),
+        // Even numbers, whose products with those stay within INT8.
+        _ if desc.shape() == CODEBOOK => {
+            words(bytemuck::cast_slice(&integers.map(|it| (it / 6 * 2) as f32).collect::<Vec<_>>()))
+        }
         _ if desc.shape() == ACTIVATIONS => {
             words(bytemuck::cast_slice(&integers.map(|it| it as f32).collect::<Vec<_>>()))
         }
@@ -87,16 +102,22 @@ fn probe_for(signature: &Signature) -> Result<Probe, Refusal> {
     if let Op::QuantizeConvRot { .. } = op {
         return Probe::new(op, vec![rows(DType::F32)?]);
     }
-    let given = Scales::of(op).inputs(signature.inputs())?;
+    let (scales, k) = (Scales::of(op), ACTIVATIONS[0]);
+    let given = scales.inputs(signature.inputs())?;
     let is_packed = given.activations.dtype() == DType::I8 && given.row_scales.is_none();
     let packing = Probe::new(Op::QuantizeConvRot { group: Group::ONE }, vec![rows(DType::F32)?])?;
     let mut descs = vec![
-        TensorDesc::contiguous(DType::I8, &[ACTIVATIONS[0], OUTPUTS])?,
+        TensorDesc::contiguous(DType::I8, &[k / scales.format.per_byte(), OUTPUTS])?,
         if is_packed { *packing.signature.output() } else { rows(given.activations.dtype())? },
     ];
-    for (vector, length) in [(given.row_scales, ROWS), (given.weight_scales, OUTPUTS), (given.bias, OUTPUTS)]
-    {
-        descs.extend(vector.map(|_| TensorDesc::contiguous(DType::F32, &[length])).transpose()?);
+    for (input, shape) in [
+        (given.row_scales, &[ROWS][..]),
+        (given.weight_scales, &[OUTPUTS]),
+        (given.codebook.map(|it| it.entries), &CODEBOOK),
+        (given.codebook.map(|it| it.relative_scales), &[k / four_bit::GROUP, OUTPUTS]),
+        (given.bias, &[OUTPUTS]),
+    ] {
+        descs.extend(input.map(|it| TensorDesc::contiguous(it.dtype(), shape)).transpose()?);
     }
     let mut probe = Probe::new(op, descs)?;
     if is_packed {
@@ -106,12 +127,14 @@ fn probe_for(signature: &Signature) -> Result<Probe, Refusal> {
 }
 
 /// Whether the host gives the reference's result for a node like that of `operation`, with the operands of `probe`.
-fn agrees(operation: &Operation, probe: &Probe) -> bool {
+fn agrees(operation: &Operation, places: &[usize], probe: &Probe) -> bool {
     let Probe { signature, inputs } = probe;
     let (mut inputs, mut found) = (inputs.clone(), probe.empty_result());
     let operands = operation.inputs.iter().zip(signature.inputs()).zip(&mut inputs);
-    let sources = operands
-        .map(|((&like, desc), data)| ShadowTensor::new(like, data.as_mut_ptr().cast()).leaf().resized(desc));
+    let mut sources: Vec<_> = places.iter().map(|_| None).collect();
+    for (((&like, desc), data), &place) in operands.zip(places) {
+        sources[place] = Some(ShadowTensor::new(like, data.as_mut_ptr().cast()).leaf().resized(desc));
+    }
     let mut node = ShadowTensor::new(operation.output, found.as_mut_ptr().cast()).resized(signature.output());
     let mut written = signature.output().span();
     if let Op::QuantizeConvRot { .. } = signature.op() {
@@ -121,8 +144,7 @@ fn agrees(operation: &Operation, probe: &Probe) -> bool {
         node.parameters()[HEADER_WORDS..][..2 * shape.len()].copy_from_slice(bytemuck::cast_slice(&shape));
     }
     // SAFETY: each shadow tensor has the type of its operand, and memory for its new shape that outlives the call.
-    let outcome =
-        CpuBackend::open().and_then(|mut cpu| unsafe { cpu.compute(node, sources.map(Some).collect(), 1) });
+    let outcome = CpuBackend::open().and_then(|mut cpu| unsafe { cpu.compute(node, sources, 1) });
     let written = |result: &[u64]| bytemuck::cast_slice::<_, u8>(result)[..written].to_vec();
     outcome.is_ok() && written(&found) == written(&probe.expected())
 }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use gyre::{DType, Function, Group, Int8Preference, Op, Rope, RopeMode, Value};
+use gyre_ops::convrot::Scales;
+use gyre_ops::four_bit::WeightFormat;
 use gyre_tests::sim::Simulator;
 
 use super::Sample;
@@ -81,6 +83,20 @@ fn exact_layers(tokens: usize) -> Sample {
     s
 }
 
+/// A four-bit matmul and an INT8 one of the same activations, which are then added.
+fn mixed_widths() -> Sample {
+    let mut s = Sample::new(5, 0.0);
+    let x = s.floats(&[WIDTH, 5]);
+    let results = [WeightFormat::Int4, WeightFormat::Int8].map(|format| {
+        let weights = s.noise(DType::I8, &[WIDTH / format.per_byte(), 24], 1.0);
+        let scales = s.noise(DType::F32, &[24], 1e-3);
+        s.apply(Scales { format, ..Scales::USUAL }.op(Group::new(64).ok()), &[weights, x, scales])
+    });
+    let y = s.map(Function::Add, &results);
+    s.output(y);
+    s
+}
+
 fn experts(tokens: usize) -> Sample {
     let (mut s, count, used) = (Sample::new(4, 4.0 * ONE_QUANTIZER), 6, 2);
     let ids: Vec<i32> = (0..used * tokens).map(|_| s.rng.i32(-1..count as i32)).collect();
@@ -131,6 +147,12 @@ fn layers_fuse_on_a_simulated_card() {
 #[test]
 fn layers_fuse_on_real_cards() {
     subjects::real_routes().iter().take(1).for_each(check_layers);
+}
+
+#[test]
+fn a_four_bit_matmul_shares_packed_activations_and_takes_an_epilogue() {
+    let steps = mixed_widths().check(&subjects::cpu_tiers()[0], "mixed widths").0;
+    assert_eq!(steps, ["quantize_convrot", "matmul_int8", "matmul_int4_epilogue"]);
 }
 
 #[test]

@@ -2,18 +2,21 @@
 //!
 //! A K subtile is one vector of bytes. A packed row is the [`Int8Dot::exact_parts`] of its subtiles and then a
 //! [`RowTrailer`]. A *word* is one 32-bit lane of that. For each word, in the same order, a panel holds the matching
-//! weights of a few vectors of columns, so that the microkernel multiplies them by one broadcast word.
+//! weights of a few vectors of columns, so that the microkernel multiplies them by one broadcast word. Four-bit weights
+//! are expanded as they are loaded.
 
 use std::borrow::Cow;
 
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 use gyre_ops::Group;
 use gyre_ops::convrot::{MatMulInputs, Packed, Scales, dequantize};
+use gyre_ops::four_bit::WeightFormat;
 use gyre_ops::matmul::{expert_input, index_below};
 
 use super::driver::{GEMV_ROWS, Layout, Matmul, Tile, cost, run};
 use super::gemm::{Dot, MR, MicroTile, PanelSource, Panels, dot_panel, vectors};
 use super::*;
+use crate::formats::four_bit::FourBitWeights;
 use crate::formats::prefetch::GemvPrefetcher;
 use crate::simd::CACHE_LINE;
 
@@ -64,6 +67,8 @@ struct Int8Matmul<'a, S> {
     experts: Option<Experts<'a>>,
     activations: Activations<'a>,
     weights: &'a [u8],
+    row_bytes: usize,
+    four_bit: Option<FourBitWeights<'a>>,
     /// One for each row of weights.
     weight_scales: Cow<'a, [f32]>,
     bias: Option<&'a [f32]>,
@@ -130,12 +135,14 @@ impl<S: Int8Dot> Matmul for Int8Matmul<'_, S> {
                 let weights = array(|at| self.weight_row(matrix, columns[at]));
                 for row in 0..tile.height() {
                     let (words, trailer) = self.activations(tile, row);
-                    let acc = dot_rows(
-                        self.simd,
-                        weights,
-                        cast_slice(words),
-                        GemvPrefetcher::new(weights[0], row, tile.height()),
-                    );
+                    let prefetcher = GemvPrefetcher::new(weights[0], row, tile.height());
+                    let acc = match &self.four_bit {
+                        Some(four_bit) => {
+                            let starts = array(|at| columns[at] * self.k);
+                            dot_four_bit_rows(self.simd, four_bit, starts, cast_slice(words), prefetcher)
+                        }
+                        None => dot_rows(self.simd, weights, cast_slice(words), prefetcher),
+                    };
                     let results = array(|at| {
                         let (sum, column) = (acc[at].wrapping_add(trailer.correction), columns[at]);
                         dequantize(
@@ -198,9 +205,11 @@ impl<'a, S: Int8Dot> Int8Matmul<'a, S> {
                     id_bytes,
                 }),
             ),
-            (op, inputs) => (Scales::of(op).inputs(inputs)?, None),
+            (_, inputs) => (epilogue.scales.inputs(inputs)?, None),
         };
-        let MatMulInputs { weights, activations, row_scales, weight_scales, bias } = matmul;
+        let MatMulInputs { weights, activations, row_scales, weight_scales, codebook, bias } = matmul;
+        let four_bit =
+            (epilogue.scales.format != WeightFormat::Int8).then(|| FourBitWeights::new(weights, codebook));
         let (desc, n) = (descs[1], signature.output().width());
         let activations = if desc.dtype() == DType::I8 {
             let packed = Packed { depth: desc.width(), rows: signature.output().rows() };
@@ -223,6 +232,8 @@ impl<'a, S: Int8Dot> Int8Matmul<'a, S> {
             experts,
             activations,
             weights,
+            row_bytes: descs[0].width(),
+            four_bit,
             weight_scales,
             bias,
             factor,
@@ -240,7 +251,7 @@ impl<'a, S: Int8Dot> Int8Matmul<'a, S> {
     /// Columns past the end repeat the last.
     #[inline(always)]
     fn weight_row(&self, matrix: usize, column: usize) -> &[u8] {
-        &self.weights[(matrix + column.min(self.n - 1)) * self.k..][..self.k]
+        &self.weights[(matrix + column.min(self.n - 1)) * self.row_bytes..][..self.row_bytes]
     }
 
     #[inline(always)]
@@ -257,12 +268,16 @@ impl<'a, S: Int8Dot> Int8Matmul<'a, S> {
                 array(|lane| self.weight_row(matrix, column + vector * S::LANES + lane));
             let chunks = panel.chunks_exact_mut(Self::SUBTILE_WORDS * Self::VECTORS);
             for (start, packed) in (first_k..).step_by(S::BYTES).zip(chunks) {
-                if start + S::BYTES <= self.k {
+                if start + S::BYTES <= self.k && self.four_bit.is_none() {
                     self.pack_subtile(|lane| &rows[lane][start..][..S::BYTES], vector, packed);
                 } else {
                     let mut padded = [self.simd.zero(); MAX_LANES];
-                    for (padded, row) in padded.iter_mut().zip(rows) {
-                        *padded = self.simd.load(&row[start..]);
+                    for (lane, padded) in padded[..S::LANES].iter_mut().enumerate() {
+                        let own = (column + vector * S::LANES + lane).min(self.n - 1);
+                        *padded = match &self.four_bit {
+                            Some(four_bit) => four_bit.load(self.simd, own * self.k + start),
+                            None => self.simd.load(&rows[lane][start..]),
+                        };
                     }
                     self.pack_subtile(|lane| bytes_of(&padded[lane]), vector, packed);
                 }
@@ -362,22 +377,56 @@ fn dot_rows<S: Int8Dot>(
     for (subtile, quants) in (0..whole).zip(packed.chunks_exact(S::EXACT_PARTS)) {
         prefetcher.advance(S::BYTES);
         for (acc, row) in acc.iter_mut().zip(&weights) {
-            *acc = dot_subtile(simd, *acc, &row[subtile * S::BYTES..][..S::BYTES], quants);
+            *acc = dot_subtile(simd, *acc, simd.load(&row[subtile * S::BYTES..][..S::BYTES]), quants);
         }
     }
     if whole * S::BYTES < k {
         for (acc, row) in acc.iter_mut().zip(&weights) {
-            *acc = dot_subtile(simd, *acc, &row[whole * S::BYTES..], &packed[whole * S::EXACT_PARTS..]);
+            *acc = dot_subtile(
+                simd,
+                *acc,
+                simd.load(&row[whole * S::BYTES..]),
+                &packed[whole * S::EXACT_PARTS..],
+            );
         }
     }
+    sum_lanes(simd, acc)
+}
+
+/// The same for the rows of four-bit weights that start at `starts`. Past the end of K, the activations are zero.
+#[inline(always)]
+fn dot_four_bit_rows<S: Int8Dot>(
+    simd: S,
+    weights: &FourBitWeights,
+    starts: [usize; GEMV_COLUMNS],
+    packed: &[S::Vector],
+    mut prefetcher: GemvPrefetcher,
+) -> [i32; GEMV_COLUMNS] {
+    let mut acc = [simd.zero(); GEMV_COLUMNS];
+    for (subtile, quants) in packed.chunks_exact(S::EXACT_PARTS).enumerate() {
+        prefetcher.advance(S::BYTES / 2);
+        for (acc, start) in acc.iter_mut().zip(starts) {
+            *acc = dot_subtile(simd, *acc, weights.load(simd, start + subtile * S::BYTES), quants);
+        }
+    }
+    sum_lanes(simd, acc)
+}
+
+#[inline(always)]
+fn sum_lanes<S: Simd>(simd: S, acc: [S::Vector; GEMV_COLUMNS]) -> [i32; GEMV_COLUMNS] {
     let acc = simd.sum_segments_i32(acc);
     let segments: &[[i32; GEMV_COLUMNS]] = cast_slice(bytes_of(&acc));
     array(|at| segments.iter().fold(0i32, |sum, segment| sum.wrapping_add(segment[at])))
 }
 
 #[inline(always)]
-fn dot_subtile<S: Int8Dot>(simd: S, mut acc: S::Vector, weights: &[u8], quants: &[S::Vector]) -> S::Vector {
-    let parts = simd.exact_parts(simd.bias_weights(simd.load(weights)));
+fn dot_subtile<S: Int8Dot>(
+    simd: S,
+    mut acc: S::Vector,
+    weights: S::Vector,
+    quants: &[S::Vector],
+) -> S::Vector {
+    let parts = simd.exact_parts(simd.bias_weights(weights));
     for part in 0..S::EXACT_PARTS {
         acc = simd.dot_exact(acc, parts[part], quants[part]);
     }

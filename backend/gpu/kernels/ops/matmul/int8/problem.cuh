@@ -3,6 +3,7 @@
 // A layer's matrices are tiled as one. Stacked matrices follow each other, each from a multiple of 32 columns. Gate and
 // up alternate in strips of a few columns, so that a thread has both accumulators of each result.
 #pragma once
+#include "formats/four_bit.cuh"
 #include "ops/moe/experts.cuh"
 #include "tile/glu.cuh"
 
@@ -47,6 +48,8 @@ struct Int8Params {
     int strip;
     // Whether each even column of each row of results, and of the residual, is 8-byte aligned.
     int stores_pairs;
+    // For the GEMV of four-bit weights.
+    Codebook codebook;
 };
 
 // Where one of the layer's columns lies. That may be past the end of the matrix.

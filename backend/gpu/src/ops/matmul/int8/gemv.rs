@@ -52,6 +52,7 @@ impl OneRow {
             && is_fully_aligned(activations)
             && layer.norm.is_none_or(|(_, weights)| is_fully_aligned(&weights) && k <= MAX_NORM_WIDTH)
             && !layer.scales.is_empty()
+            && !layer.has_four_bits
             && !layer.rescales();
         let ids = expert_ids.map_or(Some(Zeroable::zeroed()), |ids| ExpertIds::of(&ids, activations).ok())?;
         let Tiling { params, ctas, threads, shared_bytes } =

@@ -1,6 +1,7 @@
 //! Every op that is an INT8 layer, in one form.
 
-use gyre_ops::convrot::{MatMulInputs, Scales};
+use gyre_ops::convrot::MatMulInputs;
+use gyre_ops::four_bit::{Codebook, WeightFormat};
 use gyre_ops::linear::Epilogue;
 use gyre_ops::{Group, Int8Epilogue};
 
@@ -14,6 +15,8 @@ pub(in crate::ops::matmul) struct Layer<T> {
     pub weights: Vec<T>,
     pub scales: Vec<T>,
     pub biases: Vec<T>,
+    pub has_four_bits: bool,
+    pub codebook: Option<Codebook<T>>,
     pub activations: T,
     /// For activations that are plain I8 rows.
     pub row_scales: Option<T>,
@@ -27,13 +30,26 @@ pub(in crate::ops::matmul) struct Layer<T> {
     pub residual: Option<T>,
 }
 
+impl Layer<TensorDesc> {
+    /// Four-bit weights are described as they are once expanded.
+    pub fn to_plan(signature: &Signature) -> Result<Self, Refusal> {
+        let mut layer = Self::of(signature.op(), signature.inputs())?;
+        if layer.has_four_bits {
+            let weights = &mut layer.weights[0];
+            Refusal::check_layout(weights.alignment() >= 8, "four-bit weights", "aligned to 8 bytes")?;
+            *weights = TensorDesc::contiguous(DType::I8, &[layer.activations.width(), weights.rows()])?;
+        }
+        Ok(layer)
+    }
+}
+
 impl<T: Copy> Layer<T> {
     pub fn of(op: Op, inputs: &[T]) -> Result<Self, Refusal> {
+        if let Some(epilogue) = Int8Epilogue::after(op) {
+            return Self::of_one_matrix(epilogue, inputs);
+        }
         match op {
-            Op::MatMulInt8 { group } | Op::MatMulInt8With { group, .. } => {
-                Self::of_one_matrix(Int8Epilogue::none(group), Scales::of(op), inputs)
-            }
-            Op::Int8Epilogue(epilogue) => Self::of_one_matrix(epilogue, Scales::USUAL, inputs),
+            Op::Int8Epilogue(epilogue) => Self::of_one_matrix(epilogue, inputs),
             Op::Linear(layer) => Self::of_linear(layer, inputs),
             op => {
                 let layer = gyre_ops::Linear::of_matmul(op).ok_or(Refusal::Op { name: op.name().into() })?;
@@ -42,16 +58,18 @@ impl<T: Copy> Layer<T> {
         }
     }
 
-    fn of_one_matrix(epilogue: Int8Epilogue, scales: Scales, inputs: &[T]) -> Result<Self, Refusal> {
+    fn of_one_matrix(epilogue: Int8Epilogue, inputs: &[T]) -> Result<Self, Refusal> {
         let fused = epilogue.inputs(inputs);
-        let MatMulInputs { weights, activations, row_scales, weight_scales, bias } =
-            scales.inputs(fused.matmul)?;
+        let MatMulInputs { weights, activations, row_scales, weight_scales, codebook, bias } =
+            epilogue.scales.inputs(fused.matmul)?;
         Ok(Self {
             group: epilogue.group,
             epilogue: if epilogue.residual { Epilogue::Residual } else { Epilogue::Single },
             weights: vec![weights],
             scales: weight_scales.into_iter().collect(),
             biases: bias.into_iter().collect(),
+            has_four_bits: epilogue.scales.format != WeightFormat::Int8,
+            codebook,
             activations,
             row_scales,
             norm: None,
@@ -71,6 +89,8 @@ impl<T: Copy> Layer<T> {
             weights: inputs.weights.to_vec(),
             scales: inputs.scales.to_vec(),
             biases: inputs.biases.to_vec(),
+            has_four_bits: false,
+            codebook: None,
             activations: *inputs.activations,
             row_scales: None,
             norm: layer.norm.zip(inputs.norm_weights.copied()),

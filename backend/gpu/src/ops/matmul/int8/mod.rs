@@ -2,8 +2,9 @@
 //!
 //! One row goes to a GEMV that does everything. Otherwise a pass has up to four launches: `moe_sort` with experts,
 //! `convrot_quantize` for F32 activations, one matmul for all the matrices, and `int8_epilogue` after
-//! split-K or a BLAS.
+//! split-K or a BLAS. Four-bit weights may be expanded before the first pass.
 
+mod four_bit;
 pub mod gemm;
 mod gemv;
 mod layer;
@@ -13,6 +14,7 @@ mod tiling;
 
 use gyre_ops::convrot::Packed;
 
+use self::four_bit::Expansion;
 use self::gemm::{Gemm, Shape};
 use self::gemv::{FewRows, OneRow};
 use self::layer::Layer;
@@ -23,7 +25,7 @@ use super::*;
 use crate::arch::route::Int8Route;
 use crate::arch::tuned::Tuned;
 use crate::blas::{MAX_OPERAND_BYTES, VendorGemm};
-use crate::ops::args::{ConvrotQuantizeParams, ExpertIds, Glu, Int8Params, NextWeights};
+use crate::ops::args::{Codebook, ConvrotQuantizeParams, ExpertIds, Glu, Int8Params, NextWeights};
 use crate::ops::moe::sort::{self, ExpertSort, MAX_EXPERTS};
 
 /// Up to this many rows, a GEMM is bound by reading its weights.
@@ -38,12 +40,13 @@ pub(crate) fn catalog(target: &Target) -> Vec<Kernel> {
     let gemms = tiling::shipped(target).map(|tiling| tiling.configured());
     gemms
         .chain([gemm::EPILOGUE])
+        .chain(four_bit::catalog())
         .chain([gemv::ONE_ROW, gemv::FEW_ROWS].into_iter().filter(|_| gemv::runs_on(&target.caps())))
         .collect()
 }
 
 pub(crate) fn plan(props: &DeviceProps, signature: &Signature) -> PlanResult {
-    let layer = Layer::of(signature.op(), signature.inputs())?;
+    let layer = Layer::to_plan(signature)?;
     let has_own_tensor_route = matches!(props.int8_route, Int8Route::Wgmma | Int8Route::Mma);
     // Hosts convert experts only if this accepts them, so it refuses at every batch size those that either kernel would.
     if layer.expert_ids.is_some() {
@@ -70,6 +73,12 @@ pub(crate) fn plan(props: &DeviceProps, signature: &Signature) -> PlanResult {
         return Err(Refusal::Op { name: signature.op().name().into() });
     }
     let choose = |shape: Shape, needs: Needs| {
+        if layer.has_four_bits
+            && needs.is_aligned
+            && let Some(gemv) = four_bit::gemv(shape.m, shape.k)
+        {
+            return Matmul::Gemm(gemv);
+        }
         let few_rows =
             (has_own_tensor_route && needs.is_aligned).then(|| FewRows::plan(props, &layer, shape.m));
         few_rows.flatten().map_or_else(
@@ -97,6 +106,8 @@ pub struct Linear {
     /// Without their address. A dense layer has one slot.
     expert_ids: ExpertIds,
     sort: Option<ExpertSort>,
+    /// For four-bit weights, unless the matmul reads them as they are.
+    expansion: Option<Expansion>,
     /// For F32 activations.
     quantizer: Option<Quantizer>,
     matmul: Matmul,
@@ -120,7 +131,7 @@ impl Linear {
         signature: &Signature,
         choose: impl FnOnce(Shape, Needs) -> Matmul,
     ) -> Result<Self, Refusal> {
-        let layer = Layer::of(signature.op(), signature.inputs())?;
+        let layer = Layer::to_plan(signature)?;
         let Layer { weights, activations, .. } = &layer;
         let ([k, n, experts, _], is_packed) = (weights[0].shape(), activations.dtype() == DType::I8);
         check_operands(&layer, signature.output())?;
@@ -157,6 +168,8 @@ impl Linear {
                 .then(|| ExpertSort::plan(count(shape.m), count(experts), gemm.tile_rows(), &mut scratch));
             params.partials = scratch.reserve(gemm.partial_bytes(shape.m, shape.n));
         }
+        let is_expanded = layer.has_four_bits && !matches!(&matmul, Matmul::Gemm(gemm) if gemm.is_gemv());
+        let expansion = is_expanded.then(|| Expansion::plan(k * n, &mut scratch)).transpose()?;
         let quantizer = (!is_packed).then(|| Quantizer::choose(props, activations, layer.group));
         if quantizer.is_some() {
             let rows = sort.map_or(shape.m, |sort| sort.max_positions(count(shape.m)) as usize);
@@ -171,13 +184,14 @@ impl Linear {
         let is_streamed = matches!(&matmul, Matmul::Gemm(gemm) if gemm.is_wgmma() && m <= MAX_STREAMED_ROWS);
         let next_weights =
             if is_streamed { NextWeights::plan(props, props.sm_count as usize) } else { Zeroable::zeroed() };
-        let pdl_inputs = (0..weights.len()).filter(|_| starts_early).collect();
+        let pdl_inputs = (0..weights.len()).filter(|_| starts_early && !is_expanded).collect();
         Ok(Self {
             op: signature.op(),
             tokens,
             pass_tokens,
             expert_ids,
             sort,
+            expansion,
             quantizer,
             matmul,
             params,
@@ -188,7 +202,8 @@ impl Linear {
     }
 
     fn prologue(&self) -> impl Iterator<Item = Kernel> {
-        self.sort.map(|_| sort::kernel()).into_iter().chain(self.quantizer.iter().map(|it| it.kernel.clone()))
+        let kernels = [self.expansion.map(|_| four_bit::EXPAND), self.sort.map(|_| sort::kernel())];
+        kernels.into_iter().flatten().chain(self.quantizer.iter().map(|it| it.kernel.clone()))
     }
 
     fn multiply(
@@ -201,7 +216,9 @@ impl Linear {
         let is_hazard_free = neighbours.is_hazard_free && !self.pdl_inputs.is_empty();
         let next_weights = self.next_weights.at(neighbours);
         let gemm = match &self.matmul {
-            Matmul::Gemv(gemv) => return gemv.launch(stream, layer, params, neighbours),
+            Matmul::Gemv(gemv) => {
+                return gemv.launch(stream, layer, params, Neighbours { is_hazard_free, ..neighbours });
+            }
             Matmul::Gemm(gemm) => {
                 return gemm.launch(stream, params, self.sort, is_hazard_free, next_weights);
             }
@@ -235,6 +252,7 @@ impl Linear {
             shift: layer.shift.unwrap_or(0),
             gate: layer.gate.unwrap_or(0),
             residual: layer.residual.unwrap_or(0),
+            codebook: Codebook::of(layer),
             ..self.params
         };
         for (index, (matrix, &weights)) in params.matrices.iter_mut().zip(&layer.weights).enumerate() {
@@ -326,7 +344,10 @@ impl Launcher for Linear {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        let layer = Layer::of(self.op, at.inputs)?;
+        let mut layer = Layer::of(self.op, at.inputs)?;
+        if let Some(expansion) = self.expansion {
+            expansion.launch(stream, &mut layer, at.scratch)?;
+        }
         let (whole, ExpertIds { token_stride, slots, inputs, .. }) = (self.bind(&layer, at), self.expert_ids);
         passes(self.tokens, self.pass_tokens).try_for_each(|tokens| {
             let mut params = whole.rows(tokens.start * slots as usize, tokens.len() * slots as usize);
