@@ -61,7 +61,7 @@ pub fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launch
         Op::RopeCache(op) => rope::cache::plan(signature, op)?,
         Op::MoeTopK(op) => moe::top_k::plan(signature, op)?,
         Op::Attention(op) => attention::plan(props, signature, op)?,
-        Op::W4a8(layer) => Box::new(matmul::simt::dp4a::Dp4aMatmul::w4a8(signature, layer, None)?),
+        Op::W4a8(layer) => matmul::plan_w4a8(props, signature, layer)?,
         Op::MatMul | Op::MatMulId | Op::Linear(_) => matmul::plan(props, signature)?,
         Op::GetRows => index::get_rows::plan(signature)?,
         Op::Reduce(reduction) => norm::reduce_rows::plan(signature, reduction)?,

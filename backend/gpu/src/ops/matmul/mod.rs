@@ -12,6 +12,8 @@ mod problem;
 pub mod simt;
 mod streaming;
 
+use gyre_ops::W4a8;
+
 use super::candidate::Candidate;
 use super::*;
 
@@ -36,6 +38,13 @@ pub(super) fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn
         .ok_or_else(|| Refusal::Op { name: signature.op().name().into() })
 }
 
+pub(super) fn plan_w4a8(props: &DeviceProps, signature: &Signature, op: W4a8) -> PlanResult {
+    Ok(match gemm::w4a8::W4a8Gemm::plan(props, signature, op)? {
+        Some(gemm) => Box::new(gemm),
+        None => Box::new(simt::dp4a::Dp4aMatmul::w4a8(signature, op, None)?),
+    })
+}
+
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    candidate::kernels(CANDIDATES, target)
+    [gemm::w4a8::catalog(target), candidate::kernels(CANDIDATES, target)].concat()
 }

@@ -2,8 +2,8 @@
 // persistent, with one CTA on each SM. Weights reach shared memory as they are stored, and are decoded into registers.
 //
 // FORMATS: each has a mainloop of its own. TILE_M, STAGES. WEIGHT_PITCH: the bytes of a row of weights in a stage.
-// USES_MMA: whether it multiplies on tensor cores, or by DP4A.
-#include "ops/matmul/gemm/int8_pipeline.cuh"
+// USES_MMA: whether it multiplies on tensor cores, or by DP4A. W4A8_GROUP: defined for W4A8, which has no FORMATS.
+#include "ops/matmul/gemm/int8_w4a8.cuh"
 #include "ops/matmul/gemm/packing.cuh"
 #if USES_MMA
 #include "ops/matmul/gemm/int8_mainloop_mma.cuh"
@@ -14,6 +14,7 @@
 struct GemmInt8Params {
     GemmParams gemm;
     Packing packing;
+    GroupTensors group_tensors;
 };
 
 constexpr bool MAY_PACK = IS_SHORT;
@@ -71,10 +72,20 @@ public:
     }
 
     template <class Format>
-    GYRE_INLINE void multiply(const Work& work, Accumulators (&strips)[STRIPS]) {
+    GYRE_INLINE void multiply(const Work& work, const GroupTensors& tensors, Accumulators (&strips)[STRIPS]) {
         constexpr bool OVERLAPS = WarpMainloop<Format>::OVERLAPS_COPIES;
         WarpMainloop<Format> mainloop;
         int k_tile = work.first_k_tile;
+#if W4A8_GROUP
+        // Each K tile's are fetched during the last one's second part.
+        GroupTerms terms;
+        terms.fetch(p, tensors, work, k_tile);
+        const auto read_first_part = [&](const StagedWeights& staged) { mainloop.template read_weights<0>(staged, terms, tensors); };
+        const auto read_second_part = [&](const StagedWeights& staged) { mainloop.template read_weights<1>(staged, terms, tensors), terms.fetch(p, tensors, work, k_tile + 1); };
+#else
+        const auto read_first_part = [&](const StagedWeights& staged) { mainloop.template read_weights<0>(staged); };
+        const auto read_second_part = [&](const StagedWeights& staged) { mainloop.template read_weights<1>(staged); };
+#endif
 #pragma unroll 1
         do {
             Stage& current = stage_at(stage);
@@ -91,9 +102,9 @@ public:
             if (FETCHES_EARLY) loader.fetch_weights(p, current, weights);
             const u32 address = u32(reinterpret_cast<u64>(p.matrices[0].weights) + work.weights[0]) + k_tile * work.k_tile_bytes;
             const StagedWeights staged{reinterpret_cast<const u8*>(current.weights), address, u32(work.row_stride), p.sub_blocks - k_tile * K_TILE_SUB_BLOCKS};
-            mainloop.template read_weights<0>(staged);
+            read_first_part(staged);
             mainloop.multiply(current.first_part, work.row_count, fetch_second_part);
-            mainloop.template read_weights<1>(staged);
+            read_second_part(staged);
             if (OVERLAPS) loader.advance(p, queue);
             second_part.deposit(current.second_part, threadIdx.x);
 
@@ -150,13 +161,17 @@ GYRE_KERNEL(THREADS, 1) gyre_gemm_int8(const GYRE_IN_PLACE GemmInt8Params params
     for (const Work* next = &queue[0]; next->end_k_tile > 0; next = &queue[next->number + 1]) {
         const Work& work = *next;
         Accumulators strips[STRIPS];
+#if W4A8_GROUP
+        cta.multiply<W4A8>(work, params.group_tensors, strips);
+#else
 #define GYRE_CASE(Format) \
-    case FORMAT_##Format: cta.multiply<Format>(work, strips); break;
+    case FORMAT_##Format: cta.multiply<Format>(work, params.group_tensors, strips); break;
         switch (known_format(p.matrices[work.tile.first_matrix].format)) {
             GYRE_BLOCK_FORMATS(GYRE_CASE)
         default: __builtin_unreachable();
         }
 #undef GYRE_CASE
+#endif
         const u32 number = work.number;
         RowInfo info = {};
         if (int(threadIdx.x) < work.tile.rows.count) info = p.packed.infos[work.first_row + threadIdx.x];

@@ -1,9 +1,10 @@
 // The INT8 GEMM's mainloop on tensor cores. An MMA covers one sub-block, and its dot products take two FMAs each: one
 // converts them and applies the weights' scale, and one applies the activations'. Half scales take a third. The offsets of
-// four sub-blocks meet the activations' sums in one F16 MMA.
+// four sub-blocks meet the activations' sums in one F16 MMA. Where a part's two sub-blocks share both scales, their
+// MMAs add up before the FMAs.
 #pragma once
 #include "formats/q4_k.cuh"
-#include "ops/matmul/gemm/int8_stages.cuh"
+#include "ops/matmul/gemm/int8_w4a8.cuh"
 #include "tile/pipeline.cuh"
 
 using Atom = Mma<Int8>;
@@ -38,6 +39,7 @@ GYRE_INLINE void decode_fragments(SubBlockFragment (*rows)[PART_SUB_BLOCKS], con
 template <class Format>
 class WarpMainloop {
     using Dots = BiasedDots<Format>;
+    static constexpr bool SHARES_SCALES = W4A8_GROUP >= PART_SUB_BLOCKS * SUB_BLOCK;
 
     // Where the lane reads in eight rows of a part.
     template <int Part>
@@ -80,6 +82,7 @@ class WarpMainloop {
 #pragma unroll
         for (int step = 0; step < PART_SUB_BLOCKS * STRIPS; ++step) {
             const int sub_block = step / STRIPS, strip = step % STRIPS;
+            if (SHARES_SCALES && sub_block > 0) break;
             const u32 *const upper = weights[2 * strip][sub_block].quants, *const lower = weights[2 * strip + 1][sub_block].quants;
             const u32* const b = rows.quants + sub_block * Atom::B_WORDS;
             int dots[2][Atom::ACCS];
@@ -87,6 +90,10 @@ class WarpMainloop {
             for (int i = 0; i < 2 * Atom::ACCS; ++i) dots[i % 2][i / 2] = starts[i / 2];
             if constexpr (Dots::HAS_HALVES) Atom::multiply_half(dots[0], upper[0], lower[0], b[0]), Atom::multiply_half(dots[1], upper[1], lower[1], b[1]);
             else Atom::multiply(dots[0], {upper[0], lower[0], upper[1], lower[1]}, b);
+            if constexpr (SHARES_SCALES) {
+                const u32 *const next_upper = weights[2 * strip][1].quants, *const next_lower = weights[2 * strip + 1][1].quants;
+                Atom::multiply(dots[0], {next_upper[0], next_lower[0], next_upper[1], next_lower[1]}, b + Atom::B_WORDS);
+            }
 #pragma unroll
             for (int i = 0; i < Atom::ACCS; ++i) {
                 const int r = 2 * strip + Atom::row_of(i);
@@ -111,8 +118,8 @@ class WarpMainloop {
 
     static constexpr bool IS_TALLEST = TILE_M == 128;
     // The tallest tile's batches are as long as they can be without spilling. RTX 50's code takes more registers, and so
-    // does A100's for every format but Q6_K.
-    static constexpr bool IS_TIGHT = GYRE_TMA || GYRE_SM == 80 && !(Dots::HAS_HALVES && Format::BYTES > Q4_K::BYTES) || !HAS_FRAGMENT_READER<Format> && Format::FEATURES & HAS_OFFSETS;
+    // does A100's for every format but Q6_K. Shared scales leave room on any card.
+    static constexpr bool IS_TIGHT = !SHARES_SCALES && (GYRE_TMA || GYRE_SM == 80 && !(Dots::HAS_HALVES && Format::BYTES > Q4_K::BYTES) || !HAS_FRAGMENT_READER<Format> && Format::FEATURES & HAS_OFFSETS);
     static constexpr int BATCH = !IS_TALLEST ? ROW_BATCH : (IS_TIGHT ? ROW_BATCH : 2 * ROW_BATCH) / (Dots::HAS_HALVES ? 2 : 1);
 
 public:
@@ -124,6 +131,21 @@ public:
 #pragma unroll
         for (int i = 0; i < Atom::ACCS; ++i) starts[i] = in_register(Dots::START + i) - i;
     }
+
+#if W4A8_GROUP
+    template <int Part>
+    GYRE_INLINE void read_weights(const StagedWeights& staged, const GroupTerms& terms, const GroupTensors& tensors) {
+#pragma unroll
+        for (int r = 0; r < LANE_ROWS; ++r) {
+            terms.read<Part>(weights[r], tensors, r, staged.stage + lane_rows.at<Format>(staged, r));
+#pragma unroll
+            for (int i = 0; i < PART_SUB_BLOCKS; ++i) {
+                pin_word(weights[r][i].quants[0]), pin_word(weights[r][i].quants[1]);
+                corrections[r][i] = Dots::prepare(weights[r][i].scales, true);
+            }
+        }
+    }
+#endif
 
     template <int Part>
     GYRE_INLINE void read_weights(const StagedWeights& staged) {

@@ -63,6 +63,11 @@ struct F16Vector : VectorValues<K_TILE / 4> {
     };
 };
 
+// W4A8_GROUP is defined for W4A8, whose activations share a scale in groups of so many, and are quantized exactly.
+#ifndef W4A8_GROUP
+#define W4A8_GROUP 0
+#endif
+
 // Four neighbouring threads quantize a sub-block.
 template <bool ForMma>
 struct Int8Vector : VectorValues<4> {
@@ -76,7 +81,8 @@ struct Int8Vector : VectorValues<4> {
     static GYRE_INLINE int first(u32 vector) { return 8 * vector; }
 
     GYRE_INLINE Packed pack(float row_scale) const {
-        const Quantizer quantizer = Quantizer::approximate(lane_max(largest_magnitude(values[1], largest_magnitude(values[0], 0.0f)), 4));
+        const float largest = lane_max(largest_magnitude(values[1], largest_magnitude(values[0], 0.0f)), W4A8_GROUP ? W4A8_GROUP / 8 : 4);
+        const Quantizer quantizer = W4A8_GROUP ? Quantizer(largest) : Quantizer::approximate(largest);
         const uint2 quants = make_uint2(quantizer.quants(values[0]), quantizer.quants(values[1]));
         const float scale = quantizer.scale * row_scale, sum = scale * float(lane_sum(dot4(quants.y, 0x01010101u, dot4(quants.x, 0x01010101u, 0)), 4));
         // The first term is exact in F16 unless it is subnormal.

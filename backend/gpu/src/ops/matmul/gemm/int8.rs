@@ -38,14 +38,14 @@ pub(super) struct Stages {
 }
 
 impl Stages {
-    /// None if not even one fits.
+    /// None if not even one fits. W4A8 has no `formats`.
     pub fn fit(caps: &Caps, uses_mma: bool, m: u32, formats: &'static [DType]) -> Option<Self> {
         let vectors = |dtype: &DType| {
             let misalignment =
                 if dtype.block_bytes().is_multiple_of(VECTOR_BYTES) { 0 } else { VECTOR_BYTES - 2 };
             (k_tile_bytes(*dtype) + misalignment).div_ceil(VECTOR_BYTES)
         };
-        let least = formats.iter().map(vectors).max()?;
+        let least = formats.iter().map(vectors).max().unwrap_or(K_TILE / 2 / VECTOR_BYTES);
         let has_reader = |dtype: &DType| FRAGMENT_FORMATS.contains(dtype) || *dtype == DType::Q3_K;
         let transposes = uses_mma && !formats.iter().all(has_reader);
         let room = caps.shared_bytes

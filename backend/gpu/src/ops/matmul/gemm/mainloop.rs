@@ -17,24 +17,38 @@ pub(super) enum Mainloop {
     Int8 {
         uses_mma: bool,
     },
+    /// The same kernel on tensor cores, for W4A8.
+    W4a8 {
+        group: u32,
+    },
 }
 
 impl Mainloop {
     pub fn is_int8(self) -> bool {
-        matches!(self, Self::Int8 { .. })
+        matches!(self, Self::Int8 { .. } | Self::W4a8 { .. })
+    }
+
+    pub fn uses_mma(self) -> bool {
+        self != Self::Int8 { uses_mma: false }
+    }
+
+    /// What the prologue and the GEMM must both know of W4A8.
+    pub fn group_define(self) -> Option<(&'static str, u32)> {
+        if let Self::W4a8 { group } = self { Some(("W4A8_GROUP", group)) } else { None }
     }
 
     /// The sets of formats that have a kernel with tiles of `m` rows, the narrowest first. With wgmma, a kernel for one
     /// format is up to half again as fast as the shared one.
     pub fn format_sets(self, caps: &Caps, m: u32) -> Vec<&'static [DType]> {
         match self {
-            Self::F16Mma => formats::sets(&[DType::F8_E4M3]).collect(),
+            Self::F16Mma => formats::sets(DType::FP8).collect(),
             Self::F16Wgmma => {
-                let own = [DType::BLOCKS, &[DType::F8_E4M3]].concat();
+                let own = [DType::BLOCKS, DType::FP8].concat();
                 let mut sets: Vec<_> = formats::sets(&own).chain((m <= 64).then_some(PAIR)).collect();
                 sets.sort_by_key(|set| set.len());
                 sets
             }
+            Self::W4a8 { .. } => vec![&[]],
             Self::Int8 { uses_mma } => {
                 let fits = |set: &&'static [DType]| int8::Stages::fit(caps, uses_mma, m, set).is_some();
                 DType::BLOCKS
@@ -54,6 +68,8 @@ impl Mainloop {
             Self::F16Mma => &[64],
             Self::Int8 { .. } if caps.cp_async => &[16, 32, 64, 128],
             Self::Int8 { .. } => &[16, 32, 64],
+            Self::W4a8 { .. } if caps.cp_async => &[32, 128],
+            Self::W4a8 { .. } => &[32, 64],
         }
     }
 
@@ -67,7 +83,7 @@ impl Mainloop {
         match self {
             Self::F16Wgmma => 28,
             Self::F16Mma => 16,
-            Self::Int8 { .. } => u32::MAX,
+            Self::Int8 { .. } | Self::W4a8 { .. } => u32::MAX,
         }
     }
 
@@ -79,7 +95,7 @@ impl Mainloop {
     pub fn costs(self, tuning: &'static Tuning) -> &'static GemmCosts {
         match self {
             Self::F16Wgmma | Self::F16Mma => &tuning.f16_gemm,
-            Self::Int8 { uses_mma: true } => &tuning.int8_mma_gemm,
+            Self::Int8 { uses_mma: true } | Self::W4a8 { .. } => &tuning.int8_mma_gemm,
             Self::Int8 { uses_mma: false } => &tuning.int8_dp4a_gemm,
         }
     }
@@ -93,8 +109,11 @@ impl Mainloop {
                 "gemm_wgmma"
             }
             Self::F16Mma => "gemm_mma",
-            Self::Int8 { uses_mma } => {
-                return int8::Stages::fit(caps, uses_mma, m, formats).expect("the set fits").kernel();
+            Self::Int8 { .. } | Self::W4a8 { .. } => {
+                let stages = int8::Stages::fit(caps, self.uses_mma(), m, formats).expect("the set fits");
+                let (mut kernel, shared_bytes) = stages.kernel();
+                kernel.defines.extend(self.group_define());
+                return (kernel, shared_bytes);
             }
         };
         (Kernel::new(file, defines).taking(formats), 0)

@@ -10,6 +10,7 @@ mod prologue;
 pub(super) mod skinny;
 mod stream_k;
 mod tma;
+pub(super) mod w4a8;
 
 use std::mem;
 
@@ -26,7 +27,8 @@ use super::*;
 use crate::arch::Caps;
 use crate::arch::tuned::GgufKernel;
 use crate::ops::args::{
-    GemmInt8Params, GemmMatrix, GemmParams, GemmWgmmaParams, Glu, NextWeights, Packing, Partials,
+    GemmInt8Params, GemmMatrix, GemmParams, GemmWgmmaParams, Glu, GroupTensors, NextWeights, Packing,
+    Partials,
 };
 use crate::ops::formats::check_alignment;
 
@@ -89,6 +91,9 @@ fn format_sets(
     weights: &[TensorDesc],
 ) -> Option<Vec<&'static [DType]>> {
     let sets = mainloop.format_sets(caps, m);
+    if let Mainloop::W4a8 { .. } = mainloop {
+        return Some(sets);
+    }
     let set_for = |weights| formats::set_for(sets.iter().copied(), weights);
     set_for(weights).map(|set| vec![set]).or_else(|| {
         let mut each = weights.chunks(1).map(set_for).collect::<Option<Vec<_>>>()?;
@@ -127,15 +132,16 @@ struct Gemm {
 impl Gemm {
     fn plan(props: &DeviceProps, signature: &Signature, mainloop: Mainloop) -> Result<Option<Self>, Refusal> {
         let (layer, is_wgmma) = (as_linear(signature), mainloop == Mainloop::F16Wgmma);
-        let inputs @ Inputs { weights, activations, norm_weights, residual, .. } =
-            layer.inputs(signature.inputs())?;
+        let inputs @ Inputs { weights, activations, norm_weights, .. } = layer.inputs(signature.inputs())?;
         let has_glu = matches!(layer.epilogue, Epilogue::Gated(_));
         let suits = activations.dtype() == DType::F32
             && activations.width() > 0
             && norm_weights.into_iter().chain([activations]).all(|desc| has_aligned_rows(desc, 16))
             && (!has_glu || weights[0].dtype() == weights[1].dtype())
             && weights.iter().all(is_one_matrix);
-        let Some((glu, clamp)) = Glu::clamped(layer).filter(|_| suits) else { return Ok(None) };
+        if !suits {
+            return Ok(None);
+        }
         let matmul = layer.matmul(signature.inputs(), 0)?;
         let (m, caps) = (matmul.output().rows(), props.target.caps());
         let shares_stride = !has_glu || weights[0].strides()[1] == weights[1].strides()[1];
@@ -147,7 +153,7 @@ impl Gemm {
         let can_load = match mainloop {
             Mainloop::F16Wgmma => row_groups.is_some(),
             Mainloop::F16Mma => true,
-            Mainloop::Int8 { .. } => shares_stride && weights.iter().all(suits_int8_gemm),
+            _ => shares_stride && weights.iter().all(suits_int8_gemm),
         };
         let has_kernels = |&m: &u32| format_sets(&caps, mainloop, m, weights).is_some();
         let sizes: Vec<_> = mainloop.tile_sizes(&caps).iter().copied().filter(has_kernels).collect();
@@ -162,11 +168,27 @@ impl Gemm {
         {
             return Ok(None);
         }
+        let gemm = Self::new(props, layer, signature.inputs(), layout, m, mainloop, &sizes)?;
+        Ok(gemm.map(|gemm| Self { row_groups, ..gemm }))
+    }
 
+    /// For `m` rows of results, and weights that `mainloop` can load. `sizes` are the choices for a tile's M.
+    fn new(
+        props: &DeviceProps,
+        layer: Linear,
+        inputs: &[TensorDesc],
+        layout: Layout,
+        m: usize,
+        mainloop: Mainloop,
+        sizes: &[u32],
+    ) -> Result<Option<Self>, Refusal> {
+        let Inputs { weights, activations, residual, .. } = layer.inputs(inputs)?;
+        let (caps, has_glu) = (props.target.caps(), matches!(layer.epilogue, Epilogue::Gated(_)));
+        let Some((glu, clamp)) = Glu::clamped(layer) else { return Ok(None) };
         // The matrices that have results of their own.
         let stored = &weights[..if has_glu { 1 } else { weights.len() }];
         let tiling =
-            Tiling::choose(props, &layout, stored, has_glu, mainloop, &sizes).expect("there are sizes");
+            Tiling::choose(props, &layout, stored, has_glu, mainloop, sizes).expect("there are sizes");
         let k_tiles = count(activations.width().div_ceil(K_TILE));
         let partial_bytes = if layer.experts { 0 } else { tiling.partial_bytes() };
         let (mut scratch, mut zeroed) = (Scratch::default(), Scratch::default());
@@ -200,7 +222,7 @@ impl Gemm {
                 row_stride: weights.strides()[1] as u64,
                 columns: count(n),
                 format: weights.dtype().id(),
-                k_tile_bytes: count(k_tile_bytes(weights.dtype())),
+                k_tile_bytes: count(weights.row_bytes() * K_TILE / activations.width()),
                 ..*matrix
             };
             result_values += m * n;
@@ -213,7 +235,10 @@ impl Gemm {
         let launch = |formats: &'static [DType]| {
             let (kernel, shared_bytes) = mainloop.kernel(&caps, tiling.m, formats);
             let first_tiles = [0, 1, 2, 3].map(|index| {
-                let before = stored.chunks(1).take(index).filter(|it| formats.contains(&it[0].dtype()));
+                let before = stored
+                    .chunks(1)
+                    .take(index)
+                    .filter(|it| formats.is_empty() || formats.contains(&it[0].dtype()));
                 count(before.map(|it| tiling.column_tiles(it)).sum())
             });
             Launch { kernel, shared_bytes, first_tiles }
@@ -224,7 +249,7 @@ impl Gemm {
         let pdl_inputs =
             (0..if mainloop != Mainloop::F16Mma && !layer.experts { weights.len() } else { 0 }).collect();
         // Taller tiles take longer to multiply than to load.
-        let next_weights = if is_wgmma && tiling.m <= 64 {
+        let next_weights = if mainloop == Mainloop::F16Wgmma && tiling.m <= 64 {
             NextWeights::plan(props, props.sm_count as usize)
         } else {
             Zeroable::zeroed()
@@ -235,7 +260,7 @@ impl Gemm {
             prologue,
             tiling,
             launches,
-            row_groups,
+            row_groups: None,
             params,
             scratch,
             zeroed,
@@ -245,12 +270,29 @@ impl Gemm {
         }))
     }
 
+    /// `group_tensors` are for W4A8.
+    fn launch_passes(
+        &self,
+        stream: &mut dyn Dispatch,
+        at: &Addresses<'_>,
+        group_tensors: GroupTensors,
+    ) -> Result<(), Error> {
+        let ids = self.layer.inputs(at.inputs)?.expert_ids.copied();
+        let mut first_row = 0;
+        for pass in self.layout.passes(0, ids, 0) {
+            self.launch_pass(stream, at, &pass, first_row, group_tensors)?;
+            first_row += (pass.groups * pass.matmul.m) as usize;
+        }
+        Ok(())
+    }
+
     fn launch_pass(
         &self,
         stream: &mut dyn Dispatch,
         at: &Addresses<'_>,
         pass: &Pass,
         first_row: usize,
+        group_tensors: GroupTensors,
     ) -> Result<(), Error> {
         let (inputs, planned, m) = (self.layer.inputs(at.inputs)?, &self.params, pass.matmul.m);
         let residual_offset = 4 * first_row * planned.residual_stride as usize;
@@ -281,6 +323,7 @@ impl Gemm {
                 params,
                 mem::replace(&mut packing, Zeroable::zeroed()),
                 next_weights,
+                group_tensors,
             )
         })
     }
@@ -292,6 +335,7 @@ impl Gemm {
         mut gemm: GemmParams,
         packing: Packing,
         next_weights: NextWeights,
+        group_tensors: GroupTensors,
     ) -> Result<(), Error> {
         for (matrix, &first_tile) in gemm.matrices.iter_mut().zip(first_tiles) {
             matrix.first_tile = first_tile;
@@ -312,7 +356,7 @@ impl Gemm {
                 tma::launch(stream, kernel, geometry, self.tiling, groups, params)
             }
             None if self.tiling.mainloop.is_int8() => {
-                stream.launch(kernel, geometry, &GemmInt8Params { gemm, packing })
+                stream.launch(kernel, geometry, &GemmInt8Params { gemm, packing, group_tensors })
             }
             None => stream.launch(kernel, geometry, &gemm),
         }
@@ -341,12 +385,6 @@ impl Launcher for Gemm {
     }
 
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
-        let ids = self.layer.inputs(at.inputs)?.expert_ids.copied();
-        let mut first_row = 0;
-        for pass in self.layout.passes(0, ids, 0) {
-            self.launch_pass(stream, at, &pass, first_row)?;
-            first_row += (pass.groups * pass.matmul.m) as usize;
-        }
-        Ok(())
+        self.launch_passes(stream, at, GroupTensors::zeroed())
     }
 }

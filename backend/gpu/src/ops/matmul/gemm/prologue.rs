@@ -11,11 +11,8 @@ const VALUES_PER_THREAD: u32 = 32;
 const MAX_THREADS: u32 = 448;
 
 fn kernel(mainloop: Mainloop) -> Kernel {
-    let uses_mma = mainloop != Mainloop::Int8 { uses_mma: false };
-    Kernel::new(
-        "gemm_prologue",
-        vec![("QUANTIZES", mainloop.is_int8().into()), ("USES_MMA", uses_mma.into())],
-    )
+    let defines = [("QUANTIZES", mainloop.is_int8().into()), ("USES_MMA", mainloop.uses_mma().into())];
+    Kernel::new("gemm_prologue", defines.into_iter().chain(mainloop.group_define()).collect())
 }
 
 pub(super) fn catalog(mainloop: Mainloop) -> Vec<Kernel> {

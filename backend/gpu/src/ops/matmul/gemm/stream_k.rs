@@ -81,7 +81,7 @@ impl Tiling {
             // Its first CTAs wait for each other, so of two queues that share the card, one must always have room for all
             // of its own.
             Mainloop::F16Wgmma if self.m <= 64 => (self.ctas / 2).min(64),
-            Mainloop::Int8 { .. } if self.is_short() => 32,
+            Mainloop::Int8 { .. } | Mainloop::W4a8 { .. } if self.is_short() => 32,
             _ => 0,
         }
     }
