@@ -55,11 +55,17 @@ fn add_tiles(list: &mut List) {
         let layer = FusedLayer::new(21, 256, &[(Q6_K, 24)], Epilogue::Residual).with_norm();
         layer.problem(rng)?.viewed(3, Gaps(3))?.misaligned(3, 4)?.misaligned(4, 4)
     });
-    list.problem(Small, "linear 19x96 by f8_e4m3 21, gated, with gaps in up alone", |rng| {
-        FusedLayer::new(19, 96, &[(F8_E4M3, 21); 2], Epilogue::Gated(Unary::Silu))
-            .problem(rng)?
-            .viewed(1, Gaps(16))
-    });
+    for &dtype in DType::FP8 {
+        list.problem(
+            Small,
+            format!("linear 19x96 by {dtype} 21, gated, with gaps in up alone"),
+            move |rng| {
+                FusedLayer::new(19, 96, &[(dtype, 21); 2], Epilogue::Gated(Unary::Silu))
+                    .problem(rng)?
+                    .viewed(1, Gaps(16))
+            },
+        );
+    }
     for (size, shape, scratch) in [(Small, [17, 2304, 9], 1 << 17), (Medium, [200, 8192, 1024], 1 << 25)] {
         list.deterministic(size, &format!("matmul q4_K {}, split-K", label(shape)), scratch, move |rng| {
             Problem::matmul(rng, Q4_K, shape)

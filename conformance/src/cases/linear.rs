@@ -95,6 +95,11 @@ fn add_edges(list: &mut List) {
         let layer = FusedLayer::new(33, 264, &vec![(dtype, 124); matrices], epilogue);
         add_layer(list, Small, FusedLayer { bias: dtype == F16, ..layer });
     }
+    for (matrices, epilogue) in
+        [([(F8_E4M3, 124); 2], Gated(Silu)), ([(F8_E5M2, 124), (F8_E5M2, 128)], Stacked(2))]
+    {
+        add_layer(list, Small, FusedLayer { bias: true, ..FusedLayer::new(33, 272, &matrices, epilogue) });
+    }
     let layer = FusedLayer::new(33, 264, &[(F16, 124), (F16, 128)], Stacked(2));
     list.problem(Small, format!("{}, beyond the range of f16", name(&layer)), move |rng| {
         Ok(layer.problem(rng)?.edited(3, enlarge))

@@ -34,11 +34,17 @@ fn add_shapes(list: &mut List) {
         list.matmul(Medium, dtype, [1, 4096, 4096]);
         list.matmul(Medium, dtype, [130, 4096, 1024]);
     }
-    // Tensor cores take E4M3 in whole blocks alone.
+    // Tensor cores take FP8 in whole blocks alone.
     for (size, shape) in
         [(Small, [1, 576, 13]), (Small, [11, 128, 21]), (Small, [19, 288, 37]), (Medium, [300, 2080, 264])]
     {
         list.matmul(size, F8_E4M3, shape);
+        list.matmul(size, F8_E5M2, shape);
+    }
+    // A BLAS gets them as BF16, the largest in two parts, and so does a CPU with a BF16 dot product.
+    for dtype in [F8_E4M3, F8_E5M2] {
+        list.matmul(Small, dtype, [66, 208, 84]);
+        list.matmul(Medium, dtype, [600, 4096, 17412]);
     }
     for dtype in [F16, Q4_0, Q4_K] {
         list.matmul(Small, dtype, [7, 512, 10]);

@@ -112,6 +112,10 @@ pub fn weights(rng: &mut Rng, dtype: DType, shape: &[usize], exact_in_f16: bool)
     // Generating one period alone keeps a tensor of gigabytes fast to make.
     let mut period = match dtype {
         DType::I32 => random::values(desc.span(), || rng.u8(..)),
+        DType::F8_E5M2 => {
+            let upper_byte = |value| f16::from_f32(value).to_le_bytes()[1];
+            random::activations(rng, count.min(random::PERIOD)).into_iter().map(upper_byte).collect()
+        }
         _ if dtype.is_block() => blocks(rng, dtype, count.min(PERIOD_BLOCKS)),
         _ => encode_values(dtype, &random::activations(rng, count.min(random::PERIOD))),
     };

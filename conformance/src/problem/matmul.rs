@@ -20,7 +20,7 @@ pub(super) fn activations(
         let count = bytes / dtype.block_bytes();
         let (mut quants, mut scales) = (random::quants(rng, count), random::scales(rng, count.div_ceil(32)));
         quants.chunks_exact_mut(32).for_each(|block| block[rng.usize(..32)] = 127);
-        if matches!(weights, DType::F16 | DType::BF16 | DType::F8_E4M3) {
+        if matches!(weights, DType::F16 | DType::BF16 | DType::F8_E4M3 | DType::F8_E5M2) {
             scales.iter_mut().for_each(|scale| *scale = scale.log2().round().exp2());
         }
         let value = |(at, &quant): (usize, &i8)| f32::from(quant.max(-127)) * scales[at / 32];

@@ -58,7 +58,7 @@ macro_rules! types {
             I64(7, "i64", i64),
             /// A float of a byte, with four bits of exponent. Weights and caches may have it.
             F8_E4M3(21, "f8_e4m3", E4m3),
-            /// The same with five bits of exponent. It can only be copied, and cast to other types.
+            /// The same with five bits of exponent. Weights may have it, but nothing is cast to it.
             F8_E5M2(22, "f8_e5m2", E5m2),
             /// A signed 16-bit integer. It can only be copied.
             I16(35, "i16", i16),
@@ -147,7 +147,7 @@ impl DType {
 
     /// The types of weights that are stored value by value.
     #[doc(hidden)]
-    pub const FLOAT_WEIGHTS: &[Self] = &[Self::F32, Self::F16, Self::BF16, Self::F8_E4M3];
+    pub const FLOAT_WEIGHTS: &[Self] = &[Self::F32, Self::F16, Self::BF16, Self::F8_E4M3, Self::F8_E5M2];
 
     /// The eight-bit floats.
     pub const FP8: &[Self] = &[Self::F8_E4M3, Self::F8_E5M2];

@@ -11,7 +11,7 @@ pub struct E4m3(pub u8);
 /// The upper byte of an F16.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
-pub struct E5m2(u8);
+pub struct E5m2(pub u8);
 
 impl E4m3 {
     const NAN: u32 = 0x7f;

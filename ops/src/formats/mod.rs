@@ -38,7 +38,7 @@ use half::f16;
 pub use self::codebook::*;
 pub use self::dtype::DType;
 pub use self::encode::{encode, encode_values};
-pub use self::fp8::E4m3;
+pub use self::fp8::{E4m3, E5m2};
 pub use self::iq1_m::*;
 pub use self::iq1_s::*;
 pub use self::iq2_s::*;

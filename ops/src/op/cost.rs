@@ -36,7 +36,7 @@ impl Cost {
 
     /// `dots` dot products of length `k` with the weights in the first input.
     pub(super) fn matmul(signature: &Signature, dots: usize, k: usize) -> Self {
-        let is_integer = !DType::FLOATS.contains(&signature.inputs()[0].dtype());
+        let is_integer = !DType::FLOAT_WEIGHTS.contains(&signature.inputs()[0].dtype());
         Self { bytes: Self::operand_bytes(signature), operations: 2.0 * dots as f64 * k as f64, is_integer }
     }
 

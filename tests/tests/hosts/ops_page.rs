@@ -89,7 +89,7 @@ fn page(rows: &BTreeMap<String, Row>) -> String {
         writeln!(page, "| `{op}` | {cases} | {cpu} | {gpu} |").unwrap();
     }
     page += "\nThe suite does not cover the ops that exist only in stable-diffusion.cpp's ggml. Both devices support its\n\
-             [INT8 ops](stable-diffusion.md#two-generations) with groups of 1, 4, 16, 64 and 256, its `SITU` GLU, and casts from `f8_e5m2`.\n\n## Unsupported ops\n\n";
+             [INT8 ops](stable-diffusion.md#two-generations) with groups of 1, 4, 16, 64 and 256, its `SITU` GLU, its four-bit layers, and `f8_e5m2` weights and casts.\n\n## Unsupported ops\n\n";
     let names: Vec<_> = none.iter().map(|(op, _)| format!("`{op}`")).collect();
     page + &names.chunks(6).map(|line| line.join(", ")).collect::<Vec<_>>().join(",\n") + "\n" + REASONS
 }

@@ -314,11 +314,16 @@ fn scratch_is_bounded_and_skinny_shapes_are_split() {
             w4a8(1 << 20, 32, Some(128)),
             matmul(DType::Q4_K, 1 << 20, 14336),
             matmul(DType::F16, 1 << 20, 14336),
+            signature(Op::MatMul, &[(DType::F8_E4M3, &[6144, 55296]), (DType::F32, &[6144, 1 << 14])], 0),
             matmul_id(DType::MXFP4, 1 << 20),
         ];
         for signature in signatures().iter().chain(&tall) {
-            let bytes = plan(&profile, signature).unwrap().scratch_bytes();
-            assert!(bytes <= 129 << 20, "{signature} needs {bytes} bytes with {preference:?}");
+            let launcher = plan(&profile, signature).unwrap();
+            let (bytes, widened) = (launcher.scratch_bytes(), launcher.route().contains("blas_widen"));
+            assert!(
+                bytes <= (129 + 128 * usize::from(widened)) << 20,
+                "{signature} needs {bytes} bytes with {preference:?}"
+            );
         }
         let skinny = plan(&profile, &linear(48, 14336, 1024)).unwrap().route();
         assert!(skinny.ends_with("splits"), "{skinny}");
@@ -380,5 +385,22 @@ fn a_card_gets_the_gemm_that_its_rates_favour() {
         let profile = profile(&card.parse().unwrap(), 48, Int8Preference::Auto);
         let file = |dtype| plan(&profile, &wide_matmul(dtype, 512)).unwrap().kernels().pop().unwrap().file;
         assert_eq!([DType::Q4_K, DType::Q6_K].map(file), [q4_k, q6_k], "on {card}");
+    }
+}
+
+#[test]
+fn narrow_weights_get_tensor_cores_or_else_the_blas() {
+    for (card, fp8, grouped) in [
+        ("sm_75", "gemm_mma", "gemm_int8"),
+        ("sm_80", "blas_widen", "gemm_int8"),
+        ("sm_89", "gemm_mma", "gemm_int8"),
+        ("sm_90a", "gemm_wgmma", "gemm_int8"),
+        ("gfx1100", "blas_widen", "gemm_dp4a"),
+    ] {
+        let profile = profile(&card.parse().unwrap(), 48, Int8Preference::Auto);
+        let file = |signature| plan(&profile, &signature).unwrap().kernels().pop().unwrap().file;
+        let files = [wide_matmul(DType::F8_E4M3, 512), wide_matmul(DType::F8_E5M2, 512), w4a8(512, 64, None)];
+        assert_eq!(files.map(file), [fp8, fp8, grouped], "on {card}");
+        assert_eq!(file(wide_matmul(DType::F8_E4M3, 4128)) == "blas_widen", card != "sm_75", "on {card}");
     }
 }

@@ -51,6 +51,18 @@ fn a_card_with_no_tensor_cores_keeps_f16_from_the_blas() {
 }
 
 #[test]
+fn tall_fp8_stays_on_tensor_cores_without_a_blas() {
+    let problem = Problem::matmul(&mut fastrand::Rng::with_seed(3), DType::F8_E4M3, [128, 256, 32]).unwrap();
+    for (simulator, kernel) in
+        [(Simulator::new("sm_80"), "blas_widen"), (Simulator::new("sm_80").without_blas(), "gemm_mma")]
+    {
+        Loaded::verified(&*simulator.device(preferring(Int8Preference::Auto)), &problem).unwrap();
+        let launches = simulator.launches();
+        assert!(launches.last().unwrap().contains(kernel), "{launches:?}");
+    }
+}
+
+#[test]
 fn no_blas_means_the_dp4a_tier() {
     for (card, gemm_call) in LIBRARIES {
         assert_eq!(run(&Simulator::new(card).without_blas(), gemm_call), (0, true), "{card}");

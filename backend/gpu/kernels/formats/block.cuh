@@ -43,8 +43,8 @@ struct SubBlock {
     // A caller that wants unsigned quants sets this to 0x80808080 before decoding. A format whose signed quants come from
     // a table then flips those bits there, where it is free.
     u32 flips = 0;
-    // If so, they are E4M3, which no integer kernel takes.
-    bool has_float_quants = false;
+    // Their `element` if they are FP8, which no integer kernel takes.
+    u32 fp8_type = 0;
     float scales[2];
     // Adding -0 changes no bit.
     float offsets[2] = {-0.0f, -0.0f};
@@ -52,7 +52,7 @@ struct SubBlock {
     GYRE_INLINE uint4 half(int which) const { return make_uint4(quants[4 * which], quants[4 * which + 1], quants[4 * which + 2], quants[4 * which + 3]); }
     // The value of a byte of `four` quants, which lie in the half `which`.
     GYRE_INLINE float value(u32 four, int byte, bool which) const {
-        if (has_float_quants) return element::upcast_fp8(element::F8_E4M3, u8(four >> 8 * byte));
+        if (fp8_type) return element::upcast_fp8(fp8_type, u8(four >> 8 * byte));
         return (which ? scales[1] : scales[0]) * float(i8(four >> 8 * byte) - zero_point) + (which ? offsets[1] : offsets[0]);
     }
     // A word of quants, less the zero point. Setting each byte's top bit first keeps a borrow from crossing bytes.

@@ -142,14 +142,14 @@ impl Session {
             Element::Bf16 => api::LT_BF16,
             Element::F32 => api::LT_F32,
         };
-        let Shape { input, output, m, k, n, weight_stride } = shape;
+        let Shape { input, output, m, k, n, weight_stride, output_stride } = shape;
         let compute =
             if input.accumulator() == Element::I32 { api::LT_COMPUTE_I32 } else { api::LT_COMPUTE_F32 };
         let desc = self.matmul_desc(compute, constant(input.accumulator()))?;
         let layouts = [
             self.layout(constant(input), k, n, weight_stride)?,
             self.layout(constant(input), k, m, k)?,
-            self.layout(constant(output), n, m, n)?,
+            self.layout(constant(output), n, m, output_stride)?,
         ];
         let preference = self.preference(alignment)?;
         let [a, b, d] = layouts.each_ref().map(Descriptor::raw);

@@ -83,19 +83,20 @@ pub(crate) struct Shape {
     pub m: usize,
     pub k: usize,
     pub n: usize,
-    /// The weights' leading dimension. The other operands are contiguous.
+    /// The leading dimensions of the weights and of the output. The activations are contiguous.
     pub weight_stride: usize,
+    pub output_stride: usize,
 }
 
 impl Shape {
     fn dense(input: Element, output: Element, m: usize, k: usize, n: usize) -> Self {
-        Self { input, output, m, k, n, weight_stride: k }
+        Self { input, output, m, k, n, weight_stride: k, output_stride: n }
     }
 
     /// The sizes of the weights, the activations and the output.
     pub fn operand_bytes(self) -> [usize; 3] {
-        let Self { input, output, m, k, n, weight_stride } = self;
-        [(n, weight_stride, input), (m, k, input), (m, n, output)]
+        let Self { input, output, m, k, n, weight_stride, output_stride } = self;
+        [(n, weight_stride, input), (m, k, input), (m, output_stride, output)]
             .map(|(height, width, element)| height.saturating_mul(width).saturating_mul(element.bytes()))
     }
 
@@ -106,13 +107,16 @@ impl Shape {
 
     /// Accepts only the cases that all the libraries document. The sizes of an accepted shape fit an `i32`.
     pub fn check(self) -> Result<(), String> {
-        let Self { k, n, weight_stride, .. } = self;
+        let Self { k, n, weight_stride, output_stride, .. } = self;
         if !self.operand_bytes().iter().all(|bytes| (1..=MAX_OPERAND_BYTES).contains(bytes)) {
             Err(format!("{self:?} has an operand that is empty or over 2 GiB"))
-        } else if ![k, n, weight_stride].iter().all(|width| width.is_multiple_of(WIDTH_MULTIPLE)) {
+        } else if ![k, n, weight_stride, output_stride]
+            .iter()
+            .all(|width| width.is_multiple_of(WIDTH_MULTIPLE))
+        {
             Err(format!("the widths of {self:?} are not multiples of {WIDTH_MULTIPLE}"))
-        } else if weight_stride < k {
-            Err(format!("the rows of weights of {self:?} overlap"))
+        } else if weight_stride < k || output_stride < n {
+            Err(format!("the rows of {self:?} overlap"))
         } else {
             Ok(())
         }

@@ -42,8 +42,8 @@ impl Session {
                     Element::F32 => api::ROCBLAS_F32,
                 })
             });
-        let [m, n, k, weight_stride] =
-            [shape.n, shape.m, shape.k, shape.weight_stride].map(|size| size as i32);
+        let [m, n, k, weight_stride, output_stride] =
+            [shape.n, shape.m, shape.k, shape.weight_stride, shape.output_stride].map(|size| size as i32);
         let (alpha, beta) = (shape.alpha_bits(), 0_u32);
         let (any_solution, no_flags) = (0, 0);
         // SAFETY: the sizes describe the operands. A new handle reads alpha and beta from host memory. C and D
@@ -66,10 +66,10 @@ impl Session {
                 untyped(&beta),
                 output,
                 output_type,
-                m,
+                output_stride,
                 output,
                 output_type,
-                m,
+                output_stride,
                 compute_type,
                 constant(api::ROCBLAS_STANDARD),
                 any_solution,

@@ -22,10 +22,14 @@ const CODEBOOKS: &[(DType, &[u16])] = gyre_ops::block_formats!(codebooks);
 pub(super) fn headers() -> [(&'static str, String); 2] {
     let ids: String = DType::ALL.iter().map(|dtype| format!("FORMAT_{dtype:?} = {}, ", dtype.id())).collect();
     let (mut table, mut all, mut caches) = (String::new(), String::new(), String::new());
-    // The GEMMs on tensor cores read E4M3 as blocks of 32.
-    for (dtype, codebook) in CODEBOOKS.iter().chain(&[(DType::F8_E4M3, &[][..])]) {
-        let (id, file) = (dtype.id(), dtype.name().to_lowercase());
-        let bytes = if dtype.is_block() { dtype.block_bytes() } else { 32 };
+    // The GEMMs on tensor cores read FP8 as blocks of 32.
+    for (dtype, codebook) in CODEBOOKS.iter().chain(&[(DType::F8_E4M3, &[][..]), (DType::F8_E5M2, &[])]) {
+        let id = dtype.id();
+        let (file, bytes) = if dtype.is_block() {
+            (dtype.name().to_lowercase(), dtype.block_bytes())
+        } else {
+            ("fp8".into(), 32)
+        };
         let is_cache = dtype.is_block() && CACHE_TYPES.contains(dtype);
         let words = format!("{codebook:?}").replace('[', "{").replace(']', "}");
         let codebook =

@@ -11,11 +11,11 @@ pub(super) const SHARED: &[DType] = {
 };
 
 /// The sets of formats that a kernel is compiled for, the narrowest first. Those in `own` get a kernel of their own
-/// beside the shared one, and E4M3 has none unless it is there.
+/// beside the shared one, and FP8 has none unless it is there.
 pub(super) fn sets(own: &[DType]) -> impl Iterator<Item = &'static [DType]> {
     let singles =
         DType::BLOCKS.chunks(1).filter(|single| own.contains(&single[0]) || !SHARED.contains(&single[0]));
-    singles.chain(own.contains(&DType::F8_E4M3).then_some(&[DType::F8_E4M3][..])).chain([SHARED])
+    singles.chain(DType::FP8.chunks(1).filter(|single| own.contains(&single[0]))).chain([SHARED])
 }
 
 /// The first of `sets` that has the format of each of `weights`.

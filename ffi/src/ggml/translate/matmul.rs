@@ -2,7 +2,6 @@
 
 use super::*;
 use crate::ggml::abi::{GGML_HINT_SRC0_IS_HADAMARD, GGML_PREC_Q4, GGML_PREC_Q8};
-use crate::ggml::host::ggml;
 
 pub const OPS: Ops = &[
     ("GET_ROWS", get_rows),
@@ -21,10 +20,6 @@ fn mul_mat(node: &mut Node) -> Result<Op, Refusal> {
     let activations = node.input(1, "the activations")?;
     allow_precisions(node, weights.dtype()?)?;
     node.allow(1, "the hint", &[GGML_HINT_SRC0_IS_HADAMARD])?;
-    // At a refusal that host casts the weights to BF16, which every card with a BLAS multiplies at full speed.
-    if weights.dtype()? == DType::F8_E4M3 && ggml().is_built_for_stable_diffusion() {
-        return Err(Refusal::Type { operand: "the weights", found: DType::F8_E4M3 });
-    }
     if weights.dtype()? != DType::I8 {
         return Ok(Op::MatMul);
     }
@@ -51,14 +46,14 @@ fn get_rows(node: &mut Node) -> Result<Op, Refusal> {
 }
 
 /// A precision is the lowest that the host accepts. Our accumulators are exact or F32, and our activations have the
-/// type of float weights, which for FP8 is F16, or else 8 bits.
+/// type of float weights, which for FP8 is F16 or BF16, or else 8 bits.
 fn allow_precisions(node: &mut Node, weights: DType) -> Result<(), Refusal> {
     const DESCENDING: [i32; 5] = [GGML_PREC_F32, GGML_PREC_BF16, GGML_PREC_F16, GGML_PREC_Q8, GGML_PREC_Q4];
     node.allow(0, "the precision of the accumulators", &[GGML_PREC_F32, GGML_PREC_BF16, GGML_PREC_F16])?;
     let ours = match weights {
         DType::F32 => 0,
         DType::BF16 => 1,
-        DType::F16 | DType::F8_E4M3 => 2,
+        DType::F16 | DType::F8_E4M3 | DType::F8_E5M2 => 2,
         _ => 3,
     };
     node.allow(3, "the precision of the activations", &DESCENDING[ours..])

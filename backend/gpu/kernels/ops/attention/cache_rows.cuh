@@ -2,7 +2,7 @@
 // Quantized rows, which include those of FP8, are copied to a staging buffer and then dequantized to F16.
 #pragma once
 #include "formats/dispatch.cuh"
-#include "formats/f8_e4m3.cuh"
+#include "formats/fp8.cuh"
 #include "ops/attention/problem.cuh"
 
 GYRE_INLINE bool is_quantized(const AttentionTensor& cache) { return cache.values.format != FORMAT_F16 && cache.values.format != FORMAT_BF16; }

@@ -1,8 +1,8 @@
-//! Prefill of a fused layer with F16 or BF16 weights: one prologue, a BLAS GEMM for each matrix, and one epilogue.
+//! Prefill of a fused layer with F16, BF16 or FP8 weights: one prologue, a BLAS GEMM for each matrix, and one epilogue.
 
 use gyre_ops::linear::Epilogue;
 
-use super::blas::{PROLOGUE, THREADS};
+use super::blas::{PROLOGUE, THREADS, operand_type};
 use super::problem::{address, boxed};
 use super::simt::FloatMatmul;
 use super::*;
@@ -27,6 +27,8 @@ struct FusedBlas {
     epilogue: BlasEpilogueParams,
     /// Where in scratch the last GEMM's output goes, if the output is not free for it.
     spare: Option<u64>,
+    /// Where that of each GEMM in turn lies.
+    gemm_scratch: u64,
     scratch: Scratch,
 }
 
@@ -35,11 +37,12 @@ impl FusedBlas {
     fn plan(target: &Target, signature: &Signature) -> Result<Option<Self>, Refusal> {
         let Op::Linear(layer) = signature.op() else { return Ok(None) };
         let Inputs { weights, activations, residual, .. } = layer.inputs(signature.inputs())?;
-        let (dtype, k, m) = (weights[0].dtype(), activations.width(), activations.rows());
+        let (k, m) = (activations.width(), activations.rows());
+        let Some(dtype) = operand_type(weights[0].dtype()) else { return Ok(None) };
         let suits = !layer.experts
             && layer.clamp.is_none()
             && matches!(dtype, DType::F16 | DType::BF16)
-            && weights.iter().all(|other| other.dtype() == dtype && !other.is_empty());
+            && weights.iter().all(|other| other.dtype() == weights[0].dtype() && !other.is_empty());
         let Some(glu) = Glu::of(layer.epilogue).filter(|_| suits) else { return Ok(None) };
         let converted = TensorDesc::contiguous(dtype, &[k, m])?;
         let plan_gemm = |&weights: &TensorDesc| FloatMatmul::plan(target, &[weights, converted]);
@@ -66,7 +69,8 @@ impl FusedBlas {
             epilogue.row_blocks = epilogue.row_blocks.max(count(weights.rows().div_ceil(CTA_COLUMNS)));
         }
         let spare = spare_bytes.map(|bytes| scratch.reserve(bytes));
-        Ok(Some(Self { layer, m, gemms, prologue, epilogue, spare, scratch }))
+        let gemm_scratch = scratch.reserve(gemms.iter().map(Launcher::scratch_bytes).max().unwrap_or(0));
+        Ok(Some(Self { layer, m, gemms, prologue, epilogue, spare, gemm_scratch, scratch }))
     }
 }
 
@@ -76,7 +80,7 @@ impl Launcher for FusedBlas {
     }
 
     fn kernels(&self) -> Vec<Kernel> {
-        vec![PROLOGUE, EPILOGUE]
+        [vec![PROLOGUE], self.gemms[0].kernels(), vec![EPILOGUE]].concat()
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -105,7 +109,7 @@ impl Launcher for FusedBlas {
                 &Addresses {
                     inputs: &[inputs.weights[index], converted],
                     outputs: &[output],
-                    scratch: 0,
+                    scratch: at.scratch + self.gemm_scratch,
                     ..*at
                 },
             )?;

@@ -4,6 +4,7 @@
 //! prefill kernels. `simt` has both for cards and layouts that get no tensor cores. INT8 ConvRot has its own.
 
 mod blas;
+mod fp8;
 mod fused_blas;
 mod gemm;
 mod gemv;
@@ -23,6 +24,7 @@ const CANDIDATES: &[MatmulCandidate] = &[
     gemv::SQUARE,
     gemv::SMALL,
     gemv::MMA,
+    fp8::CANDIDATE,
     gemm::WGMMA,
     gemm::INT8,
     gemm::MMA,

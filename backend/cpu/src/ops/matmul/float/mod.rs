@@ -8,7 +8,7 @@ mod small_m;
 use std::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable, bytes_of};
-use gyre_ops::formats::E4m3;
+use gyre_ops::formats::{E4m3, E5m2};
 use half::bf16;
 
 use super::driver::{GEMV_ROWS, Layout, Matmul, Tile};
@@ -106,6 +106,23 @@ impl Float for E4m3 {
     }
 }
 
+impl Float for E5m2 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
+        let mut halves = [f16::ZERO; MAX_LANES];
+        for (half, value) in halves.iter_mut().zip(&values[..S::LANES]) {
+            *half = f16::from_bits(u16::from(value.0) << 8);
+        }
+        simd.load_f16(&halves)
+    }
+
+    #[inline(always)]
+    fn split<S: Simd>(simd: S, lanes: S::Vector, word: usize) -> S::Vector {
+        let lowest = simd.shift_right(lanes, simd.splat(8 * word as i32));
+        simd.f16_to_f32(simd.and(simd.shift_left(lowest, 8), simd.splat(0xff00)))
+    }
+}
+
 /// BF16 weights by activations that are rounded to BF16, as in ggml's CPU backend. That doubles the rate.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
@@ -118,6 +135,33 @@ impl Float for PairedBf16 {
     fn multiply_add<S: Simd>(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector {
         // SAFETY: `FloatMatmul::new` checked for the instruction.
         unsafe { simd.dot_bf16(acc, weights, words) }
+    }
+}
+
+/// The same for FP8 weights, which are widened to BF16.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct PairedFp8<W>(W);
+
+impl<W: Float> Float for PairedFp8<W> {
+    const PER_WORD: usize = 2;
+
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self]) -> S::Vector {
+        let pairs = &cast_slice::<_, u8>(values).as_chunks().0[..S::LANES];
+        Self::split(simd, simd.gather(|lane| u16::from_le_bytes(pairs[lane]).into()), 0)
+    }
+
+    #[inline(always)]
+    fn split<S: Simd>(simd: S, lanes: S::Vector, word: usize) -> S::Vector {
+        // As F32, an FP8 value has no bits in the lower half.
+        let low = simd.shift_right(W::split(simd, lanes, 2 * word), simd.splat(16));
+        simd.or(low, W::split(simd, lanes, 2 * word + 1))
+    }
+
+    #[inline(always)]
+    fn multiply_add<S: Simd>(simd: S, acc: S::Vector, weights: S::Vector, words: S::Vector) -> S::Vector {
+        PairedBf16::multiply_add(simd, acc, weights, words)
     }
 }
 
@@ -204,11 +248,11 @@ impl<S: Simd, W: Float> Matmul for FloatMatmul<'_, S, W> {
 
     fn microkernel(&self, tile: &mut Tile, micro: &MicroTile) {
         let first_word = micro.k_tile.start * Self::SUBTILE_WORDS;
-        // The types that are widened to F32 share one copy of the microkernel.
+        // The types that are widened to F32 share one copy of the microkernel, and the paired ones another.
         let acc = if const { W::PER_WORD == 1 } {
             dot_panel::<S, f32>(self.simd, tile, micro, first_word)
         } else {
-            dot_panel::<S, W>(self.simd, tile, micro, first_word)
+            dot_panel::<S, PairedBf16>(self.simd, tile, micro, first_word)
         };
         write_back(self.simd, tile, micro, None, &acc, Self::VECTORS);
     }

@@ -5,7 +5,7 @@
 #pragma once
 #include "arch/mma.cuh"
 #include "formats/dispatch.cuh"
-#include "formats/f8_e4m3.cuh"
+#include "formats/fp8.cuh"
 #include "formats/mxfp4.cuh"
 #include "formats/q5_k.cuh"
 #include "formats/q6_k.cuh"
@@ -128,6 +128,7 @@ struct KTileWeights {
     // The even or the odd quants of a word, less their zero point, as F16 numbers.
     GYRE_INLINE u32 quant_pair(int r, int subtile, int word, int is_odd) const {
         if constexpr (Only == FORMAT_F8_E4M3) return widen_e4m3_pair(__byte_perm(quants[r][subtile][word], 0, 0x3120) >> 16 * is_odd);
+        if constexpr (Only == FORMAT_F8_E5M2) return quants[r][subtile][word] << (is_odd ? 0 : 8) & 0xff00ff00u;
         // Times 2^15, they are the doubled values.
         if constexpr (HAS_FP4) return ptx::fma_f16x2(quants[r][subtile][word] << (is_odd ? 0 : 8) & MXFP4::F16_FIELDS, 0x78007800u, 0x80008000u);
         if constexpr (KEEPS_NIBBLES) {

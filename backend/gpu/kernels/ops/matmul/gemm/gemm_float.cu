@@ -36,12 +36,12 @@ GYRE_KERNEL(DOT_THREADS, 1) gyre_gemm_float(const FloatMatmulParams p) {
             const int vector = k_tile * K_TILE_VECTORS + own_vector;
             activations = p.activations.values.vec4(activation_row, vector, k);
 #pragma unroll
-            for (int pass = 0; pass < WEIGHT_PASSES; ++pass) weights[pass] = p.weights.vec4(weight_rows[pass], vector, k);
+            for (int pass = 0; pass < WEIGHT_PASSES; ++pass) weights[pass] = p.weights.vec4<true>(weight_rows[pass], vector, k);
         },
         [&](int stage) {
             if (line < TILE_M) stages[stage].activations.at(line, own_vector) = widen_vec4(p.activations.values.format, activations);
 #pragma unroll
-            for (int pass = 0; pass < WEIGHT_PASSES; ++pass) stages[stage].weights.at(line, own_vector, pass * LINES) = widen_vec4(p.weights.format, weights[pass]);
+            for (int pass = 0; pass < WEIGHT_PASSES; ++pass) stages[stage].weights.at(line, own_vector, pass * LINES) = widen_vec4<true>(p.weights.format, weights[pass]);
         },
         [](int) {},
         [&](int stage) {

@@ -23,7 +23,7 @@ public:
         u32 weights[2][8];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            if constexpr (IS_SAME<Type, F8_E4M3>) F8_E4M3::load_f16(weights[half], at.stage + (at.rows[half] + at.warp_k * ACT_BLOCK + 16 * t));
+            if constexpr (IS_SAME<Type, F8_E4M3> || IS_SAME<Type, F8_E5M2>) Type::load_f16(weights[half], at.stage + (at.rows[half] + at.warp_k * ACT_BLOCK + 16 * t));
             else load_wide<8>(weights[half], at.stage + (at.rows[half] + at.warp_k * ACT_VALUE_BYTES + 32 * t));
         }
 #pragma unroll

@@ -18,7 +18,7 @@ GYRE_INLINE void add_vectors(float (&acc)[ROWS][COLUMNS], const Operands& rows, 
         uint4 stored[VECTORS][COLUMNS];
 #pragma unroll
         for (int i = 0; i < VECTORS * COLUMNS; ++i) {
-            stored[i / COLUMNS][i % COLUMNS] = load_vec4(Format, rows.weights[i % COLUMNS], min(start + i / COLUMNS * WARP, vectors - 1));
+            stored[i / COLUMNS][i % COLUMNS] = load_vec4<true>(Format, rows.weights[i % COLUMNS], min(start + i / COLUMNS * WARP, vectors - 1));
         }
 #pragma unroll
         for (int n = 0; n < VECTORS; ++n) {
@@ -27,7 +27,7 @@ GYRE_INLINE void add_vectors(float (&acc)[ROWS][COLUMNS], const Operands& rows, 
                 const uint4 values = load_vec4(FORMAT_F32, rows.activations[r], min(start + n * WARP, vectors - 1));
 #pragma unroll
                 for (int c = 0; c < COLUMNS; ++c) {
-                    const float total = dot16(values, widen_vec4(Format, stored[n][c]), acc[r][c]);
+                    const float total = dot16(values, widen_vec4<true>(Format, stored[n][c]), acc[r][c]);
                     acc[r][c] = start + n * WARP < vectors ? total : acc[r][c];
                 }
             }
@@ -53,12 +53,13 @@ GYRE_KERNEL(GEMV_THREADS, 4) gyre_gemv_float(const FloatMatmulParams p) {
     if (p.weights.format == FORMAT_F16) add_vectors<FORMAT_F16>(acc, rows, warp_tile.lane, vectors);
     if (p.weights.format == FORMAT_BF16) add_vectors<FORMAT_BF16>(acc, rows, warp_tile.lane, vectors);
     if (p.weights.format == FORMAT_F8_E4M3) add_vectors<FORMAT_F8_E4M3>(acc, rows, warp_tile.lane, vectors);
+    if (p.weights.format == FORMAT_F8_E5M2) add_vectors<FORMAT_F8_E5M2>(acc, rows, warp_tile.lane, vectors);
 #pragma unroll 1
     for (int at = 4 * vectors + warp_tile.lane; at < k; at += WARP) {
 #pragma unroll
         for (int i = 0; i < ROWS * COLUMNS; ++i) {
             float& total = acc[i / COLUMNS][i % COLUMNS];
-            total = fmaf(inputs.value(rows.activations[i / COLUMNS], at), p.weights.value(rows.weights[i % COLUMNS], at), total);
+            total = fmaf(inputs.value(rows.activations[i / COLUMNS], at), p.weights.value<true>(rows.weights[i % COLUMNS], at), total);
         }
     }
     warp_tile.store(p.matmul, acc, [](int) { return 0.0f; });

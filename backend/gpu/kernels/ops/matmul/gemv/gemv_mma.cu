@@ -171,6 +171,7 @@ GYRE_INLINE void multiply_round(const GemvMmaParams& p, Progress& progress) {
 #if FLOAT16_WEIGHTS
         if (weights.format == FORMAT_F16) multiply_cta_tiles<Float16<false>>(p, weights, end_cta_tile, progress);
         else if (weights.format == FORMAT_F8_E4M3) multiply_cta_tiles<F8_E4M3>(p, weights, end_cta_tile, progress);
+        else if (weights.format == FORMAT_F8_E5M2) multiply_cta_tiles<F8_E5M2>(p, weights, end_cta_tile, progress);
         else multiply_cta_tiles<Float16<true>>(p, weights, end_cta_tile, progress);
 #else
 #define GYRE_CASE(Format) \

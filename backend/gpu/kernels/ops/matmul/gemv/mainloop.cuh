@@ -4,7 +4,7 @@
 #pragma once
 #include "arch/mma.cuh"
 #include "formats/dispatch.cuh"
-#include "formats/f8_e4m3.cuh"
+#include "formats/fp8.cuh"
 #include "ops/matmul/gemv/schedule.cuh"
 
 using Atom = Mma<Int8>;

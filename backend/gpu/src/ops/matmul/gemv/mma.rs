@@ -14,8 +14,8 @@ use crate::ops::matmul::streaming::{FRAGMENT_FORMATS, VECTOR_BYTES};
 
 /// The K and the threads of each CTA of `gemv_prologue`.
 const PROLOGUE_CTA: (u32, u32) = (4096, 512);
-/// E4M3 is widened to F16 in registers.
-const FLOAT16: &[DType] = &[DType::F16, DType::BF16, DType::F8_E4M3];
+/// FP8 is widened to F16 in registers.
+const FLOAT16: &[DType] = &[DType::F16, DType::BF16, DType::F8_E4M3, DType::F8_E5M2];
 
 pub const CANDIDATE: MatmulCandidate = MatmulCandidate {
     requires: |caps| caps.mma.is_some(),

@@ -60,7 +60,7 @@ impl FloatMatmul {
 
     /// Whether it goes to the BLAS, and reads the activations as they are.
     pub fn needs_only_blas(&self) -> bool {
-        self.blas.is_some() && self.scratch.bytes == 0
+        self.blas.as_ref().is_some_and(BlasMatmul::has_no_prologue)
     }
 }
 
