@@ -53,6 +53,8 @@ pub fn run(args: &Args, options: &GpuOptions, name: &str) -> Result<()> {
     bench.linear(&variants, &args.shapes(Suite::Linear, &Z_IMAGE_SHAPES))?;
     bench.decode(&args.shapes(Suite::Decode, &[[1, 4096, 14336]]))?;
     bench.quantize(&args.shapes(Suite::Quantize, &QUANTIZE_SHAPES))?;
+    let shapes = [&Z_IMAGE_SHAPES[..], &super::formats::SHORT_SHAPES].concat();
+    super::formats::run(&mut bench, &args.shapes(Suite::Formats, &shapes))?;
     bench.w4a8(&args.shapes(Suite::W4a8, &[[4096, 4096, 14336]]))?;
     Ok(())
 }

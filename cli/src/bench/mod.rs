@@ -3,6 +3,7 @@
 mod attention;
 mod card;
 mod cpu;
+mod formats;
 mod gguf;
 mod gpu;
 mod layers;
@@ -49,6 +50,8 @@ enum Suite {
     Prompts,
     /// Rotate-and-quantize, over ever wider rows (GPU)
     Quantize,
+    /// Linear layers with four-bit ConvRot weights beside INT8, and with FP8 weights beside BF16 (GPU)
+    Formats,
     /// Grouped W4A8
     W4a8,
     /// Attention for images, prefill and long KV caches (GPU)
@@ -129,6 +132,9 @@ impl Args {
                 Suite::Quantize => {
                     ensure!(rotation(k) > 0, "{shape}: a rotation needs a multiple of 4 inputs")
                 }
+                Suite::Formats => {
+                    ensure!(k.is_multiple_of(16), "{shape}: four-bit weights need a multiple of 16 inputs");
+                }
                 Suite::W4a8 => {
                     ensure!(w4a8_groups(k).next().is_some(), "{shape}: W4A8 needs a multiple of 32 inputs");
                 }
@@ -173,10 +179,11 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
         return replay::run(file, &*device, args.top, args.rounds.into());
     }
     let is_gpu = device.info().kind == DeviceKind::Gpu;
-    let for_gpus = [Suite::Decode, Suite::Blocks, Suite::Prompts, Suite::Quantize, Suite::Attention];
+    let for_gpus =
+        [Suite::Decode, Suite::Blocks, Suite::Prompts, Suite::Quantize, Suite::Formats, Suite::Attention];
     ensure!(
         is_gpu || !args.suites.iter().any(|suite| for_gpus.contains(suite)),
-        "the decode, blocks, prompts, quantize and attention suites need a GPU"
+        "the decode, blocks, prompts, quantize, formats and attention suites need a GPU"
     );
     gguf::run(args, &*device)?;
     if is_gpu { gpu::run(args, &settings.gpu, &device.info().name) } else { cpu::run(args, &settings.cpu) }
