@@ -42,9 +42,11 @@ impl Definition for Int8Glu {
     }
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
-        let both = Self::inputs(inputs).expect("the signature is valid");
+        let both = Self::inputs(inputs)
+            .expect("the signature is valid")
+            .map(|inputs| MATMUL.reference_rows(&inputs, output.rows()));
         Reference::rows(output, 2 * inputs[0].desc.width(), move |row| {
-            let [gate, up] = both.each_ref().map(|inputs| MATMUL.reference_row(inputs, output.rows(), row));
+            let [gate, up] = both.each_ref().map(|row_of| row_of(row));
             Function::Gated(self.function).apply_to_rows(&gate, &up)
         })
     }

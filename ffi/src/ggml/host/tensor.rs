@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::marker::PhantomData;
 
 use super::*;
+use crate::ggml::abi::extensions::{FOUR_BIT_LINEAR, FOUR_BIT_PADDING_WORD, PADDING_WORD};
 use crate::ggml::abi::{GGML_MAX_OP_PARAMS, GGML_TENSOR_FLAG_OUTPUT};
 
 /// No system maps its first page.
@@ -165,7 +166,10 @@ impl<'a> Tensor<'a> {
     pub fn write_parameters(self, words: &mut Vec<usize>) {
         let mut parameters = *self.parameters();
         if self.extension().is_some() {
-            parameters[abi::extensions::PADDING_WORD] = 0;
+            parameters[PADDING_WORD] = 0;
+            if self.variant() == FOUR_BIT_LINEAR {
+                parameters[FOUR_BIT_PADDING_WORD] = 0;
+            }
         }
         let pairs = parameters.as_chunks().0.iter();
         words.extend(pairs.map(|&[low, high]| (high as usize) << 32 | low.cast_unsigned() as usize));

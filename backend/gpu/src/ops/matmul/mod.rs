@@ -4,6 +4,7 @@
 //! prefill kernels. `simt` has both for cards and layouts that get no tensor cores. INT8 ConvRot has its own.
 
 mod blas;
+mod fp8;
 mod fused_blas;
 mod gemm;
 mod gemv;
@@ -11,6 +12,8 @@ pub mod int8;
 mod problem;
 pub mod simt;
 mod streaming;
+
+use gyre_ops::W4a8;
 
 use super::candidate::Candidate;
 use super::*;
@@ -21,6 +24,7 @@ const CANDIDATES: &[MatmulCandidate] = &[
     gemv::SQUARE,
     gemv::SMALL,
     gemv::MMA,
+    fp8::CANDIDATE,
     gemm::WGMMA,
     gemm::INT8,
     gemm::MMA,
@@ -36,6 +40,13 @@ pub(super) fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn
         .ok_or_else(|| Refusal::Op { name: signature.op().name().into() })
 }
 
+pub(super) fn plan_w4a8(props: &DeviceProps, signature: &Signature, op: W4a8) -> PlanResult {
+    Ok(match gemm::w4a8::W4a8Gemm::plan(props, signature, op)? {
+        Some(gemm) => Box::new(gemm),
+        None => Box::new(simt::dp4a::Dp4aMatmul::w4a8(signature, op, None)?),
+    })
+}
+
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    candidate::kernels(CANDIDATES, target)
+    [gemm::w4a8::catalog(target), candidate::kernels(CANDIDATES, target)].concat()
 }
