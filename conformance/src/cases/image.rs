@@ -15,6 +15,9 @@ pub fn add(list: &mut List) {
         (Small, UNEVEN, Space::Plane, Permuted.of(F16, [9, 8, 2, 1]), F32),
         (Small, Window::new([4, 1, 1]), Space::Line, Gaps(1).of(F32, [11, 3, 2, 1]), F32),
         (Small, deep, Space::Volume { channels: 2 }, Dense.of(F32, [6, 4, 5, 4]), F16),
+        // Several tiles along both axes, of pairs of values and of single ones.
+        (Small, SAME_SIZE, Space::Plane, Dense.of(F32, [9, 5, 16, 2]), F16),
+        (Small, SAME_SIZE, Space::Plane, Dense.of(F32, [9, 5, 9, 2]), F32),
         (Medium, SAME_SIZE, Space::Plane, Dense.of(F32, [64, 64, 64, 1]), F16),
     ] {
         case(size, Op::Unfold(Unfold { window, space, to }), x);

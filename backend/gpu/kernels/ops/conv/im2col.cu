@@ -1,39 +1,113 @@
-// im2col: writes a row for each patch of an image. A thread writes one value.
+// im2col: writes a row for each patch of an image.
+//
+// A CTA transposes a tile through shared memory. Its lanes run along the patches while it reads, since those are
+// neighbours in the image, and along the rows while it writes.
 #include "formats/elements.cuh"
 #include "tile/indexer.cuh"
 #include "ops/conv/window.cuh"
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 256, WARPS = THREADS / WARP;
+// A tile has this many patches, and this many words of each.
+constexpr int SIDE = 64;
 
 struct Im2colParams {
     const u8* x;
     u8* results;
     WindowAxis axes[3];
-    Divisor by_taps[3], by_channels, by_out_sizes[3];
+    Divisor by_taps[3], by_out_sizes[3], by_row_tiles;
     // Byte strides of the three spatial axes, the channels and the images.
     i64 strides[5];
-    // The first value of this launch, and the total number of values.
-    i64 first, count;
-    int channels;
+    // The first tile of this launch, and the patches of all the images.
+    i64 first, patches;
+    // The values and the tiles in a row.
+    int k, row_tiles;
     u32 from, to;
+    // Whether F32 becomes F16 in rows of whole words. If not, a word of the tile holds one value as F32.
+    u32 has_pairs;
 };
 
-GYRE_KERNEL(THREADS, 4) gyre_im2col(const Im2colParams p) {
-    begin_kernel();
-    const i64 index = p.first + i64(blockIdx.x) * THREADS + threadIdx.x;
-    if (index >= p.count) return;
-    i64 rest = index;
-    int taps[3];
+// A place in the images, or the way from a patch's corner to one of its values.
+struct Position {
+    i64 offset;
+    int at[3];
+};
+
+struct Shared {
+    u32 words[SIDE][SIDE + 1];
+    Position corners[SIDE], taps[2 * SIDE];
+};
+
+// Items past the last patch or the end of a row repeat the last. They are not written.
+GYRE_INLINE void locate(const Im2colParams& p, Shared& shared, i64 first_patch, int first_value) {
+    Position to = {};
+    if (threadIdx.x < 2 * SIDE) {
+        i64 rest = min(first_value + int(threadIdx.x), p.k - 1);
 #pragma unroll
-    for (int axis = 0; axis < 3; ++axis) taps[axis] = p.by_taps[axis].take_digit(rest, p.axes[axis].taps);
-    i64 offset = p.by_channels.take_digit(rest, p.channels) * p.strides[3];
-    bool is_inside = true;
+        for (int axis = 0; axis < 3; ++axis) {
+            to.at[axis] = p.by_taps[axis].take_digit(rest, p.axes[axis].taps) * p.axes[axis].dilation;
+            to.offset += to.at[axis] * p.strides[axis];
+        }
+        to.offset += rest * p.strides[3];
+        shared.taps[threadIdx.x] = to;
+    } else if (threadIdx.x < 3 * SIDE) {
+        i64 rest = min(first_patch + threadIdx.x % SIDE, p.patches - 1);
 #pragma unroll
-    for (int axis = 0; axis < 3; ++axis) {
-        const int at = p.axes[axis].coordinate(p.by_out_sizes[axis].take_digit(rest, p.axes[axis].out_size), taps[axis]);
-        is_inside &= p.axes[axis].contains(at);
-        offset += at * p.strides[axis];
+        for (int axis = 0; axis < 3; ++axis) {
+            to.at[axis] = p.axes[axis].coordinate(p.by_out_sizes[axis].take_digit(rest, p.axes[axis].out_size), 0);
+            to.offset += to.at[axis] * p.strides[axis];
+        }
+        to.offset += rest * p.strides[4];
+        shared.corners[threadIdx.x % SIDE] = to;
     }
-    const float value = is_inside ? element::load(p.from, p.x + offset + rest * p.strides[4]) : 0.0f;
-    element::store(p.to, p.results + index * (p.to == element::F32 ? 4 : 2), value);
+}
+
+// `PerWord` values go in each word.
+template <int PerWord>
+GYRE_INLINE void transpose(const Im2colParams& p, Shared& shared, i64 first_patch, int first_value) {
+    constexpr int LANE_ITEMS = SIDE / WARP, WARP_ITEMS = SIDE / WARPS;
+    const int lane = threadIdx.x % WARP, first_item = threadIdx.x / WARP * WARP_ITEMS;
+    const Position corners[LANE_ITEMS] = {shared.corners[lane], shared.corners[lane + WARP]};
+    float values[LANE_ITEMS][WARP_ITEMS * PerWord];
+#pragma unroll
+    for (int i = 0; i < WARP_ITEMS * PerWord; ++i) {
+        const Position tap = shared.taps[first_item * PerWord + i];
+#pragma unroll
+        for (int j = 0; j < LANE_ITEMS; ++j) {
+            bool is_inside = true;
+#pragma unroll
+            for (int axis = 0; axis < 3; ++axis) is_inside &= p.axes[axis].contains(corners[j].at[axis] + tap.at[axis]);
+            const u32 from = PerWord == 2 || p.from == element::F32 ? element::F32 : element::F16;
+            values[j][i] = is_inside ? element::load(from, p.x + corners[j].offset + tap.offset) : 0.0f;
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < LANE_ITEMS * WARP_ITEMS; ++i) {
+        const float* const own = &values[i / WARP_ITEMS][i % WARP_ITEMS * PerWord];
+        const u32 word = PerWord == 2 ? float_to_half(own[0]) | u32(float_to_half(own[PerWord - 1])) << 16 : __float_as_uint(own[0]);
+        shared.words[lane + i / WARP_ITEMS * WARP][first_item + i % WARP_ITEMS] = word;
+    }
+    __syncthreads();
+    const bool stores_words = PerWord == 2 || p.to == element::F32;
+    const int row_words = p.k / PerWord, first_word = first_value / PerWord + lane, rows = int(min(p.patches - first_patch, i64(SIDE)));
+    const i64 start = (first_patch + first_item) * row_words + first_word;
+#pragma unroll
+    for (int i = 0; i < WARP_ITEMS * LANE_ITEMS; ++i) {
+        const int row = i / LANE_ITEMS, column = i % LANE_ITEMS * WARP;
+        if (first_item + row >= rows || first_word + column >= row_words) continue;
+        const u32 word = shared.words[first_item + row][lane + column];
+        const i64 at = start + i64(row) * row_words + column;
+        if (stores_words) reinterpret_cast<u32*>(p.results)[at] = word;
+        else reinterpret_cast<u16*>(p.results)[at] = float_to_half(__uint_as_float(word));
+    }
+}
+
+GYRE_KERNEL(THREADS, 3) gyre_im2col(const Im2colParams p) {
+    __shared__ Shared shared;
+    i64 rest = p.first + blockIdx.x;
+    const int first_value = p.by_row_tiles.take_digit(rest, p.row_tiles) * (p.has_pairs ? 2 * SIDE : SIDE);
+    locate(p, shared, rest * SIDE, first_value);
+    __syncthreads();
+    begin_kernel();
+    if (p.has_pairs) transpose<2>(p, shared, rest * SIDE, first_value);
+    else transpose<1>(p, shared, rest * SIDE, first_value);
 }

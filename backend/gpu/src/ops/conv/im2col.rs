@@ -8,28 +8,37 @@ use crate::ops::args::{Im2colParams, WindowAxis};
 use crate::ops::single::launch_threads;
 
 const THREADS: u32 = 256;
+/// A CTA's tile has this many patches, and this many words of each.
+const SIDE: usize = 64;
 
 pub(crate) const KERNEL: Kernel = Kernel::new("im2col", Vec::new());
 
 pub(crate) fn plan(signature: &Signature, op: Unfold) -> PlanResult {
-    let (x, values) = (&signature.inputs()[0], signature.output().values());
+    let (x, result) = (&signature.inputs()[0], signature.output());
     let patches = Patches::new(op.window, op.space, x)?;
+    let has_pairs = [x.dtype(), op.to] == [DType::F32, DType::F16]
+        && patches.k().is_multiple_of(2)
+        && result.alignment() >= 4;
+    let row_tiles = patches.k().div_ceil(if has_pairs { 2 * SIDE } else { SIDE });
     let params = Im2colParams {
         axes: [0, 1, 2].map(|axis| WindowAxis::new(&patches, axis)),
         by_taps: op.window.size.map(|taps| Divisor::new(taps as usize)),
-        by_channels: Divisor::new(patches.channels),
         by_out_sizes: patches.places.map(Divisor::new),
+        by_row_tiles: Divisor::new(row_tiles),
         strides: patches.strides.map(|stride| stride as u64),
-        count: values as u64,
-        channels: count(patches.channels),
+        patches: result.rows() as u64,
+        k: count(patches.k()),
+        row_tiles: count(row_tiles),
         from: Element::of(x.dtype()) as u32,
         to: Element::of(op.to) as u32,
+        has_pairs: has_pairs.into(),
         ..Zeroable::zeroed()
     };
-    launch_threads(KERNEL, values, THREADS, move |at, first| Im2colParams {
+    let threads = (result.rows().div_ceil(SIDE) * row_tiles).saturating_mul(THREADS as usize);
+    launch_threads(KERNEL, threads, THREADS, move |at, first| Im2colParams {
         x: at.inputs[0],
         results: at.outputs[0],
-        first,
+        first: first / u64::from(THREADS),
         ..params
     })
 }
