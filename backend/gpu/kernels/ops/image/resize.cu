@@ -1,9 +1,9 @@
-// Pads, rolls or resamples an F32 tensor. A thread writes COLUMNS values of one row, `lanes` columns apart.
+// Pads, rolls or resamples an F32 tensor. A thread writes COLUMNS values, `lanes` columns apart, in each of ROWS rows.
 #include "tile/indexer.cuh"
 
 enum : u32 { PADDED, WRAPPED, REFLECTED, NEAREST, BILINEAR, ANTIALIASED, BICUBIC };
 constexpr int THREADS = 256;
-constexpr int COLUMNS = 4;
+constexpr int COLUMNS = 4, ROWS = 4;
 
 struct ResizeAxis {
     i64 stride;
@@ -27,11 +27,12 @@ struct ResizeParams {
     const u8* x;
     float* results;
     ResizeAxis axes[4];
-    // By `lanes`, and by the result's sizes after the first.
+    // By `lanes`, by `bands`, and by the result's last two sizes.
     Divisor divisors[4];
     // The first thread of this launch, and the total number of threads.
     i64 first, count;
-    int lanes;
+    // The threads along the width, and along the height.
+    int lanes, bands;
     u32 sampling;
     // The coordinate of a value's centre, less its index.
     float centre;
@@ -74,38 +75,48 @@ GYRE_KERNEL(THREADS, 4) gyre_resize(const ResizeParams p) {
     begin_kernel();
     i64 rest = p.first + i64(blockIdx.x) * THREADS + threadIdx.x, offset = 0;
     if (rest >= p.count) return;
-    const int lane = p.divisors[0].take_digit(rest, p.lanes), width = p.axes[0].new_size;
-    float* const results = p.results + rest * width;
-    const int row = p.divisors[1].take_digit(rest, p.axes[1].new_size);
-    bool has_row = true;
+    const int lane = p.divisors[0].take_digit(rest, p.lanes), first_row = p.divisors[1].take_digit(rest, p.bands) * ROWS;
+    const int width = p.axes[0].new_size, rows = min(ROWS, p.axes[1].new_size - first_row);
+    float* const results = p.results + (rest * p.axes[1].new_size + first_row) * width;
+    bool has_plane = true;
 #pragma unroll
     for (int axis = 2; axis < 4; ++axis) {
         const int at = p.axes[axis].source(p.sampling, p.divisors[axis].take_digit(rest, p.axes[axis].new_size));
-        has_row &= at >= 0;
+        has_plane &= at >= 0;
         offset += at * p.axes[axis].stride;
     }
     if (p.sampling >= BILINEAR) {
-        const Taps rows(p, p.axes[1], row);
 #pragma unroll 1
-        for (int column = lane; column < width; column += p.lanes) {
-            const Taps columns(p, p.axes[0], column);
-            results[column] = rows.blend(p, p.axes[1], [&](i64 y) {
-                return columns.blend(p, p.axes[0], [&](i64 x) { return *reinterpret_cast<const float*>(p.x + offset + y + x); });
-            });
+        for (int row = 0; row < rows; ++row) {
+            const Taps lines(p, p.axes[1], first_row + row);
+#pragma unroll 1
+            for (int column = lane; column < width; column += p.lanes) {
+                const Taps columns(p, p.axes[0], column);
+                results[i64(row) * width + column] = lines.blend(p, p.axes[1], [&](i64 y) {
+                    return columns.blend(p, p.axes[0], [&](i64 x) { return *reinterpret_cast<const float*>(p.x + offset + y + x); });
+                });
+            }
         }
         return;
     }
-    const int source_row = p.axes[1].source(p.sampling, row);
-    has_row &= source_row >= 0;
-    offset += source_row * p.axes[1].stride;
-    float values[COLUMNS];
+    int columns[COLUMNS];
 #pragma unroll
-    for (int i = 0; i < COLUMNS; ++i) {
-        const int at = p.axes[0].source(p.sampling, min(lane + i * p.lanes, width - 1));
-        values[i] = has_row && at >= 0 ? *reinterpret_cast<const float*>(p.x + offset + at * p.axes[0].stride) : 0.0f;
+    for (int i = 0; i < COLUMNS; ++i) columns[i] = p.axes[0].source(p.sampling, min(lane + i * p.lanes, width - 1));
+    int lines[ROWS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) lines[row] = has_plane && row < rows ? p.axes[1].source(p.sampling, first_row + row) : -1;
+    float values[ROWS][COLUMNS];
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+        const u8* const line = p.x + offset + lines[row] * p.axes[1].stride;
+#pragma unroll
+        for (int i = 0; i < COLUMNS; ++i) values[row][i] = (lines[row] | columns[i]) >= 0 ? *reinterpret_cast<const float*>(line + columns[i] * p.axes[0].stride) : 0.0f;
     }
 #pragma unroll
-    for (int i = 0; i < COLUMNS; ++i) {
-        if (lane + i * p.lanes < width) results[lane + i * p.lanes] = values[i];
+    for (int row = 0; row < ROWS; ++row) {
+#pragma unroll
+        for (int i = 0; i < COLUMNS; ++i) {
+            if (row < rows && lane + i * p.lanes < width) results[i64(row) * width + lane + i * p.lanes] = values[row][i];
+        }
     }
 }

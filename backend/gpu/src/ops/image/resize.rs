@@ -10,11 +10,13 @@ use crate::ops::single::{PlanResult, launch_threads};
 
 const THREADS: u32 = 256;
 const THREAD_COLUMNS: usize = 4;
+const THREAD_ROWS: usize = 4;
 
 pub(crate) const KERNEL: Kernel = Kernel::new("resize", Vec::new());
 
 pub(crate) fn plan(signature: &Signature, op: Resize) -> PlanResult {
     let (x, lanes) = (&signature.inputs()[0], op.shape[0].div_ceil(THREAD_COLUMNS));
+    let bands = op.shape[1].div_ceil(THREAD_ROWS);
     let start = op.sampling.start().unwrap_or_default();
     let sampling = match op.sampling {
         Sampling::Padded(_) => 0,
@@ -33,9 +35,10 @@ pub(crate) fn plan(signature: &Signature, op: Resize) -> PlanResult {
             start: start[axis].cast_unsigned(),
             ratio: op.ratio(axis, x.shape()[axis]),
         }),
-        divisors: [lanes, op.shape[1], op.shape[2], op.shape[3]].map(Divisor::new),
-        count: (lanes * signature.output().rows()) as u64,
+        divisors: [lanes, bands, op.shape[2], op.shape[3]].map(Divisor::new),
+        count: (lanes * bands * op.shape[2] * op.shape[3]) as u64,
         lanes: count(lanes),
+        bands: count(bands),
         sampling,
         centre: op.sampling.centre(),
         ..Zeroable::zeroed()
