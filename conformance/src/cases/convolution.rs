@@ -1,6 +1,6 @@
 //! Cases for convolutions of every kind, col2im and pooling.
 
-use gyre_ops::Pooling;
+use gyre_ops::{FusedConvolution, Pooling};
 
 use super::*;
 
@@ -13,6 +13,8 @@ pub fn add(list: &mut List) {
     convolutions(list);
     views(list);
     volumes(list);
+    padding_in_a_view(list);
+    fused(list);
     transposed(list);
     depthwise(list);
     pools(list);
@@ -55,10 +57,17 @@ fn convolutions(list: &mut List) {
         // The window overhangs the padded height.
         (Small, Window { padding: [3, 1, 0], ..UNEVEN }, F16, [40, 1, 3, 2], 4, false),
         (Small, Window::new([1; 3]), F16, [24, 2, 40, 1], 131, true),
+        // The widest tiles, on a card with few SMs.
+        (Small, SAME_SIZE, F16, [30, 13, 3, 1], 90, true),
+        (Small, SAME_SIZE, F16, [30, 13, 3, 1], 125, false),
+        (Small, Window::new([1; 3]), F16, [30, 13, 3, 1], 125, false),
+        (Small, Window { dilation: [2, 3, 1], ..SAME_SIZE }, F16, [260, 7, 3, 1], 3, false),
         (Medium, SAME_SIZE, F16, [64, 64, 512, 1], 512, true),
+        (Medium, SAME_SIZE, F16, [300, 210, 100, 1], 250, true),
+        (Medium, Window::new([1; 3]), F16, [300, 210, 230, 1], 250, true),
         (Medium, halving, F16, [257, 129, 128, 2], 128, true),
         // Several image strips.
-        (Medium, SAME_SIZE, F16, [1023, 1100, 3, 1], 3, false),
+        (Medium, SAME_SIZE, F16, [2047, 2100, 3, 1], 3, false),
         (Large, SAME_SIZE, F16, [1024, 1024, 256, 1], 128, true),
     ] {
         let name = format!("convolution {dtype} {:?} of {shape:?} to {outputs}", &window.size[..2]);
@@ -91,9 +100,11 @@ fn volumes(list: &mut List) {
         (Small, uneven, F16, [13, 4, 3], [3, 7, 2], false),
         (Small, uneven, F32, [13, 4, 3], [3, 7, 2], false),
         (Medium, causal, F16, [104, 60, 6], [96, 96, 1], true),
-        // Strips of whole frames, and of the rows of one.
-        (Medium, uneven, F16, [301, 200, 40], [1, 3, 1], false),
-        (Medium, causal, F16, [832, 480, 4], [3, 4, 1], false),
+        // Strips of some of the frames, and of some rows of all.
+        (Medium, uneven, F16, [301, 40, 400], [1, 3, 1], false),
+        (Medium, causal, F16, [832, 900, 6], [3, 4, 1], false),
+        // Offsets in the images and in the result pass 2^31 bytes.
+        (Large, causal, F16, [832, 480, 17], [96, 96, 1], true),
     ] {
         let [across, down, deep] = window.size.map(|taps| taps as usize);
         let mut inputs = vec![
@@ -102,6 +113,94 @@ fn volumes(list: &mut List) {
         ];
         inputs.extend(bias.then(|| Dense.of(F32, [outputs, 1, 1, 1])));
         rounded(list, size, Op::Convolution3d { window, channels: channels as u32, bias }, inputs);
+    }
+}
+
+/// The padding is zeros, whatever lies around the images in memory.
+fn padding_in_a_view(list: &mut List) {
+    const FRAMES: [f32; 5] = [0.0, 0.0, 1.0, 2.0, 3.0];
+    const INNER_SUMS: [f32; 3] = [9.0, 27.0, 54.0];
+    for dtype in [F16, F32] {
+        let name = format!("convolution_3d {dtype} of ones over a view inside a tensor of 1000s");
+        list.check(Small, name, move |device, _| {
+            let whole = Dense.of(F32, [6, 6, 7, 1]);
+            let mut values = vec![1000.0_f32; whole.values()];
+            for (frame, value) in FRAMES.into_iter().enumerate() {
+                (1..5).for_each(|y| values[((frame + 1) * 6 + y) * 6 + 1..][..4].fill(value));
+            }
+            let offset = whole.strides()[..3].iter().sum();
+            let view = TensorDesc::strided(F32, [4, 4, 5, 1], whole.strides(), offset).expect("it is inside");
+            let bytes: &[u8] = bytemuck::cast_slice(&values);
+            let window = Window { padding: [1, 1, 0], ..Window::new([3; 3]) };
+            let inputs = vec![
+                holding(Dense.of(dtype, [3, 3, 3, 1]), &[1.0; 27]),
+                (view, bytes[offset..][..view.span()].to_vec()),
+            ];
+            let problem =
+                valid(Problem::new(Op::Convolution3d { window, channels: 1, bias: false }, inputs, None));
+
+            let mut loaded = Loaded::new(device, &problem)?;
+            let buffer = device.allocate(bytes.len())?;
+            buffer.write(0, bytes)?;
+            let inputs = vec![loaded.step.inputs()[0].clone(), gyre_graph::Operand { buffer, offset }];
+            let plan = device.plan(&problem.signature).map_err(Failure::Refused)?;
+            loaded.step = Step::new(plan, inputs, loaded.step.output().clone())?;
+            loaded.run(device)?;
+            let taps_inside = [2.0, 3.0, 3.0, 2.0];
+            for row in 0..12 {
+                let expected =
+                    taps_inside.map(|across| INNER_SUMS[row / 4] / 9.0 * taps_inside[row % 4] * across);
+                let found = loaded.row(row)?;
+                require(found == expected, &format!("row {row} is {found:?}, and not {expected:?}"))?;
+            }
+            Ok(route(&loaded))
+        });
+    }
+}
+
+fn fused(list: &mut List) {
+    let plane = FusedConvolution::plain(SAME_SIZE, Space::Plane, true);
+    let dense = FusedConvolution { slope: 0.2, factor: -0.5, residual: true, ..plane };
+    let halving = Window { stride: [2, 2, 1], ..Window::new([3, 3, 1]) };
+    let causal = |channels, earlier| FusedConvolution {
+        window: Window { padding: [1, 1, 0], ..Window::new([3; 3]) },
+        space: Space::Volume { channels },
+        zeros: [[0, 0], [0, 0], [earlier, 0]],
+        residual: true,
+        ..plane
+    };
+    for (size, op, [width, height, last], parts, outputs) in [
+        (Small, dense, [13, 5, 2], &[32, 16, 16, 16, 3][..], 9),
+        (
+            Small,
+            FusedConvolution { window: halving, zeros: [[0, 1], [2, 1], [0, 0]], ..plane },
+            [24, 6, 1],
+            &[5],
+            4,
+        ),
+        (Small, causal(18, 1), [11, 4, 36], &[1, 3], 5),
+        // Two of the three taps in depth read only zeros.
+        (Small, causal(5, 2), [11, 4, 5], &[1], 3),
+        (Medium, dense, [128, 128, 1], &[64, 32, 32, 32, 32], 64),
+        (Medium, causal(96, 0), [208, 120, 96], &[2, 4], 96),
+        // Several strips.
+        (Medium, causal(3, 1), [832, 900, 3], &[1, 4], 2),
+    ] {
+        let (op, [across, down, deep]) =
+            (FusedConvolution { parts: parts.len() as u8, ..op }, op.window.size.map(|taps| taps as usize));
+        let weights = match op.space {
+            Space::Volume { channels } => [across, down, deep, channels as usize * outputs],
+            _ => [across, down, parts.iter().sum(), outputs],
+        };
+        let layouts = [Dense, Gaps(1)].into_iter().cycle();
+        let mut inputs = vec![Dense.of(F16, weights)];
+        inputs.extend(
+            parts.iter().zip(layouts).map(|(&size, layout)| layout.of(F32, [width, height, size, last])),
+        );
+        inputs.push(Dense.of(F32, [outputs, 1, 1, 1]));
+        let result = FusedConvolution { residual: false, ..op }.op().output(&inputs, None);
+        inputs.extend(op.residual.then(|| result.expect("a case obeys its op's rules")));
+        rounded(list, size, op.op(), inputs);
     }
 }
 
@@ -116,7 +215,7 @@ fn transposed(list: &mut List) {
         (Medium, Space::Line, [4, 1], Dense.of(F32, [8, 192, 384, 1]), Dense.of(F32, [1024, 384, 1, 1])),
         (Medium, Space::Plane, [2, 2], Dense.of(F16, [4, 4, 128, 256]), Dense.of(F32, [96, 96, 256, 1])),
         // Several image strips.
-        (Medium, Space::Plane, [2, 2], Dense.of(F16, [3, 3, 2, 3]), Dense.of(F32, [1023, 1100, 3, 1])),
+        (Medium, Space::Plane, [2, 2], Dense.of(F16, [3, 3, 2, 3]), Dense.of(F32, [1500, 1450, 3, 1])),
     ] {
         rounded(list, size, Op::TransposedConvolution { space, stride }, vec![weights, x]);
     }

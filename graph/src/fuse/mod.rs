@@ -6,6 +6,7 @@
 
 mod attention;
 mod convolution;
+mod convolution_ends;
 mod copies;
 mod epilogue;
 mod flow;
@@ -27,8 +28,8 @@ use std::sync::{Arc, Weak};
 
 use gyre_ops::pointwise::{Indexer, MAX_AXES, Output, Term};
 use gyre_ops::{
-    Attention, Convolution, DType, Function, Int8Epilogue, Linear, MoeTopK, Op, Pointwise, Reduction,
-    RopeCache, Signature, SoftMax, Space, TensorDesc, Unary, Unfold,
+    Attention, DType, Function, Int8Epilogue, Linear, MoeTopK, Op, Pointwise, Reduction, RopeCache,
+    Signature, SoftMax, Space, TensorDesc, Unary, Unfold,
 };
 
 use self::flow::{Access, Flow, Node, NodeId, ValueId};
@@ -38,9 +39,11 @@ use crate::device::overlap;
 use crate::{Device, Operand, Step};
 
 /// In order. Each looks at one node, and may rewrite the nodes around it.
-const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 11] = [
+const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 13] = [
     copies::elide,
     convolution::fuse,
+    convolution_ends::fuse_inputs,
+    convolution_ends::fuse_epilogue,
     attention::fuse,
     recurrent::fuse,
     linear::fuse,

@@ -67,13 +67,14 @@ impl ImplicitGemm {
             Op::Convolution3d { window, channels, .. } => {
                 Self::direct(window, Space::Volume { channels }, inputs)
             }
+            Op::FusedConvolution(op) => op.gemm(inputs),
             Op::TransposedConvolution { space, stride } => Self::transposed(stride, space, inputs),
             op => Err(Refusal::Op { name: op.name().into() }),
         }
     }
 
     /// The first two `inputs` are the weights and the images.
-    fn direct(window: Window, space: Space, inputs: &[TensorDesc]) -> Result<Self, Refusal> {
+    pub(super) fn direct(window: Window, space: Space, inputs: &[TensorDesc]) -> Result<Self, Refusal> {
         let (weights, patches) = (inputs[0], Patches::new(window, space, &inputs[1])?);
         let ([width, height, depth], channels) = (window.size.map(|size| size as usize), patches.channels);
         let ([.., last], [a, b, c, d]) = (weights.shape(), weights.strides());
@@ -195,6 +196,28 @@ pub(super) struct Direct {
     pub bias: bool,
 }
 
+impl Direct {
+    /// A row of the reference's `output`.
+    pub fn row(
+        &self,
+        weights: Tensor,
+        x: Tensor,
+        bias: Option<Tensor>,
+        output: TensorDesc,
+        row: usize,
+    ) -> Vec<f32> {
+        let patches = Patches::new(self.window, self.space, x.desc).expect("the signature is valid");
+        let (width, lines) = (output.width(), patches.places[1] * patches.places[2]);
+        let outputs = output.rows() / (lines * patches.images);
+        let [line, channel, image] = coordinates(row, [lines, outputs, patches.images]);
+        let rows = weights.desc.rows() / outputs;
+        let filter: Vec<f32> = (0..rows).flat_map(|row| weights.row(channel * rows + row)).collect();
+        let bias = bias.map_or(0.0, |bias| f64::from(bias.at::<f32>(channel)));
+        let patch = |column| patches.values(x, (image * lines + line) * width + column);
+        (0..width).map(|column| (bias + matmul::dot(&patch(column), &filter)) as f32).collect()
+    }
+}
+
 impl Definition for Direct {
     fn properties(&self) -> Properties {
         Properties::new(if self.space == Space::Plane { "convolution" } else { "convolution_3d" })
@@ -217,16 +240,9 @@ impl Definition for Direct {
 
     fn reference<'a>(&'a self, inputs: &'a [Tensor<'a>], output: TensorDesc) -> Reference<'a> {
         let patches = Patches::new(self.window, self.space, inputs[1].desc).expect("the signature is valid");
-        let (width, lines) = (output.width(), patches.places[1] * patches.places[2]);
-        let outputs = output.rows() / (lines * patches.images);
         // Each patch is gathered anew for each output value.
         Reference::rows(output, 16 * patches.k(), move |row| {
-            let [line, channel, image] = coordinates(row, [lines, outputs, patches.images]);
-            let rows = inputs[0].desc.rows() / outputs;
-            let weights: Vec<f32> = (0..rows).flat_map(|row| inputs[0].row(channel * rows + row)).collect();
-            let bias = inputs.get(2).map_or(0.0, |bias| f64::from(bias.at::<f32>(channel)));
-            let patch = |x| patches.values(inputs[1], (image * lines + line) * width + x);
-            (0..width).map(|x| (bias + matmul::dot(&patch(x), &weights)) as f32).collect()
+            self.row(inputs[0], inputs[1], inputs.get(2).copied(), output, row)
         })
     }
 }

@@ -21,6 +21,7 @@ pub mod convrot;
 mod copy;
 mod count_equal;
 mod depthwise;
+pub mod fused_convolution;
 mod get_rows;
 mod group_norm;
 pub mod hyper_connection;
@@ -57,6 +58,7 @@ use self::definition::{
     Definition, F32_ACCUMULATION, FEW_ROUNDINGS, Layout, Properties, exactly, with_optional,
 };
 pub use self::depthwise::Pooling;
+pub use self::fused_convolution::FusedConvolution;
 pub use self::group_norm::GroupNorm;
 pub use self::im2col::Unfold;
 pub use self::int8_epilogue::Int8Epilogue;
@@ -260,6 +262,9 @@ pub enum Op {
         /// Whether a third input holds an F32 bias for each output.
         bias: bool,
     },
+    /// A convolution fused with the ops around it. Only the fusion passes make it.
+    #[doc(hidden)]
+    FusedConvolution(FusedConvolution),
     /// The transpose of a convolution without padding: each value of the F32 images adds a multiple of the weights to
     /// the result. The F32 or F16 weights are `[width, outputs, channels]` for a line, and `[width, height, outputs,
     /// channels]` for a plane. Devices may round the images to the weights' type.
@@ -368,6 +373,7 @@ impl Op {
             Self::Convolution3d { window, channels, bias } => {
                 then(&convolution::Direct { window, space: Space::Volume { channels }, bias })
             }
+            Self::FusedConvolution(op) => then(&op),
             Self::TransposedConvolution { space, stride } => then(&convolution::Transposed { space, stride }),
             Self::DepthwiseConvolution { window } => then(&depthwise::Depthwise(window)),
             Self::Pool { window, pooling } => then(&depthwise::Pool { window, pooling }),

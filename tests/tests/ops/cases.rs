@@ -188,7 +188,9 @@ fn simulated_ampere_passes_with_tensor_cores_and_async_copies() {
 
 #[test]
 fn simulated_turing_passes_with_tensor_cores() {
-    for prefix in ["matmul_int8", "matmul q4_K 1", "matmul q6_K 11x", "matmul iq4_xs 11x"] {
+    for prefix in
+        ["matmul_int8", "matmul q4_K 1", "matmul q6_K 11x", "matmul iq4_xs 11x", "convolution_3d f16"]
+    {
         simulate(Simulator::new("sm_75").lane_order(LaneOrder::Reverse), Int8Preference::Auto, prefix);
     }
 }

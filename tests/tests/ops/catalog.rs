@@ -132,6 +132,15 @@ fn image_ops() -> [Signature; 6] {
     ]
 }
 
+/// The convolutions of VAEs and upscalers, by their taps across and their outputs.
+fn convolutions() -> [Signature; 6] {
+    [(3, 3), (3, 64), (3, 96), (1, 64), (1, 128), (1, 512)].map(|(taps, outputs)| {
+        let op = Op::Convolution(Convolution { window: Window::new([taps, taps, 1]), bias: false });
+        let weights = [taps as usize, taps as usize, 96, outputs];
+        signature(op, &[(DType::F16, &weights), (DType::F32, &[832, 480, 96])], 1)
+    })
+}
+
 fn fused_ops() -> [Signature; 6] {
     let rope_cache = RopeCache { rope: Rope::new(RopeMode::Halves, 64, 1e4), divisors: false, norm: None };
     let (heads, values): ((_, &[usize]), (_, &[usize])) = ((DType::F32, &[128, 8]), (DType::F32, &[1024]));
@@ -166,7 +175,7 @@ fn fused_ops() -> [Signature; 6] {
 fn signatures() -> Vec<Signature> {
     let layers =
         [(768, 768), (3840, 11520), (10240, 3840), (4096, 14336), (14336, 4096), (33024, 4096), (1281, 1280)];
-    let mut all = [&image_ops()[..], &fused_ops()].concat();
+    let mut all = [&image_ops()[..], &convolutions(), &fused_ops()].concat();
     for rows in [1, 2, 4, 8, 16, 32, 77, 512, 4128, 8104] {
         for dtype in [DType::F16, DType::F32, DType::Q8_0] {
             for softcap in [0.0, 30.0] {

@@ -50,6 +50,8 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         "gemm_wgmma" => vec![&["HGMMA"], &["UTMALDG"], &["UBLKCP"], &["HFMA2"]],
         // `wgmma` and TMA.
         "int8_wgmma" => vec![&["IGMMA"], &["UTMALDG"]],
+        "conv_wgmma" => vec![&["HGMMA"], &["UBLKCP"]],
+        "conv_mma" if target.compiled_level() < 80 => vec![&["HMMA.1688.F32"], &["LDSM"]],
         "conv_mma" => vec![&["HMMA.16816.F32"], &["LDSM"], &["LDGSTS"]],
         "chunk_solve_mma" if kernel.defines.contains(&("CHANNEL_DECAY", 1)) => vec![&["FFMA"]],
         "chunk_solve_mma" => vec![&["HMMA.16816.F32.BF16"], &["LDSM"]],

@@ -257,6 +257,7 @@ GYRE_INLINE void pin(u32 (&operands)[Count]) {
 #define GYRE_ACC_8(type, i) GYRE_ACC_4(type, i), GYRE_ACC_4(type, i + 4)
 #define GYRE_ACC_16(type, i) GYRE_ACC_8(type, i), GYRE_ACC_8(type, i + 8)
 #define GYRE_ACC_32(type, i) GYRE_ACC_16(type, i), GYRE_ACC_16(type, i + 16)
+#define GYRE_ACC_48(type, i) GYRE_ACC_32(type, i), GYRE_ACC_16(type, i + 32)
 #define GYRE_ACC_64(type, i) GYRE_ACC_32(type, i), GYRE_ACC_32(type, i + 32)
 #define GYRE_ACC_96(type, i) GYRE_ACC_64(type, i), GYRE_ACC_32(type, i + 64)
 #define GYRE_ACC_128(type, i) GYRE_ACC_64(type, i), GYRE_ACC_64(type, i + 64)
@@ -296,5 +297,7 @@ GYRE_WGMMA_F16(256, 128, "{%128, %129, %130, %131}, %132", "%133", "%134")
     }
 GYRE_WGMMA_F16_SHARED(32, 16, "%16, %17", "%18")
 GYRE_WGMMA_F16_SHARED(64, 32, "%32, %33", "%34")
+GYRE_WGMMA_F16_SHARED(96, 48, "%48, %49", "%50")
+GYRE_WGMMA_F16_SHARED(128, 64, "%64, %65", "%66")
 
 }  // namespace hopper

@@ -80,6 +80,7 @@ pub fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launch
         Op::Convolution(_) | Op::Convolution3d { .. } | Op::TransposedConvolution { .. } => {
             conv::plan(props, signature)?
         }
+        Op::FusedConvolution(_) => conv::plan(props, signature)?,
         Op::DepthwiseConvolution { window } => conv::depthwise::plan_convolution(signature, window)?,
         Op::Pool { window, pooling } => conv::depthwise::plan_pool(signature, window, pooling)?,
         Op::FoldLine { stride, padding, .. } => conv::col2im::plan(signature, stride, padding)?,

@@ -2,6 +2,7 @@
 
 pub mod blocks;
 mod compiled;
+mod convolution;
 mod decomposed;
 mod hyper_connection;
 mod int8_layers;

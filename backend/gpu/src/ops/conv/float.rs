@@ -1,4 +1,4 @@
-//! The F32 kernel, which takes every convolution on every card.
+//! The F32 kernel, which takes every convolution but a fused one on every card.
 
 use super::*;
 use crate::ops::args::{ConvF32Params, ConvOperand, ConvResults, WindowAxis};
@@ -14,7 +14,10 @@ const KERNEL: Kernel = Kernel::new("conv_f32", Vec::new());
 pub(super) const CANDIDATE: ConvCandidate = ConvCandidate {
     requires: |_| true,
     kernels: |_| vec![KERNEL],
-    plan: |_, gemm| Ok(Some(Box::new(ConvF32(*gemm)))),
+    plan: |_, Problem { gemm, signature, .. }| {
+        let is_fused = matches!(signature.op(), Op::FusedConvolution(_));
+        Ok((!is_fused).then(|| Box::new(ConvF32(*gemm)) as _))
+    },
 };
 
 struct ConvF32(ImplicitGemm);

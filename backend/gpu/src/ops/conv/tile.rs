@@ -1,0 +1,80 @@
+//! The configurations of `ops/conv/tile.cuh`.
+
+use super::*;
+use crate::arch::Caps;
+
+/// Eight F16 channels.
+pub(super) const VECTOR_BYTES: usize = 16;
+/// What the driver keeps of an SM's shared memory for each CTA.
+const RESERVED_BYTES: usize = 1 << 10;
+const BARRIER_BYTES: usize = 8;
+/// Loading a pixel's values takes as long as multiplying them by about so many filters.
+const LOAD_FILTERS: usize = 96;
+
+#[derive(Clone, Copy)]
+pub(super) struct Tile {
+    pub pixels: usize,
+    pub filters: usize,
+    /// The adjacent taps in a K tile.
+    pub taps: usize,
+    pub has_phases: bool,
+}
+
+const fn tile(pixels: usize, filters: usize, taps: usize) -> Tile {
+    Tile { pixels, filters, taps, has_phases: false }
+}
+
+const SMALL: [Tile; 4] =
+    [tile(128, 64, 3), tile(128, 32, 3), tile(128, 64, 1), Tile { has_phases: true, ..tile(128, 64, 1) }];
+const LARGE_MMA: [Tile; 3] = [tile(128, 128, 3), tile(128, 96, 3), tile(128, 128, 1)];
+const LARGE_WGMMA: [Tile; 3] = [tile(192, 128, 3), tile(256, 96, 3), tile(192, 128, 1)];
+
+impl Tile {
+    pub const MAX_READ_PIXELS: usize = 256 + 2;
+
+    /// Those of which an SM holds two CTAs.
+    pub fn all(caps: Caps) -> impl Iterator<Item = Self> {
+        let large = if caps.wgmma { LARGE_WGMMA } else { LARGE_MMA };
+        large.into_iter().chain(SMALL).filter(move |tile| tile.stages(&caps) >= 2)
+    }
+
+    /// The blocks of 16 channels in a K tile.
+    pub fn blocks(&self) -> usize {
+        if self.taps == 1 { 2 } else { 1 }
+    }
+
+    /// The relative time that a CTA takes.
+    pub fn cost(&self) -> usize {
+        self.pixels * (self.filters + LOAD_FILTERS)
+    }
+
+    fn stage_bytes(&self) -> usize {
+        let vectors = (self.pixels + self.taps - 1).next_multiple_of(8) + self.taps * self.filters;
+        2 * self.blocks() * vectors * VECTOR_BYTES + BARRIER_BYTES
+    }
+
+    fn stages(&self, caps: &Caps) -> usize {
+        let useful = match caps {
+            Caps { wgmma: true, .. } => 8,
+            Caps { cp_async: true, .. } => 4,
+            _ => 2,
+        };
+        ((caps.shared_bytes - RESERVED_BYTES) / 2 / self.stage_bytes()).min(useful)
+    }
+
+    pub fn shared_bytes(&self, caps: &Caps) -> usize {
+        self.stages(caps) * self.stage_bytes()
+    }
+
+    pub fn kernel(&self, caps: &Caps) -> Kernel {
+        let macros = [
+            ("TILE_PIXELS", self.pixels),
+            ("TILE_FILTERS", self.filters),
+            ("TILE_TAPS", self.taps),
+            ("STAGES", self.stages(caps)),
+            ("HAS_PHASES", self.has_phases.into()),
+        ];
+        let file = if caps.wgmma { "conv_wgmma" } else { "conv_mma" };
+        Kernel::new(file, macros.map(|(name, value)| (name, count(value))).to_vec())
+    }
+}
