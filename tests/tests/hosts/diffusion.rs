@@ -3,7 +3,11 @@
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::{Mutex, PoisonError};
 
+use gyre::Device;
+use gyre_gpu::GpuOptions;
+use gyre_tests::sim::Simulator;
 use gyre_tests::tools::{self, repository};
 use tempfile::TempDir;
 
@@ -97,6 +101,72 @@ fn z_image_draws_the_hosts_image_on_a_gpu() {
 fn flux_without_clip_draws_the_hosts_image_on_a_gpu() {
     let Some(studio) = Studio::new(&["flux", "t5", "vae"]) else { return };
     studio.check(&card(), "--size 32 --steps 1", 1, &["timesteps", "group_norm"]);
+}
+
+#[test]
+fn esrgan_upscales_as_the_host_does_on_the_cpu() {
+    let Some(studio) = Studio::new(&["esrgan"]) else { return };
+    studio.check(&Subject::Cpu, "--size 12", 2, &["convolution", "upscale"]);
+}
+
+#[test]
+fn esrgan_upscales_as_the_host_does_on_a_gpu() {
+    let Some(studio) = Studio::new(&["esrgan"]) else { return };
+    // A card with more SMs fuses only larger convolutions.
+    let subject = card();
+    let options = if matches!(subject, Subject::RealGpu) { "--size 96" } else { "--size 12" };
+    studio.check(&subject, options, 1, &["fused_convolution", "upscale"]);
+}
+
+/// These models are too large to simulate. They run on the CPU and on a real card, and the simulated cards only plan
+/// their nodes.
+fn check_large(models: &[&str], options: &str, ops: &[&str]) {
+    // Each takes gigabytes of memory.
+    static ALONE: Mutex<()> = Mutex::new(());
+    let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+    let Some(studio) = Studio::new(models) else { return };
+    studio.check(&Subject::Cpu, options, 1, ops);
+    if let real @ Subject::RealGpu = card() {
+        studio.check(&real, options, 1, &[]);
+    }
+
+    let profile = studio.folder.path().join("profile.json");
+    run(studio
+        .draw(&format!("unfused.ppm {options}"))
+        .env("GYRE_FUSION", "off")
+        .env("GYRE_PROFILE", &profile));
+    let shapes = gyre::profile::read_shapes(&fs::read_to_string(profile).unwrap()).unwrap();
+    assert!(shapes.len() > 50, "the profile has {} shapes", shapes.len());
+    for target in ["sm_61", "sm_86", "gfx1030"] {
+        let simulator = Simulator::new(target);
+        let device = simulator.device(GpuOptions::default());
+        for shape in &shapes {
+            let refusal = device.plan(&shape.signature().unwrap()).err();
+            assert!(refusal.is_none(), "{target} refuses {}: {refusal:?}", shape.name);
+        }
+    }
+}
+
+#[test]
+#[ignore = "the model takes gigabytes"]
+fn wan_makes_the_hosts_video() {
+    check_large(
+        &["wan", "umt5", "wan_vae"],
+        "--size 32 --frames 9 --steps 1",
+        &["convolution_3d", "upscale"],
+    );
+}
+
+#[test]
+#[ignore = "the model takes gigabytes"]
+fn qwen_image_draws_the_hosts_image() {
+    check_large(&["qwen_image", "qwen2", "wan_vae"], "--size 32 --steps 1", &["convolution_3d", "upscale"]);
+}
+
+#[test]
+#[ignore = "the model takes gigabytes"]
+fn sdxl_draws_the_hosts_image() {
+    check_large(&["sdxl", "sdxl_vae"], "--size 64 --steps 1", &["convolution", "group_norm"]);
 }
 
 fn runs_whole_on_both_devices(on_cpu: &str, on_card: &str) {
