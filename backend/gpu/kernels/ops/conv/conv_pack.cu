@@ -45,8 +45,20 @@ GYRE_INLINE u32 take_digit(u32& number, u32 base) {
     return digit;
 }
 
-GYRE_INLINE void store(uint4* first, u32 pitch, const u32 (&f16)[CHANNELS]) {
-    const auto pair = [&](int i) { return f16[i] | f16[i + 1] << 16; };
+// Loads a block of channels, of which `count` exist.
+template <class T>
+GYRE_INLINE void load(T (&values)[CHANNELS], const u8* source, i64 stride, int count) {
+    if (count >= CHANNELS) {
+#pragma unroll
+        for (int i = 0; i < CHANNELS; ++i, source += stride) values[i] = *reinterpret_cast<const T*>(source);
+    } else {
+#pragma unroll
+        for (int i = 0; i < CHANNELS; ++i) values[i] = i < count ? *reinterpret_cast<const T*>(source + i * stride) : T(0);
+    }
+}
+
+GYRE_INLINE void store(uint4* first, u32 pitch, const u16 (&f16)[CHANNELS]) {
+    const auto pair = [&](int i) { return f16[i] | u32(f16[i + 1]) << 16; };
     first[0] = make_uint4(pair(0), pair(2), pair(4), pair(6));
     first[pitch] = make_uint4(pair(8), pair(10), pair(12), pair(14));
 }
@@ -57,10 +69,8 @@ GYRE_INLINE void pack_filter(const ConvPackParams& p, u32 rest) {
     const u32 filter = take_digit(rest, p.filter_count), block = rest;
     const ConvItem item = p.filters.item(filter);
     const u8* const source = item.data + p.filters.offset(x, y, z, block * CHANNELS);
-    const u32 channels = item.has(x, y) ? p.channels : 0;
-    u32 f16[CHANNELS];
-#pragma unroll
-    for (int i = 0; i < CHANNELS; ++i) f16[i] = block * CHANNELS + i < channels ? *reinterpret_cast<const u16*>(source + i * p.filters.channel_stride) : 0;
+    u16 f16[CHANNELS];
+    load(f16, source, p.filters.channel_stride, item.has(x, y) ? int(p.channels - block * CHANNELS) : 0);
     const u32 taps = p.axes[0].taps * p.axes[1].taps * p.axes[2].taps, tap = (z * p.axes[1].taps + y) * p.axes[0].taps + x;
     const u32 step = filter / p.tile_filters * p.blocks * taps + (block / p.tile_blocks * taps + tap) * p.tile_blocks + block % p.tile_blocks;
     store(p.packed_filters + 2 * step * p.tile_filters + filter % p.tile_filters, p.tile_filters, f16);
@@ -84,11 +94,9 @@ GYRE_INLINE void pack_pixel(const ConvPackParams& p, u32 index) {
     const ConvPart& part = p.parts[number];
     const i64 channel_stride = part.strides[3];
     const u8* const source = part.data + (at[0] * part.strides[0] + at[1] * part.strides[1] + at[2] * part.strides[2] + first * channel_stride);
-    const u32 channels = is_inside ? p.channels : 0;
-    float values[CHANNELS];
-#pragma unroll
-    for (int i = 0; i < CHANNELS; ++i) values[i] = first + i < channels ? *reinterpret_cast<const float*>(source + i * channel_stride) : 0.0f;
-    u32 f16[CHANNELS];
+    float values[CHANNELS] = {};
+    if (is_inside) load(values, source, channel_stride, int(p.channels - first));
+    u16 f16[CHANNELS];
 #pragma unroll
     for (int i = 0; i < CHANNELS; ++i) f16[i] = float_to_half(values[i]);
     store(p.packed_strip + index + block * pixels, pixels, f16);

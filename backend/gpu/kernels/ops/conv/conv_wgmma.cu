@@ -12,6 +12,7 @@ struct Shared {
     Stage stages[STAGES];
     MBarrier filled[STAGES];
 };
+static_assert(sizeof(Sums) <= STAGES * sizeof(Stage), "the epilogue leaves the mbarriers alone");
 
 // A wgmma descriptor for consecutive rows of 16 bytes without a swizzle, whose second half along K is at `second`. Adding
 // 1 advances it by a row.

@@ -56,7 +56,7 @@ GYRE_INLINE void locate(const Im2colParams& p, Shared& shared, i64 first_patch, 
             to.at[axis] = p.axes[axis].coordinate(p.by_out_sizes[axis].take_digit(rest, p.axes[axis].out_size), 0);
             to.offset += to.at[axis] * p.strides[axis];
         }
-        to.offset += rest * p.strides[4];
+        to.offset += rest * p.strides[4] + reinterpret_cast<i64>(p.x);
         shared.corners[threadIdx.x % SIDE] = to;
     }
 }
@@ -66,6 +66,7 @@ template <int PerWord>
 GYRE_INLINE void transpose(const Im2colParams& p, Shared& shared, i64 first_patch, int first_value) {
     constexpr int LANE_ITEMS = SIDE / WARP, WARP_ITEMS = SIDE / WARPS;
     const int lane = threadIdx.x % WARP, first_item = threadIdx.x / WARP * WARP_ITEMS;
+    // Their offsets are addresses.
     const Position corners[LANE_ITEMS] = {shared.corners[lane], shared.corners[lane + WARP]};
     float values[LANE_ITEMS][WARP_ITEMS * PerWord];
 #pragma unroll
@@ -77,7 +78,7 @@ GYRE_INLINE void transpose(const Im2colParams& p, Shared& shared, i64 first_patc
 #pragma unroll
             for (int axis = 0; axis < 3; ++axis) is_inside &= p.axes[axis].contains(corners[j].at[axis] + tap.at[axis]);
             const u32 from = PerWord == 2 || p.from == element::F32 ? element::F32 : element::F16;
-            values[j][i] = is_inside ? element::load(from, p.x + corners[j].offset + tap.offset) : 0.0f;
+            values[j][i] = is_inside ? element::load(from, reinterpret_cast<const u8*>(corners[j].offset + tap.offset)) : 0.0f;
         }
     }
 #pragma unroll
@@ -89,15 +90,17 @@ GYRE_INLINE void transpose(const Im2colParams& p, Shared& shared, i64 first_patc
     __syncthreads();
     const bool stores_words = PerWord == 2 || p.to == element::F32;
     const int row_words = p.k / PerWord, first_word = first_value / PerWord + lane, rows = int(min(p.patches - first_patch, i64(SIDE)));
-    const i64 start = (first_patch + first_item) * row_words + first_word;
+    const int word_bytes = stores_words ? 4 : 2;
+    u8* results = p.results + ((first_patch + first_item) * row_words + first_word) * word_bytes;
+#pragma unroll 2
+    for (int row = first_item; row < min(first_item + WARP_ITEMS, rows); ++row, results += row_words * word_bytes) {
 #pragma unroll
-    for (int i = 0; i < WARP_ITEMS * LANE_ITEMS; ++i) {
-        const int row = i / LANE_ITEMS, column = i % LANE_ITEMS * WARP;
-        if (first_item + row >= rows || first_word + column >= row_words) continue;
-        const u32 word = shared.words[first_item + row][lane + column];
-        const i64 at = start + i64(row) * row_words + column;
-        if (stores_words) reinterpret_cast<u32*>(p.results)[at] = word;
-        else reinterpret_cast<u16*>(p.results)[at] = float_to_half(__uint_as_float(word));
+        for (int column = 0; column < SIDE; column += WARP) {
+            const u32 word = shared.words[row][lane + column];
+            if (first_word + column >= row_words) continue;
+            if (stores_words) reinterpret_cast<u32*>(results)[column] = word;
+            else reinterpret_cast<u16*>(results)[column] = float_to_half(__uint_as_float(word));
+        }
     }
 }
 

@@ -7,7 +7,6 @@
 // TILE_PIXELS, TILE_FILTERS, STAGES.
 // TILE_TAPS: 3 if a K tile is three adjacent taps of 16 channels, which read one copy of the pixels. If it is 1, a K tile
 // is one tap of 32 channels.
-// HAS_PHASES: whether the filters are the phases of a transposed convolution.
 #pragma once
 #include "arch/mma.cuh"
 #include "tile/activations.cuh"
@@ -85,55 +84,85 @@ struct KTiles {
     }
 };
 
-GYRE_INLINE void store_tile(const ConvTileParams& p, const Tile& tile, const Accs& acc) {
-    using Layout = Accumulators16x8;
-    constexpr int ROWS = SUBTILES * Layout::LANE_ROWS, COLUMNS = TILE_FILTERS / Layout::N * Layout::LANE_COLUMNS;
-    const int lane = threadIdx.x % WARP, first_filter = tile.filter + Layout::first_column(lane);
-    const auto pixel = [&](int r) {
-        return tile.pixel + r / Layout::LANE_ROWS * SUBTILE + threadIdx.x / WARP * Layout::M + Layout::first_row(lane) + Layout::row_offset(r % Layout::LANE_ROWS);
-    };
-    const auto sum = [&](int r, int c) { return acc[r / Layout::LANE_ROWS][Layout::index(r % Layout::LANE_ROWS, c)]; };
-#if HAS_PHASES
-#pragma unroll
-    for (int c = 0; c < COLUMNS; ++c) {
-        if (first_filter + Layout::column_offset(c) >= p.filters) continue;
-        const PhaseResults results = p.results.of(first_filter + Layout::column_offset(c));
-#pragma unroll
-        for (int r = 0; r < ROWS; ++r) {
-            const u32 x = pixel(r) % p.line_pitch, y = pixel(r) / p.line_pitch;
-            if (x < p.sizes[0] && y < p.sizes[1]) results.store(x, y, sum(r, c));
+// The epilogue transposes so many filters at a time through shared memory, so that a warp stores whole lines.
+constexpr int PASS_FILTERS = 32, WARP_FILTERS = PASS_FILTERS / (THREADS / WARP), LANE_PIXELS = TILE_PIXELS / WARP;
+// The padding spreads a warp's accumulators over all the banks.
+using Sums = float[PASS_FILTERS][TILE_PIXELS + 4];
+
+// Stores the `sums` of a warp's filters from `first` on. `places` are those of a lane's pixels in their frame of results.
+GYRE_INLINE void store_filters(const ConvTileParams& p, const Tile& tile, const float (*sums)[TILE_PIXELS + 4], int first, const int (&places)[LANE_PIXELS]) {
+    const int lane = threadIdx.x % WARP, count = min(WARP_FILTERS, p.filters - first);
+    if (p.results.phases[0] * p.results.phases[1] > 1) {
+#pragma unroll 1
+        for (int f = 0; f < count; ++f) {
+            const PhaseResults results = p.results.of(first + f);
+#pragma unroll 1
+            for (int row = lane; row < TILE_PIXELS; row += WARP) {
+                const u32 x = (tile.pixel + row) % p.line_pitch, y = (tile.pixel + row) / p.line_pitch;
+                if (x < p.sizes[0] && y < p.sizes[1]) results.store(x, y, sums[f][row]);
+            }
         }
+        return;
     }
-#else
-    // Within the frame, or negative for a row that is not stored.
-    int places[ROWS];
+    const i64 start = first * p.results.plane_values + tile.frame * p.frame_values;
+    // The compiler would work out any other pointers again behind each store's condition.
+    float* results = p.results.data + start;
+    const float* residual = p.residual ? p.residual + start : nullptr;
+    // The loads for so many filters are in flight together.
+    constexpr int BATCH = 4;
+#pragma unroll 1
+    for (int done = 0; done < count; done += BATCH) {
+        float biases[BATCH], residuals[BATCH][LANE_PIXELS] = {};
 #pragma unroll
-    for (int r = 0; r < ROWS; ++r) {
-        const u32 x = pixel(r) % p.line_pitch, y = pixel(r) / p.line_pitch;
-        places[r] = x < p.sizes[0] && y < p.sizes[1] ? int(y * p.sizes[0] + x) : -1;
-    }
-    // The loads for so many columns are in flight together.
-    constexpr int BATCH = ROWS > 4 ? 2 : 8;
-#pragma unroll
-    for (int first = 0; first < COLUMNS; first += BATCH) {
-        const auto filter = [&](int c) { return first_filter + Layout::column_offset(first + c); };
-        const auto start = [&](int c) { return filter(c) * p.results.plane_values + tile.frame * p.frame_values; };
-        float biases[BATCH], residuals[BATCH][ROWS] = {};
-#pragma unroll
-        for (int c = 0; c < BATCH; ++c) biases[c] = p.bias && filter(c) < p.filters ? p.bias[filter(c)] : 0.0f;
+        for (int f = 0; f < BATCH; ++f) biases[f] = p.bias ? p.bias[first + min(done + f, count - 1)] : 0.0f;
         if (p.residual) {
 #pragma unroll
-            for (int i = 0; i < BATCH * ROWS; ++i) {
-                const int c = i / ROWS, r = i % ROWS;
-                if (filter(c) < p.filters && places[r] >= 0) residuals[c][r] = (p.residual + start(c))[places[r]];
+            for (int f = 0; f < BATCH; ++f) {
+#pragma unroll
+                for (int i = 0; i < LANE_PIXELS; ++i) residuals[f][i] = residual[max(places[i], 0)];
+                if (done + f + 1 < count) residual += p.results.plane_values;
             }
         }
 #pragma unroll
-        for (int i = 0; i < BATCH * ROWS; ++i) {
-            const int c = i / ROWS, r = i % ROWS;
-            const float value = leaky_relu(sum(r, first + c) + biases[c], p.slope) * p.factor + residuals[c][r];
-            if (filter(c) < p.filters && places[r] >= 0) (p.results.data + start(c))[places[r]] = value;
+        for (int f = 0; f < BATCH; ++f, results += p.results.plane_values) {
+            if (done + f >= count) break;
+            float values[LANE_PIXELS];
+#pragma unroll
+            for (int i = 0; i < LANE_PIXELS; ++i) values[i] = leaky_relu(sums[done + f][lane + i * WARP] + biases[f], p.slope) * p.factor + residuals[f][i];
+#pragma unroll
+            for (int i = 0; i < LANE_PIXELS; ++i) {
+                u32 bits = __float_as_uint(values[i]);
+                // A store whose value is ready needs no branch.
+                pin_word(bits);
+                if (places[i] >= 0) results[places[i]] = __uint_as_float(bits);
+            }
         }
     }
-#endif
+}
+
+// It overwrites the stages, to which no copy may be under way.
+GYRE_INLINE void store_tile(const ConvTileParams& p, const Tile& tile, const Accs& acc) {
+    using Layout = Accumulators16x8;
+    constexpr int PASS_ACCS = PASS_FILTERS / Layout::N * Layout::ACCS;
+    Sums& sums = *reinterpret_cast<Sums*>(ptx::dynamic_shared());
+    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    // Negative for a row that is not stored.
+    int places[LANE_PIXELS];
+#pragma unroll
+    for (int i = 0; i < LANE_PIXELS; ++i) {
+        const u32 pixel = tile.pixel + lane + i * WARP, x = pixel % p.line_pitch, y = pixel / p.line_pitch;
+        places[i] = x < p.sizes[0] && y < p.sizes[1] ? int(y * p.sizes[0] + x) : -1;
+    }
+#pragma unroll
+    for (int pass = 0; pass < TILE_FILTERS / PASS_FILTERS; ++pass) {
+        __syncthreads();
+#pragma unroll
+        for (int i = 0; i < SUBTILES * PASS_ACCS; ++i) {
+            const int subtile = i / PASS_ACCS, own = i % PASS_ACCS;
+            const int row = subtile * SUBTILE + warp * Layout::M + Layout::first_row(lane) + Layout::row_offset(Layout::row_of(own));
+            sums[Layout::first_column(lane) + Layout::column_offset(Layout::column_of(own))][row] = acc[subtile][pass * PASS_ACCS + own];
+        }
+        __syncthreads();
+        store_filters(p, tile, sums + warp * WARP_FILTERS, tile.filter + pass * PASS_FILTERS + warp * WARP_FILTERS, places);
+    }
 }

@@ -81,11 +81,11 @@ impl TensorCores {
     fn plan(props: &DeviceProps, Problem { gemm, op, signature }: &Problem) -> Option<Self> {
         let (mut gemm, caps, sm_count) = (*gemm, props.target.caps(), props.sm_count as usize);
         let first_weight = drop_unused_taps(&mut gemm);
-        let (patches, filters, has_phases) = (&gemm.patches, gemm.filters(), gemm.phases != [1; 2]);
+        let (patches, filters) = (&gemm.patches, gemm.filters());
         let has_adjacent_taps =
             [patches.window.size[0], patches.window.dilation[0]] == [3, 1] && is_shifted(patches, 0);
-        let taps = if has_adjacent_taps && !has_phases { 3 } else { 1 };
-        let tiles = || Tile::all(caps).filter(|tile| (tile.taps, tile.has_phases) == (taps, has_phases));
+        let taps = if has_adjacent_taps { 3 } else { 1 };
+        let tiles = || Tile::all(caps).filter(|tile| tile.taps == taps);
         let blocks = patches.channels.div_ceil(BLOCK).next_multiple_of(tiles().next()?.blocks());
         let first_strip = Strip::first(patches, blocks * BLOCK_BYTES)?;
         let waves = |tile: &Tile| {

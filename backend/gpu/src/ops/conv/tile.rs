@@ -8,6 +8,8 @@ pub(super) const VECTOR_BYTES: usize = 16;
 /// What the driver keeps of an SM's shared memory for each CTA.
 const RESERVED_BYTES: usize = 1 << 10;
 const BARRIER_BYTES: usize = 8;
+/// The filters whose sums the epilogue holds in shared memory.
+const PASS_FILTERS: usize = 32;
 /// Loading a pixel's values takes as long as multiplying them by about so many filters.
 const LOAD_FILTERS: usize = 96;
 
@@ -17,15 +19,13 @@ pub(super) struct Tile {
     pub filters: usize,
     /// The adjacent taps in a K tile.
     pub taps: usize,
-    pub has_phases: bool,
 }
 
 const fn tile(pixels: usize, filters: usize, taps: usize) -> Tile {
-    Tile { pixels, filters, taps, has_phases: false }
+    Tile { pixels, filters, taps }
 }
 
-const SMALL: [Tile; 4] =
-    [tile(128, 64, 3), tile(128, 32, 3), tile(128, 64, 1), Tile { has_phases: true, ..tile(128, 64, 1) }];
+const SMALL: [Tile; 3] = [tile(128, 64, 3), tile(128, 32, 3), tile(128, 64, 1)];
 const LARGE_MMA: [Tile; 3] = [tile(128, 128, 3), tile(128, 96, 3), tile(128, 128, 1)];
 const LARGE_WGMMA: [Tile; 3] = [tile(192, 128, 3), tile(256, 96, 3), tile(192, 128, 1)];
 
@@ -63,7 +63,8 @@ impl Tile {
     }
 
     pub fn shared_bytes(&self, caps: &Caps) -> usize {
-        self.stages(caps) * self.stage_bytes()
+        let sums = PASS_FILTERS * (self.pixels + 4) * size_of::<f32>();
+        sums.max(self.stages(caps) * self.stage_bytes())
     }
 
     pub fn kernel(&self, caps: &Caps) -> Kernel {
@@ -72,7 +73,6 @@ impl Tile {
             ("TILE_FILTERS", self.filters),
             ("TILE_TAPS", self.taps),
             ("STAGES", self.stages(caps)),
-            ("HAS_PHASES", self.has_phases.into()),
         ];
         let file = if caps.wgmma { "conv_wgmma" } else { "conv_mma" };
         Kernel::new(file, macros.map(|(name, value)| (name, count(value))).to_vec())
