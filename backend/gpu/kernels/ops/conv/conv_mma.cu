@@ -76,5 +76,5 @@ GYRE_KERNEL(THREADS, 2) gyre_conv_mma(const ConvTileParams p) {
                 }
             }
         });
-    store_tile(p, tile, acc);
+    store_tile(p, tile, acc, [] { __syncthreads(); });
 }

@@ -30,6 +30,7 @@ struct ConvTileParams {
     float slope, factor;
 };
 
+// The threads that compute a tile.
 constexpr int THREADS = 128;
 // Each warp has 16 rows of each subtile.
 constexpr int SUBTILE = 64, SUBTILES = TILE_PIXELS / SUBTILE;
@@ -140,8 +141,9 @@ GYRE_INLINE void store_filters(const ConvTileParams& p, const Tile& tile, const 
     }
 }
 
-// It overwrites the stages, to which no copy may be under way.
-GYRE_INLINE void store_tile(const ConvTileParams& p, const Tile& tile, const Accs& acc) {
+// It overwrites the stages, to which no copy may be under way. `sync` is a barrier of the tile's threads.
+template <class Sync>
+GYRE_INLINE void store_tile(const ConvTileParams& p, const Tile& tile, const Accs& acc, Sync sync) {
     using Layout = Accumulators16x8;
     constexpr int PASS_ACCS = PASS_FILTERS / Layout::N * Layout::ACCS;
     Sums& sums = *reinterpret_cast<Sums*>(ptx::dynamic_shared());
@@ -155,14 +157,14 @@ GYRE_INLINE void store_tile(const ConvTileParams& p, const Tile& tile, const Acc
     }
 #pragma unroll
     for (int pass = 0; pass < TILE_FILTERS / PASS_FILTERS; ++pass) {
-        __syncthreads();
+        sync();
 #pragma unroll
         for (int i = 0; i < SUBTILES * PASS_ACCS; ++i) {
             const int subtile = i / PASS_ACCS, own = i % PASS_ACCS;
             const int row = subtile * SUBTILE + warp * Layout::M + Layout::first_row(lane) + Layout::row_offset(Layout::row_of(own));
             sums[Layout::first_column(lane) + Layout::column_offset(Layout::column_of(own))][row] = acc[subtile][pass * PASS_ACCS + own];
         }
-        __syncthreads();
+        sync();
         store_filters(p, tile, sums + warp * WARP_FILTERS, tile.filter + pass * PASS_FILTERS + warp * WARP_FILTERS, places);
     }
 }

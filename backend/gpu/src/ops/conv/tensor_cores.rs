@@ -13,7 +13,6 @@ use super::*;
 use crate::arch::Caps;
 use crate::ops::args::{ConvOperand, ConvPackParams, ConvPart, ConvResults, ConvTileParams};
 
-const THREADS: u32 = 128;
 const PACK_THREADS: u32 = 256;
 /// The channels that a thread packs, and their bytes.
 const BLOCK: usize = 16;
@@ -191,8 +190,7 @@ impl TensorCores {
             factor: self.op.factor,
         };
         let tiles = gemm.filters().div_ceil(tile.filters) * strip.tiles(tile.pixels);
-        let shared_bytes = count(tile.shared_bytes(&self.caps));
-        stream.launch(&self.kernel, Geometry { shared_bytes, ..blocks(tiles, THREADS) }, &params)
+        stream.launch(&self.kernel, tile.geometry(&self.caps, tiles), &params)
     }
 }
 

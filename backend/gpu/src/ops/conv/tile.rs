@@ -3,11 +3,12 @@
 use super::*;
 use crate::arch::Caps;
 
+const THREADS: u32 = 128;
 /// Eight F16 channels.
 pub(super) const VECTOR_BYTES: usize = 16;
 /// What the driver keeps of an SM's shared memory for each CTA.
 const RESERVED_BYTES: usize = 1 << 10;
-const BARRIER_BYTES: usize = 8;
+const BARRIER_BYTES: usize = 16;
 /// The filters whose sums the epilogue holds in shared memory.
 const PASS_FILTERS: usize = 32;
 /// Loading a pixel's values takes as long as multiplying them by about so many filters.
@@ -62,9 +63,11 @@ impl Tile {
         ((caps.shared_bytes - RESERVED_BYTES) / 2 / self.stage_bytes()).min(useful)
     }
 
-    pub fn shared_bytes(&self, caps: &Caps) -> usize {
+    pub fn geometry(&self, caps: &Caps, tiles: usize) -> Geometry {
         let sums = PASS_FILTERS * (self.pixels + 4) * size_of::<f32>();
-        sums.max(self.stages(caps) * self.stage_bytes())
+        let shared_bytes = count(sums.max(self.stages(caps) * self.stage_bytes()));
+        // With wgmma, the producer is a second warpgroup.
+        Geometry { shared_bytes, ..blocks(tiles, if caps.wgmma { 2 * THREADS } else { THREADS }) }
     }
 
     pub fn kernel(&self, caps: &Caps) -> Kernel {
