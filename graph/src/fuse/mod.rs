@@ -6,6 +6,7 @@
 
 mod attention;
 mod convolution;
+mod convolution_ends;
 mod copies;
 mod epilogue;
 mod flow;
@@ -28,8 +29,8 @@ use std::sync::{Arc, Weak};
 
 use gyre_ops::pointwise::{Indexer, MAX_AXES, Output, Term};
 use gyre_ops::{
-    Attention, Convolution, DType, Function, Int8Epilogue, Linear, MoeTopK, Op, Pointwise, Reduction,
-    RopeCache, Signature, SoftMax, Space, TensorDesc, Unary, Unfold,
+    Attention, DType, Function, Int8Epilogue, Linear, MoeTopK, Op, Pointwise, Reduction, RopeCache,
+    Signature, SoftMax, Space, TensorDesc, Unary, Unfold,
 };
 
 use self::flow::{Access, Flow, Node, NodeId, ValueId};
@@ -42,6 +43,8 @@ use crate::{Device, Operand, Step};
 const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 13] = [
     copies::elide,
     convolution::fuse,
+    convolution_ends::fuse_inputs,
+    convolution_ends::fuse_epilogue,
     attention::fuse,
     copies::elide_before_attention,
     recurrent::fuse,
