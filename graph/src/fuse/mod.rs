@@ -40,7 +40,7 @@ use crate::device::overlap;
 use crate::{Device, Operand, Step};
 
 /// In order. Each looks at one node, and may rewrite the nodes around it.
-const PASSES: [fn(&mut Flow, flow::NodeId) -> Option<()>; 13] = [
+const PASSES: &[fn(&mut Flow, flow::NodeId) -> Option<()>] = &[
     copies::elide,
     convolution::fuse,
     convolution_ends::fuse_inputs,
