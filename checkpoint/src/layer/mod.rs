@@ -86,6 +86,11 @@ impl Layer<'_> {
     pub fn converts_exactly(&self) -> bool {
         matches!(&self.storage, Storage::Integer(integer) if !integer.is_asymmetric())
     }
+
+    /// Whether its weights are integers of fewer than eight bits.
+    pub fn is_packed(&self) -> bool {
+        matches!(&self.storage, Storage::Integer(integer) if !matches!(integer.packing, Packing::Bytes))
+    }
 }
 
 impl fmt::Display for Layer<'_> {

@@ -5,7 +5,7 @@
 use super::*;
 use crate::{BUFFER_ALIGNMENT, Buffer, Error};
 
-/// With a queue's own scratch, this stays under a gigabyte.
+/// With a queue's usual scratch, this stays under a gigabyte.
 const MAX_WORKSPACE_BYTES: usize = 640 << 20;
 /// Stands for the workspace while its size is unknown. No buffer has such addresses.
 const WORKSPACE: Range<usize> = 1 << (usize::BITS - 1)..3 << (usize::BITS - 2);

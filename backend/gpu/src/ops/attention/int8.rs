@@ -34,8 +34,9 @@ impl Tiling {
             return Self { kernel, rows, threads: 384, shared_bytes, min_tokens: 3072 };
         }
         let stages = if caps.cp_async { 4 } else { 2 };
-        // With narrow heads, wgmma in F16 is bound by the exponentials already.
-        let min_tokens = if caps.wgmma { usize::MAX } else { 1024 };
+        // With narrow heads, only a GeForce is bound by its F16 MMAs. Other cards are bound by the exponentials.
+        let clocks = &caps.tuning.clocks;
+        let min_tokens = if head > 64 || clocks.f16_mma > 2 * clocks.int8_mma { 1024 } else { usize::MAX };
         let kernel = kernel("attention_int8_mma", stages);
         Self { kernel, rows: TILE, threads: 256, shared_bytes: stages * part, min_tokens }
     }

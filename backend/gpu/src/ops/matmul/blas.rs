@@ -3,6 +3,7 @@
 
 use super::problem::{Layout, Pass};
 use super::*;
+use crate::arch::Vendor;
 use crate::blas::{Element, Gemm, Shape};
 use crate::ops::args::{BlasPrologueParams, BlasRescaleParams, BlasWidenParams};
 
@@ -134,10 +135,11 @@ impl BlasMatmul {
             output_stride: n,
         };
         let is_widened = dtype != weights.dtype();
+        let has_fast_bf16 = target.vendor() == Vendor::Amd || target.caps().has_bf16_mma();
         let min_work = if layout.groups == 1 { MIN_WORK } else { MIN_BATCHED_WORK };
         let suits = !target.caps().blas.is_empty()
             && rows >= if is_widened { MIN_WIDENED_M } else { MIN_M }
-            && (!is_widened || weights.is_contiguous() && weights.rows() == n)
+            && (!is_widened || has_fast_bf16 && weights.is_contiguous() && weights.rows() == n)
             && rows.saturating_mul(k * n) >= min_work
             && has_aligned_rows(weights, 16)
             && weights.row_bytes().is_multiple_of(16)

@@ -149,8 +149,12 @@ impl Linear {
         let is_aligned = k.is_multiple_of(16)
             && weights.iter().all(is_fully_aligned)
             && (!is_packed || is_fully_aligned(activations));
-        let needs =
-            Needs { is_aligned, has_one_matrix: weights.len() == 1, experts: has_experts.then_some(experts) };
+        let needs = Needs {
+            is_aligned,
+            has_one_matrix: weights.len() == 1,
+            has_residual: layer.residual.is_some(),
+            experts: has_experts.then_some(experts),
+        };
         // The BLAS would overwrite a residual that is updated in place.
         let is_in_place = matches!(signature.op(), Op::Linear(_)) && layer.residual.is_some();
         let is_tuned_for = needs.has_one_matrix && !has_experts && shape.m >= Tuned::MIN_BLAS_ROWS;

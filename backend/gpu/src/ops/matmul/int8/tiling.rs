@@ -27,6 +27,7 @@ pub struct Needs {
     pub is_aligned: bool,
     /// If not, the route must be on tensor cores.
     pub has_one_matrix: bool,
+    pub has_residual: bool,
     /// How many there are. Their route must be on tensor cores too.
     pub experts: Option<usize>,
 }
@@ -117,6 +118,12 @@ impl Int8Tiling {
         if is_alone { 2 * SPLIT_GRANULE } else { SPLIT_GRANULE }
     }
 
+    /// How much K it takes to hide an epilogue with a residual. The widest tile of `int8_wgmma` has no registers to load
+    /// that in batches.
+    fn residual_as_k(&self) -> usize {
+        if matches!(self.kernel, Int8Kernel::Wgmma { .. }) && self.n > 128 { 4096 } else { 0 }
+    }
+
     /// How many clusters' tiles cover a result.
     pub(super) fn tiles(&self, shape: Shape) -> usize {
         shape.m.div_ceil((self.m * self.cluster()) as usize) * shape.n.div_ceil(self.n as usize)
@@ -151,7 +158,7 @@ pub(super) fn usable(props: &DeviceProps, is_aligned: bool) -> impl Iterator<Ite
 }
 
 pub(super) fn choose(props: &DeviceProps, shape: Shape, needs: Needs) -> Gemm {
-    let Needs { is_aligned, has_one_matrix, experts } = needs;
+    let Needs { is_aligned, has_one_matrix, has_residual, experts } = needs;
     let (tuning, result_bytes) = (props.target.caps().tuning, 4 * shape.m * shape.n);
     let usable = usable(props, is_aligned)
         .map(|(tiling, rate)| (tiling, props.tuned.int8_rate(tiling).unwrap_or(rate)));
@@ -172,7 +179,8 @@ pub(super) fn choose(props: &DeviceProps, shape: Shape, needs: Needs) -> Gemm {
     let waves = |tiling: Int8Tiling, splits: usize| tiling.waves(props, shape, splits);
     let cycles = |&((tiling, rate), splits): &((Int8Tiling, usize), usize)| {
         let waves = waves(tiling, splits);
-        let k = split_k(shape.k, splits) + tiling.overhead_as_k();
+        let least_k = if has_residual { tiling.residual_as_k() } else { 0 };
+        let k = split_k(shape.k, splits).max(least_k) + tiling.overhead_as_k();
         let reduction = tuning.int8_split_cycles + splits * result_bytes / tuning.int8_split_bytes_per_cycle;
         waves * ((tiling.m * tiling.n) as usize * k / rate) + if splits > 1 { reduction } else { 0 }
     };

@@ -54,19 +54,11 @@ fn kernel(tiling: Tiling, format: Option<DType>, group: usize) -> Kernel {
     }
 }
 
-fn catalog(target: &Target) -> Vec<Kernel> {
-    // With tensor cores, only misaligned activations would select W4A8's GEMM.
-    let has_mma = target.without_tensor_cores().caps().mma.is_some();
-    let is_shipped = move |format: Option<DType>, tiling: &Tiling| {
-        !has_mma || format.is_some() || matches!(tiling, Tiling::Gemv { .. })
-    };
+fn catalog(_: &Target) -> Vec<Kernel> {
     let gguf = DType::BLOCKS.iter().map(|&dtype| (Some(dtype), SUB_BLOCK));
     let formats = W4a8::GROUPS.into_iter().map(|group| (None, group)).chain(gguf);
     let matmuls = formats.flat_map(|(format, group)| {
-        tilings(format)
-            .into_iter()
-            .filter(move |tiling| is_shipped(format, tiling))
-            .map(move |tiling| kernel(tiling, format, group))
+        tilings(format).into_iter().map(move |tiling| kernel(tiling, format, group))
     });
     matmuls.chain([PROLOGUE, sort::kernel()]).collect()
 }
