@@ -17,7 +17,7 @@ pub fn add(list: &mut List) {
         (Small, deep, Space::Volume { channels: 2 }, Dense.of(F32, [6, 4, 5, 4]), F16),
         // Several tiles along both axes, of pairs of values and of single ones.
         (Small, SAME_SIZE, Space::Plane, Dense.of(F32, [9, 5, 16, 2]), F16),
-        (Small, SAME_SIZE, Space::Plane, Dense.of(F32, [9, 5, 9, 2]), F32),
+        (Small, SAME_SIZE, Space::Plane, Dense.of(F16, [9, 5, 9, 2]), F32),
         (Medium, SAME_SIZE, Space::Plane, Dense.of(F32, [64, 64, 64, 1]), F16),
     ] {
         case(size, Op::Unfold(Unfold { window, space, to }), x);
