@@ -5,15 +5,12 @@ const Row row(p);
 begin_kernel();
 Values t0;
 u8* const s0 = row.start(p.operands[0]);
-Values t1;
-u8* const s1 = row.start(p.operands[1]);
-Values t2;
-Values t3;
 FOR_EACH_VECTOR {
     { const auto vec0 = *(const Vec4<float>*)(s0 + row.point(vector) / 4 * 16 + 0); t0[vector][0] = vec0.at[0]; t0[vector][1] = vec0.at[1]; t0[vector][2] = vec0.at[2]; t0[vector][3] = vec0.at[3]; }
-    { const auto vec0 = *(const Vec4<float>*)(s1 + row.point(vector) / 4 * 16 + 0); t1[vector][0] = vec0.at[0]; t1[vector][1] = vec0.at[1]; t1[vector][2] = vec0.at[2]; t1[vector][3] = vec0.at[3]; }
-    FOR_EACH_POINT t2[vector][i] = activate(9, t0[vector][i]) * t1[vector][i];
-    FOR_EACH_POINT t3[vector][i] = t2[vector][i] * p.constants[0] + p.constants[1];
 }
-row.pack<256>(p, t3, 0.0625f);
+Values t1;
+FOR_EACH_VECTOR {
+    FOR_EACH_POINT t1[vector][i] = t0[vector][i] * p.constants[0] + p.constants[1];
+}
+row.pack<256>(p, t1, 0.0625f);
 }

@@ -135,7 +135,7 @@ fn the_generations_of_the_host_are_named_only_where_they_differ() {
             "The older stable-diffusion.cpp will NOT read it rightly: it refuses the file, or aborts.",
             "The newer stable-diffusion.cpp will read it rightly, if it knows the architecture.",
             "  in the older host, a.weight: it cannot load four-bit or other packed weights",
-            "`gyre convert` fixes that without loss.",
+            "`gyre convert` fixes that by widening the layers to INT8, which makes them larger.",
             legend,
         ]
     );

@@ -73,6 +73,14 @@ fn w4a8(rows: usize, group: usize, experts: Option<usize>) -> Signature {
     signature(Op::W4a8(layer), &inputs[..3 + usize::from(layer.experts)], rows)
 }
 
+/// Cards with tensor cores leave these activations to DP4A.
+fn misaligned_w4a8(rows: usize, group: usize) -> Signature {
+    let aligned = w4a8(rows, group, None);
+    let mut inputs = aligned.inputs().to_vec();
+    inputs[1] = TensorDesc::strided(DType::F32, inputs[1].shape(), inputs[1].strides(), 4).unwrap();
+    Signature::new(aligned.op(), inputs, *aligned.output()).unwrap()
+}
+
 fn matmul(dtype: DType, rows: usize, k: usize) -> Signature {
     signature(Op::MatMul, &[(dtype, &[k, 1024]), (DType::F32, &[k, rows])], rows)
 }
@@ -189,10 +197,6 @@ fn signatures() -> Vec<Signature> {
                 &[(DType::F32, &[width, rows]), cache, cache],
                 rows,
             ));
-            if width <= 128 {
-                let inputs = [(DType::F32, &[width, rows][..]), cache, cache];
-                all.push(signature(Op::AttentionInt8 { scale: 0.1 }, &inputs, rows));
-            }
             let listed =
                 Attention { mask: true, page_size: Some(std::num::NonZeroUsize::MIN), ..Attention::new(0.1) };
             let (mask, list) = ((DType::F16, &[256, rows][..]), (DType::I32, &[256][..]));
@@ -203,6 +207,7 @@ fn signatures() -> Vec<Signature> {
             ));
         }
         all.extend(layers.map(|(k, n)| linear(rows, k, n)));
+        all.extend(W4a8::GROUPS.map(|group| misaligned_w4a8(rows, group)));
         all.extend(
             W4a8::GROUPS
                 .into_iter()
@@ -329,6 +334,11 @@ fn scratch_is_bounded_and_skinny_shapes_are_split() {
             matmul(DType::F16, 1 << 20, 14336),
             signature(Op::MatMul, &[(DType::F8_E4M3, &[6144, 55296]), (DType::F32, &[6144, 1 << 14])], 0),
             matmul_id(DType::MXFP4, 1 << 20),
+            signature(
+                Op::Convolution(Convolution { window: Window::new([3, 3, 1]), bias: false }),
+                &[(DType::F16, &[3, 3, 1280, 1280]), (DType::F32, &[2048, 2048, 1280])],
+                1,
+            ),
         ];
         for signature in signatures().iter().chain(&tall) {
             let launcher = plan(&profile, signature).unwrap();

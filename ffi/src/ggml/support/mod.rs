@@ -10,7 +10,7 @@ use std::sync::{Arc, Once};
 
 use gyre::Settings;
 use gyre_graph::{Device, DeviceKind};
-use gyre_ops::{DType, Op, Refusal};
+use gyre_ops::{DType, Op, Refusal, Signature, Space, Unfold};
 
 use self::cache::SupportCache;
 use self::extension_ops::ExtensionOps;
@@ -162,8 +162,34 @@ impl DeviceContext {
             && self.can_fall_back(node)
     }
 
+    /// Whether to refuse `node` so that stable-diffusion.cpp writes `CONV_3D` in place of its im2col and matmul. Fusion would
+    /// make the same of those, but the host would still reserve the patches, which for a video take over 10 GB.
+    ///
+    /// The host asks with a node that is in no graph, and so has neither a name nor a mark. One in a graph is never refused.
+    fn prefers_direct_convolution(&self, node: Tensor) -> bool {
+        let plan = || {
+            let Op::Unfold(Unfold { window, space: Space::Volume { channels }, .. }) =
+                translate(node).ok()??.op
+            else {
+                return None;
+            };
+            let inputs = vec![node.source(0)?.desc().ok()?, node.source(1)?.desc().ok()?];
+            let op = Op::Convolution3d { window, channels, bias: false };
+            self.device.plan(&Signature::with_outputs(op, inputs, &[]).ok()?).ok()
+        };
+        node.op() == "IM2COL_3D"
+            && node.name().is_empty()
+            && !node.is_marked_for_computing()
+            && ggml().is_built_for_stable_diffusion()
+            && !self.is_convrot_only
+            && plan().is_some_and(|plan| !plan.is_slower_than_its_parts())
+    }
+
     /// The answer to a host that asks whether `node` can run here.
     pub fn supports(&self, node: Tensor) -> bool {
+        if self.prefers_direct_convolution(node) {
+            return false;
+        }
         let (refusal, is_accepted) = if self.accepts_owner(node) == Some(false) {
             let required = "the result of a node that gyre takes";
             (Refusal::Layout { operand: "what it overwrites", required }, false)

@@ -7,8 +7,6 @@ use gyre_ops::convolution::Patches;
 use super::*;
 use crate::ops::args::WindowAxis;
 
-/// The most scratch that a packed strip may take.
-const MAX_BYTES: usize = 128 << 20;
 /// A strip takes fewer frames sooner than fewer rows than this, since the rows at its edges are packed twice.
 const MIN_ROWS: usize = 32;
 /// From this width on, lines are padded to whole sectors of results, which wastes under 3%.
@@ -46,10 +44,10 @@ impl Strip {
         Self { places, sizes }
     }
 
-    /// The first of about equally large strips, if a pixel takes so many bytes. None if no whole row fits.
-    pub fn first(patches: &Patches, pixel_bytes: usize) -> Option<Self> {
+    /// The first of about equally large strips, each of at most `max_pixels`. None if no whole row fits.
+    pub fn first(patches: &Patches, max_pixels: usize) -> Option<Self> {
         let [_, height, depth] = patches.places;
-        let fits = |rows, frames| Self::new(patches, 0..rows, 0..frames).pixels() <= MAX_BYTES / pixel_bytes;
+        let fits = |rows, frames| Self::new(patches, 0..rows, 0..frames).pixels() <= max_pixels;
         let frames = even_part(depth, |frames| fits(height.min(MIN_ROWS), frames)).unwrap_or(1);
         even_part(height, |rows| fits(rows, frames)).map(|rows| Self::new(patches, 0..rows, 0..frames))
     }

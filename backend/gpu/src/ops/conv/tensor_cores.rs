@@ -17,7 +17,8 @@ const PACK_THREADS: u32 = 256;
 /// The channels that a thread packs, and their bytes.
 const BLOCK: usize = 16;
 const BLOCK_BYTES: usize = 2 * VECTOR_BYTES;
-/// The most scratch that the packed filters may take.
+/// The most scratch for the packed filters and strip together, and for the filters alone.
+const MAX_PACKED_BYTES: usize = 128 << 20;
 const MAX_FILTER_BYTES: usize = 64 << 20;
 /// With fewer pixels per SM than this, im2col and a matmul take less time, since they need not pack the filters.
 const MIN_SM_PIXELS: usize = 32;
@@ -86,12 +87,15 @@ impl TensorCores {
         let taps = if has_adjacent_taps { 3 } else { 1 };
         let tiles = || Tile::all(caps).filter(|tile| tile.taps == taps);
         let blocks = patches.channels.div_ceil(BLOCK).next_multiple_of(tiles().next()?.blocks());
-        let first_strip = Strip::first(patches, blocks * BLOCK_BYTES)?;
+        let bytes_for =
+            |tile: Tile| filters.next_multiple_of(tile.filters) * patches.taps() * blocks * BLOCK_BYTES;
+        let strip_bytes = MAX_PACKED_BYTES - tiles().map(bytes_for).max()?.min(MAX_FILTER_BYTES);
+        let first_strip = Strip::first(patches, strip_bytes / (blocks * BLOCK_BYTES))?;
         let waves = |tile: &Tile| {
             (first_strip.tiles(tile.pixels) * filters.div_ceil(tile.filters)).div_ceil(sm_count)
         };
         let tile = tiles().min_by_key(|tile| waves(tile) * tile.cost())?;
-        let filter_bytes = filters.next_multiple_of(tile.filters) * patches.taps() * blocks * BLOCK_BYTES;
+        let filter_bytes = bytes_for(tile);
         if gemm.weight_type != DType::F16 || filter_bytes > MAX_FILTER_BYTES {
             return None;
         }

@@ -43,7 +43,7 @@ GYRE_KERNEL(MAX_THREADS, 1) gyre_convrot_quantize(const ConvrotQuantizeParams p)
         }
     };
     const auto prefetch_later_row = [&] {
-        if (KEPT_SPANS > 1 && threadIdx.x == 0 && blockIdx.x + p.prefetch_distance < p.rows) prefetch(row.values + i64(p.prefetch_distance) * row.k, 4 * row.k);
+        if (threadIdx.x == 0 && blockIdx.x + p.prefetch_distance < p.rows) prefetch(row.values + i64(p.prefetch_distance) * row.k, 4 * row.k);
     };
     const float scale = rotate_and_quantize<KEPT_SPANS, ALIGNED, true, WholeCta>(row, is_real ? row.k : 0, store, prefetch_later_row);
 #pragma unroll 1

@@ -8,8 +8,10 @@ use crate::ops::args::{ConvrotQuantizeParams, ConvrotRow};
 
 /// Values that a thread holds of each span.
 const THREAD_VALUES: usize = 16;
-/// A narrower row leaves too much of one wave's registers empty with [`DEEP`].
-const DEEP_WIDTH: usize = 1536;
+/// The threads of either aligned kernel for which an SM has registers.
+const RESIDENT_THREADS: u32 = 1024;
+/// A narrower row is quicker with [`SPREAD`].
+const DEEP_WIDTH: usize = 2048;
 /// Up to so many values for each SM, which are two waves of [`SPREAD`], latency matters more than throughput.
 const SPREAD_VALUES: usize = 32768;
 /// A row with a norm must stay in registers, and every aligned kernel keeps so many values.
@@ -28,10 +30,8 @@ pub struct Config {
 
 /// Spreads a row over the most threads, which ends soonest when there are too few rows to fill the card.
 const SPREAD: Config = Config { kept_spans: 1, max_threads: 1024, aligned: true };
-/// Has the most loads in flight and the fewest threads at each barrier.
-const DEEP: Config = Config { kept_spans: 4, max_threads: 512, aligned: true };
-/// The threads of [`DEEP`] for which an SM has registers.
-const DEEP_RESIDENT_THREADS: u32 = 512;
+/// Has more loads in flight, and fewer threads at each barrier.
+const DEEP: Config = Config { kept_spans: 2, max_threads: 1024, aligned: true };
 const UNALIGNED: Config = Config { kept_spans: 1, max_threads: 256, aligned: false };
 
 impl Config {
@@ -76,7 +76,7 @@ impl Quantizer {
             .div_ceil(THREAD_VALUES * config.kept_spans as usize)
             .next_multiple_of(props.target.caps().wave_size as usize);
         let threads = count(needed.min(config.max_threads as usize));
-        let prefetch_distance = props.sm_count * (DEEP_RESIDENT_THREADS / threads.max(1)).max(1);
+        let prefetch_distance = props.sm_count * (RESIDENT_THREADS / threads.max(1)).max(1);
         Self { kernel: config.kernel(), threads, prefetch_distance, k, group }
     }
 
