@@ -6,17 +6,13 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use crate::layer::SCALE_GROUP;
+use crate::format::SCALE_GROUP;
 use crate::{Format, Rotation, Tensor, json};
 
 /// The last part of a descriptor tensor's name.
 pub const TENSOR_PART: &str = "comfy_quant";
 /// The entry of a header's metadata that holds descriptors.
 pub const HEADER_KEY: &str = "_quantization_metadata";
-/// The one format that every reader knows.
-pub const INT8_FORMAT: &str = "int8_tensorwise";
-pub const W4A4_FORMAT: &str = "convrot_w4a4";
-pub const W4A8_FORMAT: &str = "asym_w4a8_int8";
 /// The inputs of a W4A4 layer are a multiple of this, for ComfyUI's INT4 matmul.
 pub const W4A4_DEPTH: usize = 64;
 /// Whether ComfyUI gives a W4A4 layer activations of four bits, as it does by default, or of eight.

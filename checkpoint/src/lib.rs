@@ -10,6 +10,7 @@ mod checkpoint;
 mod convert;
 mod descriptor;
 mod file;
+mod format;
 pub mod gguf;
 mod json;
 mod layer;
@@ -26,8 +27,9 @@ use std::path::{Path, PathBuf};
 
 pub use checkpoint::Checkpoint;
 pub use convert::write::Progress;
-pub use convert::{Entry, Format, Options, Plan};
+pub use convert::{Entry, Options, Plan};
 pub use file::Tensor;
+pub use format::Format;
 pub use layer::Layer;
 pub use rotation::Rotation;
 

@@ -61,12 +61,12 @@ pub fn print(checkpoint: &Checkpoint, layers: &[Layer<'_>]) {
     if verdicts.iter().filter_map(|verdict| verdict.is_fixable).min() == Some(true) {
         if layers.is_empty() {
             println!("`gyre convert` fixes that, as it quantizes the layers.");
+        } else if !layers.iter().all(Layer::converts_exactly) {
+            println!("`gyre convert` fixes that, and rounds the floating-point layers again.");
         } else if newer.findings.is_empty() && layers.iter().any(Layer::is_packed) {
             println!("`gyre convert` fixes that by widening the layers to INT8, which makes them larger.");
-        } else if layers.iter().all(Layer::converts_exactly) {
-            println!("`gyre convert` fixes that without loss.");
         } else {
-            println!("`gyre convert` fixes that, and rounds the floating-point layers again.");
+            println!("`gyre convert` fixes that without loss.");
         }
     }
     if older.summary != newer.summary || older.findings != newer.findings {

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use gyre_ops::formats::E4m3;
 
 use super::codec::{QuantizedRow, SMALLEST_SCALE, round_within};
-use crate::layer::SCALE_GROUP;
+use crate::format::SCALE_GROUP;
 
 /// comfy-kitchen's usual levels for W4A8, which some of its kernels have built in. They fit normal values that are
 /// divided by the largest of their group.

@@ -9,7 +9,8 @@ use serde::Serialize;
 use super::{Action, Entry, Format, four_bit};
 use crate::descriptor::{Descriptor, TENSOR_PART};
 use crate::file::{METADATA, SIZE_BYTES};
-use crate::layer::{Grouped, Packing, SCALE_GROUP};
+use crate::format::SCALE_GROUP;
+use crate::layer::{Grouped, Packing};
 use crate::{Checkpoint, Error, Rotation};
 
 /// How the keys of metadata start that hold a hash of the input's tensors: ModelSpec's, and sd-scripts' two.

@@ -2,7 +2,6 @@
 
 mod codec;
 mod destination;
-mod format;
 mod four_bit;
 mod layout;
 mod patterns;
@@ -15,9 +14,9 @@ use std::fmt;
 
 use gyre_ops::Group;
 
-pub use self::format::Format;
 use self::layout::Layout;
 use self::selector::Selector;
+use crate::Format;
 use crate::descriptor::Descriptor;
 use crate::layer::scaled::Scaled;
 use crate::layer::{Integer, Layer, Storage};

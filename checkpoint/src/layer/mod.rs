@@ -11,13 +11,12 @@ use safetensors::Dtype;
 
 use self::companions::INPUT_SCALES;
 use self::scaled::{EARLIER_SCALE, Format, Scaled};
-use crate::descriptor::{self, Descriptor, INT8_FORMAT, W4A4_FORMAT, W4A8_FORMAT};
+use crate::descriptor::{self, Descriptor};
+use crate::format::{INT8_FORMAT, SCALE_GROUP, W4A4_FORMAT, W4A8_FORMAT};
 use crate::values::Floats;
 use crate::{Checkpoint, Error, Rotation, Tensor};
 
 const DEFAULT_GROUP: usize = 256;
-/// The inputs that share a scale in W4A8, unless its descriptor says otherwise. The newer stable-diffusion.cpp reads no other.
-pub const SCALE_GROUP: usize = 16;
 
 /// A layer whose weight is not plain floating point.
 #[derive(Debug)]

@@ -11,9 +11,10 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 
-use crate::descriptor::{INT8_FORMAT, TENSOR_PART, W4A4_FORMAT, W4A8_FORMAT};
+use crate::descriptor::TENSOR_PART;
+use crate::format::{INT8_FORMAT, SCALE_GROUP, W4A4_FORMAT, W4A8_FORMAT};
 use crate::layer::scaled::{EARLIER_SCALE, Scaled};
-use crate::layer::{Grouped, Integer, Layer, Packing, SCALE_GROUP, Storage};
+use crate::layer::{Grouped, Integer, Layer, Packing, Storage};
 use crate::names::Renaming;
 use crate::{Checkpoint, Rotation, Tensor};
 use reading::{DEFAULT_GROUP, Reading};

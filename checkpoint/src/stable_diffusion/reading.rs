@@ -4,7 +4,8 @@ use safetensors::Dtype;
 use serde_json::Value;
 
 use super::Generation;
-use crate::descriptor::{Descriptor, W4A4_FORMAT, W4A8_FORMAT};
+use crate::descriptor::Descriptor;
+use crate::format::{W4A4_FORMAT, W4A8_FORMAT};
 use crate::{Rotation, Tensor};
 
 /// The rotation group that the newer host assumes: for four bits always, and for INT8 in its later commits.

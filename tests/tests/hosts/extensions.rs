@@ -52,8 +52,9 @@ fn z_image_comes_down_to_the_older_hosts_steps_and_bits() {
         };
         assert_eq!(facts(&newer, "bits "), facts(&older, "bits "));
         assert_eq!(lines_with(&newer, " runs "), lines_with(&older, " runs "));
-        // Each block's five layers, and not one of its four packings by itself.
-        assert_eq!(lines_with(&newer, " runs matmul_int8").len(), STEPS * 2 * 5);
+        // Each block's five layers, of which a card fuses gate and up, and not one of its four packings by itself.
+        let matmuls = if matches!(subject, Subject::Cpu) { 5 } else { 4 };
+        assert_eq!(lines_with(&newer, " runs matmul_int8").len(), STEPS * 2 * matmuls);
         assert_eq!(lines_with(&newer, " runs quantize_convrot").len(), 0);
         assert_eq!(facts(&newer, "step: "), [WHOLE; STEPS]);
         // Although its nodes hold new garbage at each step, and wherever it is built.

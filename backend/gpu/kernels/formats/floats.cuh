@@ -39,7 +39,8 @@ struct RowFormat {
     // Whether `load_vec4` can read every row.
     int has_vec4;
 
-    GYRE_INLINE bool has_blocks() const { return format > FORMAT_BF16 && !is_fp8_format<true>(format); }
+    template <bool AreWeights = false>
+    GYRE_INLINE bool has_blocks() const { return format > FORMAT_BF16 && !is_fp8_format<AreWeights>(format); }
 
     template <bool AreWeights>
     GYRE_INLINE u32 bits(const u8* row, int at) const {

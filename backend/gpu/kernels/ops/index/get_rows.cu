@@ -49,7 +49,7 @@ GYRE_KERNEL(THREADS, 4) gyre_get_rows(const GetRowsParams p) {
         if (id >= 0 && id < p.table_rows) {
             const u8* const source = p.table + id * p.strides[0] + plane * p.strides[1] + volume * p.strides[2];
             const int format = p.values.format;
-            bits = p.values.has_blocks() ? decode_vec4(format, source, vector) : widen_vec4<true>(format, p.values.vec4<true>(source, vector, p.width));
+            bits = p.values.has_blocks<true>() ? decode_vec4(format, source, vector) : widen_vec4<true>(format, p.values.vec4<true>(source, vector, p.width));
         }
         u32 words[4];
         set_words(words, bits);

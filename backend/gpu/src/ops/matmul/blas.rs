@@ -27,7 +27,13 @@ pub(super) const PROLOGUE: Kernel = Kernel::new("blas_prologue", Vec::new());
 const RESCALE: Kernel = Kernel::new("blas_rescale", Vec::new());
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    if target.caps().blas.is_empty() { Vec::new() } else { vec![PROLOGUE, RESCALE, WIDEN] }
+    let all = [PROLOGUE, RESCALE].into_iter().chain(can_widen(target).then_some(WIDEN));
+    all.filter(|_| !target.caps().blas.is_empty()).collect()
+}
+
+/// Whether the BLAS is worth asking for a GEMM in BF16.
+fn can_widen(target: &Target) -> bool {
+    target.vendor() == Vendor::Amd || target.caps().has_bf16_mma()
 }
 
 /// The type in which the BLAS gets both operands, if it can take weights of type `dtype`.
@@ -135,11 +141,10 @@ impl BlasMatmul {
             output_stride: n,
         };
         let is_widened = dtype != weights.dtype();
-        let has_fast_bf16 = target.vendor() == Vendor::Amd || target.caps().has_bf16_mma();
         let min_work = if layout.groups == 1 { MIN_WORK } else { MIN_BATCHED_WORK };
         let suits = !target.caps().blas.is_empty()
             && rows >= if is_widened { MIN_WIDENED_M } else { MIN_M }
-            && (!is_widened || has_fast_bf16 && weights.is_contiguous() && weights.rows() == n)
+            && (!is_widened || can_widen(target) && weights.is_contiguous() && weights.rows() == n)
             && rows.saturating_mul(k * n) >= min_work
             && has_aligned_rows(weights, 16)
             && weights.row_bytes().is_multiple_of(16)

@@ -3,7 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::descriptor::{INT8_FORMAT, W4A4_FORMAT, W4A8_FORMAT};
+/// The one format that every reader knows.
+pub const INT8_FORMAT: &str = "int8_tensorwise";
+pub const W4A4_FORMAT: &str = "convrot_w4a4";
+pub const W4A8_FORMAT: &str = "asym_w4a8_int8";
+/// The inputs that share a scale in W4A8, unless its descriptor says otherwise. The newer stable-diffusion.cpp reads no other.
+pub const SCALE_GROUP: usize = 16;
 
 /// How a layer's rotated weights are stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
