@@ -119,7 +119,7 @@ pub fn catalog(target: &Target) -> Vec<Kernel> {
     [
         without_variants,
         attention::catalog(target),
-        matmul::int8::quantize::catalog(),
+        matmul::int8::quantize::catalog(target),
         matmul::int8::catalog(target),
         matmul::catalog(target),
         index::get_rows::catalog(),

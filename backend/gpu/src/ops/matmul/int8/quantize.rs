@@ -8,10 +8,8 @@ use crate::ops::args::{ConvrotQuantizeParams, ConvrotRow};
 
 /// Values that a thread holds of each span.
 const THREAD_VALUES: usize = 16;
-/// The threads of either aligned kernel for which an SM has registers.
+/// The threads of either aligned kernel for which an SM has registers, on the cards that prefetch rows.
 const RESIDENT_THREADS: u32 = 1024;
-/// A narrower row is quicker with [`SPREAD`].
-const DEEP_WIDTH: usize = 2048;
 /// Up to so many values for each SM, which are two waves of [`SPREAD`], latency matters more than throughput.
 const SPREAD_VALUES: usize = 32768;
 /// A row with a norm must stay in registers, and every aligned kernel keeps so many values.
@@ -30,11 +28,18 @@ pub struct Config {
 
 /// Spreads a row over the most threads, which ends soonest when there are too few rows to fill the card.
 const SPREAD: Config = Config { kept_spans: 1, max_threads: 1024, aligned: true };
-/// Has more loads in flight, and fewer threads at each barrier.
-const DEEP: Config = Config { kept_spans: 2, max_threads: 1024, aligned: true };
 const UNALIGNED: Config = Config { kept_spans: 1, max_threads: 256, aligned: false };
 
 impl Config {
+    /// Has more loads in flight than [`SPREAD`], and fewer threads at each barrier. It comes with the least width for which
+    /// that pays. A card that prefetches rows needs fewer in its registers.
+    fn deep(target: &Target) -> (Self, usize) {
+        match target.caps().pdl {
+            true => (Self { kept_spans: 2, max_threads: 1024, aligned: true }, 2048),
+            false => (Self { kept_spans: 4, max_threads: 512, aligned: true }, 1536),
+        }
+    }
+
     fn kernel(self) -> Kernel {
         let defines = vec![
             ("KEPT_SPANS", self.kept_spans),
@@ -45,8 +50,8 @@ impl Config {
     }
 }
 
-pub(crate) fn catalog() -> Vec<Kernel> {
-    [SPREAD, DEEP, UNALIGNED].map(Config::kernel).into()
+pub(crate) fn catalog(target: &Target) -> Vec<Kernel> {
+    [SPREAD, Config::deep(target).0, UNALIGNED].map(Config::kernel).into()
 }
 
 /// Quantizes rows of one width into quants and scales that are 4-byte aligned.
@@ -62,10 +67,11 @@ pub struct Quantizer {
 impl Quantizer {
     pub(crate) fn choose(props: &DeviceProps, values: &TensorDesc, group: Option<Group>) -> Self {
         let (k, sms) = (values.width(), props.sm_count as usize);
+        let (deep, deep_width) = Config::deep(&props.target);
         let config = match k {
             _ if !is_fully_aligned(values) || !k.is_multiple_of(4) => UNALIGNED,
-            _ if k < DEEP_WIDTH || values.rows() < sms || values.values() <= SPREAD_VALUES * sms => SPREAD,
-            _ => DEEP,
+            _ if k < deep_width || values.rows() < sms || values.values() <= SPREAD_VALUES * sms => SPREAD,
+            _ => deep,
         };
         Self::new(props, config, k, group)
     }
