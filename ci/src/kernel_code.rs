@@ -7,9 +7,9 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 /// Every architecture that CI compiles for.
-pub const TARGETS: [&str; 14] = [
+pub const TARGETS: [&str; 15] = [
     "sm_61", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_120", "sm_121", "gfx906", "gfx90a", "gfx942",
-    "gfx1030", "gfx1100", "gfx1201",
+    "gfx1030", "gfx1100", "gfx1151", "gfx1201",
 ];
 
 /// The pinned tool that has the compiler and the disassembler for `target`.

@@ -88,9 +88,8 @@ void destroy_program(Program** program) {
 int compile(Program& program, const Target& target) {
     auto files = program.headers;
     const std::string models = setting("sources") + "/kernel/";
-    files["abi.h"] = read_file(models + "abi.h");
-    files["prelude.h"] = read_file(models + "prelude.h");
-    files["arch/ptx.cuh"] = read_file(models + "ptx.cuh");
+    for (const std::string name : {"abi.h", "prelude.h", "matrix_cores.h"}) files[name] = read_file(models + name);
+    for (const std::string name : {"ptx.cuh", "amdgcn.cuh"}) files["arch/" + name] = read_file(models + name);
     files["program.cpp"] = setting("planted") + "\n#line 1 \"" + program.name + "\"\n" + program.source +
                            entry_definition(program, target);
 

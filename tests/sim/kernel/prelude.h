@@ -1,7 +1,8 @@
 // The CUDA and HIP languages, as far as gyre's kernels use them, in plain C++.
 //
 // A name exists only where the vendor's compiler has it for the target, so that a kernel which takes the
-// wrong branch fails to compile. The stand-in compiler defines SIM_HIP, SIM_WAVE, SIM_SDOT4 and SIM_SUDOT4.
+// wrong branch fails to compile. The stand-in compiler defines SIM_HIP, SIM_WAVE, SIM_SDOT4, SIM_SUDOT4 and
+// the macros of matrix_cores.h.
 #pragma once
 #pragma GCC system_header
 
@@ -95,6 +96,11 @@ __forceinline__ unsigned long long __umul64hi(unsigned long long a, unsigned lon
     return (unsigned __int128)a * b >> 64;
 }
 
+__forceinline__ int __ffs(int bits) { return __builtin_ffs(bits); }
+
+// One lane runs at a time, so every access is in order already.
+__forceinline__ void __threadfence() {}
+
 __forceinline__ unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
     return unsigned(((unsigned long long)high << 32 | low) >> shift % 32);
 }
@@ -154,16 +160,59 @@ SIM_UNCHECKED T shuffle_xor(unsigned long long mask, T value, int lane_mask, int
 
 struct Ballot {
     bool vote;
-    unsigned result;
+    unsigned long long result;
 
     SIM_UNCHECKED static void count(void* const* lanes) {
-        unsigned votes = 0;
-        for (int lane = 0; lane < 32; ++lane)
-            votes |= unsigned(lanes[lane] && static_cast<Ballot*>(lanes[lane])->vote) << lane;
-        for (int lane = 0; lane < 32; ++lane)
+        unsigned long long votes = 0;
+        for (int lane = 0; lane < SIM_WAVE; ++lane)
+            votes |= (unsigned long long)(lanes[lane] && static_cast<Ballot*>(lanes[lane])->vote) << lane;
+        for (int lane = 0; lane < SIM_WAVE; ++lane)
             if (lanes[lane]) static_cast<Ballot*>(lanes[lane])->result = votes;
     }
 };
+
+SIM_UNCHECKED inline unsigned long long ballot(unsigned long long mask, bool vote) {
+    Ballot mine{vote};
+    sim_meet_wave(mask, Ballot::count, &mine);
+    return mine.result;
+}
+
+// Matrix instructions need every lane of the warp.
+template <class Operands>
+SIM_UNCHECKED inline Operands& operands_of(void* const* lanes, int lane) {
+    if (!lanes[lane]) sim_fail("a matrix instruction lacks a lane of its warp");
+    return *static_cast<Operands*>(lanes[lane]);
+}
+
+template <bool IsBf16>
+SIM_UNCHECKED inline float widen(unsigned word, int half) {
+    const unsigned bits = word >> 16 * half & 0xffff;
+    if (IsBf16) return __builtin_bit_cast(float, bits << 16);
+    // Rebiasing the exponent by a multiplication handles subnormals too, and is far quicker than the C library.
+    const unsigned moved = (bits & 0x8000) << 16 | (bits & 0x7fff) << 13;
+    if ((bits & 0x7c00) == 0x7c00) return __builtin_bit_cast(float, moved | 0x7f800000);
+    return __builtin_bit_cast(float, moved) * 0x1p112f;
+}
+
+SIM_UNCHECKED inline unsigned pack_halves(float low, float high) {
+    const auto narrow = [](float value) { return unsigned(__builtin_bit_cast(unsigned short, _Float16(value))); };
+    return narrow(low) | narrow(high) << 16;
+}
+
+__forceinline__ unsigned repeat_half(unsigned pair, int which) { return (pair >> 16 * which & 0xffff) * 0x10001; }
+
+// A double holds these results well enough to round them once.
+SIM_UNCHECKED inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
+    const auto result = [&](int which) {
+        const auto part = [&](unsigned pair) { return double(widen<false>(pair, which)); };
+        return unsigned(__builtin_bit_cast(unsigned short, _Float16(part(a) * part(b) + part(c))));
+    };
+    return result(0) | result(1) << 16;
+}
+
+__forceinline__ unsigned sub_f16x2(unsigned a, unsigned b) { return fma_f16x2(b, 0xbc00bc00, a); }
+
+__forceinline__ float power_of_two(float exponent) { return exponent < -126.0f ? 0.0f : exp2f(exponent); }
 
 }  // namespace sim
 
@@ -176,6 +225,13 @@ template <class T>
 __forceinline__ T __shfl_xor(T value, int lane_mask, int width = warpSize) {
     return sim::shuffle_xor(sim_active_lanes, value, lane_mask, width);
 }
+
+template <class T>
+__forceinline__ T __shfl(T value, int source, int width) {
+    return sim::shuffle_xor(sim_active_lanes, value, (source ^ threadIdx.x) % width, width);
+}
+
+#include "matrix_cores.h"
 
 #if SIM_SDOT4
 #define SIM_HAS__builtin_amdgcn_sdot4 1
@@ -199,13 +255,7 @@ __forceinline__ T __shfl_sync(unsigned mask, T value, int source) {
     return sim::shuffle_xor(mask, value, (source ^ threadIdx.x) % 32, 32);
 }
 
-SIM_UNCHECKED inline unsigned __ballot_sync(unsigned mask, int vote) {
-    sim::Ballot mine{vote != 0};
-    sim_meet_wave(mask, sim::Ballot::count, &mine);
-    return mine.result;
-}
-
-__forceinline__ int __ffs(int bits) { return __builtin_ffs(bits); }
+__forceinline__ unsigned __ballot_sync(unsigned mask, int vote) { return sim::ballot(mask, vote); }
 
 __forceinline__ void __syncwarp(unsigned mask = ~0u) { sim::shuffle_xor(mask, 0, 0, warpSize); }
 

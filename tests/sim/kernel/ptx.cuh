@@ -10,13 +10,6 @@ __forceinline__ void require_level(int level) {
     if (__CUDA_ARCH__ < 10 * level) sim_fail("this card lacks the instruction");
 }
 
-// `.aligned` instructions need every lane of the warp.
-template <class Operands>
-SIM_UNCHECKED inline Operands& operands_of(void* const* lanes, int lane) {
-    if (!lanes[lane]) sim_fail("a matrix instruction lacks a lane of its warp");
-    return *static_cast<Operands*>(lanes[lane]);
-}
-
 // ldmatrix.m8n8.x4.b16
 struct Ldmatrix {
     const unsigned* row;
@@ -90,15 +83,6 @@ struct FloatMma {
     unsigned a[4], b[2];
     float acc[4];
 
-    SIM_UNCHECKED static float widen(unsigned word, int half) {
-        const unsigned bits = word >> 16 * half & 0xffff;
-        if (IsBf16) return __builtin_bit_cast(float, bits << 16);
-        // Rebiasing the exponent by a multiplication handles subnormals too, and is far quicker than the C library.
-        const unsigned moved = (bits & 0x8000) << 16 | (bits & 0x7fff) << 13;
-        if ((bits & 0x7c00) == 0x7c00) return __builtin_bit_cast(float, moved | 0x7f800000);
-        return __builtin_bit_cast(float, moved) * 0x1p112f;
-    }
-
     // Tensor cores round towards zero.
     SIM_UNCHECKED static void add_toward_zero(float& sum, float term) {
         constexpr unsigned long long beyond_f32 = (1 << 29) - 1;
@@ -112,9 +96,9 @@ struct FloatMma {
             const int g = lane / 4, t = lane % 4;
 #pragma GCC unroll 8
             for (int i = 0; i < 8; ++i)
-                rows[g + 8 * (i / 2 % 2)][2 * t + i % 2 + 8 * (i / 4)] = widen(mine.a[i / 2], i % 2);
+                rows[g + 8 * (i / 2 % 2)][2 * t + i % 2 + 8 * (i / 4)] = widen<IsBf16>(mine.a[i / 2], i % 2);
 #pragma GCC unroll 4
-            for (int i = 0; i < 4; ++i) columns[2 * t + i % 2 + 8 * (i / 2)][g] = widen(mine.b[i / 2], i % 2);
+            for (int i = 0; i < 4; ++i) columns[2 * t + i % 2 + 8 * (i / 2)][g] = widen<IsBf16>(mine.b[i / 2], i % 2);
         }
         for (int k = 0; k < 16; ++k) {
             for (int row = 0; row < 16; ++row) {
@@ -162,18 +146,7 @@ __forceinline__ unsigned mask_and_flip(unsigned word, unsigned mask, unsigned fl
     return (word & mask) ^ flips;
 }
 
-__forceinline__ unsigned repeat_half(unsigned pair, int which) { return (pair >> 16 * which & 0xffff) * 0x10001; }
-
-// A double holds these results well enough to round them once.
-SIM_UNCHECKED inline unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
-    const auto result = [&](int which) {
-        const auto part = [&](unsigned pair) { return double(sim::FloatMma<false>::widen(pair, which)); };
-        return unsigned(__builtin_bit_cast(unsigned short, _Float16(part(a) * part(b) + part(c))));
-    };
-    return result(0) | result(1) << 16;
-}
-
-__forceinline__ unsigned sub_f16x2(unsigned a, unsigned b) { return fma_f16x2(b, 0xbc00bc00, a); }
+using sim::fma_f16x2, sim::power_of_two, sim::repeat_half, sim::sub_f16x2;
 
 // Blocks run one after another, so only an earlier one can have raised a flag.
 __forceinline__ void raise_flag(unsigned* flag) { *flag = 1; }
@@ -275,7 +248,7 @@ __forceinline__ void ldmatrix_trans(unsigned (&words)[4], const void* row) {
 
 template <bool IsBf16>
 SIM_UNCHECKED inline unsigned pack_pair(float low, float high) {
-    if (!IsBf16) return float_to_half(low) | unsigned(float_to_half(high)) << 16;
+    if (!IsBf16) return sim::pack_halves(low, high);
     sim::require_level(80);
     const auto narrow = [](float value) {
         const unsigned bits = __float_as_uint(value);
@@ -284,11 +257,10 @@ SIM_UNCHECKED inline unsigned pack_pair(float low, float high) {
     return narrow(low) | narrow(high) << 16;
 }
 
-__forceinline__ float power_of_two(float exponent) { return exponent < -126.0f ? 0.0f : exp2f(exponent); }
 __forceinline__ unsigned warp_max(unsigned value) {
     for (int mask = 16; mask > 0; mask /= 2) value = max(value, __shfl_xor_sync(0xffffffffu, value, mask));
     return value;
 }
-__forceinline__ float reciprocal(float value) { return 1.0f / value; }
+__forceinline__ float fast_reciprocal(float value) { return 1.0f / value; }
 
 }  // namespace ptx

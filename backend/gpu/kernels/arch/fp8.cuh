@@ -11,6 +11,6 @@ GYRE_INLINE u32 widen_e4m3_pair(u32 bytes) {
 #else
     // In an F16's bit fields a value is 256 times too small. Only those of a NaN carry into the exponent's top bit.
     const u32 tops = __byte_perm(bytes, 0, 0x1404), fields = tops >> 1 & 0x3f803f80u;
-    return ptx::fma_f16x2(fields | (fields + 0x00800080u & 0x40004000u) | (tops & 0x80008000u), 0x5c005c00u, 0x80008000u);
+    return fma_f16x2(fields | (fields + 0x00800080u & 0x40004000u) | (tops & 0x80008000u), 0x5c005c00u, 0x80008000u);
 #endif
 }

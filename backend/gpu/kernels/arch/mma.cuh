@@ -1,14 +1,17 @@
 // MMA atoms, as in CuTe: one warp-level matrix instruction, with its shape, its fragments' layout and their loads.
 //
 // `Mma<T>` adds A (M x K) times the transpose of B (N x K) to an M x N tile of accumulators. Kernels take every size
-// and coordinate from it, and `static_assert` whatever else they rely on. So a card with other instructions needs a
-// value of `Mma` in `arch/caps.rs`, an atom here with these members, and a model of its instruction in the simulator.
+// and coordinate from it, and `static_assert` whatever else they rely on. NVIDIA's atom is here, and AMD's in mma_amd.cuh.
 #pragma once
 #include "arch/primitives.cuh"
 
 // The values of GYRE_MMA.
 #define GYRE_MMA_TURING 1
 #define GYRE_MMA_AMPERE 2
+#define GYRE_MMA_RDNA3 3
+#define GYRE_MMA_RDNA4 4
+#define GYRE_MMA_CDNA2 5
+#define GYRE_MMA_CDNA3 6
 
 // The types of operands.
 struct Int8 {
@@ -33,8 +36,8 @@ struct Accumulators16x8 {
     // A lane holds LANE_ROWS x LANE_COLUMNS accumulators, row by row. Accumulator (r, c) is in the tile's row
     // `first_row(lane) + row_offset(r)` and column `first_column(lane) + column_offset(c)`.
     static constexpr int LANE_ROWS = 2, LANE_COLUMNS = 2, ACCS = LANE_ROWS * LANE_COLUMNS;
-    // How many neighbouring lanes share a row, and how many of a lane's columns are adjacent.
-    static constexpr int ROW_LANES = 4, ADJACENT_COLUMNS = 2;
+    // How many lanes share a row and how far apart they are, and how many of a lane's columns are adjacent.
+    static constexpr int ROW_LANES = 4, ROW_LANE_STEP = 1, ADJACENT_COLUMNS = 2;
 
     template <class I>
     static GYRE_INLINE I first_row(I lane) { return lane / 4; }
@@ -51,11 +54,18 @@ struct Accumulators16x8 {
     static constexpr GYRE_INLINE int index(int r, int c) { return c / 2 * 4 + 2 * r + c % 2; }
 };
 
-#if GYRE_MMA == GYRE_MMA_TURING || GYRE_MMA == GYRE_MMA_AMPERE
+#if GYRE_MMA >= GYRE_MMA_RDNA3
+#include "arch/mma_amd.cuh"
+#elif GYRE_MMA
+
+using MmaLayout = Accumulators16x8;
+// The least `Bytes` for which an atom's loads are of whole vectors, and so the fastest.
+constexpr int MMA_VECTOR_BYTES = 32;
 
 // mma.sync m16n8k32 for INT8 and m16n8k16 for 16-bit floats. Turing makes each of smaller instructions.
-template <class T>
-struct Mma : Accumulators16x8 {
+template <class T, int Bytes = 32>
+struct Mma : MmaLayout {
+    static_assert(Bytes == 32, "the instructions have one depth");
     using Acc = typename T::Acc;
     static constexpr bool IS_UNSIGNED = IS_SAME<T, Uint8>;
     static constexpr int K = 32 / T::BYTES;

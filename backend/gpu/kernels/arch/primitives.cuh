@@ -1,7 +1,9 @@
 // What kernels may use on every card, with each difference between vendors and generations.
 #pragma once
 
-#if !GYRE_HIP
+#if GYRE_HIP
+#include "arch/amdgcn.cuh"
+#else
 #include "arch/ptx.cuh"
 #endif
 
@@ -65,32 +67,54 @@ GYRE_INLINE void begin_kernel() {
     pdl_launch_dependents();
 }
 
-// `load_once` is for data that this kernel will not come back to.
+// Rounds ties to even, as `float_to_half` does, and keeps a NaN.
+GYRE_INLINE u16 float_to_bfloat(float value) {
+    const u32 bits = __float_as_uint(value);
+    return u16(value != value ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+}
+
+// The shuffles, `ballot` and `sync_warp` need the whole warp. `shuffle` reads its lane `lane % WARP`. `load_once` is for
+// data that this kernel will not come back to. ptx.cuh and amdgcn.cuh describe the others.
 #if GYRE_HIP
 template <class T>
 GYRE_INLINE T shuffle_xor(T value, int mask) {
     return __shfl_xor(value, mask);
 }
+template <class T>
+GYRE_INLINE T shuffle(T value, int lane) {
+    return __shfl(value, lane & (WARP - 1), WARP);
+}
+GYRE_INLINE u32 ballot(bool vote) { return u32(amdgcn::ballot(vote) >> (threadIdx.x % GYRE_WAVE & WARP)); }
+GYRE_INLINE void sync_warp() { amdgcn::sync_wavefront(); }
 GYRE_INLINE float half_to_float(u16 bits) { return float(__builtin_bit_cast(_Float16, bits)); }
 GYRE_INLINE u16 float_to_half(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
-GYRE_INLINE float power_of_two(float exponent) { return exp2f(exponent); }
+template <bool Bfloat>
+GYRE_INLINE u32 pack_pair(float low, float high) {
+    return Bfloat ? float_to_bfloat(low) | u32(float_to_bfloat(high)) << 16 : amdgcn::pack_halves(low, high);
+}
+GYRE_INLINE u32 mask_and_flip(u32 word, u32 mask, u32 flips) { return (word & mask) ^ flips; }
+using amdgcn::dynamic_shared, amdgcn::fast_reciprocal, amdgcn::fma_f16x2, amdgcn::in_global, amdgcn::power_of_two, amdgcn::repeat_half, amdgcn::sub_f16x2;
 GYRE_INLINE uint4 load_once(const void* from) { return *static_cast<const uint4*>(from); }
 #else
 template <class T>
 GYRE_INLINE T shuffle_xor(T value, int mask) {
     return __shfl_xor_sync(0xffffffffu, value, mask);
 }
+template <class T>
+GYRE_INLINE T shuffle(T value, int lane) {
+    return __shfl_sync(0xffffffffu, value, lane);
+}
+GYRE_INLINE u32 ballot(int vote) { return __ballot_sync(0xffffffffu, vote); }
+GYRE_INLINE void sync_warp() { __syncwarp(); }
 GYRE_INLINE float half_to_float(u16 bits) { return ptx::half_to_float(bits); }
 GYRE_INLINE u16 float_to_half(float value) { return ptx::float_to_half(value); }
-using ptx::power_of_two;
+template <class T>
+GYRE_INLINE T* in_global(T* pointer) {
+    return pointer;
+}
+using ptx::dynamic_shared, ptx::fast_reciprocal, ptx::fma_f16x2, ptx::mask_and_flip, ptx::pack_pair, ptx::power_of_two, ptx::repeat_half, ptx::sub_f16x2;
 GYRE_INLINE uint4 load_once(const void* from) { return ptx::load_once(static_cast<const uint4*>(from)); }
 #endif
-
-// Rounds ties to even, as `float_to_half` does, and keeps a NaN.
-GYRE_INLINE u16 float_to_bfloat(float value) {
-    const u32 bits = __float_as_uint(value);
-    return u16(value != value ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
-}
 
 #ifdef __AMDGCN__
 // HIP's own `__byte_perm` indexes an array, which on gfx9 puts it in scratch memory. The instruction takes a byte
@@ -108,9 +132,14 @@ template <class T>
 GYRE_INLINE void pin_register(T&) {}
 #endif
 
-#if !GYRE_HIP
-// Has `word` computed by this point, where NVIDIA's compiler would compute it again after each later branch.
+// Has `word` computed by this point, where the compiler would compute it again after each later branch.
+#if GYRE_HIP
+GYRE_INLINE void pin_word(u32& word) { pin_register(word); }
+#else
 GYRE_INLINE void pin_word(u32& word) { asm volatile("" : "+r"(word)); }
+#endif
+
+#if !GYRE_HIP
 #if GYRE_SM >= 61
 #define GYRE_DOT4(a, b, sum) ptx::dot4(a, b, sum)
 #endif

@@ -236,7 +236,7 @@ __device__ __forceinline__ float power_of_two(float exponent) {
 __device__ __forceinline__ unsigned warp_max(unsigned value) { return __reduce_max_sync(0xffffffffu, value); }
 #endif
 
-__device__ __forceinline__ float reciprocal(float value) {
+__device__ __forceinline__ float fast_reciprocal(float value) {
     float inverse;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
     return inverse;

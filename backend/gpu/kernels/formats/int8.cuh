@@ -23,16 +23,14 @@ struct Quantizer {
         if (__float_as_uint(reciprocal) == 0x7f800000u) reciprocal = 0.0f;
     }
 
-#if !GYRE_HIP
     // Without the divisions, so that a quant near a tie may differ from the definition's.
     static GYRE_INLINE Quantizer approximate(float largest) {
         const float scale = largest * (1.0f / 127.0f);
         // Below the least normal number, the reciprocal would be infinite.
-        return Quantizer(scale, scale < 1.17549435e-38f ? 0.0f : ptx::reciprocal(scale));
+        return Quantizer(scale, scale < 1.17549435e-38f ? 0.0f : fast_reciprocal(scale));
     }
 
     GYRE_INLINE Quantizer(float scale, float reciprocal) : scale(scale), reciprocal(reciprocal) {}
-#endif
 
     // The quants of four values, the first in the lowest byte.
     GYRE_INLINE u32 quants(const float (&values)[4]) const {

@@ -38,7 +38,7 @@ GYRE_INLINE void read_fragments<Q3_K>(SubBlockFragment (&sub_blocks)[BATCH_SUB_B
             sub_blocks[sub_block].scales[half] = times_byte(super_scale, scales, sub_block % 2 * 2 + half, 32.0f);
             const u32 pairs = words.at(32 + 16 * half, 8 * batch + t), thirds = words.at(16 * half, t) << (7 - sub_block - BATCH_SUB_BLOCKS * batch);
             const u32 low = sub_block == 3 ? pairs >> 1 : pairs << (5 - 2 * sub_block);
-            sub_blocks[sub_block].quants[half] = ptx::mask_and_flip(low, 0x60606060u, ~thirds & 0x80808080u);
+            sub_blocks[sub_block].quants[half] = mask_and_flip(low, 0x60606060u, ~thirds & 0x80808080u);
         }
     }
 }

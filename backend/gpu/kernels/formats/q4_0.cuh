@@ -22,7 +22,7 @@ GYRE_INLINE void read_fragments<Q4_0>(SubBlockFragment (&sub_blocks)[BATCH_SUB_B
         sub_blocks[sub_block].scales[0] = low_half(load_pair(blocks + sub_block * Q4_0::BYTES)) * (1.0f / 16.0f);
         const u32 nibbles = word_after(reinterpret_cast<const u32*>(blocks), sub_block * Q4_0::BYTES + 2, t);
 #pragma unroll
-        for (int half = 0; half < 2; ++half) sub_blocks[sub_block].quants[half] = ptx::mask_and_flip(half ? nibbles : nibbles << 4, 0xf0f0f0f0u, 0x80808080u);
+        for (int half = 0; half < 2; ++half) sub_blocks[sub_block].quants[half] = mask_and_flip(half ? nibbles : nibbles << 4, 0xf0f0f0f0u, 0x80808080u);
     }
 }
 

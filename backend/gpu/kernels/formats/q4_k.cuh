@@ -49,7 +49,7 @@ struct NibblePlanePair {
         if constexpr (PlanesAt == 16) {
             // Left in place with its top bit flipped, a high nibble is 16 * (quant - 8).
 #pragma unroll
-            for (int i = 0; i < SUB_BLOCK_WORDS; ++i) sub_blocks[1].quants[i] = ptx::mask_and_flip(plane[i], 0xf0f0f0f0u, 0x80808080u);
+            for (int i = 0; i < SUB_BLOCK_WORDS; ++i) sub_blocks[1].quants[i] = mask_and_flip(plane[i], 0xf0f0f0f0u, 0x80808080u);
             sub_blocks[1].set_offset(fmaf(sub_blocks[1].scales[0], 8.0f, sub_blocks[1].offsets[0]));
             sub_blocks[1].set_scale(sub_blocks[1].scales[0] * (1.0f / 16.0f));
         } else {
@@ -103,7 +103,7 @@ template <>
 GYRE_INLINE FactoredOffset read_offset<Q4_K>(const u8* stage, u32 at, int batch, u32 t) {
     u32 head[4];
     load_wide<4>(head, stage + at);
-    return {-high_half(head[0]), ptx::sub_f16x2(__byte_perm(six_bit_fields(head, 1, batch), QUANT_ORIGIN, 0x5050 + 0x101 * t), QUANT_ORIGIN)};
+    return {-high_half(head[0]), sub_f16x2(__byte_perm(six_bit_fields(head, 1, batch), QUANT_ORIGIN, 0x5050 + 0x101 * t), QUANT_ORIGIN)};
 }
 
 // Decodes the 6-bit scales and minimums of Q4_K and Q5_K to F16 for the GEMM, four at a time and in a third of the instructions.
@@ -111,9 +111,9 @@ GYRE_INLINE void six_bit_scales_to_f16(u32& scale, u32& offset, int which, const
     const u32 t = threadIdx.x % 4, byte = t % 2 * 2 + which;
     const auto scaled = [&](u32 word, int nibble, u32 super_scale) {
         const u32 four = t < 2 ? byte_fields(word, 0, 6) : byte_fields(head[3], 4 * nibble, 4) | (word >> 2 & 0x30303030u);
-        return ptx::fma_f16x2(ptx::sub_f16x2(__byte_perm(four, QUANT_ORIGIN, 0x5050 + 0x101 * byte), QUANT_ORIGIN), super_scale, 0);
+        return fma_f16x2(sub_f16x2(__byte_perm(four, QUANT_ORIGIN, 0x5050 + 0x101 * byte), QUANT_ORIGIN), super_scale, 0);
     };
-    scale = scaled(head[1], 0, ptx::repeat_half(head[0], 0));
-    offset = scaled(head[2], 1, ptx::repeat_half(head[0] ^ 0x80000000u, 1));
+    scale = scaled(head[1], 0, repeat_half(head[0], 0));
+    offset = scaled(head[2], 1, repeat_half(head[0] ^ 0x80000000u, 1));
 }
 #endif

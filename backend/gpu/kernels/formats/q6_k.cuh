@@ -68,7 +68,7 @@ GYRE_INLINE void read_fragments<Q6_K>(SubBlockFragment (&sub_blocks)[BATCH_SUB_B
             sub_blocks[sub_block].scales[half] = times_byte(super_scale, words.at(192 + sub_block / 2 * 4, 2 * batch) ^ 0x80808080u, sub_block % 2 * 2 + half, 128.0f);
             const u32 nibbles = words.at(sub_block % 2 * 32 + 16 * half, 16 * batch + t), tops = words.at(128 + 16 * half, 8 * batch + t);
             const u32 low = sub_block & 2 ? nibbles >> 2 : nibbles << 2;
-            sub_blocks[sub_block].quants[half] = ptx::mask_and_flip(low, 0x3c3c3c3cu, ptx::mask_and_flip(tops << (6 - 2 * sub_block), 0xc0c0c0c0u, 0x80808080u));
+            sub_blocks[sub_block].quants[half] = mask_and_flip(low, 0x3c3c3c3cu, mask_and_flip(tops << (6 - 2 * sub_block), 0xc0c0c0c0u, 0x80808080u));
         }
     }
 }
@@ -89,11 +89,11 @@ GYRE_INLINE void load_q6_k_for_f16(u32 (&quants)[4][4], u32 (&scales)[2], const 
         const u32 pairs = __funnelshift_r(high[i % SUB_BLOCK_WORDS], high[i % SUB_BLOCK_WORDS + 1], shift) << (i < SUB_BLOCK_WORDS ? 4 : 2);
         quants[i / 4][i % 4] = (nibbles & 0x0f0f0f0fu) | (pairs & 0x30303030u);
     }
-    const u32 super_scale = ptx::repeat_half(load_pair(block + 208), 0);
+    const u32 super_scale = repeat_half(load_pair(block + 208), 0);
 #pragma unroll
     for (int which = 0; which < 2; ++which) {
         const u32 biased = __byte_perm(load_pair(block + 192 + 4 * t + 2 * which) ^ 0x8080, QUANT_ORIGIN, 0x5150);
-        scales[which] = ptx::fma_f16x2(ptx::sub_f16x2(biased, QUANT_ORIGIN + 0x800080), super_scale, 0);
+        scales[which] = fma_f16x2(sub_f16x2(biased, QUANT_ORIGIN + 0x800080), super_scale, 0);
     }
 }
 #endif

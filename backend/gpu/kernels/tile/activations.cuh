@@ -3,13 +3,7 @@
 #include "arch/primitives.cuh"
 
 // value * sigmoid(logit). An IEEE division would cost as much as all the rest of a fused GLU.
-GYRE_INLINE float sigmoid_gate(float value, float logit) {
-#if GYRE_HIP
-    return value / (1.0f + expf(-logit));
-#else
-    return value * ptx::reciprocal(1.0f + expf(-logit));
-#endif
-}
+GYRE_INLINE float sigmoid_gate(float value, float logit) { return value * fast_reciprocal(1.0f + expf(-logit)); }
 GYRE_INLINE float hard_sigmoid(float x) { return fminf(1.0f, fmaxf(0.0f, (x + 3.0f) / 6.0f)); }
 
 // An angle in half turns, reduced to about [-1, 1]. 1 / pi is in two parts, and the first product's rounding error is

@@ -9,11 +9,7 @@ struct Glu {
 
     GYRE_INLINE float of(float x) const {
         const float logit = x * fmaf(cubic * x, x, linear);
-#if GYRE_HIP
-        return x / (1.0f + expf(-logit));
-#else
-        return x * ptx::reciprocal(1.0f + ptx::power_of_two(-1.442695041f * logit));
-#endif
+        return x * fast_reciprocal(1.0f + power_of_two(-1.442695041f * logit));
     }
 };
 

@@ -10,6 +10,14 @@ pub enum Mma {
     Turing = 1,
     /// `mma.sync` m16n8k16 for F16 and BF16, and m16n8k32 for INT8.
     Ampere,
+    /// WMMA 16 x 16 x 16, for which each half of a wavefront holds both operands whole.
+    Rdna3,
+    /// WMMA 16 x 16 x 16.
+    Rdna4,
+    /// MFMA 16 x 16 x 16, which takes subnormal operands for zeros.
+    Cdna2,
+    /// MFMA 16 x 16 x 16, and 16 x 16 x 32 for INT8.
+    Cdna3,
 }
 
 /// What kernels may use.
@@ -19,10 +27,12 @@ pub struct Caps {
     pub wave_size: u32,
     /// The most shared memory that a block may take.
     pub shared_bytes: usize,
-    /// None without tensor cores, or if no atom exists for them yet.
+    /// None without tensor cores or matrix cores, or if no atom exists for them.
     pub mma: Option<Mma>,
-    /// Whether kernels can pass values between blocks while they run, as stream-K does. That is written only for NVIDIA.
+    /// Whether it gets the fused GEMMs, whose stream-K passes partial sums between blocks.
     pub stream_k: bool,
+    /// Whether a block may wait for an earlier one. AMD's cards do not promise to start blocks in order.
+    pub blocks_wait: bool,
     /// Asynchronous copies from global to shared memory.
     pub cp_async: bool,
     /// Programmatic dependent launch: a kernel may start before the previous one ends.
@@ -42,7 +52,12 @@ pub struct Caps {
 impl Caps {
     /// Whether its MMA instructions take BF16.
     pub fn has_bf16_mma(&self) -> bool {
-        self.mma == Some(Mma::Ampere)
+        self.mma >= Some(Mma::Ampere)
+    }
+
+    /// Whether its atom is NVIDIA's, whose fragments the GEMVs and a few other kernels build by hand.
+    pub fn has_mma_sync(&self) -> bool {
+        matches!(self.mma, Some(Mma::Turing | Mma::Ampere))
     }
 
     /// Whether it can run the kernels of `other`, given the shared memory.
@@ -52,10 +67,11 @@ impl Caps {
     }
 
     /// The macros through which kernels see it.
-    pub(crate) fn macros(&self) -> [(&'static str, u32); 7] {
+    pub(crate) fn macros(&self) -> [(&'static str, u32); 8] {
         [
             ("GYRE_WAVE", self.wave_size),
             ("GYRE_MMA", self.mma.map_or(0, |mma| mma as u32)),
+            ("GYRE_BLOCKS_WAIT", self.blocks_wait.into()),
             ("GYRE_CP_ASYNC", self.cp_async.into()),
             ("GYRE_PDL", self.pdl.into()),
             ("GYRE_TMA", self.tma.into()),
@@ -70,6 +86,7 @@ const PASCAL: Caps = Caps {
     shared_bytes: 48 << 10,
     mma: None,
     stream_k: true,
+    blocks_wait: true,
     cp_async: false,
     pdl: false,
     tma: false,
@@ -91,7 +108,7 @@ const BLACKWELL: Caps = Caps { pdl: true, tma: true, ..ADA };
 const HOPPER: Caps =
     Caps { shared_bytes: 227 << 10, clusters: true, wgmma: true, tuning: &tuning::H100, ..BLACKWELL };
 
-const RDNA: Caps = Caps { shared_bytes: 64 << 10, stream_k: false, blas: &[], ..PASCAL };
+const RDNA: Caps = Caps { shared_bytes: 64 << 10, stream_k: false, blocks_wait: false, blas: &[], ..PASCAL };
 const GCN: Caps = Caps { wave_size: 64, ..RDNA };
 
 /// By compute capability, such as 86. `is_specific` is the `a` in `sm_90a`.
@@ -111,15 +128,19 @@ pub(super) fn nvidia(level: u32, is_specific: bool) -> Caps {
 /// By the major, minor and stepping numbers of a `gfx` name.
 pub(super) fn amd(version: (u32, u32, u32)) -> Caps {
     match version {
-        // CDNA 1 to 4.
-        (9, 0, 0x8 | 0xa) | (9, 4 | 5, _) => Caps { blas: &[HipblasLt], ..GCN },
+        // CDNA1, whose matrix instructions have no atom.
+        (9, 0, 0x8) => Caps { blas: &[HipblasLt], ..GCN },
+        (9, 0, 0xa) => Caps { mma: Some(Mma::Cdna2), tuning: &tuning::CDNA2, blas: &[HipblasLt], ..GCN },
+        // CDNA4 has CDNA3's instructions too.
+        (9, 4 | 5, _) => Caps { mma: Some(Mma::Cdna3), tuning: &tuning::CDNA3, blas: &[HipblasLt], ..GCN },
         (..=9, ..) => GCN,
         // RDNA2, on which hipBLASLt has no kernels and has been seen to crash.
         (10, 3, 0..=6) => Caps { blas: &[Rocblas], ..RDNA },
         // RDNA3 and 3.5, of whose targets hipBLASLt has only some.
-        (11, 0 | 5, _) => Caps { blas: &[HipblasLt, Rocblas], ..RDNA },
-        // RDNA4.
-        (12, 0, _) => Caps { blas: &[HipblasLt], ..RDNA },
+        (11, 0 | 5, _) => {
+            Caps { mma: Some(Mma::Rdna3), tuning: &tuning::RDNA3, blas: &[HipblasLt, Rocblas], ..RDNA }
+        }
+        (12, 0, _) => Caps { mma: Some(Mma::Rdna4), tuning: &tuning::RDNA4, blas: &[HipblasLt], ..RDNA },
         _ => RDNA,
     }
 }

@@ -23,7 +23,7 @@ pub enum Int8Preference {
 pub enum Int8Route {
     /// Hopper's warpgroup MMA.
     Wgmma,
-    /// `mma.sync`, from Turing on.
+    /// The MMA atom: `mma.sync` from Turing on, and WMMA or MFMA on AMD.
     Mma,
     /// The card's [`BlasLibrary`].
     Blas,
@@ -82,7 +82,8 @@ pub fn choose(target: &Target, found: &[BlasLibrary], preference: Int8Preference
     let automatic = match target.vendor() {
         // Our kernels apply the scales in their epilogue, where cuBLASLt needs a second pass over its output.
         Vendor::Nvidia => tensor,
-        Vendor::Amd => blas,
+        // Ours have not been timed on AMD, so they displace the BLAS only where `gyre tune` finds them faster.
+        Vendor::Amd => blas.or(tensor),
     }
     .unwrap_or(Int8Route::Dp4a);
     let asked = match preference {
@@ -104,7 +105,7 @@ mod tests {
 
     const ALL: &[BlasLibrary] = &[CublasLt, HipblasLt, Rocblas];
     const RDNA2: &str = "gfx1030 gfx1031 gfx1032 gfx1033 gfx1034 gfx1035 gfx1036";
-    const MATRIX_CORES: &str = "gfx908 gfx90a gfx942:sramecc+:xnack- gfx950 gfx1100 gfx1151 gfx1200 gfx1201";
+    const MATRIX_CORES: &str = "gfx90a gfx942:sramecc+:xnack- gfx950 gfx1100 gfx1151 gfx1200 gfx1201";
 
     #[test]
     fn each_card_gets_its_route() {
@@ -116,9 +117,10 @@ mod tests {
             ("sm_90a", &[], Wgmma, Some(Wgmma), None, Wgmma),
             (RDNA2, &[Rocblas], Blas, None, Some(Blas), Dp4a),
             (RDNA2, &[HipblasLt], Dp4a, None, None, Dp4a),
-            (MATRIX_CORES, &[HipblasLt], Blas, None, Some(Blas), Dp4a),
-            ("gfx1100 gfx1102 gfx1151", &[Rocblas], Blas, None, Some(Blas), Dp4a),
-            ("gfx908 gfx90a gfx942 gfx950 gfx1200 gfx1201", &[Rocblas], Dp4a, None, None, Dp4a),
+            (MATRIX_CORES, &[HipblasLt], Blas, Some(Mma), Some(Blas), Mma),
+            ("gfx1100 gfx1102 gfx1151", &[Rocblas], Blas, Some(Mma), Some(Blas), Mma),
+            ("gfx90a gfx942 gfx950 gfx1200 gfx1201", &[Rocblas], Mma, Some(Mma), None, Mma),
+            ("gfx908", &[HipblasLt], Blas, None, Some(Blas), Dp4a),
             ("gfx900 gfx906 gfx90c gfx1010 gfx1012 gfx9999", ALL, Dp4a, None, None, Dp4a),
         ] {
             for card in cards.split(' ') {

@@ -31,13 +31,15 @@ pub(crate) struct GemmCosts {
     pub partial: fn(u32) -> u32,
 }
 
-/// The clocks that a quarter of an SM takes for a warp's instructions.
+/// The clocks that a quarter of an SM, or one of AMD's SIMDs, takes for the instructions of 32 lanes.
 #[derive(Debug)]
 pub(crate) struct Clocks {
     /// For 16 x 8 x 32 multiply-adds. Those of F16 have F32 sums.
     pub int8_mma: u32,
     pub f16_mma: u32,
     pub fma: u32,
+    /// Whether FMAs go on during an MMA.
+    pub overlaps: bool,
 }
 
 /// One family's table.
@@ -98,18 +100,44 @@ pub(super) const H100: Tuning = Tuning {
         epilogue: |m| 400 + 25 * m,
         partial: |m| 250 + 10 * m,
     },
-    clocks: Clocks { int8_mma: 6, f16_mma: 12, fma: 1 },
+    clocks: Clocks { int8_mma: 6, f16_mma: 12, fma: 1, overlaps: true },
     loaded_latency_ns: 1380,
     prefetch_megahertz: 2300,
     prefetch_clocks_per_kib: 93,
 };
 
-pub(super) const A100: Tuning = Tuning { clocks: Clocks { int8_mma: 8, f16_mma: 16, fma: 2 }, ..H100 };
+pub(super) const A100: Tuning =
+    Tuning { clocks: Clocks { int8_mma: 8, f16_mma: 16, fma: 2, ..H100.clocks }, ..H100 };
 
 /// A GeForce multiplies F16 with F32 sums at a quarter of its INT8 rate.
-pub(super) const RTX_30: Tuning = Tuning { clocks: Clocks { int8_mma: 16, f16_mma: 64, fma: 1 }, ..H100 };
+pub(super) const RTX_30: Tuning =
+    Tuning { clocks: Clocks { int8_mma: 16, f16_mma: 64, ..H100.clocks }, ..H100 };
 
 pub(super) const RTX_20: Tuning = Tuning { clocks: Clocks { fma: 2, ..RTX_30.clocks }, ..RTX_30 };
 
 /// RTX 50 has the same rates and clock.
 pub(super) const RTX_40: Tuning = Tuning { prefetch_megahertz: 3200, ..RTX_30 };
+
+/// Without asynchronous copies, more than two stages hide no more latency.
+pub(super) const RDNA3: Tuning = Tuning {
+    int8_tilings: &[
+        tiling(mma(64, 2, 64, 64, true), 128, 256, 2200),
+        tiling(mma(64, 2, 64, 32, true), 128, 128, 2000),
+        tiling(mma(64, 2, 32, 32, true), 32, 128, 1140),
+        tiling(mma(64, 2, 32, 32, false), 64, 128, 400),
+        tiling(Int8Kernel::Dp4a { aligned: true }, 128, 128, 250),
+        tiling(Int8Kernel::Dp4a { aligned: true }, 32, 128, 205),
+        tiling(Int8Kernel::Dp4a { aligned: false }, 64, 64, 100),
+    ],
+    clocks: Clocks { int8_mma: 32, f16_mma: 32, fma: 1, overlaps: false },
+    ..H100
+};
+
+pub(super) const RDNA4: Tuning =
+    Tuning { clocks: Clocks { int8_mma: 8, f16_mma: 16, ..RDNA3.clocks }, ..RDNA3 };
+
+pub(super) const CDNA2: Tuning =
+    Tuning { clocks: Clocks { fma: 2, overlaps: true, ..RDNA3.clocks }, ..RDNA3 };
+
+pub(super) const CDNA3: Tuning =
+    Tuning { clocks: Clocks { int8_mma: 8, f16_mma: 16, ..CDNA2.clocks }, ..CDNA2 };

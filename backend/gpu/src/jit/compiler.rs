@@ -156,6 +156,8 @@ pub(super) fn options(target: &Target, defines: &[(&str, u32)]) -> Vec<String> {
             &[
                 "-std=c++17",
                 "-O3",
+                // Kernels write shared memory as one type and read it as another.
+                "-fno-strict-aliasing",
                 "-ffp-contract=off",
                 "-fhip-fp32-correctly-rounded-divide-sqrt",
                 "-fno-gpu-flush-denormals-to-zero",

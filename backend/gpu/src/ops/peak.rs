@@ -25,7 +25,7 @@ pub enum Peak {
 impl Peak {
     /// Those that `target` has.
     pub fn available(target: &Target) -> Vec<Self> {
-        let mmas = [Self::F16Mma, Self::Int8Mma].into_iter().filter(|_| target.caps().mma.is_some());
+        let mmas = [Self::F16Mma, Self::Int8Mma].into_iter().filter(|_| target.caps().has_mma_sync());
         [Self::Dot4].into_iter().chain(mmas).collect()
     }
 

@@ -78,7 +78,7 @@ GYRE_INLINE float downcast_query(const float4 (&q)[COLUMNS / 16], const float4& 
 // atom. A probability of zero does not cancel a NaN, so `value_masks` zeroes the values of masked keys.
 GYRE_INLINE void store_pv(RowPartial (&parts)[ROWS], const float (&probs)[4], const uint4 (&values)[COLUMNS / 64][4], const u32 (&value_masks)[2]) {
     const u32 lane = threadIdx.x % WARP;
-    const u32 b[2] = {ptx::pack_pair<false>(probs[0], probs[1]), ptx::pack_pair<false>(probs[2], probs[3])};
+    const u32 b[2] = {pack_pair<false>(probs[0], probs[1]), pack_pair<false>(probs[2], probs[3])};
 #pragma unroll
     for (int half = 0; half < COLUMNS / 64; ++half) {
         float acc[4][4] = {};
@@ -134,7 +134,7 @@ GYRE_INLINE void merge_partials(Shared& shared, u32 row_parts) {
 }
 
 GYRE_KERNEL(MAX_WARPS * WARP, 1) gyre_attention_decode(const AttentionParams p) {
-    Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
+    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
     const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, row = Atom::first_row(lane), blocks = gridDim.y, rank = blockIdx.y;
     const u32 lane_in_row = lane % Atom::ROW_LANES, part = warp % PARTS;
     const QueryTile q_tile(p, blockIdx.x / u32(p.row_tiles), blockIdx.x % u32(p.row_tiles), ROWS);
@@ -232,7 +232,7 @@ GYRE_KERNEL(MAX_WARPS * WARP, 1) gyre_attention_decode(const AttentionParams p) 
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
         const bool is_visible = mask_values[i] != MASKED_F16;
-        if (__ballot_sync(0xffffffffu, is_visible) & 0x11111111u << lane_in_row) value_masks[i / 2] |= 0xffffu << i % 2 * 16;
+        if (ballot(is_visible) & 0x11111111u << lane_in_row) value_masks[i / 2] |= 0xffffu << i % 2 * 16;
         scores[i] = is_visible ? scores[i] + half_to_float(mask_values[i]) * LOG2_E : minus_infinity();
         row_max = fmaxf(row_max, scores[i]);
     }

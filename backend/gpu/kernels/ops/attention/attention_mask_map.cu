@@ -78,7 +78,7 @@ GYRE_KERNEL(THREADS, 8) gyre_attention_mask_map(const AttentionMaskMapParams par
 #pragma unroll
     for (int warp = 1; warp < THREADS / WARP; ++warp) flags |= warp_flags[warp][vector];
     if (threadIdx.x < ROW_VECTORS) params.mask_map.visible[i64(blockIdx.x) * ROW_VECTORS + vector] = u8(flags);
-    const u32 visible = __ballot_sync(0xffffffffu, flags & VISIBLE), nonzero = __ballot_sync(0xffffffffu, flags & NONZERO);
+    const u32 visible = ballot(flags & VISIBLE), nonzero = ballot(flags & NONZERO);
     // Each quarter is four lanes.
     const u32 quarter = 15u << threadIdx.x % 4 * 4;
     const u8 kind = u8((visible & quarter ? HAS_VISIBLE : 0) | (nonzero & quarter ? HAS_NONZERO : 0));

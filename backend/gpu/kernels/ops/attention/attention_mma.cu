@@ -48,7 +48,7 @@ GYRE_INLINE bool is_staged(const AttentionTensor& cache) { return ANY_TYPES && G
 GYRE_INLINE bool is_bfloat(const AttentionTensor& cache) { return MAY_BE_BFLOAT && cache.values.format == FORMAT_BF16; }
 
 GYRE_INLINE void sync_group() {
-    if constexpr (GROUP_WARPS == 1) __syncwarp(); else __syncthreads();
+    if constexpr (GROUP_WARPS == 1) sync_warp(); else __syncthreads();
 }
 
 // Rows are swizzled, so that the same vector of eight consecutive rows covers all the banks.
@@ -158,7 +158,7 @@ struct KvLoader {
 
     GYRE_INLINE KvTile fetch(const AttentionParams& p, Pipeline& pipeline, u32 number) {
         const int own_row = cache_row(p);
-        const KvTile kv_tile{upcoming.first_key, upcoming.needs_mask, __ballot_sync(0xffffffffu, own_row >= 0), own_row};
+        const KvTile kv_tile{upcoming.first_key, upcoming.needs_mask, ballot(own_row >= 0), own_row};
 #if GYRE_CP_ASYNC
         if (kv_tile.first_key >= 0) {
             pipeline.keys.fetch(p.keys, keys, own_row, number);
@@ -194,7 +194,7 @@ GYRE_INLINE void add_biases(const AttentionParams& p, const KvTile& kv_tile, con
     if (p.softcap != 0.0f) {
 #pragma unroll
         for (int i = 0; i < SCORES; ++i) {
-            scores[i] = p.softcap * LOG2_E * fmaf(-2.0f, ptx::reciprocal(power_of_two(2.0f * scores[i]) + 1.0f), 1.0f);
+            scores[i] = p.softcap * LOG2_E * fmaf(-2.0f, fast_reciprocal(power_of_two(2.0f * scores[i]) + 1.0f), 1.0f);
         }
     }
     u32 visible = 0;
@@ -320,7 +320,7 @@ GYRE_KERNEL(THREADS, THREADS > 128 ? 1 : 2) gyre_attention_mma(const AttentionMm
     const AttentionParams& p = params.common;
     const u32 lane = threadIdx.x % WARP, key_warp = threadIdx.x / GROUP;
     const int warp_row = threadIdx.x / (COLUMN_WARPS * WARP) % ROW_WARPS * Atom::M, first_row = warp_row + Atom::first_row(lane);
-    Pipeline* const pipelines = reinterpret_cast<Pipeline*>(ptx::dynamic_shared());
+    Pipeline* const pipelines = reinterpret_cast<Pipeline*>(dynamic_shared());
     Pipeline& pipeline = pipelines[key_warp];
     const QueryTile q_tile(p, blockIdx.x / p.row_tiles, blockIdx.x % p.row_tiles, ROWS);
     // A warp without rows only helps to load.
@@ -408,9 +408,9 @@ GYRE_KERNEL(THREADS, THREADS > 128 ? 1 : 2) gyre_attention_mma(const AttentionMm
 #pragma unroll
             for (int i = 0; i < SCORES; ++i) any |= mask_values[i], all &= mask_values[i];
             has_biases |= any != 0;
-            is_hidden = !__ballot_sync(0xffffffffu, any != MASKED_F16 || all != MASKED_F16);
+            is_hidden = !ballot(any != MASKED_F16 || all != MASKED_F16);
         }
-        const bool is_plain = !__ballot_sync(0xffffffffu, has_biases) && !has_score_mods && kv_tile.present == ~0u;
+        const bool is_plain = !ballot(has_biases) && !has_score_mods && kv_tile.present == ~0u;
         if (!is_plain && !is_hidden) add_biases(p, kv_tile, rows, mask_values, scores, value_masks);
         load_mask(in_flight[0]);
         if (is_hidden) continue;
@@ -429,7 +429,7 @@ GYRE_KERNEL(THREADS, THREADS > 128 ? 1 : 2) gyre_attention_mma(const AttentionMm
 
     // Unless other warps or CTAs have partials for it to merge with, a lane writes its own accumulators.
     const bool merges = KEY_WARPS > 1 || (GYRE_CLUSTERS && params.is_cluster);
-    WarpPartials& partials = *reinterpret_cast<WarpPartials*>(ptx::dynamic_shared());
+    WarpPartials& partials = *reinterpret_cast<WarpPartials*>(dynamic_shared());
     if (merges) __syncthreads();
     // The next lane has the same rows. Without the shuffle, the compiler keeps both in registers through the mainloop.
     const int own_row = shuffle_xor(first_row, 1);

@@ -90,7 +90,7 @@ GYRE_INLINE void load_mask(float (&scores)[SCORES], const float (&factors)[2], c
     for (int i = 0; i < KEYS / 4; ++i) {
         pairs[i] = i / 2 * 8 < positions - key ? reinterpret_cast<const u32*>(rows[i % 2] + key)[i / 2 * 4] : MASKED_F16 * 0x10001u;
     }
-    const float gains[2] = {LOG2_E * ptx::reciprocal(factors[0]), LOG2_E * ptx::reciprocal(factors[1])};
+    const float gains[2] = {LOG2_E * fast_reciprocal(factors[0]), LOG2_E * fast_reciprocal(factors[1])};
 #pragma unroll
     for (int i = 0; i < SCORES; ++i) scores[i] = half_to_float(u16(pairs[i / 2] >> i % 2 * 16)) * gains[i / 2 % 2];
 }
@@ -266,9 +266,9 @@ GYRE_INLINE void consume(const AttentionWgmmaParams& p, Shared& shared, int cons
 }
 
 GYRE_KERNEL((1 + CONSUMERS) * WARPGROUP, 1) gyre_attention_wgmma(const __grid_constant__ AttentionWgmmaParams p) {
-    Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
+    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
     // The shuffle tells the compiler that the role is uniform across the warp.
-    const int warp = __shfl_sync(0xffffffffu, threadIdx.x / WARP, 0), role = warp / (WARPGROUP / WARP);
+    const int warp = shuffle(threadIdx.x / WARP, 0), role = warp / (WARPGROUP / WARP);
     if (threadIdx.x < STAGES) {
         if (!STAGED_TILES) prefetch_map(p.keys), prefetch_map(p.values);
         shared.key_barriers.init(threadIdx.x);

@@ -77,12 +77,12 @@ GYRE_INLINE void dequantize_block(u32 (&pairs)[SUB_BLOCK / 2], const StoredSubBl
         SubBlock decoded;
         Format::decode(decoded, stored, 0);
         const u32 origin = QUANT_ORIGIN + (IS_SIGNED ? 128 : decoded.zero_point) * 0x10001u;
-        const u32 scale = ptx::pack_pair<false>(decoded.scales[0], decoded.scales[0]);
-        const u32 offset = Format::FEATURES & HAS_OFFSETS ? ptx::pack_pair<false>(decoded.offsets[0], decoded.offsets[0]) : 0x80008000u;
+        const u32 scale = pack_pair<false>(decoded.scales[0], decoded.scales[0]);
+        const u32 offset = Format::FEATURES & HAS_OFFSETS ? pack_pair<false>(decoded.offsets[0], decoded.offsets[0]) : 0x80008000u;
 #pragma unroll
         for (int i = 0; i < SUB_BLOCK / 2; ++i) {
             const u32 quants = decoded.quants[i / 2] ^ (IS_SIGNED ? 0x80808080u : 0);
-            pairs[i] = ptx::fma_f16x2(ptx::sub_f16x2(__byte_perm(quants, QUANT_ORIGIN, i % 2 ? 0x5352 : 0x5150), origin), scale, offset);
+            pairs[i] = fma_f16x2(sub_f16x2(__byte_perm(quants, QUANT_ORIGIN, i % 2 ? 0x5352 : 0x5150), origin), scale, offset);
         }
     }
 }

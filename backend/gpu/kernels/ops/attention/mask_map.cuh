@@ -43,8 +43,8 @@ struct KvTileIterator {
             const int tile = batch + threadIdx.x % WARP;
             const u32 key = u32(tile) * TileKeys;
             const u32 flags = tile >= end ? 0 : kinds ? kinds[key / MASK_BLOCK_KEYS] >> key / QUARTER_KEYS % 4 * 8 & TILE_FLAGS : ~0u;
-            remaining = __ballot_sync(0xffffffffu, (flags & HAS_VISIBLE) != 0);
-            mixed = __ballot_sync(0xffffffffu, (flags & HAS_NONZERO) != 0);
+            remaining = ballot((flags & HAS_VISIBLE) != 0);
+            mixed = ballot((flags & HAS_NONZERO) != 0);
         }
         const int tile = batch + __ffs(remaining) - 1;
         remaining &= remaining - 1;

@@ -33,7 +33,7 @@ struct QueryScale {
     }
 
     template <bool Bfloat>
-    GYRE_INLINE u32 downcast(float low, float high) const { return ptx::pack_pair<Bfloat>(low * gain, high * gain); }
+    GYRE_INLINE u32 downcast(float low, float high) const { return pack_pair<Bfloat>(low * gain, high * gain); }
 };
 
 // A wide head is divided into `Parts`, each of which has an equal share of every 64 columns. This is the head's column
@@ -94,7 +94,7 @@ struct OnlineSoftmax {
 #pragma unroll
         for (int i = 4; i < Count; ++i) maxima[i % 4] = fmaxf(maxima[i % 4], scores[i]);
         const float largest[2] = {fmaxf(maxima[0], maxima[1]) * factors[0], fmaxf(maxima[2], maxima[3]) * factors[1]};
-        max_changed = __ballot_sync(0xffffffffu, (largest[0] > row_max[0] + RESCALE_THRESHOLD) | (largest[1] > row_max[1] + RESCALE_THRESHOLD));
+        max_changed = ballot((largest[0] > row_max[0] + RESCALE_THRESHOLD) | (largest[1] > row_max[1] + RESCALE_THRESHOLD));
         if (max_changed) {
 #pragma unroll
             for (int r = 0; r < 2; ++r) {
@@ -133,8 +133,8 @@ struct OnlineSoftmax {
 template <bool Bfloat, int Count>
 GYRE_INLINE void downcast_probs(const float (&probs)[Count], u32 (&fragments)[Count / LANE_ACCS<Layout::K>][Layout::A_WORDS]) {
 #pragma unroll
-    for (int i = 0; i < Count / 2; ++i) fragments[i / Layout::A_WORDS][i % Layout::A_WORDS] = ptx::pack_pair<Bfloat>(probs[2 * i], probs[2 * i + 1]);
+    for (int i = 0; i < Count / 2; ++i) fragments[i / Layout::A_WORDS][i % Layout::A_WORDS] = pack_pair<Bfloat>(probs[2 * i], probs[2 * i + 1]);
 }
 
 // The factor that turns a row's accumulators into its outputs.
-GYRE_INLINE float normalizer(float total) { return total == 0.0f ? 0.0f : ptx::reciprocal(total); }
+GYRE_INLINE float normalizer(float total) { return total == 0.0f ? 0.0f : fast_reciprocal(total); }

@@ -26,7 +26,7 @@ GYRE_INLINE void gather(Box (&to)[Boxes], const AttentionParams& p, const Attent
         const int own_row = cache_row(p, sequence, tile * KEYS + batch + lane);
 #pragma unroll(Boxes > 2 ? 1 : 2)
         for (int key = lane / 8; key < BATCH; key += WARP / 8) {
-            const int row = __shfl_sync(0xffffffffu, own_row, key);
+            const int row = shuffle(own_row, key);
             const auto at = [&](int more) { return &to[more / 8][batch + key][(vector ^ key) & 7]; };
             copy_row<8, 8 * Boxes, true>(at, head + i64(max(row, 0)) * int(cache.strides[0]), row >= 0 ? cache.row_bytes : 0, vector);
         }
@@ -38,7 +38,7 @@ GYRE_INLINE void gather(Box (&to)[Boxes], const AttentionParams& p, const Attent
 // Hands what a warp has written to the consumers.
 GYRE_INLINE void publish(MBarrier& full) {
     fence_proxy_async();
-    __syncwarp();
+    sync_warp();
     if (threadIdx.x % WARP == 0) full.arrive();
 }
 
@@ -70,8 +70,8 @@ struct Dequantizer {
     template <int Width>
     GYRE_INLINE void fetch(StagedRow<Width>* staged, u32 slot, const AttentionTensor& cache, StagedCache& own, const TensorMap* map) const {
         if (upcoming >= 0 && is_quantized(cache)) {
-            const int first_row = __shfl_sync(0xffffffffu, own_row, 0);
-            const bool is_scattered = __ballot_sync(0xffffffffu, lane < WARP_KEYS && own_row >= 0 && own_row != first_row + int(lane));
+            const int first_row = shuffle(own_row, 0);
+            const bool is_scattered = ballot(lane < WARP_KEYS && own_row >= 0 && own_row != first_row + int(lane));
             if (map && !is_scattered) {
                 if (lane == 0) {
                     own.full[slot].arrive_expecting(WARP_KEYS * sizeof(StagedRow<Width>));
@@ -92,7 +92,7 @@ struct Dequantizer {
         if (SHARES_KV || is_quantized(cache)) {
             own.full[number % STAGED_TILES].wait(number / STAGED_TILES % 2);
             ptx::cp_async_wait<STAGED_TILES * (SHARES_KV ? 1 : 2) - 1>();
-            __syncwarp();
+            sync_warp();
             const u32 key = first_key + lane % WARP_KEYS;
             // TMA overwrites `skipped`, and takes only rows that are all aligned alike.
             const u32 skipped = cache.strides[0] % 16 == 0 ? misalignment_of(own.head) : staged[key].skipped;
@@ -120,7 +120,7 @@ GYRE_INLINE void produce(const AttentionWgmmaParams& p, Shared& shared, u32 warp
         MBarrier::publish();
         fence_proxy_async();
     }
-    __syncwarp();
+    sync_warp();
     pdl_wait();
     KvTileIterator<KEYS> kv_tiles = item.kv_tiles(p);
     Dequantizer own{p.common, item.q_tile.sequence, warp * WARP_KEYS};
@@ -156,7 +156,7 @@ GYRE_INLINE int first_row_of(const AttentionParams& p, int sequence, int tile) {
         const int key = i * WARP + threadIdx.x % WARP, row = p.listed_row(sequence, tile * KEYS + key);
         is_scattered |= row >= 0 && row != first + key;
     }
-    return __ballot_sync(0xffffffffu, is_scattered) ? -1 : first;
+    return ballot(is_scattered) ? -1 : first;
 }
 
 template <int Boxes>
@@ -192,7 +192,7 @@ GYRE_INLINE void produce(const AttentionWgmmaParams& p, Shared& shared, u32 warp
                 load(shared.keys[state.stage], KEY_HEAD / 64, shared.key_barriers, p.keys);
                 if (!SHARES_KV) load(shared.value_tile(state.stage), VALUE_HEAD / 64, shared.value_barriers, p.values);
             }
-            __syncwarp();
+            sync_warp();
         }
     }
     pdl_launch_dependents();

@@ -34,7 +34,7 @@ struct VectorLoader {
 };
 
 GYRE_KERNEL(THREADS, 2) gyre_conv_mma(const ConvTileParams p) {
-    Stage* const stages = reinterpret_cast<Stage*>(ptx::dynamic_shared());
+    Stage* const stages = reinterpret_cast<Stage*>(dynamic_shared());
     const int lane = threadIdx.x % WARP, first_row = threadIdx.x / WARP * Atom::M;
     const Tile tile(p);
     KTiles next(p, tile);

@@ -68,9 +68,9 @@ GYRE_INLINE void consume(const ConvTileParams& p, const Tile& tile, Shared& shar
 }
 
 GYRE_KERNEL(2 * WARPGROUP, 2) gyre_conv_wgmma(const ConvTileParams p) {
-    Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
+    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
     // The shuffle tells the compiler that a warp agrees on its role, which keeps the addresses in uniform registers.
-    const int producer = __shfl_sync(0xffffffffu, threadIdx.x / WARP, 0) - THREADS / WARP;
+    const int producer = shuffle(threadIdx.x / WARP, 0) - THREADS / WARP;
     const Tile tile(p);
     if (threadIdx.x == 0) {
         for (int stage = 0; stage < STAGES; ++stage) shared.filled[stage].init(1), shared.emptied[stage].init(THREADS / WARP);

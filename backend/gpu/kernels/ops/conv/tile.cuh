@@ -146,7 +146,7 @@ template <class Sync>
 GYRE_INLINE void store_tile(const ConvTileParams& p, const Tile& tile, const Accs& acc, Sync sync) {
     using Layout = Accumulators16x8;
     constexpr int PASS_ACCS = PASS_FILTERS / Layout::N * Layout::ACCS;
-    Sums& sums = *reinterpret_cast<Sums*>(ptx::dynamic_shared());
+    Sums& sums = *reinterpret_cast<Sums*>(dynamic_shared());
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     // Negative for a row that is not stored.
     int places[LANE_PIXELS];

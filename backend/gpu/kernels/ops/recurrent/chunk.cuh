@@ -52,8 +52,8 @@ GYRE_INLINE i64 tile_index(const RecurrenceParams& p, int groups, int group, int
 }
 
 GYRE_INLINE void split_pair(float even, float odd, u32& high, u32& low) {
-    high = ptx::pack_pair<true>(even, odd);
-    low = ptx::pack_pair<true>(even - __uint_as_float(high << 16), odd - __uint_as_float(high & 0xffff0000u));
+    high = pack_pair<true>(even, odd);
+    low = pack_pair<true>(even - __uint_as_float(high << 16), odd - __uint_as_float(high & 0xffff0000u));
 }
 
 // A lane's accumulators of a square tile, and the two parts of such a tile as an operand.

@@ -36,7 +36,7 @@ GYRE_INLINE void copy_async(Tile& to, const Tile* from, bool is_inside) {
 
 // The grid is the blocks of value columns, by the heads, by the sequences.
 GYRE_KERNEL(THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p) {
-    Stage* stages = reinterpret_cast<Stage*>(ptx::dynamic_shared());
+    Stage* stages = reinterpret_cast<Stage*>(dynamic_shared());
     const int lane = threadIdx.x % WARP, head = blockIdx.y, sequence = blockIdx.z;
     const int warp_column = (blockIdx.x * WARPS + threadIdx.x / WARP) * Atom::M;
     // Accumulator i of a square is in this value column, and at this token or key channel of its step.

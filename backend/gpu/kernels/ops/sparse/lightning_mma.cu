@@ -49,7 +49,7 @@ GYRE_KERNEL(THREADS, 2) gyre_lightning_mma(const LightningMmaParams params) {
             float part[PART];
             p.decode_key_block(part, stored[i]);
 #pragma unroll
-            for (int at = 0; at < PART_WORDS; ++at) word(i, at) = ptx::pack_pair<false>(part[2 * at], part[2 * at + 1]);
+            for (int at = 0; at < PART_WORDS; ++at) word(i, at) = pack_pair<false>(part[2 * at], part[2 * at + 1]);
         }
     } else {
 #pragma unroll

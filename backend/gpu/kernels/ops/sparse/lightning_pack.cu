@@ -24,7 +24,7 @@ GYRE_KERNEL(THREADS, 4) gyre_lightning_pack(const LightningPackParams params) {
     // Both the power and its inverse are normal numbers.
     const u32 power = min(max(__float_as_uint(lane_max(largest, QUAD)) & 0x7f800000u, 0x00800000u), 0x7e800000u);
     const float inverse = __uint_as_float(0x7f000000u - power);
-    const auto pair = [&](int word) { return ptx::pack_pair<false>(inverse * part[2 * word], inverse * part[2 * word + 1]); };
+    const auto pair = [&](int word) { return pack_pair<false>(inverse * part[2 * word], inverse * part[2 * word + 1]); };
 #pragma unroll
     for (int i = 0; i < PART / 8; ++i) params.packed[index].fragments[i][lane] = make_uint4(pair(4 * i), pair(4 * i + 1), pair(4 * i + 2), pair(4 * i + 3));
     if (lane % QUAD == 0) params.packed[index].weights[lane / QUAD] = weight * __uint_as_float(power);

@@ -47,7 +47,7 @@ fn prologue(head: usize) -> [Kernel; 2] {
 }
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    let heads = HEADS.into_iter().filter(|_| target.caps().mma.is_some());
+    let heads = HEADS.into_iter().filter(|_| target.caps().has_mma_sync());
     heads.flat_map(|head| prologue(head).into_iter().chain([Tiling::new(target, head).kernel])).collect()
 }
 
@@ -65,7 +65,7 @@ struct Int8Attention {
 }
 
 pub(in crate::ops) fn plan(props: &DeviceProps, signature: &Signature, scale: f32) -> PlanResult {
-    if props.target.caps().mma.is_none() {
+    if !props.target.caps().has_mma_sync() {
         return Err(Refusal::Op { name: signature.op().name().into() });
     }
     let problem = Problem::new(signature, Attention::new(scale))?;

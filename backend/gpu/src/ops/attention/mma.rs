@@ -84,7 +84,7 @@ impl Tiling {
 }
 
 pub(super) const CANDIDATE: AttentionCandidate = AttentionCandidate {
-    requires: |caps| caps.mma.is_some(),
+    requires: |caps| caps.has_mma_sync(),
     kernels,
     plan: |props, problem| Ok(plan(props, problem)),
 };

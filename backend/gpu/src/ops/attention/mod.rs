@@ -67,7 +67,7 @@ struct Workspace {
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
     let for_masks =
-        if target.caps().mma.is_some() { vec![mask_map::KERNEL, float_mask::KERNEL] } else { vec![] };
+        if target.caps().has_mma_sync() { vec![mask_map::KERNEL, float_mask::KERNEL] } else { vec![] };
     [candidate::kernels(&CANDIDATES, target), for_masks, vec![merge::KERNEL], int8::catalog(target)].concat()
 }
 

@@ -26,7 +26,7 @@ const MIN_SM_PIXELS: usize = 32;
 const PACK: Kernel = Kernel::new("conv_pack", Vec::new());
 
 pub(super) const CANDIDATE: ConvCandidate = ConvCandidate {
-    requires: |caps| caps.mma.is_some(),
+    requires: |caps| caps.has_mma_sync(),
     kernels: |target| {
         Tile::all(target.caps()).map(|tile| tile.kernel(&target.caps())).chain([PACK]).collect()
     },

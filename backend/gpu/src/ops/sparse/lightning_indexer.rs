@@ -26,7 +26,7 @@ const MMA: Kernel = Kernel::new("lightning_mma", Vec::new());
 
 const CANDIDATES: [Candidate<Signature, Lightning>; 2] = [
     Candidate {
-        requires: |caps| caps.mma.is_some(),
+        requires: |caps| caps.has_mma_sync(),
         kernels: |_| vec![PACK, MMA],
         plan: |props, signature| {
             // F32 and BF16 keys may not fit F16.

@@ -26,7 +26,7 @@ GYRE_INLINE void multiply(int* sums, const u32 (&a)[Subtiles][Atom::A_WORDS], B&
 }
 
 GYRE_KERNEL(THREADS, 1) gyre_attention_int8_mma(const GYRE_IN_PLACE AttentionInt8Params p) {
-    Stage* const stages = reinterpret_cast<Stage*>(ptx::dynamic_shared());
+    Stage* const stages = reinterpret_cast<Stage*>(dynamic_shared());
     const u32 lane = threadIdx.x % WARP, own_row = threadIdx.x / WARP * Atom::M + Atom::first_row(lane);
     begin_kernel();
 

@@ -19,9 +19,9 @@ struct Shared {
 };
 
 GYRE_KERNEL(WARPGROUPS * WARPGROUP, 1) gyre_attention_int8_wgmma(const __grid_constant__ AttentionInt8Params p) {
-    Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
+    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
     // The shuffle tells the compiler that this is uniform across the warp.
-    const u32 warp = __shfl_sync(0xffffffffu, threadIdx.x / WARP, 0);
+    const u32 warp = shuffle(threadIdx.x / WARP, 0);
     if (threadIdx.x < STAGES) {
         shared.full[threadIdx.x].init(1);
         shared.empty[threadIdx.x].init(ROWS / Atom::M);
@@ -40,7 +40,7 @@ GYRE_KERNEL(WARPGROUPS * WARPGROUP, 1) gyre_attention_int8_wgmma(const __grid_co
             bulk_copy(&shared.tiles[tile % STAGES], p.own_tiles() + tile, sizeof(PackedTile), full);
             if (tile == 0) bulk_copy(&shared.queries, &p.own_queries()->at(blockIdx.x * ROWS, 0), sizeof shared.queries, full);
         }
-        __syncwarp();
+        sync_warp();
     };
 #pragma unroll 1
     for (u32 tile = 0; tile < AHEAD; ++tile) fetch(tile);

@@ -58,7 +58,7 @@ struct Int8Softmax {
 
     // It must come between `exponentiate` and `accumulate`.
     GYRE_INLINE void weigh(const Probabilities& probs, float value_scale) {
-        if (__ballot_sync(0xffffffffu, (largest[0] > reference[0] + RESCALE_THRESHOLD) | (largest[1] > reference[1] + RESCALE_THRESHOLD))) rescale();
+        if (ballot((largest[0] > reference[0] + RESCALE_THRESHOLD) | (largest[1] > reference[1] + RESCALE_THRESHOLD))) rescale();
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
             u32 sum = 0;

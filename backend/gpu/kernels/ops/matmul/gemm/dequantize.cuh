@@ -38,7 +38,7 @@ struct IntervalExponents {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const float scale = __int_as_float(min(max(127 + int(sub_blocks[i / 2][i % 2]) - int(u8(bits >> i / 2 * 8)), 0), 254) << 23);
-            sub_blocks[i / 2][i % 2] = ptx::pack_pair<false>(scale, scale);
+            sub_blocks[i / 2][i % 2] = pack_pair<false>(scale, scale);
         }
     }
 
@@ -100,7 +100,7 @@ struct KTileWeights {
             } else if constexpr (IS_SAME<Format, MXFP4>) {
                 scales[r][i % 2] = exists ? MXFP4::exponent(stored) : 0, offsets[r][i % 2] = 0;
             } else {
-                const auto downcast = [&](const float (&values)[2]) { return exists ? ptx::pack_pair<false>(values[0], values[1]) : 0; };
+                const auto downcast = [&](const float (&values)[2]) { return exists ? pack_pair<false>(values[0], values[1]) : 0; };
                 scales[r][i % 2] = downcast(decoded.scales);
                 offsets[r][i % 2] = Format::FEATURES & HAS_OFFSETS ? downcast(decoded.offsets) : 0;
             }
@@ -130,21 +130,21 @@ struct KTileWeights {
         if constexpr (Only == FORMAT_F8_E4M3) return widen_e4m3_pair(__byte_perm(quants[r][subtile][word], 0, 0x3120) >> 16 * is_odd);
         if constexpr (Only == FORMAT_F8_E5M2) return quants[r][subtile][word] << (is_odd ? 0 : 8) & 0xff00ff00u;
         // Times 2^15, they are the doubled values.
-        if constexpr (HAS_FP4) return ptx::fma_f16x2(quants[r][subtile][word] << (is_odd ? 0 : 8) & MXFP4::F16_FIELDS, 0x78007800u, 0x80008000u);
+        if constexpr (HAS_FP4) return fma_f16x2(quants[r][subtile][word] << (is_odd ? 0 : 8) & MXFP4::F16_FIELDS, 0x78007800u, 0x80008000u);
         if constexpr (KEEPS_NIBBLES) {
             // In the F16 number 64, a high nibble counts in ones. Both sub-blocks have the same words, and share their shifts.
             const u32 base = subtile < 2 ? QUANT_ORIGIN : 0x54005400;
-            return ptx::sub_f16x2(ptx::mask_and_flip(quants[r][subtile % 2][word] >> 8 * is_odd, subtile < 2 ? 0x000f000f : 0x00f000f0, base), base);
+            return sub_f16x2(mask_and_flip(quants[r][subtile % 2][word] >> 8 * is_odd, subtile < 2 ? 0x000f000f : 0x00f000f0, base), base);
         }
-        return ptx::sub_f16x2(__byte_perm(quants[r][subtile][word], origin, is_odd ? 0x5351 : 0x5250), origin);
+        return sub_f16x2(__byte_perm(quants[r][subtile][word], origin, is_odd ? 0x5351 : 0x5250), origin);
     }
 
     GYRE_INLINE void unpack(SubtileFragments& operands, int subtile) const {
 #pragma unroll
         for (int i = 0; i < 4 * SUBTILE_MMAS; ++i) {
             const int r = i % 2;
-            const u32 scale = ptx::repeat_half(scales[r][subtile / 2], subtile % 2), offset = ptx::repeat_half(offsets[r][subtile / 2], subtile % 2);
-            operands[i / 4][i % 4] = ptx::fma_f16x2(quant_pair(r, subtile, i / 4, i % 4 / 2), scale, offset);
+            const u32 scale = repeat_half(scales[r][subtile / 2], subtile % 2), offset = repeat_half(offsets[r][subtile / 2], subtile % 2);
+            operands[i / 4][i % 4] = fma_f16x2(quant_pair(r, subtile, i / 4, i % 4 / 2), scale, offset);
         }
     }
 };

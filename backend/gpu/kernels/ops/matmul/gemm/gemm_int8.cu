@@ -43,7 +43,7 @@ class Cta {
     Loader loader;
     u32 stage = 0;
 
-    static GYRE_INLINE Stage& stage_at(u32 index) { return reinterpret_cast<Stage*>(ptx::dynamic_shared())[STAGES == 1 ? 0 : index]; }
+    static GYRE_INLINE Stage& stage_at(u32 index) { return reinterpret_cast<Stage*>(dynamic_shared())[STAGES == 1 ? 0 : index]; }
     GYRE_INLINE Stage& last_stage() const { return stage_at((stage == 0 ? STAGES : stage) - 1); }
 
     GYRE_INLINE void deposit_first_part(const WeightCopies& weights, const RowCopies<0>& rows) const {

@@ -45,7 +45,7 @@ GYRE_INLINE void multiply(Accumulators& acc, const SubtileFragments& weights, co
     }
 }
 
-GYRE_KERNEL(THREADS, 2) gyre_gemm_mma(const __grid_constant__ GemmParams p) {
+GYRE_KERNEL(THREADS, 2) gyre_gemm_mma(const GYRE_IN_PLACE GemmParams p) {
     __shared__ Subtile stages[K_SUBTILES];
     __shared__ RowInfo infos[TILE_M];
     // Here they take no registers.

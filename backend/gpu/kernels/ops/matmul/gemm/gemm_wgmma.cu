@@ -117,14 +117,14 @@ GYRE_INLINE void feed_weights(const GemmWgmmaParams& p, Shared& shared) {
         for (int k_tile = tile.first_k_tile; k_tile < tile.end_k_tile; ++k_tile, at.advance(p)) {
             if (--room < 0) stages.filled[oldest.stage].wait(oldest.parity), oldest.advance(p);
             stages.emptied[at.stage].wait(at.parity ^ 1);
-            __syncwarp();
+            sync_warp();
             if (lane == 0) stages.filled[at.stage].arrive_expecting(2 * HALF_N * group.pitch);
-            __syncwarp();
+            sync_warp();
             const int byte = (member * int(matrix.row_stride) + k_tile * matrix.k_tile_bytes) & ~15;
             if (member >> group.shift == 0) tma_stream(box + at.stage * p.weight_stage_bytes, map, byte / 2, group_index, stages.filled[at.stage], p.reads_weights_once);
         }
     }
-    __syncwarp();
+    sync_warp();
     if (threadIdx.x % WARP != 0 || p.next_weights.bytes == 0) return;
     // Prefetches take the place of the loads in flight as those arrive.
     if (room <= 0) stages.filled[oldest.stage].wait(oldest.parity);
@@ -167,7 +167,7 @@ GYRE_INLINE void feed_rows(const GemmWgmmaParams& p, Shared& shared) {
 }
 
 // Tells the compiler that a warp agrees on `value`, which keeps what depends on it in uniform registers.
-GYRE_INLINE int warp_uniform(int value) { return __shfl_sync(0xffffffffu, value, 0); }
+GYRE_INLINE int warp_uniform(int value) { return shuffle(value, 0); }
 
 struct Consumer {
     const GemmWgmmaParams& p;
@@ -212,7 +212,7 @@ struct Consumer {
                 for (int i = 0; i < SUBTILE_MMAS; ++i) wgmma_f16<false>(acc, operands[i], rows + 2 * i, true);
                 wgmma_commit();
                 if (subtile == 0) {
-                    __syncwarp();
+                    sync_warp();
                     shared.weight_pipeline.release(weights_at.stage);
                     weights_at.advance(p);
                 }
@@ -250,7 +250,7 @@ struct Consumer {
 };
 
 GYRE_KERNEL(CONSUMER_THREADS + WARPGROUP, 1) gyre_gemm_wgmma(const __grid_constant__ GemmWgmmaParams p) {
-    Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
+    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
     const int warp = warp_uniform(threadIdx.x / WARP);
     if (threadIdx.x == 0) prefetch_map(p.maps[0]);
     if (MAY_PACK && p.packing.unpacked.norm_weights && blockIdx.x == 0 && threadIdx.x == 4 * WARP) prefetch(p.packing.unpacked.norm_weights, 4 * p.packing.unpacked.k);

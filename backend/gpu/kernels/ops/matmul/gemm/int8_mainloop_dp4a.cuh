@@ -64,7 +64,7 @@ public:
             const int r = i % LANE_ROWS, column = i / LANE_ROWS;
             const float* const sums = acc[r] + column / 2 * COLUMNS + column % 2;
             const float total = (own_sub_block() ? sums[2] : sums[0]) + shuffle_xor(own_sub_block() ? sums[0] : sums[2], 8);
-            strips[r / 2][Strip::index(r % 2, column)] = Dots::restore(__shfl_sync(0xffffffffu, total, lane % 4 * 8 + lane / 4));
+            strips[r / 2][Strip::index(r % 2, column)] = Dots::restore(shuffle(total, lane % 4 * 8 + lane / 4));
         }
     }
 };

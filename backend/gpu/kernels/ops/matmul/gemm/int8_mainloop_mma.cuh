@@ -18,10 +18,10 @@ GYRE_INLINE void decode_fragments(SubBlockFragment (*rows)[PART_SUB_BLOCKS], con
     auto& transposed = transposes[threadIdx.x / WARP];
     const u32 lane = threadIdx.x % WARP, g = Atom::first_row(lane), t = lane % Atom::ROW_LANES;
     const SubBlock own = decode_staged<Format>(upper + t / 2 * HALF_N * WEIGHT_PITCH, BATCH_SUB_BLOCKS * k_half() + PART_SUB_BLOCKS * part + t % 2, BiasedDots<Format>::FACTOR);
-    __syncwarp();
+    sync_warp();
 #pragma unroll
     for (int half = 0; half < 2; ++half) transposed.at(g, 2 * t + half) = own.half(half);
-    __syncwarp();
+    sync_warp();
 #pragma unroll
     for (int sub_block = 0; sub_block < PART_SUB_BLOCKS; ++sub_block) {
         // In the order of an A fragment.
@@ -31,7 +31,7 @@ GYRE_INLINE void decode_fragments(SubBlockFragment (*rows)[PART_SUB_BLOCKS], con
         for (int i = 0; i < Atom::A_WORDS; ++i) {
             SubBlockFragment& to = rows[i % 2][sub_block];
             to.quants[i / 2] = words[i];
-            if (i < 2 || Format::FEATURES & HAS_HALF_SCALES) to.scales[i / 2] = __shfl_sync(0xffffffffu, own.scales[i / 2], lane - t + i % 2 * 2 + sub_block);
+            if (i < 2 || Format::FEATURES & HAS_HALF_SCALES) to.scales[i / 2] = shuffle(own.scales[i / 2], lane - t + i % 2 * 2 + sub_block);
         }
     }
 }

@@ -60,7 +60,7 @@ struct WorkQueue {
     // The first warp calls it. A barrier must follow before the batch is read.
     GYRE_INLINE void plan_batch(const GemmParams& p, u32 first_number) {
         TileScheduler own = first_number == 0 ? TileScheduler::start(p) : scheduler;
-        __syncwarp();
+        sync_warp();
         if (threadIdx.x >= BATCH) return;
         int index, first, end;
         bool exists = true;

@@ -23,7 +23,7 @@ GYRE_INLINE u32 first_row_of(int strip) { return 8 * (threadIdx.x / WARP % (TILE
 
 // The same value, in a register of its own. The compiler would work it out anew in each K tile, or write a constant anew for
 // many of its uses.
-GYRE_INLINE u32 in_register(u32 value) { return __shfl_sync(0xffffffffu, per_lane(value), threadIdx.x); }
+GYRE_INLINE u32 in_register(u32 value) { return shuffle(per_lane(value), threadIdx.x); }
 
 // For what a lane needs in each K tile. The tallest tile has no registers to spare.
 GYRE_INLINE u32 kept(u32 value) { return TILE_M < 128 ? in_register(value) : value; }

@@ -64,7 +64,7 @@ public:
             const int own = PART_SUB_BLOCKS * Part + i, owner = threadIdx.x % WARP - t + own;
             // The widest group is all four sub-blocks.
             if (W4A8_GROUP < BATCH_SUB_BLOCKS * SUB_BLOCK && own * SUB_BLOCK % W4A8_GROUP == 0) {
-                its_scale = __shfl_sync(0xffffffffu, scale, owner), its_addend = __shfl_sync(0xffffffffu, addend, owner);
+                its_scale = shuffle(scale, owner), its_addend = shuffle(addend, owner);
             }
             const u32 nibbles = reinterpret_cast<const u32*>(row + (BATCH_SUB_BLOCKS * k_half() + own) * W4A8::BYTES)[t];
             sub_blocks[i].scales[0] = its_scale;

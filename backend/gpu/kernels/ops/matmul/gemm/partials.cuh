@@ -25,7 +25,7 @@ struct StoredAccumulators {
 #pragma unroll
         for (int i = 0; i < VECTORS; ++i) {
             // Left alone, the compiler starts more loads than it has registers for, above all in a kernel for many formats.
-            if (MIXES_FORMATS ? VECTORS > 8 && i % 8 == 0 : i == 16) __syncwarp();
+            if (MIXES_FORMATS ? VECTORS > 8 && i % 8 == 0 : i == 16) sync_warp();
             const float4 vector = exists ? vectors[i * WARP] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
             acc[4 * i] += vector.x, acc[4 * i + 1] += vector.y, acc[4 * i + 2] += vector.z, acc[4 * i + 3] += vector.w;
         }
@@ -43,14 +43,14 @@ struct Partials {
 #if TILE_M > 32
     GYRE_INLINE void send(u32 slot, const Accumulators& acc) const {
         StoredAccumulators(values, slot).set(acc);
-        __syncwarp();
+        sync_warp();
         if (threadIdx.x % WARP == 0) ptx::raise_flag(flags + slot);
     }
 
     GYRE_INLINE void receive(u32 slot, int step, int count, Accumulators& acc) const {
         constexpr int BATCH = GYRE_WGMMA && TILE_M <= 64 ? 3 : 1;
         for (int peer = 1 + threadIdx.x % WARP; peer <= count; peer += WARP) ptx::await_flag(flags + (slot - peer * step)), flags[slot - peer * step] = 0;
-        __syncwarp();
+        sync_warp();
 #pragma unroll 1
         for (int peer = 1; peer <= count; peer += BATCH) {
 #pragma unroll
@@ -93,7 +93,7 @@ struct Partials {
                 to[0] += __uint_as_float(bits[i].x), to[1] += __uint_as_float(bits[i].y), to[2] += __uint_as_float(bits[i].z), to[3] += __uint_as_float(bits[i].w);
             }
         }
-        __syncwarp();
+        sync_warp();
     }
 #endif
 };

@@ -14,10 +14,10 @@
 
 // Shared memory holds the pipeline's state, each warp's sum of squares, each warp's partials for each CTA tile of a
 // round, the activation blocks and the pipeline's stages.
-GYRE_INLINE float* warp_squares() { return reinterpret_cast<float*>(ptx::dynamic_shared() + PIPELINE_STATE_BYTES); }
+GYRE_INLINE float* warp_squares() { return reinterpret_cast<float*>(dynamic_shared() + PIPELINE_STATE_BYTES); }
 GYRE_INLINE int tile_values(const GemvMmaParams& p) { return 16 * (ROWS == 1 ? 1 : p.rows); }
 GYRE_INLINE float* warp_partials(const GemvMmaParams& p, int round_tile, int warp) { return warp_squares() + WARP + (round_tile * WARPS + warp) * tile_values(p); }
-GYRE_INLINE u8* shared_acts(const GemvMmaParams& p) { return ptx::dynamic_shared() + p.acts_offset; }
+GYRE_INLINE u8* shared_acts(const GemvMmaParams& p) { return dynamic_shared() + p.acts_offset; }
 
 // The norm's factor is left to the epilogue, since the quants do not depend on it. A thread has `Vectors` in flight,
 // and calls `after_loads()` once its first are.

@@ -138,7 +138,7 @@ class ActCursor {
 
 public:
     GYRE_INLINE const u8* source(const GemvMmaParams& p) const { return p.activations + k_tile * p.k_tile_act_bytes(); }
-    GYRE_INLINE u8* target(const GemvMmaParams& p, u8* stage) const { return (p.acts_in_stage ? stage : ptx::dynamic_shared() + k_tile * p.k_tile_act_bytes()) + p.acts_offset; }
+    GYRE_INLINE u8* target(const GemvMmaParams& p, u8* stage) const { return (p.acts_in_stage ? stage : dynamic_shared() + k_tile * p.k_tile_act_bytes()) + p.acts_offset; }
     // None if an earlier CTA tile has brought them.
     GYRE_INLINE int bytes(const GemvMmaParams& p) const { return p.acts_in_stage || cta_tile == blockIdx.x ? p.k_tile_act_bytes() : 0; }
     GYRE_INLINE bool has_ended(const GemvMmaParams& p) const { return cta_tile >= p.cta_tiles; }

@@ -18,7 +18,7 @@ GYRE_INLINE void sync_consumers() { hopper::sync_named(1, CONSUMER_THREADS); }
 
 // A stage of the pipeline, with its phase.
 struct Stage {
-    hopper::MBarrier* filled = reinterpret_cast<hopper::MBarrier*>(ptx::dynamic_shared());
+    hopper::MBarrier* filled = reinterpret_cast<hopper::MBarrier*>(dynamic_shared());
     u8* memory;
     int stages_left;
     int parity = 0;
@@ -61,7 +61,7 @@ class WeightPipeline {
     GYRE_INLINE void load_weights(const GemvMmaParams& p, int which) {
         if (!p.is_hazard_free) pdl_wait();
         pdl_launch_dependents();
-        const u32 expert = __shfl_sync(0xffffffffu, p.expert(), 0);
+        const u32 expert = shuffle(p.expert(), 0);
         if (!hopper::is_elected()) return;
         WeightCursor half(p, which, expert);
         Stage oldest = stage, last;
@@ -94,8 +94,8 @@ class WeightPipeline {
 public:
     // Returns false to the producers, once their work is done.
     GYRE_INLINE bool start(const GemvMmaParams& p) {
-        stage.memory = ptx::dynamic_shared() + p.stages_offset, stage.stages_left = p.stages;
-        const int warp = __shfl_sync(0xffffffffu, threadIdx.x / WARP, 0);
+        stage.memory = dynamic_shared() + p.stages_offset, stage.stages_left = p.stages;
+        const int warp = shuffle(threadIdx.x / WARP, 0);
         // The lanes of one warp would take turns at this, for most of a microsecond.
         if (hopper::is_elected() && warp < MAX_STAGES) {
             Stage mine;
@@ -123,7 +123,7 @@ public:
     }
 
     GYRE_INLINE void release(const GemvMmaParams& p) {
-        __syncwarp();
+        sync_warp();
         if (threadIdx.x % WARP == 0) stage.emptied().arrive();
         stage.advance(p);
     }
@@ -150,7 +150,7 @@ class WeightPipeline {
     int target, bytes_left;
     uint4 held[MAX_VECTORS];
 
-    GYRE_INLINE u8* memory(const GemvMmaParams& p) const { return ptx::dynamic_shared() + p.stages_offset + stage * p.stage_bytes; }
+    GYRE_INLINE u8* memory(const GemvMmaParams& p) const { return dynamic_shared() + p.stages_offset + stage * p.stage_bytes; }
 
     // Between a thread's vectors.
     static GYRE_INLINE int step(const GemvMmaParams& p) { return 16 * (THREADS / 2 / HALF_TILE) >> p.tile_shift; }

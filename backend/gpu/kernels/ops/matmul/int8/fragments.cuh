@@ -1,6 +1,12 @@
 // The epilogue of the INT8 GEMMs on tensor cores, which stores a lane's MMA accumulators.
 #pragma once
+#include "arch/mma.cuh"
 #include "ops/matmul/int8/problem.cuh"
+
+// A lane's accumulators in a row come in pairs of neighbours. Pair `c` starts so many columns after its first.
+constexpr int ATOM_PAIRS = MmaLayout::LANE_COLUMNS / 2;
+static_assert(MmaLayout::ADJACENT_COLUMNS == MmaLayout::LANE_COLUMNS, "a lane's columns of an atom are adjacent");
+constexpr GYRE_INLINE int pair_offset(int c) { return MmaLayout::N * (c / ATOM_PAIRS) + c % ATOM_PAIRS * 2; }
 
 // Where a lane's results of one strip go.
 template <int Rows>
@@ -41,15 +47,15 @@ GYRE_INLINE float2 residual_pair(const Int8Params& p, int row, int column) {
     return p.residual && row >= 0 && column < n ? *reinterpret_cast<const float2*>(p.residual + i64(row) * n + column) : make_float2(-0.0f, -0.0f);
 }
 
-// `acc(r, c)` gives a pair of neighbours, in row `rows[r]` of the results and from the layer's column `column + 8c`.
+// `acc(r, c)` gives a pair of neighbours, in row `rows[r]` of the results and from the layer's column `column + pair_offset(c)`.
 // `residual(r, c)` gives theirs, and `terms(offset)` describes column `column + offset`. Within a batch of pairs, the
 // epilogue's loads wait for no store, so `Batch` is as wide as the registers allow.
 template <int Pairs, int Strip, int Batch, int Rows, class Acc, class Terms, class Residual>
 GYRE_INLINE void store_fragments(const Int8Params& p, int split, const int (&rows)[Rows], const float (&scales)[Rows], int column, Acc acc, Terms terms, Residual residual) {
-    constexpr int STRIP_PAIRS = Strip / 8;
+    constexpr int STRIP_PAIRS = Strip / MmaLayout::N * ATOM_PAIRS;
     static_assert(Pairs % (2 * STRIP_PAIRS) == 0 && STRIP_PAIRS % Batch == 0, "a lane has both strips of gate and up, in whole batches");
     const auto dequantize_pairs = [&](float2 (&results)[Rows], int c) {
-        const ColumnTerms even = terms(8 * c), odd = terms(8 * c + 1);
+        const ColumnTerms even = terms(pair_offset(c)), odd = terms(pair_offset(c) + 1);
 #pragma unroll
         for (int r = 0; r < Rows; ++r) {
             const int2 pair = acc(r, c);
@@ -64,7 +70,7 @@ GYRE_INLINE void store_fragments(const Int8Params& p, int split, const int (&row
             const int room = rows[r] >= 0 ? p.n - column : 0;
 #pragma unroll
             for (int c = 0; c < Pairs; ++c) {
-                if (8 * c < room) *reinterpret_cast<int2*>(to + 8 * c) = acc(r, c);
+                if (pair_offset(c) < room) *reinterpret_cast<int2*>(to + pair_offset(c)) = acc(r, c);
             }
         }
         return;
@@ -73,21 +79,21 @@ GYRE_INLINE void store_fragments(const Int8Params& p, int split, const int (&row
     if (p.has_glu) {
 #pragma unroll
         for (int strip = 0; strip < Pairs; strip += 2 * STRIP_PAIRS) {
-            const StripTarget<Rows> to(p, rows, column + 8 * strip, Strip);
+            const StripTarget<Rows> to(p, rows, column + pair_offset(strip), Strip);
 #pragma unroll
             for (int c = 0; c < STRIP_PAIRS; ++c) {
                 float2 gate[Rows], up[Rows];
                 dequantize_pairs(gate, strip + c), dequantize_pairs(up, strip + STRIP_PAIRS + c);
 #pragma unroll
                 for (int r = 0; r < Rows; ++r) up[r] = make_float2(p.glu.of(gate[r].x) * up[r].x, p.glu.of(gate[r].y) * up[r].y);
-                to.store_pairs(8 * c, up);
+                to.store_pairs(pair_offset(c), up);
             }
         }
         return;
     }
 #pragma unroll
     for (int strip = 0; strip < Pairs; strip += STRIP_PAIRS) {
-        const StripTarget<Rows> to(p, rows, column + 8 * strip, Strip);
+        const StripTarget<Rows> to(p, rows, column + pair_offset(strip), Strip);
 #pragma unroll
         for (int first = 0; first < STRIP_PAIRS; first += Batch) {
             float2 results[Batch][Rows];
@@ -95,14 +101,14 @@ GYRE_INLINE void store_fragments(const Int8Params& p, int split, const int (&row
             for (int c = 0; c < Batch; ++c) dequantize_pairs(results[c], strip + first + c);
             if (!p.stores_pairs) {
 #pragma unroll
-                for (int c = 0; c < Batch; ++c) to.store_singly(8 * (first + c), results[c]);
+                for (int c = 0; c < Batch; ++c) to.store_singly(pair_offset(first + c), results[c]);
                 continue;
             }
             if (p.has_epilogue) {
 #pragma unroll
                 for (int c = 0; c < Batch; ++c) {
-                    const int offset = 8 * (first + c);
-                    const ColumnEpilogue even(p, column + 8 * strip + offset), odd(p, column + 8 * strip + offset + 1);
+                    const int offset = pair_offset(first + c);
+                    const ColumnEpilogue even(p, column + pair_offset(strip) + offset), odd(p, column + pair_offset(strip) + offset + 1);
 #pragma unroll
                     for (int r = 0; r < Rows; ++r) {
                         const float2 addend = residual(r, strip + first + c);
@@ -111,7 +117,7 @@ GYRE_INLINE void store_fragments(const Int8Params& p, int split, const int (&row
                 }
             }
 #pragma unroll
-            for (int c = 0; c < Batch; ++c) to.store_pairs(8 * (first + c), results[c]);
+            for (int c = 0; c < Batch; ++c) to.store_pairs(pair_offset(first + c), results[c]);
         }
     }
 }

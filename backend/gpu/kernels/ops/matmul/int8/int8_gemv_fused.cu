@@ -24,9 +24,9 @@ static_assert(16 * ROW_LANES == WARP_K_ACT_BLOCKS * ACT_BLOCK, "each lane reads 
 
 // Shared memory holds the pipeline's state, each warp's terms of two reductions, each warp's partials for each CTA tile
 // of a round, the row's quants and the pipeline's stages.
-GYRE_INLINE float* warp_terms() { return reinterpret_cast<float*>(ptx::dynamic_shared() + PIPELINE_STATE_BYTES); }
+GYRE_INLINE float* warp_terms() { return reinterpret_cast<float*>(dynamic_shared() + PIPELINE_STATE_BYTES); }
 GYRE_INLINE int* warp_partials(int round_tile, int warp) { return reinterpret_cast<int*>(warp_terms() + WARP) + (round_tile * WARPS + warp) * TILE_ROWS; }
-GYRE_INLINE i8* shared_quants(const GemvMmaParams& p) { return reinterpret_cast<i8*>(ptx::dynamic_shared() + p.acts_offset); }
+GYRE_INLINE i8* shared_quants(const GemvMmaParams& p) { return reinterpret_cast<i8*>(dynamic_shared() + p.acts_offset); }
 
 struct Consumers {
     static GYRE_INLINE int count() { return CONSUMER_THREADS; }

@@ -127,7 +127,7 @@ GYRE_KERNEL(THREADS + 3 * WARP, 1) gyre_int8_gemv_mma(const __grid_constant__ In
     if (!pipeline.start(tiling)) return;
     pipeline.fill(tiling);
     if (tiling.is_hazard_free) pdl_launch_dependents();
-    Sums* const sums = reinterpret_cast<Sums*>(ptx::dynamic_shared() + PIPELINE_STATE_BYTES);
+    Sums* const sums = reinterpret_cast<Sums*>(dynamic_shared() + PIPELINE_STATE_BYTES);
     for (int i = threadIdx.x; i < 2 * sizeof(Sums) / sizeof(int); i += CONSUMER_THREADS) reinterpret_cast<int*>(sums)[i] = 0;
     sync_consumers();
     begin_kernel();

@@ -1,13 +1,11 @@
-// The INT8 GEMM on the MMA atom, for Turing and later.
+// The INT8 GEMM on the MMA atom.
 //
 // TILE_M, TILE_N, TILE_K (64 or 128), STAGES. WARP_M, WARP_N: a warp's tile, in multiples of 16 and 32. STRIP: as
 // in `problem.cuh`. ALIGNED: every row of both operands is 16-byte aligned.
-#include "arch/mma.cuh"
 #include "ops/matmul/int8/fragments.cuh"
 #include "ops/matmul/int8/mainloop.cuh"
 
-using Atom = Mma<Int8>;
-static_assert(Atom::ADJACENT_COLUMNS == 2 && Atom::N == 8, "`store_fragments` takes pairs, eight columns apart");
+using Atom = Mma<Int8, MMA_VECTOR_BYTES>;
 
 constexpr int WARPS_ACROSS = TILE_N / WARP_N;
 constexpr int THREADS = TILE_M / WARP_M * WARPS_ACROSS * Atom::LANES;
@@ -50,13 +48,24 @@ GYRE_KERNEL(THREADS, 1) gyre_int8_mma(const Int8Params p) {
     // The main loop has at least one barrier, which publishes these.
     for (int c = threadIdx.x; c < TILE_N; c += THREADS) terms[c] = tile.terms(p, c, STRIP);
 
+    int acc[DOWN][ACROSS][Atom::ACCS] = {};
+#if GYRE_HIP
+    // Other wavefronts hide the latency of the loads, so the registers go to those.
+    for_each_stage<STAGES, THREADS, ALIGNED, STRIP>(p, tile, reinterpret_cast<Stage*>(dynamic_shared()), [](Stage&) {}, [&](Stage& stage) {
+#pragma unroll
+        for (int subtile = 0; subtile < TILE_K / Atom::K; ++subtile) {
+            Fragments fragments;
+            fragments.load(stage, warp_row, warp_column, Atom::K_VECTORS * subtile);
+            fragments.multiply(acc);
+        }
+    });
+#else
     // A K subtile is loaded while the one before it is multiplied, even across stages, so the tensor cores have work
     // straight after each barrier. The first MMAs are of zeros.
-    int acc[DOWN][ACROSS][Atom::ACCS] = {};
     Fragments fragments[2] = {};
     const auto load = [&](Stage& stage, int subtile) { fragments[subtile % 2].load(stage, warp_row, warp_column, Atom::K_VECTORS * subtile); };
     for_each_stage<STAGES, THREADS, ALIGNED, STRIP>(
-        p, tile, reinterpret_cast<Stage*>(ptx::dynamic_shared()), [&](Stage& stage) { load(stage, 0); },
+        p, tile, reinterpret_cast<Stage*>(dynamic_shared()), [&](Stage& stage) { load(stage, 0); },
         [&](Stage& stage) {
 #pragma unroll
             for (int subtile = 0; subtile < TILE_K / Atom::K; ++subtile) {
@@ -65,6 +74,7 @@ GYRE_KERNEL(THREADS, 1) gyre_int8_mma(const Int8Params p) {
             }
         });
     fragments[1].multiply(acc);
+#endif
 
     constexpr int LANE_ROWS = Atom::LANE_ROWS * DOWN;
     const int row = warp_row + Atom::first_row(lane), column = warp_column + Atom::first_column(lane);
@@ -72,8 +82,11 @@ GYRE_KERNEL(THREADS, 1) gyre_int8_mma(const Int8Params p) {
     int rows[LANE_ROWS];
 #pragma unroll
     for (int r = 0; r < LANE_ROWS; ++r) scales[r] = tile.row_scale(p, row + Atom::row_offset(r)), rows[r] = tile.result_row(p, row + Atom::row_offset(r));
-    store_fragments<ACROSS, STRIP, (LANE_ROWS > 4 ? 1 : 2)>(
+    store_fragments<ACROSS * ATOM_PAIRS, STRIP, (LANE_ROWS > 4 ? 1 : 2)>(
         p, tile.split, rows, scales, tile.column + column,
-        [&](int r, int c) { return make_int2(acc[r / Atom::LANE_ROWS][c][Atom::index(r % Atom::LANE_ROWS, 0)], acc[r / Atom::LANE_ROWS][c][Atom::index(r % Atom::LANE_ROWS, 1)]); },
-        [&](int offset) { return terms[column + offset]; }, [&](int r, int c) { return residual_pair(p, rows[r], tile.column + column + 8 * c); });
+        [&](int r, int c) {
+            const int* const pair = acc[r / Atom::LANE_ROWS][c / ATOM_PAIRS] + Atom::index(r % Atom::LANE_ROWS, c % ATOM_PAIRS * 2);
+            return make_int2(pair[0], pair[1]);
+        },
+        [&](int offset) { return terms[column + offset]; }, [&](int r, int c) { return residual_pair(p, rows[r], tile.column + column + pair_offset(c)); });
 }

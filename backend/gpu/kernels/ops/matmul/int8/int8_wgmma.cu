@@ -58,7 +58,7 @@ GYRE_INLINE bool has_experts(const Int8Params& p) { return CLUSTER == 1 && p.sor
 
 // The whole warp must call it.
 GYRE_INLINE int tile_count(const Int8WgmmaParams& p) {
-    return has_experts(p.gemm) ? __shfl_sync(0xffffffffu, Tile::sorted_count(p.gemm, TILE_N), 0) : p.tiles;
+    return has_experts(p.gemm) ? shuffle(Tile::sorted_count(p.gemm, TILE_N), 0) : p.tiles;
 }
 
 GYRE_INLINE Tile block_tile(const Int8Params& p, int index) {
@@ -207,9 +207,9 @@ GYRE_INLINE void consume(const Int8Params& p, int tiles, Shared& shared, int con
 }
 
 GYRE_KERNEL(THREADS, IS_SMALL ? 2 : 1) __cluster_dims__(CLUSTER, 1, 1) gyre_int8_wgmma(const __grid_constant__ Int8WgmmaParams p) {
-    Shared& shared = *reinterpret_cast<Shared*>(ptx::dynamic_shared());
+    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
     // The shuffle tells the compiler that a warp agrees on its role, which keeps operand descriptions in uniform registers.
-    const int warp = __shfl_sync(0xffffffffu, threadIdx.x / WARP, 0), producer = warp - CONSUMERS * WARPGROUP / WARP;
+    const int warp = shuffle(threadIdx.x / WARP, 0), producer = warp - CONSUMERS * WARPGROUP / WARP;
     if (threadIdx.x == 0) {
         prefetch_map(p.quants);
         prefetch_map(p.weights[0]);
@@ -228,7 +228,7 @@ GYRE_KERNEL(THREADS, IS_SMALL ? 2 : 1) __cluster_dims__(CLUSTER, 1, 1) gyre_int8
         if constexpr (!IS_SMALL) shrink_registers<24>();
         if (producer == 0) load_weights(p, shared);
         if (producer == 1) load_quants(p, shared);
-        __syncwarp();
+        sync_warp();
         sync_cluster();
     } else {
         if constexpr (!IS_SMALL) grow_registers<240>();

@@ -14,9 +14,9 @@ struct Int8Stage {
 template <int Stages, int Threads, bool Aligned, int Strip, int Rows, int Columns, int K, class Begin, class Compute>
 GYRE_INLINE void for_each_stage(const Int8Params& p, const Tile& tile, Int8Stage<Rows, Columns, K>* stages, Begin begin,
                                 Compute compute) {
-    TileLoader<Rows, K, Threads, Aligned> quants(tile.start, tile.end, [&](int r) { return p.quants + i64(tile.input_row(r)) * p.k; });
+    TileLoader<Rows, K, Threads, Aligned> quants(tile.start, tile.end, [&](int r) { return in_global(p.quants) + i64(tile.input_row(r)) * p.k; });
     TileLoader<Columns, K, Threads, Aligned> weights(tile.start, tile.end, [&](int c) {
-        const auto row_of = [&](const Int8Matrix& matrix, int column) { return matrix.weights + (i64(tile.expert) * matrix.n + min(column, matrix.n - 1)) * p.k; };
+        const auto row_of = [&](const Int8Matrix& matrix, int column) { return in_global(matrix.weights) + (i64(tile.expert) * matrix.n + min(column, matrix.n - 1)) * p.k; };
         if constexpr (Strip == 0) {
             return row_of(p.matrices[0], tile.column + c);
         } else {

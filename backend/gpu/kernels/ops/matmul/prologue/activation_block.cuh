@@ -47,7 +47,7 @@ struct Vector {
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
                 const float low = halves[half][2 * i] * shrink, high = halves[half][2 * i + 1] * shrink;
-                pairs[i] = is_bfloat ? ptx::pack_pair<true>(low, high) : ptx::pack_pair<false>(low, high);
+                pairs[i] = is_bfloat ? pack_pair<true>(low, high) : pack_pair<false>(low, high);
             }
             if (exists) *reinterpret_cast<uint2*>(act_block + 2 * (first + 16 * half)) = make_uint2(pairs[0], pairs[1]);
         }

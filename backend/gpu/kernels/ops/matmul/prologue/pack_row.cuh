@@ -45,8 +45,8 @@ struct F16Vector : VectorValues<K_TILE / 4> {
         u32 kept[2], traded[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-            const u32 even = ptx::pack_pair<false>(values[i][0] * scale, values[i][2] * scale);
-            const u32 odd = ptx::pack_pair<false>(values[i][1] * scale, values[i][3] * scale);
+            const u32 even = pack_pair<false>(values[i][0] * scale, values[i][2] * scale);
+            const u32 odd = pack_pair<false>(values[i][1] * scale, values[i][3] * scale);
             kept[i] = is_odd ? odd : even;
             traded[i] = shuffle_xor(is_odd ? even : odd, 1);
         }
@@ -87,7 +87,7 @@ struct Int8Vector : VectorValues<4> {
         const float scale = quantizer.scale * row_scale, sum = scale * float(lane_sum(dot4(quants.y, 0x01010101u, dot4(quants.x, 0x01010101u, 0)), 4));
         // The first term is exact in F16 unless it is subnormal.
         const float high = __uint_as_float(__float_as_uint(sum) + 0x1000 & 0xffffe000u);
-        return {quants, threadIdx.x % 2 == 0 ? __float_as_uint(scale) : ForMma ? ptx::pack_pair<false>(high, sum - high) : __float_as_uint(sum)};
+        return {quants, threadIdx.x % 2 == 0 ? __float_as_uint(scale) : ForMma ? pack_pair<false>(high, sum - high) : __float_as_uint(sum)};
     }
 
     struct Writer {

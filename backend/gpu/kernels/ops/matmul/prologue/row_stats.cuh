@@ -19,10 +19,8 @@ GYRE_INLINE void multiply_by(float (&values)[4], const float (&factors)[4]) {
     for (int i = 0; i < 4; ++i) values[i] *= factors[i];
 }
 
-#if !GYRE_HIP
 // What an RMS norm multiplies a row by.
-GYRE_INLINE float norm_factor(float squares, int count, float epsilon) { return rsqrtf(fmaf(squares, ptx::reciprocal(float(count)), epsilon)); }
-#endif
+GYRE_INLINE float norm_factor(float squares, int count, float epsilon) { return rsqrtf(fmaf(squares, fast_reciprocal(float(count)), epsilon)); }
 
 // Of a thread's part of a row, and after `reduce` of the whole row.
 struct RowStats {

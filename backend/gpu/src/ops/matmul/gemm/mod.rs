@@ -48,7 +48,7 @@ pub(super) const INT8: MatmulCandidate = MatmulCandidate {
 };
 
 pub(super) const MMA: MatmulCandidate = MatmulCandidate {
-    requires: |caps| caps.mma.is_some(),
+    requires: |caps| caps.has_mma_sync(),
     kernels: |target| Mainloop::F16Mma.catalog(target),
     plan: |props, signature| boxed(Gemm::plan(props, signature, Mainloop::F16Mma)?),
 };

@@ -18,7 +18,7 @@ const PROLOGUE_CTA: (u32, u32) = (4096, 512);
 const FLOAT16: &[DType] = &[DType::F16, DType::BF16, DType::F8_E4M3, DType::F8_E5M2];
 
 pub const CANDIDATE: MatmulCandidate = MatmulCandidate {
-    requires: |caps| caps.mma.is_some(),
+    requires: |caps| caps.has_mma_sync(),
     kernels: |target| configs(target.caps()).flat_map(Config::kernels).collect(),
     plan: |props, signature| boxed(Decode::of(signature).and_then(|decode| Gemv::plan(props, decode))),
 };

@@ -91,6 +91,7 @@ impl Gemm {
         &self,
         stream: &mut dyn Dispatch,
         params: Int8Params,
+        wave_size: u32,
         sort: Option<ExpertSort>,
         is_hazard_free: bool,
         next_weights: NextWeights,
@@ -107,7 +108,8 @@ impl Gemm {
         };
         let rows = sort.map_or(m, |sort| (sort.max_tiles(params.m) * tiling.m) as usize);
         let tiles = tiling.tiles(Shape { m: rows, n, k }) * splits;
-        let geometry = Geometry { shared_bytes: tiling.shared_bytes(), ..blocks(tiles, tiling.threads()) };
+        let geometry =
+            Geometry { shared_bytes: tiling.shared_bytes(), ..blocks(tiles, tiling.threads(wave_size)) };
         if let Int8Kernel::Wgmma { cluster, .. } = tiling.kernel {
             let positions = sort.map_or(params.m, |sort| sort.max_positions(params.m));
             let params = Int8WgmmaParams {

@@ -20,7 +20,7 @@ const EXPERTS_PER_PAIR: usize = 4;
 const MAX_PAIRS: usize = 64;
 
 pub fn runs_on(caps: &Caps) -> bool {
-    caps.mma.is_some()
+    caps.has_mma_sync()
 }
 
 pub fn can_stream(weights: &TensorDesc) -> bool {

@@ -111,6 +111,7 @@ pub struct Linear {
     /// For F32 activations.
     quantizer: Option<Quantizer>,
     matmul: Matmul,
+    wave_size: u32,
     /// The sizes, with offsets in place of the addresses in scratch and in the output.
     params: Int8Params,
     pdl_inputs: Vec<usize>,
@@ -198,6 +199,7 @@ impl Linear {
             expansion,
             quantizer,
             matmul,
+            wave_size: props.target.caps().wave_size,
             params,
             pdl_inputs,
             next_weights,
@@ -224,7 +226,7 @@ impl Linear {
                 return gemv.launch(stream, layer, params, Neighbours { is_hazard_free, ..neighbours });
             }
             Matmul::Gemm(gemm) => {
-                return gemm.launch(stream, params, self.sort, is_hazard_free, next_weights);
+                return gemm.launch(stream, params, self.wave_size, self.sort, is_hazard_free, next_weights);
             }
             Matmul::Blas(gemm) => gemm,
         };
@@ -241,7 +243,7 @@ impl Linear {
                     Int8Params { partials: matrix.results, n, splits: 1, strip: 1, ..part },
                 )
             } else {
-                gemm.launch(stream, part, None, is_hazard_free, next_weights)
+                gemm.launch(stream, part, self.wave_size, None, is_hazard_free, next_weights)
             }
         })
     }

@@ -82,11 +82,11 @@ impl Int8Tiling {
         if let Int8Kernel::Wgmma { .. } = self.kernel { 32 } else { 16 }
     }
 
-    pub(super) fn threads(&self) -> u32 {
+    pub(super) fn threads(&self, wave_size: u32) -> u32 {
         match self.kernel {
             Int8Kernel::Gemv { .. } => GEMV_WARPS * WARP,
             Int8Kernel::Dp4a { .. } => 256,
-            Int8Kernel::Mma { warp_m, warp_n, .. } => (self.m / warp_m) * (self.n / warp_n) * WARP,
+            Int8Kernel::Mma { warp_m, warp_n, .. } => (self.m / warp_m) * (self.n / warp_n) * wave_size,
             Int8Kernel::Wgmma { .. } if self.m == 64 => 320,
             Int8Kernel::Wgmma { .. } => 384,
         }

@@ -1,0 +1,49 @@
+// AMD's counterparts of the portable functions in ptx.cuh, and its lane operations. Kernels reach them through primitives.cuh.
+#pragma once
+
+namespace amdgcn {
+
+using HalfPair = _Float16 __attribute__((ext_vector_type(2)));
+
+__device__ __forceinline__ HalfPair halves(unsigned pair) { return __builtin_bit_cast(HalfPair, pair); }
+__device__ __forceinline__ unsigned bits(HalfPair pair) { return __builtin_bit_cast(unsigned, pair); }
+
+__device__ __forceinline__ unsigned char* dynamic_shared() {
+    extern __shared__ __align__(16) unsigned char base[];
+    return base;
+}
+
+// The same pointer, which is to global memory. Where the compiler does not know that, it makes flat loads, and a wait
+// for shared memory then waits for those too.
+template <class T>
+__device__ __forceinline__ T* in_global(T* pointer) { return (T*)(__attribute__((address_space(1))) T*)(unsigned long long)pointer; }
+
+__device__ __forceinline__ unsigned pack_halves(float low, float high) { return bits(HalfPair{_Float16(low), _Float16(high)}); }
+__device__ __forceinline__ unsigned repeat_half(unsigned pair, int which) { return bits(which ? halves(pair).yy : halves(pair).xx); }
+__device__ __forceinline__ unsigned sub_f16x2(unsigned a, unsigned b) { return bits(halves(a) - halves(b)); }
+__device__ __forceinline__ unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) { return bits(__builtin_elementwise_fma(halves(a), halves(b), halves(c))); }
+
+// These two are good to one unit in the last place, and flush subnormals.
+__device__ __forceinline__ float power_of_two(float exponent) { return __builtin_amdgcn_exp2f(exponent); }
+__device__ __forceinline__ float fast_reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
+
+// Keeps the compiler from working `value` out in another way. Unlike `pin_register`, it fixes no order.
+template <class T>
+__device__ __forceinline__ void hide_origin(T& value) { asm("" : "+v"(value)); }
+
+// A wavefront's lanes run in step, so this only keeps the compiler from moving their accesses past each other.
+__device__ __forceinline__ void sync_wavefront() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+// A bit for each lane of the wavefront.
+__device__ __forceinline__ unsigned long long ballot(bool vote) { return __ballot(vote); }
+
+#if GYRE_WAVE == 32
+// The word of lane `lane ^ 16`, in one vector instruction.
+__device__ __forceinline__ unsigned swap_rows(unsigned word) { return __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, false, false); }
+#endif
+
+}  // namespace amdgcn
