@@ -31,6 +31,14 @@ using u64 = unsigned long long;
 #define GYRE_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, 1)
 #endif
 
+// The same for a kernel whose vector instructions work on each MMA's results. With more than 256 registers, CDNA would put
+// those where only a copy can read them.
+#if GYRE_MMA && GYRE_WAVE == 64
+#define GYRE_SCALING_KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, 2)
+#else
+#define GYRE_SCALING_KERNEL GYRE_KERNEL
+#endif
+
 // Marks an argument that is read in place, through references. Older cards' compilers must work that out themselves.
 #if GYRE_SM >= 70
 #define GYRE_IN_PLACE __grid_constant__
@@ -116,6 +124,19 @@ using ptx::dynamic_shared, ptx::fast_reciprocal, ptx::fma_f16x2, ptx::mask_and_f
 GYRE_INLINE uint4 load_once(const void* from) { return ptx::load_once(static_cast<const uint4*>(from)); }
 #endif
 
+// It reads nothing unless `exists`.
+template <class Vector>
+GYRE_INLINE Vector load_or_zeros(const Vector* from, bool exists) {
+#if GYRE_HIP
+    // Given the choice below, HIP chooses between two addresses, and puts the zeros in scratch memory.
+    Vector vector{};
+    if (exists) vector = *from;
+    return vector;
+#else
+    return exists ? *from : Vector{0, 0, 0, 0};
+#endif
+}
+
 #ifdef __AMDGCN__
 // HIP's own `__byte_perm` indexes an array, which on gfx9 puts it in scratch memory. The instruction takes a byte
 // of selector where CUDA's takes a nibble, and has the low word second.
@@ -127,10 +148,21 @@ GYRE_INLINE u32 permute_bytes(u32 low, u32 high, u32 nibbles) {
 // the operands that it loaded for it.
 template <class T>
 GYRE_INLINE void pin_register(T& value) { asm volatile("" : "+v"(value)); }
+// No instruction moves past this point. To save registers, AMD's compiler otherwise starts each load just before its use.
+GYRE_INLINE void pin_order() { __builtin_amdgcn_sched_barrier(0); }
 #else
 template <class T>
 GYRE_INLINE void pin_register(T&) {}
+GYRE_INLINE void pin_order() {}
 #endif
+
+// `threadIdx.x`, for an epilogue inside a loop over tiles. AMD's compiler would work out its addresses before that loop, and
+// spill them.
+GYRE_INLINE u32 late_thread() {
+    u32 thread = threadIdx.x;
+    pin_register(thread);
+    return thread;
+}
 
 // Has `word` computed by this point, where the compiler would compute it again after each later branch.
 #if GYRE_HIP
@@ -147,6 +179,7 @@ GYRE_INLINE void pin_word(u32& word) { asm volatile("" : "+r"(word)); }
 #define GYRE_DOT4(a, b, sum) __builtin_amdgcn_sudot4(true, a, true, b, sum, false)
 #elif __has_builtin(__builtin_amdgcn_sdot4)
 #define GYRE_DOT4(a, b, sum) __builtin_amdgcn_sdot4(a, b, sum, false)
+#define GYRE_CLAMPED_DOT4(a, b, sum) __builtin_amdgcn_sdot4(a, b, sum, true)
 #endif
 
 // Adds the products of four pairs of signed bytes to `sum`.
@@ -158,6 +191,20 @@ GYRE_INLINE int dot4(u32 a, u32 b, int sum) {
     for (int shift = 0; shift < 32; shift += 8) sum += i8(a >> shift) * i8(b >> shift);
     return sum;
 #endif
+}
+
+// The same for a `start` that is kept, and a result that does not overflow. RDNA2's usual instruction adds in place, after
+// a copy, but the one that can clamp need not.
+GYRE_INLINE int dot4_from(u32 a, u32 b, int start) {
+#ifdef GYRE_CLAMPED_DOT4
+    return GYRE_CLAMPED_DOT4(int(a), int(b), start);
+#else
+    return dot4(a, b, start);
+#endif
+}
+
+GYRE_INLINE int dot16_from(const uint4& a, const uint4& b, int start) {
+    return dot4(a.w, b.w, dot4(a.z, b.z, dot4(a.y, b.y, dot4_from(a.x, b.x, start))));
 }
 
 GYRE_INLINE int dot16(const uint4& a, const uint4& b, int sum) {

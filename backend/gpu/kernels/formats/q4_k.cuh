@@ -107,10 +107,11 @@ GYRE_INLINE FactoredOffset read_offset<Q4_K>(const u8* stage, u32 at, int batch,
 }
 
 // Decodes the 6-bit scales and minimums of Q4_K and Q5_K to F16 for the GEMM, four at a time and in a third of the instructions.
-GYRE_INLINE void six_bit_scales_to_f16(u32& scale, u32& offset, int which, const u32 (&head)[4]) {
-    const u32 t = threadIdx.x % 4, byte = t % 2 * 2 + which;
+// These are of sub-block `2 * t + which`.
+GYRE_INLINE void six_bit_scales_to_f16(u32& scale, u32& offset, int which, const u32 (&head)[4], u32 t) {
+    const u32 byte = t % 2 * 2 + which;
     const auto scaled = [&](u32 word, int nibble, u32 super_scale) {
-        const u32 four = t < 2 ? byte_fields(word, 0, 6) : byte_fields(head[3], 4 * nibble, 4) | (word >> 2 & 0x30303030u);
+        const u32 early = byte_fields(word, 0, 6), late = byte_fields(head[3], 4 * nibble, 4) | (word >> 2 & 0x30303030u), four = t < 2 ? early : late;
         return fma_f16x2(sub_f16x2(__byte_perm(four, QUANT_ORIGIN, 0x5050 + 0x101 * byte), QUANT_ORIGIN), super_scale, 0);
     };
     scale = scaled(head[1], 0, repeat_half(head[0], 0));

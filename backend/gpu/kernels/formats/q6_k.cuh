@@ -76,10 +76,10 @@ GYRE_INLINE void read_fragments<Q6_K>(SubBlockFragment (&sub_blocks)[BATCH_SUB_B
 template <>
 constexpr bool HAS_FRAGMENT_READER<Q6_K> = true;
 
-// For the GEMM. A lane's two sub-blocks of Q6_K share their high bits, and one shift both aligns a word and picks the lane's
+// For the GEMM. The two sub-blocks of quarter `t` share their high bits, and one shift both aligns a word and picks the lane's
 // fields.
-GYRE_INLINE void load_q6_k_for_f16(u32 (&quants)[4][4], u32 (&scales)[2], const u8* block) {
-    const u32 t = threadIdx.x % 4, misalignment = u32(reinterpret_cast<unsigned long long>(block)) % 4, shift = 8 * misalignment + t % 2 * 4;
+GYRE_INLINE void load_q6_k_for_f16(u32 (&quants)[4][4], u32 (&scales)[2], const u8* block, u32 t) {
+    const u32 misalignment = u32(reinterpret_cast<unsigned long long>(block)) % 4, shift = 8 * misalignment + t % 2 * 4;
     u32 low[2 * SUB_BLOCK_WORDS + 1], high[SUB_BLOCK_WORDS + 1];
     load_words<2 * SUB_BLOCK_WORDS + 1>(low, block - misalignment + t / 2 * 64);
     load_words<SUB_BLOCK_WORDS + 1>(high, block - misalignment + 128 + t / 2 * 32);

@@ -29,7 +29,7 @@ pub struct Caps {
     pub shared_bytes: usize,
     /// None without tensor cores or matrix cores, or if no atom exists for them.
     pub mma: Option<Mma>,
-    /// Whether it gets the fused GEMMs, whose stream-K passes partial sums between blocks.
+    /// Whether it gets the fused GEMMs, whose stream-K passes partial sums between blocks. AMD's cards without `v_dot4` do not.
     pub stream_k: bool,
     /// Whether a block may wait for an earlier one. AMD's cards do not promise to start blocks in order.
     pub blocks_wait: bool,
@@ -53,6 +53,11 @@ impl Caps {
     /// Whether its MMA instructions take BF16.
     pub fn has_bf16_mma(&self) -> bool {
         self.mma >= Some(Mma::Ampere)
+    }
+
+    /// Whether it has MMA instructions that keep subnormal F16 operands, as which small weights may be dequantized.
+    pub fn has_exact_f16_mma(&self) -> bool {
+        self.mma.is_some_and(|mma| mma != Mma::Cdna2)
     }
 
     /// Whether its atom is NVIDIA's, whose fragments the GEMVs and a few other kernels build by hand.
@@ -108,8 +113,9 @@ const BLACKWELL: Caps = Caps { pdl: true, tma: true, ..ADA };
 const HOPPER: Caps =
     Caps { shared_bytes: 227 << 10, clusters: true, wgmma: true, tuning: &tuning::H100, ..BLACKWELL };
 
-const RDNA: Caps = Caps { shared_bytes: 64 << 10, stream_k: false, blocks_wait: false, blas: &[], ..PASCAL };
-const GCN: Caps = Caps { wave_size: 64, ..RDNA };
+const RDNA: Caps =
+    Caps { shared_bytes: 64 << 10, blocks_wait: false, blas: &[], tuning: &tuning::RDNA3, ..PASCAL };
+const GCN: Caps = Caps { wave_size: 64, tuning: &tuning::CDNA2, ..RDNA };
 
 /// By compute capability, such as 86. `is_specific` is the `a` in `sm_90a`.
 pub(super) fn nvidia(level: u32, is_specific: bool) -> Caps {
@@ -130,17 +136,18 @@ pub(super) fn amd(version: (u32, u32, u32)) -> Caps {
     match version {
         // CDNA1, whose matrix instructions have no atom.
         (9, 0, 0x8) => Caps { blas: &[HipblasLt], ..GCN },
-        (9, 0, 0xa) => Caps { mma: Some(Mma::Cdna2), tuning: &tuning::CDNA2, blas: &[HipblasLt], ..GCN },
+        (9, 0, 0xa) => Caps { mma: Some(Mma::Cdna2), blas: &[HipblasLt], ..GCN },
         // CDNA4 has CDNA3's instructions too.
         (9, 4 | 5, _) => Caps { mma: Some(Mma::Cdna3), tuning: &tuning::CDNA3, blas: &[HipblasLt], ..GCN },
-        (..=9, ..) => GCN,
+        // Vega 20.
+        (9, 0, 6) => GCN,
+        (..=9, ..) => Caps { stream_k: false, ..GCN },
+        (10, 1, 1 | 2) => RDNA,
         // RDNA2, on which hipBLASLt has no kernels and has been seen to crash.
         (10, 3, 0..=6) => Caps { blas: &[Rocblas], ..RDNA },
         // RDNA3 and 3.5, of whose targets hipBLASLt has only some.
-        (11, 0 | 5, _) => {
-            Caps { mma: Some(Mma::Rdna3), tuning: &tuning::RDNA3, blas: &[HipblasLt, Rocblas], ..RDNA }
-        }
+        (11, 0 | 5, _) => Caps { mma: Some(Mma::Rdna3), blas: &[HipblasLt, Rocblas], ..RDNA },
         (12, 0, _) => Caps { mma: Some(Mma::Rdna4), tuning: &tuning::RDNA4, blas: &[HipblasLt], ..RDNA },
-        _ => RDNA,
+        _ => Caps { stream_k: false, ..RDNA },
     }
 }

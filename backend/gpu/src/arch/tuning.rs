@@ -54,6 +54,9 @@ pub struct Tuning {
     pub(crate) f16_gemm: GemmCosts,
     pub(crate) int8_mma_gemm: GemmCosts,
     pub(crate) int8_dp4a_gemm: GemmCosts,
+    /// The CTAs of `gemm_mma` and of `gemm_int8` that an SM holds.
+    pub(crate) f16_gemm_ctas: u32,
+    pub(crate) int8_gemm_ctas: u32,
     pub(crate) clocks: Clocks,
     /// How long a GEMV's pipeline stage takes to arrive when the memory is just kept busy.
     pub(crate) loaded_latency_ns: usize,
@@ -100,6 +103,8 @@ pub(super) const H100: Tuning = Tuning {
         epilogue: |m| 400 + 25 * m,
         partial: |m| 250 + 10 * m,
     },
+    f16_gemm_ctas: 2,
+    int8_gemm_ctas: 1,
     clocks: Clocks { int8_mma: 6, f16_mma: 12, fma: 1, overlaps: true },
     loaded_latency_ns: 1380,
     prefetch_megahertz: 2300,
@@ -118,7 +123,8 @@ pub(super) const RTX_20: Tuning = Tuning { clocks: Clocks { fma: 2, ..RTX_30.clo
 /// RTX 50 has the same rates and clock.
 pub(super) const RTX_40: Tuning = Tuning { prefetch_megahertz: 3200, ..RTX_30 };
 
-/// Without asynchronous copies, more than two stages hide no more latency.
+/// Without asynchronous copies, more than two stages hide no more latency. An SM is a pair of CUs. Cards without matrix cores
+/// share this table, or on gfx9 that of CDNA2.
 pub(super) const RDNA3: Tuning = Tuning {
     int8_tilings: &[
         tiling(mma(64, 2, 64, 64, true), 128, 256, 2200),
@@ -129,6 +135,8 @@ pub(super) const RDNA3: Tuning = Tuning {
         tiling(Int8Kernel::Dp4a { aligned: true }, 32, 128, 205),
         tiling(Int8Kernel::Dp4a { aligned: false }, 64, 64, 100),
     ],
+    f16_gemm_ctas: 3,
+    int8_gemm_ctas: 2,
     clocks: Clocks { int8_mma: 32, f16_mma: 32, fma: 1, overlaps: false },
     ..H100
 };
@@ -137,7 +145,7 @@ pub(super) const RDNA4: Tuning =
     Tuning { clocks: Clocks { int8_mma: 8, f16_mma: 16, ..RDNA3.clocks }, ..RDNA3 };
 
 pub(super) const CDNA2: Tuning =
-    Tuning { clocks: Clocks { fma: 2, overlaps: true, ..RDNA3.clocks }, ..RDNA3 };
+    Tuning { clocks: Clocks { fma: 2, overlaps: true, ..RDNA3.clocks }, int8_gemm_ctas: 1, ..RDNA3 };
 
 pub(super) const CDNA3: Tuning =
     Tuning { clocks: Clocks { int8_mma: 8, f16_mma: 16, ..CDNA2.clocks }, ..CDNA2 };

@@ -7,7 +7,7 @@ use crate::blas::Element;
 
 /// Its kernels are those of later candidates.
 pub(super) const CANDIDATE: MatmulCandidate = MatmulCandidate {
-    requires: |caps| caps.has_bf16_mma() && caps.has_mma_sync(),
+    requires: |caps| caps.has_bf16_mma(),
     kernels: |_| Vec::new(),
     plan: |props, signature| boxed(TallFp8::plan(props, signature)?),
 };

@@ -11,15 +11,21 @@
 #include "formats/q6_k.cuh"
 #include "ops/matmul/prologue/packed_rows.cuh"
 
-// wgmma has the same fragments for each warp.
-using Atom = Mma<Float16<false>>;
-static_assert(Atom::LANE_ROWS == 2 && Atom::ROW_LANES == 4 && Atom::A_WORDS == 4, "the order of K is made for this A fragment");
+// A lane dequantizes two quarters of a row's K tile. With four lanes to a row they are the same quarter of two rows, and
+// with two they are neighbours in one row. Either way they are called its two rows here.
+constexpr bool HAS_TWO_ROWS = MmaLayout::ROW_LANES == 4;
 
-// MMAs along one K subtile.
-constexpr int SUBTILE_MMAS = K_TILE / K_SUBTILES / Atom::K;
+GYRE_INLINE u32 quarter_of(int r) {
+    const u32 own = threadIdx.x / MmaLayout::ROW_LANE_STEP % MmaLayout::ROW_LANES;
+    return HAS_TWO_ROWS ? own : 2 * own + r;
+}
 
-// The A fragment of each MMA of a K subtile: the even values of the lane's two rows, and then their odd ones.
-using SubtileFragments = u32[SUBTILE_MMAS][Atom::A_WORDS];
+// The MMAs along one K subtile, if each takes 16 values.
+constexpr int SUBTILE_MMAS = K_TILE / K_SUBTILES / 16;
+
+// For each four values of a quarter's K subtile: the even ones of the lane's two rows, and then their odd ones. That is an A
+// fragment of mma.sync and of wgmma.
+using SubtileFragments = u32[SUBTILE_MMAS][4];
 
 // MXFP4's scales have the range of F32, which F16 cannot hold. So within a promotion interval, each row's scales are
 // taken relative to the largest in the interval's first K tile.
@@ -33,7 +39,13 @@ struct IntervalExponents {
         if (!bits) {
             bits = ARE_SET;
 #pragma unroll
-            for (int r = 0; r < 2; ++r) bits |= u32(lane_max(float(max(sub_blocks[r][0], sub_blocks[r][1])), Atom::ROW_LANES)) << 8 * r;
+            for (int r = 0; r < 2; ++r) {
+                float largest = max(sub_blocks[r][0], sub_blocks[r][1]);
+                if (!HAS_TWO_ROWS) largest = fmaxf(largest, max(sub_blocks[1 - r][0], sub_blocks[1 - r][1]));
+#pragma unroll
+                for (int mask = MmaLayout::ROW_LANES / 2; mask > 0; mask /= 2) largest = fmaxf(largest, shuffle_xor(largest, mask * MmaLayout::ROW_LANE_STEP));
+                bits |= u32(largest) << 8 * r;
+            }
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -49,7 +61,7 @@ struct IntervalExponents {
         const auto scale_of = [](u32 exponent) { return exponent > 128 + 64 ? __uint_as_float(0x7fc00000) : MXFP4::scale_of(exponent); };
         const float scales[2] = {scale_of(u8(bits)), scale_of(u8(bits >> 8))};
 #pragma unroll
-        for (int i = 0; i < Count; ++i) acc[i] *= scales[Atom::row_of(i)];
+        for (int i = 0; i < Count; ++i) acc[i] *= scales[MmaLayout::LANE_ROWS == 2 ? MmaLayout::row_of(i) : 2 * i / Count];
     }
 };
 
@@ -68,7 +80,7 @@ struct KTileWeights {
     u32 origin;
 
     GYRE_INLINE void load_q6_k(int r, const u8* block) {
-        load_q6_k_for_f16(quants[r], scales[r], block);
+        load_q6_k_for_f16(quants[r], scales[r], block, quarter_of(r));
         offsets[r][0] = offsets[r][1] = 0, origin = QUANT_ORIGIN + 0x200020;
     }
 
@@ -80,7 +92,7 @@ struct KTileWeights {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const int r = i / 2, first_subtile = i % 2 * 2;
-            const u32 own = threadIdx.x % Atom::ROW_LANES * 2 + i % 2;
+            const u32 own = quarter_of(r) * 2 + i % 2;
             const bool exists = !MAY_END || int(own) < sub_blocks;
             const u32 sub_block = MayOverrun || exists ? own : 0;
             StoredSubBlock stored;
@@ -96,7 +108,7 @@ struct KTileWeights {
                 quants[r][first_subtile + word / 4][word % 4] = KEEPS_NIBBLES ? stored.low[word] : bytes;
             }
             if constexpr (IS_SAME<Format, Q4_K> || IS_SAME<Format, Q5_K>) {
-                six_bit_scales_to_f16(scales[r][i % 2], offsets[r][i % 2], i % 2, stored.head);
+                six_bit_scales_to_f16(scales[r][i % 2], offsets[r][i % 2], i % 2, stored.head, quarter_of(r));
             } else if constexpr (IS_SAME<Format, MXFP4>) {
                 scales[r][i % 2] = exists ? MXFP4::exponent(stored) : 0, offsets[r][i % 2] = 0;
             } else {

@@ -3,11 +3,12 @@
 // Tensor cores round towards zero, so an accumulator drifts a little with each MMA. It therefore restarts from zero
 // after each promotion interval, and the intervals are added in ordinary F32.
 //
-// PROMOTION_INTERVAL: in K tiles.
+// PROMOTION_INTERVAL: in K tiles. It is not defined for AMD's matrix cores, which round to nearest.
 #pragma once
 #include "ops/matmul/gemm/dequantize.cuh"
 #include "ops/matmul/gemm/stream_k.cuh"
 
+#ifdef PROMOTION_INTERVAL
 // The end of the promotion interval that starts at `k_tile`.
 GYRE_INLINE int interval_end(const Tile& tile, int k_tile) { return min(k_tile + PROMOTION_INTERVAL, tile.end_k_tile); }
 
@@ -17,6 +18,7 @@ GYRE_INLINE Overflows finish_interval(const GemmParams& p, const Tile& tile, int
     if (k_tile < tile.end_k_tile) return StoredAccumulators(p.promoted, Tile::slot(own)).set(acc), 0;
     return tile.finish<true>(p, own, infos, acc);
 }
+#endif
 
 // One result in F32, without the tensor cores. It is slow, and gives up at the first NaN.
 GYRE_INLINE float multiply_in_f32(const GemmParams& p, const Tile& tile, int half, int own, int position, float factor) {
@@ -71,6 +73,6 @@ GYRE_INLINE void store_in_f32(const GemmParams& p, const Tile& tile, int own, in
 GYRE_INLINE void store_overflows(const GemmParams& p, const Tile& tile, int own, const RowInfo* infos, Overflows left) {
 #pragma unroll 1
     for (int i = 0; left; ++i, left >>= 1) {
-        if (left & 1) store_in_f32(p, tile, own, Atom::first_column(threadIdx.x) + Atom::column_offset(i), infos);
+        if (left & 1) store_in_f32(p, tile, own, Strip::first_column(threadIdx.x) + Strip::column_offset(i), infos);
     }
 }

@@ -1,11 +1,13 @@
-// The GEMM of GGUF weights by INT8 activations, for small batches and for prefill on NVIDIA cards without wgmma. It is
-// persistent, with one CTA on each SM. Weights reach shared memory as they are stored, and are decoded into registers.
+// The GEMM of GGUF weights by INT8 activations, for small batches and for prefill on cards without wgmma. It is
+// persistent, with one or two CTAs on each SM. Weights reach shared memory as they are stored, and are decoded into registers.
 //
 // FORMATS: each has a mainloop of its own. TILE_M, STAGES. WEIGHT_PITCH: the bytes of a row of weights in a stage.
 // USES_MMA: whether it multiplies on tensor cores, or by DP4A. W4A8_GROUP: defined for W4A8, which has no FORMATS.
 #include "ops/matmul/gemm/int8_w4a8.cuh"
 #include "ops/matmul/gemm/packing.cuh"
-#if USES_MMA
+#if USES_MMA && GYRE_HIP
+#include "ops/matmul/gemm/int8_mainloop_amd.cuh"
+#elif USES_MMA
 #include "ops/matmul/gemm/int8_mainloop_mma.cuh"
 #else
 #include "ops/matmul/gemm/int8_mainloop_dp4a.cuh"
@@ -17,6 +19,7 @@ struct GemmInt8Params {
     GroupTensors group_tensors;
 };
 
+#if GYRE_BLOCKS_WAIT
 constexpr bool MAY_PACK = IS_SHORT;
 
 // Returns once all the rows are packed. The second warp's first thread brings its first claim.
@@ -33,9 +36,12 @@ GYRE_INLINE void pack_rows(const GemmInt8Params& params, u32 claim) {
     if (threadIdx.x == 0) params.packing.await_rows();
     __syncthreads();
 }
+#endif
 
 // Without cp.async, a K tile's weights wait in registers. Where there are enough, they are fetched half a K tile sooner.
 constexpr bool FETCHES_EARLY = !GYRE_CP_ASYNC && TILE_M <= (USES_MMA ? 32 : 16);
+// AMD's tallest tile on DP4A has no registers for them to wait in. Its K tile takes so long that the delay costs little.
+constexpr bool DEPOSITS_EARLY = GYRE_HIP && !USES_MMA && !IS_SHORT;
 
 class Cta {
     const GemmParams& p;
@@ -110,8 +116,9 @@ public:
 
             await_part();
             if (!OVERLAPS) fetch_first_part();
+            if (DEPOSITS_EARLY) deposit_first_part(weights, first_part);
             mainloop.multiply(current.second_part, work.row_count, fetch_first_part);
-            deposit_first_part(weights, first_part);
+            if (!DEPOSITS_EARLY) deposit_first_part(weights, first_part);
             if (++stage == STAGES) stage = 0;
         } while (++k_tile < work.end_k_tile);
         mainloop.collect(strips);
@@ -127,35 +134,40 @@ public:
         constexpr int PAIRS = TILE_M / 16;
         static_assert(PAIRS * THREADS * sizeof(float2) <= sizeof(Stage::second_part), "a round fits");
         float2* const traded = reinterpret_cast<float2*>(last_stage().second_part);
+        const u32 thread = late_thread();
 #pragma unroll
         for (int first = 0; first < TILE_M / 2; first += 2 * PAIRS) {
             __syncthreads();
 #pragma unroll
-            for (int i = 0; i < PAIRS; ++i) traded[i * THREADS + threadIdx.x] = make_float2(strips[1][first + 2 * i], strips[1][first + 2 * i + 1]);
+            for (int i = 0; i < PAIRS; ++i) traded[i * THREADS + thread] = make_float2(strips[1][first + 2 * i], strips[1][first + 2 * i + 1]);
             __syncthreads();
 #pragma unroll
             for (int i = 0; i < PAIRS; ++i) {
-                const float2 pair = traded[i * THREADS + (threadIdx.x ^ THREADS / 2)];
+                const float2 pair = traded[i * THREADS + (thread ^ THREADS / 2)];
                 strips[0][first + 2 * i] += pair.x, strips[0][first + 2 * i + 1] += pair.y;
             }
         }
     }
 };
 
-GYRE_KERNEL(THREADS, 1) gyre_gemm_int8(const GYRE_IN_PLACE GemmInt8Params params) {
+GYRE_SCALING_KERNEL(THREADS, 1) gyre_gemm_int8(const GYRE_IN_PLACE GemmInt8Params params) {
     __shared__ WorkQueue queue;
     __shared__ RowInfo infos[TILE_M];
     const GemmParams& p = params.gemm;
+#if GYRE_BLOCKS_WAIT
     const bool packs = MAY_PACK && params.packing.counter;
     // `gemm_prologue` lets this kernel start only when the weights and the row tiles are written.
     if (packs && !params.packing.is_hazard_free) pdl_wait();
     const auto claim_row = [&] { return packs && threadIdx.x == WARP ? params.packing.claim_row() : 0; };
     const u32 early_claim = GYRE_PDL ? 0 : claim_row();
+#endif
     if (threadIdx.x < WARP) queue.plan_batch(p, 0);
     __syncthreads();
     Cta cta(p, queue, [&] {
         begin_kernel();
+#if GYRE_BLOCKS_WAIT
         if (packs) pack_rows(params, GYRE_PDL ? claim_row() : early_claim);
+#endif
     });
 #pragma unroll 1
     for (const Work* next = &queue[0]; next->end_k_tile > 0; next = &queue[next->number + 1]) {
@@ -174,11 +186,11 @@ GYRE_KERNEL(THREADS, 1) gyre_gemm_int8(const GYRE_IN_PLACE GemmInt8Params params
 #endif
         const u32 number = work.number;
         RowInfo info = {};
-        if (int(threadIdx.x) < work.tile.rows.count) info = p.packed.infos[work.first_row + threadIdx.x];
+        if (int(threadIdx.x) < work.tile.rows.count) info = p.packed.infos[work.first_row + late_thread()];
         cta.add_halves(strips);
-        if (threadIdx.x < TILE_M) infos[threadIdx.x] = info;
+        if (threadIdx.x < TILE_M) infos[late_thread()] = info;
         __syncthreads();
-        work.tile.finish<false>(p, first_row_of(0) + Strip::first_row(threadIdx.x % WARP), infos, strips[0]);
+        work.tile.finish<false>(p, first_row_of(0, late_thread()) + Strip::first_row(late_thread() % WARP), infos, strips[0]);
         if (number % WorkQueue::BATCH == 0 && threadIdx.x < WARP && queue[number + WorkQueue::BATCH - 1].end_k_tile > 0) queue.plan_batch(p, number + WorkQueue::BATCH);
     }
 }

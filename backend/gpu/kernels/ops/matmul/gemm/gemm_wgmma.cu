@@ -173,7 +173,7 @@ struct Consumer {
     const GemmWgmmaParams& p;
     Shared& shared;
     // The lane's row within each half.
-    const int own = Atom::first_row(threadIdx.x);
+    const int own = Strip::first_row(threadIdx.x);
     // Counted over all tiles. It gives the stage of the activations' pipeline.
     u32 k_tiles_done = 0;
     WeightCursor weights_at;

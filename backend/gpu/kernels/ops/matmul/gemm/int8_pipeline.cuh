@@ -61,16 +61,17 @@ struct WorkQueue {
     GYRE_INLINE void plan_batch(const GemmParams& p, u32 first_number) {
         TileScheduler own = first_number == 0 ? TileScheduler::start(p) : scheduler;
         sync_warp();
-        if (threadIdx.x >= BATCH) return;
+        const u32 thread = late_thread();
+        if (thread >= BATCH) return;
         int index, first, end;
         bool exists = true;
 #pragma unroll 1
-        for (int i = 0; i <= threadIdx.x && exists; ++i) exists = own.advance(p, index, first, end);
-        Work& work = works[first_number % (2 * BATCH) + threadIdx.x];
-        work.number = first_number + threadIdx.x;
+        for (int i = 0; i <= thread && exists; ++i) exists = own.advance(p, index, first, end);
+        Work& work = works[first_number % (2 * BATCH) + thread];
+        work.number = first_number + thread;
         if (exists) work.set(p, Tile(p, own.tiles_down, index, first, end));
         else work.first_k_tile = work.end_k_tile = work.columns[0] = work.columns[1] = work.row_count = 0;
-        if (threadIdx.x == BATCH - 1) scheduler = own;
+        if (thread == BATCH - 1) scheduler = own;
     }
 };
 
@@ -86,7 +87,7 @@ struct Copies {
         if (exists) ptx::cp_async(to + pass * Step, from, 16);
 #else
         // If it were left unset, it would take its registers throughout the mainloop.
-        held[pass] = exists ? *reinterpret_cast<const uint4*>(from) : make_uint4(0, 0, 0, 0);
+        held[pass] = load_or_zeros(reinterpret_cast<const uint4*>(from), exists);
 #endif
     }
 
@@ -131,7 +132,7 @@ struct Loader {
     Source kept_source;
 
     GYRE_INLINE Source read_source(const GemmParams& p) const {
-        return {p.matrices[0].weights + work->weights[k_half()], u32(work->row_stride), u32(work->k_tile_bytes),
+        return {in_global(p.matrices[0].weights) + work->weights[k_half()], u32(work->row_stride), u32(work->k_tile_bytes),
                 work->columns[k_half()] - int(row), work->first_row, work->row_count, work->end_k_tile};
     }
 
@@ -162,7 +163,7 @@ struct Loader {
 
     template <int Part>
     GYRE_INLINE void fetch_rows(const GemmParams& p, QuantizedRow<Part>* to, RowCopies<Part>& copies) const {
-        const u8* const first = p.packed.subtiles + (p.packed.quantized_offset<Part>(k_tile, source(p).first_row) + 16 * threadIdx.x);
+        const u8* const first = in_global(p.packed.subtiles) + (p.packed.quantized_offset<Part>(k_tile, source(p).first_row) + 16 * threadIdx.x);
         const int vectors_left = source(p).row_count * int(sizeof *to / 16) - int(threadIdx.x);
 #pragma unroll
         for (int pass = 0; pass < copies.PASSES; ++pass) copies.fetch(pass, reinterpret_cast<uint4*>(to) + threadIdx.x, first + pass * THREADS * 16, pass * THREADS < vectors_left);

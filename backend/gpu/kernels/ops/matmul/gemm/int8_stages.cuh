@@ -17,13 +17,16 @@ constexpr int LANE_ROWS = STRIPS * Strip::LANE_ROWS;
 // instructions, and so the registers that it takes.
 constexpr int ROW_BATCH = 16;
 
-GYRE_INLINE u32 k_half() { return threadIdx.x / (THREADS / 2); }
+GYRE_INLINE u32 k_half(u32 thread = threadIdx.x) { return thread / (THREADS / 2); }
 // Within each half of the tile.
-GYRE_INLINE u32 first_row_of(int strip) { return 8 * (threadIdx.x / WARP % (TILE_WARPS / 2) * STRIPS + (k_half() ^ strip)); }
+GYRE_INLINE u32 first_row_of(int strip, u32 thread = threadIdx.x) { return 8 * (thread / WARP % (TILE_WARPS / 2) * STRIPS + (k_half(thread) ^ strip)); }
 
-// The same value, in a register of its own. The compiler would work it out anew in each K tile, or write a constant anew for
-// many of its uses.
-GYRE_INLINE u32 in_register(u32 value) { return shuffle(per_lane(value), threadIdx.x); }
+// On AMD's matrix cores, the one of a part's sub-blocks that the lane decodes.
+GYRE_INLINE u32 decoded_sub_block() { return threadIdx.x / 16 % PART_SUB_BLOCKS; }
+
+// The same value, in a register of its own. NVIDIA's compiler would work it out anew in each K tile, or write a constant anew
+// for many of its uses.
+GYRE_INLINE u32 in_register(u32 value) { return GYRE_HIP ? value : shuffle(per_lane(value), threadIdx.x); }
 
 // For what a lane needs in each K tile. The tallest tile has no registers to spare.
 GYRE_INLINE u32 kept(u32 value) { return TILE_M < 128 ? in_register(value) : value; }
@@ -79,7 +82,7 @@ struct BiasedDots {
     static constexpr bool HAS_HALVES = Format::FEATURES & HAS_HALF_SCALES;
     static_assert(!(HAS_HALVES && Format::FEATURES & HAS_OFFSETS), "the activations have no sums of half sub-blocks");
     // A fragment reader may move quants to the top of their bytes.
-    static constexpr int QUANT_BOUND = USES_MMA && HAS_FRAGMENT_READER<Format> ? 128 : Format::QUANT_BOUND;
+    static constexpr int QUANT_BOUND = USES_MMA && !GYRE_HIP && HAS_FRAGMENT_READER<Format> ? 128 : Format::QUANT_BOUND;
     static constexpr int START = HAS_HALVES ? SUB_BLOCK / 2 * 128 * QUANT_BOUND : 0x4b400000;
 
     // Of the scales.

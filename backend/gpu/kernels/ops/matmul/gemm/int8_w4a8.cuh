@@ -3,6 +3,9 @@
 #pragma once
 #include "ops/matmul/gemm/int8_pipeline.cuh"
 #include "ops/matmul/prologue/pack_row.cuh"
+#if GYRE_HIP && USES_MMA
+#include "ops/matmul/gemm/strip_atoms.cuh"
+#endif
 
 struct W4A8 : Block<SUB_BLOCK / 2, 1, 0, 16> {};
 
@@ -28,21 +31,32 @@ struct GroupTensors {
 };
 
 #if W4A8_GROUP
-// Those of a lane's rows in one K tile, as they are stored. Lane t of the four that share a row has the warp's sub-block t.
+// Those of four of a warp's sub-blocks in one K tile, as they are stored. Entry r is in strip r / 2. On NVIDIA it is in half
+// r % 2, and lane t of the four that share a row has sub-block t. On AMD it is what the lane decodes in part r % 2.
 class GroupTerms {
     u32 scales[LANE_ROWS];
     u32 zero_points[LANE_ROWS];
 
+    GYRE_INLINE float scale_of(const GroupTensors& from, int r) const { return (from.has_f16_scales ? low_half(scales[r]) : __uint_as_float(scales[r])) * BiasedDots<W4A8>::FACTOR; }
+
 public:
     // Nothing here waits for a load. What lies past the weights gets a scale of zero.
     GYRE_INLINE void fetch(const GemmParams& p, const GroupTensors& from, const Work& work, int k_tile) {
+#if !GYRE_HIP
         const int sub_block = k_tile * K_TILE_SUB_BLOCKS + BATCH_SUB_BLOCKS * k_half() + threadIdx.x % BATCH_SUB_BLOCKS;
         const bool exists = k_tile < work.end_k_tile && sub_block < p.sub_blocks;
+#endif
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; ++r) {
-            const int row = first_row_of(r / 2) + Strip::first_row(threadIdx.x % WARP);
-            const u64 group = u64(work.weights[r % 2] + (row * work.row_stride + sub_block * W4A8::BYTES)) / (W4A8_GROUP / 2);
-            const bool loads = exists && row < work.columns[r % 2];
+#if GYRE_HIP
+            const int sub_block = k_tile * K_TILE_SUB_BLOCKS + BATCH_SUB_BLOCKS * k_half() + PART_SUB_BLOCKS * (r % 2) + decoded_sub_block();
+            const bool exists = k_tile < work.end_k_tile && sub_block < p.sub_blocks;
+            const int row = first_row_of(r / 2) + atom_row(), half = atom_half();
+#else
+            const int row = first_row_of(r / 2) + Strip::first_row(threadIdx.x % WARP), half = r % 2;
+#endif
+            const u64 group = u64(work.weights[half] + (row * work.row_stride + sub_block * W4A8::BYTES)) / (W4A8_GROUP / 2);
+            const bool loads = exists && row < work.columns[half];
             scales[r] = 0, zero_points[r] = 8;
             if (loads && from.has_f16_scales) scales[r] = reinterpret_cast<const u16*>(from.scales)[group];
             if (loads && !from.has_f16_scales) scales[r] = reinterpret_cast<const u32*>(from.scales)[group];
@@ -50,11 +64,26 @@ public:
         }
     }
 
+#if GYRE_HIP
+    // The lane's sub-block of a strip, whose K tile is at `row`.
+    template <int Part>
+    GYRE_INLINE SubBlock decode(const GroupTensors& from, int strip, const u8* row) const {
+        u32 nibbles[4];
+        load_wide<4>(nibbles, row + (BATCH_SUB_BLOCKS * k_half() + PART_SUB_BLOCKS * Part + decoded_sub_block()) * W4A8::BYTES);
+        SubBlock decoded;
+        decoded.set_scale(scale_of(from, 2 * strip + Part)), decoded.zero_point = min(zero_points[2 * strip + Part], 16u);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) decoded.set_nibbles(i, nibbles[i]);
+#pragma unroll
+        for (int i = 0; i < SUB_BLOCK_WORDS; ++i) decoded.quants[i] = decoded.signed_quants(i, true);
+        return decoded;
+    }
+#else
     // Reads a part of the lane's row `r`, whose K tile is at `row`.
     template <int Part>
     GYRE_INLINE void read(SubBlockFragment (&sub_blocks)[PART_SUB_BLOCKS], const GroupTensors& from, int r, const u8* row) const {
         const u32 t = threadIdx.x % BATCH_SUB_BLOCKS;
-        const float scale = (from.has_f16_scales ? low_half(scales[r]) : __uint_as_float(scales[r])) * BiasedDots<W4A8>::FACTOR;
+        const float scale = scale_of(from, r);
         // Setting each byte's top bit keeps a borrow from crossing bytes.
         const u32 addend = 0x80808080u - min(zero_points[r], 16u) * 0x01010101u;
         float its_scale = scale;
@@ -72,5 +101,6 @@ public:
             for (int half = 0; half < 2; ++half) sub_blocks[i].quants[half] = (nibbles >> 4 * half & 0x0f0f0f0fu) + its_addend ^ 0x80808080u;
         }
     }
+#endif
 };
 #endif

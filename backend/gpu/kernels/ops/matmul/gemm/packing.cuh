@@ -13,6 +13,7 @@ struct Packing {
     // Whether the weights may be read before the previous kernel ends.
     int is_hazard_free;
 
+#if GYRE_BLOCKS_WAIT
     // The rest is called after the PDL wait.
 
     // One thread takes the next row for its CTA, which claims until it gets one past the last. No CTA then waits for one
@@ -54,4 +55,5 @@ struct Packing {
         GYRE_INLINE int result(int) const { return row; }
         GYRE_INLINE int position(int) const { return row; }
     };
+#endif
 };

@@ -1,4 +1,4 @@
-// A lane's accumulators in global memory, and the two ways in which stream-K passes them between CTAs.
+// A lane's accumulators in global memory, and the ways in which stream-K passes them between CTAs.
 #pragma once
 #include "formats/dispatch.cuh"
 
@@ -14,7 +14,7 @@ struct StoredAccumulators {
     float4* vectors;
 
     // `all` has a slot for each warp of each block.
-    GYRE_INLINE StoredAccumulators(float4* all, u32 slot) : vectors(all + slot * (VECTORS * WARP) + threadIdx.x % WARP) {}
+    GYRE_INLINE StoredAccumulators(float4* all, u32 slot) : vectors(in_global(all) + slot * (VECTORS * WARP) + late_thread() % WARP) {}
 
     GYRE_INLINE void set(const Accumulators& acc) const {
 #pragma unroll
@@ -26,21 +26,40 @@ struct StoredAccumulators {
         for (int i = 0; i < VECTORS; ++i) {
             // Left alone, the compiler starts more loads than it has registers for, above all in a kernel for many formats.
             if (MIXES_FORMATS ? VECTORS > 8 && i % 8 == 0 : i == 16) sync_warp();
-            const float4 vector = exists ? vectors[i * WARP] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
+            const float4 vector = load_or_zeros(vectors + i * WARP, exists);
             acc[4 * i] += vector.x, acc[4 * i + 1] += vector.y, acc[4 * i + 2] += vector.z, acc[4 * i + 3] += vector.w;
         }
     }
 };
 
-// A whole warp calls `send` with its slot, or `receive` to add those of `count` peers, which lie `step` slots apart
-// before its own. What shows that a partial has arrived is zero before the kernel, and `receive` makes it so again.
-// As many peers' loads are in flight together as the registers allow.
+// What shows that a partial has arrived is zero before the kernel, and again after it.
+//
+// Where blocks may wait, a whole warp calls `send` with its slot, or `receive` to add those of `count` peers, which lie
+// `step` slots apart before its own. As many peers' loads are in flight together as the registers allow.
 struct Partials {
     float4* values;
     // One for each slot.
     u32* flags;
 
-#if TILE_M > 32
+#if !GYRE_BLOCKS_WAIT
+    // A tile's `count` slots lie `step` apart from `first` on, and a whole warp calls this for number `own` of them. The
+    // last to do so gets true, with the sum in `acc`. A slot may be the first of one tile and a later one of another, so it
+    // has room for two partials.
+    GYRE_INLINE bool reduce(u32 first, int step, int count, int own, Accumulators& acc) const {
+        const auto partial = [&](int number) { return StoredAccumulators(values, 2 * (first + number * step) + (number > 0)); };
+        partial(own).set(acc);
+        __threadfence();
+        sync_warp();
+        const u32 earlier = threadIdx.x % WARP == 0 ? atomicInc(flags + first, count - 1) : 0;
+        if (shuffle(earlier, 0) != count - 1) return false;
+        __threadfence();
+#pragma unroll
+        for (float& sum : acc) sum = 0.0f;
+#pragma unroll 1
+        for (int number = 0; number < count; ++number) partial(number).add_to(acc);
+        return true;
+    }
+#elif TILE_M > 32
     GYRE_INLINE void send(u32 slot, const Accumulators& acc) const {
         StoredAccumulators(values, slot).set(acc);
         sync_warp();

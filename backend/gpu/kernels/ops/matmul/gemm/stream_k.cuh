@@ -5,7 +5,7 @@
 //
 // Hybrid stream-K: full waves run one output tile per CTA. The remaining tiles' K tiles are split evenly across CTAs.
 // The CTA that owns a tile's first K tile reduces the partials in a fixed order. Short tiles do that part first, so that
-// the weights of the full waves load while they wait for partials.
+// the weights of the full waves load while they wait for partials. Where no block may wait, the last to arrive reduces them.
 //
 // TILE_M: a power of two, from 16.
 #pragma once
@@ -114,10 +114,19 @@ struct Tile {
     // `MayOverflow`, results that are not finite are left to the caller.
     template <bool MayOverflow>
     GYRE_INLINE Overflows finish(const GemmParams& p, int own, const RowInfo* infos, Accumulators& acc) const {
+#if !GYRE_BLOCKS_WAIT
+        if (first_k_tile < end_k_tile && end_k_tile - first_k_tile < p.k_tiles) {
+            // The CTAs that have the K tiles before this one's, and after them.
+            const int before = divide_up(first_k_tile, p.stream_k_share), after = divide_up(p.k_tiles - end_k_tile, p.stream_k_share);
+            if (!p.partials.reduce(slot(own) + before * TILE_WARPS, -TILE_WARPS, before + 1 + after, before, acc)) return 0;
+        }
+        const auto reduce = [] {};
+#else
         if (0 < first_k_tile && first_k_tile < end_k_tile) return p.partials.send(slot(own), acc), 0;
         const auto reduce = [&] {
             if (end_k_tile < p.k_tiles) p.partials.receive(slot(own), TILE_WARPS, divide_up(p.k_tiles - end_k_tile, p.stream_k_share), acc);
         };
+#endif
         if constexpr (!IS_SHORT) reduce();
         // A tile in shared memory would be read again after each store. An earlier copy would take the reduction's registers.
         return Tile(*this).store<MayOverflow>(p, own, infos, acc, reduce);
@@ -128,8 +137,8 @@ struct Tile {
     GYRE_INLINE Overflows store(const GemmParams& p, int own, const RowInfo* infos, Accumulators& acc, Reduce reduce) const {
         // The loop takes this many rows at a time and moves the other accumulators down, which keeps its code short.
         constexpr int BATCH = TILE_M < 32 ? TILE_M : 32, LANE_BATCH = BATCH / Strip::ROW_LANES, BATCH_ACCS = 2 * LANE_BATCH;
-        const int columns = p.matrices[first_matrix].columns, pair = Strip::first_column(threadIdx.x);
-        float* const results = p.matrices[first_matrix].results + first_column + own;
+        const int columns = p.matrices[first_matrix].columns, pair = Strip::first_column(late_thread());
+        float* const results = in_global(p.matrices[first_matrix].results) + first_column + own;
         const float* const residual = p.residual + first_column + own;
         bool inside[2];
         float biases[2];

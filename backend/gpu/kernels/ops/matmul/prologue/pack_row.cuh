@@ -27,17 +27,25 @@ struct VectorValues {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
             const int at = first + i * Step;
-            unpack_floats(values[i], at < k ? *reinterpret_cast<const uint4*>(row + 4 * at) : make_uint4(0, 0, 0, 0));
+            unpack_floats(values[i], load_or_zeros(reinterpret_cast<const uint4*>(row + 4 * at), at < k));
         }
     }
 };
 
-// Two neighbouring threads make vectors 2i and 2i + 1. Each loads the values of two lanes, and they trade halves.
-struct F16Vector : VectorValues<K_TILE / 4> {
+struct F16Vector : VectorValues<GYRE_HIP ? 4 : K_TILE / 4> {
     using Packed = uint4;
     // How many bits what is stored may have beyond the row's largest value.
     static constexpr int HEADROOM = 0;
 
+#if GYRE_HIP
+    static GYRE_INLINE int first(u32 vector) { return vector / K_TILE_VECTORS * K_TILE + vector % SUBTILE_VECTORS / 2 * 64 + vector % K_TILE_VECTORS / SUBTILE_VECTORS * 16 + vector % 2 * 8; }
+
+    GYRE_INLINE Packed pack(float scale) const {
+        const auto pair = [&](int i, int is_odd) { return pack_pair<false>(values[i][is_odd] * scale, values[i][2 + is_odd] * scale); };
+        return make_uint4(pair(0, 0), pair(0, 1), pair(1, 0), pair(1, 1));
+    }
+#else
+    // Two neighbouring threads make vectors 2i and 2i + 1. Each loads the values of two lanes, and they trade halves.
     static GYRE_INLINE int first(u32 vector) { return vector / K_TILE_VECTORS * K_TILE + vector % 2 * (K_TILE / 2) + vector % K_TILE_VECTORS / 2 * 4; }
 
     GYRE_INLINE Packed pack(float scale) const {
@@ -52,6 +60,7 @@ struct F16Vector : VectorValues<K_TILE / 4> {
         }
         return is_odd ? make_uint4(traded[0], traded[1], kept[0], kept[1]) : make_uint4(kept[0], kept[1], traded[0], traded[1]);
     }
+#endif
 
     // Stores vectors that lie `threads` apart.
     struct Writer {
@@ -87,7 +96,7 @@ struct Int8Vector : VectorValues<4> {
         const float scale = quantizer.scale * row_scale, sum = scale * float(lane_sum(dot4(quants.y, 0x01010101u, dot4(quants.x, 0x01010101u, 0)), 4));
         // The first term is exact in F16 unless it is subnormal.
         const float high = __uint_as_float(__float_as_uint(sum) + 0x1000 & 0xffffe000u);
-        return {quants, threadIdx.x % 2 == 0 ? __float_as_uint(scale) : ForMma ? pack_pair<false>(high, sum - high) : __float_as_uint(sum)};
+        return {quants, threadIdx.x % 2 == 0 ? __float_as_uint(scale) : ForMma && !GYRE_HIP ? pack_pair<false>(high, sum - high) : __float_as_uint(sum)};
     }
 
     struct Writer {

@@ -3,9 +3,10 @@
 //
 // For the INT8 GEMM, each K tile has every position's `QuantizedRow<0>`, and then every `QuantizedRow<1>`.
 //
-// F16 values have K in the order in which lanes dequantize weights. Lane t of each four dequantizes values 64t to
-// 64t + 63 of a K tile, 16 of them for each of its four K subtiles. So a row of a subtile has eight vectors of 16
-// bytes, and word t of vectors 2i and 2i + 1 has the even and the odd ones of lane t's values 4i to 4i + 3. Each
+// F16 values have K in the order in which lanes dequantize weights. A lane dequantizes quarter t of a K tile, values 64t to
+// 64t + 63, 16 of them for each of the four K subtiles. So a row of a subtile has eight vectors of 16 bytes. A word has
+// the even or the odd ones of a quarter's values 4i to 4i + 3. On NVIDIA those two are word t of vectors 2i and 2i + 1, and
+// on AMD words 2i and 2i + 1 of the quarter's two vectors. Each
 // subtile holds all the rows, swizzled as in a `SharedTile`, so any rows from a multiple of eight on reach shared
 // memory in one copy.
 #pragma once
@@ -36,7 +37,7 @@ struct alignas(16) QuantizedRow {
 
 template <>
 struct QuantizedRow<1> : QuantizedRow<0> {
-    // For all of the K tile's sub-blocks: the sum of the quants, times their scale. For tensor cores that is the sum of
+    // For all of the K tile's sub-blocks: the sum of the quants, times their scale. For mma.sync that is the sum of
     // two F16 numbers, and otherwise an F32.
     u32 sums[K_TILE_SUB_BLOCKS];
 };
@@ -59,7 +60,7 @@ struct PackedRows {
 
     // The even or the odd ones of the four values from `first` on.
     GYRE_INLINE u32 pair(int position, u32 first, int is_odd) const {
-        const u32 vector = first % 16 / 4 * 2 + is_odd;
-        return reinterpret_cast<const u32*>(at(first / K_TILE * K_SUBTILES + first % 64 / 16, position))[(vector ^ position) % SUBTILE_VECTORS * 4 + first % K_TILE / 64];
+        const u32 word = first % 16 / 4 * 2 + is_odd, vector = GYRE_HIP ? first % K_TILE / 64 * 2 + word / 4 : word;
+        return reinterpret_cast<const u32*>(at(first / K_TILE * K_SUBTILES + first % 64 / 16, position))[(vector ^ position) % SUBTILE_VECTORS * 4 + (GYRE_HIP ? word % 4 : first % K_TILE / 64)];
     }
 };

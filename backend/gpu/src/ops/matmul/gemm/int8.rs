@@ -10,8 +10,9 @@ const MAX_STAGES: usize = 4;
 /// The queue of tiles, the rows' factors, and what the alignment of the stages wastes. With cp.async, more stages have a
 /// longer queue.
 const STATIC_BYTES: [usize; 2] = [2048, 3072];
-/// Where the lanes trade the quants of a format that has no fragment reader.
+/// Where the lanes trade quants: with mma.sync those of a format that has no fragment reader, and on AMD all.
 const TRANSPOSE_BYTES: usize = 8192;
+const STRIP_BUFFER_BYTES: usize = 10240;
 
 /// Whether the card's rates make it faster than the F16 GEMM. Both are bound by the tensor cores, by FMAs, or by
 /// issuing their instructions, which these count for 16 x 8 x 32 multiply-adds in the tallest tile.
@@ -24,6 +25,13 @@ pub(super) fn beats_f16(caps: &Caps, dtype: DType) -> bool {
         Q3_K | Q6_K | IQ1_M | IQ2_XS | IQ2_S | NVFP4 => (0, 12, 20),
         _ => (0, 8, 14),
     };
+    if !caps.has_mma_sync() {
+        // On AMD only vector instructions count, and the F16 GEMM has about this many.
+        const F16_VECTOR_ISSUES: u32 = 3;
+        let total = |mma: u32, vector: u32| if clocks.overlaps { mma.max(vector) } else { mma + vector };
+        return total(clocks.int8_mma, issues * clocks.fma)
+            <= total(clocks.f16_mma, F16_VECTOR_ISSUES * clocks.fma);
+    }
     (clocks.int8_mma + offset_mma).max(fmas * clocks.fma).max(issues) <= clocks.f16_mma.max(F16_ISSUES)
 }
 
@@ -47,10 +55,12 @@ impl Stages {
         };
         let least = formats.iter().map(vectors).max().unwrap_or(K_TILE / 2 / VECTOR_BYTES);
         let has_reader = |dtype: &DType| FRAGMENT_FORMATS.contains(dtype) || *dtype == DType::Q3_K;
-        let transposes = uses_mma && !formats.iter().all(has_reader);
-        let room = caps.shared_bytes
-            - STATIC_BYTES[usize::from(caps.cp_async)]
-            - if transposes { TRANSPOSE_BYTES } else { 0 };
+        let traded_bytes = match (uses_mma, caps.has_mma_sync()) {
+            (true, true) if !formats.iter().all(has_reader) => TRANSPOSE_BYTES,
+            (true, false) => STRIP_BUFFER_BYTES,
+            _ => 0,
+        };
+        let room = caps.shared_bytes - STATIC_BYTES[usize::from(caps.cp_async)] - traded_bytes;
         // An odd number of vectors puts eight rows in different banks. Pascal has no room for that with Q8_0.
         [least | 1, least].into_iter().find_map(|vectors| {
             let weight_pitch = vectors * VECTOR_BYTES;

@@ -8,6 +8,12 @@ use crate::ops::matmul::streaming::has_int8_gemm;
 /// The commonest mix, that of Q, K and V in a Q4_K_M file. It has kernels of its own, with a mainloop for each format.
 const PAIR: &[DType] = &[DType::Q4_K, DType::Q6_K];
 
+/// The formats that get the tall tile of AMD's F16 GEMM, for which a kernel of many formats lacks the registers.
+const COMMON: &[DType] = {
+    use DType::*;
+    &[Q8_0, Q4_0, Q4_K, Q5_K, Q6_K, IQ4_XS, MXFP4]
+};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Mainloop {
     /// These two dequantize the weights to F16.
@@ -41,7 +47,9 @@ impl Mainloop {
     /// format is up to half again as fast as the shared one.
     pub fn format_sets(self, caps: &Caps, m: u32) -> Vec<&'static [DType]> {
         match self {
-            Self::F16Mma => formats::sets(DType::FP8).collect(),
+            Self::F16Mma if caps.has_mma_sync() => formats::sets(DType::FP8).collect(),
+            Self::F16Mma if m > 64 => COMMON.chunks(1).chain([PAIR]).collect(),
+            Self::F16Mma => formats::sets(&[DType::FP8, &[DType::Q4_K]].concat()).collect(),
             Self::F16Wgmma => {
                 let own = [DType::BLOCKS, DType::FP8].concat();
                 let mut sets: Vec<_> = formats::sets(&own).chain((m <= 64).then_some(PAIR)).collect();
@@ -65,7 +73,9 @@ impl Mainloop {
     pub fn tile_sizes(self, caps: &Caps) -> &'static [u32] {
         match self {
             Self::F16Wgmma => &[16, 32, 64, 128, 256],
-            Self::F16Mma => &[64],
+            // A CU of CDNA has the shared memory for only one CTA with the taller.
+            Self::F16Mma if caps.has_mma_sync() || caps.wave_size > WARP => &[64],
+            Self::F16Mma => &[64, 128],
             Self::Int8 { .. } if caps.cp_async => &[16, 32, 64, 128],
             Self::Int8 { .. } => &[16, 32, 64],
             Self::W4a8 { .. } if caps.cp_async => &[32, 128],
@@ -73,17 +83,21 @@ impl Mainloop {
         }
     }
 
-    pub fn ctas_per_sm(self) -> u32 {
-        if self == Self::F16Mma { 2 } else { 1 }
+    pub fn ctas_per_sm(self, tuning: &Tuning) -> u32 {
+        match self {
+            Self::F16Wgmma => 1,
+            Self::F16Mma => tuning.f16_gemm_ctas,
+            Self::Int8 { .. } | Self::W4a8 { .. } => tuning.int8_gemm_ctas,
+        }
     }
 
     /// The most K tiles that the tensor cores accumulate at once, so that a result drifts by less than 1e-5 of the
-    /// largest. `mma.sync` rounds more often than wgmma, and keeps fewer bits.
-    pub fn promotion_interval(self) -> u32 {
+    /// largest. `mma.sync` rounds more often than wgmma, and keeps fewer bits. AMD's matrix cores round to nearest.
+    pub fn promotion_interval(self, caps: &Caps) -> u32 {
         match self {
             Self::F16Wgmma => 28,
-            Self::F16Mma => 16,
-            Self::Int8 { .. } | Self::W4a8 { .. } => u32::MAX,
+            Self::F16Mma if caps.has_mma_sync() => 16,
+            _ => u32::MAX,
         }
     }
 
@@ -102,7 +116,9 @@ impl Mainloop {
 
     /// For one of the [`Self::format_sets`], with the dynamic shared memory of the INT8 kernel.
     pub fn kernel(self, caps: &Caps, m: u32, formats: &'static [DType]) -> (Kernel, usize) {
-        let mut defines = vec![("TILE_M", m), ("PROMOTION_INTERVAL", self.promotion_interval())];
+        let mut defines = vec![("TILE_M", m)];
+        let interval = self.promotion_interval(caps);
+        defines.extend((interval < u32::MAX).then_some(("PROMOTION_INTERVAL", interval)));
         let file = match self {
             Self::F16Wgmma => {
                 defines.push(("STAGE_SUBTILES", tma::stage_subtiles(m)));

@@ -48,7 +48,7 @@ pub(super) const INT8: MatmulCandidate = MatmulCandidate {
 };
 
 pub(super) const MMA: MatmulCandidate = MatmulCandidate {
-    requires: |caps| caps.has_mma_sync(),
+    requires: Caps::has_exact_f16_mma,
     kernels: |target| Mainloop::F16Mma.catalog(target),
     plan: |props, signature| boxed(Gemm::plan(props, signature, Mainloop::F16Mma)?),
 };
@@ -71,15 +71,20 @@ fn is_one_matrix(weights: &TensorDesc) -> bool {
 fn is_outrun(props: &DeviceProps, inputs: &Inputs<'_, TensorDesc>, mainloop: Mainloop) -> bool {
     let (caps, weights) = (props.target.caps(), &inputs.weights[0]);
     let rows = inputs.activations.rows().div_ceil(weights.shape()[2].max(1));
+    // The F16 GEMM on the atom has no short tiles.
+    let prefers_f16 =
+        |rows| rows > 32 && caps.has_exact_f16_mma() && !int8::beats_f16(&caps, weights.dtype());
     match tuned_kernel(props, inputs) {
         Some(GgufKernel::GemmInt8) if mainloop.is_int8() => false,
-        Some(GgufKernel::GemmF16) => mainloop.is_int8() && caps.mma.is_some(),
+        Some(GgufKernel::GemmF16) => mainloop.is_int8() && caps.has_exact_f16_mma(),
         Some(GgufKernel::Simt) => true,
-        _ if !mainloop.is_int8() || inputs.expert_ids.is_some() => is_decode(caps, inputs),
+        _ if !mainloop.is_int8() => is_decode(caps, inputs),
+        _ if let Some(ids) = inputs.expert_ids => {
+            is_decode(caps, inputs)
+                || !caps.has_mma_sync() && prefers_f16(ids.values() / weights.shape()[2].max(1))
+        }
         // The GEMV on DP4A reads the weights anew for each four rows.
-        _ if caps.mma.is_none() => rows <= 4,
-        // The F16 GEMM on mma.sync has no short tiles.
-        _ => rows == 1 || rows > 32 && !int8::beats_f16(&caps, weights.dtype()),
+        _ => rows <= if caps.has_mma_sync() { 1 } else { 4 } || prefers_f16(rows),
     }
 }
 
@@ -196,11 +201,12 @@ impl Gemm {
         let mut params = GemmParams {
             residual_stride: residual.map_or(0, |residual| residual.strides()[1] as u64 / 4),
             partials: Partials {
-                values: if tiling.is_short() { &mut zeroed } else { &mut scratch }.reserve(partial_bytes),
+                values: if tiling.has_zeroed_partials() { &mut zeroed } else { &mut scratch }
+                    .reserve(partial_bytes),
                 flags: zeroed.reserve(tiling.flag_bytes()),
             },
-            promoted: scratch.reserve(if k_tiles > mainloop.promotion_interval() {
-                tiling.partial_bytes()
+            promoted: scratch.reserve(if k_tiles > mainloop.promotion_interval(&caps) {
+                tiling.accumulator_bytes()
             } else {
                 0
             }),
@@ -299,7 +305,8 @@ impl Gemm {
         let mut params = GemmParams {
             residual: inputs.residual.map_or(0, |&residual| after(residual, residual_offset)),
             partials: Partials {
-                values: if self.tiling.is_short() { at.zeroed } else { at.scratch } + planned.partials.values,
+                values: if self.tiling.has_zeroed_partials() { at.zeroed } else { at.scratch }
+                    + planned.partials.values,
                 flags: at.zeroed + planned.partials.flags,
             },
             promoted: at.scratch + planned.promoted,

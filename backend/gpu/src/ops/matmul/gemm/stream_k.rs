@@ -26,6 +26,7 @@ pub(super) struct Tiling {
     pub mainloop: Mainloop,
     pub m: u32,
     has_glu: bool,
+    blocks_wait: bool,
     /// That the card runs at once.
     ctas: u32,
     costs: &'static GemmCosts,
@@ -44,7 +45,7 @@ impl Tiling {
         sizes: &[u32],
     ) -> Option<Self> {
         let (Matmul { m, k, planes: experts, .. }, tuning) = (layout.matmul, props.target.caps().tuning);
-        let (ctas, k_tiles) = (props.sm_count * mainloop.ctas_per_sm(), k.div_ceil(count(K_TILE)));
+        let (ctas, k_tiles) = (props.sm_count * mainloop.ctas_per_sm(tuning), k.div_ceil(count(K_TILE)));
         let cost = |tiling: &Self| {
             if layout.has_experts {
                 // An expert's last tile is partly empty.
@@ -63,6 +64,7 @@ impl Tiling {
             mainloop,
             m,
             has_glu,
+            blocks_wait: props.target.caps().blocks_wait,
             ctas,
             costs: mainloop.costs(tuning),
             bytes_in_flight,
@@ -71,8 +73,13 @@ impl Tiling {
     }
 
     /// As `IS_SHORT` in the kernels.
-    pub fn is_short(self) -> bool {
+    fn is_short(self) -> bool {
         self.m <= 32
+    }
+
+    /// Whether its partials show by themselves that they have arrived.
+    pub fn has_zeroed_partials(self) -> bool {
+        self.is_short() && self.blocks_wait
     }
 
     /// The most rows that the kernel can pack itself. See `MAY_PACK` in its source.
@@ -81,7 +88,7 @@ impl Tiling {
             // Its first CTAs wait for each other, so of two queues that share the card, one must always have room for all
             // of its own.
             Mainloop::F16Wgmma if self.m <= 64 => (self.ctas / 2).min(64),
-            Mainloop::Int8 { .. } | Mainloop::W4a8 { .. } if self.is_short() => 32,
+            Mainloop::Int8 { .. } | Mainloop::W4a8 { .. } if self.is_short() && self.blocks_wait => 32,
             _ => 0,
         }
     }
@@ -101,8 +108,13 @@ impl Tiling {
     }
 
     /// A tile of accumulators for each CTA.
-    pub fn partial_bytes(self) -> usize {
+    pub fn accumulator_bytes(self) -> usize {
         (4 * self.ctas * 2 * HALF_N * self.m) as usize
+    }
+
+    /// Where no CTA may wait, each stores the start of its last tile too.
+    pub fn partial_bytes(self) -> usize {
+        self.accumulator_bytes() * if self.blocks_wait { 1 } else { 2 }
     }
 
     /// For a number of tiles that only the card knows.
@@ -152,8 +164,16 @@ mod tests {
         let mainloop = Mainloop::F16Wgmma;
         let costs = mainloop.costs("sm_90a".parse::<Target>().unwrap().caps().tuning);
         let schedule = |m, tiles, k_tiles| {
-            let it = Tiling { mainloop, m, has_glu: false, ctas: 132, costs, bytes_in_flight: 0 }
-                .schedule(tiles, k_tiles);
+            let it = Tiling {
+                mainloop,
+                m,
+                has_glu: false,
+                blocks_wait: true,
+                ctas: 132,
+                costs,
+                bytes_in_flight: 0,
+            }
+            .schedule(tiles, k_tiles);
             [it.ctas, it.stream_k_tiles, it.stream_k_share]
         };
         assert_eq!(schedule(128, 128, 16), [128, 0, 0]);
