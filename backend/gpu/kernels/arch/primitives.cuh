@@ -124,19 +124,6 @@ using ptx::dynamic_shared, ptx::fast_reciprocal, ptx::fma_f16x2, ptx::mask_and_f
 GYRE_INLINE uint4 load_once(const void* from) { return ptx::load_once(static_cast<const uint4*>(from)); }
 #endif
 
-// It reads nothing unless `exists`.
-template <class Vector>
-GYRE_INLINE Vector load_or_zeros(const Vector* from, bool exists) {
-#if GYRE_HIP
-    // Given the choice below, HIP chooses between two addresses, and puts the zeros in scratch memory.
-    Vector vector{};
-    if (exists) vector = *from;
-    return vector;
-#else
-    return exists ? *from : Vector{0, 0, 0, 0};
-#endif
-}
-
 #ifdef __AMDGCN__
 // HIP's own `__byte_perm` indexes an array, which on gfx9 puts it in scratch memory. The instruction takes a byte
 // of selector where CUDA's takes a nibble, and has the low word second.

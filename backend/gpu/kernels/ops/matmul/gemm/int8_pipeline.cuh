@@ -87,7 +87,7 @@ struct Copies {
         if (exists) ptx::cp_async(to + pass * Step, from, 16);
 #else
         // If it were left unset, it would take its registers throughout the mainloop.
-        held[pass] = load_or_zeros(reinterpret_cast<const uint4*>(from), exists);
+        held[pass] = exists ? *reinterpret_cast<const uint4*>(from) : make_uint4(0, 0, 0, 0);
 #endif
     }
 

@@ -26,7 +26,7 @@ struct StoredAccumulators {
         for (int i = 0; i < VECTORS; ++i) {
             // Left alone, the compiler starts more loads than it has registers for, above all in a kernel for many formats.
             if (MIXES_FORMATS ? VECTORS > 8 && i % 8 == 0 : i == 16) sync_warp();
-            const float4 vector = load_or_zeros(vectors + i * WARP, exists);
+            const float4 vector = exists ? vectors[i * WARP] : make_float4(0.0f, 0.0f, 0.0f, 0.0f);
             acc[4 * i] += vector.x, acc[4 * i + 1] += vector.y, acc[4 * i + 2] += vector.z, acc[4 * i + 3] += vector.w;
         }
     }

@@ -27,7 +27,7 @@ struct VectorValues {
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
             const int at = first + i * Step;
-            unpack_floats(values[i], load_or_zeros(reinterpret_cast<const uint4*>(row + 4 * at), at < k));
+            unpack_floats(values[i], at < k ? *reinterpret_cast<const uint4*>(row + 4 * at) : make_uint4(0, 0, 0, 0));
         }
     }
 };
