@@ -17,7 +17,7 @@ use gyre_ops::linear::Epilogue;
 use gyre_ops::{Linear, MoeTopK, RopeCache, Unary};
 
 /// A card of each target, with its SMs or CUs.
-pub const CARDS: [(&str, u32); 14] = [
+pub const CARDS: [(&str, u32); 15] = [
     ("sm_61", 28),
     ("sm_75", 68),
     ("sm_80", 108),
@@ -31,6 +31,7 @@ pub const CARDS: [(&str, u32); 14] = [
     ("gfx942", 304),
     ("gfx1030", 40),
     ("gfx1100", 48),
+    ("gfx1151", 20),
     ("gfx1201", 32),
 ];
 const PREFERENCES: [Int8Preference; 4] =
@@ -404,6 +405,12 @@ fn a_card_gets_the_gemm_that_its_rates_favour() {
         ("sm_86", "gemm_int8", "gemm_int8"),
         ("sm_90a", "gemm_wgmma", "gemm_wgmma"),
         ("sm_120", "gemm_int8", "gemm_int8"),
+        ("gfx1010", "gemm_dp4a", "gemm_dp4a"),
+        ("gfx1030", "gemm_int8", "gemm_int8"),
+        ("gfx1100", "gemm_mma", "gemm_mma"),
+        ("gfx1201", "gemm_mma", "gemm_mma"),
+        ("gfx90a", "gemm_int8", "gemm_int8"),
+        ("gfx942", "gemm_mma", "gemm_mma"),
     ] {
         let profile = profile(&card.parse().unwrap(), 48, Int8Preference::Auto);
         let file = |dtype| plan(&profile, &wide_matmul(dtype, 512)).unwrap().kernels().pop().unwrap().file;
@@ -418,7 +425,8 @@ fn narrow_weights_get_tensor_cores_or_else_the_blas() {
         ("sm_80", "blas_widen", "gemm_int8"),
         ("sm_89", "gemm_mma", "gemm_int8"),
         ("sm_90a", "gemm_wgmma", "gemm_int8"),
-        ("gfx1100", "blas_widen", "gemm_dp4a"),
+        ("gfx1030", "blas_widen", "gemm_dp4a"),
+        ("gfx1100", "blas_widen", "gemm_int8"),
     ] {
         let profile = profile(&card.parse().unwrap(), 48, Int8Preference::Auto);
         let file = |signature| plan(&profile, &signature).unwrap().kernels().pop().unwrap().file;

@@ -7,6 +7,7 @@ mod catalog;
 mod fusion;
 mod hardware;
 mod hardware_record;
+mod matrix_cores;
 mod other_libraries;
 mod router;
 mod snapshots;

@@ -18,7 +18,14 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         Some((..=10, ..)) => &["v_dot4_i32_i8", "v_dot4c_i32_i8"],
         Some(_) => &["v_dot4_i32_iu8"],
     };
+    let (int8_matrix, f16_matrix): (&[&str], &[&str]) = (
+        &["v_wmma_i32_16x16x16_iu8", "v_mfma_i32_16x16x"],
+        &["v_wmma_f32_16x16x16_f16", "v_mfma_f32_16x16x16"],
+    );
+    let is_amd = target.vendor() == Vendor::Amd;
     let mut instructions: Vec<&[&str]> = match kernel.file {
+        "int8_mma" | "gemm_int8" if is_amd && target.caps().mma.is_some() => vec![int8_matrix],
+        "gemm_mma" if is_amd => vec![f16_matrix, &["v_pk_fma_f16"]],
         "int8_dp4a" | "int8_gemv" | "int8_gemv_fused" | "gemm_dp4a" | "gemv_dp4a" => vec![dot4],
         "gemv_float" | "gemm_float" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
         "gemv_mma" if kernel.defines.contains(&("FLOAT16_WEIGHTS", 1)) => {

@@ -8,7 +8,7 @@ use crate::ops::matmul::streaming::has_int8_gemm;
 /// The commonest mix, that of Q, K and V in a Q4_K_M file. It has kernels of its own, with a mainloop for each format.
 const PAIR: &[DType] = &[DType::Q4_K, DType::Q6_K];
 
-/// The formats that get the tall tile of AMD's F16 GEMM, for which a kernel of many formats lacks the registers.
+/// The formats that have F16 GEMMs of their own on AMD. Only those have the registers for the tall tile.
 const COMMON: &[DType] = {
     use DType::*;
     &[Q8_0, Q4_0, Q4_K, Q5_K, Q6_K, IQ4_XS, MXFP4]
@@ -49,7 +49,7 @@ impl Mainloop {
         match self {
             Self::F16Mma if caps.has_mma_sync() => formats::sets(DType::FP8).collect(),
             Self::F16Mma if m > 64 => COMMON.chunks(1).chain([PAIR]).collect(),
-            Self::F16Mma => formats::sets(&[DType::FP8, &[DType::Q4_K]].concat()).collect(),
+            Self::F16Mma => formats::sets(&[DType::FP8, COMMON].concat()).collect(),
             Self::F16Wgmma => {
                 let own = [DType::BLOCKS, DType::FP8].concat();
                 let mut sets: Vec<_> = formats::sets(&own).chain((m <= 64).then_some(PAIR)).collect();
