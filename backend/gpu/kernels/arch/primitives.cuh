@@ -143,8 +143,8 @@ GYRE_INLINE void pin_register(T&) {}
 GYRE_INLINE void pin_order() {}
 #endif
 
-// `threadIdx.x`, for an epilogue inside a loop over tiles. AMD's compiler would work out its addresses before that loop, and
-// spill them.
+// `threadIdx.x`, inside a loop that has no registers to spare. AMD's compiler would work out what follows from it before
+// the loop, and spill that.
 GYRE_INLINE u32 late_thread() {
     u32 thread = threadIdx.x;
     pin_register(thread);

@@ -52,9 +52,8 @@ class Cta {
     static GYRE_INLINE Stage& stage_at(u32 index) { return reinterpret_cast<Stage*>(dynamic_shared())[STAGES == 1 ? 0 : index]; }
     GYRE_INLINE Stage& last_stage() const { return stage_at((stage == 0 ? STAGES : stage) - 1); }
 
-    GYRE_INLINE void deposit_first_part(const WeightCopies& weights, const RowCopies<0>& rows) const {
-        weights.deposit(stage_at(0).weights[k_half()], threadIdx.x % (THREADS / 2)), rows.deposit(stage_at(0).first_part, threadIdx.x);
-    }
+    static GYRE_INLINE void deposit(const WeightCopies& weights, u32 thread = late_thread()) { weights.deposit(stage_at(0).weights[k_half(thread)], thread % (THREADS / 2)); }
+    static GYRE_INLINE void deposit_first_part(const RowCopies<0>& rows) { rows.deposit(stage_at(0).first_part, late_thread()); }
 
 public:
     // Fills the pipeline, but for the last stage's second part. `await_rows()` returns once the activations can be
@@ -74,7 +73,7 @@ public:
             if (index == STAGES - 1) break;
             loader.fetch_rows(p, stage_at(index).second_part, second_part), commit_part();
         }
-        deposit_first_part(weights, first_part);
+        deposit(weights), deposit_first_part(first_part);
     }
 
     template <class Format>
@@ -101,6 +100,7 @@ public:
             const auto fetch_second_part = [&] { loader.fetch_rows(p, last_stage().second_part, second_part), commit_part(); };
             const auto fetch_first_part = [&] {
                 if (!FETCHES_EARLY) loader.fetch_weights(p, current, weights);
+                if (DEPOSITS_EARLY) deposit(weights);
                 loader.fetch_rows(p, current.first_part, first_part), commit_part();
             };
             await_part();
@@ -112,13 +112,13 @@ public:
             mainloop.multiply(current.first_part, work.row_count, fetch_second_part);
             read_second_part(staged);
             if (OVERLAPS) loader.advance(p, queue);
-            second_part.deposit(current.second_part, threadIdx.x);
+            second_part.deposit(current.second_part, late_thread());
 
             await_part();
             if (!OVERLAPS) fetch_first_part();
-            if (DEPOSITS_EARLY) deposit_first_part(weights, first_part);
             mainloop.multiply(current.second_part, work.row_count, fetch_first_part);
-            if (!DEPOSITS_EARLY) deposit_first_part(weights, first_part);
+            if (!DEPOSITS_EARLY) deposit(weights);
+            deposit_first_part(first_part);
             if (++stage == STAGES) stage = 0;
         } while (++k_tile < work.end_k_tile);
         mainloop.collect(strips);

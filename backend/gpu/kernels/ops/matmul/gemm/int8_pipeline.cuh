@@ -163,8 +163,9 @@ struct Loader {
 
     template <int Part>
     GYRE_INLINE void fetch_rows(const GemmParams& p, QuantizedRow<Part>* to, RowCopies<Part>& copies) const {
-        const u8* const first = in_global(p.packed.subtiles) + (p.packed.quantized_offset<Part>(k_tile, source(p).first_row) + 16 * threadIdx.x);
-        const int vectors_left = source(p).row_count * int(sizeof *to / 16) - int(threadIdx.x);
+        const u32 thread = late_thread();
+        const u8* const first = in_global(p.packed.subtiles) + (p.packed.quantized_offset<Part>(k_tile, source(p).first_row) + 16 * thread);
+        const int vectors_left = source(p).row_count * int(sizeof *to / 16) - int(thread);
 #pragma unroll
         for (int pass = 0; pass < copies.PASSES; ++pass) copies.fetch(pass, reinterpret_cast<uint4*>(to) + threadIdx.x, first + pass * THREADS * 16, pass * THREADS < vectors_left);
     }

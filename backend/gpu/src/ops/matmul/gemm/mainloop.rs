@@ -77,7 +77,10 @@ impl Mainloop {
             Self::F16Mma if caps.has_mma_sync() || caps.wave_size > WARP => &[64],
             Self::F16Mma => &[64, 128],
             Self::Int8 { .. } if caps.cp_async => &[16, 32, 64, 128],
-            Self::Int8 { .. } => &[16, 32, 64],
+            Self::Int8 { .. } if caps.blocks_wait => &[16, 32, 64],
+            // AMD's mainloops skip the rows that a tile lacks, and with more rows an F16 GEMM has fewer instructions.
+            Self::Int8 { .. } if caps.has_exact_f16_mma() => &[32],
+            Self::Int8 { .. } => &[32, 64],
             Self::W4a8 { .. } if caps.cp_async => &[32, 128],
             Self::W4a8 { .. } => &[32, 64],
         }
