@@ -22,4 +22,13 @@ __forceinline__ unsigned long long ballot(bool vote) { return sim::ballot(sim_ac
 __forceinline__ unsigned swap_rows(unsigned word) { return sim::shuffle_xor(sim_active_lanes, word, 16, 32); }
 #endif
 
+__forceinline__ unsigned shuffle_xor(unsigned word, int mask) { return __shfl_xor(word, mask); }
+
+__forceinline__ unsigned select_bytes(unsigned low, unsigned high, unsigned selectors) {
+    if (selectors & 0xf8f8f8f8) sim_fail("a byte's selector is 8 or more, which gives a constant or a sign");
+    const unsigned long long bytes = (unsigned long long)high << 32 | low;
+    const auto pick = [&](int i) { return unsigned(bytes >> 8 * (selectors >> 8 * i & 7) & 0xff) << 8 * i; };
+    return pick(0) | pick(1) | pick(2) | pick(3);
+}
+
 }  // namespace amdgcn

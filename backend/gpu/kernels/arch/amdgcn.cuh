@@ -43,7 +43,35 @@ __device__ __forceinline__ unsigned long long ballot(bool vote) { return __ballo
 
 #if GYRE_WAVE == 32
 // The word of lane `lane ^ 16`, in one vector instruction.
-__device__ __forceinline__ unsigned swap_rows(unsigned word) { return __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, false, false); }
+__device__ __forceinline__ unsigned swap_rows(unsigned word) { return __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, false, true); }
 #endif
+
+// The word of lane `lane ^ mask`, or zero if that lane is inactive. HIP's own goes through the shared memory's crossbar with
+// an index that it checks. The usual constant masks need no index, and most are an operand modifier (DPP).
+__device__ __forceinline__ unsigned shuffle_xor(unsigned word, int mask) {
+#define GYRE_DPP(control) unsigned(__builtin_amdgcn_update_dpp(0, int(word), control, 0xf, 0xf, true))
+    switch (__builtin_constant_p(mask) ? mask : 0) {
+    // quad_perm, with two bits for each lane's source.
+    case 1: return GYRE_DPP(0b10110001);
+    case 2: return GYRE_DPP(0b01001110);
+    case 3: return GYRE_DPP(0b00011011);
+    // row_ror, which rotates 16 lanes.
+    case 8: return GYRE_DPP(0x120 + 8);
+#if GYRE_WAVE == 32
+    // row_xmask.
+    case 4: return GYRE_DPP(0x160 + 4);
+    case 16: return swap_rows(word);
+#else
+    // The pattern has five bits each to and, or and xor the lane with.
+    case 4: return __builtin_amdgcn_ds_swizzle(word, 4 << 10 | 31);
+    case 16: return __builtin_amdgcn_ds_swizzle(word, 16 << 10 | 31);
+#endif
+    default: return __shfl_xor(word, mask);
+    }
+#undef GYRE_DPP
+}
+
+// Each byte of `selectors`, which is below 8, picks one of the bytes of `low` and `high`.
+__device__ __forceinline__ unsigned select_bytes(unsigned low, unsigned high, unsigned selectors) { return __builtin_amdgcn_perm(high, low, selectors); }
 
 }  // namespace amdgcn

@@ -39,6 +39,13 @@ using u64 = unsigned long long;
 #define GYRE_SCALING_KERNEL GYRE_KERNEL
 #endif
 
+// Follows `GYRE_KERNEL`, and limits a lane's registers on AMD's cards.
+#ifdef __AMDGCN__
+#define GYRE_MAX_REGISTERS(count) __attribute__((amdgpu_num_vgpr(count)))
+#else
+#define GYRE_MAX_REGISTERS(count)
+#endif
+
 // Marks an argument that is read in place, through references. Older cards' compilers must work that out themselves.
 #if GYRE_SM >= 70
 #define GYRE_IN_PLACE __grid_constant__
@@ -86,7 +93,8 @@ GYRE_INLINE u16 float_to_bfloat(float value) {
 #if GYRE_HIP
 template <class T>
 GYRE_INLINE T shuffle_xor(T value, int mask) {
-    return __shfl_xor(value, mask);
+    if constexpr (sizeof(T) == sizeof(u32)) return __builtin_bit_cast(T, amdgcn::shuffle_xor(__builtin_bit_cast(u32, value), mask));
+    else return __shfl_xor(value, mask);
 }
 template <class T>
 GYRE_INLINE T shuffle(T value, int lane) {
@@ -126,9 +134,9 @@ GYRE_INLINE uint4 load_once(const void* from) { return ptx::load_once(static_cas
 
 #ifdef __AMDGCN__
 // HIP's own `__byte_perm` indexes an array, which on gfx9 puts it in scratch memory. The instruction takes a byte
-// of selector where CUDA's takes a nibble, and has the low word second.
+// of selector where CUDA's takes a nibble, so unless they are constant, one more of it spreads the nibbles.
 GYRE_INLINE u32 permute_bytes(u32 low, u32 high, u32 nibbles) {
-    return __builtin_amdgcn_perm(high, low, (nibbles & 7) | (nibbles & 0x70) << 4 | (nibbles & 0x700) << 8 | (nibbles & 0x7000) << 12);
+    return amdgcn::select_bytes(low, high, amdgcn::select_bytes(nibbles, nibbles >> 4, 0x05010400u) & 0x07070707u);
 }
 #define __byte_perm permute_bytes
 // Has `value` computed by this point. AMD's compiler otherwise sinks arithmetic past later branches, and spills
@@ -143,8 +151,8 @@ GYRE_INLINE void pin_register(T&) {}
 GYRE_INLINE void pin_order() {}
 #endif
 
-// `threadIdx.x`, for an epilogue inside a loop over tiles. AMD's compiler would work out its addresses before that loop, and
-// spill them.
+// `threadIdx.x`, inside a loop that has no registers to spare. AMD's compiler would work out what follows from it before
+// the loop, and spill that.
 GYRE_INLINE u32 late_thread() {
     u32 thread = threadIdx.x;
     pin_register(thread);
@@ -157,6 +165,20 @@ GYRE_INLINE void pin_word(u32& word) { pin_register(word); }
 #else
 GYRE_INLINE void pin_word(u32& word) { asm volatile("" : "+r"(word)); }
 #endif
+
+// Brings the bytes around an address to the cache, on any card. Most of AMD's have no such instruction, so they load a
+// byte, which must be readable, and wait for it in `finish`.
+class Prefetch {
+    u32 loaded = 0;
+
+public:
+#if GYRE_HIP
+    GYRE_INLINE void start(const u8* address) { loaded = *address; }
+#else
+    GYRE_INLINE void start(const u8* address) { ptx::prefetch_line(address); }
+#endif
+    GYRE_INLINE void finish() { pin_register(loaded); }
+};
 
 #if !GYRE_HIP
 #if GYRE_SM >= 61

@@ -29,7 +29,11 @@ struct StoredSubBlock {
 
     // The four bytes from `byte` of what `cover` loaded. `byte % 4 + misalignment` is at most 4.
     GYRE_INLINE u32 covered(const u32* words, int byte) const {
+#if GYRE_HIP
+        return amdgcn::select_bytes(words[byte / 4], words[byte / 4 + 1], 0x03020100u + 0x01010101u * (byte % 4) + __byte_perm(misalignment, 0, 0));
+#else
         return pick_bytes(words[byte / 4], words[byte / 4 + 1], 0x3210 + 0x1111 * (byte % 4 + misalignment));
+#endif
     }
 };
 
@@ -73,6 +77,15 @@ struct SubBlock {
     template <int Apart = 4>
     GYRE_INLINE void look_up_nibbles(int i, u32 word, const uint4& signed_table) {
         const uint4 table = make_uint4(per_lane(signed_table.x ^ flips), signed_table.y ^ flips, per_lane(signed_table.z ^ flips), signed_table.w ^ flips);
+#if GYRE_HIP
+        // Its selectors are bytes, so the low nibbles and the high ones come out apart.
+        const auto look_up = [&](u32 nibbles) {
+            const u32 places = nibbles & 0x07070707u, sides = mask_and_merge(nibbles >> 1, 0x04040404u, 0x03020100u);
+            return amdgcn::select_bytes(amdgcn::select_bytes(table.x, table.y, places), amdgcn::select_bytes(table.z, table.w, places), sides);
+        };
+        quants[i] = look_up(word);
+        quants[i + Apart] = look_up(word >> 4);
+#else
         const u32 places = word & 0x77777777u, sides = mask_and_merge(word >> 1, 0x44444444u, 0x32103210u);
         const auto look_up = [&](int shift) {
             return pick_bytes(pick_bytes(table.x, table.y, places >> shift), pick_bytes(table.z, table.w, places >> shift), sides >> shift);
@@ -80,6 +93,7 @@ struct SubBlock {
         const u32 first = look_up(0), second = look_up(16);
         quants[i] = __byte_perm(first, second, 0x6420);
         quants[i + Apart] = __byte_perm(first, second, 0x7531);
+#endif
     }
 
     // Bit j of `bits` is the fifth bit of quant j.
