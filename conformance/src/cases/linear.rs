@@ -9,6 +9,7 @@ use super::*;
 pub fn add(list: &mut List) {
     add_epilogues(list);
     add_edges(list);
+    add_few_rows(list);
     add_written_weights(list);
     add_experts(list);
     add_models(list);
@@ -122,6 +123,21 @@ fn add_edges(list: &mut List) {
         let layer = FusedLayer::new(rows, 4096, &[(Q4_K, 1024); 2], Gated(Silu));
         list.deterministic(Medium, &name(&layer), 1 << 21, move |rng| layer.problem(rng));
     }
+}
+
+/// Up to four rows, which a GPU without tensor cores takes in one launch.
+fn add_few_rows(list: &mut List) {
+    let full = |layer| FusedLayer { norm: true, bias: true, ..layer };
+    add_layer(list, Small, full(FusedLayer::new(3, 512, &[(Q4_K, 33), (Q5_K, 7), (Q6_K, 20)], Stacked(3))));
+    // More activations than shared memory holds at once.
+    add_layer(list, Small, full(FusedLayer::new(4, 14336, &[(Q4_K, 5); 2], Gated(Silu))));
+    add_layer(list, Small, full(FusedLayer::new(4, 4160, &[(BF16, 9)], Residual)));
+    // On a small card, more results than a CTA has threads.
+    add_layer(list, Small, full(FusedLayer::new(1, 64, &[(Q8_0, 4501)], Residual)));
+    let layer = FusedLayer::new(2, 256, &[(Q4_0, 601)], Residual);
+    list.problem(Small, format!("{}, padded", name(&layer)), move |rng| {
+        layer.problem(rng)?.viewed(0, Gaps(1))?.viewed(1, Gaps(4))?.viewed(2, Gaps(3))
+    });
 }
 
 /// A cache, or any result, can be a matmul's first operand, which a GPU must then not prefetch under PDL.

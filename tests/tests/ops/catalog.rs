@@ -274,7 +274,7 @@ fn the_shipped_kernels_are_exactly_those_that_some_shape_selects() {
         let layers = [16, 32, 64, 384, 4096]
             .into_iter()
             .flat_map(|rows| [DType::Q4_K, DType::Q5_K].map(|queries| mixed_layer(rows, queries)))
-            .chain([gated_halves(512)]);
+            .chain([1, 4, 512].map(gated_halves));
         let profiles = cards.map(|card| profile(&card, sm_count, Int8Preference::Auto));
         let fused =
             layers.flat_map(|layer| profiles.each_ref().map(|profile| plan(profile, &layer))).flatten();
@@ -361,8 +361,10 @@ fn the_layers_of_common_models_stream_their_weights_for_a_few_rows() {
     use gyre_ops::linear::{Epilogue, Linear};
 
     let gated = Epilogue::Gated(gyre::Unary::Silu);
-    for target in ["sm_90a", "sm_80", "sm_86", "sm_120"] {
+    for target in ["sm_90a", "sm_80", "sm_86", "sm_120", "sm_61", "gfx906", "gfx1030", "gfx1201"] {
         let profile = profile(&target.parse().unwrap(), 108, Int8Preference::Auto);
+        let (gemv, most_rows) =
+            if profile.target.caps().has_mma_sync() { ("gemv_mma", 8) } else { ("gemv_fused_dp4a", 4) };
         let route = |epilogue, experts, inputs: &[(DType, &[usize])]| {
             let layer = Linear {
                 norm: (epilogue != Epilogue::Residual).then_some(1e-5),
@@ -374,7 +376,7 @@ fn the_layers_of_common_models_stream_their_weights_for_a_few_rows() {
             plan(&profile, &signature).unwrap_or_else(|why| panic!("{signature} on {target}: {why}")).route()
         };
         for (dtype, finer) in [(Q4_K, Q6_K), (Q4_0, Q4_0), (Q8_0, Q8_0), (F16, F16)] {
-            for rows in [1, 8] {
+            for rows in [1, most_rows] {
                 let (x, norm, up) =
                     ((F32, &[4096, rows][..]), (F32, &[4096][..]), (dtype, &[4096, 14336][..]));
                 let heads =
@@ -386,12 +388,12 @@ fn the_layers_of_common_models_stream_their_weights_for_a_few_rows() {
                     (Epilogue::Residual, &down),
                 ] {
                     let route = route(epilogue, false, inputs);
-                    assert!(route.contains("gemv_mma") && (rows > 1 || !route.contains('+')), "{route}");
+                    assert!(route.contains(gemv) && (rows > 1 || !route.contains('+')), "{route}");
                 }
             }
         }
         let (up, x) = ((Q4_K, &[2048, 768, 128][..]), (F32, &[2048][..]));
-        assert!(route(gated, true, &[up, up, x, x, (DType::I32, &[8])]).starts_with("gemv_mma"));
+        assert!(route(gated, true, &[up, up, x, x, (DType::I32, &[8])]).starts_with(gemv));
         assert_eq!(route(Epilogue::Single, false, &[(F32, &[2048, 128]), x, x]), "gemv_small");
     }
 }

@@ -28,6 +28,8 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         "gemm_mma" if is_amd => vec![f16_matrix, &["v_pk_fma_f16"]],
         "int8_dp4a" | "int8_gemv" | "int8_gemv_fused" | "gemm_dp4a" | "gemv_dp4a" => vec![dot4],
         "gemv_float" | "gemm_float" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
+        "gemv_fused_dp4a" if kernel.formats.is_empty() => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
+        "gemv_fused_dp4a" => vec![dot4],
         "gemv_mma" if kernel.defines.contains(&("FLOAT16_WEIGHTS", 1)) => {
             vec![&["HMMA.16816"], &["UBLKCP", "LDGSTS"]]
         }
@@ -139,7 +141,9 @@ fn sample(target: &Target) -> Vec<Kernel> {
     let older: Vec<_> =
         targets_of(target.vendor()).take_while(|it| it != target).flat_map(|it| catalog(&it)).collect();
     let broad = if MAIN_TARGETS.contains(&name.as_str()) { of_every_file(&all) } else { Vec::new() };
-    let is_w4a8 = |kernel: &Kernel| kernel.file.ends_with("_dp4a") && kernel.formats.is_empty();
+    let is_w4a8 = |kernel: &Kernel| {
+        kernel.file.ends_with("_dp4a") && kernel.file != "gemv_fused_dp4a" && kernel.formats.is_empty()
+    };
     let is_checked = |kernel: &&Kernel| {
         let of_its_file = all.iter().filter(|other| other.file == kernel.file);
         let is_new = target.vendor() == Vendor::Nvidia && older.iter().all(|other| other.file != kernel.file);
@@ -262,9 +266,29 @@ fn a_compile_error_names_the_kernel_the_target_and_the_cause() {
 fn amd_permutes_bytes_as_cuda_defines_it() {
     for toolchain in ["gfx906", "gfx1100"].into_iter().filter_map(Toolchain::find) {
         let body = "x[0] = __uint_as_float(__byte_perm(0x33221100, 0x77665544, 0x3715));
-                    x[9] = __uint_as_float(__byte_perm(0x33221100, 0x77665544, 0x6240));";
+                    x[9] = __uint_as_float(__byte_perm(0x33221100, 0x77665544, 0x6240));
+                    x[5] = __uint_as_float(amdgcn::select_bytes(0x33221100, 0x77665544, 0x01060304));";
         let function = toolchain.compile_body(body).unwrap();
-        assert!(uses(&function, &["0x33771155"]) && uses(&function, &["0x66224400"]), "{function:?}");
+        let expected = ["0x33771155", "0x66224400", "0x11663344"];
+        assert!(expected.iter().all(|word| uses(&function, &[word])), "{function:?}");
+    }
+}
+
+/// The simulator cannot run these either, but the disassembler says which lane each reads.
+#[test]
+fn amd_shuffles_by_a_constant_mask_read_the_right_lane() {
+    const QUADS: [&str; 3] = ["quad_perm:[1,0,3,2]", "quad_perm:[2,3,0,1]", "quad_perm:[3,2,1,0]"];
+    let body: String = [1, 2, 3, 4, 8, 16]
+        .map(|mask| format!("x[threadIdx.x] = shuffle_xor(x[threadIdx.x], {mask});"))
+        .concat();
+    for (target, others) in [
+        ("gfx906", ["swizzle(SWAP,4)", "row_ror:8", "swizzle(SWAP,16)"]),
+        ("gfx1030", ["row_xmask:4", "row_ror:8", "v_permlanex16_b32"]),
+    ] {
+        let Some(toolchain) = Toolchain::find(target) else { return };
+        let function = toolchain.compile_body(&body).unwrap();
+        let mut lines = function.lines.iter();
+        assert!(QUADS.iter().chain(&others).all(|it| lines.any(|line| line.contains(it))), "{function:?}");
     }
 }
 

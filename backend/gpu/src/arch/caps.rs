@@ -27,6 +27,8 @@ pub struct Caps {
     pub wave_size: u32,
     /// The most shared memory that a block may take.
     pub shared_bytes: usize,
+    /// How many compute units the driver counts as one multiprocessor. RDNA's come in pairs.
+    pub compute_units: usize,
     /// None without tensor cores or matrix cores, or if no atom exists for them.
     pub mma: Option<Mma>,
     /// Whether it gets the fused GEMMs, whose stream-K passes partial sums between blocks. AMD's cards without `v_dot4` do not.
@@ -89,6 +91,7 @@ impl Caps {
 const PASCAL: Caps = Caps {
     wave_size: 32,
     shared_bytes: 48 << 10,
+    compute_units: 1,
     mma: None,
     stream_k: true,
     blocks_wait: true,
@@ -113,9 +116,15 @@ const BLACKWELL: Caps = Caps { pdl: true, tma: true, ..ADA };
 const HOPPER: Caps =
     Caps { shared_bytes: 227 << 10, clusters: true, wgmma: true, tuning: &tuning::H100, ..BLACKWELL };
 
-const RDNA: Caps =
-    Caps { shared_bytes: 64 << 10, blocks_wait: false, blas: &[], tuning: &tuning::RDNA3, ..PASCAL };
-const GCN: Caps = Caps { wave_size: 64, tuning: &tuning::CDNA2, ..RDNA };
+const RDNA: Caps = Caps {
+    shared_bytes: 64 << 10,
+    compute_units: 2,
+    blocks_wait: false,
+    blas: &[],
+    tuning: &tuning::RDNA3,
+    ..PASCAL
+};
+const GCN: Caps = Caps { wave_size: 64, compute_units: 1, tuning: &tuning::CDNA2, ..RDNA };
 
 /// By compute capability, such as 86. `is_specific` is the `a` in `sm_90a`.
 pub(super) fn nvidia(level: u32, is_specific: bool) -> Caps {

@@ -13,6 +13,8 @@ use super::{Int8Tiling, Tuning};
 pub enum GgufKernel {
     /// The GEMV on tensor cores.
     GemvMma,
+    /// The fused GEMV on DP4A, for cards that do not get that one.
+    GemvFusedDp4a,
     /// The GEMM that quantizes activations to INT8, on tensor cores or else on DP4A.
     GemmInt8,
     /// The GEMM that dequantizes weights to F16.
@@ -23,12 +25,14 @@ pub enum GgufKernel {
 
 impl GgufKernel {
     /// Every family.
-    pub const ALL: [Self; 4] = [Self::GemvMma, Self::GemmInt8, Self::GemmF16, Self::Simt];
+    pub const ALL: [Self; 5] =
+        [Self::GemvMma, Self::GemvFusedDp4a, Self::GemmInt8, Self::GemmF16, Self::Simt];
 
     /// Its name in reports and in the stored results.
     pub fn name(self) -> &'static str {
         match self {
             Self::GemvMma => "gemv_mma",
+            Self::GemvFusedDp4a => "gemv_fused_dp4a",
             Self::GemmInt8 => "gemm_int8",
             Self::GemmF16 => "gemm_f16",
             Self::Simt => "dp4a",
@@ -39,6 +43,7 @@ impl GgufKernel {
     pub fn of_file(file: &str) -> Option<Self> {
         match file {
             "gemv_mma" => Some(Self::GemvMma),
+            "gemv_fused_dp4a" => Some(Self::GemvFusedDp4a),
             "gemm_int8" => Some(Self::GemmInt8),
             "gemm_mma" | "gemm_wgmma" => Some(Self::GemmF16),
             "gemv_dp4a" | "gemm_dp4a" => Some(Self::Simt),

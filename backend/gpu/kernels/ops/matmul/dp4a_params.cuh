@@ -81,3 +81,18 @@ struct WeightRow {
 constexpr int FLOAT_ORIGIN = 0x4b400000;
 
 GYRE_INLINE float from_origin(int sum) { return __int_as_float(sum) - __int_as_float(FLOAT_ORIGIN); }
+
+// Adds the product of a sub-block of weights, whose format has `Features`, and one of activations.
+template <u32 Features>
+GYRE_INLINE float add_sub_block(float total, const SubBlock& weights, const uint4 (&quants)[2], const SubBlockTerms& terms) {
+    constexpr int PARTS = Features & HAS_HALF_SCALES ? 2 : 1;
+#pragma unroll
+    for (int part = 0; part < PARTS; ++part) {
+        const int quant_sum = PARTS == 2 ? terms.half_sum(part) : terms.sum();
+        int sum = dot16(quants[part], weights.half(part), FLOAT_ORIGIN - weights.zero_point * quant_sum);
+        if (PARTS == 1) sum = dot16(quants[1], weights.half(1), sum);
+        total = fmaf(from_origin(sum), terms.scale * weights.scales[part], total);
+        if (Features & HAS_OFFSETS) total = fmaf(terms.scale * float(quant_sum), weights.offsets[part], total);
+    }
+    return total;
+}

@@ -24,6 +24,7 @@ const CANDIDATES: &[MatmulCandidate] = &[
     gemv::SQUARE,
     gemv::SMALL,
     gemv::MMA,
+    gemv::DP4A,
     fp8::CANDIDATE,
     gemm::WGMMA,
     gemm::INT8,
@@ -48,5 +49,11 @@ pub(super) fn plan_w4a8(props: &DeviceProps, signature: &Signature, op: W4a8) ->
 }
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    [gemm::w4a8::catalog(target), candidate::kernels(CANDIDATES, target)].concat()
+    let mut kernels = [gemm::w4a8::catalog(target), candidate::kernels(CANDIDATES, target)].concat();
+    // The GTX 16 series shares Turing's bundle.
+    let small_turing = target.without_tensor_cores();
+    if small_turing != *target {
+        kernels.extend(candidate::kernels(&[gemv::DP4A], &small_turing));
+    }
+    kernels
 }

@@ -12,20 +12,6 @@ constexpr int RESIDENT_BLOCKS = ROWS > 1 ? (IS_HOPPER && !IS_W4A8 ? 4 : 3) : IS_
 // Of each column, asked for while the activations are still being quantized. More holds up the quantizer's loads.
 constexpr int PREFETCHED_BYTES = 256;
 
-GYRE_INLINE float add_sub_block(float total, const SubBlock& weights, const uint4 (&quants)[2], const SubBlockTerms& terms) {
-    constexpr u32 FEATURES = block_features(ONLY_FORMAT);
-    constexpr int PARTS = FEATURES & HAS_HALF_SCALES ? 2 : 1;
-#pragma unroll
-    for (int part = 0; part < PARTS; ++part) {
-        const int quant_sum = PARTS == 2 ? terms.half_sum(part) : terms.sum();
-        int sum = dot16(quants[part], weights.half(part), FLOAT_ORIGIN - weights.zero_point * quant_sum);
-        if (PARTS == 1) sum = dot16(quants[1], weights.half(1), sum);
-        total = fmaf(from_origin(sum), terms.scale * weights.scales[part], total);
-        if (FEATURES & HAS_OFFSETS) total = fmaf(terms.scale * float(quant_sum), weights.offsets[part], total);
-    }
-    return total;
-}
-
 GYRE_KERNEL(GEMV_THREADS, RESIDENT_BLOCKS) gyre_gemv_dp4a(const Dp4aParams p) {
     const WarpTile<ROWS, COLUMNS, GEMV_WARPS> warp_tile;
     if (warp_tile.lane < COLUMNS && !p.matmul.expert_ids.ids && blockIdx.y + blockIdx.z + p.matmul.first_group == 0) {
@@ -65,7 +51,7 @@ GYRE_KERNEL(GEMV_THREADS, RESIDENT_BLOCKS) gyre_gemv_dp4a(const Dp4aParams p) {
                 SubBlockTerms terms = p.terms[first_sub_blocks[r] + sub_block];
                 if (start + n * WARP >= p.sub_blocks) terms.scale = 0.0f;
 #pragma unroll
-                for (int c = 0; c < COLUMNS; ++c) acc[r][c] = add_sub_block(acc[r][c], weights[c], quants, terms);
+                for (int c = 0; c < COLUMNS; ++c) acc[r][c] = add_sub_block<block_features(ONLY_FORMAT)>(acc[r][c], weights[c], quants, terms);
             }
         }
     }

@@ -1,4 +1,4 @@
-// Activations as `gemv_mma` multiplies them: in blocks of 64 values, each with its own scales.
+// Activations as `gemv_mma` and `gemv_fused_dp4a` multiply them: in blocks of 64 values, each with its own scales.
 //
 // FLOAT16_WEIGHTS: 0 for GGUF weights, whose activation block is two sub-blocks of 8-bit quants and then their
 // `SubBlockTerms`, or for `fragment_mma.cuh` their `ScaledTerms`. 1 for F16 and BF16 weights, whose activation block is 64

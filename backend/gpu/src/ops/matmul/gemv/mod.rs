@@ -1,10 +1,13 @@
-//! Decode: fused linear layers with a small M, whose kernels use PDL to start on the weights early.
+//! Decode: fused linear layers with a small M. With PDL, the kernels start on the weights early.
 
+mod dp4a;
+mod dp4a_tiling;
 mod mma;
 mod small;
 mod square;
 pub(super) mod tiling;
 
+pub(super) use self::dp4a::CANDIDATE as DP4A;
 pub(super) use self::mma::CANDIDATE as MMA;
 pub(super) use self::small::CANDIDATE as SMALL;
 pub(super) use self::square::CANDIDATE as SQUARE;
