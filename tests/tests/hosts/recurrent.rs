@@ -108,3 +108,26 @@ fn build_9222_is_right() {
     ];
     in_an_older_host("llama-9222", &runs);
 }
+
+/// Whole models on AMD's matrix cores, after the first-use checks, and not on the vector kernels that back those up.
+#[test]
+#[ignore = "takes minutes"]
+fn llama_and_qwen35_match_the_cpu_on_rdna4() {
+    for (name, own_kernel) in [("llama", "attention_mma"), ("qwen35", "chunk_scan_mma")] {
+        let Some(models) = Models::write(&["f32", "q4_K"].map(|kind| format!("{name}.{kind}"))) else { return };
+        let subject = Subject::Gpu(Simulator::new("gfx1201"));
+        for options in ["--prompt 70 --singles 4", SEQUENCES] {
+            loses_no_more(&models, &subject, name, &["q4_K"], options)[0].assert_whole_on(subject.name());
+        }
+        // By now the verdicts are cached, so these launches are the model's.
+        let Subject::Gpu(machine) = &subject else { unreachable!() };
+        let earlier = machine.launches().len();
+        for options in ["--prompt 70 --singles 4", SEQUENCES] {
+            loses_no_more(&models, &subject, name, &["q4_K"], options);
+        }
+        let launches = machine.launches().split_off(earlier);
+        for kernel in ["gemm_mma", "gemm_int8", "gemv_fused_dp4a", "attention_mma", own_kernel] {
+            assert!(launches.contains(&format!("gyre_{kernel}")), "{name} never ran {kernel}");
+        }
+    }
+}

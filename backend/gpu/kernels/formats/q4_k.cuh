@@ -12,7 +12,9 @@ struct Q4_K : Block<144, 8, HAS_OFFSETS> {
         // The last four sub-blocks have their low bits in the third word, and their high bits above the first four's.
         const auto six_bits = [&](u32 word, int nibble) {
             const u32 first = word >> sub_block % 4 * 8, last = s.head[3] >> (sub_block % 4 * 8 + 4 * nibble);
-            return float(sub_block < 4 ? first & 63 : (last & 15) | (first >> 2 & 48));
+            // AMD's compiler would make branches of a choice between these expressions.
+            const u32 early = first & 63, late = (last & 15) | (first >> 2 & 48);
+            return float(sub_block < 4 ? early : late);
         };
         out.set_scale(low_half(s.head[0]) * six_bits(s.head[1], 0));
         out.set_offset(-(high_half(s.head[0]) * six_bits(s.head[2], 1)));
@@ -111,7 +113,7 @@ GYRE_INLINE FactoredOffset read_offset<Q4_K>(const u8* stage, u32 at, int batch,
 GYRE_INLINE void six_bit_scales_to_f16(u32& scale, u32& offset, int which, const u32 (&head)[4], u32 t) {
     const u32 byte = t % 2 * 2 + which;
     const auto scaled = [&](u32 word, int nibble, u32 super_scale) {
-        const u32 four = t < 2 ? byte_fields(word, 0, 6) : byte_fields(head[3], 4 * nibble, 4) | (word >> 2 & 0x30303030u);
+        const u32 early = byte_fields(word, 0, 6), late = byte_fields(head[3], 4 * nibble, 4) | (word >> 2 & 0x30303030u), four = t < 2 ? early : late;
         return fma_f16x2(sub_f16x2(__byte_perm(four, QUANT_ORIGIN, 0x5050 + 0x101 * byte), QUANT_ORIGIN), super_scale, 0);
     };
     scale = scaled(head[1], 0, repeat_half(head[0], 0));

@@ -17,6 +17,9 @@ constexpr int PASSES = TILE_M * SUBTILE_VECTORS / THREADS;
 constexpr int STAGES = 2;
 static_assert(STAGES * sizeof(Subtile) >= TILE_WARPS * sizeof(StripBuffer), "the stages serve as the strips' buffers");
 
+// What a stage adds to the packed rows' swizzle. On RDNA3, neighbouring lanes read rows that are eight apart.
+GYRE_INLINE u32 lower_swizzle(u32 row) { return row / 8 % 2 * 4; }
+
 // Registers hold a subtile from `fetch` to `deposit`. What lies past the tile repeats its end, so that no load needs a branch.
 struct SubtileLoader {
     u32 held[PASSES][4];
@@ -29,7 +32,7 @@ struct SubtileLoader {
 
     GYRE_INLINE void deposit(Subtile& stage) const {
 #pragma unroll
-        for (int pass = 0; pass < PASSES; ++pass) stage[pass * THREADS + threadIdx.x] = make_uint4(held[pass][0], held[pass][1], held[pass][2], held[pass][3]);
+        for (int pass = 0; pass < PASSES; ++pass) stage[pass * THREADS + (threadIdx.x ^ lower_swizzle(threadIdx.x / SUBTILE_VECTORS))] = make_uint4(held[pass][0], held[pass][1], held[pass][2], held[pass][3]);
     }
 };
 
@@ -55,7 +58,7 @@ GYRE_INLINE void multiply(Accumulators& acc, const SubtileFragments& weights, co
     };
     const auto load_b = [&](int i) {
         const uint4* const rows = stage + i % ACROSS * Atom::N * SUBTILE_VECTORS;
-        Atom::load_b(b[i % AHEAD], threadIdx.x % Atom::LANES, [&](u32 row, u32 lane) { return rows + (row * SUBTILE_VECTORS + (STEPS * lane ^ i / ACROSS ^ row % 8)); });
+        Atom::load_b(b[i % AHEAD], threadIdx.x % Atom::LANES, [&](u32 row, u32 lane) { return rows + (row * SUBTILE_VECTORS + (STEPS * lane ^ i / ACROSS ^ row % 8 ^ lower_swizzle(row))); });
     };
 #pragma unroll
     for (int i = 0; i < AHEAD; ++i) load_b(i);
