@@ -9,6 +9,7 @@ mod environment;
 mod faults;
 mod integrated;
 mod linear;
+mod matrix_cores;
 mod memory;
 mod messages;
 mod planted;
