@@ -25,7 +25,7 @@ pub enum Peak {
 impl Peak {
     /// Those that `target` has.
     pub fn available(target: &Target) -> Vec<Self> {
-        let mmas = [Self::F16Mma, Self::Int8Mma].into_iter().filter(|_| target.caps().has_mma_sync());
+        let mmas = [Self::F16Mma, Self::Int8Mma].into_iter().filter(|_| target.caps().mma.is_some());
         [Self::Dot4].into_iter().chain(mmas).collect()
     }
 
@@ -36,11 +36,12 @@ impl Peak {
 
     /// The operations of one launch, of which a multiply-add is two.
     pub fn operations(self, props: &DeviceProps) -> f64 {
-        // M, N and K of a thread's tile for `dot4`, and otherwise of a warp's.
+        // M, N and K of a thread's tile for `dot4`, and otherwise of a warp's or wavefront's.
+        let warps = (THREADS / props.target.caps().wave_size) as usize;
         let (tiles, [m, n, k]) = match self {
             Self::Dot4 => (THREADS as usize, [8, 8, 8]),
-            Self::Int8Mma => ((THREADS / WARP) as usize, [64, 32, 64]),
-            Self::F16Mma => ((THREADS / WARP) as usize, [64, 32, 32]),
+            Self::Int8Mma => (warps, [64, 32, 64]),
+            Self::F16Mma => (warps, [64, 32, 32]),
         };
         2.0 * (block_count(props) * tiles) as f64 * (STEPS * m * n * k) as f64
     }

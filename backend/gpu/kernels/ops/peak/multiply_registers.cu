@@ -21,14 +21,16 @@ struct Atom {
     static constexpr int A_WORDS = 1, B_WORDS = 1, ACCS = 1;
     static GYRE_INLINE void multiply(Acc* acc, const u32 (&a)[A_WORDS], const u32* b) { *acc = dot4(a[0], *b, *acc); }
 };
-constexpr int ROWS = 8, COLUMNS = 8;
+constexpr int ROWS = 8, COLUMNS = 8, REPEATING_LANE_BITS = 0;
 #else
 #if MMA_OPERAND_BYTES == 1
 using Atom = Mma<Int8>;
 #else
 using Atom = Mma<Float16<false>>;
 #endif
-constexpr int ROWS = 4, COLUMNS = 4;
+constexpr int ROWS = 64 / Atom::M, COLUMNS = 32 / Atom::N;
+// Where each lane holds a whole row, the lanes of a row must hold the same values.
+constexpr int REPEATING_LANE_BITS = Atom::A_WORDS == 4 * Atom::K_VECTORS ? Atom::LANES - Atom::M : 0;
 #endif
 
 // Marsaglia's xorshift. F16 values keep their random signs and mantissas, and lie between 1/8 and 2.
@@ -47,7 +49,7 @@ GYRE_INLINE void draw_fragments(u32 (&fragments)[Fragments][Words], u32& state) 
 
 GYRE_KERNEL(THREADS, 2) gyre_multiply_registers(const MultiplyRegistersParams p) {
     begin_kernel();
-    u32 state = (blockIdx.x * THREADS + threadIdx.x + 1) * 0x9e3779b9u;
+    u32 state = (blockIdx.x * THREADS + (threadIdx.x & ~REPEATING_LANE_BITS) + 1) * 0x9e3779b9u;
     u32 a[DEPTH * ROWS][Atom::A_WORDS], b[DEPTH * COLUMNS][Atom::B_WORDS];
     draw_fragments(a, state);
     draw_fragments(b, state);
