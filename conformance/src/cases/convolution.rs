@@ -12,6 +12,7 @@ pub const UNEVEN: Window =
 pub fn add(list: &mut List) {
     convolutions(list);
     views(list);
+    subnormals(list);
     volumes(list);
     padding_in_a_view(list);
     fused(list);
@@ -89,6 +90,33 @@ fn views(list: &mut List) {
     let op = Op::Convolution(Convolution { window: SAME_SIZE, bias: false });
     rounded(list, Small, op, vec![channels_last(F16, [3, 3, 34, 5]), channels_last(F32, [19, 5, 34, 2])]);
     rounded(list, Small, op, vec![Transposed.of(F32, [3, 3, 4, 7]), Gaps(3).of(F32, [21, 4, 4, 2])]);
+}
+
+/// Some matrix cores take subnormal operands for zeros. A device may scale them up, which must keep them all
+/// beside values under 64, and make no larger one overflow.
+fn subnormals(list: &mut List) {
+    for (operand, name) in ["weights", "images"].into_iter().enumerate() {
+        for (scale, first) in [(3e-5, 63.0), (1.0, 64.0), (1.0, -65504.0)] {
+            list.problem(
+                Small,
+                format!("convolution of {name} near {scale:e}, beside {first}"),
+                move |rng| {
+                    let inputs = [Dense.of(F16, [3, 3, 5, 3]), Dense.of(F32, [9, 4, 5, 2])];
+                    let draw = |(number, desc): (usize, TensorDesc)| {
+                        let mut values = random::activations(rng, desc.values());
+                        if number == operand {
+                            values.iter_mut().for_each(|value| *value *= scale);
+                            values[0] = first;
+                        }
+                        values.iter_mut().for_each(|value| *value = f16::from_f32(*value).to_f32());
+                        holding(desc, &values)
+                    };
+                    let op = Op::Convolution(Convolution { window: SAME_SIZE, bias: false });
+                    Problem::new(op, inputs.into_iter().enumerate().map(draw).collect(), None)
+                },
+            );
+        }
+    }
 }
 
 fn volumes(list: &mut List) {

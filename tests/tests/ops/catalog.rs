@@ -140,13 +140,15 @@ fn image_ops() -> [Signature; 6] {
     ]
 }
 
-/// The convolutions of VAEs and upscalers, by their taps across and their outputs.
-fn convolutions() -> [Signature; 6] {
-    [(3, 3), (3, 64), (3, 96), (1, 64), (1, 128), (1, 512)].map(|(taps, outputs)| {
+/// The convolutions of VAEs and upscalers, by their taps across, their outputs and the size of the image.
+fn convolutions() -> Vec<Signature> {
+    let frames = [(3, 3), (3, 64), (3, 96), (1, 64), (1, 128), (1, 512)].map(|layer| (layer, [832, 480]));
+    let tiles = [56, 96, 160].map(|side| ((3, 64), [side; 2]));
+    Vec::from_iter(frames.into_iter().chain(tiles).map(|((taps, outputs), [width, height])| {
         let op = Op::Convolution(Convolution { window: Window::new([taps, taps, 1]), bias: false });
         let weights = [taps as usize, taps as usize, 96, outputs];
-        signature(op, &[(DType::F16, &weights), (DType::F32, &[832, 480, 96])], 1)
-    })
+        signature(op, &[(DType::F16, &weights), (DType::F32, &[width, height, 96])], 1)
+    }))
 }
 
 fn fused_ops() -> [Signature; 6] {

@@ -13,6 +13,9 @@
 #define GYRE_MMA_CDNA2 5
 #define GYRE_MMA_CDNA3 6
 
+// Whether the atoms take subnormal F16 and BF16 operands for zeros.
+constexpr bool MMA_FLUSHES_SUBNORMALS = GYRE_MMA == GYRE_MMA_CDNA2;
+
 // The types of operands.
 struct Int8 {
     using Acc = int;
@@ -88,6 +91,12 @@ struct Mma : MmaLayout {
     // As `load_b`, from 16-bit values that are stored as K rows of N.
     template <class I, class At>
     static GYRE_INLINE void load_b_transposed(u32 (&b)[B_ATOMS * B_WORDS], I lane, At at) { ptx::ldmatrix_trans(b, at(lane % 16, lane / 16)); }
+
+    // From a lane's accumulators of the atoms that span K, packed in pairs.
+    static GYRE_INLINE void assemble_a(u32 (&a)[A_WORDS], const u32* share) {
+#pragma unroll
+        for (int i = 0; i < A_WORDS; ++i) a[i] = share[i];
+    }
 
     // Over half of K, for which each of a lane's rows of A has one word, and so has B. It takes no BF16.
     static GYRE_INLINE void multiply_half(Acc* acc, u32 upper, u32 lower, u32 b) {

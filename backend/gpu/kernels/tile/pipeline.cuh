@@ -85,7 +85,10 @@ struct TileLoader {
 // loaders, and `begin(stage)` and `compute(stage)` see what they brought. The next fetch comes between those two, so
 // `begin` is for reads that must not queue behind it. K tiles are fetched in order. A few past the last are fetched too,
 // and must read nothing out of bounds: with no branch, the loads can be scheduled among the arithmetic.
-template <int Stages, class Fetch, class Deposit, class Begin, class Compute>
+//
+// With `DepositsFirst`, registers hold one more K tile, which is deposited just before the next is fetched. That is for
+// deposits with branches, past which AMD's compiler would sink the MMAs, so that they hid no latency.
+template <int Stages, bool DepositsFirst = false, class Fetch, class Deposit, class Begin, class Compute>
 GYRE_INLINE void run_pipeline(int k_tiles, Fetch fetch, Deposit deposit, Begin begin, Compute compute) {
     const auto start_loading = [&](int k_tile, int stage) {
         fetch(k_tile, stage);
@@ -99,6 +102,8 @@ GYRE_INLINE void run_pipeline(int k_tiles, Fetch fetch, Deposit deposit, Begin b
         deposit(k_tile);
     }
     int stage = 0, spare = Stages - 1;
+    static_assert(!(DepositsFirst && GYRE_CP_ASYNC), "an asynchronous copy would overwrite the stage in use");
+    if constexpr (DepositsFirst) fetch(Stages - 1, spare);
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
 #if GYRE_CP_ASYNC
@@ -107,9 +112,10 @@ GYRE_INLINE void run_pipeline(int k_tiles, Fetch fetch, Deposit deposit, Begin b
         // This stage is now whole, and every thread is done with the spare one.
         __syncthreads();
         begin(stage);
-        start_loading(k_tile + Stages - 1, spare);
+        if constexpr (DepositsFirst) deposit(spare), fetch(k_tile + Stages, stage);
+        else start_loading(k_tile + Stages - 1, spare);
         compute(stage);
-        deposit(spare);
+        if constexpr (!DepositsFirst) deposit(spare);
         spare = stage;
         stage = stage + 1 == Stages ? 0 : stage + 1;
     }

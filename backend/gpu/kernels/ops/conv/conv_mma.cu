@@ -1,49 +1,57 @@
-// Convolution as an implicit GEMM on mma.sync, for a strip of one image. `tile.cuh` has the scheme and the macros.
+// Convolution as an implicit GEMM on the MMA atom, for a strip of one image. `tile.cuh` has the scheme and the macros.
 #include "tile/pipeline.cuh"
+#include "tile/vector_loader.cuh"
+#include "ops/conv/subnormals.cuh"
 #include "ops/conv/tile.cuh"
 
-using Atom = Mma<Float16<false>>;
-static_assert(Atom::LANES == WARP && Atom::M * THREADS / WARP == SUBTILE && Atom::K_VECTORS == 2, "the warps share a subtile as those of a wgmma do");
+// For one step along K, and for as many as make each lane load whole vectors, which have no bank conflicts.
+using StepAtom = Mma<Float16<false>>;
+constexpr int DEEP_STEPS = MMA_VECTOR_BYTES > 32 ? MMA_VECTOR_BYTES / 32 : 1;
+using DeepAtom = Mma<Float16<false>, 32 * DEEP_STEPS>;
+static_assert(StepAtom::K_VECTORS == 2 && K_STEPS % DEEP_STEPS <= 1, "the atoms must cover a K tile");
 
-// Copies `Count` consecutive vectors to shared memory in two moves, as a TileLoader does.
-template <int Count>
-struct VectorLoader {
-    static constexpr int PASSES = (Count + THREADS - 1) / THREADS;
+// Beside many accumulators, AMD's compiler would load more than so many words of B ahead, and spill.
+constexpr int MAX_B_WORDS = 32;
 
-    uint4 held[PASSES];
-
-    static GYRE_INLINE bool has(int pass) { return (pass + 1) * THREADS <= Count || pass * THREADS + threadIdx.x < Count; }
-
-    GYRE_INLINE void fetch(uint4* shared, const uint4* global) {
+template <class Atom>
+GYRE_INLINE void multiply_steps(Accs& acc, const Stage& stage, int first_step, int lane, int first_row) {
+    constexpr bool IS_DEEP = Atom::K_VECTORS > 2;
+    const auto step = [&](int vector) { return IS_DEEP ? first_step + vector / 2 : first_step; };
+    const auto half = [](int vector) { return IS_DEEP ? vector % 2 : vector; };
+    u32 a[SUBTILES][Atom::A_WORDS];
 #pragma unroll
-        for (int pass = 0; pass < PASSES; ++pass) {
-#if GYRE_CP_ASYNC
-            if (has(pass)) ptx::cp_async(shared + threadIdx.x + pass * THREADS, global + threadIdx.x + pass * THREADS, 16);
-#else
-            if (has(pass)) held[pass] = global[threadIdx.x + pass * THREADS];
-#endif
-        }
-    }
-
-    GYRE_INLINE void deposit(uint4* shared) {
+    for (int i = 0; i < SUBTILES; ++i) Atom::load_a(a[i], lane, [&](int r, int v) { return stage.pixel(step(v), half(v), i * SUBTILE + first_row + r); });
 #pragma unroll
-        for (int pass = 0; pass < PASSES; ++pass) {
-            if (!GYRE_CP_ASYNC && has(pass)) shared[threadIdx.x + pass * THREADS] = held[pass];
+    for (int atom = 0; atom < TILE_FILTERS / Atom::N; atom += Atom::B_ATOMS) {
+        u32 b[Atom::B_ATOMS * Atom::B_WORDS];
+        Atom::load_b(b, lane, [&](int r, int v) { return stage.weight(step(v), half(v), atom * Atom::N + r); });
+#pragma unroll
+        for (int i = 0; i < SUBTILES * Atom::B_ATOMS; ++i) {
+            const int subtile = i / Atom::B_ATOMS, j = i % Atom::B_ATOMS;
+            Atom::multiply(acc[subtile] + (atom + j) * Atom::ACCS, a[subtile], b + j * Atom::B_WORDS);
         }
+        if ((atom + Atom::B_ATOMS) * Atom::B_WORDS % MAX_B_WORDS == 0 && SUBTILES * SUBTILE_ACCS > 64) pin_order();
     }
-};
+}
 
-GYRE_KERNEL(THREADS, 2) gyre_conv_mma(const ConvTileParams p) {
+template <class Loader>
+GYRE_INLINE void deposit(Loader& loader, uint4* shared, u32 excess) {
+    if constexpr (MMA_FLUSHES_SUBNORMALS) scale_up(loader.held, excess);
+    loader.deposit(shared);
+}
+
+GYRE_SCALING_KERNEL(THREADS, 2) gyre_conv_mma(const ConvTileParams p) {
     Stage* const stages = reinterpret_cast<Stage*>(dynamic_shared());
-    const int lane = threadIdx.x % WARP, first_row = threadIdx.x / WARP * Atom::M;
+    const int lane = threadIdx.x % MmaLayout::LANES, first_row = threadIdx.x / MmaLayout::LANES * MmaLayout::M;
     const Tile tile(p);
     KTiles next(p, tile);
-    VectorLoader<READ_PIXELS> pixels[GROUPS] = {};
-    VectorLoader<WEIGHT_VECTORS> weights = {};
+    VectorLoader<READ_PIXELS, THREADS> pixels[GROUPS] = {};
+    VectorLoader<WEIGHT_VECTORS, THREADS> weights = {};
     Accs acc = {};
 
     begin_kernel();
-    run_pipeline<STAGES>(
+    const Excess excess = MMA_FLUSHES_SUBNORMALS ? Excess::before(p.weights) : Excess{};
+    run_pipeline<STAGES, GYRE_HIP>(
         p.k_tiles,
         [&](int k_tile, int stage) {
             if (k_tile >= p.k_tiles) return;
@@ -54,27 +62,18 @@ GYRE_KERNEL(THREADS, 2) gyre_conv_mma(const ConvTileParams p) {
         },
         [&](int stage) {
 #pragma unroll
-            for (int group = 0; group < GROUPS; ++group) pixels[group].deposit(stages[stage].pixels[group]);
-            weights.deposit(stages[stage].weights);
+            for (int group = 0; group < GROUPS; ++group) deposit(pixels[group], stages[stage].pixels[group], excess.pixels);
+            deposit(weights, stages[stage].weights, excess.filters);
         },
         [](int) {},
         [&](int stage) {
 #pragma unroll
-            for (int step = 0; step < K_STEPS; ++step) {
-                u32 a[SUBTILES][Atom::A_WORDS];
-#pragma unroll
-                for (int i = 0; i < SUBTILES; ++i) Atom::load_a(a[i], lane, [&](int r, int v) { return stages[stage].pixel(step, v, i * SUBTILE + first_row + r); });
-#pragma unroll
-                for (int atom = 0; atom < TILE_FILTERS / Atom::N; atom += Atom::B_ATOMS) {
-                    u32 b[Atom::B_ATOMS * Atom::B_WORDS];
-                    Atom::load_b(b, lane, [&](int r, int v) { return stages[stage].weight(step, v, atom * Atom::N + r); });
-#pragma unroll
-                    for (int i = 0; i < SUBTILES * Atom::B_ATOMS; ++i) {
-                        const int subtile = i / Atom::B_ATOMS, j = i % Atom::B_ATOMS;
-                        Atom::multiply(acc[subtile] + (atom + j) * Atom::ACCS, a[subtile], b + j * Atom::B_WORDS);
-                    }
-                }
-            }
+            for (int step = 0; step + DEEP_STEPS <= K_STEPS; step += DEEP_STEPS) multiply_steps<DeepAtom>(acc, stages[stage], step, lane, first_row);
+            if constexpr (K_STEPS % DEEP_STEPS > 0) multiply_steps<StepAtom>(acc, stages[stage], K_STEPS - 1, lane, first_row);
         });
+    if constexpr (MMA_FLUSHES_SUBNORMALS) {
+#pragma unroll
+        for (int i = 0; i < SUBTILES * SUBTILE_ACCS; ++i) acc[i / SUBTILE_ACCS][i % SUBTILE_ACCS] *= inverse_scale(excess);
+    }
     store_tile(p, tile, acc, [] { __syncthreads(); });
 }

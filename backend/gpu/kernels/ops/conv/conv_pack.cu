@@ -4,7 +4,10 @@
 // The filters become `[filters of a tile, 2 vectors, steps along K, tiles]`. The strip becomes `[width, height, depth,
 // copies along each axis, vectors]`, with its padding written out. An axis along which a tap cannot read a shifted run of
 // the same pixels, as one with a stride, has a copy for each tap.
+//
+// If the MMA flushes subnormals, it also notes each operand's `Excess`, which a launch with nothing to pack clears first.
 #include "ops/conv/operands.cuh"
+#include "ops/conv/subnormals.cuh"
 #include "ops/conv/window.cuh"
 
 constexpr int THREADS = 256;
@@ -71,6 +74,7 @@ GYRE_INLINE void pack_filter(const ConvPackParams& p, u32 rest) {
     const u8* const source = item.data + p.filters.offset(x, y, z, block * CHANNELS);
     u16 f16[CHANNELS];
     load(f16, source, p.filters.channel_stride, item.has(x, y) ? int(p.channels - block * CHANNELS) : 0);
+    if constexpr (MMA_FLUSHES_SUBNORMALS) note_excess(Excess::before(p.packed_filters).filters, f16);
     const u32 taps = p.axes[0].taps * p.axes[1].taps * p.axes[2].taps, tap = (z * p.axes[1].taps + y) * p.axes[0].taps + x;
     const u32 step = filter / p.tile_filters * p.blocks * taps + (block / p.tile_blocks * taps + tap) * p.tile_blocks + block % p.tile_blocks;
     store(p.packed_filters + 2 * step * p.tile_filters + filter % p.tile_filters, p.tile_filters, f16);
@@ -99,6 +103,7 @@ GYRE_INLINE void pack_pixel(const ConvPackParams& p, u32 index) {
     u16 f16[CHANNELS];
 #pragma unroll
     for (int i = 0; i < CHANNELS; ++i) f16[i] = float_to_half(values[i]);
+    if constexpr (MMA_FLUSHES_SUBNORMALS) note_excess(Excess::before(p.packed_filters).pixels, f16);
     store(p.packed_strip + index + block * pixels, pixels, f16);
 }
 
@@ -107,4 +112,5 @@ GYRE_KERNEL(THREADS, 4) gyre_conv_pack(const GYRE_IN_PLACE ConvPackParams p) {
     const u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index < p.filter_threads) pack_filter(p, index);
     else if (index < p.threads) pack_pixel(p, index - p.filter_threads);
+    else if (MMA_FLUSHES_SUBNORMALS && index == 0) Excess::before(p.packed_filters) = {};
 }

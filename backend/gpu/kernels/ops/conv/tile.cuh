@@ -30,16 +30,15 @@ struct ConvTileParams {
     float slope, factor;
 };
 
-// The threads that compute a tile.
-constexpr int THREADS = 128;
-// Each warp has 16 rows of each subtile.
-constexpr int SUBTILE = 64, SUBTILES = TILE_PIXELS / SUBTILE;
+// Four warps or wavefronts compute a tile, and each has an atom's rows of each subtile, as in a wgmma.
+constexpr int THREADS = 4 * MmaLayout::LANES;
+constexpr int SUBTILE = 4 * MmaLayout::M, SUBTILES = TILE_PIXELS / SUBTILE, SUBTILE_ACCS = TILE_FILTERS / MmaLayout::N * MmaLayout::ACCS;
 // The steps of 16 along K in a K tile, and its groups of eight channels.
 constexpr int K_STEPS = TILE_TAPS == 3 ? 3 : 2, GROUPS = TILE_TAPS == 3 ? 2 : 4;
 constexpr int READ_PIXELS = TILE_PIXELS + TILE_TAPS - 1;
 constexpr int WEIGHT_VECTORS = K_STEPS * 2 * TILE_FILTERS;
 
-using Accs = float[SUBTILES][TILE_FILTERS / 2];
+using Accs = float[SUBTILES][SUBTILE_ACCS];
 
 // A vector holds eight channels. Any eight consecutive ones cover all the banks, so there is no swizzle.
 struct Stage {
@@ -87,11 +86,12 @@ struct KTiles {
 
 // The epilogue transposes so many filters at a time through shared memory, so that a warp stores whole lines.
 constexpr int PASS_FILTERS = 32, WARP_FILTERS = PASS_FILTERS / (THREADS / WARP), LANE_PIXELS = TILE_PIXELS / WARP;
-// The padding spreads a warp's accumulators over all the banks.
-using Sums = float[PASS_FILTERS][TILE_PIXELS + 4];
+// If neighbouring lanes hold the same pixel, padding spreads their accumulators over all the banks.
+constexpr int SUMS_PITCH = TILE_PIXELS + (MmaLayout::ROW_LANE_STEP == 1 ? 4 : 0);
+using Sums = float[PASS_FILTERS][SUMS_PITCH];
 
 // Stores the `sums` of a warp's filters from `first` on. `places` are those of a lane's pixels in their frame of results.
-GYRE_INLINE void store_filters(const ConvTileParams& p, const Tile& tile, const float (*sums)[TILE_PIXELS + 4], int first, const int (&places)[LANE_PIXELS]) {
+GYRE_INLINE void store_filters(const ConvTileParams& p, const Tile& tile, const float (*sums)[SUMS_PITCH], int first, const int (&places)[LANE_PIXELS]) {
     const int lane = threadIdx.x % WARP, count = min(WARP_FILTERS, p.filters - first);
     if (p.results.phases[0] * p.results.phases[1] > 1) {
 #pragma unroll 1
@@ -144,10 +144,12 @@ GYRE_INLINE void store_filters(const ConvTileParams& p, const Tile& tile, const 
 // It overwrites the stages, to which no copy may be under way. `sync` is a barrier of the tile's threads.
 template <class Sync>
 GYRE_INLINE void store_tile(const ConvTileParams& p, const Tile& tile, const Accs& acc, Sync sync) {
-    using Layout = Accumulators16x8;
+    using Layout = MmaLayout;
     constexpr int PASS_ACCS = PASS_FILTERS / Layout::N * Layout::ACCS;
     Sums& sums = *reinterpret_cast<Sums*>(dynamic_shared());
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    constexpr int ATOM_WARPS = Layout::LANES / WARP;
+    const int atom_lane = warp % ATOM_WARPS * WARP + lane, atom_warp = warp / ATOM_WARPS;
     // Negative for a row that is not stored.
     int places[LANE_PIXELS];
 #pragma unroll
@@ -161,8 +163,8 @@ GYRE_INLINE void store_tile(const ConvTileParams& p, const Tile& tile, const Acc
 #pragma unroll
         for (int i = 0; i < SUBTILES * PASS_ACCS; ++i) {
             const int subtile = i / PASS_ACCS, own = i % PASS_ACCS;
-            const int row = subtile * SUBTILE + warp * Layout::M + Layout::first_row(lane) + Layout::row_offset(Layout::row_of(own));
-            sums[Layout::first_column(lane) + Layout::column_offset(Layout::column_of(own))][row] = acc[subtile][pass * PASS_ACCS + own];
+            const int row = subtile * SUBTILE + atom_warp * Layout::M + Layout::first_row(atom_lane) + Layout::row_offset(Layout::row_of(own));
+            sums[Layout::first_column(atom_lane) + Layout::column_offset(Layout::column_of(own))][row] = acc[subtile][pass * PASS_ACCS + own];
         }
         sync();
         store_filters(p, tile, sums + warp * WARP_FILTERS, tile.filter + pass * PASS_FILTERS + warp * WARP_FILTERS, places);

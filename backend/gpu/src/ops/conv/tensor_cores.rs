@@ -26,7 +26,7 @@ const MIN_SM_PIXELS: usize = 32;
 const PACK: Kernel = Kernel::new("conv_pack", Vec::new());
 
 pub(super) const CANDIDATE: ConvCandidate = ConvCandidate {
-    requires: |caps| caps.has_mma_sync(),
+    requires: |caps| caps.mma.is_some(),
     kernels: |target| {
         Tile::all(target.caps()).map(|tile| tile.kernel(&target.caps())).chain([PACK]).collect()
     },
@@ -47,7 +47,8 @@ struct TensorCores {
     blocks: usize,
     /// No strip is larger.
     first_strip: Strip,
-    /// The offset of the packed strip in scratch, after the filters.
+    /// The offsets in scratch of the packed filters and strip.
+    filters_offset: u64,
     strip_offset: u64,
     scratch: Scratch,
     is_small: bool,
@@ -94,14 +95,16 @@ impl TensorCores {
         let waves = |tile: &Tile| {
             (first_strip.tiles(tile.pixels) * filters.div_ceil(tile.filters)).div_ceil(sm_count)
         };
-        let tile = tiles().min_by_key(|tile| waves(tile) * tile.cost())?;
+        let tile = tiles().min_by_key(|tile| waves(tile) * tile.cost(&caps))?;
         let filter_bytes = bytes_for(tile);
         if gemm.weight_type != DType::F16 || filter_bytes > MAX_FILTER_BYTES {
             return None;
         }
 
         let mut scratch = Scratch::default();
-        scratch.reserve(filter_bytes);
+        // For the `Excess` of `subnormals.cuh`.
+        scratch.reserve(if caps.has_exact_f16_mma() { 0 } else { VECTOR_BYTES });
+        let filters_offset = scratch.reserve(filter_bytes);
         // The last tile reads past the strip.
         let strip_offset = scratch
             .reserve(first_strip.pixels() * blocks * BLOCK_BYTES + Tile::MAX_READ_PIXELS * VECTOR_BYTES);
@@ -117,6 +120,7 @@ impl TensorCores {
             kernel: tile.kernel(&caps),
             blocks,
             first_strip,
+            filters_offset,
             strip_offset,
             scratch,
             is_small: !is_fused && patches.per_image() < MIN_SM_PIXELS * sm_count,
@@ -149,7 +153,7 @@ impl TensorCores {
         let params = ConvPackParams {
             filters: ConvOperand::filters(gemm, after(inputs.weights, self.first_weight)),
             parts: array::from_fn::<_, { FusedConvolution::MAX_PARTS }, _>(part),
-            packed_filters: scratch,
+            packed_filters: scratch + self.filters_offset,
             packed_strip: scratch + self.strip_offset,
             axes: [0, 1, 2].map(|axis| strip.window(patches, axis)),
             sizes: strip.sizes.map(count),
@@ -176,7 +180,7 @@ impl TensorCores {
         let results =
             ConvResults::new(gemm, at.outputs[0], [strip.places[1].start, strip.places[2].start, image]);
         let params = ConvTileParams {
-            weights: at.scratch,
+            weights: at.scratch + self.filters_offset,
             x: at.scratch + self.strip_offset,
             bias: inputs.bias.unwrap_or(0),
             residual: inputs.residual.map_or(0, |residual| residual + (results.data - at.outputs[0])),
@@ -214,6 +218,15 @@ impl Launcher for TensorCores {
     fn launch(&self, stream: &mut dyn Dispatch, at: &Addresses<'_>) -> Result<(), Error> {
         let (patches, inputs) = (&self.gemm.patches, self.op.inputs(at.inputs)?);
         let along = |axis: usize| passes(patches.places[axis], self.first_strip.places[axis].len());
+        if !self.caps.has_exact_f16_mma() {
+            // With nothing to pack, it clears the `Excess`.
+            let packed_filters = at.scratch + self.filters_offset;
+            stream.launch(
+                &PACK,
+                blocks(1, WARP),
+                &ConvPackParams { packed_filters, ..Zeroable::zeroed() },
+            )?;
+        }
         for image in 0..patches.images {
             for frames in along(2) {
                 for strip in along(1).map(|rows| Strip::new(patches, rows, frames.clone())) {
