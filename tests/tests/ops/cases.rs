@@ -224,6 +224,18 @@ fn simulated_turing_attends_on_tensor_cores() {
 }
 
 #[test]
+fn simulated_cdna2_keeps_the_subnormals_of_a_convolution() {
+    simulate(Simulator::new("gfx90a"), Int8Preference::Auto, "convolution of");
+}
+
+#[test]
+fn simulated_rdna3_runs_a_delta_net_in_chunks() {
+    let simulator = Simulator::new("gfx1100").lane_order(LaneOrder::Reverse);
+    passes(&subjects::simulated(&simulator, Int8Preference::Auto), Size::Small, "gated_delta_net of one key");
+    assert!(simulator.launches().iter().any(|kernel| kernel == "gyre_chunk_scan_mma"));
+}
+
+#[test]
 fn a_simulated_card_with_many_sms_merges_many_splits_of_the_keys() {
     for sm_count in [24, 64] {
         simulate(

@@ -53,15 +53,24 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         // `wgmma` and TMA.
         "int8_wgmma" => vec![&["IGMMA"], &["UTMALDG"]],
         "conv_wgmma" => vec![&["HGMMA"], &["UBLKCP"]],
+        "conv_mma" if target.gfx_version().is_some() => vec![&["16x16x16_f16", "16x16x16f16"]],
         "conv_mma" if target.compiled_level() < 80 => vec![&["HMMA.1688.F32"], &["LDSM"]],
         "conv_mma" => vec![&["HMMA.16816.F32"], &["LDSM"], &["LDGSTS"]],
-        "chunk_solve_mma" if kernel.defines.contains(&("CHANNEL_DECAY", 1)) => vec![&["FFMA"]],
+        "chunk_solve_mma" if kernel.defines.contains(&("CHANNEL_DECAY", 1)) => {
+            vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]]
+        }
+        "chunk_solve_mma" | "chunk_scan_mma" if target.gfx_version().is_some() => {
+            vec![&["16x16x16_bf16", "16x16x16bf16"]]
+        }
         "chunk_solve_mma" => vec![&["HMMA.16816.F32.BF16"], &["LDSM"]],
         "chunk_scan_mma" => vec![&["HMMA.16816.F32.BF16"], &["LDSM.16.MT88"], &["LDGSTS"]],
         "lightning_mma" if target.compiled_level() < 80 => vec![&["HMMA.1688.F32"]],
         "lightning_mma" => vec![&["HMMA.16816.F32"]],
         "conv_f32" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
-        "multiply_registers" => vec![[dot4, &["IMMA"], &["HMMA"]][kernel.defines[0].1 as usize]],
+        "multiply_registers" => {
+            let int8 = &["IMMA", "v_wmma_i32", "v_mfma_i32"];
+            vec![[dot4, int8, &["HMMA", "v_wmma_f32", "v_mfma_f32"]][kernel.defines[0].1 as usize]]
+        }
         "dp4a_prologue" => vec![],
         file if file.contains("mma") || file.contains("dp4a") => {
             panic!("say which instructions {file}.cu must use")

@@ -19,7 +19,7 @@ using Atom = Mma<Float16<true>>;
 // Narrower keys are padded with zeros.
 constexpr int CHUNK = 16, KEY_WIDTH = 128, KEY_VECTORS = KEY_WIDTH / 8;
 static_assert(Atom::M == CHUNK && Atom::K == CHUNK && Atom::N * Atom::B_ATOMS == CHUNK, "a chunk is one step of the atom");
-static_assert(Atom::ADJACENT_COLUMNS == 2 && Atom::LANE_ROWS == 2, "accumulators must pack into A fragments");
+static_assert(Atom::ADJACENT_COLUMNS % 2 == 0, "accumulators are packed in pairs");
 
 enum Part { HIGH, LOW };
 
@@ -31,10 +31,16 @@ struct ChunkTile {
     GYRE_INLINE uint4* at(int token, int vector) { return vectors + token * Vectors + (vector ^ token % 8); }
 };
 
+// AMD's atoms would transpose value by value, so the solve does that once for all of the scan's warps.
+constexpr bool STORES_TRANSPOSE = GYRE_HIP;
+
 // Of a key head. With CHANNEL_DECAY it is of a head, and holds E Q, E K and F K in place of Q and K.
-enum { QUERIES, KEYS, UPDATE_KEYS = CHANNEL_DECAY ? 2 : KEYS };
+enum { QUERIES, KEYS, UPDATE_KEYS = CHANNEL_DECAY || STORES_TRANSPOSE ? 2 : KEYS };
 struct KeyTiles {
     ChunkTile<KEY_VECTORS> parts[UPDATE_KEYS + 1][2];
+
+    // With STORES_TRANSPOSE, a vector of the update's keys holds eight tokens of one channel.
+    GYRE_INLINE uint4* transposed(int part, int channel, int vector) { return parts[UPDATE_KEYS][part].vectors + vector * KEY_WIDTH + channel; }
 };
 
 struct HeadTile {
@@ -52,8 +58,20 @@ GYRE_INLINE i64 tile_index(const RecurrenceParams& p, int groups, int group, int
 }
 
 GYRE_INLINE void split_pair(float even, float odd, u32& high, u32& low) {
+#if GYRE_HIP
+    // No instruction converts to BF16, so each part gets half a unit in its last place and is truncated. The remainder gets
+    // that in floating point, which keeps every NaN.
+    const auto rounded = [](float value) { return (__float_as_uint(value) + 0x8000) & 0xffff0000u; };
+    const auto remainder = [&](float value) {
+        const float rest = value - __uint_as_float(rounded(value));
+        return __float_as_uint(fmaf(__uint_as_float(__float_as_uint(rest) & 0xff800000u), 0x1p-8f, rest));
+    };
+    high = __byte_perm(rounded(even), rounded(odd), 0x7632);
+    low = __byte_perm(remainder(even), remainder(odd), 0x7632);
+#else
     high = pack_pair<true>(even, odd);
     low = pack_pair<true>(even - __uint_as_float(high << 16), odd - __uint_as_float(high & 0xffff0000u));
+#endif
 }
 
 // A lane's accumulators of a square tile, and the two parts of such a tile as an operand.

@@ -3,10 +3,15 @@
 // A warp keeps Atom::M value columns of a head's state in its accumulators. It works on the transposes of the
 // equations in chunk.cuh, so each result is the A operand of the next product and never leaves its registers. The
 // warps of a CTA share only the chunk's tiles.
+//
+// Without cp.async, the next chunk passes through registers, which those warps cannot spare. So as many producer warps
+// come before them, and only copy.
 #include "ops/recurrent/chunk.cuh"
 #include "tile/pipeline.cuh"
+#include "tile/vector_loader.cuh"
 
-constexpr int WARPS = 4, THREADS = WARPS * WARP, STAGES = 3, KEY_STEPS = KEY_WIDTH / CHUNK, CTA_COLUMNS = WARPS * Atom::M;
+constexpr int WARPS = 4, THREADS = WARPS * Atom::LANES, KEY_STEPS = KEY_WIDTH / CHUNK, CTA_COLUMNS = WARPS * Atom::M;
+constexpr int STAGES = GYRE_CP_ASYNC ? 3 : 2, PRODUCERS = GYRE_CP_ASYNC ? 0 : THREADS;
 
 struct Stage {
     KeyTiles keys;
@@ -18,10 +23,19 @@ struct Stage {
 using Square = float[SQUARE_ACCS];
 
 GYRE_INLINE void split(SplitOperand& parts, const Square& values) {
+    u32 shares[2][SQUARE_ACCS / 2];
 #pragma unroll
-    for (int i = 0; i < Atom::A_WORDS; ++i) split_pair(values[2 * i], values[2 * i + 1], parts[HIGH][i], parts[LOW][i]);
+    for (int i = 0; i < SQUARE_ACCS / 2; ++i) split_pair(values[2 * i], values[2 * i + 1], shares[HIGH][i], shares[LOW][i]);
+    Atom::assemble_a(parts[HIGH], shares[HIGH]), Atom::assemble_a(parts[LOW], shares[LOW]);
 }
 
+// Keeps AMD's compiler from putting off whole steps, and holding their operands meanwhile.
+GYRE_INLINE void pin(Square& values) {
+#pragma unroll
+    for (float& value : values) pin_register(value);
+}
+
+#if GYRE_CP_ASYNC
 template <class Tile>
 GYRE_INLINE void copy_async(Tile& to, const Tile* from, bool is_inside) {
     constexpr int VECTORS = sizeof(Tile) / sizeof(uint4);
@@ -33,18 +47,21 @@ GYRE_INLINE void copy_async(Tile& to, const Tile* from, bool is_inside) {
         }
     }
 }
+#endif
 
 // The grid is the blocks of value columns, by the heads, by the sequences.
-GYRE_KERNEL(THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p) {
+GYRE_KERNEL(PRODUCERS + THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p) {
     Stage* stages = reinterpret_cast<Stage*>(dynamic_shared());
-    const int lane = threadIdx.x % WARP, head = blockIdx.y, sequence = blockIdx.z;
-    const int warp_column = (blockIdx.x * WARPS + threadIdx.x / WARP) * Atom::M;
+    const int lane = threadIdx.x % Atom::LANES, head = blockIdx.y, sequence = blockIdx.z;
+    const int warp_column = (blockIdx.x * WARPS + (threadIdx.x - PRODUCERS) / Atom::LANES) * Atom::M;
+    const bool is_producer = PRODUCERS > 0 && threadIdx.x < THREADS;
     // Accumulator i of a square is in this value column, and at this token or key channel of its step.
     const auto column = [&](int i) { return warp_column + Atom::first_row(lane) + Atom::row_offset(Atom::row_of(i)); };
     const auto inner = [&](int i) { return Atom::first_column(lane) + Atom::column_offset(Atom::column_of(i)); };
     Square state[KEY_STEPS] = {};
     // Loads the state from `from`, or else stores it to `to`.
     const auto move_state = [&](const float* from, float* to) {
+        if (is_producer) return;
 #pragma unroll
         for (int i = 0; i < SQUARE_ACCS; i += 2) {
             const i64 first = (i64(head) * p.value_width + column(i)) * p.key_width + inner(i);
@@ -75,6 +92,7 @@ GYRE_KERNEL(THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p) {
                                 (CHANNEL_DECAY ? tile_index(p, p.heads, head, sequence, 0) : tile_index(p, p.key_heads, p.key_head(head), sequence, 0));
     const HeadTile* head_tiles = reinterpret_cast<const HeadTile*>(p.head_tiles) + tile_index(p, p.heads, head, sequence, 0);
     const auto fetch = [&](int chunk, int stage) {
+#if GYRE_CP_ASYNC
         copy_async(stages[stage].keys, key_tiles + min(chunk, chunks - 1), chunk < chunks);
         copy_async(stages[stage].head, head_tiles + min(chunk, chunks - 1), chunk < chunks);
 #pragma unroll
@@ -84,8 +102,26 @@ GYRE_KERNEL(THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p) {
             ptx::cp_async(&stages[stage].values[token][own_column], is_inside ? values : p.values.data, is_inside ? 16 : 0);
             values += COPIED_TOKENS * p.values.token_stride;
         }
+#else
+        if (!is_producer || chunk >= chunks) return;
+        Stage& to = stages[stage];
+        VectorLoader<sizeof(KeyTiles) / sizeof(uint4), THREADS> keys;
+        VectorLoader<sizeof(HeadTile) / sizeof(uint4), THREADS> matrices;
+        uint4 held[CHUNK / COPIED_TOKENS] = {};
+        keys.fetch(reinterpret_cast<uint4*>(&to.keys), reinterpret_cast<const uint4*>(key_tiles + chunk));
+        matrices.fetch(reinterpret_cast<uint4*>(&to.head), reinterpret_cast<const uint4*>(head_tiles + chunk));
+#pragma unroll
+        for (int i = 0; i < CHUNK / COPIED_TOKENS; ++i, values += COPIED_TOKENS * p.values.token_stride) {
+            if (has_own_columns && chunk * CHUNK + i * COPIED_TOKENS + own_token < tokens) held[i] = by_words(*reinterpret_cast<const uint4*>(values));
+        }
+        keys.deposit(reinterpret_cast<uint4*>(&to.keys));
+        matrices.deposit(reinterpret_cast<uint4*>(&to.head));
+#pragma unroll
+        for (int i = 0; i < CHUNK / COPIED_TOKENS; ++i) reinterpret_cast<uint4*>(to.values[i * COPIED_TOKENS + own_token])[own_column / 4] = by_words(held[i]);
+#endif
     };
     const auto compute = [&](int stage) {
+        if (is_producer) return;
         KeyTiles& keys = stages[stage].keys;
         HeadTile& tile = stages[stage].head;
         const auto decay_at = [&](int at) { return CHANNEL_DECAY ? 1.0f : tile.decays[at]; };
@@ -115,6 +151,7 @@ GYRE_KERNEL(THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p) {
                 multiply_split(products[side][HIGH], products[side][LOW], a, b);
             }
         }
+        pin(products[QUERIES][HIGH]), pin(products[QUERIES][LOW]);
         if constexpr (RULE == GATED_DELTA) {
             Square high = {}, low = {};
 #pragma unroll
@@ -135,13 +172,15 @@ GYRE_KERNEL(THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p) {
             SplitOperand b;
 #pragma unroll
             for (int part = HIGH; part <= LOW; ++part) {
-                Atom::load_b_transposed(b[part], lane, [&](int row, int at) { return keys.parts[UPDATE_KEYS][part].at(row, step * Atom::K_VECTORS + at); });
+                if constexpr (STORES_TRANSPOSE) Atom::load_b(b[part], lane, [&](int row, int at) { return keys.transposed(part, step * CHUNK + row, at); });
+                else Atom::load_b_transposed(b[part], lane, [&](int row, int at) { return keys.parts[UPDATE_KEYS][part].at(row, step * Atom::K_VECTORS + at); });
             }
             // Tensor cores round towards zero, so the state itself is summed outside them.
             Square change = {};
             multiply_split(change, change, a, b);
 #pragma unroll
             for (int i = 0; i < SQUARE_ACCS; ++i) state[step][i] = fmaf(state[step][i], tile.decays[CHANNEL_DECAY ? step * CHUNK + inner(i) : CHUNK - 1], change[i]);
+            pin(state[step]);
         }
         Square outputs;
 #pragma unroll
@@ -159,7 +198,9 @@ GYRE_KERNEL(THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p) {
         results += CHUNK * result_stride, tokens_left -= CHUNK;
     };
     run_pipeline<STAGES>(chunks, fetch, [](int) {}, [](int) {}, compute);
+#if GYRE_CP_ASYNC
     ptx::cp_async_wait<0>();
+#endif
 
     move_state(nullptr, p.states.new_state(sequence, 0));
 }

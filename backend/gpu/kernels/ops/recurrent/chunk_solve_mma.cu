@@ -35,17 +35,29 @@ struct Channels {
     }
 };
 
+// Stores the update's `keys`, which are in shared memory.
+GYRE_INLINE void store_transposed(KeyTiles& tiles, ChunkTile<KEY_VECTORS> (&keys)[2]) {
+    const int channel = threadIdx.x % KEY_WIDTH, vector = threadIdx.x / KEY_WIDTH;
+#pragma unroll
+    for (int part = HIGH; part <= LOW; ++part) {
+        const auto value = [&](int i) { return u32(reinterpret_cast<const u16*>(keys[part].at(8 * vector + i, channel / 8))[channel % 8]); };
+        const auto pair = [&](int i) { return value(i) | value(i + 1) << 16; };
+        *tiles.transposed(part, channel, vector) = make_uint4(pair(0), pair(2), pair(4), pair(6));
+    }
+}
+
 // Q K' and K K', indexed as QUERIES and KEYS. Only their lower parts are used.
 using Grams = float[2][CHUNK][CHUNK];
 
 // With one decay for all channels, the products leave it out. They are then plain matmuls, which all heads share.
 GYRE_INLINE void multiply_keys(Grams& grams, KeyTiles* tiles, const Channels& query, const Channels& key, int token, int vector) {
-    __shared__ __align__(16) KeyTiles shared;
-    query.store_split(shared.parts[QUERIES], token, vector);
-    key.store_split(shared.parts[KEYS], token, vector);
+    __shared__ __align__(16) ChunkTile<KEY_VECTORS> shared[KEYS + 1][2];
+    query.store_split(shared[QUERIES], token, vector);
+    key.store_split(shared[KEYS], token, vector);
     if (tiles) query.store_split(tiles->parts[QUERIES], token, vector), key.store_split(tiles->parts[KEYS], token, vector);
     __syncthreads();
-    const int side = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    if (STORES_TRANSPOSE && tiles) store_transposed(*tiles, shared[KEYS]);
+    const int side = threadIdx.x / Atom::LANES, lane = threadIdx.x % Atom::LANES;
     if (side > (RULE == MAMBA ? QUERIES : KEYS)) return;
     float high[SQUARE_ACCS] = {}, low[SQUARE_ACCS] = {};
 #pragma unroll
@@ -53,8 +65,8 @@ GYRE_INLINE void multiply_keys(Grams& grams, KeyTiles* tiles, const Channels& qu
         SplitOperand a, b;
 #pragma unroll
         for (int part = HIGH; part <= LOW; ++part) {
-            Atom::load_a(a[part], lane, [&](int row, int at) { return shared.parts[side][part].at(row, step + at); });
-            Atom::load_b(b[part], lane, [&](int row, int at) { return shared.parts[KEYS][part].at(row, step + at); });
+            Atom::load_a(a[part], lane, [&](int row, int at) { return shared[side][part].at(row, step + at); });
+            Atom::load_b(b[part], lane, [&](int row, int at) { return shared[KEYS][part].at(row, step + at); });
         }
         multiply_split(high, low, a, b);
     }
@@ -82,8 +94,8 @@ GYRE_INLINE void multiply_decayed_keys(Grams& grams, KeyTiles& tiles, HeadTile& 
         const Channels row_decay = get(2, row);
         if (row < token) from_start.scale([&](int i) { return row_decay.values[i]; });
         if (row > token) carried.scale([&](int i) { return row_decay.values[i]; });
-        // A warp holds two tokens.
-        if (row < token / 2 * 2) continue;
+        constexpr int WARP_TOKENS = Atom::LANES / KEY_VECTORS;
+        if (row < token / WARP_TOKENS * WARP_TOKENS) continue;
         // Half of the lanes sum each product.
         const float products[2] = {carried.dot(get(QUERIES, row)), carried.dot(get(KEYS, row))};
         const bool side = vector >= KEY_VECTORS / 2;
@@ -94,7 +106,14 @@ GYRE_INLINE void multiply_decayed_keys(Grams& grams, KeyTiles& tiles, HeadTile& 
     key.scale([&](int i) { return from_start.values[i]; });
     query.store_split(tiles.parts[QUERIES], token, vector);
     key.store_split(tiles.parts[KEYS], token, vector);
-    carried.store_split(tiles.parts[UPDATE_KEYS], token, vector);
+    if constexpr (STORES_TRANSPOSE) {
+        __shared__ __align__(16) ChunkTile<KEY_VECTORS> update_keys[2];
+        carried.store_split(update_keys, token, vector);
+        __syncthreads();
+        store_transposed(tiles, update_keys);
+    } else {
+        carried.store_split(tiles.parts[UPDATE_KEYS], token, vector);
+    }
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
         if (token == CHUNK - 1) head.decays[8 * vector + i] = from_start.values[i];

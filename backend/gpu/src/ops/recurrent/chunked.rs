@@ -8,10 +8,9 @@ const MAX_KEY_WIDTH: usize = 128;
 /// With fewer tokens, the serial kernel's one launch is faster than these two.
 const MIN_TOKENS: usize = 16;
 const SOLVE_THREADS: u32 = 256;
-const SCAN_THREADS: u32 = 128;
+const SCAN_WARPS: u32 = 4;
 /// Value columns for each CTA of the scan.
 const SCAN_COLUMNS: usize = 64;
-const STAGES: usize = 3;
 
 const VARIANTS: [Variant; 3] = [(GATED_DELTA, false), (GATED_DELTA, true), (MAMBA, false)];
 
@@ -19,12 +18,8 @@ fn kernels(variant: Variant) -> [Kernel; 2] {
     ["chunk_solve_mma", "chunk_scan_mma"].map(|file| kernel(file, variant))
 }
 
-fn can_run(caps: &Caps) -> bool {
-    caps.has_bf16_mma() && caps.cp_async
-}
-
 pub(super) fn catalog(caps: &Caps) -> Vec<Kernel> {
-    VARIANTS.into_iter().filter(|_| can_run(caps)).flat_map(kernels).collect()
+    VARIANTS.into_iter().filter(|_| caps.has_bf16_mma()).flat_map(kernels).collect()
 }
 
 pub(super) struct Chunked {
@@ -36,6 +31,7 @@ pub(super) struct Chunked {
     /// The second axis of the solve's grid.
     solve_groups: usize,
     /// Of each CTA of the scan.
+    scan_threads: u32,
     shared_bytes: usize,
     /// Where in scratch the tiles of the keys and of the heads are.
     tiles: [u64; 2],
@@ -47,8 +43,10 @@ impl Chunked {
         let Sizes { key_width, heads, states, has_channel_decay, .. } = *sizes;
         let (caps, tokens) = (&props.target.caps(), sizes.tokens + 1 - states.slots);
         // The sizes of `KeyTiles` and `HeadTile`. An operand takes four bytes a value, in its two parts.
-        let (groups, operands, decays) =
-            if has_channel_decay { (heads, 3, MAX_KEY_WIDTH) } else { (sizes.key_heads, 2, 2 * CHUNK) };
+        let (groups, decays) =
+            if has_channel_decay { (heads, MAX_KEY_WIDTH) } else { (sizes.key_heads, 2 * CHUNK) };
+        // The update has keys of its own if they are decayed, or if the atom does not transpose them as it loads.
+        let operands = if has_channel_decay || !caps.has_mma_sync() { 3 } else { 2 };
         let (key_bytes, head_bytes) =
             (4 * operands * CHUNK * MAX_KEY_WIDTH, 4 * (2 * CHUNK * CHUNK + decays));
         let chunk_bytes = [groups * key_bytes, heads * head_bytes].map(|bytes| bytes * states.sequences);
@@ -56,9 +54,11 @@ impl Chunked {
             && key_width.is_multiple_of(8)
             && heads <= MAX_GRID_AXIS
             && chunk_bytes[0] + chunk_bytes[1] <= ACTIVATION_BYTES;
-        (can_run(caps) && VARIANTS.contains(&variant) && tokens >= MIN_TOKENS && fits).then(|| {
+        (caps.has_bf16_mma() && VARIANTS.contains(&variant) && tokens >= MIN_TOKENS && fits).then(|| {
             let chunks = pass_rows(tokens.div_ceil(CHUNK), chunk_bytes[0] + chunk_bytes[1]);
             let stage_bytes = key_bytes + head_bytes + 4 * CHUNK * (SCAN_COLUMNS + 4);
+            // Without asynchronous copies, the scan has as many warps again to copy.
+            let (stages, warps) = if caps.cp_async { (3, SCAN_WARPS) } else { (2, 2 * SCAN_WARPS) };
             // Under PDL, a card puts two CTAs on one SM and none on the next, unless each takes over half of one.
             let has_idle_sms = sizes.value_width.div_ceil(SCAN_COLUMNS) * heads * states.sequences
                 <= props.sm_count as usize;
@@ -67,7 +67,8 @@ impl Chunked {
                 tokens,
                 pass_tokens: chunks * CHUNK,
                 solve_groups: groups * (heads / groups).div_ceil(CHUNK),
-                shared_bytes: (STAGES * stage_bytes).max(if has_idle_sms {
+                scan_threads: warps * caps.wave_size,
+                shared_bytes: (stages * stage_bytes).max(if has_idle_sms {
                     caps.shared_bytes / 2 + 1024
                 } else {
                     0
@@ -92,7 +93,7 @@ impl Chunked {
             Geometry { grid: [chunks, count(self.solve_groups), sequences], ..blocks(1, SOLVE_THREADS) };
         stream.launch(&self.kernels[0], solve, &params)?;
         let grid = [params.value_width.div_ceil(count(SCAN_COLUMNS)), params.heads, sequences];
-        let scan = Geometry { grid, block: SCAN_THREADS, shared_bytes: count(self.shared_bytes) };
+        let scan = Geometry { grid, block: self.scan_threads, shared_bytes: count(self.shared_bytes) };
         stream.launch(&self.kernels[1], scan, &params)
     }
 }
