@@ -24,10 +24,10 @@ public:
 
     template <int Part>
     GYRE_INLINE void read_weights(const StagedWeights& staged) {
-        const u32 thread = late_thread(), sub_block = PART_SUB_BLOCKS * Part + own_sub_block(thread);
+        const u32 sub_block = PART_SUB_BLOCKS * Part + own_sub_block(late_thread());
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; ++r) {
-            weights[r] = decode_staged<Format>(staged.stage + lane_rows.at<Format>(staged, r), BATCH_SUB_BLOCKS * k_half(thread) + sub_block, Dots::FACTOR);
+            weights[r] = decode_staged<Format>(staged.stage + lane_rows.at<Format>(staged, r), BATCH_SUB_BLOCKS * k_half() + sub_block, Dots::FACTOR);
             corrections[r] = Dots::prepare(weights[r].scales, staged.has<Format>(sub_block));
             offsets[r][Part] = staged.has<Format>(sub_block) ? weights[r].offsets[0] : 0.0f;
         }
