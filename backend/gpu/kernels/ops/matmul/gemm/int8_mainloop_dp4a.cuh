@@ -16,7 +16,7 @@ class WarpMainloop {
     float acc[LANE_ROWS][TILE_M / 2] = {};
 
     // Within a part.
-    static GYRE_INLINE u32 own_sub_block(u32 thread = threadIdx.x) { return thread / 8 % PART_SUB_BLOCKS; }
+    static GYRE_INLINE u32 own_sub_block() { return threadIdx.x / 8 % PART_SUB_BLOCKS; }
     static GYRE_INLINE const u32* sums_of(const QuantizedRow<1>& row) { return row.sums + (BATCH_SUB_BLOCKS * k_half() + own_sub_block()); }
 
 public:
@@ -24,10 +24,10 @@ public:
 
     template <int Part>
     GYRE_INLINE void read_weights(const StagedWeights& staged) {
-        const u32 sub_block = PART_SUB_BLOCKS * Part + own_sub_block(late_thread());
+        const u32 sub_block = PART_SUB_BLOCKS * Part + (GYRE_HIP ? late_thread() / 8 % PART_SUB_BLOCKS : own_sub_block());
 #pragma unroll
         for (int r = 0; r < LANE_ROWS; ++r) {
-            weights[r] = decode_staged<Format>(staged.stage + lane_rows.at<Format>(staged, r), BATCH_SUB_BLOCKS * k_half() + sub_block, Dots::FACTOR);
+            weights[r] = decode_staged<Format>(staged.stage + lane_rows.at<Format>(staged, r), BATCH_SUB_BLOCKS * k_half(late_thread()) + sub_block, Dots::FACTOR);
             corrections[r] = Dots::prepare(weights[r].scales, staged.has<Format>(sub_block));
             offsets[r][Part] = staged.has<Format>(sub_block) ? weights[r].offsets[0] : 0.0f;
         }

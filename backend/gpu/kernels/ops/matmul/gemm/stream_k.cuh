@@ -116,8 +116,11 @@ struct Tile {
     GYRE_INLINE Overflows finish(const GemmParams& p, int own, const RowInfo* infos, Accumulators& acc) const {
 #if !GYRE_BLOCKS_WAIT
         if (first_k_tile < end_k_tile && end_k_tile - first_k_tile < p.k_tiles) {
+            // Its reciprocal would otherwise take a register throughout the mainloop.
+            int share = p.stream_k_share;
+            pin_register(share);
             // The CTAs that have the K tiles before this one's, and after them.
-            const int before = divide_up(first_k_tile, p.stream_k_share), after = divide_up(p.k_tiles - end_k_tile, p.stream_k_share);
+            const int before = divide_up(first_k_tile, share), after = divide_up(p.k_tiles - end_k_tile, share);
             if (!p.partials.reduce(slot(own) + before * TILE_WARPS, -TILE_WARPS, before + 1 + after, before, acc)) return 0;
         }
         const auto reduce = [] {};

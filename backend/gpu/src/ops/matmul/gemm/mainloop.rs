@@ -62,7 +62,8 @@ impl Mainloop {
                 DType::BLOCKS
                     .chunks(1)
                     .filter(|set| has_int8_gemm(set[0]))
-                    .chain([PAIR])
+                    // AMD's tall tile has no registers for two mainloops.
+                    .chain((caps.blocks_wait || m <= 32).then_some(PAIR))
                     .filter(fits)
                     .collect()
             }
