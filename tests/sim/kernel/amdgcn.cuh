@@ -18,6 +18,31 @@ __forceinline__ void hide_origin(T&) {}
 __forceinline__ void sync_wavefront() { sim::shuffle_xor(sim_active_lanes, 0, 0, SIM_WAVE); }
 __forceinline__ unsigned long long ballot(bool vote) { return sim::ballot(sim_active_lanes, vote); }
 
+__forceinline__ unsigned wave_uniform(unsigned word) {
+    if (sim::shuffle_xor(sim_active_lanes, word, threadIdx.x % SIM_WAVE, SIM_WAVE) != word) sim_fail("a uniform word differs between lanes");
+    return word;
+}
+
+__forceinline__ bool hide_flag(bool flag) { return wave_uniform(flag); }
+
+template <int Mask>
+__forceinline__ unsigned swap_lanes(unsigned word) { return sim::shuffle_xor(sim_active_lanes, word, Mask, 8); }
+
+inline unsigned wave_or(unsigned word) {
+    for (int mask = 1; mask < SIM_WAVE; mask *= 2) word |= sim::shuffle_xor(sim_active_lanes, word, mask, SIM_WAVE);
+    return word;
+}
+
+// The targets with a dot product of bytes have this one too. Some take subnormals for zeros.
+#if SIM_SDOT4 || SIM_SUDOT4
+SIM_UNCHECKED inline float dot2(unsigned a, unsigned b, float sum) {
+    const auto value = [](unsigned pair, int half) { return pair >> 16 * half & 0x7c00 ? sim::widen<false>(pair, half) : 0.0f; };
+    return value(a, 0) * value(b, 0) + value(a, 1) * value(b, 1) + sum;
+}
+#endif
+
+__forceinline__ void schedule_barrier() {}
+
 #if SIM_WAVE == 32
 __forceinline__ unsigned swap_rows(unsigned word) { return sim::shuffle_xor(sim_active_lanes, word, 16, 32); }
 #endif

@@ -41,6 +41,41 @@ __device__ __forceinline__ void sync_wavefront() {
 // A bit for each lane of the wavefront.
 __device__ __forceinline__ unsigned long long ballot(bool vote) { return __ballot(vote); }
 
+// A word that all lanes of the wavefront have, where the compiler cannot see that. Branches on the result are scalar.
+__device__ __forceinline__ unsigned wave_uniform(unsigned word) { return __builtin_amdgcn_readfirstlane(word); }
+
+// A flag that the whole wavefront shares. Unless it is a constant, the compiler cannot relate the result to it.
+__device__ __forceinline__ bool hide_flag(bool flag) {
+    if (__builtin_constant_p(flag)) return flag;
+    unsigned word = wave_uniform(flag);
+    asm volatile("" : "+s"(word));
+    return word;
+}
+
+// The word of lane `lane ^ Mask`, by DPP, which often costs no instruction of its own.
+template <int Mask>
+__device__ __forceinline__ unsigned swap_lanes(unsigned word) {
+    static_assert(Mask < 4 || Mask == 7, "DPP permutes four lanes, or mirrors eight");
+    return __builtin_amdgcn_update_dpp(0u, word, Mask == 7 ? 0x141 : 0xe4 ^ Mask * 0x55, 0xf, 0xf, true);
+}
+
+// The union of all the wavefront's words, as a scalar.
+__device__ __forceinline__ unsigned wave_or(unsigned word) {
+    word |= swap_lanes<1>(word), word |= swap_lanes<2>(word), word |= swap_lanes<7>(word);
+    unsigned all = 0;
+#pragma unroll
+    for (int lane = 0; lane < GYRE_WAVE; lane += 8) all |= __builtin_amdgcn_readlane(word, lane);
+    return all;
+}
+
+#if __has_builtin(__builtin_amdgcn_fdot2)
+// Adds the products of two pairs of F16 values to `sum`. It may take subnormals for zeros.
+__device__ __forceinline__ float dot2(unsigned a, unsigned b, float sum) { return __builtin_amdgcn_fdot2(halves(a), halves(b), sum, false); }
+#endif
+
+// The compiler moves no instruction across this. It otherwise hoists loads until it runs out of registers.
+__device__ __forceinline__ void schedule_barrier() { __builtin_amdgcn_sched_barrier(0); }
+
 #if GYRE_WAVE == 32
 // The word of lane `lane ^ 16`, in one vector instruction.
 __device__ __forceinline__ unsigned swap_rows(unsigned word) { return __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, false, false); }

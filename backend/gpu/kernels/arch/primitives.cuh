@@ -75,6 +75,7 @@ GYRE_INLINE u16 float_to_bfloat(float value) {
 
 // The shuffles, `ballot` and `sync_warp` need the whole warp. `shuffle` reads its lane `lane % WARP`. `load_once` is for
 // data that this kernel will not come back to. ptx.cuh and amdgcn.cuh describe the others.
+// `any_lane` and `wave_uniform` span the whole wavefront.
 #if GYRE_HIP
 template <class T>
 GYRE_INLINE T shuffle_xor(T value, int mask) {
@@ -85,6 +86,8 @@ GYRE_INLINE T shuffle(T value, int lane) {
     return __shfl(value, lane & (WARP - 1), WARP);
 }
 GYRE_INLINE u32 ballot(bool vote) { return u32(amdgcn::ballot(vote) >> (threadIdx.x % GYRE_WAVE & WARP)); }
+GYRE_INLINE bool any_lane(bool vote) { return amdgcn::ballot(vote) != 0; }
+using amdgcn::wave_uniform;
 GYRE_INLINE void sync_warp() { amdgcn::sync_wavefront(); }
 GYRE_INLINE float half_to_float(u16 bits) { return float(__builtin_bit_cast(_Float16, bits)); }
 GYRE_INLINE u16 float_to_half(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
@@ -104,7 +107,11 @@ template <class T>
 GYRE_INLINE T shuffle(T value, int lane) {
     return __shfl_sync(0xffffffffu, value, lane);
 }
-GYRE_INLINE u32 ballot(int vote) { return __ballot_sync(0xffffffffu, vote); }
+// NVRTC has a `ballot(bool)` of its own, which no card from Volta on can run.
+GYRE_INLINE u32 ballot_sync(int vote) { return __ballot_sync(0xffffffffu, vote); }
+#define ballot ballot_sync
+GYRE_INLINE u32 any_lane(int vote) { return ballot(vote); }
+GYRE_INLINE u32 wave_uniform(u32 word) { return word; }
 GYRE_INLINE void sync_warp() { __syncwarp(); }
 GYRE_INLINE float half_to_float(u16 bits) { return ptx::half_to_float(bits); }
 GYRE_INLINE u16 float_to_half(float value) { return ptx::float_to_half(value); }

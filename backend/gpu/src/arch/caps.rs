@@ -29,6 +29,8 @@ pub struct Caps {
     pub shared_bytes: usize,
     /// None without tensor cores or matrix cores, or if no atom exists for them.
     pub mma: Option<Mma>,
+    /// A dot product of two pairs of F16 values, with an F32 sum.
+    pub dot2: bool,
     /// Whether it gets the fused GEMMs, whose stream-K passes partial sums between blocks.
     pub stream_k: bool,
     /// Whether a block may wait for an earlier one. AMD's cards do not promise to start blocks in order.
@@ -85,6 +87,7 @@ const PASCAL: Caps = Caps {
     wave_size: 32,
     shared_bytes: 48 << 10,
     mma: None,
+    dot2: false,
     stream_k: true,
     blocks_wait: true,
     cp_async: false,
@@ -127,6 +130,12 @@ pub(super) fn nvidia(level: u32, is_specific: bool) -> Caps {
 
 /// By the major, minor and stepping numbers of a `gfx` name.
 pub(super) fn amd(version: (u32, u32, u32)) -> Caps {
+    let caps = amd_family(version);
+    let dot2 = caps.mma.is_some() || matches!(version, (9, 0, 6 | 8) | (10, 1, 1 | 2) | (10, 3, _));
+    Caps { dot2, ..caps }
+}
+
+fn amd_family(version: (u32, u32, u32)) -> Caps {
     match version {
         // CDNA1, whose matrix instructions have no atom.
         (9, 0, 0x8) => Caps { blas: &[HipblasLt], ..GCN },

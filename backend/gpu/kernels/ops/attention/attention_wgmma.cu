@@ -11,7 +11,7 @@
 // one tile serves both. TILE_KEYS: the keys of a tile. STAGES: the stages of each pipeline. STAGED_TILES: the quantized
 // tiles in flight, or 0 for an F16 cache. ROW_LIST: whether there may be one. A mask must come with its block map, and a
 // row list with a mask whose map includes it.
-#include "ops/attention/online_softmax.cuh"
+#include "ops/attention/fragments.cuh"
 #include "ops/attention/wgmma_producer.cuh"
 
 // The three warpgroups start with 168 registers for each thread.

@@ -21,7 +21,7 @@ struct MaskMap {
     }
 };
 
-// Yields the KV tiles of a range in order, skipping fully masked ones. All lanes of a warp must call it together.
+// Yields the KV tiles of a range in order, skipping fully masked ones. All lanes of a wavefront must call it together.
 template <int TileKeys>
 struct KvTileIterator {
     static constexpr u32 TILE_FLAGS = TileKeys > 2 * QUARTER_KEYS ? ~0u : TileKeys > QUARTER_KEYS ? 0xffff : 0xff;
@@ -42,9 +42,9 @@ struct KvTileIterator {
             batch += WARP;
             const int tile = batch + threadIdx.x % WARP;
             const u32 key = u32(tile) * TileKeys;
-            const u32 flags = tile >= end ? 0 : kinds ? kinds[key / MASK_BLOCK_KEYS] >> key / QUARTER_KEYS % 4 * 8 & TILE_FLAGS : ~0u;
-            remaining = ballot((flags & HAS_VISIBLE) != 0);
-            mixed = ballot((flags & HAS_NONZERO) != 0);
+            const u32 flags = tile >= end ? 0 : kinds ? in_global(kinds)[key / MASK_BLOCK_KEYS] >> key / QUARTER_KEYS % 4 * 8 & TILE_FLAGS : ~0u;
+            remaining = wave_uniform(ballot((flags & HAS_VISIBLE) != 0));
+            mixed = wave_uniform(ballot((flags & HAS_NONZERO) != 0));
         }
         const int tile = batch + __ffs(remaining) - 1;
         remaining &= remaining - 1;

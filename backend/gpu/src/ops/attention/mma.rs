@@ -1,10 +1,11 @@
-//! The warp-level MMA kernel, for the decode and prefill that the more specialized kernels do not take.
+//! The warp-level MMA kernel, for the decode and prefill that the more specialized kernels do not take. On AMD's
+//! cards without matrix cores, it multiplies by `dot2`.
 
 use super::*;
 use crate::arch::Caps;
 use crate::ops::args::AttentionMmaParams;
 
-const WARP_ROWS: usize = 16;
+const ATOM_ROWS: usize = 16;
 /// The most columns of the output that a warp accumulates.
 const WARP_COLUMNS: usize = 128;
 /// Up to this many keys, a launch costs as much as the work. So decode gets no mask block map, and a cluster merges the
@@ -16,6 +17,10 @@ const FEW_KEYS: usize = 2048;
 struct Tiling {
     heads: Heads,
     any_types: bool,
+    /// Whether tiles go through registers to padded rows, as without `ldmatrix`, with the values transposed.
+    transposes: bool,
+    lanes: usize,
+    warp_rows: usize,
     row_warps: usize,
     key_warps: usize,
     warp_keys: usize,
@@ -23,8 +28,26 @@ struct Tiling {
 }
 
 impl Tiling {
-    /// The widest heads have one tiling, whose second row of warps may have no rows.
+    /// The widest heads have one tiling, some of whose warps may have no rows.
     fn new(caps: &Caps, heads: Heads, any_types: bool, is_tall: bool) -> Self {
+        let tiling = if caps.has_mma_sync() { Self::for_mma_sync } else { Self::transposing };
+        tiling(caps, heads, any_types, is_tall)
+    }
+
+    /// In a tall tile, 256 threads share the work of the transpose, and each has 64 accumulators.
+    fn transposing(caps: &Caps, heads: Heads, any_types: bool, is_tall: bool) -> Self {
+        let (lanes, column_warps) = (caps.wave_size as usize, heads.value.div_ceil(WARP_COLUMNS));
+        let (warp_rows, row_warps, key_warps) = if is_tall || heads.is_wide() {
+            (lanes / 2, 256 / lanes / column_warps, 1)
+        } else {
+            // With `dot2`, a row that is not there costs as much as any other.
+            (if caps.mma.is_some() { ATOM_ROWS } else { ATOM_ROWS / 2 }, 1, 4 / column_warps)
+        };
+        let warp_keys = if is_tall && !heads.is_wide() { 32 } else { 16 };
+        Self { heads, any_types, transposes: true, lanes, warp_rows, row_warps, key_warps, warp_keys, stages: 1 }
+    }
+
+    fn for_mma_sync(caps: &Caps, heads: Heads, any_types: bool, is_tall: bool) -> Self {
         let (row_warps, key_warps, warp_keys, stages) = match heads.value {
             _ if heads.is_wide() => (2, 1, 32, 4),
             _ if is_tall => (4, 1, 32, 3),
@@ -36,6 +59,9 @@ impl Tiling {
             stages.clone().rev().map(move |stages| Self {
                 heads,
                 any_types,
+                transposes: false,
+                lanes: WARP as usize,
+                warp_rows: ATOM_ROWS,
                 row_warps,
                 key_warps,
                 warp_keys,
@@ -49,7 +75,7 @@ impl Tiling {
     }
 
     fn rows(self) -> usize {
-        self.row_warps * WARP_ROWS
+        self.row_warps * self.warp_rows
     }
 
     fn keys(self) -> usize {
@@ -60,12 +86,22 @@ impl Tiling {
         self.row_warps * self.key_warps * self.heads.value.div_ceil(WARP_COLUMNS)
     }
 
+    /// The 16-bit values that a key takes in a stage, with the padding of `amd_tiles.cuh`.
+    fn stage_columns(self, caps: &Caps) -> usize {
+        if !self.transposes {
+            return self.heads.tiles().sum();
+        }
+        let Heads { key, value, shares_kv } = self.heads;
+        let value = if shares_kv { key } else { value };
+        key + 8 + value + if caps.mma.is_some() { value / 8 } else { 0 } + 8
+    }
+
     /// The pipeline's stages and a divided head's partial scores, or the warps' partials, which reuse that memory.
     fn shared_bytes(self, caps: &Caps) -> usize {
-        let stages = self.stages * self.keys() * self.heads.tiles().sum::<usize>() * size_of::<u16>();
+        let stages = self.stages * self.keys() * self.stage_columns(caps) * size_of::<u16>();
         let is_divided = self.heads.value > WARP_COLUMNS;
         let scores =
-            if is_divided { self.warps() * WARP_ROWS * self.warp_keys * size_of::<f32>() } else { 0 };
+            if is_divided { self.warps() * self.warp_rows * self.warp_keys * size_of::<f32>() } else { 0 };
         let partials = self.rows() * (self.key_warps * (4 * self.heads.value + 40) + 8);
         (stages + scores).max(if self.key_warps > 1 || caps.clusters { partials } else { 0 })
     }
@@ -79,12 +115,13 @@ impl Tiling {
             ("WARP_KEYS", count(self.warp_keys)),
             ("STAGES", count(self.stages)),
         ]);
+        defines.extend(self.transposes.then_some(("WARP_ROWS", count(self.warp_rows))));
         Kernel::new("attention_mma", defines)
     }
 }
 
 pub(super) const CANDIDATE: AttentionCandidate = AttentionCandidate {
-    requires: |caps| caps.has_mma_sync(),
+    requires: |caps| caps.mma.is_some() || caps.dot2,
     kernels,
     plan: |props, problem| Ok(plan(props, problem)),
 };
@@ -104,8 +141,8 @@ pub fn prefers_short_tiles(props: &DeviceProps, problem: &Problem) -> bool {
     let width = problem.sizes.value_width;
     let f16_cost = if width > WARP_COLUMNS { width.div_ceil(64) } else { 1 };
     let cost = if problem.is_f16() { f16_cost } else { 3 * f16_cost };
-    let keys_read = problem.tiles(WARP_ROWS).saturating_mul(problem.keys().max(128)).saturating_mul(cost);
-    problem.rows() <= WARP_ROWS || keys_read <= KEYS_PER_SM * props.sm_count as usize
+    let keys_read = problem.tiles(ATOM_ROWS).saturating_mul(problem.keys().max(128)).saturating_mul(cost);
+    problem.rows() <= ATOM_ROWS || keys_read <= KEYS_PER_SM * props.sm_count as usize
 }
 
 fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
@@ -121,7 +158,9 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
     let is_cluster = has_few_keys && caps.clusters;
     // The KV splits fill at most one wave, which also bounds their scratch.
     let fits_twice = 2 * tiling.shared_bytes(&caps) < caps.shared_bytes;
-    let resident = if is_cluster || tiling.warps() > 4 || !fits_twice { 1 } else { 2 };
+    let is_alone = is_cluster || tiling.warps() > 4 || !fits_twice;
+    // RDNA counts a pair of compute units as one SM, and with one tile in flight a CTA does not keep memory busy.
+    let resident = if is_alone && !tiling.transposes { 1 } else { 2 };
     let most = if is_cluster { MAX_CLUSTER } else { MAX_SPLITS };
     let split_keys = if is_short { tiling.keys() } else { 64 };
     let splits =
@@ -142,7 +181,7 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
             let tiling = tiling_for(heads);
             let geometry = Geometry {
                 grid: [tiles, splits, 1].map(count),
-                block: count(tiling.warps()) * WARP,
+                block: count(tiling.warps() * tiling.lanes),
                 shared_bytes: count(tiling.shared_bytes(&caps)),
             };
             let params = AttentionMmaParams {

@@ -66,8 +66,8 @@ struct Workspace {
 }
 
 pub(super) fn catalog(target: &Target) -> Vec<Kernel> {
-    let for_masks =
-        if target.caps().has_mma_sync() { vec![mask_map::KERNEL, float_mask::KERNEL] } else { vec![] };
+    let reads_f16_masks = (mma::CANDIDATE.requires)(&target.caps());
+    let for_masks = if reads_f16_masks { vec![mask_map::KERNEL, float_mask::KERNEL] } else { vec![] };
     [candidate::kernels(&CANDIDATES, target), for_masks, vec![merge::KERNEL], int8::catalog(target)].concat()
 }
 
