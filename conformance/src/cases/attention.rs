@@ -19,6 +19,7 @@ pub fn add(list: &mut List) {
         add_hidden_keys(list, queries);
     }
     add_float_masks(list);
+    add_small_weights(list);
     add_pages(list);
     add_row_lists(list);
     add_prefill(list);
@@ -144,6 +145,25 @@ fn add_hidden_keys(list: &mut List, queries: usize) {
         });
     }
     add_poisoned_keys(list, Small, masked(16, [4, 1], queries, KEYS));
+}
+
+/// Every 16th key takes nearly all the weight, and its values are zeros. The others' weights are subnormal in F16, which some
+/// cards take for zero.
+fn add_small_weights(list: &mut List) {
+    const WIDTH: usize = 16;
+    let layer = masked(WIDTH, [4, 1], 1, 64);
+    list.problem(Small, name(&layer, "small weights make the whole result"), move |rng| {
+        let fill = |entries: &mut [f16], run: usize, light: f32| {
+            for (key, entries) in entries.chunks_exact_mut(run).enumerate() {
+                entries.fill(f16::from_f32(if key.is_multiple_of(16) { 0.0 } else { light }));
+            }
+        };
+        Ok(layer
+            .problem(rng)?
+            .edited(Layer::QUERIES, |x: &mut [f32]| x.fill(0.0))
+            .edited(Layer::VALUES, |values| fill(values, WIDTH, 1000.0))
+            .edited(Layer::MASK, |mask| fill(mask, 1, -10.0)))
+    });
 }
 
 /// Masks as graphs without flash attention have them. Some rows hold what F16 cannot, or what leaves little of a score.

@@ -15,6 +15,7 @@ __forceinline__ float fast_reciprocal(float value) { return 1.0f / value; }
 template <class T>
 __forceinline__ void hide_origin(T&) {}
 
+__forceinline__ void sync_shared(const char* file = __builtin_FILE(), int line = __builtin_LINE()) { sim_barrier(file, line); }
 __forceinline__ void sync_wavefront() { sim::shuffle_xor(sim_active_lanes, 0, 0, SIM_WAVE); }
 __forceinline__ unsigned long long ballot(bool vote) { return sim::ballot(sim_active_lanes, vote); }
 
@@ -40,8 +41,6 @@ SIM_UNCHECKED inline float dot2(unsigned a, unsigned b, float sum) {
     return value(a, 0) * value(b, 0) + value(a, 1) * value(b, 1) + sum;
 }
 #endif
-
-__forceinline__ void schedule_barrier() {}
 
 #if SIM_WAVE == 32
 __forceinline__ unsigned swap_rows(unsigned word) { return sim::shuffle_xor(sim_active_lanes, word, 16, 32); }

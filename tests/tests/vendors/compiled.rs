@@ -38,6 +38,8 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         "int8_mma" if kernel.defines.contains(&("ALIGNED", 0)) => vec![&["IMMA.16832"], &["LDSM"]],
         "int8_mma" => vec![&["IMMA.16832"], &["LDSM"], &["LDGSTS"]],
         "attention_f32" | "attention_merge" | "gemm_skinny" => vec![&["FFMA", "v_fma", "v_pk_fma"]],
+        "attention_mma" if is_amd && target.caps().mma.is_some() => vec![f16_matrix],
+        "attention_mma" if is_amd => vec![&["v_dot2_f32_f16", "v_dot2c_f32_f16"], &["v_mov_b32_dpp"]],
         "attention_mma" if target.compiled_level() < 80 => vec![&["HMMA.1688.F32"], &["LDSM.16.MT88"]],
         "attention_mma" => vec![&["HMMA.16816.F32"], &["LDSM.16.MT88"], &["LDGSTS"]],
         // The quantized rows of wide heads are staged by `cp.async`.
@@ -51,7 +53,7 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         "attention_int8_mma" => vec![&["S8.S8"], &["U8.U8"], &["LDSM"]],
         "attention_int8_wgmma" => vec![&["IGMMA.64x128x32.S8.S8"], &["IGMMA.64x128x32.U8.U8"], &["F2IP.U8"]],
         "attention_decode" => vec![&["HMMA.16816.F32"], &["STAS"]],
-        "attention_mask_map" => vec![&["LDG.E.128"]],
+        "attention_mask_map" => vec![&["LDG.E.128", "global_load_b128", "global_load_dwordx4"]],
         "gemm_int8" if kernel.defines.contains(&("USES_MMA", 0)) => vec![dot4],
         "gemm_int8" if target.compiled_level() < 80 => vec![&["IMMA.8816"], &["LDSM"]],
         "gemm_int8" => vec![&["IMMA.16832", "IMMA.16816"], &["LDSM"], &["LDGSTS"]],

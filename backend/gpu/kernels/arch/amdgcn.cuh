@@ -38,6 +38,17 @@ __device__ __forceinline__ void sync_wavefront() {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 
+// A block's barrier that orders only shared memory. RDNA's `__syncthreads` also waits for every global load in flight.
+__device__ __forceinline__ void sync_shared() {
+#ifdef __GFX12__
+    asm volatile("s_wait_dscnt 0" ::: "memory");
+#else
+    asm volatile("s_waitcnt lgkmcnt(0)" ::: "memory");
+#endif
+    __builtin_amdgcn_s_barrier();
+    asm volatile("" ::: "memory");
+}
+
 // A bit for each lane of the wavefront.
 __device__ __forceinline__ unsigned long long ballot(bool vote) { return __ballot(vote); }
 
@@ -72,9 +83,6 @@ __device__ __forceinline__ unsigned wave_or(unsigned word) {
 // Adds the products of two pairs of F16 values to `sum`. It may take subnormals for zeros.
 __device__ __forceinline__ float dot2(unsigned a, unsigned b, float sum) { return __builtin_amdgcn_fdot2(halves(a), halves(b), sum, false); }
 #endif
-
-// The compiler moves no instruction across this. It otherwise hoists loads until it runs out of registers.
-__device__ __forceinline__ void schedule_barrier() { __builtin_amdgcn_sched_barrier(0); }
 
 #if GYRE_WAVE == 32
 // The word of lane `lane ^ 16`, in one vector instruction.

@@ -95,7 +95,7 @@ GYRE_INLINE T shuffle(T value, int lane) {
 }
 GYRE_INLINE u32 ballot(bool vote) { return u32(amdgcn::ballot(vote) >> (threadIdx.x % GYRE_WAVE & WARP)); }
 GYRE_INLINE bool any_lane(bool vote) { return amdgcn::ballot(vote) != 0; }
-using amdgcn::wave_uniform;
+using amdgcn::sync_shared, amdgcn::wave_uniform;
 GYRE_INLINE void sync_warp() { amdgcn::sync_wavefront(); }
 GYRE_INLINE float half_to_float(u16 bits) { return float(__builtin_bit_cast(_Float16, bits)); }
 GYRE_INLINE u16 float_to_half(float value) { return __builtin_bit_cast(u16, _Float16(value)); }
@@ -120,6 +120,7 @@ GYRE_INLINE u32 ballot_sync(int vote) { return __ballot_sync(0xffffffffu, vote);
 #define ballot ballot_sync
 GYRE_INLINE u32 any_lane(int vote) { return ballot(vote); }
 GYRE_INLINE u32 wave_uniform(u32 word) { return word; }
+GYRE_INLINE void sync_shared() { __syncthreads(); }
 GYRE_INLINE void sync_warp() { __syncwarp(); }
 GYRE_INLINE float half_to_float(u16 bits) { return ptx::half_to_float(bits); }
 GYRE_INLINE u16 float_to_half(float value) { return ptx::float_to_half(value); }

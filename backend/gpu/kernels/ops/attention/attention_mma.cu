@@ -91,7 +91,7 @@ using MaskValues = u32[MASK_WORDS];
 // Those past the last position are arbitrary.
 GYRE_INLINE void load_mask(const AttentionParams& p, const KvTile& kv_tile, const Rows& rows, MaskValues& words) {
     if (!kv_tile.needs_mask) return;
-    const int key = kv_tile.first_key + int(Layout::first_column(unhoisted_lane()));
+    const int key = kv_tile.first_key + int(Layout::first_column(late_thread() % LANES));
 #if !GYRE_HIP
 #pragma unroll
     for (int i = 0; i < SCORES; ++i) {
@@ -116,7 +116,7 @@ GYRE_INLINE void load_mask(const AttentionParams& p, const KvTile& kv_tile, cons
 // Applies the soft cap, the mask and ALiBi to the scores.
 GYRE_INLINE void add_biases(const AttentionParams& p, const KvTile& kv_tile, const Rows& rows, const MaskValues& mask_values, float (&scores)[SCORES],
                             SeenKeys& seen) {
-    const int own = Layout::first_column(unhoisted_lane());
+    const int own = Layout::first_column(late_thread() % LANES);
     if (p.softcap != 0.0f) {
 #pragma unroll
         for (int i = 0; i < SCORES; ++i) {
@@ -150,7 +150,7 @@ GYRE_INLINE void add_partial_scores(float (&scores)[SCORES], PartialScores& part
     const u32 lane = threadIdx.x % LANES, warp = threadIdx.x / LANES, first = warp - column_warp();
 #pragma unroll
     for (int i = 0; i < SCORES / 4; ++i) partials[warp][i][lane] = make_float4(scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]);
-    __syncthreads();
+    sync_shared();
 #pragma unroll
     for (int i = 0; i < SCORES / 4; ++i) {
         float4 sum = partials[first][i][lane];
@@ -208,8 +208,7 @@ GYRE_INLINE void merge_partials(const AttentionMmaParams& params, const QueryTil
 #endif
 }
 
-// With a bound that puts two wavefronts on a SIMD, CDNA's compiler keeps accumulators where vector instructions reach them.
-GYRE_KERNEL(GYRE_MMA && LANES == 64 ? 512 : THREADS, THREADS > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaParams params) {
+GYRE_SCALING_KERNEL(THREADS, THREADS > 128 ? 1 : 2) gyre_attention_mma(const AttentionMmaParams params) {
     const AttentionParams& p = params.common;
     const u32 lane = threadIdx.x % LANES, key_warp = wave_uniform(threadIdx.x / GROUP);
     const int warp_row = wave_uniform(threadIdx.x / (COLUMN_WARPS * LANES)) % ROW_WARPS * Layout::M, first_row = warp_row + Layout::first_row(lane);

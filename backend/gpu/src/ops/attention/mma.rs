@@ -43,8 +43,18 @@ impl Tiling {
             // With `dot2`, a row that is not there costs as much as any other.
             (if caps.mma.is_some() { ATOM_ROWS } else { ATOM_ROWS / 2 }, 1, 4 / column_warps)
         };
-        let warp_keys = if is_tall && !heads.is_wide() { 32 } else { 16 };
-        Self { heads, any_types, transposes: true, lanes, warp_rows, row_warps, key_warps, warp_keys, stages: 1 }
+        let warp_keys = if is_tall && column_warps == 1 { 32 } else { 16 };
+        Self {
+            heads,
+            any_types,
+            transposes: true,
+            lanes,
+            warp_rows,
+            row_warps,
+            key_warps,
+            warp_keys,
+            stages: 1,
+        }
     }
 
     fn for_mma_sync(caps: &Caps, heads: Heads, any_types: bool, is_tall: bool) -> Self {
@@ -153,6 +163,10 @@ fn plan(props: &DeviceProps, problem: &Problem) -> Option<MainPlan> {
     let is_short = prefers_short_tiles(props, &problem);
     let tiling_for = move |heads| Tiling::new(&caps, heads, !problem.is_f16(), !is_short);
     let tiling = tiling_for(heads);
+    // `dot2` pays for all of a warp's rows, which for wide heads are many. With so few, the F32 kernel takes fewer clocks.
+    if caps.mma.is_none() && heads.is_wide() && problem.rows() <= tiling.warp_rows / 8 {
+        return None;
+    }
 
     let tiles = problem.tiles(tiling.rows());
     let is_cluster = has_few_keys && caps.clusters;

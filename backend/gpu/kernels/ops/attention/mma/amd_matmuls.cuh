@@ -57,7 +57,7 @@ GYRE_INLINE void accumulate_qk(float (&scores)[SCORES], const Queries& queries, 
 
 template <bool Bfloat, bool Masked, class Tile>
 GYRE_INLINE void accumulate_pv(float (&acc)[ACCS], const float (&scores)[SCORES], Tile& values, u32 first_column, const SeenKeys& seen) {
-    const u32 lane = unhoisted_lane(), first_pair = PvAtom::first_word(lane);
+    const u32 lane = late_thread() % LANES, first_pair = PvAtom::first_word(lane);
     const u32* const first = values.word(first_pair, first_column + column_warp() * VALUE_COLUMNS + PvAtom::b_row(lane));
     const auto load = [&](int step, u32 (&b)[PvAtom::B_WORDS]) {
 #pragma unroll

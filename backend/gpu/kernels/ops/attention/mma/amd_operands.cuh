@@ -54,7 +54,7 @@ struct SeenKeys {
     // The bit of `visible` for score `i`.
     static constexpr GYRE_INLINE int bit(int i) { return acc_column(i); }
 
-    GYRE_INLINE void gather(u32 visible) { bits = amdgcn::wave_or(visible << Layout::first_column(unhoisted_lane())); }
+    GYRE_INLINE void gather(u32 visible) { bits = amdgcn::wave_or(visible << Layout::first_column(late_thread() % LANES)); }
 
     GYRE_INLINE bool is_full() const { return bits == ~0u >> (32 - WARP_KEYS); }
 
@@ -89,7 +89,7 @@ GYRE_INLINE void stream_operand(Load load, Multiply multiply) {
         for (int i = 0; i < BATCH; ++i) {
             const int step = batch * BATCH + i;
             if (step + Ahead < Steps) load(step + Ahead, b[(step + Ahead) % (Ahead + 1)]);
-            amdgcn::schedule_barrier();
+            pin_order();
             if (step < Steps) multiply(step, b[step % (Ahead + 1)]);
         }
     });

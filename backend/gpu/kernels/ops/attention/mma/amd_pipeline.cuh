@@ -31,17 +31,18 @@ class Prefetched {
     // For a negative row it is row 0, which the kernel must mask.
     static GYRE_INLINE const u8* row_at(const AttentionTensor& cache, const u8* head, int row) { return in_global(head) + u64(u32(max(row, 0))) * u32(cache.strides[0]); }
 
-    // If the items leave threads idle, those of the values go to other warps than those of the keys.
-    static GYRE_INLINE u32 item(int round) { return (threadIdx.x + (IsKeys ? 0 : GROUP_WARPS / 2 * LANES)) % GROUP + round * GROUP; }
+    // A thread's item in the first round. If some threads are idle, the values go to other warps than the keys. There are registers
+    // for the addresses that follow from it only if a thread has one item of F16.
+    static GYRE_INLINE u32 first_item() { return ((ANY_TYPES || PAIR_ROUNDS > 1 ? late_thread() : threadIdx.x) + (IsKeys ? 0 : GROUP_WARPS / 2 * LANES)) % GROUP; }
     // Eight lanes load 128 adjacent bytes.
-    static GYRE_INLINE u32 pair_of(int round) { return item(round) / 8 % PAIRS; }
-    static GYRE_INLINE u32 vector_of(int round) { return item(0) % 8 + 8 * (item(0) / 8 / PAIRS + round * GROUP / 8 / PAIRS); }
+    static GYRE_INLINE u32 pair_of(u32 first, int round) { return first / 8 % PAIRS + round * GROUP / 8 % PAIRS; }
+    static GYRE_INLINE u32 vector_of(u32 first, int round) { return first % 8 + 8 * (first / 8 / PAIRS + round * GROUP / 8 / PAIRS); }
 
     // Three loads cover a block of any format, which is 5 to 9 words: its first four, four from this word on, and its last.
     static constexpr GYRE_INLINE u32 middle_word(u32 words) { return words < 8 ? words - 4 : 4; }
 
     GYRE_INLINE void fetch_blocks(const AttentionTensor& cache, const u8* row) {
-        const u32 blocks = cache.width / SUB_BLOCK, bytes = cache.row_bytes / blocks, words = (bytes + 3) / 4, first_block = pinned(item(0)) / WARP_KEYS;
+        const u32 blocks = cache.width / SUB_BLOCK, bytes = cache.row_bytes / blocks, words = (bytes + 3) / 4, first_block = first_item() / WARP_KEYS;
 #pragma unroll
         for (int round = 0; round < BLOCK_ROUNDS; ++round) {
             const u32 block = first_block + round * GROUP / WARP_KEYS;
@@ -57,7 +58,7 @@ class Prefetched {
     GYRE_INLINE void deposit_blocks(const u8* row, Pipeline& tiles) const {
         constexpr u32 WORDS = (Format::BYTES + 3) / 4;
         static_assert(WORDS >= 5 && WORDS <= 9 && Format::BYTES % 2 == 0, "a block starts at an even byte of its words");
-        const u32 thread = pinned(item(0)), key = thread % WARP_KEYS;
+        const u32 thread = first_item(), key = thread % WARP_KEYS;
 #pragma unroll
         for (int round = 0; round < BLOCK_ROUNDS; ++round) {
             if ((round + 1) * GROUP > BLOCK_ITEMS && wave_uniform(thread / LANES) * LANES + round * GROUP >= BLOCK_ITEMS) break;
@@ -86,22 +87,24 @@ class Prefetched {
     GYRE_INLINE void fetch_floats(const AttentionTensor& cache, const u8* head, int own_row) {
         // After these rounds, a thread is back at its first keys.
         constexpr int KEY_ROUNDS = (8 * PAIRS + GROUP - 1) / GROUP;
+        const u32 item = first_item();
         const uint4* rows[KEY_ROUNDS][2];
 #pragma unroll
-        for (int i = 0; i < 2 * KEY_ROUNDS; ++i) rows[i / 2][i % 2] = reinterpret_cast<const uint4*>(row_at(cache, head, shuffle(own_row, 2 * pair_of(i / 2) + i % 2)));
+        for (int i = 0; i < 2 * KEY_ROUNDS; ++i) rows[i / 2][i % 2] = reinterpret_cast<const uint4*>(row_at(cache, head, shuffle(own_row, 2 * pair_of(item, i / 2) + i % 2)));
 #pragma unroll
         for (int round = 0; round < PAIR_ROUNDS; ++round) {
-            if (vector_of(round) >= u32(cache.width) / 8) continue;
+            if (vector_of(item, round) >= u32(cache.width) / 8) continue;
 #pragma unroll
-            for (int i = 0; i < 2; ++i) set_words(held[2 * round + i], rows[round % KEY_ROUNDS][i][vector_of(round)]);
+            for (int i = 0; i < 2; ++i) set_words(held[2 * round + i], rows[round % KEY_ROUNDS][i][vector_of(item, round)]);
         }
     }
 
     GYRE_INLINE void deposit_floats(Pipeline& tiles) const {
+        const u32 item = first_item();
 #pragma unroll
         for (int round = 0; round < PAIR_ROUNDS; ++round) {
-            if ((round + 1) * GROUP > PAIR_ITEMS && item(round) >= PAIR_ITEMS) break;
-            const u32 pair = pair_of(round), vector = vector_of(round);
+            if ((round + 1) * GROUP > PAIR_ITEMS && item + round * GROUP >= PAIR_ITEMS) break;
+            const u32 pair = pair_of(item, round), vector = vector_of(item, round);
             const u32 *const even = held[2 * round], *const odd = held[2 * round + 1];
             if constexpr (IsKeys) tiles.keys.row(2 * pair)[vector] = vector_at(even), tiles.keys.row(2 * pair + 1)[vector] = vector_at(odd);
             if constexpr (IsValues) {

@@ -35,7 +35,7 @@ constexpr GYRE_INLINE int output_column(int c) { return c / VALUE_RUN * VALUE_ST
 template <bool>
 GYRE_INLINE void accumulate_qk(float (&scores)[SCORES], const Queries& queries, KeyTile& keys) {
     constexpr int RUNS = FloatQueries::RUNS, WORDS = FloatQueries::WORDS;
-    const u32 lane = unhoisted_lane(), first_word = (column_warp() * KEY_COLUMNS + row_lane(lane) * KEY_RUN) / 2;
+    const u32 lane = late_thread() % LANES, first_word = (column_warp() * KEY_COLUMNS + row_lane(lane) * KEY_RUN) / 2;
     // A step is one key. The turns go backwards, so that a score ends at its owner.
     const auto load = [&](int step, u32* b) {
         const auto* const pair = keys.rows + 2 * visitor(lane, 7 - step % 8);
@@ -58,7 +58,7 @@ GYRE_INLINE void accumulate_qk(float (&scores)[SCORES], const Queries& queries, 
 
 template <bool, bool Masked, class Tile>
 GYRE_INLINE void accumulate_pv(float (&acc)[ACCS], const float (&scores)[SCORES], Tile& values, u32 first_column, const SeenKeys& seen) {
-    const u32 lane = unhoisted_lane();
+    const u32 lane = late_thread() % LANES;
     // A step is one run of a pair of keys.
     const auto load = [&](int step, u32* b) {
         const int pair = step / VALUE_RUNS;

@@ -42,11 +42,8 @@ GYRE_INLINE T pinned(T value) {
     return value;
 }
 
-// AMD's compiler would otherwise keep all that is derived from the lane in registers through the mainloop.
-GYRE_INLINE u32 unhoisted_lane() { return pinned(u32(threadIdx.x)) % LANES; }
-
 GYRE_INLINE bool is_bfloat(const AttentionTensor& cache) { return MAY_BE_BFLOAT && cache.values.format == FORMAT_BF16; }
 
 GYRE_INLINE void sync_group() {
-    if constexpr (GROUP_WARPS == 1) sync_warp(); else __syncthreads();
+    if constexpr (GROUP_WARPS == 1) sync_warp(); else sync_shared();
 }
