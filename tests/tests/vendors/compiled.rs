@@ -28,6 +28,8 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         "gemm_mma" if is_amd => vec![f16_matrix, &["v_pk_fma_f16"]],
         "int8_dp4a" | "int8_gemv" | "int8_gemv_fused" | "gemm_dp4a" | "gemv_dp4a" => vec![dot4],
         "gemv_float" | "gemm_float" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
+        "gemv_fused_dp4a" if kernel.formats.is_empty() => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
+        "gemv_fused_dp4a" => vec![dot4],
         "gemv_mma" if kernel.defines.contains(&("FLOAT16_WEIGHTS", 1)) => {
             vec![&["HMMA.16816"], &["UBLKCP", "LDGSTS"]]
         }
@@ -62,15 +64,24 @@ pub fn intended(kernel: &Kernel, target: &Target) -> Vec<&'static [&'static str]
         // `wgmma` and TMA.
         "int8_wgmma" => vec![&["IGMMA"], &["UTMALDG"]],
         "conv_wgmma" => vec![&["HGMMA"], &["UBLKCP"]],
+        "conv_mma" if target.gfx_version().is_some() => vec![&["16x16x16_f16", "16x16x16f16"]],
         "conv_mma" if target.compiled_level() < 80 => vec![&["HMMA.1688.F32"], &["LDSM"]],
         "conv_mma" => vec![&["HMMA.16816.F32"], &["LDSM"], &["LDGSTS"]],
-        "chunk_solve_mma" if kernel.defines.contains(&("CHANNEL_DECAY", 1)) => vec![&["FFMA"]],
+        "chunk_solve_mma" if kernel.defines.contains(&("CHANNEL_DECAY", 1)) => {
+            vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]]
+        }
+        "chunk_solve_mma" | "chunk_scan_mma" if target.gfx_version().is_some() => {
+            vec![&["16x16x16_bf16", "16x16x16bf16"]]
+        }
         "chunk_solve_mma" => vec![&["HMMA.16816.F32.BF16"], &["LDSM"]],
         "chunk_scan_mma" => vec![&["HMMA.16816.F32.BF16"], &["LDSM.16.MT88"], &["LDGSTS"]],
         "lightning_mma" if target.compiled_level() < 80 => vec![&["HMMA.1688.F32"]],
         "lightning_mma" => vec![&["HMMA.16816.F32"]],
         "conv_f32" => vec![&["FFMA", "v_fma", "v_pk_fma", "v_dual_fma"]],
-        "multiply_registers" => vec![[dot4, &["IMMA"], &["HMMA"]][kernel.defines[0].1 as usize]],
+        "multiply_registers" => {
+            let int8 = &["IMMA", "v_wmma_i32", "v_mfma_i32"];
+            vec![[dot4, int8, &["HMMA", "v_wmma_f32", "v_mfma_f32"]][kernel.defines[0].1 as usize]]
+        }
         "dp4a_prologue" => vec![],
         file if file.contains("mma") || file.contains("dp4a") => {
             panic!("say which instructions {file}.cu must use")
@@ -141,7 +152,9 @@ fn sample(target: &Target) -> Vec<Kernel> {
     let older: Vec<_> =
         targets_of(target.vendor()).take_while(|it| it != target).flat_map(|it| catalog(&it)).collect();
     let broad = if MAIN_TARGETS.contains(&name.as_str()) { of_every_file(&all) } else { Vec::new() };
-    let is_w4a8 = |kernel: &Kernel| kernel.file.ends_with("_dp4a") && kernel.formats.is_empty();
+    let is_w4a8 = |kernel: &Kernel| {
+        kernel.file.ends_with("_dp4a") && kernel.file != "gemv_fused_dp4a" && kernel.formats.is_empty()
+    };
     let is_checked = |kernel: &&Kernel| {
         let of_its_file = all.iter().filter(|other| other.file == kernel.file);
         let is_new = target.vendor() == Vendor::Nvidia && older.iter().all(|other| other.file != kernel.file);
@@ -264,9 +277,29 @@ fn a_compile_error_names_the_kernel_the_target_and_the_cause() {
 fn amd_permutes_bytes_as_cuda_defines_it() {
     for toolchain in ["gfx906", "gfx1100"].into_iter().filter_map(Toolchain::find) {
         let body = "x[0] = __uint_as_float(__byte_perm(0x33221100, 0x77665544, 0x3715));
-                    x[9] = __uint_as_float(__byte_perm(0x33221100, 0x77665544, 0x6240));";
+                    x[9] = __uint_as_float(__byte_perm(0x33221100, 0x77665544, 0x6240));
+                    x[5] = __uint_as_float(amdgcn::select_bytes(0x33221100, 0x77665544, 0x01060304));";
         let function = toolchain.compile_body(body).unwrap();
-        assert!(uses(&function, &["0x33771155"]) && uses(&function, &["0x66224400"]), "{function:?}");
+        let expected = ["0x33771155", "0x66224400", "0x11663344"];
+        assert!(expected.iter().all(|word| uses(&function, &[word])), "{function:?}");
+    }
+}
+
+/// The simulator cannot run these either, but the disassembler says which lane each reads.
+#[test]
+fn amd_shuffles_by_a_constant_mask_read_the_right_lane() {
+    const QUADS: [&str; 3] = ["quad_perm:[1,0,3,2]", "quad_perm:[2,3,0,1]", "quad_perm:[3,2,1,0]"];
+    let body: String = [1, 2, 3, 4, 8, 16]
+        .map(|mask| format!("x[threadIdx.x] = shuffle_xor(x[threadIdx.x], {mask});"))
+        .concat();
+    for (target, others) in [
+        ("gfx906", ["swizzle(SWAP,4)", "row_ror:8", "swizzle(SWAP,16)"]),
+        ("gfx1030", ["row_xmask:4", "row_ror:8", "v_permlanex16_b32"]),
+    ] {
+        let Some(toolchain) = Toolchain::find(target) else { return };
+        let function = toolchain.compile_body(&body).unwrap();
+        let mut lines = function.lines.iter();
+        assert!(QUADS.iter().chain(&others).all(|it| lines.any(|line| line.contains(it))), "{function:?}");
     }
 }
 
