@@ -114,7 +114,9 @@ fn build_9222_is_right() {
 #[ignore = "takes minutes"]
 fn llama_and_qwen35_match_the_cpu_on_rdna4() {
     for (name, own_kernel) in [("llama", "attention_mma"), ("qwen35", "chunk_scan_mma")] {
-        let Some(models) = Models::write(&["f32", "q4_K"].map(|kind| format!("{name}.{kind}"))) else { return };
+        let Some(models) = Models::write(&["f32", "q4_K"].map(|kind| format!("{name}.{kind}"))) else {
+            return;
+        };
         let subject = Subject::Gpu(Simulator::new("gfx1201"));
         for options in ["--prompt 70 --singles 4", SEQUENCES] {
             loses_no_more(&models, &subject, name, &["q4_K"], options)[0].assert_whole_on(subject.name());

@@ -28,6 +28,18 @@ fn each_layout_of_matrix_cores_runs_the_gemms() {
     }
 }
 
+/// Each prefix compiles one attention kernel. The case for CDNA2 has the weights that it would take for zeros.
+#[test]
+fn matrix_cores_attend_in_prefill_and_in_decode() {
+    for (card, prefix) in
+        [("gfx1100", "attention [24,"), ("gfx90a", "attention [16, 16], heads [4, 1], 1 by 64")]
+    {
+        let simulator = Simulator::new(card).lane_order(LaneOrder::Reverse);
+        passes(&subjects::simulated(&simulator, Int8Preference::Tensor), Size::Small, prefix);
+        assert!(simulator.launches().iter().any(|it| it.contains("attention_mma")));
+    }
+}
+
 macro_rules! slow_tests {
     ($($name:ident: $test:expr;)*) => {$(
         #[test]

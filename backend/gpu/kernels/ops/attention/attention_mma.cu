@@ -11,7 +11,7 @@
 // WARP_KEYS: a warp's keys in a tile. STAGES: the stages of the KV pipeline, which is 1 without `cp.async`.
 // WARP_ROWS, on AMD only: a warp's rows.
 //
-// The headers in mma/ load the tiles and multiply them. On AMD's cards without matrix cores they do that by `dot2`.
+// The headers in mma/ load the tiles and multiply them, by mma.sync, on AMD's matrix cores, or without those by `dot2`.
 #include "ops/attention/mask_map.cuh"
 #if !GYRE_HIP
 #include "ops/attention/mma/nvidia_matmuls.cuh"
