@@ -40,6 +40,7 @@ pub fn devices(settings: &Settings) -> Vec<Arc<dyn Device>> {
 fn gpus(settings: &Settings) -> Vec<Arc<dyn Device>> {
     let gpus = gyre_gpu::discover_partitioned(&settings.gpu, settings.devices_per_card);
     for gpu in &gpus {
+        gpu.choose_amd_kernels(settings.amd_kernels);
         if !settings.fusion {
             gpu.stop_fusing();
         }

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use gyre_cpu::{CpuOptions, Isa, MAX_THREADS};
-use gyre_gpu::{GpuOptions, Int8Preference};
+use gyre_gpu::{AmdKernels, GpuOptions, Int8Preference};
 use log::LevelFilter;
 
 const SWITCH: [(&str, bool); 2] = [("on", true), ("off", false)];
@@ -33,6 +33,9 @@ pub struct Settings {
     pub fusion: bool,
     /// Whether a GPU replays repeated work as a CUDA or HIP graph.
     pub graphs: bool,
+    /// Whether an AMD card runs the kernels that need a first-use check.
+    #[doc(hidden)]
+    pub amd_kernels: AmdKernels,
     /// How many devices each card is offered as.
     pub devices_per_card: usize,
     /// Whether cards map each other's memory for the copies between them.
@@ -100,6 +103,11 @@ impl Settings {
             ("blas", Int8Preference::Blas),
             ("dp4a", Int8Preference::Dp4a),
         ];
+        let amd_kernels = [
+            ("checked", AmdKernels::Checked),
+            ("vector", AmdKernels::Vector),
+            ("unchecked", AmdKernels::Unchecked),
+        ];
         let log = reader.choice("GYRE_LOG", &levels.map(|level| (level.as_str(), level)));
         let forces_mmq = lookup("GGML_CUDA_FORCE_I8_MMQ").is_some();
         let settings = Self {
@@ -138,6 +146,7 @@ impl Settings {
             },
             fusion: reader.choice("GYRE_FUSION", &SWITCH).unwrap_or(true),
             graphs: reader.choice("GYRE_GRAPHS", &SWITCH).unwrap_or(true),
+            amd_kernels: reader.choice("GYRE_AMD_KERNELS", &amd_kernels).unwrap_or_default(),
             devices_per_card: reader
                 .choice("GYRE_DEVICES_PER_CARD", &[1, 2, 3, 4].map(|count| (count.to_string(), count)))
                 .unwrap_or(1),

@@ -12,7 +12,7 @@ use std::sync::{Arc, Once, OnceLock};
 use card::Card;
 use gyre_gpu::arch::Vendor;
 use gyre_gpu::vendor::driver::CudaApi;
-use gyre_gpu::{Gpu, GpuOptions};
+use gyre_gpu::{AmdKernels, Gpu, GpuOptions};
 pub use libraries::Library;
 
 /// How the simulated BLAS libraries behave.
@@ -65,6 +65,7 @@ pub struct Simulator {
     hip_release: (u32, u32),
     is_lean: bool,
     planted: &'static str,
+    amd_kernels: AmdKernels,
     folder: OnceLock<PathBuf>,
     faults_taken: AtomicUsize,
 }
@@ -89,6 +90,7 @@ impl Simulator {
             hip_release: (6, 4),
             is_lean: false,
             planted: "",
+            amd_kernels: AmdKernels::Unchecked,
             folder: OnceLock::new(),
             faults_taken: AtomicUsize::new(0),
         }
@@ -176,6 +178,12 @@ impl Simulator {
         self.with(|this| this.planted = line)
     }
 
+    /// Has an AMD card check its kernels at their first use, as a real one does. Otherwise it skips that, which saves
+    /// time, and leaves a wrong kernel no fallback to hide behind.
+    pub fn checking_kernels(self) -> Self {
+        self.with(|this| this.amd_kernels = AmdKernels::Checked)
+    }
+
     /// The folder of libraries. It lasts as long as this process.
     pub fn library_dir(&self) -> &Path {
         self.folder.get_or_init(|| {
@@ -197,11 +205,13 @@ impl Simulator {
 
     /// The cards that gyre accepts here. Unless `options` names a kernel cache, it is [`Self::cache_dir`].
     pub fn devices(&self, options: GpuOptions) -> Vec<Arc<Gpu>> {
-        gyre_gpu::discover(&GpuOptions {
+        let gpus = gyre_gpu::discover(&GpuOptions {
             library_dir: Some(self.library_dir().to_owned()),
             cache_dir: Some(options.cache_dir.unwrap_or_else(|| self.cache_dir())),
             ..options
-        })
+        });
+        gpus.iter().for_each(|gpu| gpu.choose_amd_kernels(self.amd_kernels));
+        gpus
     }
 
     /// The first of [`Self::devices`].
@@ -211,8 +221,12 @@ impl Simulator {
     }
 
     /// The variables that put a child process on this machine. It gets cards of its own, and shares the log.
-    pub fn environment(&self) -> [(&'static str, PathBuf); 2] {
-        [("GYRE_GPU_LIBRARIES", self.library_dir().to_owned()), ("GYRE_CACHE_DIR", self.cache_dir())]
+    pub fn environment(&self) -> [(&'static str, PathBuf); 3] {
+        [
+            ("GYRE_GPU_LIBRARIES", self.library_dir().to_owned()),
+            ("GYRE_CACHE_DIR", self.cache_dir()),
+            ("GYRE_AMD_KERNELS", format!("{:?}", self.amd_kernels).into()),
+        ]
     }
 
     /// The library functions called so far, in order.

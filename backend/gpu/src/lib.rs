@@ -25,6 +25,8 @@ pub mod vendor;
 pub use arch::route::Int8Preference;
 pub use blas::VendorGemm;
 #[doc(hidden)]
+pub use device::check::AmdKernels;
+#[doc(hidden)]
 pub use device::discover::discover_partitioned;
 pub use device::discover::{GpuOptions, discover};
 pub use device::{Gpu, borrow_device_memory};

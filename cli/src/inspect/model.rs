@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use gyre::{Device, DeviceKind, Settings};
 use gyre_checkpoint::gguf::Gguf;
+use gyre_gpu::AmdKernels;
 use indicatif::HumanBytes;
 
 use super::{MAX_FAULTS, WIDEST_NAME, grouped, needs};
@@ -21,7 +22,10 @@ pub fn run(file: &Path, is_verbose: bool, settings: &Settings) -> Result<()> {
         println!("It has no matrices of weights, so there is no model to run.");
         return Ok(());
     }
-    let devices = devices::best(settings)?;
+    // It only asks the planners, and a failed first-use check would not change their answers.
+    let mut settings = settings.clone();
+    settings.amd_kernels = AmdKernels::Unchecked;
+    let devices = devices::best(&settings)?;
     let names = devices.iter().map(|device| &*device.info().name).collect::<Vec<_>>().join(", ");
     println!("On {}:", devices::named(&devices));
     let takes_all = print_matmuls(&model, &devices) & print_attention(&model, &devices);

@@ -66,7 +66,8 @@ pub trait Device: Any + Send + Sync {
 
     /// The planner, which is also the support check: whatever it accepts runs correctly with the plan it returns.
     ///
-    /// Hosts ask about every node of every graph, so this neither compiles nor touches the hardware.
+    /// Hosts ask about every node of every graph, so this neither compiles nor touches the hardware. The exception is
+    /// the first plan that wants a kernel which an AMD card must check, unless the verdict is cached.
     fn plan(&self, signature: &Signature) -> Result<Arc<dyn Plan>, Refusal>;
 
     /// Whether nodes are fused before they run here. The planner is then asked about fused ops, and may refuse them.

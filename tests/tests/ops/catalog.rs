@@ -187,6 +187,9 @@ fn signatures() -> Vec<Signature> {
     let layers =
         [(768, 768), (3840, 11520), (10240, 3840), (4096, 14336), (14336, 4096), (33024, 4096), (1281, 1280)];
     let mut all = [&image_ops()[..], &convolutions(), &fused_ops()].concat();
+    // An image too small to fill a card of few SMs with the widest tiles.
+    let op = Op::Convolution(Convolution { window: Window::new([3, 3, 1]), bias: false });
+    all.push(signature(op, &[(DType::F16, &[3, 3, 96, 64]), (DType::F32, &[64, 32, 96])], 1));
     for rows in [1, 2, 4, 8, 16, 32, 77, 512, 4128, 8104] {
         for dtype in [DType::F16, DType::F32, DType::Q8_0] {
             for softcap in [0.0, 30.0] {
@@ -266,6 +269,11 @@ fn the_shipped_kernels_are_exactly_those_that_some_shape_selects() {
             let kernels =
                 signatures.iter().flat_map(|signature| plan(&profile, signature).unwrap().kernels());
             selected.extend(kernels.map(|kernel| kernel.name()));
+        }
+        for preference in [Int8Preference::Auto, Int8Preference::Dp4a] {
+            let vector = profile(&target.with_vector_kernels(), sm_count, preference);
+            let all = signatures.iter().filter(|_| vector.target != target);
+            selected.extend(all.flat_map(|it| plan(&vector, it).unwrap().kernels()).map(|it| it.name()));
         }
         let mut tuned = profile(&target, sm_count, Int8Preference::Auto);
         tuned.tuned.set_gguf_kernel(DType::Q4_K, 16..=16, Some(GgufKernel::GemvMma));

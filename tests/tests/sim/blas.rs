@@ -20,11 +20,11 @@ const LIBRARIES: [(&str, &str); 3] =
 /// included, and whether our own GEMM ran.
 fn run(simulator: &Simulator, gemm_call: &str) -> (usize, bool) {
     Linear::run_once(&*simulator.device(preferring(Int8Preference::Blas))).unwrap();
-    (simulator.calls().iter().filter(|&name| name == gemm_call).count(), ran_dp4a(simulator))
+    (simulator.calls().iter().filter(|&name| name == gemm_call).count(), ran_our_gemm(simulator))
 }
 
-fn ran_dp4a(simulator: &Simulator) -> bool {
-    simulator.launches().iter().any(|kernel| kernel.contains("dp4a"))
+fn ran_our_gemm(simulator: &Simulator) -> bool {
+    simulator.launches().iter().any(|kernel| ["gyre_int8_dp4a", "gyre_int8_mma"].contains(&&**kernel))
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn tall_fp8_stays_on_tensor_cores_without_a_blas() {
 }
 
 #[test]
-fn no_blas_means_the_dp4a_tier() {
+fn no_blas_means_our_own_gemm() {
     for (card, gemm_call) in LIBRARIES {
         assert_eq!(run(&Simulator::new(card).without_blas(), gemm_call), (0, true), "{card}");
     }
@@ -91,7 +91,7 @@ fn an_amd_blas_without_kernels_for_the_card_is_never_called() {
     for card in ["gfx1030", "gfx942"] {
         let simulator = Simulator::new(card).without_tensile_file();
         Linear::run_once(&*simulator.device(preferring(Int8Preference::Blas))).unwrap();
-        assert!(ran_dp4a(&simulator), "{card}");
+        assert!(ran_our_gemm(&simulator), "{card}");
         assert_eq!(simulator.count_calls("blas"), 0, "{card}");
     }
 }
@@ -125,7 +125,7 @@ fn a_blas_that_passes_its_self_test_and_then_refuses_falls_back_for_every_m() {
             }
         });
         assert!(warnings.is_empty(), "{warnings:?}");
-        assert!(ran_dp4a(&simulator), "{card}");
+        assert!(ran_our_gemm(&simulator), "{card}");
         assert!(simulator.count_calls(gemm_call) > 200, "{card}: the library was hardly asked");
     }
 }

@@ -25,9 +25,9 @@ fn each_card_gets_its_tier() {
         ("sm_90", "wgmma", "wgmma"),
         ("sm_120", "mma", "mma"),
         ("gfx906:sramecc-:xnack-", "dp4a", "dp4a"),
-        ("gfx942:sramecc+:xnack-", "blas (hipBLASLt)", "dp4a"),
-        ("gfx1100", "blas (hipBLASLt)", "dp4a"),
-        ("gfx1201", "blas (hipBLASLt)", "dp4a"),
+        ("gfx942:sramecc+:xnack-", "blas (hipBLASLt)", "mma"),
+        ("gfx1100", "blas (hipBLASLt)", "mma"),
+        ("gfx1201", "blas (hipBLASLt)", "mma"),
     ] {
         assert_eq!(route(&Simulator::new(card), Int8Preference::Auto), with_blas, "{card}");
         assert_eq!(route(&Simulator::new(card).without_blas(), Int8Preference::Auto), without_blas, "{card}");

@@ -1,6 +1,7 @@
 //! Tests of the GPU simulator itself, and the GPU runtime's behaviour on simulated machines.
 
 mod blas;
+mod check;
 mod code;
 mod diagnostics;
 mod discovery;

@@ -6,14 +6,15 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use gyre_conformance::{Linear, Loaded, Problem};
+use gyre_conformance::{Experts, FusedLayer, Linear, Loaded, Problem};
 use gyre_gpu::arch::DeviceProps;
 use gyre_gpu::arch::tuned::{GgufKernel, Tuned};
 use gyre_gpu::ops::matmul::int8::gemm::{Gemm, Shape};
 use gyre_gpu::ops::matmul::int8::rates;
 use gyre_gpu::{Gpu, GpuOptions, Int8Preference, ops};
 use gyre_graph::Device;
-use gyre_ops::{DType, Op, Signature, TensorDesc};
+use gyre_ops::linear::Epilogue;
+use gyre_ops::{DType, Op, Signature, TensorDesc, Unary};
 use gyre_tests::sim::Simulator;
 use sha2::{Digest, Sha256};
 
@@ -82,9 +83,29 @@ fn the_measured_int8_route_takes_large_gemms_unless_the_user_names_one() {
             route(&gpu, &int8_layer(rows)).contains("blas")
         };
         assert_eq!(uses_blas(Int8Preference::Auto, Tuned::MIN_BLAS_ROWS), wins);
-        assert_eq!(uses_blas(Int8Preference::Auto, Tuned::MIN_BLAS_ROWS - 1), !wins);
+        assert!(!uses_blas(Int8Preference::Auto, Tuned::MIN_BLAS_ROWS - 1));
         assert_eq!(uses_blas(named, Tuned::MIN_BLAS_ROWS), !wins);
     }
+}
+
+#[test]
+fn a_kernel_that_beats_amds_blas_also_takes_fused_layers_and_experts() {
+    let gated = FusedLayer::new(40, 64, &[(DType::I8, 32); 2], Epilogue::Gated(Unary::Silu));
+    let experts = Some(Experts { count: 4, used: 2, share_input: true });
+    let layers = [FusedLayer { experts, ..gated.clone() }, gated];
+    let problems = layers.map(|layer| layer.problem(&mut Rng::with_seed(1)).unwrap());
+    let (simulator, mut tuned) = (Simulator::new("gfx1201"), Tuned::default());
+    let untuned = open(&simulator);
+    assert!(route(&untuned, &int8_layer(40)).contains("blas"));
+    assert!(problems.iter().all(|problem| untuned.plan(&problem.signature).is_err()));
+
+    tuned.int8_uses_blas = Some(false);
+    untuned.write_tuned(&tuned).unwrap();
+    let gpu = open(&simulator);
+    for route in problems.iter().chain([&int8_layer(40)]).map(|problem| route(&gpu, problem)) {
+        assert!(route.contains("int8_mma") && !route.contains("blas"), "{route}");
+    }
+    assert_eq!(gpu.props_with(Tuned::default()), *untuned.props(), "tuning again starts from the BLAS");
 }
 
 #[test]

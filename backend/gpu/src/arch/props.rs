@@ -1,7 +1,7 @@
 //! What planners know about a card.
 
 use crate::arch::Target;
-use crate::arch::route::Int8Route;
+use crate::arch::route::{self, Int8Preference, Int8Route};
 use crate::arch::tuned::Tuned;
 
 /// All that a planner may know, so that a plan is a pure function of this and a signature.
@@ -21,4 +21,20 @@ pub struct DeviceProps {
     pub own_route: Int8Route,
     /// What `gyre tune` has measured on the card.
     pub tuned: Tuned,
+}
+
+impl DeviceProps {
+    /// A card on its own kernels, of which nothing more is known.
+    pub(crate) fn untuned(target: Target, sm_count: u32) -> Self {
+        let own_route = route::choose(&target, &[], Int8Preference::Auto).own_route;
+        Self {
+            target,
+            sm_count,
+            bytes_per_microsecond: 0,
+            l2_bytes: 0,
+            int8_route: own_route,
+            own_route,
+            tuned: Tuned::default(),
+        }
+    }
 }

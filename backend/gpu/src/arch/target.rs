@@ -27,7 +27,7 @@ enum Architecture {
     /// `level` is `capability` unless the card is held to another. `specific` is the `a` in `sm_90a`.
     Sm { capability: u32, specific: bool, level: u32, lacks_tensor_cores: bool },
     /// The last two digits of the name are hexadecimal, as in `gfx90a`.
-    Gfx { major: u32, minor: u32, stepping: u32 },
+    Gfx { major: u32, minor: u32, stepping: u32, has_only_vector_kernels: bool },
 }
 
 /// A name that is no target of ours.
@@ -65,6 +65,17 @@ impl Target {
         matches!(self.0, Architecture::Sm { lacks_tensor_cores: true, .. })
     }
 
+    /// An AMD card without the kernels that need a first-use check, which shares this target's bundle and cache. Any
+    /// other target is returned as it is.
+    #[must_use]
+    pub fn with_vector_kernels(&self) -> Self {
+        let mut target = self.clone();
+        if let Architecture::Gfx { has_only_vector_kernels, .. } = &mut target.0 {
+            *has_only_vector_kernels = true;
+        }
+        target
+    }
+
     /// The same card, held to the features, the limits and the tuning of level `cap`, unless it lacks one of those
     /// features. AMD targets have no levels.
     #[must_use]
@@ -89,6 +100,9 @@ impl Target {
     /// What planners may use.
     pub fn caps(&self) -> Caps {
         let caps = self.compiled_caps();
+        if let Architecture::Gfx { has_only_vector_kernels: true, .. } = self.0 {
+            return Caps { mma: None, dot2: false, stream_k: false, ..caps };
+        }
         Caps { mma: caps.mma.filter(|_| !self.lacks_tensor_cores()), ..caps }
     }
 
@@ -101,7 +115,7 @@ impl Target {
                 let shared_bytes = own.shared_bytes.min(held.shared_bytes);
                 if level == capability { own } else { Caps { shared_bytes, ..held } }
             }
-            Architecture::Gfx { major, minor, stepping } => caps::amd((major, minor, stepping)),
+            Architecture::Gfx { major, minor, stepping, .. } => caps::amd((major, minor, stepping)),
         }
     }
 
@@ -148,7 +162,7 @@ impl Target {
     pub fn gfx_version(&self) -> Option<(u32, u32, u32)> {
         match self.0 {
             Architecture::Sm { .. } => None,
-            Architecture::Gfx { major, minor, stepping } => Some((major, minor, stepping)),
+            Architecture::Gfx { major, minor, stepping, .. } => Some((major, minor, stepping)),
         }
     }
 }
@@ -159,7 +173,7 @@ impl fmt::Display for Target {
             Architecture::Sm { capability, specific, .. } => {
                 write!(f, "sm_{capability}{}", if specific { "a" } else { "" })
             }
-            Architecture::Gfx { major, minor, stepping } => write!(f, "gfx{major}{minor:x}{stepping:x}"),
+            Architecture::Gfx { major, minor, stepping, .. } => write!(f, "gfx{major}{minor:x}{stepping:x}"),
         }
     }
 }
@@ -206,7 +220,12 @@ fn parse_sm(version: &str) -> Option<Architecture> {
 fn parse_gfx(version: &str) -> Option<Architecture> {
     let (major, rest) = version.split_at_checked(version.len().checked_sub(2)?)?;
     let rest = u32::from_str_radix(rest, 16).ok()?;
-    Some(Architecture::Gfx { major: major.parse().ok()?, minor: rest >> 4, stepping: rest & 15 })
+    Some(Architecture::Gfx {
+        major: major.parse().ok()?,
+        minor: rest >> 4,
+        stepping: rest & 15,
+        has_only_vector_kernels: false,
+    })
 }
 
 #[cfg(test)]

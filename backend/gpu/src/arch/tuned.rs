@@ -59,7 +59,8 @@ pub struct Tuned {
     /// Rates in place of those in [`Tuning`], and on the same scale, so that a tiling that is not here keeps its own.
     pub int8_rates: Vec<(Int8Tiling, NonZeroUsize)>,
     /// Whether the BLAS or our own kernel runs the INT8 GEMMs of one dense matrix by at least
-    /// [`Self::MIN_BLAS_ROWS`] rows. None leaves that to the route.
+    /// [`Self::MIN_BLAS_ROWS`] rows. None leaves that to the route. Where ours beats a BLAS that is the automatic
+    /// route, it becomes the route for every layer.
     pub int8_uses_blas: Option<bool>,
 }
 

@@ -48,7 +48,7 @@ const AMD: Remedies = Remedies {
     driver: "for an AMD card, install ROCm 6 or 7, or name its folder in ROCM_PATH",
     access: "load the amdgpu kernel module, join the groups render and video, and log in again; a container must be given /dev/kfd and /dev/dri",
     compiler: "install a ROCm whose hiprtc and comgr know the card, or name a bundle in GYRE_BUNDLE_DIR",
-    blas: "install ROCm's hipBLASLt (rocBLAS for RDNA2, either for RDNA3) with kernels for the card; until then INT8 GEMMs use dp4a, and prefill with float weights is slow",
+    blas: "install ROCm's hipBLASLt (rocBLAS for RDNA2, either for RDNA3) with kernels for the card; until then INT8 GEMMs use gyre's own kernels, and prefill with float weights is slow",
 };
 
 impl Remedies {

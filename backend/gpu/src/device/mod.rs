@@ -1,5 +1,6 @@
 //! A card as a [`Device`].
 
+pub mod check;
 pub mod diagnostics;
 pub(crate) mod discover;
 mod hazards;
@@ -20,13 +21,16 @@ use gyre_graph::{
 use gyre_ops::{Refusal, Signature};
 
 pub use self::stream::GpuStream;
-use crate::arch::route::{self, BlasLibrary, Int8Preference, Int8Route};
-use crate::arch::{DeviceProps, Vendor};
+use crate::arch::route::{self, BlasLibrary, Choice, Int8Preference, Int8Route};
+use crate::arch::tuned::Tuned;
+use crate::arch::{DeviceProps, Target, Vendor};
 use crate::blas::{Blas, Gemm, VendorGemm};
+use crate::device::check::{AmdKernels, Checks};
 use crate::device::discover::GpuOptions;
 use crate::device::queue::{GpuPlan, GpuQueue};
 use crate::device::tuned::Stored;
 use crate::jit::Jit;
+use crate::ops::Launcher;
 use crate::runtime::context::Context;
 use crate::runtime::driver::{Card, Driver};
 use crate::runtime::event::GpuEvent;
@@ -43,6 +47,9 @@ pub struct Gpu {
     uses_graphs: AtomicBool,
     /// Computed at first use, since that may load a BLAS.
     props: OnceLock<DeviceProps>,
+    /// For a plan whose kernels have not passed their first-use check.
+    vector_props: OnceLock<DeviceProps>,
+    checks: Checks,
     stored: OnceLock<Stored>,
     pub(crate) context: Arc<Context>,
     functions: Arc<Functions>,
@@ -64,6 +71,8 @@ impl Gpu {
             fuses: AtomicBool::new(true),
             uses_graphs: AtomicBool::new(true),
             props: OnceLock::new(),
+            vector_props: OnceLock::new(),
+            checks: Checks::new(),
             stored: OnceLock::new(),
             functions: Arc::new(Functions::new(context.clone(), jit, card.target.shared_carveout())),
             blas: Arc::new(Blas::new(context.clone(), card.target.clone())),
@@ -100,16 +109,10 @@ impl Gpu {
     #[doc(hidden)]
     pub fn props(&self) -> &DeviceProps {
         self.props.get_or_init(|| {
-            let (name, target) = (&self.info.name, &self.card.target);
-            let choose =
-                |found: Option<BlasLibrary>| route::choose(target, found.as_slice(), self.preference);
-            let is_wanted = self.preference == Int8Preference::Blas
-                || choose(target.caps().blas.first().copied()).route == Int8Route::Blas;
-            let found = is_wanted.then(|| self.blas.find()).transpose();
-            let choice = choose(found.clone().unwrap_or_default());
-
-            let route = self.describe_route(choice.route);
-            let why = found.err().map(|reason| format!(" ({reason})")).unwrap_or_default();
+            let (name, target) = (&self.info.name, self.target());
+            let (props, (choice, why)) = (self.props_with(self.tuned()), self.choose_route(&target));
+            let route = self.describe_route(props.int8_route);
+            let why = why.map(|reason| format!(" ({reason})")).unwrap_or_default();
             if choice.as_asked {
                 log::info!("{name}: INT8 GEMMs on {target} use {route}{why}");
             } else {
@@ -118,16 +121,53 @@ impl Gpu {
                     "{name}: the {asked} INT8 route is not available on {target}, so GEMMs use {route}{why}"
                 );
             }
-            DeviceProps {
-                target: target.clone(),
-                sm_count: self.card.sm_count,
-                bytes_per_microsecond: self.card.bytes_per_microsecond,
-                l2_bytes: self.card.l2_bytes,
-                int8_route: choice.route,
-                own_route: choice.own_route,
-                tuned: self.tuned(),
-            }
+            props
         })
+    }
+
+    /// What they would know with these results of `gyre tune`.
+    #[doc(hidden)]
+    pub fn props_with(&self, tuned: Tuned) -> DeviceProps {
+        self.props_of(self.target(), tuned)
+    }
+
+    fn target(&self) -> Target {
+        let target = &self.card.target;
+        if self.amd_kernels() == AmdKernels::Vector { target.with_vector_kernels() } else { target.clone() }
+    }
+
+    fn props_of(&self, target: Target, mut tuned: Tuned) -> DeviceProps {
+        let (Choice { route, own_route, .. }, _) = self.choose_route(&target);
+        // The kernel that beat the BLAS was not the vector kernel.
+        tuned.int8_uses_blas.take_if(|_| target.caps().mma != self.card.target.caps().mma);
+        DeviceProps {
+            target,
+            sm_count: self.card.sm_count,
+            bytes_per_microsecond: self.card.bytes_per_microsecond,
+            l2_bytes: self.card.l2_bytes,
+            int8_route: if tuned.int8_uses_blas == Some(false) { own_route } else { route },
+            own_route,
+            tuned,
+        }
+    }
+
+    /// With why there is no BLAS, if one was wanted.
+    fn choose_route(&self, target: &Target) -> (Choice, Option<String>) {
+        let choose = |found: Option<BlasLibrary>| route::choose(target, found.as_slice(), self.preference);
+        let is_wanted = self.preference == Int8Preference::Blas
+            || choose(target.caps().blas.first().copied()).route == Int8Route::Blas;
+        let found = is_wanted.then(|| self.blas.find()).transpose();
+        (choose(found.clone().unwrap_or_default()), found.err())
+    }
+
+    /// The planners' choice if its kernels may run, and otherwise the vector kernels.
+    fn launcher(&self, signature: &Signature) -> Result<Box<dyn Launcher>, Refusal> {
+        let launcher = ops::plan(self.props(), signature)?;
+        if self.approves(&*launcher) {
+            return Ok(launcher);
+        }
+        let vector = || self.props_of(self.card.target.with_vector_kernels(), self.tuned());
+        ops::plan(self.vector_props.get_or_init(vector), signature)
     }
 
     fn describe_route(&self, route: Int8Route) -> String {
@@ -202,6 +242,7 @@ impl Device for Gpu {
             ("INT8 route", self.describe_route(self.props().int8_route)),
             ("tuned", self.describe_tuned()),
         ];
+        details.extend(self.describe_checks().map(|text| ("kernel checks", text)));
         let [ran, declined] = self.blas.gemm_counts.each_ref().map(|count| count.load(Ordering::Relaxed));
         if ran + declined > 0 {
             details.push(("BLAS GEMMs", format!("{ran} run, {declined} left to our kernels")));
@@ -230,8 +271,7 @@ impl Device for Gpu {
         if signature.pointwise().is_some() && !self.functions.jit.has_compiler() {
             return Err(Refusal::Layout { operand: "a generated kernel", required: "given a compiler" });
         }
-        let launcher =
-            (!signature.output().is_empty()).then(|| ops::plan(self.props(), signature)).transpose()?;
+        let launcher = (!signature.output().is_empty()).then(|| self.launcher(signature)).transpose()?;
         Ok(Arc::new(GpuPlan::new(self.context.clone(), signature.clone(), launcher)))
     }
 

@@ -5,7 +5,7 @@ use gyre_graph::{Operand, Timings};
 use super::*;
 use crate::device::hazards::Hazards;
 use crate::device::replay::{GraphCache, MIN_GRAPH_STEPS, Part, Stage};
-use crate::ops::{Addresses, Launcher, Neighbours};
+use crate::ops::{Addresses, Neighbours};
 use crate::runtime::graph::GraphExec;
 use crate::runtime::peers;
 use crate::vendor::driver::GraphApi;

@@ -7,10 +7,8 @@ use std::io;
 use std::path::PathBuf;
 
 use super::*;
-use crate::arch::tuned::Tuned;
 use crate::jit::digest;
 use crate::jit::sources::Sources;
-use crate::ops::Launcher;
 
 /// What the cache held for a card when its props were made.
 pub(super) enum Stored {
@@ -92,13 +90,12 @@ impl Gpu {
     }
 
     pub(super) fn describe_tuned(&self) -> String {
-        let large_gemms_use = |route| format!("yes, and large INT8 GEMMs use {route}");
         match (self.stored(), self.props().tuned.int8_uses_blas) {
             (Stored::Absent, _) => "no".into(),
             (Stored::Ignored(why), _) => format!("no: the results are ignored, as {why}"),
             (Stored::Used(_), None) => "yes".into(),
-            (Stored::Used(_), Some(true)) => large_gemms_use(Int8Route::Blas),
-            (Stored::Used(_), Some(false)) => large_gemms_use(self.props().own_route),
+            (Stored::Used(_), Some(true)) => "yes, and large INT8 GEMMs use blas".into(),
+            (Stored::Used(_), Some(false)) => format!("yes, and INT8 GEMMs use {}", self.props().own_route),
         }
     }
 }

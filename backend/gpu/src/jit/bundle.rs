@@ -4,7 +4,7 @@
 //! `KERNEL.TARGET.hsaco`, and the text file `TARGET.manifest`. Its first line ties the bundle to the source and
 //! options that it was built from, and each other line is a code object's digest and file name, or NVRTC's release.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::compiler::options;
 use super::*;
@@ -94,6 +94,11 @@ impl Bundle {
 
     pub fn manifest(&self) -> &Path {
         &self.manifest
+    }
+
+    /// Changes whenever any code object does.
+    pub fn digest(&self) -> String {
+        digest(BTreeSet::from_iter(self.digests.values()))
     }
 
     pub fn read(&self, kernel: &Kernel) -> Result<Vec<u8>, CodeError> {

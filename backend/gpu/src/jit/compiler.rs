@@ -184,7 +184,7 @@ fn source_path(kernel: &Kernel) -> String {
 }
 
 /// Tells builds of a library apart, which its version does not: the name behind its links, and its size.
-fn build_of(library: &Path) -> String {
+pub(crate) fn build_of(library: &Path) -> String {
     let file = fs::canonicalize(library).unwrap_or_default();
     format!("{:?} {:?}", file.file_name(), fs::metadata(&file).map(|metadata| metadata.len()).ok())
 }

@@ -19,6 +19,7 @@ use sha2::{Digest as _, Sha256};
 use self::bundle::Bundle;
 use self::cache::Cache;
 use self::compiler::Compiler;
+pub(crate) use self::compiler::build_of;
 pub use self::kernel::Kernel;
 use self::sources::Sources;
 use crate::arch::Target;
@@ -121,6 +122,13 @@ impl Jit {
     pub fn describe(&self) -> String {
         let bundle = self.bundle.iter().map(|bundle| format!("the bundle {}", bundle.manifest().display()));
         bundle.chain(self.compiler.iter().map(Compiler::describe)).collect::<Vec<_>>().join(", then ")
+    }
+
+    /// Changes with the bundle's contents, the compiler and its options.
+    pub fn origin(&self) -> String {
+        let nothing = Kernel::generated("origin", String::new());
+        let compiler = self.compiler.as_ref().map(|it| it.fingerprint(Sources::embedded(), &nothing));
+        digest([self.bundle.as_ref().map(Bundle::digest), compiler].map(Option::unwrap_or_default))
     }
 
     /// The code of each of `kernels`, in order. What has to be compiled is compiled in parallel.

@@ -18,6 +18,12 @@ pub trait Launcher: Send + Sync {
     /// Every kernel that it launches, but for a fallback that is loaded when it is first needed.
     fn kernels(&self) -> Vec<Kernel>;
 
+    /// Other kernels that must pass their first-use check before it may run: a fallback, or those that the same weights
+    /// need at other batch sizes.
+    fn alternatives(&self) -> Vec<Kernel> {
+        Vec::new()
+    }
+
     /// The scratch memory that it needs.
     fn scratch_bytes(&self) -> usize {
         0

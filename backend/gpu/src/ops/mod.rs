@@ -97,8 +97,16 @@ pub fn plan(props: &DeviceProps, signature: &Signature) -> Result<Box<dyn Launch
     })
 }
 
-/// Every kernel that is shipped for `target`.
+/// Every kernel that is shipped for `target`, with those that take over after a failed first-use check.
 pub fn catalog(target: &Target) -> Vec<Kernel> {
+    let mut kernels = selectable(target);
+    let mut vector = selectable(&target.with_vector_kernels());
+    vector.retain(|kernel| !kernels.contains(kernel));
+    kernels.append(&mut vector);
+    kernels
+}
+
+fn selectable(target: &Target) -> Vec<Kernel> {
     let without_variants = vec![
         argmax::KERNEL,
         bandwidth::KERNEL,

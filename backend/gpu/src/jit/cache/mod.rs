@@ -2,7 +2,7 @@
 //!
 //! An entry is the code followed by a digest of its key and the code. It appears by rename, so other processes
 //! see all of it or none, and one that is damaged all the same fails its digest and is compiled again.
-//! The results of `gyre tune` are stored in the same way, but are never evicted.
+//! The verdicts of first-use checks are stored in the same way. So are the results of `gyre tune`, which are never evicted.
 
 #[cfg(test)]
 mod tests;
@@ -17,6 +17,7 @@ const MAX_BYTES: u64 = 256 << 20;
 /// A write takes milliseconds, so one that began this long ago was killed.
 const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 const ENTRY: &str = ".kernel";
+const VERDICT: &str = ".verdict";
 const TUNED: &str = ".tuned";
 const PARTIAL: &str = ".partial";
 
@@ -33,10 +34,18 @@ impl Cache {
     }
 
     pub fn read(&self, key: &str) -> Option<Vec<u8>> {
-        let (file, bytes) = read_trusted(&entry(self.folder.as_ref()?, key)).ok()?;
-        // Its time says when it was last used.
-        _ = file.set_modified(SystemTime::now());
-        checked(key, bytes)
+        read(&entry(self.folder.as_ref()?, key), key)
+    }
+
+    pub fn read_verdict(&self, key: &str) -> Option<Vec<u8>> {
+        read(&verdict(self.folder.as_ref()?, key), key)
+    }
+
+    /// `key` is a digest. A verdict that cannot be kept is reached again at the next start.
+    pub fn write_verdict(&self, key: &str, contents: &[u8]) {
+        if let Some(folder) = &self.folder {
+            _ = publish(folder, key, contents, &verdict(folder, key));
+        }
     }
 
     /// `key` is a digest.
@@ -88,7 +97,7 @@ impl Cache {
                 _ = fs::remove_file(path);
             }
         }
-        let mut entries = files(folder, ENTRY);
+        let mut entries = [files(folder, ENTRY), files(folder, VERDICT)].concat();
         entries.sort_unstable();
         let mut total = 0;
         for (_, bytes, path) in entries.into_iter().rev() {
@@ -104,12 +113,23 @@ fn entry(folder: &Path, key: &str) -> PathBuf {
     folder.join(format!("{key}{ENTRY}"))
 }
 
+fn verdict(folder: &Path, key: &str) -> PathBuf {
+    folder.join(format!("{key}{VERDICT}"))
+}
+
 fn tuned(folder: &Path, key: &str) -> PathBuf {
     folder.join(format!("{key}{TUNED}"))
 }
 
 fn at(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+fn read(path: &Path, key: &str) -> Option<Vec<u8>> {
+    let (file, bytes) = read_trusted(path).ok()?;
+    // Its time says when it was last used.
+    _ = file.set_modified(SystemTime::now());
+    checked(key, bytes)
 }
 
 /// What was published as `bytes`, if it matches its digest.

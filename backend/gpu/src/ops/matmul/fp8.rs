@@ -63,6 +63,10 @@ impl Launcher for TallFp8 {
         self.blas.kernels()
     }
 
+    fn alternatives(&self) -> Vec<Kernel> {
+        self.own.kernels()
+    }
+
     fn scratch_bytes(&self) -> usize {
         self.blas.scratch_bytes().max(self.own.scratch_bytes())
     }

@@ -22,6 +22,7 @@ use self::quantize::{MAX_NORM_WIDTH, Quantizer, check_packed};
 use self::tiling::{MATRIX_GRANULE, Needs};
 use super::problem::address;
 use super::*;
+use crate::arch::Int8Tiling;
 use crate::arch::route::Int8Route;
 use crate::arch::tuned::Tuned;
 use crate::blas::{MAX_OPERAND_BYTES, VendorGemm};
@@ -111,6 +112,8 @@ pub struct Linear {
     /// For F32 activations.
     quantizer: Option<Quantizer>,
     matmul: Matmul,
+    /// With experts, every tiling. No vector kernel takes them, so a host must be refused before it converts them.
+    expert_tilings: Vec<Int8Tiling>,
     wave_size: u32,
     /// The sizes, with offsets in place of the addresses in scratch and in the output.
     params: Int8Params,
@@ -199,6 +202,7 @@ impl Linear {
             expansion,
             quantizer,
             matmul,
+            expert_tilings: tiling::usable(props, true).filter(|_| has_experts).map(|it| it.0).collect(),
             wave_size: props.target.caps().wave_size,
             params,
             pdl_inputs,
@@ -334,6 +338,13 @@ impl Launcher for Linear {
             Matmul::Blas(_) => vec![gemm::EPILOGUE],
         };
         self.prologue().chain(matmul).collect()
+    }
+
+    fn alternatives(&self) -> Vec<Kernel> {
+        match &self.matmul {
+            Matmul::Blas(gemm) => gemm.kernels(),
+            _ => self.expert_tilings.iter().map(Int8Tiling::configured).collect(),
+        }
     }
 
     fn scratch_bytes(&self) -> usize {
