@@ -114,7 +114,17 @@ impl Measurement for Class {
             let name = family.map_or_else(|| launcher.route(), |family| family.name().into());
             (family, Candidate { name, launcher })
         };
-        let (families, candidates): (Vec<_>, _) = self.plans(bench)?.into_iter().map(named).unzip();
+        let mut plans = self.plans(bench)?;
+        // Where the tables' kernel may not run, the DP4A kernels do, and so they are the ones to beat.
+        if !bench.gpu.approves(&*plans[0].1) {
+            plans.sort_by_key(|plan| plan.0 != Some(GgufKernel::Simt));
+        }
+        plans.retain(|plan| bench.gpu.approves(&*plan.1));
+        if plans.len() < 2 {
+            self.formats.iter().for_each(|&weights| tuned.set_gguf_kernel(weights, self.rows.clone(), None));
+            return Ok(Outcome::untimed(UNAPPROVED));
+        }
+        let (families, candidates): (Vec<_>, _) = plans.into_iter().map(named).unzip();
         let problem = Problem::matmul(&mut rng(), self.formats[0], bench.shape(self.timed_rows))?;
         let trial = Trial::run(bench.gpu, &problem, candidates)?;
 

@@ -84,6 +84,10 @@ impl Measurement for Tilings {
     /// The rates win if the plans that they change are clearly faster for some row count, and slower for none.
     fn run(&self, bench: &Bench<'_>, tuned: &mut Tuned) -> Result<Outcome> {
         let tables = without_blas(bench, Tuned::default());
+        if !self.kernels.iter().all(|kernel| bench.gpu.may_run(kernel)) {
+            tuned.int8_rates.clear();
+            return Ok(Outcome::untimed(UNAPPROVED));
+        }
         let (measured, times) = Self::measure(bench, &tables)?;
         let (mut speedups, mut has_won) = (Vec::new(), false);
         for rows in CHECKED_ROWS {
@@ -131,9 +135,16 @@ impl Measurement for Blas {
     fn run(&self, bench: &Bench<'_>, tuned: &mut Tuned) -> Result<Outcome> {
         if let Err(why) = bench.gpu.find_blas() {
             tuned.int8_uses_blas = None;
-            return Ok(Outcome { times: format!("there is no BLAS to time: {why}"), winner: None });
+            return Ok(Outcome::untimed(format!("there is no BLAS to time: {why}")));
         }
-        let mut props = bench.props(tuned.clone());
+        // If ours wins, it takes every shape.
+        if !self.kernels.iter().all(|kernel| bench.gpu.may_run(kernel)) {
+            tuned.int8_uses_blas = None;
+            return Ok(Outcome::untimed(UNAPPROVED));
+        }
+        let mut untimed = tuned.clone();
+        untimed.int8_uses_blas = None;
+        let mut props = bench.props(untimed);
         let (tables_use_blas, mut times) = (props.int8_route == Int8Route::Blas, Vec::new());
         let mut winners = Vec::new();
         for rows in [Tuned::MIN_BLAS_ROWS, MANY_ROWS] {

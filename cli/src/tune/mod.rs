@@ -64,7 +64,7 @@ struct Bench<'a> {
 impl Bench<'_> {
     /// The card as the planners would see it with these results. With the default, the tables decide.
     fn props(&self, tuned: Tuned) -> DeviceProps {
-        DeviceProps { tuned, ..self.gpu.props().clone() }
+        self.gpu.props_with(tuned)
     }
 
     /// M, K and N.
@@ -99,6 +99,16 @@ struct Outcome {
     /// None if the tables' choice stands.
     winner: Option<Winner>,
 }
+
+impl Outcome {
+    /// For a choice that has fewer than two candidates after all.
+    fn untimed(why: impl Into<String>) -> Self {
+        Self { times: why.into(), winner: None }
+    }
+}
+
+/// Why a kernel is no candidate. The device has warned of it.
+const UNAPPROVED: &str = "not timed, as a kernel did not pass its first-use check";
 
 struct Winner {
     name: String,

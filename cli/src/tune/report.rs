@@ -56,7 +56,7 @@ impl<'a> Report<'a> {
         self.bar.finish_and_clear();
         if !self.winners.is_empty() {
             let row = |[name, winner, displaced, gain]: [&str; 4]| {
-                println!("{name:<20}  {winner:<14}  {displaced:<14}  {gain:>7}");
+                println!("{name:<20}  {winner:<15}  {displaced:<15}  {gain:>7}");
             };
             println!();
             row(["Matmul", "Winner", "In place of", "Speedup"]);

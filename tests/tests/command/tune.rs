@@ -44,9 +44,27 @@ fn a_tiling_with_a_wrong_result_fails_the_command_and_is_not_kept() {
 }
 
 #[test]
+fn a_kernel_that_fails_its_first_use_check_is_not_timed() {
+    let simulator = Simulator::new("gfx1201").checking_kernels().planting("#error planted");
+    let output = on(&simulator, "tune int8 --layer 256x8 --seconds 3600").output().unwrap();
+    let progress = String::from_utf8_lossy(&output.stderr);
+    assert!(
+        output.status.success() && progress.matches(": not timed, as a kernel").count() == 2,
+        "{progress}"
+    );
+    assert_eq!(simulator.device(GpuOptions::default()).read_tuned(), Ok(Some(Tuned::default())));
+}
+
+#[test]
 #[ignore = "takes minutes"]
 fn every_measurement_runs_on_cards_of_each_kind() {
-    for (target, weights) in [("sm_86", ""), ("sm_75", "q4_K int8 "), ("sm_61", "int8 "), ("gfx1030", "")] {
+    for (target, weights) in [
+        ("sm_86", ""),
+        ("sm_75", "q4_K int8 "),
+        ("sm_61", "int8 "),
+        ("gfx1030", ""),
+        ("gfx1201", "q4_K int8 "),
+    ] {
         let simulator = Simulator::new(target).lean();
         let output =
             on(&simulator, &format!("tune {weights}--layer 256x16 --seconds 3600")).output().unwrap();
