@@ -1,9 +1,11 @@
 //! `gyre devices`: finding the devices and describing them, as other commands also do.
 
+use std::any::Any;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use gyre::{Device, DeviceKind, Settings};
+use anyhow::{Context, Result, ensure};
+use gyre::{Device, DeviceKind, GpuOptions, Settings};
+use gyre_gpu::Gpu;
 use serde_json::{Map, Value, json};
 
 use crate::output;
@@ -58,6 +60,19 @@ pub fn best(settings: &Settings) -> Result<Vec<Arc<dyn Device>>> {
         devices.retain(|device| kind(&**device) == best);
     }
     Ok(devices)
+}
+
+/// The best GPU, or the first that is named.
+pub fn first_gpu(settings: &Settings) -> Result<Arc<Gpu>> {
+    let as_gpu = |device: Arc<dyn Device>| (device as Arc<dyn Any + Send + Sync>).downcast().ok();
+    find(settings)?.into_iter().find_map(as_gpu).context("there is no GPU")
+}
+
+/// The GPU called `name` again, with other options.
+pub fn reopen(name: &str, options: &GpuOptions, settings: &Settings) -> Option<Arc<Gpu>> {
+    let gpu = gyre_gpu::discover(options).into_iter().find(|gpu| gpu.info().name == name)?;
+    gpu.choose_amd_kernels(settings.amd_kernels);
+    Some(gpu)
 }
 
 /// Each device's name and description, on one line.

@@ -20,6 +20,7 @@ mod logger;
 mod os;
 mod plugin;
 mod progress;
+mod report;
 mod run;
 mod test_ops;
 mod tiers;
@@ -59,6 +60,8 @@ enum Command {
     Tune(tune::Args),
     /// Check each device against the reference, and print a report
     TestOps(test_ops::Args),
+    /// Write a report on the best GPU to send with an issue: its libraries, its conformance and its speed
+    Report(report::Args),
     /// Compile GPU kernels ahead of time
     Kernels(kernels::Args),
     /// Print a script with which a shell completes this command
@@ -90,6 +93,7 @@ fn run(command: &Command) -> Result<()> {
         Command::Bench(args) => bench::run(args, &settings),
         Command::Tune(args) => tune::run(args, &settings),
         Command::TestOps(args) => test_ops::run(args, &settings),
+        Command::Report(args) => report::run(args, &settings),
         Command::Kernels(args) => kernels::run(args, &settings.gpu),
         Command::Completions(args) => {
             completions::run(args, Command::command());

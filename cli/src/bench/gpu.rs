@@ -18,19 +18,22 @@ const QUANTIZE_SHAPES: [[usize; 3]; 6] = [
     [1056, 65536, 1],
 ];
 
-pub fn run(args: &Args, options: &GpuOptions, name: &str) -> Result<()> {
+/// The card as the settings have it, and then on each other INT8 route unless they name one.
+pub fn routes(settings: &Settings, name: &str) -> Result<Vec<Arc<Gpu>>> {
+    let options = &settings.gpu;
     let open = |int8_gemm, isa_cap| {
         // A bundle serves one feature level, and is stale at any other.
         let bundle_dir = options.bundle_dir.clone().filter(|_| isa_cap == options.isa_cap);
-        let gpus = gyre_gpu::discover(&GpuOptions { int8_gemm, isa_cap, bundle_dir, ..options.clone() });
-        gpus.into_iter().find(|gpu| gpu.info().name == name)
+        devices::reopen(name, &GpuOptions { int8_gemm, isa_cap, bundle_dir, ..options.clone() }, settings)
     };
     let gpu = open(options.int8_gemm, options.isa_cap).context("the card is gone")?;
     let mut variants = vec![Arc::clone(&gpu)];
     if options.int8_gemm == Int8Preference::Auto {
         // Hopper runs the mma.sync kernel of older cards when it is held to their features.
         let older = gpu.props().target.caps().wgmma.then_some((Int8Preference::Tensor, Some(80)));
-        let forced = [Int8Preference::Blas, Int8Preference::Dp4a].map(|route| (route, options.isa_cap));
+        let tensor = gpu.props().target.caps().mma.map(|_| Int8Preference::Tensor);
+        let forced = tensor.into_iter().chain([Int8Preference::Blas, Int8Preference::Dp4a]);
+        let forced = forced.map(|route| (route, options.isa_cap));
         // Without a compiler, the card does not open at another level.
         for other in older.into_iter().chain(forced).filter_map(|(route, isa_cap)| open(route, isa_cap)) {
             if variants.iter().all(|known| known.props().int8_route != other.props().int8_route) {
@@ -38,8 +41,12 @@ pub fn run(args: &Args, options: &GpuOptions, name: &str) -> Result<()> {
             }
         }
     }
+    Ok(variants)
+}
 
-    let mut bench = Bench { gpu, rounds: args.rounds.into(), rng: Rng::with_seed(1) };
+pub fn run(args: &Args, settings: &Settings, name: &str) -> Result<()> {
+    let variants = routes(settings, name)?;
+    let mut bench = Bench { gpu: variants[0].clone(), rounds: args.rounds.into(), rng: Rng::with_seed(1) };
     // A language model's suites come first. They have their own layers, and take no shapes.
     if args.wants(Suite::Blocks) && args.shapes.is_empty() {
         super::layers::run_decode(&mut bench)?;

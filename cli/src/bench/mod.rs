@@ -9,6 +9,7 @@ mod gpu;
 mod layers;
 mod peaks;
 mod replay;
+pub mod summary;
 mod table;
 
 use std::ffi::OsStr;
@@ -186,5 +187,5 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
         "the decode, blocks, prompts, quantize, formats and attention suites need a GPU"
     );
     gguf::run(args, &*device)?;
-    if is_gpu { gpu::run(args, &settings.gpu, &device.info().name) } else { cpu::run(args, &settings.cpu) }
+    if is_gpu { gpu::run(args, settings, &device.info().name) } else { cpu::run(args, &settings.cpu) }
 }

@@ -18,6 +18,7 @@ use gyre::Settings;
 
 use self::model::Model;
 use self::process::Findings;
+pub use self::report::variables;
 use self::sides::{Llama, Side};
 use crate::{devices, plugin};
 

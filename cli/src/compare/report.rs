@@ -62,16 +62,16 @@ pub fn setup(
         add(&device.info().name, [device.info().description.clone()].into_iter().chain(details).collect());
     }
     add("Options", vec![format!("`{}`", options.join(" ".as_ref()).display())]);
-    add("Variables", variables());
+    add("Variables", variables(&["GGML_"]));
     table(["Setup", "Value"], rows);
 }
 
-/// The settings of gyre and of ggml's own backends that reach the host.
-fn variables() -> Vec<String> {
+/// The settings of gyre that reach a child process, and the variables that start with one of `prefixes`.
+pub fn variables(prefixes: &[&str]) -> Vec<String> {
     let ours = Settings::variables();
     let mut set: Vec<_> = env::vars_os()
         .map(|(name, value)| (name.to_string_lossy().into_owned(), value))
-        .filter(|(name, _)| ours.contains(name) || name.starts_with("GGML_"))
+        .filter(|(name, _)| ours.contains(name) || prefixes.iter().any(|prefix| name.starts_with(prefix)))
         .filter(|(name, _)| !["GGML_BACKEND_PATH", "GYRE_LOG", "GYRE_PROFILE"].contains(&&**name))
         .map(|(name, value)| format!("`{name}={}`", value.display()))
         .collect();

@@ -10,8 +10,10 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use gyre::{Device, DeviceKind, Settings};
 use gyre_conformance::{Case, Failure, cases, timing};
+use gyre_gpu::AmdKernels;
 
-use self::report::{Outcome, Subject, Verdict};
+pub use self::report::Verdict;
+use self::report::{Outcome, Subject};
 use crate::tiers::{Tier, tiers};
 use crate::{devices, output, progress};
 
@@ -68,12 +70,12 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, settings: &Settings) -> Result<()> {
-    let cases = choose_cases(args)?;
+    let cases = choose_cases(args.size, &args.filter, &args.op, &args.skip)?;
     if args.list {
         cases.iter().for_each(|case| println!("{}", case.name));
         return Ok(());
     }
-    let devices = choose_tiers(args, settings)?;
+    let devices = choose_tiers(args, &without_fallback(settings))?;
     if !args.json {
         println!("gyre {}, seed {}", env!("CARGO_PKG_VERSION"), args.seed);
     }
@@ -93,21 +95,35 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-fn choose_cases(args: &Args) -> Result<Vec<Case>> {
-    let largest = match args.size {
+/// A kernel that fails its first-use check still runs, or the vector kernels would pass its cases for it.
+pub fn without_fallback(settings: &Settings) -> Settings {
+    let mut settings = settings.clone();
+    if settings.amd_kernels == AmdKernels::Checked {
+        settings.amd_kernels = AmdKernels::Forced;
+    }
+    settings
+}
+
+/// Those whose names hold one of the texts in `filter`, if it has any.
+pub fn small_cases(filter: &[String]) -> Result<Vec<Case>> {
+    choose_cases(Size::Small, filter, &[], &[])
+}
+
+fn choose_cases(size: Size, filter: &[String], ops: &[String], skip: &[String]) -> Result<Vec<Case>> {
+    let largest = match size {
         Size::Small => gyre_conformance::Size::Small,
         Size::Medium => gyre_conformance::Size::Medium,
         Size::Large => gyre_conformance::Size::Large,
     };
     let mut cases = cases();
     let is_of = |case: &Case, op: &String| case.op().eq_ignore_ascii_case(op);
-    for op in &args.op {
+    for op in ops {
         let known = || report::ops(&cases).join(", ");
         ensure!(cases.iter().any(|case| is_of(case, op)), "`{op}` is not one of {}", known());
     }
     cases.retain(|case| case.size <= largest);
     let holds = |case: &Case, text: &str| case.name.to_lowercase().contains(&text.to_lowercase());
-    for text in &args.filter {
+    for text in filter {
         ensure!(
             cases.iter().any(|case| holds(case, text)),
             "no case of this size has `{text}` in its name; `--list` names them"
@@ -115,9 +131,9 @@ fn choose_cases(args: &Args) -> Result<Vec<Case>> {
     }
     cases.retain(|case| {
         let holds_any = |texts: &[String]| texts.iter().any(|text| holds(case, text));
-        (args.filter.is_empty() || holds_any(&args.filter))
-            && (args.op.is_empty() || args.op.iter().any(|op| is_of(case, op)))
-            && !holds_any(&args.skip)
+        (filter.is_empty() || holds_any(filter))
+            && (ops.is_empty() || ops.iter().any(|op| is_of(case, op)))
+            && !holds_any(skip)
     });
     ensure!(!cases.is_empty(), "the filters leave no case");
     cases.sort_by_key(|case| FIRST_OPS.iter().position(|&op| op == case.op()).unwrap_or(FIRST_OPS.len()));
@@ -187,12 +203,21 @@ fn attempt(case: &Case, devices: &[&dyn Device], seed: u64) -> Vec<Result<String
     )
 }
 
-fn outcome_of(result: Result<String, Failure>, case: &Case, device: &dyn Device, args: &Args) -> Outcome {
-    let (verdict, mut detail) = match result {
+/// Runs a case with the usual seed. The text names the kernels, or gives the reason.
+pub fn judge(case: &Case, device: &dyn Device) -> (Verdict, String) {
+    verdict_of(attempt(case, &[device], gyre_conformance::SEED).remove(0))
+}
+
+fn verdict_of(result: Result<String, Failure>) -> (Verdict, String) {
+    match result {
         Ok(route) => (Verdict::Passed, route),
         Err(Failure::Refused(why)) => (Verdict::Refused, why.to_string()),
         Err(failure) => (Verdict::Failed, failure.to_string()),
-    };
+    }
+}
+
+fn outcome_of(result: Result<String, Failure>, case: &Case, device: &dyn Device, args: &Args) -> Outcome {
+    let (verdict, mut detail) = verdict_of(result);
     let time = if args.time && verdict == Verdict::Passed { time(case, device, args.seed) } else { Ok(None) };
     // Timing takes several copies of the operands, which a card that ran the case may have no room for.
     let time = time.inspect_err(|error| detail += &format!(" (not timed: {error})")).unwrap_or_default();

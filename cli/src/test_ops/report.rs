@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::tiers::Tier;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Verdict {
     Passed,
     Refused,
@@ -16,6 +16,8 @@ pub enum Verdict {
 }
 
 impl Verdict {
+    pub const ALL: [Self; 3] = [Self::Passed, Self::Refused, Self::Failed];
+
     fn word(self) -> &'static str {
         match self {
             Self::Passed => "passed",
@@ -53,7 +55,7 @@ impl Subject<'_> {
     }
 
     fn counts(&self) -> [usize; 3] {
-        [Verdict::Passed, Verdict::Refused, Verdict::Failed].map(|verdict| self.count(verdict))
+        Verdict::ALL.map(|verdict| self.count(verdict))
     }
 
     fn name(&self) -> String {
@@ -69,7 +71,7 @@ impl Subject<'_> {
     fn support(&self, cases: &[Case], op: &str) -> String {
         let of_op = || cases.iter().zip(&self.outcomes).filter(|(case, _)| case.op() == op);
         let count = |verdict| of_op().filter(|(_, outcome)| outcome.verdict == verdict).count();
-        match [Verdict::Passed, Verdict::Refused, Verdict::Failed].map(count) {
+        match Verdict::ALL.map(count) {
             [_, 0, 0] => "all".into(),
             [0, _, 0] => "none".into(),
             [passed, refused, 0] => format!("{passed} of {}", passed + refused),

@@ -6,6 +6,7 @@ mod damage;
 mod hosts;
 mod models;
 mod profiles;
+mod report;
 mod stable_diffusion;
 mod terminal;
 mod test_ops;
