@@ -290,7 +290,7 @@ fn amd_permutes_bytes_as_cuda_defines_it() {
 fn amd_shuffles_by_a_constant_mask_read_the_right_lane() {
     const QUADS: [&str; 3] = ["quad_perm:[1,0,3,2]", "quad_perm:[2,3,0,1]", "quad_perm:[3,2,1,0]"];
     let body: String = [1, 2, 3, 4, 8, 16]
-        .map(|mask| format!("x[threadIdx.x] = shuffle_xor(x[threadIdx.x], {mask});"))
+        .map(|mask| format!("x[threadIdx.x] = amdgcn::shuffle_xor(x[threadIdx.x], {mask});"))
         .concat();
     for (target, others) in [
         ("gfx906", ["swizzle(SWAP,4)", "row_ror:8", "swizzle(SWAP,16)"]),

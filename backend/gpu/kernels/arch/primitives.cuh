@@ -94,8 +94,12 @@ GYRE_INLINE u16 float_to_bfloat(float value) {
 #if GYRE_HIP
 template <class T>
 GYRE_INLINE T shuffle_xor(T value, int mask) {
+    // Only a kernel that gets the first-use check defines this. Those that back it up keep to HIP's own function.
+#ifdef GYRE_SHUFFLES_BY_DPP
     if constexpr (sizeof(T) == sizeof(u32)) return __builtin_bit_cast(T, amdgcn::shuffle_xor(__builtin_bit_cast(u32, value), mask));
-    else return __shfl_xor(value, mask);
+    else
+#endif
+    return __shfl_xor(value, mask);
 }
 template <class T>
 GYRE_INLINE T shuffle(T value, int lane) {

@@ -12,6 +12,7 @@
 // WARP_ROWS, on AMD only: a warp's rows.
 //
 // The headers in mma/ load the tiles and multiply them, by mma.sync, on AMD's matrix cores, or without those by `dot2`.
+#define GYRE_SHUFFLES_BY_DPP
 #include "ops/attention/mask_map.cuh"
 #if !GYRE_HIP
 #include "ops/attention/mma/nvidia_matmuls.cuh"

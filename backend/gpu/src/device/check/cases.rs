@@ -22,7 +22,7 @@ type Choices = Vec<Problem>;
 
 /// The source files that are checked. A case also runs the kernels that prepare their operands or merge their results.
 #[allow(clippy::type_complexity, reason = "it is a table")]
-const FAMILIES: [(&str, fn(&Kernel) -> Vec<Choices>); 8] = [
+const FAMILIES: [(&str, fn(&Kernel) -> Vec<Choices>); 7] = [
     ("int8_mma", convrot),
     ("gemm_mma", |kernel| gguf(kernel.formats)),
     ("gemm_int8", |kernel| if kernel.formats.is_empty() { w4a8() } else { gguf(kernel.formats) }),
@@ -30,7 +30,6 @@ const FAMILIES: [(&str, fn(&Kernel) -> Vec<Choices>); 8] = [
     ("attention_mma", |_| attention()),
     ("conv_mma", |_| convolution()),
     ("chunk_scan_mma", |_| recurrence()),
-    ("lightning_mma", |_| lightning_indexer()),
 ];
 
 /// Rows of activations that nearly fill each size of tile, and then some for experts and for a GEMV.
@@ -268,18 +267,4 @@ fn recurrence() -> Vec<Choices> {
     let steps =
         [input(F32, &[heads, TOKENS], Between(-3.0, 2.0)), input(F32, &[1, heads], Between(-0.5, 0.0))];
     vec![delta(1), delta(key_width), problem(UpdateRule::Mamba, steps)]
-}
-
-fn lightning_indexer() -> Vec<Choices> {
-    let [width, heads, keys, tokens] = [128, 19, 150, 3];
-    let problem = |dtype| {
-        let inputs = [
-            input(F32, &[width, heads, tokens], Any),
-            input(dtype, &[width, 1, keys], Any),
-            input(F32, &[heads, tokens], Any),
-            input(F16, &[keys, tokens], Any),
-        ];
-        vec![Problem::new(Op::LightningIndexer, inputs, 1)]
-    };
-    vec![problem(F16), problem(DType::Q8_0)]
 }

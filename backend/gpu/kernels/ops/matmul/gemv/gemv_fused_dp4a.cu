@@ -3,6 +3,7 @@
 // activations again, so CTAs are few and large.
 //
 // ROWS: the largest M. FLOAT16_WEIGHTS: 1 for F16 and BF16, and FORMATS is then empty.
+#define GYRE_SHUFFLES_BY_DPP
 #include "ops/matmul/gemv/fused_dp4a_mainloop.cuh"
 
 GYRE_INLINE float* warp_squares(int row) { return reinterpret_cast<float*>(dynamic_shared()) + row * WARPS; }
