@@ -271,6 +271,11 @@ GYRE_SCALING_KERNEL(THREADS, THREADS > 128 ? 1 : 2) gyre_attention_mma(const Att
         sync_group();
         const KvTile kv_tile = in_flight[0];
         loader.source.prepare(p, pipeline, kv_tile, number);
+#if GYRE_HIP
+        // Loads end in order, so a later wait for these would be one for the next tile too.
+#pragma unroll
+        for (u32& word : mask_values) pin_register(word);
+#endif
 #pragma unroll
         for (int i = 0; i < AHEAD - 1; ++i) in_flight[i] = in_flight[i + 1];
         in_flight[AHEAD - 1] = loader.fetch(p, pipeline, number + AHEAD);

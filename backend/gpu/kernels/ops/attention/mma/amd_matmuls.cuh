@@ -33,6 +33,20 @@ struct FloatQueries : QueryRuns<2 * QkAtom::SHARE_WORDS> {
 GYRE_INLINE int first_output_column(u32 lane) { return column_warp() * VALUE_COLUMNS + Layout::first_column(lane); }
 constexpr GYRE_INLINE int output_column(int c) { return Layout::column_offset(c); }
 
+template <int Words>
+GYRE_INLINE void make_fragment(u32 (&a)[QkAtom::A_WORDS], const u32 (&query)[Words]) {
+    if constexpr (Words == QkAtom::A_WORDS) {
+#pragma unroll
+        for (int i = 0; i < Words; ++i) a[i] = query[i];
+    } else {
+        // Unpinned, the fragments would be assembled once, and spilled.
+        u32 share[Words];
+#pragma unroll
+        for (int i = 0; i < Words; ++i) share[i] = pinned(query[i]);
+        QkAtom::assemble_a(a, share);
+    }
+}
+
 template <bool Bfloat>
 GYRE_INLINE void accumulate_qk(float (&scores)[SCORES], const Queries& queries, KeyTile& keys) {
     const u32 lane = threadIdx.x % LANES, first_vector = column_warp() * (KEY_COLUMNS / 8);
@@ -46,13 +60,11 @@ GYRE_INLINE void accumulate_qk(float (&scores)[SCORES], const Queries& queries, 
     stream_operand<QK_SUBTILES * SCORE_ATOMS, QkAtom::B_WORDS, WORDS_AHEAD / QkAtom::B_WORDS>(load, [&](int step, const u32* b) {
 #pragma unroll
         for (int r = 0; r < Layout::LANE_ROWS; ++r) {
-            const u32* const query = queries[r][step / SCORE_ATOMS];
-#pragma unroll
-            for (int i = 0; KEEPS_FRAGMENTS && i < QkAtom::A_WORDS; ++i) a[r][i] = query[i];
-            if (!KEEPS_FRAGMENTS && step % SCORE_ATOMS == 0) QkAtom::assemble_a(a[r], query);
+            if (step % SCORE_ATOMS == 0) make_fragment(a[r], queries[r][step / SCORE_ATOMS]);
             Mma<Float16<Bfloat>, QK_BYTES>::multiply(scores + Layout::index(r, step % SCORE_ATOMS * Layout::LANE_COLUMNS), a[r], b);
         }
     });
+    pin_scores(scores);
 }
 
 template <bool Bfloat, bool Masked, class Tile>

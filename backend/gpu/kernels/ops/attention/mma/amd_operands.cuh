@@ -39,6 +39,12 @@ struct QueryRuns {
     }
 };
 
+// The compiler would otherwise sink QK past the test for a hidden tile, and hold all of K in registers until then.
+GYRE_INLINE void pin_scores(float (&scores)[SCORES]) {
+#pragma unroll
+    for (float& score : scores) pin_register(score);
+}
+
 // A lane's probabilities `c` and `c + 1` of its row `r`.
 template <bool Bfloat>
 GYRE_INLINE u32 downcast_probs(const float (&probs)[SCORES], int r, int c) {

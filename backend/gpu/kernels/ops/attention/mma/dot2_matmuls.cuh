@@ -54,6 +54,7 @@ GYRE_INLINE void accumulate_qk(float (&scores)[SCORES], const Queries& queries, 
             }
         }
     });
+    pin_scores(scores);
 }
 
 template <bool, bool Masked, class Tile>
