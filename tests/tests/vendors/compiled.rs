@@ -127,8 +127,8 @@ fn has_sampled_heads(kernel: &Kernel) -> bool {
         || defines.all(|&(name, size)| name != "KEY_HEAD" || size == 128)
 }
 
-/// One target of each other generation of NVIDIA's tensor cores.
-const GENERATION_TARGETS: [&str; 3] = ["sm_75", "sm_86", "sm_120"];
+/// One target of each other generation of NVIDIA's tensor cores, and one with each kind of AMD's matrix cores.
+const GENERATION_TARGETS: [&str; 5] = ["sm_75", "sm_86", "sm_120", "gfx942", "gfx1201"];
 
 /// Oldest first.
 fn targets_of(vendor: Vendor) -> impl Iterator<Item = Target> {
@@ -158,7 +158,8 @@ fn sample(target: &Target) -> Vec<Kernel> {
     let is_checked = |kernel: &&Kernel| {
         let of_its_file = all.iter().filter(|other| other.file == kernel.file);
         let is_new = target.vendor() == Vendor::Nvidia && older.iter().all(|other| other.file != kernel.file);
-        let uses_tensor_cores = intended(kernel, target).concat().iter().any(|it| it.contains("MMA"));
+        let uses_tensor_cores =
+            intended(kernel, target).concat().iter().any(|it| it.contains("MMA") || it.contains("v_mfma"));
         broad.contains(kernel)
             || ["int8_dp4a", "int8_mma"].contains(&kernel.file) && of_its_file.clone().next() == Some(kernel)
             || of_its_file.clone().rfind(|other| is_w4a8(other)) == Some(kernel)
