@@ -62,7 +62,7 @@ pub fn setup(
         add(&device.info().name, [device.info().description.clone()].into_iter().chain(details).collect());
     }
     add("Options", vec![format!("`{}`", options.join(" ".as_ref()).display())]);
-    add("Variables", variables(&["GGML_"]));
+    add("Variables", variables(&["GGML_"]).iter().map(|it| format!("`{it}`")).collect());
     table(["Setup", "Value"], rows);
 }
 
@@ -73,7 +73,7 @@ pub fn variables(prefixes: &[&str]) -> Vec<String> {
         .map(|(name, value)| (name.to_string_lossy().into_owned(), value))
         .filter(|(name, _)| ours.contains(name) || prefixes.iter().any(|prefix| name.starts_with(prefix)))
         .filter(|(name, _)| !["GGML_BACKEND_PATH", "GYRE_LOG", "GYRE_PROFILE"].contains(&&**name))
-        .map(|(name, value)| format!("`{name}={}`", value.display()))
+        .map(|(name, value)| format!("{name}={}", value.display()))
         .collect();
     set.sort();
     set

@@ -30,6 +30,9 @@ struct Answer {
     checks: Vec<(String, Option<String>)>,
     /// Whether the driver now fails every call, so that the next case needs another worker.
     is_lost: bool,
+    /// What the worker printed meanwhile, such as warnings.
+    #[serde(skip)]
+    messages: Vec<String>,
 }
 
 /// Answers each line of standard input, which is the index of a case, with a line of JSON.
@@ -40,7 +43,8 @@ pub fn work(cases: &[Case], settings: &Settings) -> Result<()> {
         let (verdict, detail) = test_ops::judge(case, &*gpu);
         let new = gpu.verdicts().into_iter().filter(|(kernel, _)| given.insert(kernel.clone()));
         let checks = new.map(|(kernel, it)| (kernel, (it != check::Verdict::Passed).then(|| it.to_string())));
-        let answer = Answer { verdict, detail, checks: checks.collect(), is_lost: gpu.memory().is_err() };
+        let is_lost = gpu.memory().is_err();
+        let answer = Answer { verdict, detail, checks: checks.collect(), is_lost, messages: Vec::new() };
         output::verbatim(&serde_json::to_string(&answer)?);
     }
     Ok(())
@@ -52,11 +56,11 @@ fn ask(worker: &mut Option<Child>, filter: &[String], index: usize) -> Result<An
         ["report", "--worker", "conformance", "--"].into_iter().chain(filter.iter().map(|it| &**it));
     let mut child = worker.take().map_or_else(|| Child::start(arguments, true), Ok)?;
     child.tell(index);
-    let mut said = String::new();
+    let mut messages = Vec::new();
     let answer = child.find_map(|line| {
-        serde_json::from_str::<Answer>(&line).inspect_err(|_| said.extend(["\n", &line])).ok()
+        serde_json::from_str::<Answer>(&line).inspect_err(|_| messages.push(line.clone())).ok()
     });
-    let mut answer = match answer {
+    let answer = match answer {
         Some(answer) if answer.is_lost => {
             _ = child.end();
             answer
@@ -67,11 +71,16 @@ fn ask(worker: &mut Option<Child>, filter: &[String], index: usize) -> Result<An
         }
         None => {
             let detail = format!("the process {}", child.end().err().unwrap_or_else(|| "ended".into()));
-            Answer { verdict: Verdict::Failed, detail, checks: Vec::new(), is_lost: true }
+            Answer {
+                verdict: Verdict::Failed,
+                detail,
+                checks: Vec::new(),
+                is_lost: true,
+                messages: Vec::new(),
+            }
         }
     };
-    answer.detail += &said;
-    Ok(answer)
+    Ok(Answer { messages, ..answer })
 }
 
 /// Writes the cases that fail as they do, and then the counts and the first-use verdicts. Returns whether all is well.
@@ -95,7 +104,7 @@ pub fn run(
             .try_for_each(|index| answers.send((index, ask(&mut worker, filter, index))).map_err(drop));
         _ = worker.map(Child::end);
     };
-    let (mut verdicts, mut checks) = (Vec::new(), BTreeMap::new());
+    let (mut verdicts, mut checks, mut said) = (Vec::new(), BTreeMap::new(), HashSet::new());
     thread::scope(|scope| {
         let (sender, answers) = mpsc::channel();
         for sender in std::iter::repeat_n(sender, workers) {
@@ -106,9 +115,14 @@ pub fn run(
             verdicts.push(answer.verdict);
             checks.extend(answer.checks);
             progress::show(format!("case {} of {}: {name}", verdicts.len(), cases.len()));
-            if answer.verdict == Verdict::Failed {
+            let failure =
+                (answer.verdict == Verdict::Failed).then(|| format!("FAILED {name}: {}", answer.detail));
+            let messages =
+                answer.messages.into_iter().filter(|it| said.insert(it.clone()) || failure.is_some());
+            let lines: Vec<_> = failure.iter().cloned().chain(messages).collect();
+            if !lines.is_empty() {
                 text.line("")?;
-                text.quoted(&format!("FAILED {name}: {}", answer.detail))?;
+                text.quoted(&lines.join("\n"))?;
             }
             anyhow::Ok(())
         })

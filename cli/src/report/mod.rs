@@ -63,7 +63,13 @@ pub fn run(args: &Args, settings: &Settings) -> Result<()> {
     _ = quote(&mut text, &["doctor"])?;
     let variables = compare::variables(&["HSA_", "ROCR_", "HIP_", "ROCBLAS_", "HIPBLASLT_", "CUDA_VISIBLE"]);
     if !variables.is_empty() {
-        text.paragraph(&format!("Variables: {}", variables.join(", ")))?;
+        text.paragraph("Variables:")?;
+        text.line("")?;
+        // A list of visible devices may name a card by its unique ID.
+        let without_id = |it: &str| {
+            ["GPU-", "MIG-"].iter().find_map(|id| Some(format!("{}{id}...", it.split_once(id)?.0)))
+        };
+        variables.iter().try_for_each(|it| text.quoted(&without_id(it).unwrap_or(it.clone())))?;
     }
     let gpu = match first_gpu() {
         Ok(gpu) => gpu,

@@ -17,7 +17,6 @@ pub const CACHE_TYPES: &[DType] = &[
     DType::Q5_0,
     DType::Q5_1,
     DType::IQ4_NL,
-    DType::F8_E4M3,
 ];
 /// The most values in one key or one value.
 pub const MAX_HEAD_SIZE: usize = 1024;

@@ -306,3 +306,18 @@ fn each_family_passes_its_check_and_fails_it_with_a_planted_fault() {
         assert!(is_told_apart, "{} on {target} {right}, and with a fault {wrong}", kernel.name());
     }
 }
+
+/// A check that a right kernel fails would cost its owner the kernel.
+#[test]
+#[ignore = "takes minutes"]
+fn every_configuration_passes_its_check_on_rdna4() {
+    let simulator = card();
+    let gpu = open(&simulator);
+    let refused: Vec<_> =
+        ops::catalog(&gpu.props().target).into_iter().filter(|it| !gpu.may_run(it)).collect();
+    assert!(
+        refused.is_empty(),
+        "{:#?}",
+        Vec::from_iter(refused.iter().map(|it| gpu.verdicts().remove(&it.name())))
+    );
+}

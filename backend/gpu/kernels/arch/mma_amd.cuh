@@ -72,7 +72,7 @@ struct MatrixInstruction {
     }
 };
 
-// `Bytes` of each row are its K: 16 for INT8, 32, or 64. CDNA2 takes subnormal F16 and BF16 operands for zeros.
+// `Bytes` of each row are its K: 16 for INT8, 32, or 64. No load transposes. CDNA2 takes subnormal F16 and BF16 operands for zeros.
 template <class T, int Bytes = 32>
 struct Mma : MmaLayout {
     using Acc = typename T::Acc;
@@ -93,14 +93,6 @@ struct Mma : MmaLayout {
 
     template <class I, class At>
     static GYRE_INLINE void load_b(u32 (&b)[B_WORDS], I lane, At at) { load_row(b, b_row(lane), first_word(lane), at); }
-
-    // No instruction transposes, so this takes a load for each value.
-    template <class I, class At>
-    static GYRE_INLINE void load_b_transposed(u32 (&b)[B_WORDS], I lane, At at) {
-        const auto value = [&](int i) { return u32(reinterpret_cast<const u16*>(at(2 * first_word(lane) + i, b_row(lane) / 8))[b_row(lane) % 8]); };
-#pragma unroll
-        for (int i = 0; i < B_WORDS; ++i) b[i] = value(2 * i) | value(2 * i + 1) << 16;
-    }
 
     // From each lane's share, such as its accumulators of one atom, packed in pairs.
     static GYRE_INLINE void assemble_a(u32 (&a)[A_WORDS], const u32* share) {

@@ -22,7 +22,11 @@ impl Gpu {
     fn tuned_key(&self) -> String {
         let Card { description, target, sm_count, .. } = &self.card;
         let level = target.held_level().map(|level| level.to_string()).unwrap_or_default();
-        digest([description.clone(), target.to_string(), level, sm_count.to_string()])
+        // With only the vector kernels, other candidates compete.
+        let kernels = (self.amd_kernels() == AmdKernels::Vector).then(|| "vector".into());
+        digest(
+            [description.clone(), target.to_string(), level, sm_count.to_string()].into_iter().chain(kernels),
+        )
     }
 
     /// The first line. It changes with the release, the kernels, and the table that INT8 rates are scaled to.

@@ -172,8 +172,11 @@ GYRE_KERNEL(PRODUCERS + THREADS, 1) gyre_chunk_scan_mma(const RecurrenceParams p
             SplitOperand b;
 #pragma unroll
             for (int part = HIGH; part <= LOW; ++part) {
-                if constexpr (STORES_TRANSPOSE) Atom::load_b(b[part], lane, [&](int row, int at) { return keys.transposed(part, step * CHUNK + row, at); });
-                else Atom::load_b_transposed(b[part], lane, [&](int row, int at) { return keys.parts[UPDATE_KEYS][part].at(row, step * Atom::K_VECTORS + at); });
+#if GYRE_HIP
+                Atom::load_b(b[part], lane, [&](int row, int at) { return keys.transposed(part, step * CHUNK + row, at); });
+#else
+                Atom::load_b_transposed(b[part], lane, [&](int row, int at) { return keys.parts[UPDATE_KEYS][part].at(row, step * Atom::K_VECTORS + at); });
+#endif
             }
             // Tensor cores round towards zero, so the state itself is summed outside them.
             Square change = {};

@@ -11,7 +11,7 @@ use gyre_ops::{
     Attention, Convolution, Group, Linear, Op, Recurrence, TensorDesc, Unary, UpdateRule, W4a8, Window,
 };
 
-use super::data::Fill::{self, Any, Below, Between, Mask, Signs};
+use super::data::Fill::{self, Any, Below, Between, Causal, Mask, Rising, Signs};
 use super::*;
 use crate::arch::tuned::GgufKernel;
 use crate::ops::matmul::int8::gemm::Gemm;
@@ -37,8 +37,9 @@ const ROWS: [usize; 10] = [13, 29, 61, 125, 250, 93, 7, 3, 2, 1];
 /// The outputs of two tiles of a GGUF GEMM, from one matrix or from each of two. A matrix then ends at a multiple of 16 bytes.
 const N: usize = 136;
 const HALF_N: usize = 72;
+const K_TILE: usize = 256;
 /// Eleven K tiles. Splitting so many pays, and as no share divides them, some block has parts of two tiles.
-const SPLIT_K: usize = 2816;
+const SPLIT_K: usize = 11 * K_TILE;
 const SPLITTING_SMS: &[u32] = &[4, 3, 2, 1];
 const EXPERTS: u8 = 3;
 const USED_EXPERTS: usize = 2;
@@ -148,6 +149,8 @@ fn convrot(kernel: &Kernel) -> Vec<Choices> {
 /// kernel's formats in a layer with a norm and biases.
 fn gguf(formats: &[DType]) -> Vec<Choices> {
     let choices = |layer: Linear, types: &[DType], [k, n]: [usize; 2], sm_counts: &[u32]| -> Choices {
+        // K ends within its last tile, if the formats' blocks allow.
+        let k = k - K_TILE + types.iter().map(|it| it.block_values()).fold(64, usize::max);
         let with_rows = |m| sm_counts.iter().map(move |&count| linear(layer, types, [m, k, n], count));
         ROWS.into_iter().flat_map(with_rows).collect()
     };
@@ -164,16 +167,17 @@ fn gguf(formats: &[DType]) -> Vec<Choices> {
     let gated = Linear { epilogue: Epilogue::Gated(Unary::Silu), experts: true, ..Linear::PLAIN };
     let mut split = for_any_format(Linear::PLAIN, [SPLIT_K, N], SPLITTING_SMS);
     split.extend(choices(stacked, &mix(0), [SPLIT_K, HALF_N], SPLITTING_SMS));
-    let mut tallest = for_any_format(residual, [256, N], &[1]);
+    let mut tallest = for_any_format(residual, [2 * K_TILE, N], &[1]);
     tallest.sort_by_key(|problem| Reverse(problem.inputs[1].0.rows()));
-    let mixes = (0..formats.len()).step_by(2).map(|index| choices(stacked, &mix(index), [512, 40], &[1]));
-    [split, tallest, for_any_format(gated, [256, HALF_N], &[1])].into_iter().chain(mixes).collect()
+    let mixes =
+        (0..formats.len()).step_by(2).map(|index| choices(stacked, &mix(index), [2 * K_TILE, 40], &[1]));
+    [split, tallest, for_any_format(gated, [K_TILE, HALF_N], &[1])].into_iter().chain(mixes).collect()
 }
 
 /// Dense with tiles that are split along K, and with experts.
 fn w4a8() -> Vec<Choices> {
     let problem = |group, experts: bool, m, sm_count| {
-        let (k, planes) = if experts { (256, EXPERTS.into()) } else { (SPLIT_K, 1) };
+        let (k, planes) = if experts { (K_TILE, EXPERTS.into()) } else { (SPLIT_K - K_TILE / 2, 1) };
         let inputs = gyre_ops::w4a8::Inputs {
             codes: input(U8, &[k / 2, N, planes], Any),
             activations: input(F32, &[k, 1, m], Any),
@@ -197,7 +201,7 @@ fn w4a8() -> Vec<Choices> {
     vec![choices(false), choices(true)]
 }
 
-/// Prefill, and decode with split keys, over every type of cache.
+/// Prefill, and decode with split keys, over every type of cache and with each kind of mask.
 fn attention() -> Vec<Choices> {
     const KEYS: usize = 152;
     // The widths of the keys and the values, whether the values have the keys' strides, and whether also their memory.
@@ -211,23 +215,33 @@ fn attention() -> Vec<Choices> {
         ([576, 512], true, false),
         ([576, 512], true, true),
     ];
-    let blocks: Vec<_> = CACHE_TYPES.iter().copied().filter(|dtype| dtype.is_block()).collect();
-    let pairs = blocks.chunks(2).map(|pair| [pair[0], pair[pair.len() - 1]]);
+    // Queries, keys, SMs and the mask. With so many keys, a few queries get a map of their mask too.
+    let masked = [(69, KEYS, 1, Some(Mask)), (3, KEYS, 8, Some(Mask))];
+    let other_paths = [
+        (69, KEYS, 1, None),
+        (69, KEYS, 1, Some(Causal)),
+        (69, KEYS, 1, Some(Rising)),
+        (3, KEYS, 1, None),
+        (3, KEYS, 1, Some(Rising)),
+        (3, 2056, 8, Some(Causal)),
+    ];
     let mut all = Vec::new();
-    for [key_type, value_type] in [[F16; 2], [BF16; 2]].into_iter().chain(pairs) {
-        for ([key_width, value_width], has_one_layout, is_view) in HEADS {
-            let keys = input(key_type, &[key_width, KEYS], Any);
-            let mut values = input(value_type, &[value_width, KEYS], Any);
-            if has_one_layout {
-                values.0 = TensorDesc::strided(key_type, values.0.shape(), keys.0.strides(), 0)
-                    .expect("it is a view");
-            }
-            let op =
-                Op::Attention(Attention { mask: true, ..Attention::new(3.0 / (key_width as f32).sqrt()) });
-            for (queries, sm_count) in [(69, 1), (3, 8)] {
-                let (x, mask) =
-                    (input(F32, &[key_width, queries, 2], Any), input(F16, &[KEYS, queries], Mask));
-                let problem = Problem::new(op, [x, keys, values, mask], sm_count);
+    for &dtype in CACHE_TYPES.iter().filter(|&&it| it != F32) {
+        // One type for the kernels of F16 alone, and one for the others.
+        let others = other_paths.iter().filter(|_| [F16, DType::Q8_0].contains(&dtype));
+        for &(queries, key_count, sm_count, mask) in masked.iter().chain(others) {
+            for ([key_width, value_width], has_one_layout, is_view) in HEADS {
+                let keys = input(dtype, &[key_width, key_count], Any);
+                let mut values = input(dtype, &[value_width, key_count], Any);
+                if has_one_layout {
+                    values.0 = TensorDesc::strided(dtype, values.0.shape(), keys.0.strides(), 0)
+                        .expect("it is a view");
+                }
+                let op =
+                    Attention { mask: mask.is_some(), ..Attention::new(3.0 / (key_width as f32).sqrt()) };
+                let inputs = [input(F32, &[key_width, queries, 2], Any), keys, values].into_iter();
+                let inputs = inputs.chain(mask.map(|fill| input(F16, &[key_count, queries], fill)));
+                let problem = Problem::new(Op::Attention(op), inputs, sm_count);
                 all.push(vec![Problem { view: is_view.then_some((2, 1)), ..problem }]);
             }
         }

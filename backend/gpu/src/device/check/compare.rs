@@ -14,8 +14,8 @@ const GUARD_BYTES: usize = 256;
 const TOLERANCE: f32 = 1.0 / 64.0;
 const BF16_TOLERANCE: f32 = 1.0 / 32.0;
 
-/// The first wrong value, if there is one.
-pub fn mismatch(gpu: &Gpu, case: Case) -> Result<Option<String>, Error> {
+/// The first wrong value, if there is one. `key` is that of the kernel's verdict.
+pub fn mismatch(gpu: &Gpu, case: Case, key: &str) -> Result<Option<String>, Error> {
     let vector_plan = case.vector_plan(&gpu.card.target);
     let Case { signature, fills, view, launcher } = case;
     let (rng, mut inputs) = (&mut Rng::with_seed(1), Vec::new());
@@ -24,14 +24,32 @@ pub fn mismatch(gpu: &Gpu, case: Case) -> Result<Option<String>, Error> {
         inputs[input] = inputs[of].clone();
     }
     let tolerance = if launcher.precision() == DType::BF16 { BF16_TOLERANCE } else { TOLERANCE };
-    let run = |launcher| run(gpu, gpu.plan_with(&signature, launcher), &inputs, view);
-    let found = run(launcher)?;
-    let expected = vector_plan.map_or_else(|| Ok(scalar(&signature, &inputs)), run)?;
-    let mut outputs = signature.outputs().iter().zip(found.iter().zip(&expected)).enumerate();
-    Ok(outputs.find_map(|(number, (desc, (found, expected)))| {
-        let difference = difference(desc, signature.tolerance(number).map(|_| tolerance), found, expected)?;
-        Some(format!("in output {number} of {signature}, {difference}"))
-    }))
+    let prepare = |launcher| prepare(gpu, gpu.plan_with(&signature, launcher), &inputs, view);
+    // ROCm ends the process if a kernel faults, and a user ends one that hangs.
+    let run = prepare(launcher)?;
+    let Some(found) = gpu.functions.jit.cache.unless_fatal(key, run).transpose()? else {
+        return Ok(Some("an earlier process ended while it ran".into()));
+    };
+    let against = |expected: &[Vec<u8>]| {
+        let mut outputs = signature.outputs().iter().zip(found.iter().zip(expected)).enumerate();
+        outputs.find_map(|(number, (desc, (found, expected)))| {
+            let difference =
+                difference(desc, signature.tolerance(number).map(|_| tolerance), found, expected)?;
+            Some(format!("in output {number} of {signature}, {difference}"))
+        })
+    };
+    let Some(vector_plan) = vector_plan else { return Ok(against(&scalar(&signature, &inputs))) };
+    let route = vector_plan.route();
+    let Some(disagreement) = against(&prepare(vector_plan)?()?) else { return Ok(None) };
+    // The vector kernels have not run on AMD's hardware either, so the reference says which is wrong.
+    let mismatch = against(&scalar(&signature, &inputs));
+    if mismatch.is_none() {
+        let name = &gpu.info.name;
+        log::warn!(
+            "{name}: {route} is wrong ({disagreement}); please report this with the output of `gyre report`"
+        );
+    }
+    Ok(mismatch)
 }
 
 /// An output between its guards, before a run.
@@ -39,13 +57,13 @@ fn poisoned(desc: &TensorDesc) -> Vec<u8> {
     vec![POISON; desc.span() + 2 * GUARD_BYTES]
 }
 
-/// Each output between its guards. No case updates an input.
-fn run(
+/// Compiles and uploads, and returns what runs the plan and gives each output between its guards. No case updates an input.
+fn prepare(
     gpu: &Gpu,
     plan: Arc<dyn Plan>,
     inputs: &[Vec<u8>],
     view: Option<(usize, usize)>,
-) -> Result<Vec<Vec<u8>>, Error> {
+) -> Result<impl FnOnce() -> Result<Vec<Vec<u8>>, Error> + use<>, Error> {
     let upload = |data: &[Vec<u8>], offset| {
         let operand = |bytes: &Vec<u8>| {
             let buffer = gpu.allocate(bytes.len())?;
@@ -59,10 +77,13 @@ fn run(
         inputs[input] = inputs[of].clone();
     }
     let (steps, mut queue) = ([Step::with_outputs(plan, inputs, outputs.clone())?], gpu.open_queue()?);
-    queue.run(&steps)?;
-    queue.synchronize()?;
-    outputs.iter().zip(&mut results).try_for_each(|(output, bytes)| output.buffer.read(0, bytes))?;
-    Ok(results)
+    gpu.load(&steps)?;
+    Ok(move || {
+        queue.run(&steps)?;
+        queue.synchronize()?;
+        outputs.iter().zip(&mut results).try_for_each(|(output, bytes)| output.buffer.read(0, bytes))?;
+        Ok(results)
+    })
 }
 
 /// The same from the scalar reference.

@@ -21,6 +21,10 @@ pub enum Fill {
     Below(u8),
     /// Biases, of which some hide their key.
     Mask,
+    /// Zeros up to each row's own key, which is among the last, and then minus infinity.
+    Causal,
+    /// Biases that keep raising a row's maximum.
+    Rising,
 }
 
 impl Fill {
@@ -48,6 +52,11 @@ impl Fill {
                 (0..count).flat_map(index).collect()
             }
             Self::Mask => floats(&mut |_| if rng.u8(..8) == 0 { f32::NEG_INFINITY } else { -rng.f32() }),
+            Self::Causal => floats(&mut |at| {
+                let is_later = at % desc.width() + desc.rows() > desc.width() + at / desc.width();
+                if is_later { f32::NEG_INFINITY } else { 0.0 }
+            }),
+            Self::Rising => floats(&mut |at| (at % desc.width()) as f32 / 4.0),
         }
     }
 }

@@ -35,7 +35,7 @@ pub enum AmdKernels {
 pub enum Verdict {
     /// It may run.
     Passed,
-    /// With the first wrong value.
+    /// With the first wrong value, or because it crashed or hung an earlier process.
     Failed(String),
     /// With the error that stopped the check. That may not recur, so this verdict is never cached.
     Undecided(String),
@@ -135,7 +135,12 @@ impl Gpu {
         if cases.is_empty() {
             return Err(self.context.error("no small case selects it"));
         }
-        cases.into_iter().map(|case| compare::mismatch(self, case)).find_map(Result::transpose).transpose()
+        let key = self.verdict_key(kernel);
+        cases
+            .into_iter()
+            .map(|case| compare::mismatch(self, case, &key))
+            .find_map(Result::transpose)
+            .transpose()
     }
 
     fn verdict_key(&self, kernel: &Kernel) -> String {

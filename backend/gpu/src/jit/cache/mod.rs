@@ -48,6 +48,27 @@ impl Cache {
         }
     }
 
+    /// Runs `work`, which may crash or hang, unless an earlier process ended inside the work for `key`.
+    ///
+    /// A file says that the work has started, and its lock says that the process is alive. Without that file, or while
+    /// another process has it, the work just runs.
+    pub fn unless_fatal<T>(&self, key: &str, work: impl FnOnce() -> T) -> Option<T> {
+        let claim = |folder: &PathBuf| {
+            let path = verdict(folder, &format!("{key}-started"));
+            os::create_private_folder(folder).ok()?;
+            check_trust(folder, &fs::metadata(folder).ok()?).ok()?;
+            let file = File::options().create(true).write(true).truncate(false).open(&path).ok()?;
+            file.try_lock().ok().map(|()| (file, path))
+        };
+        let Some((file, path)) = self.folder.as_ref().and_then(claim) else { return Some(work()) };
+        let was_fatal = file.metadata().is_ok_and(|it| it.len() > 0);
+        _ = file.set_len(1);
+        let result = (!was_fatal).then(work);
+        // Another process may have opened it already.
+        _ = file.set_len(0).and_then(|()| fs::remove_file(path));
+        result
+    }
+
     /// `key` is a digest.
     pub fn write(&self, key: &str, code: &[u8]) {
         let why = match &self.folder {

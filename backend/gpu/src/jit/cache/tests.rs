@@ -183,3 +183,14 @@ fn tuning_results_are_never_evicted() {
     assert_eq!(cache.read(&key(0)), None);
     assert_eq!(cache.read_tuned(&key(0)).unwrap().unwrap(), b"results");
 }
+
+#[test]
+fn work_that_never_returned_is_not_repeated_but_work_in_progress_is() {
+    let folder = tempfile::tempdir().unwrap();
+    let (cache, key) = (Cache::new(Some(folder.path().join("cache"))), &digest(["work"]));
+    assert_eq!(cache.unless_fatal(key, || cache.unless_fatal(key, || 1)), Some(Some(1)));
+    assert_eq!(cache.unless_fatal(key, || 2), Some(2));
+    let crash = || cache.unless_fatal(key, || std::panic::resume_unwind(Box::new(())));
+    assert!(std::panic::catch_unwind(crash).is_err());
+    assert_eq!(cache.unless_fatal(key, || 3), None);
+}
