@@ -18,7 +18,7 @@ use crate::vectors;
 
 const REFUSALS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/data/refusals.txt");
 const LEGEND: &str = "The conformance cases that planners refuse, under the targets that refuse them. BLOCKS is each block format.\n\
-                      A target such as hopper-80-mma is sm_90a, held to that feature level and INT8 route.\n";
+                      A target such as hopper-80-mma is sm_90a, held to that feature level and INT8 route, and gfx942-mma has that route.\n";
 
 /// `name` for each block format if it has the word BLOCKS, and otherwise unchanged.
 fn expanded(name: &str) -> impl Iterator<Item = String> {
@@ -60,7 +60,13 @@ fn each_target_refuses_exactly_the_listed_cases() {
         let props = profile(&"sm_90a".parse::<Target>().unwrap().capped(level), 132, route);
         (format!("hopper-{}-{}", level.unwrap_or(90), props.int8_route), props)
     });
-    let cards: Vec<_> = defaults.into_iter().chain(forced).collect();
+    let amd = CARDS.into_iter().chain([("gfx900", 64)]).filter(|card| card.0.starts_with("gfx"));
+    let own_routes = amd.map(|(name, sms)| {
+        let props = profile(&name.parse().unwrap(), sms, Int8Preference::Tensor);
+        (format!("{name}-{}", props.own_route), props)
+    });
+    let own_routes = own_routes.filter(|(name, _)| name.ends_with("mma") || name.starts_with("gfx900"));
+    let cards: Vec<_> = defaults.into_iter().chain(forced).chain(own_routes).collect();
     let mut by_targets = BTreeMap::<_, BTreeSet<_>>::new();
     for (name, signature) in signatures(Size::Medium) {
         let cards = cards.iter().filter(|(_, card)| gyre_gpu::ops::plan(card, &signature).is_err());

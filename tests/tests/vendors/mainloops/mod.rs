@@ -40,7 +40,7 @@ fn layers() -> Vec<(&'static str, Signature, f64)> {
         ("Q4_K", gguf(Q4_K, 2048), 0.5),
         ("Q6_K", gguf(Q6_K, 2048), 0.0),
         ("Q8_0", gguf(Q8_0, 2048), 0.0),
-        ("Q4_K, 16 rows", gguf(Q4_K, 16), 0.0),
+        ("Q4_K, 32 rows", gguf(Q4_K, 32), 0.0),
         ("W4A8", signature(w4a8, &[(U8, &[2048, 14336]), (F32, &[4096, 2048]), (F16, &[32, 14336])]), 0.0),
         (
             "Attention",
@@ -108,6 +108,15 @@ fn main_launch(target: &Target, sm_count: u32, signature: &Signature) -> Option<
     launch.0
 }
 
+/// Attention has two copies of PV, with a mask and without, and its branches do not show that only one runs.
+fn products_of_a_turn(target: &Target, kernel: &Kernel) -> Option<usize> {
+    let define = |name| Some(kernel.defines.iter().find(|it| it.0 == name)?.1);
+    let multiply_adds =
+        define("WARP_ROWS")? * define("WARP_KEYS")? * (define("KEY_HEAD")? + define("VALUE_HEAD")?);
+    let caps = target.caps();
+    Some((multiply_adds / if caps.mma.is_some() { 16 * 16 * 16 } else { 2 * caps.wave_size }) as usize)
+}
+
 #[test]
 #[ignore = "takes minutes"]
 fn amd_mainloops_allow_the_shares_of_the_peak_that_the_manual_lists() {
@@ -124,7 +133,8 @@ fn amd_mainloops_allow_the_shares_of_the_peak_that_the_manual_lists() {
         for ((at, (kernel, geometry)), function) in
             launches.into_iter().zip(toolchain.compile(Sources::embedded(), &kernels).unwrap())
         {
-            let ((work, _, least), opcodes) = (&layers[at], path::mainloop(&function.lines));
+            let ((work, _, least), opcodes) =
+                (&layers[at], path::mainloop(&function.lines, products_of_a_turn(target, &kernel)));
             let bound::Counts { products, vector, lds, share } = bound::count(target, &opcodes);
             let is_integer = opcodes.iter().any(|it| path::multiplies(it) && it.contains("_i32_"));
             let row = format!(

@@ -1,7 +1,7 @@
 //! Finds one turn of the mainloop in AMD's disassembly.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 pub fn multiplies(opcode: &str) -> bool {
     ["v_wmma", "v_mfma", "v_dot"].iter().any(|prefix| opcode.starts_with(prefix))
@@ -51,9 +51,9 @@ fn ordered(code: &[(&str, Vec<usize>)]) -> Vec<usize> {
     order
 }
 
-/// The opcodes of the turn of any loop that has a barrier and the most multiplies, and among those the fewest instructions.
-/// For a GEMM that is a whole tile's K tile, and for attention a tile with no mask. An inner loop runs once.
-pub fn mainloop(lines: &[String]) -> Vec<&str> {
+/// The opcodes of the shortest turn of any loop that has a barrier and `products` multiplies, or else as many as it can. An
+/// inner loop runs once.
+pub fn mainloop(lines: &[String], products: Option<usize>) -> Vec<&str> {
     let code = control_flow(lines);
     let order = ordered(&code);
     let ranks: HashMap<usize, usize> = order.iter().copied().zip(0..).collect();
@@ -61,28 +61,30 @@ pub fn mainloop(lines: &[String]) -> Vec<&str> {
         |from: usize| code[from].1.iter().copied().filter(|to| ranks[to] <= ranks[&from]).collect::<Vec<_>>();
     let loops = order.iter().flat_map(|&end| repeats(end).into_iter().map(move |start| (start, end)));
     let turn = |(start, end): (usize, usize)| {
-        // The best way to each instruction, with the one before it.
-        let mut best = HashMap::from([(start, ((0, Reverse([0, 0])), None))]);
+        // For each instruction and each count of multiplies before it: the cost of the best way there, and its last step.
+        let mut best = HashMap::from([(start, BTreeMap::from([(0, ([0, 0], None))]))]);
         for &from in &order[ranks[&start]..ranks[&end]] {
-            let Some(&((products, Reverse([skips, length])), _)) = best.get(&from) else { continue };
-            let products = products + usize::from(multiplies(code[from].0));
-            for &to in code[from].1.iter().filter(|to| ranks[to] > ranks[&from]) {
-                // Some lane is taken to need the code that a branch skips if none does.
-                let skips = skips + usize::from(code[from].0 == "s_cbranch_execz" && to != from + 1);
-                let way = ((products, Reverse([skips, length + 1])), Some(from));
-                best.entry(to).and_modify(|known| *known = way.max(*known)).or_insert(way);
+            for (count, ([skips, length], _)) in best.get(&from).cloned().unwrap_or_default() {
+                for &to in code[from].1.iter().filter(|to| ranks[to] > ranks[&from]) {
+                    // Some lane is taken to need the code that a branch skips if none does.
+                    let skips = skips + usize::from(code[from].0 == "s_cbranch_execz" && to != from + 1);
+                    let way = ([skips, length + 1], Some((from, count)));
+                    let known =
+                        best.entry(to).or_default().entry(count + usize::from(multiplies(code[from].0)));
+                    known.and_modify(|known| *known = way.min(*known)).or_insert(way);
+                }
             }
         }
-        let (products, Reverse([_, length])) = best.get(&end)?.0;
-        let opcodes: Vec<_> =
-            std::iter::successors(Some(end), |index| best[index].1).map(|it| code[it].0).collect();
+        let count = *best.get(&end)?.keys().rfind(|&&count| products.is_none_or(|it| it == count))?;
+        let steps = std::iter::successors(Some((end, count)), |(index, count)| best[index][count].1);
+        let opcodes: Vec<_> = steps.map(|(index, _)| code[index].0).collect();
         opcodes.iter().any(|opcode| opcode.starts_with("s_barrier")).then_some((
-            products,
-            Reverse(length),
+            count,
+            Reverse(opcodes.len()),
             opcodes,
         ))
     };
-    loops.filter_map(turn).max().expect("the kernel has a loop with a barrier").2
+    loops.filter_map(turn).max().expect("the kernel has such a loop").2
 }
 
 #[test]
@@ -91,7 +93,8 @@ fn a_turn_takes_every_multiply_and_skips_what_a_whole_wavefront_can() {
         global_load // 0; s_cbranch_vccz 2 // 0; v_wmma // 0 0; s_cbranch_scc0 65526 // 0; global_store // 0;
         s_cbranch_scc0 65523 // 0; s_endpgm // 0";
     let lines: Vec<_> = listing.split(';').map(str::to_owned).collect();
-    let mut work = mainloop(&lines);
+    let mut work = mainloop(&lines, None);
     work.retain(|opcode| !opcode.starts_with("s_c"));
     assert_eq!(work, ["v_wmma", "global_load", "s_barrier"]);
+    assert!(!mainloop(&lines, Some(0)).contains(&"v_wmma"));
 }
