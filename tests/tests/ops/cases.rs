@@ -260,7 +260,10 @@ fn simulated_ampere_passes_with_cublaslt_and_dp4a() {
 
 #[test]
 fn simulated_rdna2_passes_with_sdot4_and_rocblas() {
-    simulate(Simulator::new("gfx1030"), Int8Preference::Dp4a, "");
+    for prefix in ["matmul_int8", "matmul q4_K", "linear 1x", "w4a8", "attention [64,", "rms_norm", "softmax"]
+    {
+        simulate(Simulator::new("gfx1030"), Int8Preference::Dp4a, prefix);
+    }
     simulate(Simulator::new("gfx1030"), Int8Preference::Auto, "matmul_int8");
 }
 

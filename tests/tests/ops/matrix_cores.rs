@@ -61,6 +61,7 @@ fn every_gemm_in_f16(card: &str, order: LaneOrder) {
 slow_tests! {
     the_vector_kernels_pass_every_small_case: every_small_case("gfx900", LaneOrder::Reverse);
     vega_20_passes_every_small_case: every_small_case("gfx906", LaneOrder::Reverse);
+    rdna2_passes_every_small_case: simulate(Simulator::new("gfx1030"), Int8Preference::Dp4a, "");
     rdna3_passes_every_small_case: every_small_case("gfx1100", LaneOrder::Forward);
     rdna3_5_passes_every_small_case: every_small_case("gfx1151", LaneOrder::Reverse);
     rdna4_passes_every_small_case: every_small_case("gfx1201", LaneOrder::Reverse);
