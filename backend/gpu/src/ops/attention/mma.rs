@@ -40,8 +40,10 @@ impl Tiling {
         let (warp_rows, row_warps, key_warps) = if is_tall || heads.is_wide() {
             (lanes / 2, 256 / lanes / column_warps, 1)
         } else {
-            // With `dot2`, a row that is not there costs as much as any other.
-            (if caps.mma.is_some() { ATOM_ROWS } else { ATOM_ROWS / 2 }, 1, 4 / column_warps)
+            // With `dot2`, a row that is not there costs as much as any other. But warps that divide a head exchange
+            // their scores four to a lane, which half the rows would not give 64 lanes.
+            let halves = caps.mma.is_none() && (column_warps == 1 || lanes == WARP as usize);
+            (if halves { ATOM_ROWS / 2 } else { ATOM_ROWS }, 1, 4 / column_warps)
         };
         let warp_keys = if is_tall && column_warps == 1 { 32 } else { 16 };
         Self {
