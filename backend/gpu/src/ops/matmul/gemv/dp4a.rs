@@ -55,11 +55,9 @@ impl Gemv {
         let (m, gemvs) = expert_ids.map_or((activations.rows(), 1), |ids| (1, ids.values()));
         let max_m = MAX_ROWS.into_iter().find(|&max_m| m <= max_m)?;
         let formats = format_sets().find(|set| weights.iter().all(|it| set.contains(&it.dtype())))?;
-        // `gemv_float` needs only one launch too.
-        let is_bare_float = formats == FLOAT16 && Linear { experts: false, ..layer } == Linear::PLAIN;
+        // A bare matmul runs here too, so that a layer has the same bits whether or not its residual is fused.
         let suits = is_decode(props.target.caps(), &inputs)
             && tuned_kernel(props, &inputs).is_none_or(|it| it == GgufKernel::GemvFusedDp4a)
-            && !is_bare_float
             && gemvs > 0
             && weights.iter().all(|it| can_read(it) && (!has_glu || it.has_layout_of(first)));
         if !suits {
