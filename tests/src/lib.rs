@@ -1,5 +1,6 @@
 //! Tests that cross gyre's crates.
 
+pub mod launches;
 pub mod models;
 pub mod sim;
 pub mod tools;

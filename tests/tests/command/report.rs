@@ -11,7 +11,8 @@ fn report(simulator: &Simulator, options: &str) -> (bool, String) {
     let mut command = gyre(format!("report --skip speed {options}").trim_end());
     // The simulator's libraries then lie in the home folder.
     command.arg(CASE).envs(simulator.environment()).env("HOME", simulator.library_dir());
-    let output = command.env("GYRE_INT8_GEMM", "tensor").output().unwrap();
+    let output =
+        command.env("GYRE_INT8_GEMM", "tensor").env("ROCR_VISIBLE_DEVICES", "GPU-5ec2e7").output().unwrap();
     (output.status.success(), String::from_utf8(output.stdout).unwrap())
 }
 
@@ -29,9 +30,10 @@ fn a_report_has_the_libraries_the_cases_and_the_verdicts_but_no_home() {
     let version = concat!("gyre ", env!("CARGO_PKG_VERSION"));
     assert_has(
         &text,
-        &[version, "hiprtc (~/libhiprtc", "`GYRE_INT8_GEMM=tensor`", " 0 failed.", "kernels passed."],
+        &[version, "hiprtc (~/libhiprtc", "    GYRE_INT8_GEMM=tensor", " 0 failed.", "kernels passed."],
     );
     assert!(!text.contains(simulator.library_dir().to_str().unwrap()) && !text.contains("FAILED"), "{text}");
+    assert!(text.contains("ROCR_VISIBLE_DEVICES=GPU-...") && !text.contains("5ec2e7"), "{text}");
 }
 
 #[test]

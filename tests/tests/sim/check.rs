@@ -11,12 +11,11 @@ use gyre_conformance::{Experts, FusedLayer, Linear, Loaded, Problem};
 use gyre_gpu::arch::Target;
 use gyre_gpu::device::check::{Case, Verdict, cases, is_checked};
 use gyre_gpu::jit::Kernel;
-use gyre_gpu::ops::Addresses;
-use gyre_gpu::ops::dispatch::{Dispatch, Element, Gemm, Geometry, TensorMap, TmaLayout};
 use gyre_gpu::{Gpu, GpuOptions, Int8Preference, ops};
-use gyre_graph::{Device, Error};
+use gyre_graph::Device;
 use gyre_ops::DType;
 use gyre_ops::linear::Epilogue;
+use gyre_tests::launches;
 use gyre_tests::sim::{Blas, Simulator};
 
 use crate::discovery::preferring;
@@ -193,46 +192,12 @@ fn an_nvidia_card_checks_nothing() {
     assert!(!runs_a_check(&simulator, &gpu) && gpu.details().iter().all(|it| it.0 != "kernel checks"));
 }
 
-/// The blocks of the last launch.
-struct Blocks(u32);
-
-impl Dispatch for Blocks {
-    fn launch_bytes(
-        &mut self,
-        _: &Kernel,
-        geometry: Geometry,
-        _: Option<[u32; 3]>,
-        _: &[u8],
-    ) -> Result<(), Error> {
-        self.0 = geometry.grid.iter().product();
-        Ok(())
-    }
-
-    fn encode_map(&mut self, _: &TmaLayout<'_>) -> Result<TensorMap, Error> {
-        unreachable!("AMD has no TMA")
-    }
-
-    fn resident_clusters(&mut self, _: &Kernel, _: Geometry, _: u32) -> Result<u32, Error> {
-        unreachable!("AMD has no clusters")
-    }
-
-    fn may_have_blas(&self, _: Element) -> bool {
-        false
-    }
-
-    fn try_blas(&mut self, _: Gemm) -> Result<bool, Error> {
-        Ok(false)
-    }
-}
-
 /// Whether a case of a GGUF or W4A8 GEMM, which has two tiles along N, has more blocks than tiles.
 fn passes_partials(kernel: &Kernel, case: &Case) -> bool {
-    let (inputs, mut blocks) = (&vec![0; case.signature.inputs().len()], Blocks(0));
-    let at = Addresses { inputs, outputs: &[0], scratch: 0, zeroed: 0, neighbours: Default::default() };
-    case.launcher.launch(&mut blocks, &at).unwrap();
+    let (_, geometry) = launches::of(&*case.launcher, &case.signature).pop().unwrap();
     let tile_m = kernel.defines.iter().find(|it| it.0 == "TILE_M").unwrap().1 as usize;
     let activations = case.signature.inputs().iter().find(|it| it.dtype() == DType::F32).unwrap();
-    blocks.0 as usize > 2 * activations.rows().div_ceil(tile_m)
+    geometry.grid[0] as usize > 2 * activations.rows().div_ceil(tile_m)
 }
 
 /// A kernel that is ported to AMD needs a family in `device/check/cases.rs`, with a shape for each configuration.

@@ -6,12 +6,13 @@ mod path;
 use std::{env, fs};
 
 use gyre::DType::{self, F16, F32, I8, Q4_K, Q6_K, Q8_0, U8};
-use gyre::{Attention, Convolution, Error, Group, Int8Preference, Op, Signature, TensorDesc, W4a8, Window};
+use gyre::{Attention, Convolution, Group, Int8Preference, Op, Signature, TensorDesc, W4a8, Window};
 use gyre_gpu::arch::{DeviceProps, Target, route};
 use gyre_gpu::jit::Kernel;
 use gyre_gpu::jit::sources::Sources;
-use gyre_gpu::ops::dispatch::{Dispatch, Element, Gemm, Geometry, TensorMap, TmaLayout};
-use gyre_gpu::ops::{Addresses, Neighbours, plan};
+use gyre_gpu::ops::dispatch::Geometry;
+use gyre_gpu::ops::plan;
+use gyre_tests::launches;
 use gyre_tests::tools::repository;
 
 use crate::toolchain::Toolchain;
@@ -52,39 +53,6 @@ fn layers() -> Vec<(&'static str, Signature, f64)> {
 }
 
 /// The last launch of a kernel that has a mainloop.
-struct MainLaunch(Option<(Kernel, Geometry)>);
-
-impl Dispatch for MainLaunch {
-    fn launch_bytes(
-        &mut self,
-        kernel: &Kernel,
-        geometry: Geometry,
-        _: Option<[u32; 3]>,
-        _: &[u8],
-    ) -> Result<(), Error> {
-        if ["_mma", "_dp4a", "_dot2", "gemm_int8"].iter().any(|end| kernel.file.ends_with(end)) {
-            self.0 = Some((kernel.clone(), geometry));
-        }
-        Ok(())
-    }
-
-    fn encode_map(&mut self, _: &TmaLayout<'_>) -> Result<TensorMap, Error> {
-        unreachable!("AMD has no TMA")
-    }
-
-    fn resident_clusters(&mut self, _: &Kernel, _: Geometry, _: u32) -> Result<u32, Error> {
-        unreachable!("AMD has no clusters")
-    }
-
-    fn may_have_blas(&self, _: Element) -> bool {
-        false
-    }
-
-    fn try_blas(&mut self, _: Gemm) -> Result<bool, Error> {
-        Ok(false)
-    }
-}
-
 fn main_launch(target: &Target, sm_count: u32, signature: &Signature) -> Option<(Kernel, Geometry)> {
     let choice = route::choose(target, &[], Int8Preference::Auto);
     let props = DeviceProps {
@@ -96,16 +64,9 @@ fn main_launch(target: &Target, sm_count: u32, signature: &Signature) -> Option<
         int8_route: choice.route,
         own_route: choice.own_route,
     };
-    let (inputs, mut launch) = (vec![0; signature.inputs().len()], MainLaunch(None));
-    let at = Addresses {
-        inputs: &inputs,
-        outputs: &[0],
-        scratch: 0,
-        zeroed: 0,
-        neighbours: Neighbours::default(),
-    };
-    plan(&props, signature).unwrap().launch(&mut launch, &at).unwrap();
-    launch.0
+    let has_mainloop =
+        |kernel: &Kernel| ["_mma", "_dp4a", "gemm_int8"].iter().any(|end| kernel.file.ends_with(end));
+    launches::of(&*plan(&props, signature).unwrap(), signature).into_iter().rfind(|it| has_mainloop(&it.0))
 }
 
 /// Attention has two copies of PV, with a mask and without, and its branches do not show that only one runs.
