@@ -113,18 +113,20 @@ fn build_9222_is_right() {
 #[test]
 #[ignore = "takes minutes"]
 fn llama_and_qwen35_match_the_cpu_on_rdna4() {
+    // The longer batches multiply in F16, and the short one in INT8.
+    let runs = ["--prompt 70 --singles 4", SEQUENCES, "--prompt 12 --singles 1"];
     for (name, own_kernel) in [("llama", "attention_mma"), ("qwen35", "chunk_scan_mma")] {
         let Some(models) = Models::write(&["f32", "q4_K"].map(|kind| format!("{name}.{kind}"))) else {
             return;
         };
         let subject = Subject::Gpu(Simulator::new("gfx1201"));
-        for options in ["--prompt 70 --singles 4", SEQUENCES] {
+        for options in runs {
             loses_no_more(&models, &subject, name, &["q4_K"], options)[0].assert_whole_on(subject.name());
         }
         // By now the verdicts are cached, so these launches are the model's.
         let Subject::Gpu(machine) = &subject else { unreachable!() };
         let earlier = machine.launches().len();
-        for options in ["--prompt 70 --singles 4", SEQUENCES] {
+        for options in runs {
             loses_no_more(&models, &subject, name, &["q4_K"], options);
         }
         let launches = machine.launches().split_off(earlier);
