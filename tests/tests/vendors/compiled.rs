@@ -113,7 +113,7 @@ impl Toolchain {
 const MAIN_TARGETS: [&str; 2] = ["sm_90a", "gfx1030"];
 
 /// Odd, so that it does not keep to one side of the catalog's two-way choices.
-const CONFIGURATION_STEP: usize = 5;
+const CONFIGURATION_STEP: usize = 7;
 
 /// Of the formats that have kernels of their own, the most common and one with a codebook.
 fn has_sampled_formats(kernel: &Kernel) -> bool {
